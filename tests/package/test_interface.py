@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 import tomllib
+from importlib import import_module
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -17,12 +18,32 @@ import vlmpack
 SOURCES = sorted((ROOT / "src").rglob("*.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
+# What a release's manual, examples or report scripts import, or one of its packages exports.
+IN_SUBMODULES = {
+    "demo.data": "demo_records",
+    "models": """CollateOptions EncodeOptions Encoded Family FixedImageProcessor ImageLayout Item
+        Picture ProcessorFamily TiledFamily family_for register_family""",
+    "models.tiny": "tiny_idefics3 tiny_tokenizer",
+    "planning": """STRATEGIES CostWeights LeftOut PackedWindow Place Plan PlanSettings PlanSummary
+        Planner Rows Sizes Store Suggestion WindowPacker pack suggest_budgets summarize""",
+    "report.audit_plot": "plot_audit",
+    "report.rows_plot": "plot_rows",
+    "sources": """FILTERED ImageInfo InternVLEntry Locator ReadOptions Shard decode_image
+        file_stamp open_source probe_image read_internvl_meta read_record""",
+    "sources.sizes_csv": "read_sizes",
+}
 
 
 def test_the_interface_is_the_one_written_down():
     found = runpy.run_path(str(ROOT / "scripts/public_interface.py"))["describe"]()
     written = Path(__file__).with_name("interface.txt").read_text()
     assert found == written, "If the change is meant, run `make snapshot` and review the diff."
+
+
+@pytest.mark.parametrize("module", IN_SUBMODULES)
+def test_names_that_a_release_showed_in_a_submodule_are_still_there(module):
+    found = import_module(f"vlmpack.{module}")
+    assert [name for name in IN_SUBMODULES[module].split() if not hasattr(found, name)] == []
 
 
 def test_no_submodule_can_shadow_a_public_name():

@@ -9,8 +9,10 @@ import json
 from itertools import islice
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from support.data import ids_in
+from support.processes import python
 
 import vlmpack
 
@@ -18,6 +20,8 @@ STORED = Path(__file__).with_name("stored")
 INPUTS = STORED / "inputs"
 RELEASES = sorted(folder.name for folder in STORED.glob("[0-9]*"))
 BEFORE_SAVING = 3
+PLAN = ["plan", INPUTS / "train.jsonl", "--processor", INPUTS / "processor"]
+PLAN += ["--max-tokens", 400, "--world-size", 2, "--out"]
 
 
 def loader(**settings):
@@ -64,6 +68,19 @@ def test_a_stored_audit_log_gets_the_same_verdict(release):
     assert sorted(audit.samples_in_step(BEFORE_SAVING, 1)) == sorted(first_resumed)
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_audit_result_is_what_its_logs_still_give(release, command_line):
+    _, output, _ = command_line("audit", STORED / release / "logs", "--json")
+    assert json.loads(output) == saved(release, "audit")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_plan_is_the_one_that_is_still_written(release, command_line, tmp_path):
+    command_line(*PLAN, tmp_path / "plan.parquet")
+    stored = pq.read_table(STORED / release / "plan.parquet")
+    assert pq.read_table(tmp_path / "plan.parquet").equals(stored, check_metadata=True)
+
+
 def store(folder):
     folder.mkdir()
     for kind, make in KINDS.items():
@@ -78,6 +95,9 @@ def store(folder):
         for epoch in range(2):
             batches.set_epoch(epoch)
             list(recorder.watch(batches))
+    python("-m", "vlmpack", *PLAN, folder / "plan.parquet")
+    result = python("-m", "vlmpack", "audit", folder / "logs", "--json").stdout
+    (folder / "audit.json").write_text(result)
 
 
 if __name__ == "__main__":
