@@ -29,8 +29,8 @@ from vlmpack.planning import (
     pack,
     summarize,
 )
-from vlmpack.planning.quality import length_trend, mates_meeting_again
 from vlmpack.planning.shuffle import permutation
+from vlmpack.planning.stats.quality import length_trend, mates_meeting_again
 from vlmpack.sources.sizes_csv import read_sizes
 
 WINDOW = 2048

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from vlmpack.planning import Planner, PlanSettings, summarize
-from vlmpack.planning.local import LocalPlan
+from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.sources.sizes_csv import read_sizes
 
 

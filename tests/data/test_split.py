@@ -6,7 +6,7 @@ from hypothesis import given, settings, strategies as st
 from support.data import dataset, image_bytes, llava_record, processor, records
 
 import vlmpack
-from vlmpack.planning.split import by_fraction, group_names
+from vlmpack.planning.epoch.split import by_fraction, group_names
 
 
 def questions(data):

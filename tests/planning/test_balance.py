@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from support.size_tables import tiled_mix
 
-from vlmpack.planning import CostWeights, Planner, PlanSettings, Sizes, steps, summarize
-from vlmpack.planning.quality import length_trend, mates_meeting_again
+from vlmpack.planning import CostWeights, Planner, PlanSettings, Sizes, summarize
+from vlmpack.planning.epoch import steps
+from vlmpack.planning.stats.quality import length_trend, mates_meeting_again
 
 SIZES = tiled_mix(50_000, 0.08)
 SETTINGS = PlanSettings(max_tokens=8192, max_images=26)

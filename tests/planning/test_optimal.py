@@ -12,14 +12,15 @@ from support.size_tables import (
 )
 
 from vlmpack.errors import DataError
-from vlmpack.planning import Planner, PlanSettings, Sizes, fill
-from vlmpack.planning.bounds import counting_bound
-from vlmpack.planning.cutting_stock import coarsen, lp_bound, relax
-from vlmpack.planning.exact import search_exactly
-from vlmpack.planning.fill import fill_rows
-from vlmpack.planning.fit import first_fit_decreasing
-from vlmpack.planning.kinds import classify
-from vlmpack.planning.packers import one_pass
+from vlmpack.planning import Planner, PlanSettings, Sizes
+from vlmpack.planning.packing import row_filling
+from vlmpack.planning.packing.bounds import counting_bound
+from vlmpack.planning.packing.branch_and_bound import search_exactly
+from vlmpack.planning.packing.cutting_stock import coarsen, lp_bound, relax
+from vlmpack.planning.packing.heuristics import first_fit_decreasing
+from vlmpack.planning.packing.kinds import classify
+from vlmpack.planning.packing.packers import one_pass
+from vlmpack.planning.packing.row_filling import fill_rows
 
 
 def kinds_of(sizes, budgets):
@@ -110,7 +111,7 @@ def test_rows_from_the_lp_keep_room_for_a_dummy_image_larger_than_the_real_ones(
 
 
 def test_very_many_kinds_are_filled_a_part_at_a_time(monkeypatch):
-    monkeypatch.setattr(fill, "_KINDS_AT_ONCE", 300)
+    monkeypatch.setattr(row_filling, "_KINDS_AT_ONCE", 300)
     kinds, _ = kinds_of(tiled_mix(5000), {"max_tokens": 16_384, "max_images": 64})
     layout = fill_rows(kinds, 0, 200_000)
     assert len(kinds) > 300

@@ -21,7 +21,7 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Index
 from vlmpack.models import CollateOptions, Family
 from vlmpack.planning import Sizes
-from vlmpack.planning.mixing import Proportions
+from vlmpack.planning.epoch.mixture import Proportions
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 

@@ -11,7 +11,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.index import Index
-from vlmpack.planning.mixing import Proportions
+from vlmpack.planning.epoch.mixture import Proportions
 
 Amounts = Sequence[float] | Mapping[str, float]
 

@@ -20,7 +20,7 @@ from vlmpack.planning import (
     suggest_budgets,
     summarize,
 )
-from vlmpack.planning.local import LocalPlan
+from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
 from vlmpack.index.index import Part
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Sizes, Store
-from vlmpack.planning.local import LocalPlan
-from vlmpack.planning.mixing import draw
+from vlmpack.planning.epoch.local_plan import LocalPlan
+from vlmpack.planning.epoch.mixture import draw
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
-from vlmpack.planning.split import Hashes, by_fraction, by_size, group_names
+from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, group_names
 from vlmpack.sample import Sample
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from vlmpack.data.preview import Preview
 from vlmpack.data.solutions import cached_solution
 from vlmpack.planning import STRATEGIES, Plan, Planner, PlanSummary, Sizes
+from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.settings import UNPACKED
-from vlmpack.planning.steps import idle_millionths
-from vlmpack.planning.summary import row_widths
+from vlmpack.planning.stats.summary import row_widths
 from vlmpack.progress import progress
 from vlmpack.report.row_parts import Part, row_parts
 

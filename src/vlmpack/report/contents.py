@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlmpack.data.preview import Preview
 from vlmpack.planning import LeftOut, PlanSettings, PlanSummary
-from vlmpack.planning.local import LocalPlan
+from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.report.comparison import Comparison, compare, evenly_spaced
 from vlmpack.report.histograms import Coverage, Histogram, coverage, histograms
 from vlmpack.report.shares import Load, Source, loads, sources

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vlmpack.errors import SettingsError
 from vlmpack.planning import Plan, Sizes
-from vlmpack.planning.summary import row_widths
+from vlmpack.planning.stats.summary import row_widths
 from vlmpack.report.row_parts import IMAGE, MIXED, PADDING, TEXT, row_parts
 
 _COLOURS = {IMAGE: "#e69f00", TEXT: "#0072b2", MIXED: "#009e73", PADDING: "#d9d9d9"}

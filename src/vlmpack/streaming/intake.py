@@ -13,8 +13,8 @@ from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
 from vlmpack.index.table import Line
 from vlmpack.models.encoded import Encoded, Item
+from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
-from vlmpack.planning.split import by_fraction
 from vlmpack.sample import ImageRef, ImageSize, Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import FILTERED, Locator

@@ -15,7 +15,7 @@ import orjson
 import xxhash
 
 from vlmpack.planning import PlanSettings, Rows
-from vlmpack.planning.deal import row_costs
+from vlmpack.planning.epoch.rank_balance import row_costs
 from vlmpack.planning.settings import UNPACKED
 from vlmpack.planning.shuffle import mix, permutation
 from vlmpack.streaming.feeds import Feed, different_orders

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmpack.planning.jit import Flags, Ints, compiled
-from vlmpack.planning.kinds import DUMMY, IMAGES, TOKENS, Kinds
+from vlmpack.planning.packing.kinds import DUMMY, IMAGES, TOKENS, Kinds
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, random_stream
 

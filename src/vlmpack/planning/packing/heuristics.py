@@ -8,8 +8,8 @@ left, each shelf a heap, so finding the best row with room takes logarithmic tim
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, Kinds, fits
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, Kinds, fits
 from vlmpack.planning.rows import Rows
 
 # A group's columns, after its load in each of the three budgets.

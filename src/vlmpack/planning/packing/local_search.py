@@ -5,10 +5,18 @@ The one move has three uses: to empty rows, to even them out, and to find new ro
 
 import numpy as np
 
-from vlmpack.planning.fill import prices
 from vlmpack.planning.jit import Ints, compiled, helper, wide
-from vlmpack.planning.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, Kinds, dense_ranks, fits
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import (
+    DUMMY,
+    IMAGE_TOKENS,
+    IMAGES,
+    TOKENS,
+    Kinds,
+    dense_ranks,
+    fits,
+)
+from vlmpack.planning.packing.row_filling import prices
 from vlmpack.planning.rows import Rows, pairs_alike
 from vlmpack.planning.shuffle import draw, group_by, random_stream
 

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlmpack.planning import fit
 from vlmpack.planning.jit import Ints
-from vlmpack.planning.kinds import Kinds, classify
-from vlmpack.planning.layout import Layout
 from vlmpack.planning.left_out import LeftOut
-from vlmpack.planning.optimal import optimal
+from vlmpack.planning.packing import heuristics
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import Kinds, classify
+from vlmpack.planning.packing.optimal import optimal
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings
 from vlmpack.planning.shuffle import group_by, permutation
@@ -61,5 +61,9 @@ def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> Layout:
     if strategy in UNPACKED:
         return Layout.once(Rows(sequence, np.arange(len(sequence) + 1)))
     if strategy == "greedy":
-        return fit.greedy(kinds, sequence)
-    return fit.balanced(kinds) if strategy == "balanced" else fit.first_fit_decreasing(kinds)
+        return heuristics.greedy(kinds, sequence)
+    return (
+        heuristics.balanced(kinds)
+        if strategy == "balanced"
+        else heuristics.first_fit_decreasing(kinds)
+    )

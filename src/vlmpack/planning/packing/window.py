@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmpack.planning.jit import Ints
-from vlmpack.planning.kinds import WHOLE, classify
 from vlmpack.planning.left_out import LeftOut
-from vlmpack.planning.optimal import integer_search
-from vlmpack.planning.packers import one_pass
+from vlmpack.planning.packing.kinds import WHOLE, classify
+from vlmpack.planning.packing.optimal import integer_search
+from vlmpack.planning.packing.packers import one_pass
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings
 from vlmpack.planning.shuffle import group_by, permutation

@@ -7,7 +7,7 @@ samples' prices over that amount is a bound.
 import numpy as np
 
 from vlmpack.planning.jit import offsets_of
-from vlmpack.planning.kinds import DUMMY, Kinds
+from vlmpack.planning.packing.kinds import DUMMY, Kinds
 
 
 def counting_bound(kinds: Kinds) -> int:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from vlmpack.planning.epoch.plan import Plan
+from vlmpack.planning.epoch.planner import Planner
+from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
-from vlmpack.planning.kinds import BUDGETS, DUMMY
-from vlmpack.planning.plan import Plan
-from vlmpack.planning.planner import Planner
+from vlmpack.planning.packing.kinds import BUDGETS, DUMMY
 from vlmpack.planning.shuffle import permutation
 from vlmpack.planning.sizes import Sizes
-from vlmpack.planning.steps import idle_millionths
-from vlmpack.planning.suggest import Suggestion
+from vlmpack.planning.stats.suggest import Suggestion
 
 
 @dataclass(frozen=True, kw_only=True)

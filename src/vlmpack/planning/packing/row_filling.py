@@ -7,8 +7,8 @@ first. Budgets are priced by how scarce they are, again for every row.
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, WHOLE, Kinds, fits
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, WHOLE, Kinds, fits
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, mix, random_stream
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from vlmpack.planning.kinds import BUDGETS, IMAGE_TOKENS, IMAGES, UNLIMITED, Kinds, classify
+from vlmpack.planning.epoch.planner import Planner
 from vlmpack.planning.left_out import LeftOut
-from vlmpack.planning.optimal import integer_search, packs_within
-from vlmpack.planning.planner import Planner
+from vlmpack.planning.packing.kinds import BUDGETS, IMAGE_TOKENS, IMAGES, UNLIMITED, Kinds, classify
+from vlmpack.planning.packing.optimal import integer_search, packs_within
 from vlmpack.planning.sizes import LARGEST
 
 _ALMOST_NONE = 200  # One more row in this many.

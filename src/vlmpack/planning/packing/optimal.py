@@ -8,15 +8,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from vlmpack.planning import solution
-from vlmpack.planning.bounds import counting_bound
-from vlmpack.planning.cutting_stock import Coarse, coarsen, relax
-from vlmpack.planning.exact import MOST_SAMPLES, search_exactly
-from vlmpack.planning.exchange import squeeze, tighten
-from vlmpack.planning.fill import fill_rows
-from vlmpack.planning.fit import balanced, first_fit_decreasing
-from vlmpack.planning.kinds import Kinds
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing import solution
+from vlmpack.planning.packing.bounds import counting_bound
+from vlmpack.planning.packing.branch_and_bound import MOST_SAMPLES, search_exactly
+from vlmpack.planning.packing.cutting_stock import Coarse, coarsen, relax
+from vlmpack.planning.packing.heuristics import balanced, first_fit_decreasing
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import Kinds
+from vlmpack.planning.packing.local_search import squeeze, tighten
+from vlmpack.planning.packing.row_filling import fill_rows
 from vlmpack.planning.shuffle import mix, permutation
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]

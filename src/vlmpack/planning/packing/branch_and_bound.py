@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vlmpack.planning.kinds import IMAGES, WHOLE, Kinds
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import IMAGES, WHOLE, Kinds
 from vlmpack.planning.rows import Rows
 
 MOST_SAMPLES = 40

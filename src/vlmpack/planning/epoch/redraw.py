@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vlmpack.planning.exchange import level, stir
-from vlmpack.planning.kinds import WHOLE, Kinds
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import WHOLE, Kinds
+from vlmpack.planning.packing.local_search import level, stir
 from vlmpack.planning.shuffle import mix
 
 _FRESH = WHOLE // 50  # The share of row-mates that may meet again without any stirring.

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmpack.planning.epoch.source_mix import mix_sources, source_counts
 from vlmpack.planning.jit import Ints, compiled
-from vlmpack.planning.kinds import dense_ranks
+from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings
 from vlmpack.planning.shuffle import draw, group_by, mix, permutation, random_stream
 from vlmpack.planning.sizes import Sizes
-from vlmpack.planning.source_mix import mix_sources, source_counts
 
 _MILLION = 1_000_000
 _IDLE_GOAL = 9_000  # Parts in a million: a little under the promised 1%.

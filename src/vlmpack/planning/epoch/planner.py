@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from vlmpack.planning.bounds import counting_bound
-from vlmpack.planning.cutting_stock import lp_bound
-from vlmpack.planning.kinds import classify
+from vlmpack.planning.epoch.plan import Plan
+from vlmpack.planning.epoch.redraw import Redraw
+from vlmpack.planning.epoch.steps import balanced_steps
+from vlmpack.planning.epoch.tail import spread
 from vlmpack.planning.left_out import LeftOut
-from vlmpack.planning.optimal import Store, optimal
-from vlmpack.planning.packers import one_pass
-from vlmpack.planning.plan import Plan
-from vlmpack.planning.redraw import Redraw
+from vlmpack.planning.packing.bounds import counting_bound
+from vlmpack.planning.packing.cutting_stock import lp_bound
+from vlmpack.planning.packing.kinds import classify
+from vlmpack.planning.packing.optimal import Store, optimal
+from vlmpack.planning.packing.packers import one_pass
 from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
 from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
-from vlmpack.planning.steps import balanced_steps
-from vlmpack.planning.tail import spread
 
 
 class Planner:

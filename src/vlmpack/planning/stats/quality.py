@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from vlmpack.planning.plan import Plan
+from vlmpack.planning.epoch.plan import Plan
+from vlmpack.planning.epoch.steps import centred_ranks
 from vlmpack.planning.rows import pairs_alike
 from vlmpack.planning.sizes import Sizes
-from vlmpack.planning.steps import centred_ranks
 
 
 def mates_meeting_again(one: Plan, other: Plan) -> float:

@@ -7,8 +7,8 @@ import xxhash
 
 from vlmpack.errors import DataError
 from vlmpack.planning.jit import offsets_of
-from vlmpack.planning.kinds import Kinds
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import Kinds
 from vlmpack.planning.rows import Rows
 
 # Raise the number when the bytes, or what the search finds, change.

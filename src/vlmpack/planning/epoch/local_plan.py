@@ -10,17 +10,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from vlmpack.planning.deal import row_costs
+from vlmpack.planning.epoch.plan import Plan
+from vlmpack.planning.epoch.planner import Planner
+from vlmpack.planning.epoch.rank_balance import row_costs
 from vlmpack.planning.jit import Ints, offsets_of
-from vlmpack.planning.kinds import dense_ranks
-from vlmpack.planning.optimal import Store
-from vlmpack.planning.plan import Plan
-from vlmpack.planning.planner import Planner
+from vlmpack.planning.packing.kinds import dense_ranks
+from vlmpack.planning.packing.optimal import Store
+from vlmpack.planning.packing.window import WindowPacker
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
 from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
-from vlmpack.planning.window import WindowPacker
 
 _ROUNDS = 4
 _EVEN_ENOUGH = 1000  # nodes may differ by one row in this many

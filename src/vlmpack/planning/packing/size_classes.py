@@ -5,9 +5,9 @@ import heapq
 import numpy as np
 
 from vlmpack.planning.jit import Ints, offsets_of
-from vlmpack.planning.kinds import Kinds
-from vlmpack.planning.knapsack import Grid
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import Kinds
+from vlmpack.planning.packing.knapsack import Grid
 from vlmpack.planning.rows import Rows
 
 _SCALE = 1 << 14

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vlmpack.planning.exchange import level
-from vlmpack.planning.kinds import IMAGES, Kinds
-from vlmpack.planning.layout import Layout
+from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kinds import IMAGES, Kinds
+from vlmpack.planning.packing.local_search import level
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import mix
 

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from vlmpack.errors import SettingsError
-from vlmpack.planning.deal import deal
+from vlmpack.planning.epoch.rank_balance import deal
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings

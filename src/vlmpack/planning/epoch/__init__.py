@@ -1,0 +1,1 @@
+"""Which samples an epoch holds, and which step and rank gets each row."""

@@ -1,0 +1,1 @@
+"""Bin packing: which samples share a row."""

@@ -1,0 +1,1 @@
+"""Figures about a plan, and budgets that would improve it."""
