@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmpack.cache import atomic_write, cache_folder, cache_url
 from vlmpack.errors import VlmpackWarning
-from vlmpack.sources.storage import Storage
+from vlmpack.sources.storage.files import Storage
 
 
 def fetch(path: Path) -> bool:

@@ -12,8 +12,8 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.index import Measurer
-from vlmpack.sources import file_shard
-from vlmpack.sources.handles import Pool
+from vlmpack.sources.containers import file_shard
+from vlmpack.sources.storage.handles import Pool
 
 SHARDS, EACH = 16, 8
 

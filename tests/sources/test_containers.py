@@ -26,8 +26,9 @@ from support.containers import (
 )
 
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
-from vlmpack.sources import ReadOptions, copies, open_source, read_internvl_meta
-from vlmpack.sources.handles import MAX_OPEN_FILES
+from vlmpack.sources import ReadOptions, open_source, read_internvl_meta
+from vlmpack.sources.storage import shard_cache
+from vlmpack.sources.storage.handles import MAX_OPEN_FILES
 
 every_container = pytest.mark.parametrize("kind", CONTAINERS)
 
@@ -159,16 +160,16 @@ def test_the_least_recently_used_copy_is_evicted_and_remade_on_demand(tmp_path, 
 
 
 def test_room_is_made_while_a_large_copy_is_being_written(cache, monkeypatch):
-    monkeypatch.setattr(copies, "_EVICT_EVERY_BYTES", 10)
-    old = write(copies.copy_path("old"), b"x" * 50_000)
+    monkeypatch.setattr(shard_cache, "_EVICT_EVERY_BYTES", 10)
+    old = write(shard_cache.copy_path("old"), b"x" * 50_000)
 
     def content():
         yield b"y" * 60_000
         assert not old.exists()
         yield b"z"
 
-    os.close(copies.open_copy("new", content(), 100_000e-9)[0])
-    assert copies.copy_path("new").stat().st_size == 60_001
+    os.close(shard_cache.open_copy("new", content(), 100_000e-9)[0])
+    assert shard_cache.copy_path("new").stat().st_size == 60_001
 
 
 def test_processes_share_one_copy_and_clear_what_a_killed_one_left(tmp_path, cache):

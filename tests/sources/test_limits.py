@@ -8,7 +8,8 @@ import pytest
 from support.containers import CONTAINERS, answers, container_bytes, questions, scan, write
 
 from vlmpack.errors import DataError
-from vlmpack.sources import ReadOptions, blocks, columnar, file_shard, open_source
+from vlmpack.sources import ReadOptions, open_source
+from vlmpack.sources.containers import block_sizes, columnar, file_shard
 
 MB = 1 << 20
 
@@ -132,8 +133,8 @@ def test_every_page_of_a_parquet_column_is_seen(tmp_path, version):
     pq.write_table(table, tmp_path / "a.parquet", data_page_version=version, **small)
     column = pq.read_metadata(tmp_path / "a.parquet").row_group(0).column(0)
     with open(tmp_path / "a.parquet", "rb") as stream:
-        pages = list(blocks.parquet_pages(stream, column))
-    packed, unpacked = blocks.total(pages)
+        pages = list(block_sizes.parquet_pages(stream, column))
+    packed, unpacked = block_sizes.total(pages)
     assert len(pages) > 20
     assert unpacked - packed == column.total_uncompressed_size - column.total_compressed_size
 

@@ -9,8 +9,10 @@ from support.containers import answers, container_bytes, picture, questions, sca
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import ImageRef
-from vlmpack.sources import ReadOptions, decode_image, fields, probe_image, read_record, streams
-from vlmpack.sources.json_scanner import JsonScanner
+from vlmpack.sources import ReadOptions, decode_image, probe_image, read_record
+from vlmpack.sources.containers import byte_shard
+from vlmpack.sources.containers.json_scanner import JsonScanner
+from vlmpack.sources.records import fields
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 quick = settings(
@@ -75,7 +77,7 @@ def test_lines_are_the_same_wherever_chunks_end(text, size):
     expected = [
         (len(line), line if len(line) <= 4 else None) for line in text.encode().splitlines(True)
     ]
-    assert list(streams.lines(in_chunks(text.encode(), size), 4)) == expected
+    assert list(byte_shard.lines(in_chunks(text.encode(), size), 4)) == expected
 
 
 @pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "json.gz"])
@@ -83,7 +85,7 @@ def test_lines_are_the_same_wherever_chunks_end(text, size):
 @given(texts=st.lists(awkward.filter(str.strip), min_size=1, max_size=4))
 def test_any_text_comes_back_as_it_was_written(tmp_path, kind, texts):
     data = container_bytes(kind, [{"question": text, "answer": text} for text in texts])
-    with patch.object(streams, "CHUNK_BYTES", 64):
+    with patch.object(byte_shard, "CHUNK_BYTES", 64):
         assert answers(write(tmp_path / f"{next(file_numbers)}.{kind}", data)) == texts
 
 

@@ -19,8 +19,9 @@ from support.containers import (
 from support.s3 import s3, s3_server  # noqa: F401
 
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.sources import ReadOptions, file_stamp, open_source, probe_image, read_record, storage
-from vlmpack.sources.storage import StorageError
+from vlmpack.sources import ReadOptions, file_stamp, open_source, probe_image, read_record
+from vlmpack.sources.storage import files
+from vlmpack.sources.storage.files import StorageError
 
 THREE = ["a0", "a1", "a2"]
 
@@ -90,7 +91,7 @@ def test_passing_faults_are_retried(s3, fault, web):
 
 
 def test_a_stalled_request_times_out_and_is_retried(s3, monkeypatch):
-    monkeypatch.setattr(storage, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(files, "TIMEOUT_SECONDS", 0.5)
     url = put(s3, "jsonl")
     s3.fail("stall")
     assert answers(url, storage_options=s3.options) == THREE
@@ -100,7 +101,7 @@ def test_a_stalled_request_times_out_and_is_retried(s3, monkeypatch):
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz"])
 def test_a_lasting_fault_stops_the_run_and_leaves_no_copy(s3, cache, kind):
     shard = shard_of(s3, put(s3, kind))
-    s3.fail("short", times=storage.ATTEMPTS)
+    s3.fail("short", times=files.ATTEMPTS)
     with pytest.raises(StorageError, match="short read"):
         shard.prepare()
     assert not [*cache.rglob("*.copy"), *cache.rglob("*.partial")]
@@ -121,7 +122,7 @@ def test_a_shard_that_changes_after_it_was_measured_is_refused(s3, kind):
 
 
 def test_a_shard_that_changes_during_a_download_is_never_mixed_with_its_successor(s3, monkeypatch):
-    monkeypatch.setattr(storage, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 40)
     shard = shard_of(s3, put(s3, "jsonl"))
     s3.fail(lambda: None)
     s3.fail(lambda: put(s3, "jsonl", questions(3, start=3)) and None)
@@ -173,11 +174,11 @@ def test_a_missing_remote_file_is_reported_without_retries(s3):
         s3.requests.clear()
         with pytest.raises(DataError, match="does not exist"):
             scan(url)
-        assert len(s3.requests) < storage.ATTEMPTS
+        assert len(s3.requests) < files.ATTEMPTS
 
 
 def test_storage_writes_and_reads_whole_objects(s3):
-    store = storage.Storage(s3.options)
+    store = files.Storage(s3.options)
     s3.fail("drop", method="PUT")
     store.write_bytes(s3.url("cache/entry"), b"bytes")
     assert store.read_bytes(s3.url("cache/entry")) == s3.get("cache/entry") == b"bytes"

@@ -24,7 +24,7 @@ import vlmpack
 from vlmpack import BadRecordError, DataError, ResumeError, SettingsError, VlmpackWarning
 from vlmpack.data import reading
 from vlmpack.index import Measurer
-from vlmpack.sources.file_shard import FileShard
+from vlmpack.sources.containers.file_shard import FileShard
 from vlmpack.streaming import lane, stretches
 
 RECORDS = records(60)

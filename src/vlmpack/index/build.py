@@ -27,7 +27,7 @@ from vlmpack.index.table import read_table
 from vlmpack.progress import progress
 from vlmpack.sample import ImageRef
 from vlmpack.sources import FILTERED, ReadOptions, file_stamp
-from vlmpack.sources.image_bytes import image_bytes
+from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.shard import Locator, Shard
 
 # A worker process takes seconds to import its libraries, so it needs this much data to pay.

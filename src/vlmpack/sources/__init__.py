@@ -1,12 +1,12 @@
 """Files and record layouts to `Sample`."""
 
-from vlmpack.sources.fields import FILTERED
-from vlmpack.sources.image_bytes import file_stamp
-from vlmpack.sources.images import ImageInfo, decode_image, probe_image
-from vlmpack.sources.internvl import InternVLEntry, read_internvl_meta
+from vlmpack.sources.internvl_meta import InternVLEntry, read_internvl_meta
+from vlmpack.sources.media.image_bytes import file_stamp
+from vlmpack.sources.media.images import ImageInfo, decode_image, probe_image
 from vlmpack.sources.opening import open_source
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records import read_record
+from vlmpack.sources.records.fields import FILTERED
+from vlmpack.sources.records.reader import read_record
 from vlmpack.sources.shard import Locator, Shard
 
 __all__ = [

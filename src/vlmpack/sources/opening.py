@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vlmpack.errors import DataError, SettingsError, VlmpackError
-from vlmpack.sources.columnar import ArrowShard, ParquetShard
-from vlmpack.sources.csv_shard import CsvShard
+from vlmpack.sources.containers.columnar import ArrowShard, ParquetShard
+from vlmpack.sources.containers.csv_shard import CsvShard
+from vlmpack.sources.containers.file_shard import FileShard
+from vlmpack.sources.containers.json_shard import JsonShard
+from vlmpack.sources.containers.memory import DatasetShard, ListShard
+from vlmpack.sources.containers.tar_shard import TarShard
 from vlmpack.sources.discover import choose_split, find_files, kind_of
-from vlmpack.sources.file_shard import FileShard
-from vlmpack.sources.json_shard import JsonShard
-from vlmpack.sources.memory import DatasetShard, ListShard
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
-from vlmpack.sources.storage import FileInfo, is_url
-from vlmpack.sources.tar_shard import TarShard
+from vlmpack.sources.storage.files import FileInfo, is_url
 
 _SHARD_TYPES: dict[str, type[FileShard]] = {
     "parquet": ParquetShard,

@@ -13,8 +13,8 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import SettingsError
 from vlmpack.sample import Sample
-from vlmpack.sources.fields import FIELD_NAMES, LAYOUT_NAMES, MESSAGE_FIELDS, ROLES, tidy
-from vlmpack.sources.storage import Storage, absolute
+from vlmpack.sources.records.fields import FIELD_NAMES, LAYOUT_NAMES, MESSAGE_FIELDS, ROLES, tidy
+from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples or locators.
 READER_VERSION = 2

@@ -19,11 +19,11 @@ from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.index.measure import Record, content_hash
 from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
-from vlmpack.sources.columnar import ParquetShard
+from vlmpack.sources.containers.columnar import ParquetShard
+from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.discover import choose_split, find_files
-from vlmpack.sources.memory import ListShard
 from vlmpack.sources.opening import is_hub_name
-from vlmpack.sources.storage import FileInfo
+from vlmpack.sources.storage.files import FileInfo
 from vlmpack.streaming.feeds import (
     POSITION_BITS,
     Feed,

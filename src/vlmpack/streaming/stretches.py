@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmpack.sources import Locator, ReadOptions
-from vlmpack.sources.columnar import ParquetShard
-from vlmpack.sources.storage import FileInfo
+from vlmpack.sources.containers.columnar import ParquetShard
+from vlmpack.sources.storage.files import FileInfo
 
 _MOST_CUTS = 1024  # over all files, as each stretch reads its file's footer
 _LEAST_ROWS = 64

@@ -18,16 +18,17 @@ import pyarrow.parquet as pq
 
 from vlmpack.errors import BadRecordError, DataError, VlmpackError
 from vlmpack.sample import Sample
-from vlmpack.sources import blocks, copies
-from vlmpack.sources.arrow_rows import RowConverter, slices, without_dictionaries
-from vlmpack.sources.file_shard import (
+from vlmpack.sources.containers import block_sizes
+from vlmpack.sources.containers.arrow_rows import RowConverter, slices, without_dictionaries
+from vlmpack.sources.containers.file_shard import (
     FileShard,
     check_not_bomb,
     too_large_record,
     too_large_unpacked,
 )
 from vlmpack.sources.shard import Locator
-from vlmpack.sources.storage import BLOCK_BYTES, MAX_PRELOAD_BYTES, preload
+from vlmpack.sources.storage import shard_cache
+from vlmpack.sources.storage.files import BLOCK_BYTES, MAX_PRELOAD_BYTES, preload
 
 _BATCH_BYTES = 4 << 20
 _MAX_BATCH_ROWS = 64
@@ -70,7 +71,7 @@ class ColumnarShard(FileShard):
                 "Fetch or write it again."
             ) from None
 
-    def _check_block(self, block: blocks.Block, what: str) -> None:
+    def _check_block(self, block: block_sizes.Block, what: str) -> None:
         """Arrow unpacks a block whole, before any of its records can be measured."""
         fixed = max(_ANY_BLOCK_BYTES, 2 * self._options.max_record_bytes)
         if block.unpacked > max(fixed, _LARGE_BLOCK_RATIO * min(block.packed, self.size_bytes)):
@@ -99,7 +100,7 @@ class ColumnarShard(FileShard):
             yield from self._converted(converter, piece.slice(row, 1))
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
-        if self.remote and os.path.exists(copies.copy_path(self._copy_key)):
+        if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
             self._find_table()
             for row in range(self._row_count):
                 yield Locator(row, 0, row), self._fetch(Locator(row, 0, row))
@@ -168,17 +169,17 @@ class ParquetShard(ColumnarShard):
         columns = [group.column(i) for i in range(group.num_columns)]
         packed = sum(column.total_compressed_size for column in columns)
         if self.remote and columns:
-            preload(stream, blocks.column_start(columns[0]), packed)
+            preload(stream, block_sizes.column_start(columns[0]), packed)
         # Each header of a remote group too large to hold costs a request, so the footer decides.
         costly = self.remote and packed > MAX_PRELOAD_BYTES
         if costly and group.total_byte_size - packed < _ANY_BLOCK_BYTES:
             return
         largest = [  # a page of every column is held at one time
-            max(blocks.parquet_pages(stream, c), key=lambda page: page.unpacked, default=None)
+            max(block_sizes.parquet_pages(stream, c), key=lambda page: page.unpacked, default=None)
             for c in columns
             if c.compression != "UNCOMPRESSED"
         ]
-        pages = blocks.total([page for page in largest if page])
+        pages = block_sizes.total([page for page in largest if page])
         self._check_block(pages, f"in row group {number}, pages")
 
 
@@ -194,13 +195,13 @@ class ArrowShard(ColumnarShard):
 
     def _from_file(self, stream: BinaryIO) -> Iterator[pa.RecordBatch]:
         reader = pa.ipc.open_file(stream)
-        for block in blocks.arrow_file_batches(stream, self.size_bytes):
+        for block in block_sizes.arrow_file_batches(stream, self.size_bytes):
             self._check_block(block, "a batch")
         return (reader.get_batch(i) for i in range(reader.num_record_batches))
 
     def _from_stream(self, stream: BinaryIO) -> Iterator[pa.RecordBatch]:
         reader = None
-        for block in blocks.arrow_stream_batches(stream, self.size_bytes):
+        for block in block_sizes.arrow_stream_batches(stream, self.size_bytes):
             self._check_block(block, "a batch")
             reader = reader or iter(pa.ipc.open_stream(stream))
             yield from islice(reader, 1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import DataError, VlmpackError, VlmpackWarning
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage import absolute, is_url
+from vlmpack.sources.storage.files import absolute, is_url
 
 _MAX_META_BYTES = 4 << 20
 _NOT_APPLIED = ("data_augment", "max_dynamic_patch")

@@ -10,9 +10,9 @@ import xxhash
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
-from vlmpack.sources.image_refs import check_url
+from vlmpack.sources.media.image_refs import check_url
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage import (
+from vlmpack.sources.storage.files import (
     TIMEOUT_SECONDS,
     StorageError,
     is_url,

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
-from vlmpack.sources.fields import tidy
-from vlmpack.sources.file_shard import too_large_record
+from vlmpack.sources.containers.byte_shard import StreamShard, lines, peek
+from vlmpack.sources.containers.file_shard import too_large_record
+from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.values import brief, respell
 from vlmpack.sources.shard import Locator
-from vlmpack.sources.streams import StreamShard, lines, peek
-from vlmpack.sources.values import brief, respell
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50

@@ -15,8 +15,8 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef, ImageSize
-from vlmpack.sources.image_bytes import image_bytes
-from vlmpack.sources.image_headers import (
+from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources.media.image_headers import (
     JPEG_SIGNATURE,
     ORIENTATION_TAG,
     PNG_SIGNATURE,

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.sample import ImageRef, Sample, Turn
-from vlmpack.sources import fields, webdataset
-from vlmpack.sources.fields import tidy
-from vlmpack.sources.image_refs import ImageFinder, looks_like_image
-from vlmpack.sources.layouts import Shapes
-from vlmpack.sources.messages import MessageReader
+from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage import is_url
-from vlmpack.sources.turns import Draft, check_turns, place_images
-from vlmpack.sources.values import (
+from vlmpack.sources.records import fields, webdataset
+from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.layouts import Shapes
+from vlmpack.sources.records.messages import MessageReader
+from vlmpack.sources.records.turns import Draft, check_turns, place_images
+from vlmpack.sources.records.values import (
     UnspelledNumberError,
     as_text,
     brief,
@@ -23,6 +22,7 @@ from vlmpack.sources.values import (
     respell,
     wrong_type,
 )
+from vlmpack.sources.storage.files import is_url
 
 _MAX_KEY_SETS = 1024
 # Each shape, and the fields that a record needs for it.

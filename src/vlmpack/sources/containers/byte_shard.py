@@ -15,9 +15,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError, DataError, VlmpackError
-from vlmpack.sources import copies
-from vlmpack.sources.file_shard import FileShard, check_not_bomb, too_large_unpacked
+from vlmpack.sources.containers.file_shard import FileShard, check_not_bomb, too_large_unpacked
 from vlmpack.sources.shard import Locator
+from vlmpack.sources.storage import shard_cache
 
 CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 1 << 16
@@ -61,7 +61,7 @@ class StreamShard(FileShard):
 
     def _chunks(self) -> Generator[bytes, None, None]:
         """The unpacked bytes, from the local copy if that saves a download."""
-        if self.remote and os.path.exists(copies.copy_path(self._copy_key)):
+        if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
             handle, offset = self._handle(), 0
             while chunk := handle.read(offset, CHUNK_BYTES):
                 offset += len(chunk)

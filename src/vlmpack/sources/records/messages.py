@@ -7,12 +7,12 @@ import orjson
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
-from vlmpack.sources import fields
-from vlmpack.sources.fields import tidy
-from vlmpack.sources.image_refs import ImageFinder
+from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.turns import Draft
-from vlmpack.sources.values import as_list, as_text, brief, is_blank, wrong_type
+from vlmpack.sources.records import fields
+from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.turns import Draft
+from vlmpack.sources.records.values import as_list, as_text, brief, is_blank, wrong_type
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")

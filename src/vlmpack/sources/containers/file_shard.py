@@ -12,12 +12,12 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.sample import Sample
-from vlmpack.sources import copies
-from vlmpack.sources.handles import Handle, Pool
 from vlmpack.sources.options import READER_VERSION, ReadOptions
-from vlmpack.sources.records import RecordReader
+from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
-from vlmpack.sources.storage import FileInfo, is_url
+from vlmpack.sources.storage import shard_cache
+from vlmpack.sources.storage.files import FileInfo, is_url
+from vlmpack.sources.storage.handles import Handle, Pool
 
 # Repetitive data packs a few hundred times over. Only a run of one byte nears deflate's 1,032.
 MAX_RATIO = 900
@@ -108,11 +108,11 @@ class FileShard(Shard):
         now = time.monotonic()
         if now - handle.checked_at > _TOUCH_EVERY_SECONDS:
             handle.checked_at = now
-            copies.touch(handle.descriptor)
+            shard_cache.touch(handle.descriptor)
         return handle
 
     def _open_copy(self) -> Handle:
-        descriptor, made = copies.open_copy(
+        descriptor, made = shard_cache.open_copy(
             self._copy_key, self._bounded_copy(), self._options.shard_cache_gb
         )
         handle = Handle(descriptor)

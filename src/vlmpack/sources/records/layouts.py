@@ -8,11 +8,11 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackWarning
 from vlmpack.sample import ImageRef
-from vlmpack.sources.fields import CHOICE_FIELDS, RATED_TOO_LOW, tidy
-from vlmpack.sources.messages import MessageReader, entries
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.turns import LEFT_OUT, MARKER, Draft, split_markers
-from vlmpack.sources.values import as_list, as_text, is_blank, wrong_type
+from vlmpack.sources.records.fields import CHOICE_FIELDS, RATED_TOO_LOW, tidy
+from vlmpack.sources.records.messages import MessageReader, entries
+from vlmpack.sources.records.turns import LEFT_OUT, MARKER, Draft, split_markers
+from vlmpack.sources.records.values import as_list, as_text, is_blank, wrong_type
 
 _ANSWER_KEYS = ("answer", "text", "caption", "raw")
 _PLAIN_PAIR = frozenset(("user", "assistant", "source"))

@@ -12,12 +12,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
-from vlmpack.sources.file_shard import too_large_record
-from vlmpack.sources.json_scanner import nests_deeper
-from vlmpack.sources.json_shard import parse_json, too_deep
+from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, ChunkReader, StreamShard
+from vlmpack.sources.containers.file_shard import too_large_record
+from vlmpack.sources.containers.json_scanner import nests_deeper
+from vlmpack.sources.containers.json_shard import parse_json, too_deep
+from vlmpack.sources.records.webdataset import KEY
 from vlmpack.sources.shard import Locator
-from vlmpack.sources.streams import CHUNK_BYTES, ChunkReader, StreamShard
-from vlmpack.sources.webdataset import KEY
 
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_EXTENSION_BYTES = 1 << 20

@@ -7,10 +7,10 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import Sample
-from vlmpack.sources.arrow_rows import RowConverter
-from vlmpack.sources.image_bytes import file_stamp
+from vlmpack.sources.containers.arrow_rows import RowConverter
+from vlmpack.sources.media.image_bytes import file_stamp
 from vlmpack.sources.options import ReadOptions, function_key
-from vlmpack.sources.records import RecordReader
+from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
 
 _SCAN_ROWS = 32

@@ -5,9 +5,9 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
-from vlmpack.sources.fields import FIELD_NAMES, IMAGE_EXTENSIONS, natural, tidy
-from vlmpack.sources.messages import media_not_supported
-from vlmpack.sources.values import as_list
+from vlmpack.sources.records.fields import FIELD_NAMES, IMAGE_EXTENSIONS, natural, tidy
+from vlmpack.sources.records.messages import media_not_supported
+from vlmpack.sources.records.values import as_list
 
 KEY = "__key__"
 

@@ -10,11 +10,16 @@ import orjson
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
-from vlmpack.sources.file_shard import too_large_record
-from vlmpack.sources.json_scanner import JsonScanner, JsonStructureError, Span, nests_deeper
+from vlmpack.sources.containers.byte_shard import StreamShard, lines, peek
+from vlmpack.sources.containers.file_shard import too_large_record
+from vlmpack.sources.containers.json_scanner import (
+    JsonScanner,
+    JsonStructureError,
+    Span,
+    nests_deeper,
+)
+from vlmpack.sources.records.values import respell
 from vlmpack.sources.shard import Locator
-from vlmpack.sources.streams import StreamShard, lines, peek
-from vlmpack.sources.values import respell
 
 Entries = Iterator[tuple[Locator, bytes | BadRecordError]]
 

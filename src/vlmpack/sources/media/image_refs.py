@@ -12,10 +12,10 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
-from vlmpack.sources.fields import IMAGE_EXTENSIONS
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage import is_url, is_web
-from vlmpack.sources.values import as_list, brief, is_blank, wrong_type
+from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
+from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
+from vlmpack.sources.storage.files import is_url, is_web
 
 # Plain stores only: other fsspec schemes, and chains of them, write caches or run templates.
 _URL_SCHEMES = ("http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")

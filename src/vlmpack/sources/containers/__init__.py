@@ -1,0 +1,1 @@
+"""File formats and Python objects that hold records, each as a `Shard`."""

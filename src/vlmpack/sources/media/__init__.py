@@ -1,0 +1,1 @@
+"""Finding, measuring and decoding the media that a record names."""

@@ -1,0 +1,1 @@
+"""One record, in any known layout, to a `Sample`."""

@@ -1,0 +1,1 @@
+"""Bytes from disks and object stores, and local copies of them."""
