@@ -19,7 +19,7 @@ from random import Random
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from vlmpack.models.attention import use_packed_attention
+from vlmpack.models.attention.packed import use_packed_attention
 
 _VOCABULARY = 256
 _SECONDS_A_CASE = 2  # a case is repeated while it has taken less than this

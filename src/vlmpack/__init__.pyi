@@ -33,7 +33,7 @@ from vlmpack.models import (
     family_for as family_for,
     register_family as register_family,
 )
-from vlmpack.models.attention import use_packed_attention as use_packed_attention
+from vlmpack.models.attention.packed import use_packed_attention as use_packed_attention
 from vlmpack.planning import CostWeights as CostWeights, pack as pack
 from vlmpack.sample import ImageRef as ImageRef, Sample as Sample, Turn as Turn
 from vlmpack.skipped import Skipped as Skipped

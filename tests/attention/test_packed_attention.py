@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmpack
-from vlmpack.models import attention_mask
+from vlmpack.models.attention import block_mask
 from vlmpack.models.tiny import seeded_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
@@ -61,13 +61,13 @@ class Allocations(TorchDispatchMode):
 @pytest.fixture
 def found_blocks(monkeypatch):
     """Each result of a search for the samples' boundaries."""
-    found, search = [], attention_mask._find_blocks
+    found, search = [], block_mask._find_blocks
 
     def noted(*args, **kwargs):
         found.append(search(*args, **kwargs))
         return found[-1]
 
-    monkeypatch.setattr(attention_mask, "_find_blocks", noted)
+    monkeypatch.setattr(block_mask, "_find_blocks", noted)
     return found
 
 
@@ -147,7 +147,7 @@ def test_arithmetic_is_the_sum_of_the_squares():
 
 
 def test_a_long_causal_sample_needs_no_square_either(monkeypatch):
-    monkeypatch.setattr(attention_mask, "_CELLS_AT_ONCE", 1 << 14)
+    monkeypatch.setattr(block_mask, "_CELLS_AT_ONCE", 1 << 14)
     model = vlmpack.use_packed_attention(text_model("Llama"))
     with Allocations() as allocations:
         model(**text_batch([1000, 24]))

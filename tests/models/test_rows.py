@@ -6,7 +6,7 @@ from support import chats
 
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.models import CollateOptions
-from vlmpack.models.rows import assemble_rows
+from vlmpack.models.row_tensors import assemble_rows
 
 ROWS = [[([5, 6, 7], [5, 6, 7]), (torch.tensor([8, 9]), np.array([8, 9]))], []]
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index
-from vlmpack.models.encoded import Item
+from vlmpack.models.encoding.encoded import Item
 from vlmpack.sample import ImageRef, ImageSize, Sample
 from vlmpack.sources import ReadOptions, decode_image
 

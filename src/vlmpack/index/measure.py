@@ -14,7 +14,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.index.shorten import Shortening, divide
 from vlmpack.index.table import FORMAT_VERSION, Line, to_table
 from vlmpack.models import Family
-from vlmpack.models.encoded import Encoded
+from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import Sample
 from vlmpack.sources import ReadOptions, file_stamp, probe_image
 from vlmpack.sources.shard import Locator, Shard

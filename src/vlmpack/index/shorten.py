@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vlmpack.errors import SettingsError
-from vlmpack.models.encoded import Encoded
+from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import Sample, Turn
 
 

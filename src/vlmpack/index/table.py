@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmpack.cache import atomic_write
-from vlmpack.models.encoded import Encoded
+from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import ImageSize
 from vlmpack.sources.shard import Locator
 

@@ -16,7 +16,7 @@ from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.loading.loader import Loader
 from vlmpack.loading.ranks import Ranks, is_distributed
-from vlmpack.models.rows import IGNORE_INDEX
+from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.streaming.stream import Stream
 
 

@@ -14,7 +14,7 @@ from vlmpack.data.load import OnError, check_on_error
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.loading.stats import Meter
 from vlmpack.models import CollateOptions, Family
-from vlmpack.models.encoded import Item
+from vlmpack.models.encoding.encoded import Item
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import UNPACKED
 from vlmpack.skipped import Skipped

@@ -1,13 +1,13 @@
 """What one model family needs: token counts, labels, pixels and the packed layout."""
 
-from vlmpack.models.encoded import Encoded, Item
+from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture
+from vlmpack.models.families.fixed import FixedImageProcessor
+from vlmpack.models.families.processor import ProcessorFamily
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.models.family import Family
-from vlmpack.models.fixed import FixedImageProcessor
-from vlmpack.models.layout import ImageLayout, Picture
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.processor import ProcessorFamily
 from vlmpack.models.registry import family_for, register_family
-from vlmpack.models.tiled import TiledFamily
 
 __all__ = [
     "CollateOptions",

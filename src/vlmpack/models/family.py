@@ -11,15 +11,15 @@ import torch
 import xxhash
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
-from vlmpack.models.encoded import Encoded, Item
-from vlmpack.models.encoder import Draft, Encoder
-from vlmpack.models.isolation import check_isolation, check_positions
-from vlmpack.models.layout import ImageLayout, Picture, dummy_picture, size_of
+from vlmpack.models.attention.isolation import check_isolation, check_positions
+from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.models.encoding.encoder import Draft, Encoder
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.pixels import UNCHANGED, Normalization, pins
-from vlmpack.models.rows import IGNORE_INDEX, Rows, assemble_rows
-from vlmpack.models.threads import single_threaded
+from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
+from vlmpack.models.pixels.threads import single_threaded
+from vlmpack.models.row_tensors import IGNORE_INDEX, Rows, assemble_rows
 from vlmpack.sample import ImageSize, Sample
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`

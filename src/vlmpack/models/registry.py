@@ -5,19 +5,19 @@ import warnings
 from typing import Any
 
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.models.attention.isolation import check_isolation, check_positions
+from vlmpack.models.families.fixed import FixedFamily, FixedImageProcessor
+from vlmpack.models.families.gemma3 import Gemma3Family
+from vlmpack.models.families.general import GeneralFamily
+from vlmpack.models.families.idefics3 import Idefics3Family
+from vlmpack.models.families.internvl import InternVLFamily
+from vlmpack.models.families.llava import LlavaFamily
+from vlmpack.models.families.llava_next import LlavaNextFamily, OneVisionFamily
+from vlmpack.models.families.processor import ProcessorFamily
+from vlmpack.models.families.qwen import QwenFamily
 from vlmpack.models.family import Family
-from vlmpack.models.fixed import FixedFamily, FixedImageProcessor
-from vlmpack.models.gemma3 import Gemma3Family
-from vlmpack.models.general import GeneralFamily
-from vlmpack.models.idefics3 import Idefics3Family
-from vlmpack.models.internvl import InternVLFamily
-from vlmpack.models.isolation import check_isolation, check_positions
-from vlmpack.models.llava import LlavaFamily
-from vlmpack.models.llava_next import LlavaNextFamily, OneVisionFamily
 from vlmpack.models.options import EncodeOptions
 from vlmpack.models.pretrained import find_config, own_processor
-from vlmpack.models.processor import ProcessorFamily
-from vlmpack.models.qwen import QwenFamily
 
 # By class name, so that choosing one imports none of the others' transformers modules.
 _BUILT_IN: dict[str, type[ProcessorFamily]] = {

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from vlmpack.errors import DataError, SettingsError
-from vlmpack.models.rows import IGNORE_INDEX, assemble_rows
+from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
 from vlmpack.planning.settings import whole_number
 
 Mask = Literal["additive", "none", "padding-only"]

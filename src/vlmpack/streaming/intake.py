@@ -12,7 +12,7 @@ from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
 from vlmpack.index.table import Line
-from vlmpack.models.encoded import Encoded, Item
+from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
 from vlmpack.sample import ImageRef, ImageSize, Sample

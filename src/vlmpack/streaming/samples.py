@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.models.rows import IGNORE_INDEX, assemble_rows
+from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
 from vlmpack.skipped import Skipped
 from vlmpack.streaming.feeds import Raw
 from vlmpack.streaming.lane import Entry, Intake, Row

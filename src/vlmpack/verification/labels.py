@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 import torch
 
 from vlmpack.models import Family
-from vlmpack.models.rows import IGNORE_INDEX
+from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import Arguments, Member
 from vlmpack.verification.result import Finding
 from vlmpack.verification.runner import Output

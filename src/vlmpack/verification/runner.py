@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from vlmpack.errors import SettingsError, UnsupportedModelError
-from vlmpack.models.attention import find_decoder
-from vlmpack.models.rows import IGNORE_INDEX
+from vlmpack.models.attention.packed import find_decoder
+from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import Arguments
 
 _KEPT_LOGITS = 1024  # a token; a row of whole vocabularies takes gigabytes

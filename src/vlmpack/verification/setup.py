@@ -12,7 +12,7 @@ from PIL import Image
 from vlmpack.data.dataset import Dataset
 from vlmpack.demo.data import demo_records
 from vlmpack.errors import SettingsError
-from vlmpack.models.attention import use_packed_attention
+from vlmpack.models.attention.packed import use_packed_attention
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SAMPLES_A_ROW = 4

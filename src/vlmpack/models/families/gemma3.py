@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, dummy_picture, parts_of
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    parts_of,
+)
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.models.options import EncodeOptions
-from vlmpack.models.rows import Rows
-from vlmpack.models.tiled import TiledFamily
+from vlmpack.models.row_tensors import Rows
 from vlmpack.sample import ImageSize
 
 _CROP_SETTINGS = ("min_crop_size", "max_num_crops", "min_ratio_to_activate")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from vlmpack.errors import UnsupportedModelError
-from vlmpack.models import pixels
-from vlmpack.models.layout import ImageLayout, Picture, dummy_picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture
+from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.processor import ProcessorFamily
-from vlmpack.models.rows import Rows
+from vlmpack.models.pixels import image_ops
+from vlmpack.models.row_tensors import Rows
 from vlmpack.sample import ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
@@ -54,8 +54,8 @@ class QwenFamily(ProcessorFamily):
         grids = np.array([picture.layout.grid for picture in pictures], np.int64) * self._merge
         counts = grids.prod(axis=1)
         shape = (3, self.settings["temporal_patch_size"], self._patch, self._patch)
-        buffer = pixels.pixel_buffer((int(counts.sum()), *shape), options)
-        normalization = pixels.UNCHANGED if options.uint8 else self.normalization
+        buffer = image_ops.pixel_buffer((int(counts.sum()), *shape), options)
+        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
         outs = np.split(buffer.numpy(), counts.cumsum()[:-1])
         for picture, grid, out in zip(pictures, grids, outs, strict=True):
             if self.is_exact(picture, options):
@@ -63,7 +63,7 @@ class QwenFamily(ProcessorFamily):
                 out[:] = exact.numpy().reshape(out.shape)
             else:
                 canvas = self.resize(picture.pixels, *(grid * self._patch).tolist())
-                pixels.write_patches(canvas, out, self._merge, normalization)
+                image_ops.write_patches(canvas, out, self._merge, normalization)
         return {"pixel_values": buffer.flatten(1), "image_grid_thw": np.insert(grids, 0, 1, axis=1)}
 
     def token_arguments(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:

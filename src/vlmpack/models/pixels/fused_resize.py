@@ -20,8 +20,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 
-from vlmpack.models.layout import Pixels
-from vlmpack.models.pixels import compact, resize
+from vlmpack.models.encoding.image_layout import Pixels
+from vlmpack.models.pixels.image_ops import compact, resize
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]

@@ -9,8 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from vlmpack.errors import UnsupportedModelError
-from vlmpack.models.attention_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
-from vlmpack.models.isolation import check_isolation
+from vlmpack.models.attention.block_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
+from vlmpack.models.attention.isolation import check_isolation
 
 PACKED_SDPA = "vlmpack_sdpa"
 PACKED_EAGER = "vlmpack_eager"

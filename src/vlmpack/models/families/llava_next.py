@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, dummy_picture, parts_of
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    parts_of,
+)
+from vlmpack.models.families.processor import settings_of
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.models.options import CollateOptions
-from vlmpack.models.pixels import centre_on
-from vlmpack.models.processor import settings_of
-from vlmpack.models.tiled import TiledFamily
+from vlmpack.models.pixels.image_ops import centre_on
 from vlmpack.sample import ImageSize
 
 _UNTILED = (0, 0)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmpack.errors import SettingsError
-from vlmpack.models import pixels
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.family import Family
-from vlmpack.models.layout import ImageLayout, Picture
 from vlmpack.models.options import CollateOptions, EncodeOptions
+from vlmpack.models.pixels import image_ops
 from vlmpack.models.pretrained import load_tokenizer
 from vlmpack.sample import ImageSize
 
-_FILTERS = {name: resample for resample, name in pixels.RESIZE_MODES.items()}
+_FILTERS = {name: resample for resample, name in image_ops.RESIZE_MODES.items()}
 
 
 class FixedImageProcessor:
@@ -62,7 +62,7 @@ class FixedImageProcessor:
 
 class FixedFamily(Family):
     name = "fixed"
-    normalization = pixels.Normalization.of({"do_rescale": True, "rescale_factor": 1 / 255})
+    normalization = image_ops.Normalization.of({"do_rescale": True, "rescale_factor": 1 / 255})
 
     def __init__(self, processor: FixedImageProcessor, options: EncodeOptions) -> None:
         super().__init__(processor.tokenizer, options, image_token=processor.image_token)
@@ -82,11 +82,13 @@ class FixedFamily(Family):
     ) -> dict[str, Any]:
         images = [picture.pixels for sample in samples for picture in sample]
         side = self._side
-        buffer = pixels.pixel_buffer((len(images), 3, side, side), options)
-        normalization = pixels.UNCHANGED if options.uint8 else self.normalization
+        buffer = image_ops.pixel_buffer((len(images), 3, side, side), options)
+        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
         out = buffer.numpy()
         # torchvision's Resize, which the recipe uses, hands a PIL image to PIL.
-        resize = pixels.resize_with_pil if options.pixels == "exact" else pixels.resize
+        resize = image_ops.resize_with_pil if options.pixels == "exact" else image_ops.resize
         for at, image in enumerate(images):
-            pixels.write_tiles(resize(image, side, side, self._resample), out[at:], normalization)
+            image_ops.write_tiles(
+                resize(image, side, side, self._resample), out[at:], normalization
+            )
         return {"pixel_values": buffer}

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
+from vlmpack.models.encoding.chat_template import Message
+from vlmpack.models.encoding.image_layout import Picture, Pixels, grey
 from vlmpack.models.family import Family
-from vlmpack.models.layout import Picture, Pixels, grey
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.pixels import RESIZE_MODES, Normalization, resize, resize_with_pil
-from vlmpack.models.template import Message
+from vlmpack.models.pixels.image_ops import RESIZE_MODES, Normalization, resize, resize_with_pil
 from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
 
 _TRIALS: tuple[list[ImageSize], ...] = (

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, parts_of
-from vlmpack.models.processor import settings_of
-from vlmpack.models.tiled import TiledFamily
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, parts_of
+from vlmpack.models.families.processor import settings_of
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.sample import ImageSize
 
 _LARGEST_CANVAS = 1 << 28  # pixels; scaling a sliver's short side up could take all memory

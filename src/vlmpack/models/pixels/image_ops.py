@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
-from vlmpack.models.layout import Pixels
+from vlmpack.models.encoding.image_layout import Pixels
 from vlmpack.models.options import CollateOptions
 
 RESIZE_MODES: dict[int, str] = {

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterable
 
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, dummy_picture, parts_of
-from vlmpack.models.tiled import TiledFamily
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    parts_of,
+)
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.sample import ImageSize
 
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
-from vlmpack.models.control import GuardedTokenizer
-from vlmpack.models.encoded import Encoded
-from vlmpack.models.layout import ImageLayout
+from vlmpack.models.encoding.chat_template import ChatTemplate, Message, Span
+from vlmpack.models.encoding.control_tokens import GuardedTokenizer
+from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
-from vlmpack.models.template import ChatTemplate, Message, Span
 from vlmpack.sample import Sample, Turn
 
 

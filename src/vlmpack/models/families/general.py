@@ -9,9 +9,16 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.errors import SettingsError, UnsupportedModelError
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, dummy_picture, grey, parts_of
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    grey,
+    parts_of,
+)
+from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.processor import ProcessorFamily
 from vlmpack.sample import ImageSize
 
 _PROBE = ImageSize(224, 224)

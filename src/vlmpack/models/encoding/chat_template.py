@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
-from vlmpack.models.control import SLOT, any_of
+from vlmpack.models.encoding.control_tokens import SLOT, any_of
 from vlmpack.models.memo import Memo
 
 Span = tuple[int, int]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from vlmpack.errors import UnsupportedModelError
-from vlmpack.models import pixels
-from vlmpack.models.layout import Picture, Pixels
+from vlmpack.models.encoding.image_layout import Picture, Pixels
+from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions
-from vlmpack.models.processor import ProcessorFamily
+from vlmpack.models.pixels import image_ops
 
 
 class TiledFamily(ProcessorFamily):
@@ -28,7 +28,7 @@ class TiledFamily(ProcessorFamily):
         """The image in the middle of a square of the processor's mean colour."""
         side = max(image.shape[:2])
         colour = tuple(int(mean * 255) for mean in self.settings["image_mean"])
-        return pixels.centre_on(image, side, side, colour)
+        return image_ops.centre_on(image, side, side, colour)
 
     def exact_tiles(self, picture: Picture, *, uint8: bool) -> torch.Tensor:
         """The image processor's tiles for one image."""
@@ -40,8 +40,8 @@ class TiledFamily(ProcessorFamily):
     ) -> dict[str, Any]:
         pictures = [picture for sample in samples for picture in sample]
         total = sum(picture.layout.tiles for picture in pictures)
-        buffer = pixels.pixel_buffer((total, 3, *self.tile_shape), options)
-        normalization = pixels.UNCHANGED if options.uint8 else self.normalization
+        buffer = image_ops.pixel_buffer((total, 3, *self.tile_shape), options)
+        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
         free = buffer.numpy()
         for picture in pictures:
             out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
@@ -52,7 +52,7 @@ class TiledFamily(ProcessorFamily):
             else:
                 written = 0
                 for canvas in self.canvases(picture):
-                    written += pixels.write_tiles(canvas, out[written:], normalization)
+                    written += image_ops.write_tiles(canvas, out[written:], normalization)
             if written != len(out):
                 raise UnsupportedModelError(
                     f"the {self.name} family predicted {len(out)} tiles for {picture.size}, "

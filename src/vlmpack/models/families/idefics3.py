@@ -4,12 +4,18 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vlmpack.models.chain import resize_chain
-from vlmpack.models.layout import ImageLayout, Picture, Pixels, dummy_picture, parts_of
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    parts_of,
+)
+from vlmpack.models.families.processor import settings_of
+from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.processor import settings_of
-from vlmpack.models.tiled import TiledFamily
+from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.sample import ImageSize
 
 _UNTILED = (0, 0)

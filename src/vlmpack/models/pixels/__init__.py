@@ -1,0 +1,1 @@
+"""Decoded images to the tensors that a vision encoder takes."""
