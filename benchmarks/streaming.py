@@ -14,13 +14,13 @@ import numpy as np
 from PIL import Image
 
 import vlmpack
+from vlmpack.loading.stream.readers import ShardedFeed
+from vlmpack.loading.stream.row_groups import cut, is_worth_cutting
+from vlmpack.loading.stream.step_sync import Pass
+from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
 from vlmpack.models.tiny import tiny_idefics3
 from vlmpack.planning import Planner, PlanSettings
 from vlmpack.sources.sizes_csv import read_sizes
-from vlmpack.streaming.feeds import ShardedFeed
-from vlmpack.streaming.lane import Entry, Intake, Windowing
-from vlmpack.streaming.rounds import Pass
-from vlmpack.streaming.stretches import cut, is_worth_cutting
 
 
 def streamed(sizes, shards, settings, window):

@@ -17,10 +17,10 @@ import typer
 import vlmpack
 from vlmpack.cli import app
 from vlmpack.loading.assembly import LoadOptions
+from vlmpack.loading.stream.measuring import Split
 from vlmpack.models import EncodeOptions
 from vlmpack.planning import PlanSettings
 from vlmpack.sources import ReadOptions
-from vlmpack.streaming.intake import Split
 
 OPTIONS = {
     "load and stream": (ReadOptions, EncodeOptions),

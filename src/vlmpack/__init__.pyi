@@ -17,12 +17,15 @@ from vlmpack.errors import (
     VlmpackWarning as VlmpackWarning,
 )
 from vlmpack.integrations.accelerated import AcceleratedLoader as AcceleratedLoader
-from vlmpack.integrations.course import count_steps as count_steps
+from vlmpack.integrations.hf_trainer.mixin import PackingMixin as PackingMixin
+from vlmpack.integrations.hf_trainer.sft import SFTTrainer as SFTTrainer
+from vlmpack.integrations.hf_trainer.trainer import Trainer as Trainer
 from vlmpack.integrations.loss import eval_loss as eval_loss, scale_loss as scale_loss
-from vlmpack.integrations.mixin import PackingMixin as PackingMixin
-from vlmpack.integrations.sft import SFTTrainer as SFTTrainer
-from vlmpack.integrations.trainer import Trainer as Trainer
-from vlmpack.loading.loader import Loader as Loader
+from vlmpack.integrations.mmdp.collator import PackedCollator as PackedCollator
+from vlmpack.integrations.mmdp.constant_length import ConstantLengthDataset as ConstantLengthDataset
+from vlmpack.integrations.schedule import count_steps as count_steps
+from vlmpack.loading.indexed.loader import Loader as Loader
+from vlmpack.loading.stream.stream import Stream as Stream, stream as stream
 from vlmpack.models import (
     Family as Family,
     FixedImageProcessor as FixedImageProcessor,
@@ -37,9 +40,6 @@ from vlmpack.models.attention.packed import use_packed_attention as use_packed_a
 from vlmpack.planning import CostWeights as CostWeights, pack as pack
 from vlmpack.sample import ImageRef as ImageRef, Sample as Sample, Turn as Turn
 from vlmpack.skipped import Skipped as Skipped
-from vlmpack.streaming.collator import PackedCollator as PackedCollator
-from vlmpack.streaming.constant_length import ConstantLengthDataset as ConstantLengthDataset
-from vlmpack.streaming.stream import Stream as Stream, stream as stream
 from vlmpack.verification import Verification as Verification, verify as verify
 
 __version__: str

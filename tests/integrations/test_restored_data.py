@@ -4,7 +4,7 @@ import pytest
 from support.data import dataset, processor, records
 
 import vlmpack
-from vlmpack.integrations.loaders import check_unrestored
+from vlmpack.integrations.hf_trainer.loaders import check_unrestored
 
 
 @pytest.mark.parametrize(

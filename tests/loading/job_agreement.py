@@ -11,8 +11,8 @@ import torch.distributed as dist
 from support.data import ids_in, processor
 
 import vlmpack
-from vlmpack.loading.agreement import agree, first_posted
-from vlmpack.loading.ranks import Ranks
+from vlmpack.distributed.agreement import agree, first_posted
+from vlmpack.distributed.ranks import Ranks
 
 folder = Path(sys.argv[1])
 data = vlmpack.load(folder / "train.jsonl", processor())

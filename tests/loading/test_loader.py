@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from support.data import dataset, ids_in, image_bytes, model, processor, write_llava
 
 import vlmpack
-from vlmpack.loading import loader as loader_module
+from vlmpack.loading.indexed import loader as loader_module
 from vlmpack.planning import STRATEGIES
 
 BUDGETS = {"max_tokens": 400, "max_images": 12}

@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 from support.data import dataset, ids_in, processor, records
 
 import vlmpack
-from vlmpack.loading import loader as loader_module
+from vlmpack.loading.indexed import loader as loader_module
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import vlmpack
-from vlmpack.loading import loader as loader_module
+from vlmpack.loading.indexed import loader as loader_module
 
 # TRL reports its use to the hub unless told not to.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -34,7 +34,7 @@ def verify(
     Example: vlmpack verify --model HuggingFaceTB/SmolVLM-256M-Instruct --dtype float32
     """
     from vlmpack import verification
-    from vlmpack.loading.loader import Loader
+    from vlmpack.loading.indexed.loader import Loader
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)

@@ -15,7 +15,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.load import load
 from vlmpack.data.preview import preview_data
 from vlmpack.demo.data import demo_records
-from vlmpack.loading.loader import Loader
+from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.tiny import tiny_idefics3
 from vlmpack.planning import STRATEGIES, PlanSettings
 from vlmpack.report.rows_plot import plot_rows

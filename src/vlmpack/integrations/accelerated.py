@@ -10,7 +10,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.loss import scale_loss
 from vlmpack.integrations.parallel import data_ranks
-from vlmpack.loading.loader import Loader
+from vlmpack.loading.indexed.loader import Loader
 
 
 class AcceleratedLoader(Loader):

@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
+from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.errors import SettingsError
-from vlmpack.loading.loader import Loader
-from vlmpack.loading.ranks import Ranks, is_distributed
+from vlmpack.loading.indexed.loader import Loader
+from vlmpack.loading.stream.stream import Stream
 from vlmpack.models.row_tensors import IGNORE_INDEX
-from vlmpack.streaming.stream import Stream
 
 
 def scale_loss(loss: torch.Tensor, batch: Batch, world_size: int) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.errors import SettingsError
-from vlmpack.loading.ranks import Ranks, find_ranks
 
 
 def data_ranks(accelerator: Any, tensor_parallel: int | None = None) -> Ranks:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import islice
 
 from vlmpack.batch import Batch
-from vlmpack.loading.loader import Loader
+from vlmpack.loading.indexed.loader import Loader
 
 _FURTHER_BATCHES = 32
 

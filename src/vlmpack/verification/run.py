@@ -8,7 +8,7 @@ import torch
 
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError, UnsupportedModelError
-from vlmpack.loading.loader import Loader
+from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial

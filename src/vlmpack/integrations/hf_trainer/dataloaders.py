@@ -1,0 +1,49 @@
+"""Batches in the shape that Trainer expects of a DataLoader, out of accelerate's reach."""
+
+from collections.abc import Callable, Iterator
+
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+
+from vlmpack.batch import Batch
+from vlmpack.integrations.hf_trainer.loaders import Batches
+from vlmpack.loading.indexed.loader import Loader
+
+
+class Feed:
+    """`on_start` is called when a pass has begun, before its first batch."""
+
+    def __init__(self, loader: Batches, on_start: Callable[[Batches], None]) -> None:
+        self.loader = loader
+        self._on_start = on_start
+        if isinstance(loader, Loader):
+            self.dataset = loader.schedule.epoch_ids(loader.epoch)  # Trainer counts samples here
+
+    def __len__(self) -> int:
+        if not isinstance(self.loader, Loader):
+            raise TypeError("A stream has no length.")
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = iter(self.loader)
+        self._on_start(self.loader)
+        return batches
+
+
+class EvalFeed(Feed, DataLoaderStateMixin):  # type: ignore[misc]
+    """Tells accelerate which batch is the last, as `batch_eval_metrics` needs to know."""
+
+    _drop_last = True  # no sample is repeated to fill the last batch, so none may be trimmed
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = super().__iter__()
+        self.gradient_state = GradientState()
+        self.begin()
+        try:
+            following = next(batches, None)
+            while (batch := following) is not None:
+                following = next(batches, None)
+                self.end_of_dataloader = following is None
+                yield batch
+        finally:
+            self.end()

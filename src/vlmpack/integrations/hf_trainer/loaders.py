@@ -1,0 +1,152 @@
+"""Make a trainer's Loaders from its TrainingArguments, or check ready ones against them."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from vlmpack.data.dataset import Dataset
+from vlmpack.distributed.ranks import Ranks
+from vlmpack.errors import SettingsError
+from vlmpack.loading.assembly import LoadOptions
+from vlmpack.loading.indexed.loader import Loader
+from vlmpack.loading.stream.stream import Stream
+from vlmpack.models import Family
+from vlmpack.planning import PlanSettings
+
+Batches = Loader | Stream
+Data = Dataset | Batches
+
+_SET_BY = {
+    "batch_size": "per_device_train_batch_size and per_device_eval_batch_size",
+    "grad_accum": "gradient_accumulation_steps",
+    "seed": "data_seed, or else seed",
+    "rank": "the launcher",
+    "world_size": "the launcher",
+}
+_FIELDS = {field.name for kind in (PlanSettings, LoadOptions) for field in fields(kind)}
+LOADER_OPTIONS = frozenset({*_FIELDS, *_SET_BY, "dummy_image"} - {"dummy_tokens"})
+
+
+def check_data(name: str, data: object) -> None:
+    if not isinstance(data, Data):
+        raise SettingsError(
+            f"{name} must be what vlmpack.load returns, a Loader or a stream, not a "
+            f"{type(data).__name__}. Call vlmpack.load(source, processor) first."
+        )
+
+
+def check_unrestored(data: Data) -> None:
+    is_restored = isinstance(data, Loader | Stream) and data.resumed
+    if is_restored or (isinstance(data, Stream) and data.state_dict()["batches"]):
+        raise SettingsError(
+            "train_dataset has a position of its own, which the trainer would not keep. Give it a "
+            "new one, and resume with train(resume_from_checkpoint=...)."
+        )
+
+
+def family_of(loader: Batches) -> Family:
+    return loader.data.family if isinstance(loader, Loader) else loader.family
+
+
+class Loaders:
+    """The training loader of one trainer, and a loader for each set that it evaluates."""
+
+    def __init__(self, args: Any, ranks: Ranks, options: Mapping[str, Any]) -> None:
+        _refuse_unsafe(args, ranks)
+        for name in options.keys() & _SET_BY.keys():
+            raise SettingsError(f"Leave {name} out: in a trainer it comes from {_SET_BY[name]}.")
+        self.ranks = ranks
+        self._args = args
+        self._options = dict(options)
+        self._inherited: dict[str, Any] = {}
+        self._latest: dict[object, tuple[Dataset, dict[str, Any], Loader]] = {}
+
+    def train(self, data: Data) -> Batches:
+        check_data("train_dataset", data)
+        args = self._args
+        shape = {
+            "batch_size": args.per_device_train_batch_size,
+            "grad_accum": args.gradient_accumulation_steps,
+        }
+        if isinstance(data, Dataset):
+            return self._made("train", data, self._settings() | shape)
+        if isinstance(data, Stream) and args.max_steps <= 0:
+            raise SettingsError(
+                "A stream has no length, so the learning-rate schedule needs max_steps. Set it, "
+                "or use vlmpack.load."
+            )
+        if self._options:
+            raise SettingsError(
+                f"train_dataset is packed already, which {', '.join(self._options)} cannot change. "
+                "Give them where it is made, or give the trainer a Dataset."
+            )
+        settings = vars(data.settings) | vars(data.options)
+        inherited = (LOADER_OPTIONS & _FIELDS) - _SET_BY.keys()
+        self._inherited = {name: settings[name] for name in inherited}
+        return self._checked("train_dataset", data, shape)
+
+    def eval(self, data: Data) -> Batches:
+        """Each sample once and as it is: a mixture's weights and `transform` are for training."""
+        check_data("eval_dataset", data)
+        shape = {"batch_size": self._args.per_device_eval_batch_size}
+        if not isinstance(data, Dataset):
+            return self._checked("eval_dataset", data, shape)
+        return self._made(data, data, self._settings() | shape | {"transform": None})
+
+    def _settings(self) -> dict[str, Any]:
+        args = self._args
+        settings = {
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "shuffle": args.train_sampling_strategy != "sequential",
+            "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
+            "rank": self.ranks.rank,
+            "world_size": self.ranks.world_size,
+        }
+        # The argument's default is 0, which would decode between steps instead of during them.
+        if workers := args.dataloader_num_workers:
+            settings["num_workers"] = workers
+            if args.dataloader_prefetch_factor:
+                settings["prefetch"] = workers * args.dataloader_prefetch_factor
+        settings |= self._inherited | self._options
+        if "max_tokens" not in settings:
+            raise SettingsError("Give the trainer max_tokens, the length of a row, such as 4096.")
+        return settings
+
+    def _made(self, use: object, data: Dataset, settings: dict[str, Any]) -> Loader:
+        """Planned once, unless the data or the arguments have changed since."""
+        if use not in self._latest or self._latest[use][:2] != (data, settings):
+            planned = data if use == "train" else replace(data, proportions=None, role="eval")
+            self._latest[use] = data, settings, Loader(planned, **settings)
+        return self._latest[use][2]
+
+    def _checked(self, name: str, loader: Batches, shape: Mapping[str, int]) -> Batches:
+        wanted = {**shape, "world_size": self.ranks.world_size, "rank": self.ranks.rank}
+        found = vars(loader.settings) | {"rank": loader.rank}
+        for setting, value in wanted.items():
+            if found[setting] != value:
+                raise SettingsError(
+                    f"{name} has {setting}={found[setting]}, but the trainer "
+                    f"has {value}, from {_SET_BY[setting]}. Make them equal, or give the trainer "
+                    "the Dataset and max_tokens."
+                )
+        return loader
+
+
+def _refuse_unsafe(args: Any, ranks: Ranks) -> None:
+    if args.n_gpu > 1:
+        raise SettingsError(
+            f"One process sees {args.n_gpu} GPUs, so Trainer would use DataParallel, which slices "
+            "images apart from their rows. Launch with torchrun, or show it one GPU with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    if args.auto_find_batch_size:
+        raise SettingsError(
+            "auto_find_batch_size starts the data again after running out of memory but keeps the "
+            "weights, so samples are trained on twice. Turn it off: max_tokens and max_images "
+            "bound the memory of every batch."
+        )
+    if ranks.world_size > 1 and not args.average_tokens_across_devices:
+        raise SettingsError(
+            "average_tokens_across_devices=False gives the tokens of a rank with few labels more "
+            "weight, and vlmpack always weighs them alike. Leave it on."
+        )

@@ -1,0 +1,222 @@
+"""`vlmpack.PackingMixin`: what turns a transformers Trainer into one that trains on packed rows."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from vlmpack.audit.recorder import Recorder
+from vlmpack.batch import Batch
+from vlmpack.errors import SettingsError
+from vlmpack.integrations.extras import require
+from vlmpack.integrations.hf_trainer.loaders import (
+    LOADER_OPTIONS,
+    Batches,
+    Data,
+    Loaders,
+    check_data,
+    check_unrestored,
+    family_of,
+)
+from vlmpack.integrations.hf_trainer.resuming import Resuming
+from vlmpack.integrations.loss import TokenMean, count_labels, summed_loss
+from vlmpack.integrations.parallel import data_ranks
+from vlmpack.loading.indexed.loader import Loader
+from vlmpack.models import Family
+
+require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
+
+from vlmpack.integrations.hf_trainer.dataloaders import EvalFeed, Feed  # noqa: E402
+
+BatchHook = Callable[[Batch, str], object]
+
+# Were one of these renamed, its override would never run, and resuming would go wrong silently.
+_PRIVATE_HOOKS = (
+    "_get_num_items_in_batch",
+    "_init_training_state",
+    "_inner_training_loop",
+    "_run_epoch",
+    "_save_checkpoint",
+    "get_resumed_dataloader",
+    "loss_is_scaled_for_ga",
+)
+
+
+class PackingMixin(Resuming):
+    """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
+
+    `train_dataset` and `eval_dataset` are vlmpack Datasets, packed by `max_tokens` and the other
+    Loader options given as keywords, or ready Loaders or streams.
+    `on_batch(batch, split)` gets each batch once the model has run on it, with "train" or "eval",
+    and `recorder` logs it then.
+
+    `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
+    """
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: Data | dict[str, Data] | None = None,
+        *more: Any,
+        on_batch: BatchHook | None = None,
+        recorder: Recorder | None = None,
+        **keywords: Any,
+    ) -> None:
+        base = super(Resuming, self)
+        if missing := [name for name in _PRIVATE_HOOKS if not hasattr(base, name)]:
+            raise SettingsError(
+                f"{type(self).__name__} has no base class with {', '.join(missing)}. List "
+                "PackingMixin before a Trainer class, and use transformers 5.27 or later."
+            )
+        if data_collator is not None:
+            raise SettingsError(
+                "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
+                "augment images, pass transform."
+            )
+        named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
+        eval_sets = [data for data in named.values() if data is not None]
+        for data in eval_sets:
+            check_data("eval_dataset", data)
+        if train_dataset is not None:
+            check_data("train_dataset", train_dataset)
+            check_unrestored(train_dataset)
+        options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
+
+        super().__init__(model, args, None, self._stand_in(), eval_dataset, *more, **keywords)
+        self.train_dataset = train_dataset
+        self.on_batch = on_batch
+        self.recorder = recorder
+        ranks = data_ranks(self.accelerator, self.get_tp_size())
+        self._loaders = Loaders(self.args, ranks, options)
+        self._eval_loss = TokenMean()
+        # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
+        self.compute_loss: Any = partial(self._weighted_loss, self.compute_loss)
+        if self.compute_loss_func is not None:
+            self.compute_loss_func: Any = partial(_mean_by, self.compute_loss_func)
+        if train_dataset is not None:
+            self.get_train_dataloader()  # whatever is wrong shows now, not an epoch later
+        for data in eval_sets:
+            self.get_eval_dataloader(data)
+
+    def _stand_in(self) -> Any:
+        """What the base class gets as `train_dataset` while it is set up."""
+        return None
+
+    def _check(self, family: Family) -> None:
+        if (config := getattr(self.model, "config", None)) is not None:
+            family.check_model(config)
+        if self.label_smoother is not None:
+            # Trainer shifts labels for the smoother only if the model is text-only.
+            shift = not family.shift_labels
+            self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
+
+    # Data
+
+    @property
+    def train_loader(self) -> Batches:
+        """The Loader that `train` uses, with its `skipped`, `stats()` and `samples_in_step()`."""
+        return self._loaders.train(self.train_dataset)  # type: ignore[arg-type]
+
+    def get_train_dataloader(self) -> Feed:
+        self._check(family_of(self.train_loader))
+        return Feed(self.train_loader, partial(self._started, "train"))
+
+    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> Feed:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
+        self._check(family_of(loader))
+        return EvalFeed(loader, partial(self._started, "eval"))
+
+    def get_test_dataloader(self, test_dataset: Data) -> Feed:
+        return self.get_eval_dataloader(test_dataset)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if isinstance(inputs, Batch):
+            inputs = dict(inputs.to(self.args.device))
+        return super()._prepare_inputs(inputs)
+
+    def _started(self, split: str, loader: Batches) -> None:
+        if self.recorder is not None and isinstance(loader, Loader):
+            self.recorder.begin(loader, split=split)
+
+    def _consumed(self, batch: Batch, split: str) -> None:
+        if self.recorder is not None:
+            self.recorder.record(batch, split=split)
+        if self.on_batch is not None:
+            self.on_batch(batch, split)
+
+    def _total(self, own: int | torch.Tensor) -> int:
+        """A count summed over the data-parallel ranks."""
+        counts = self.accelerator.gather(torch.as_tensor(own, device=self.args.device).reshape(1))
+        return int(counts.sum()) * self._loaders.ranks.world_size // len(counts)
+
+    def _track_num_input_tokens(self, inputs: Batch) -> None:
+        if self.args.include_num_input_tokens_seen == "non_padding":
+            self.state.num_input_tokens_seen += self._total(sum(map(sum, inputs.sample_lengths)))
+        else:
+            super()._track_num_input_tokens(inputs)
+
+    # The loss
+
+    def _get_num_items_in_batch(self, batch_samples: Sequence[Any], device: Any) -> int | None:
+        """The step's label tokens. Evaluation passes plain dicts, and wants each batch's mean."""
+        if not batch_samples or not isinstance(batch_samples[0], Batch):
+            return None
+        if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
+            return self._total(sum(int(count_labels(batch["labels"])) for batch in batch_samples))
+        return batch_samples[0].num_label_tokens
+
+    def _weighted_loss(
+        self,
+        compute_mean: Callable[..., Any],
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: int | None = None,
+    ) -> Any:
+        labels = inputs["labels"]  # `compute_mean` may pop them
+        result = compute_mean(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
+        if num_items_in_batch is None:
+            return result
+        scale = self._loaders.ranks.world_size / max(num_items_in_batch, 1)
+        loss = summed_loss(result[0] if return_outputs else result, labels) * scale
+        return (loss, result[1]) if return_outputs else loss
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        self._consumed(inputs, "train")
+        return loss
+
+    def prediction_step(self, model: Any, inputs: Batch, *rest: Any, **keywords: Any) -> Any:
+        loss, logits, labels = super().prediction_step(model, inputs, *rest, **keywords)
+        if loss is not None:
+            self._eval_loss.add(loss, inputs["labels"])
+        self._consumed(inputs, "eval")
+        return loss, logits, labels
+
+    def evaluation_loop(
+        self,
+        dataloader: Feed,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._eval_loss = TokenMean()
+        output = super().evaluation_loop(
+            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        )
+        if (name := f"{metric_key_prefix}_loss") in output.metrics:  # a mean of batch means
+            output.metrics[name] = self._eval_loss.over(self._loaders.ranks)
+        return output
+
+
+def _mean_by(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:
+    """Call a user's `compute_loss_func` so that it gives the batch's mean."""
+    return loss_of(outputs, labels, num_items_in_batch=count_labels(labels).clamp(min=1))

@@ -1,0 +1,106 @@
+"""`vlmpack.SFTTrainer`."""
+
+from copy import copy
+from typing import Any
+
+import datasets
+
+from vlmpack.batch import Batch
+from vlmpack.errors import SettingsError
+from vlmpack.integrations.extras import require
+from vlmpack.integrations.hf_trainer.loaders import Batches
+from vlmpack.integrations.loss import count_labels
+from vlmpack.models import Family
+
+require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
+
+from trl.trainer import sft_config, sft_trainer  # noqa: E402
+
+from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
+
+_TOKEN_MEANS = ("entropy", "mean_token_accuracy")
+_DONE_BY_VLMPACK = ("packing", "eval_packing", "padding_free", "assistant_only_loss")
+
+
+class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
+    """TRL's SFTTrainer on packed rows, images included. It takes `vlmpack.Trainer`'s arguments.
+
+    TRL keeps the loss, PEFT and the metrics. The template and the labels are `vlmpack.load`'s.
+    """
+
+    args: Any
+
+    def __init__(self, model: Any, args: Any = None, *more: Any, **keywords: Any) -> None:
+        if keywords.get("formatting_func") or getattr(args, "chat_template_path", None):
+            raise SettingsError(
+                "formatting_func and chat_template_path would go unused, as vlmpack.load has "
+                "rendered the data. Set processor.chat_template before calling it."
+            )
+        self._assistant_only = getattr(args, "assistant_only_loss", False)
+        self._tokens_in_means = {"train": 0, "eval": 0}
+        if isinstance(args, sft_config.SFTConfig):
+            train = more[1] if len(more) > 1 else keywords.get("train_dataset")
+            if not isinstance(train, Batches):
+                keywords = _loader_options(args, keywords.get("max_tokens")) | keywords
+            if any(getattr(args, name) for name in _DONE_BY_VLMPACK):
+                args = copy(args)
+                vars(args).update(dict.fromkeys(_DONE_BY_VLMPACK, False))
+        super().__init__(model, args, *more, **keywords)
+
+    def _stand_in(self) -> Any:
+        # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
+        chat = [
+            {"role": role, "content": [{"type": "text", "text": "."}]}
+            for role in ("user", "assistant")
+        ]
+        return datasets.Dataset.from_list([{"messages": chat}])
+
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+    def _reject_skip_prepare_without_labels(self, *_: Any, **__: Any) -> None:
+        """Every batch has labels."""
+
+    def _check(self, family: Family) -> None:
+        super()._check(family)
+        if family.shift_labels:
+            raise SettingsError(
+                "SFTTrainer shifts labels itself, and these are shifted already. "
+                "Make the processor with shift_labels=False."
+            )
+        train_on = family.options.train_on
+        only_answers = self._assistant_only or self.args.completion_only_loss
+        if only_answers is not None and bool(only_answers) == (train_on == "all"):
+            raise SettingsError(
+                "assistant_only_loss or completion_only_loss disagrees with the data, loaded with "
+                f"train_on={train_on!r}. Choose the labels in vlmpack.load, and leave both unset."
+            )
+
+    def _consumed(self, batch: Batch, split: str) -> None:
+        """Correct TRL's metrics, which weigh batches alike and count padding as tokens."""
+        metrics = self._metrics[split]
+        labels = self._total(count_labels(batch["labels"]))
+        means = [metrics[name] for name in _TOKEN_MEANS if metrics.get(name)]
+        # Each list holds the mean since the last log, if any, and then this batch's.
+        earlier = self._tokens_in_means[split] if means and len(means[0]) > 1 else 0
+        for values in means:
+            values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
+        self._tokens_in_means[split] = earlier + labels
+        if split == "train" and "num_tokens" in metrics:
+            padding = batch["input_ids"].numel() - sum(map(sum, batch.sample_lengths))
+            self._total_train_tokens -= self._total(padding)
+            metrics["num_tokens"] = [self._total_train_tokens]
+        super()._consumed(batch, split)
+
+
+def _loader_options(args: Any, max_tokens: int | None) -> dict[str, Any]:
+    options: dict[str, Any] = {"padding": "none"} if args.padding_free else {}
+    # TRL's default length is no choice of the user's, and too short for most images.
+    if args.max_length not in (None, sft_config.SFTConfig.max_length):
+        if max_tokens not in (None, args.max_length):
+            raise SettingsError(
+                f"max_length={args.max_length} and max_tokens={max_tokens} both give the length of "
+                "a row. Set one. To leave out long samples, set max_sample_tokens."
+            )
+        options["max_tokens"] = args.max_length
+    return options

@@ -1,0 +1,1 @@
+"""mmdp's dataset and collator, for samples that are tokenised already."""

@@ -1,0 +1,289 @@
+"""`vlmpack.ConstantLengthDataset`: mmdp's interface on the stream's machinery."""
+
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import count
+from threading import Event
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from vlmpack.distributed.ranks import is_distributed
+from vlmpack.distributed.rendezvous import Meeting
+from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.integrations.mmdp import samples
+from vlmpack.integrations.mmdp.collator import Mask, PackedCollator
+from vlmpack.integrations.mmdp.workers import (
+    Seat,
+    find_seat,
+    loader_name,
+    undivided,
+    worker_and_count,
+)
+from vlmpack.loading.background import Background
+from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
+from vlmpack.loading.stream.readers import (
+    Feed,
+    IndexedFeed,
+    IterableFeed,
+    ShardedFeed,
+    different_orders,
+    has_random_access,
+)
+from vlmpack.loading.stream.skip_log import Ledger
+from vlmpack.loading.stream.step_sync import Pass
+from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
+from vlmpack.planning import PlanSettings
+from vlmpack.planning.settings import whole_number
+from vlmpack.skipped import Skipped
+
+_MMDP_NAMES = {
+    "max_sample_tokens": "max_sample_length",
+    "max_sample_images": "max_images_per_example",
+    "max_tokens": "seq_length",
+    "max_images": "max_images_per_knapsack",
+}
+# An endless reader gives up after so many records, or epochs, in a row with nothing usable.
+_FRUITLESS = 256
+
+_numbers = count()  # Ranks build their datasets in the same order, which tells them apart.
+
+
+class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
+    """Packs a dataset of {input_ids, labels, attention_mask, images} dicts into rows.
+
+        rows = vlmpack.ConstantLengthDataset(samples, seq_length=1024)
+        loader = DataLoader(rows, batch_size=8, num_workers=2, collate_fn=rows.collator())
+
+    A row has those four keys, `position_ids`, `boundaries` and `sample_ids`, and is not padded.
+    Its 0/1 `attention_mask` does not keep samples apart; the collator's does. Give every rank the
+    whole dataset: each gets its own samples, and the same number of rows from each worker.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        infinite: bool = False,
+        max_sample_length: int = 1024,
+        seq_length: int = 1024,
+        num_of_sequences: int = 1024,
+        queue_size: int = 2048,
+        max_images_per_example: int | None = 4,
+        max_images_per_knapsack: int | None = 18,
+        *,
+        strategy: str = "optimal",
+        seed: int = 0,
+        shuffle: bool = True,
+        labels_shifted: bool | None = None,
+        pad_token_id: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        equal_steps: bool = True,
+        check_order: bool = True,
+    ) -> None:
+        readable = has_random_access(dataset) or isinstance(dataset, Iterable) or callable(dataset)
+        if not readable or isinstance(dataset, str | bytes | Mapping):
+            raise SettingsError(
+                f"ConstantLengthDataset wraps a dataset or iterable of tokenised samples, not a "
+                f"{type(dataset).__name__}. For files, use vlmpack.stream."
+            )
+        if infinite and isinstance(dataset, Iterator):
+            raise SettingsError(
+                f"infinite=True needs a dataset that can be read again, not a "
+                f"{type(dataset).__name__}. Pass a function that returns a new one each time."
+            )
+        self.dataset = dataset
+        self.infinite = infinite
+        self.seq_length = whole_number("seq_length", seq_length, 2)
+        self.num_of_sequences = whole_number("num_of_sequences", num_of_sequences, 1)
+        self.queue_size = whole_number("queue_size", queue_size, 1)
+        try:
+            self.settings = PlanSettings(
+                max_tokens=seq_length,
+                max_images=max_images_per_knapsack,
+                max_sample_tokens=max_sample_length,
+                max_sample_images=max_images_per_example,
+                strategy=strategy,
+                seed=seed,
+                shuffle=shuffle,
+            )
+        except SettingsError as error:
+            raise SettingsError(_in_mmdp_words(str(error))) from None
+        self.labels_shifted = labels_shifted
+        if pad_token_id is None:
+            pad_token_id = getattr(getattr(dataset, "tokenizer", None), "pad_token_id", None)
+        self.pad_token_id = pad_token_id or 0
+        self.equal_steps = equal_steps
+        self.check_order = check_order
+        self._given: tuple[int | None, int | None, Any] | None = rank, world_size, group
+        self._seat = find_seat(*self._given)
+        self._number = next(_numbers) if world_size != 1 else -1
+        self._ledger = Ledger()
+        self._is_spent = False
+        # The chosen epoch and the one reached, where workers that outlive a pass can see them.
+        self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
+        self._feed()  # refuses a dataset that is divided already
+
+    @property
+    def epoch(self) -> int:
+        """The epoch chosen, or with `infinite` the one that the first worker is reading."""
+        return int(self._epochs[1])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Persistent workers see it too."""
+        self._epochs.fill_(whole_number("epoch", epoch, 0))
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What this rank and its workers have left out so far, by id."""
+        return self._ledger.notes()
+
+    @property
+    def skipped_counts(self) -> dict[str, int]:
+        return self._ledger.counts()
+
+    def collator(
+        self, mask: Mask = "additive", dtype: torch.dtype = torch.float32
+    ) -> PackedCollator:
+        """The `collate_fn` that pads these rows to `seq_length` and keeps their samples apart."""
+        return PackedCollator(self.seq_length, self.pad_token_id, mask, dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group, so it is told where its rank sits."""
+        if not is_distributed():
+            return vars(self)
+        return vars(self) | {"_seat": self._current_seat(), "_given": None}
+
+    def _current_seat(self) -> Seat:
+        # The process group may have been made after this dataset.
+        return find_seat(*self._given) if self._given and is_distributed() else self._seat
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        seat, stop, meeting = self._current_seat(), Event(), None
+        worker, workers = worker_and_count()
+        if self.equal_steps and (store := seat.store_for_pass(self._number)) is not None:
+            meeting = Meeting(store, seat.ranks, stop, is_host=seat.process == 0)
+        settings = replace(self.settings, world_size=seat.ranks.world_size)
+        first = Pass(
+            feed=self._feed(),
+            windowing=Windowing(
+                settings=settings,
+                size=self.seq_length * self.num_of_sequences,
+                unit="tokens",
+                measure=partial(samples.measure, labels_shifted=self.labels_shifted),
+            ),
+            epoch=int(self._epochs[0]),
+            rank=seat.ranks.rank,
+            report=self._report,
+            stop=stop,
+            meeting=meeting,
+            alone=self.infinite or not self.equal_steps,
+            worker=worker,
+            workers=workers,
+        )
+        return self._consume(first)
+
+    def _feed(self) -> Feed:
+        dataset = self.dataset
+        if has_random_access(dataset):
+            return IndexedFeed(len(dataset), dataset.__getitem__)
+        if is_streaming_set(dataset) and (scans := shard_scans(dataset)):
+            return ShardedFeed([partial(undivided, scan) for scan in scans])
+        worker, workers = worker_and_count()
+        loader, is_compared = loader_name(), workers == 1
+
+        def describe(value: Any) -> int:
+            nonlocal is_compared
+            first = samples.first_tokens(value)
+            if not (is_compared or self._ledger.workers_agree(loader, worker, first)):
+                raise different_orders()
+            is_compared = True
+            return first
+
+        source = dataset if isinstance(dataset, Iterator) else partial(undivided, dataset)
+        return IterableFeed(source, describe if self.check_order else None)
+
+    def _consume(self, first: Pass) -> Generator[dict[str, Any], None, None]:
+        if isinstance(self.dataset, Iterator) and self._is_spent:
+            raise SettingsError(
+                "The dataset is an iterator that an earlier pass has used. Pass a function that "
+                "returns a new one each time."
+            )
+        self._is_spent = True
+        rows = Background(self._produce(first), ahead=self.queue_size, stop=first.stop)
+        with closing(rows), first.meeting.attended() if first.meeting else nullcontext():
+            for row in rows:
+                self._ledger.warn("Left out", "the dataset's .skipped", again=False)
+                yield row
+        self._ledger.warn("Left out", "the dataset's .skipped", again=True)
+
+    def _produce(self, first: Pass) -> Generator[dict[str, Any], None, None]:
+        if first.meeting is not None:
+            first.meeting.compare(self._facts(first))
+            if self.infinite:  # ranks that never end need not keep in step
+                first.meeting.adjourn()
+                first = replace(first, meeting=None)
+        smallest: Entry | None = None
+        fruitless = 0
+        for epoch in count(first.epoch):
+            if first.worker == 0:
+                self._epochs[1] = epoch
+            with closing(replace(first, epoch=epoch).rounds()) as rounds:
+                for found in rounds:
+                    rows = found.rows
+                    rows.reverse()
+                    while rows:  # popped, so that a row's images are freed once it is used
+                        if row := rows.pop():
+                            smallest = min([*row, smallest or row[0]], key=_filler_cost)
+                            yield samples.packed_row(row)
+                        else:
+                            model = smallest.payload if smallest else self._borrowed()
+                            yield samples.filler_row(model, self.pad_token_id)
+            if not self.infinite:
+                return
+            is_empty = not found.first_step and not found.label_tokens
+            fruitless = fruitless + max(found.records, 1) if is_empty else 0
+            if fruitless >= _FRUITLESS:
+                raise DataError(
+                    f"Worker {first.worker} of rank {first.rank} finds no usable sample, so "
+                    "infinite=True would never yield. Use fewer workers or more data, or see "
+                    f".skipped {self._ledger.overview()}"
+                )
+
+    def _facts(self, first: Pass) -> dict[str, Any]:
+        facts = asdict(first.windowing.settings)
+        facts |= {"epoch": first.epoch, "num_workers": first.workers, "infinite": self.infinite}
+        if has_random_access(self.dataset):
+            facts["length"] = len(self.dataset)
+        if self.check_order:
+            facts["first sample"] = samples.first_tokens(self._first_sample())
+        return facts
+
+    def _first_sample(self) -> Any:
+        dataset = self.dataset
+        if has_random_access(dataset):
+            return dataset[0] if len(dataset) else None
+        return None if isinstance(dataset, Iterator) else next(undivided(dataset), None)
+
+    def _borrowed(self) -> samples.Tokenised | None:
+        """A sample to make fillers from, for a reader that got none."""
+        with suppress(BadRecordError):
+            sample = samples.tokenised(self._first_sample(), self.labels_shifted)
+            return sample if len(sample.input_ids) <= self.seq_length else None
+        return None
+
+    def _report(self, intake: Intake) -> None:
+        self._ledger.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in intake.skipped])
+
+
+def _filler_cost(entry: Entry) -> tuple[bool, int]:
+    return not entry.images, entry.tokens
+
+
+def _in_mmdp_words(message: str) -> str:
+    return re.sub(r"\bmax_\w+", lambda name: _MMDP_NAMES.get(name[0], name[0]), message)

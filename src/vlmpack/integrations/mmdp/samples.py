@@ -1,0 +1,142 @@
+"""Samples that are tokenised already, in mmdp's form, and the rows made from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from vlmpack.errors import BadRecordError, DataError
+from vlmpack.loading.stream.readers import Raw
+from vlmpack.loading.stream.window_packer import Entry, Intake, Row
+from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
+from vlmpack.skipped import Skipped
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tokenised:
+    """A sample with no padding, whose labels reach into neither neighbour."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    images: list[Any]
+
+
+def measure(raws: Sequence[Raw], *, labels_shifted: bool | None) -> Intake:
+    intake = Intake()
+    for raw in raws:
+        place = f"the dataset, sample {raw.id}"
+        try:
+            sample = tokenised(raw.value, labels_shifted)
+        except BadRecordError as error:
+            intake.skipped.append(Skipped(raw.id, str(error.at(place)), error.cause))
+        except DataError as error:
+            raise DataError(f"{place}: {error}") from None
+        else:
+            tokens, images = len(sample.input_ids), len(sample.images)
+            entry = Entry(id=raw.id, tokens=tokens, images=images, place=place, payload=sample)
+            intake.entries.append(entry)
+    return intake
+
+
+def tokenised(value: Any, labels_shifted: bool | None) -> Tokenised:
+    """BadRecordError is for a sample with nothing in it, and DataError for a mistake in code."""
+    if value is None:
+        raise BadRecordError("no sample", "the dataset returned None.")
+    if not isinstance(value, Mapping) or not {"input_ids", "labels"} <= value.keys():
+        found = list(value) if isinstance(value, Mapping) else type(value).__name__
+        raise DataError(
+            f"expected a dict with input_ids and labels, found {found}. For records that are not "
+            "tokenised yet, use vlmpack.stream."
+        )
+    input_ids, labels = _column(value, "input_ids"), _column(value, "labels")
+    kept = np.arange(len(input_ids))
+    if value.get("attention_mask") is not None:
+        kept = np.flatnonzero(_column(value, "attention_mask"))
+    if not len(kept):
+        raise BadRecordError("empty sample", "it has no tokens, or all of them are masked.")
+    if kept[-1] - kept[0] >= len(kept):
+        raise DataError(
+            "its attention_mask has zeros between ones, as if it were packed already. Give one "
+            "sample at a time, padded only at its ends."
+        )
+    input_ids, labels = input_ids[kept], labels[kept]  # copies: the user's sample is not changed
+    aligned, shifted = not labels_shifted, bool(labels_shifted)
+    if labels_shifted is None:
+        aligned = _repeats(labels, input_ids)
+        shifted = not aligned and _repeats(labels[:-1], input_ids[1:])
+    # Labels that fit neither convention lose both ends, which is safe for either.
+    if not shifted:
+        labels[0] = IGNORE_INDEX
+    if not aligned:
+        labels[-1] = IGNORE_INDEX
+    return Tokenised(input_ids=input_ids, labels=labels, images=_images(value))
+
+
+def _column(sample: Mapping[str, Any], name: str) -> NDArray[np.int64]:
+    column = np.asarray(sample[name])
+    column = column[0] if column.ndim == 2 and len(column) == 1 else column  # as processors give it
+    if column.ndim != 1 or column.size != np.size(np.asarray(sample["input_ids"])):
+        raise DataError(
+            f"{name} has shape {column.shape}, but input_ids, labels and attention_mask must be "
+            "flat and of one length."
+        )
+    if column.dtype.kind not in "iubf":
+        raise DataError(f"{name} must hold whole numbers, not {column.dtype}.")
+    return column.astype(np.int64, copy=False)
+
+
+def _repeats(labels: NDArray[np.int64], input_ids: NDArray[np.int64]) -> bool:
+    return bool(((labels == input_ids) | (labels == IGNORE_INDEX)).all())
+
+
+def _images(sample: Mapping[str, Any]) -> list[Any]:
+    if "pixel_values" in sample and "images" not in sample:
+        raise DataError(
+            "it has pixel_values, which would be lost. Put its pictures under 'images'."
+        )
+    images = sample.get("images", sample.get("image"))
+    if images is None:
+        return []
+    if isinstance(images, torch.Tensor | np.ndarray):
+        return list(images) if images.ndim > 3 or not len(images) else [images]
+    return list(images) if isinstance(images, list | tuple) else [images]
+
+
+def first_tokens(value: Any) -> int:
+    """A digest by which readers check that they begin with the same sample."""
+    ids = value.get("input_ids", ()) if isinstance(value, Mapping) else ()
+    return xxhash.xxh3_64_intdigest(str(np.asarray(ids).tolist()).encode())
+
+
+def packed_row(row: Row) -> dict[str, Any]:
+    samples: list[Tokenised] = [entry.payload for entry in row]
+    pairs = [(sample.input_ids, sample.labels) for sample in samples]
+    laid = assemble_rows([pairs], pad_id=0)
+    return {
+        "input_ids": torch.from_numpy(laid.input_ids[0]),
+        # Each sample's labels are masked by its own convention already.
+        "labels": torch.from_numpy(np.concatenate([labels for _, labels in pairs])),
+        "position_ids": torch.from_numpy(laid.position_ids[0]),
+        "attention_mask": torch.ones(laid.input_ids.shape[1], dtype=torch.int64),
+        "images": [image for sample in samples for image in sample.images],
+        "boundaries": laid.boundaries[0],
+        "sample_ids": [entry.id for entry in row],
+    }
+
+
+def filler_row(model: Tokenised | None, pad_token_id: int) -> dict[str, Any]:
+    """A row with no sample and no loss. It borrows a sample's image, so the vision tower runs."""
+    input_ids = torch.tensor([pad_token_id] * 2 if model is None else model.input_ids)
+    return {
+        "input_ids": input_ids,
+        "labels": torch.full_like(input_ids, IGNORE_INDEX),
+        "position_ids": torch.arange(len(input_ids)),
+        "attention_mask": torch.zeros_like(input_ids),
+        "images": [] if model is None else list(model.images),
+        "boundaries": [0],
+        "sample_ids": [],
+    }

@@ -1,0 +1,42 @@
+"""How many optimizer steps a run has, when epochs differ in length and runs are resumed."""
+
+import math
+
+from vlmpack.data.schedule import Stretch
+from vlmpack.errors import SettingsError
+from vlmpack.loading.indexed.loader import Loader
+
+
+def count_steps(loader: Loader, epochs: float) -> int:
+    """Optimizer steps in the first `epochs` epochs: the length of a learning-rate schedule.
+
+    `epochs * len(loader)` is not it for a mixture or `strategy="greedy"`, whose epochs differ.
+    """
+    if not 0 <= epochs < math.inf:
+        raise SettingsError(f"epochs must be 0 or more, not {epochs!r}.")
+    return _steps_between(loader, 0, epochs)
+
+
+def steps_left(loader: Loader, epochs: float) -> int:
+    """Steps from where the next pass starts to the end of `epochs` epochs."""
+    done, length = place_in_epoch(loader)
+    in_this_epoch = max(_part_of(length, epochs - loader.epoch) - done, 0)
+    return in_this_epoch + _steps_between(loader, loader.epoch + 1, epochs)
+
+
+def place_in_epoch(loader: Loader) -> tuple[int, int]:
+    """Steps that this epoch has had, perhaps of another size, and the steps it has in all."""
+    done = sum(Stretch(*stretch).steps for stretch in loader.state_dict()["stretches"])
+    return done, done + loader.remaining // loader.settings.grad_accum
+
+
+def _steps_between(loader: Loader, first: int, epochs: float) -> int:
+    return sum(
+        _part_of(loader.schedule.plan(epoch).batches // loader.settings.grad_accum, epochs - epoch)
+        for epoch in range(first, math.ceil(epochs))
+    )
+
+
+def _part_of(steps: int, fraction: float) -> int:
+    # Rounding first keeps 1.1 - 1 of ten steps from being two.
+    return math.ceil(round(steps * min(fraction, 1), 6))

@@ -1,0 +1,1 @@
+"""`Loader`: batches from a measured dataset, whose whole epoch is planned."""

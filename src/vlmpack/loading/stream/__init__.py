@@ -1,0 +1,1 @@
+"""`Stream`: batches with no index, packed one window of samples at a time."""

@@ -1,0 +1,151 @@
+"""From records to entries: measure them, keep one side of the split, and say what is left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from vlmpack.data.load import OnError
+from vlmpack.data.reading import decode_measured
+from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.index import Measurer
+from vlmpack.index.measure import Record, probe
+from vlmpack.index.table import Line
+from vlmpack.loading.stream.readers import Raw
+from vlmpack.loading.stream.skip_log import Ledger
+from vlmpack.loading.stream.source import Origin
+from vlmpack.loading.stream.window_packer import Entry, Intake
+from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.planning.epoch.split import by_fraction
+from vlmpack.planning.settings import whole_number
+from vlmpack.sample import ImageRef, ImageSize, Sample
+from vlmpack.skipped import Skipped
+from vlmpack.sources import FILTERED, Locator
+
+PIECE_BITS = 52  # A later piece of a divided conversation has its number above its record's id.
+STRADDLES = "images on both sides of the split"
+
+# A stream cannot wait for its end to judge a source, nor judge it by its first few records.
+_ENOUGH_RECORDS = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """`Dataset.split`, as far as it can be decided from one record alone."""
+
+    eval_fraction: float | None = None
+    side: Literal["train", "eval"] = "train"
+    split_seed: int = 0
+    unique_images: bool = False
+
+    def __post_init__(self) -> None:
+        if self.side not in ("train", "eval"):
+            raise SettingsError(f'side must be "train" or "eval", not {self.side!r}.')
+        object.__setattr__(self, "split_seed", whole_number("split_seed", self.split_seed))
+        if self.eval_fraction is not None:
+            by_fraction(np.zeros(0, np.uint64), self.eval_fraction, self.split_seed)
+        elif self.side == "eval":
+            raise SettingsError('side="eval" needs eval_fraction, as given to the train side.')
+
+    def sides(self, line: Line) -> set[str]:
+        """Each image has a side of its own, so that none can be on both whatever else is read."""
+        if self.eval_fraction is None:
+            return {"train"}
+        names = list(line.image_hashes) or [line.hash]
+        names = [min(names)] if self.unique_images else names
+        is_eval = by_fraction(np.array(names, np.uint64), self.eval_fraction, self.split_seed)
+        return {"eval" if found else "train" for found in is_eval}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Undecoded:
+    encoded: Encoded
+    images: Sequence[ImageRef]
+    sizes: Sequence[ImageSize]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    """Turns an origin's records into entries, and entries into items."""
+
+    origin: Origin
+    measurer: Measurer
+    split: Split
+    on_error: OnError
+    max_bad_fraction: float
+    skipped: Ledger = field(default_factory=Ledger)
+    shortened: Ledger = field(default_factory=Ledger)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_bad_fraction <= 1:
+            raise SettingsError(f"max_bad_fraction is a share, so not {self.max_bad_fraction!r}.")
+
+    def measure(self, raws: Sequence[Raw]) -> Intake:
+        # The measurer hands each locator back, so here it carries the position in `raws`.
+        parsed = [self.origin.parse(raw) for raw in raws]
+        records = [(Locator(at, 0, 0), record[1]) for at, (record, _) in enumerate(parsed)]
+        if self.split.side == "eval":
+            records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
+        intake = Intake()
+        for line in self.measurer.lines(records):
+            (_, sample), place = parsed[line.locator.offset]
+            sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
+            note = Skipped(sample_id, f"{place}: {line.cause}: {line.detail}", line.cause or "")
+            if line.encoded is None or not isinstance(sample, Sample):
+                is_bad = note.cause not in FILTERED
+                if is_bad and self.on_error == "raise":
+                    raise BadRecordError(note.cause, line.detail or "", place)
+                intake.skipped.append(note)
+                intake.bad += is_bad
+            elif len(sides := self.split.sides(line)) > 1:
+                intake.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
+            elif self.split.side in sides:
+                intake.entries.append(_entry(sample_id, place, line, line.encoded, sample))
+                intake.shortened += [note] if line.cause else []
+        return intake
+
+    def _may_be_for_eval(self, record: Record) -> bool:
+        line = probe(record, self.measurer.options)
+        return line.cause is not None or "eval" in self.split.sides(line)
+
+    def decode(self, entry: Entry) -> Item:
+        held: _Undecoded = entry.payload
+        try:
+            images = decode_measured(held.images, held.sizes, self.measurer.options)
+        except BadRecordError as error:
+            raise error.at(entry.place) from error
+        return Item(encoded=held.encoded, images=images)
+
+    def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
+        if (is_all or records >= _ENOUGH_RECORDS) and bad > self.max_bad_fraction * records:
+            raise DataError(
+                f"Too much of {self.origin.name} is bad: {bad:,} of {records:,} records read "
+                f"{self.skipped.overview()} `vlmpack check` lists them all. To go on without them, "
+                f"raise max_bad_fraction (now {self.max_bad_fraction})."
+            )
+
+    def report(self, intake: Intake) -> None:
+        self.skipped.add(intake.skipped)
+        self.shortened.add(intake.shortened)
+
+
+def _entry(sample_id: int, place: str, line: Line, encoded: Encoded, sample: Sample) -> Entry:
+    return Entry(
+        id=sample_id,
+        tokens=encoded.tokens,
+        images=encoded.images,
+        image_tokens=encoded.image_tokens,
+        label_tokens=encoded.label_tokens,
+        hash=line.hash,
+        place=place,
+        payload=_Undecoded(encoded=encoded, images=sample.images, sizes=line.image_sizes),
+    )
+
+
+def _straddling(place: str) -> str:
+    return (
+        f"{place}: {STRADDLES}: some of its images are for training and some for evaluation, and "
+        "other records may hold them too. If no two records share an image, pass "
+        "unique_images=True; else use vlmpack.load, which sees all records at once"
+    )

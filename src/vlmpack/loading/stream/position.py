@@ -1,0 +1,93 @@
+"""Where a stream is: a round that can be made again, and how many batches have been handed out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vlmpack.errors import ResumeError
+from vlmpack.loading.state import STATE_VERSION, check_state
+from vlmpack.loading.stream.step_sync import Round
+from vlmpack.loading.stream.window_packer import Mark
+from vlmpack.planning import PlanSettings
+
+_KIND = "Stream"
+_STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """Equal on all ranks. `batches` counts from the epoch's start; the rest is a `Round`'s."""
+
+    epoch: int
+    batches: int = 0
+    first_step: int = 0
+    marks: tuple[Mark, ...] = ()
+    digest: str = ""
+
+    def after(self, batches: int, found: Round) -> "Position":
+        return Position(
+            epoch=self.epoch,
+            batches=batches,
+            first_step=found.first_step,
+            marks=tuple(found.marks),
+            digest=found.digest,
+        )
+
+    def confirm(self, found: Round) -> None:
+        """Refuse to go on from here unless the round came out as it did before."""
+        if self.digest and found.first_step == self.first_step and found.digest != self.digest:
+            raise ResumeError(
+                f"Cannot resume: the samples around step {self.first_step} are not those that were "
+                "there when the state was saved, so some would be lost or repeated. Give the same "
+                "records in the same order, from their beginning, to the same version of vlmpack, "
+                "or begin a new epoch without the state."
+            )
+
+
+def save(position: Position, identity: Mapping[str, Any], settings: PlanSettings) -> dict[str, Any]:
+    return {
+        "version": STATE_VERSION,
+        "kind": _KIND,
+        "identity": dict(identity),
+        **{name: getattr(settings, name) for name in _STEP_SHAPE},
+        "epoch": position.epoch,
+        "batches": position.batches,
+        "first_step": position.first_step,
+        "marks": [list(mark) for mark in position.marks],
+        "digest": position.digest,
+    }
+
+
+def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> Position:
+    check_state(state, _KIND, identity)
+    try:
+        saved_shape = {name: state[name] for name in _STEP_SHAPE}
+        position = Position(
+            epoch=_count(state["epoch"]),
+            batches=_count(state["batches"]),
+            first_step=_count(state["first_step"]),
+            marks=tuple(Mark._make(map(_count, mark)) for mark in state["marks"]),
+            digest=str(state["digest"]),
+        )
+        ranks = saved_shape["world_size"] if position.batches else 0
+        if len(position.marks) != ranks or bool(position.digest) != bool(ranks):
+            raise ValueError("its marks are not those of its ranks")
+        if position.batches < position.first_step * saved_shape["grad_accum"]:
+            raise ValueError("its batches come before its first step")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ResumeError(f"The state is damaged ({error!r}). Use another checkpoint.") from None
+    for name, saved in saved_shape.items():
+        if saved != getattr(settings, name):
+            raise ResumeError(
+                f"Cannot resume: the state was saved with {name}={saved}, and this stream has "
+                f"{name}={getattr(settings, name)}. A stream has no index from which to plan the "
+                "rest again. Use the same world size and step, or begin a new epoch without the "
+                "state; vlmpack.Loader resumes on any world size."
+            )
+    return position
+
+
+def _count(value: object) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise ValueError(f"{value!r} is not a count")
+    return value

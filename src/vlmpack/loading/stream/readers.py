@@ -1,0 +1,188 @@
+"""A source as readers see it: each takes its own records, and can begin again at any of them."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import accumulate, chain, islice, repeat, tee
+from threading import Event
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from vlmpack.errors import SettingsError
+from vlmpack.loading.background import Stopped
+from vlmpack.loading.stream.sharding import Division, Share, shares_of
+from vlmpack.planning.shuffle import permutation
+
+Scan = Callable[[], Iterable[Any]]
+
+POSITION_BITS = 32
+_SHARDS_AT_ONCE = 4
+
+
+class Cursor(NamedTuple):
+    """So many records into a group of shards that are read together."""
+
+    group: int = 0
+    passed: int = 0
+
+
+class Raw(NamedTuple):
+    """A record as its source gave it. Reading from `cursor` gives it again."""
+
+    id: int
+    value: Any
+    cursor: Cursor
+
+
+class Feed(ABC):
+    @abstractmethod
+    def read(
+        self, division: Division, reader: int, start: Cursor, stop: Event
+    ) -> Generator[Raw, None, None]:
+        """One reader's records. Over all readers, each record comes once."""
+
+    def prepare(self, starts: Sequence[Cursor]) -> None:  # noqa: B027
+        """Called before a pass, with the start of each reader that this process will play."""
+
+    def witness(self) -> dict[str, int]:
+        """What has been seen so far that must be the same for every reader."""
+        return {}
+
+
+def has_random_access(source: object) -> bool:
+    indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    return indexable and not isinstance(source, IterableDataset)  # which inherits a __getitem__
+
+
+class IndexedFeed(Feed):
+    """Records with random access, which are shuffled as a whole."""
+
+    def __init__(self, length: int, fetch: Callable[[int], Any]) -> None:
+        self._length = length
+        self._fetch = fetch
+
+    def read(
+        self, division: Division, reader: int, start: Cursor, stop: Event
+    ) -> Generator[Raw, None, None]:
+        own = slice((reader + division.turn()) % division.readers, None, division.readers)
+        order: Any = range(self._length)[own]
+        if division.key is not None:
+            order = permutation(self._length, division.key)[own].copy()
+        for passed in range(start.passed, len(order)):
+            if stop.is_set():
+                raise Stopped
+            position = int(order[passed])
+            yield Raw(position, self._fetch(position), Cursor(0, passed))
+
+
+class ShardedFeed(Feed):
+    """Shards that are read from their beginning. When shuffling, a few are read in turns.
+
+    With `counts`, ids run through the shards in order. Without, an id is the shard's number times
+    2**32 plus the position in it, and `sizes` stand in for the counts when dividing the work.
+    """
+
+    def __init__(
+        self,
+        scans: Sequence[Scan],
+        *,
+        counts: Sequence[int] | None = None,
+        sizes: Sequence[int] | None = None,
+    ) -> None:
+        self._scans = scans
+        self._weights = counts or sizes or [1] * len(scans)
+        spans = counts or [1 << POSITION_BITS] * len(scans)
+        self.first_ids = [0, *accumulate(spans[:-1])]
+
+    def read(
+        self, division: Division, reader: int, start: Cursor, stop: Event
+    ) -> Generator[Raw, None, None]:
+        shares = shares_of(self._weights, division, reader)
+        width = 1 if division.key is None else _SHARDS_AT_ONCE
+        for group in range(start.group, -(-len(shares) // width)):
+            with ExitStack() as stack:
+                scans = [
+                    stack.enter_context(closing(self._scan(share, division)))
+                    for share in shares[group * width : (group + 1) * width]
+                ]
+                for passed, (sample_id, value, is_own) in enumerate(_in_turns(scans)):
+                    if stop.is_set():
+                        raise Stopped
+                    if is_own and Cursor(group, passed) >= start:
+                        yield Raw(sample_id, value, Cursor(group, passed))
+
+    def _scan(
+        self, share: Share, division: Division
+    ) -> Generator[tuple[int, Any, bool], None, None]:
+        owned = share.owned(division)
+        for sample_id, value in enumerate(self._scans[share.shard](), self.first_ids[share.shard]):
+            yield sample_id, value, next(owned)
+
+
+def _in_turns(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
+    waiting = deque(iterators)
+    while waiting:
+        iterator = waiting.popleft()
+        for value in islice(iterator, 1):
+            waiting.append(iterator)
+            yield value
+
+
+class IterableFeed(ShardedFeed):
+    """Any iterable, or a function that returns one. Readers share it by position.
+
+    `describe` digests a record. The first one's, and the length, show up a source that differs.
+    """
+
+    def __init__(self, source: Any, describe: Callable[[Any], int] | None) -> None:
+        super().__init__([self._records])
+        self._source = source
+        self._describe = describe
+        self._seen: dict[str, int] = {}
+        self._copies: list[Iterator[Any]] | None = None
+
+    def prepare(self, starts: Sequence[Cursor]) -> None:
+        self._seen = {}
+        if not isinstance(self._source, Iterator):
+            return
+        if self._copies is not None:
+            raise SettingsError(
+                f"The source is a {type(self._source).__name__}, which can be read only once, and "
+                "an earlier pass has used it. Pass a function that returns a new one each time."
+            )
+        # What no reader needs is passed over before the copies part, so that none holds it.
+        passed = min(start.passed for start in starts)
+        rest = islice(self._source, passed, None)
+        copies = tee(rest, len(starts)) if len(starts) > 1 else [rest]
+        self._copies = [chain(repeat(None, passed), copy) for copy in copies]
+
+    def _records(self) -> Iterator[Any]:
+        if self._copies is not None:
+            records = self._copies.pop()
+        else:
+            source = self._source
+            records = iter(source if isinstance(source, Iterable) else source())
+        length = 0
+        for length, record in enumerate(records, 1):
+            if length == 1 and self._describe is not None and record is not None:
+                self._note("first", self._describe(record))
+            yield record
+        self._note("length", length)
+
+    def _note(self, name: str, value: int) -> None:
+        if self._seen.setdefault(name, value) != value:
+            raise different_orders()
+
+    def witness(self) -> dict[str, int]:
+        return self._seen
+
+
+def different_orders() -> SettingsError:
+    return SettingsError(
+        "The source does not give the same records to every rank and worker. They share it "
+        "by position, so samples would be lost or repeated. Give all of them the whole source in "
+        "one order: vlmpack does the sharding. If the order is the same and only a record's "
+        "wording is random, pass check_order=False."
+    )

@@ -1,0 +1,210 @@
+"""Whatever the user passes to `stream`, opened as a feed of records."""
+
+import os
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vlmpack.cache import digest
+from vlmpack.data.recipe import read_recipe
+from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.index.measure import Record, content_hash
+from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
+from vlmpack.loading.stream.readers import (
+    POSITION_BITS,
+    Feed,
+    IndexedFeed,
+    IterableFeed,
+    Raw,
+    ShardedFeed,
+    has_random_access,
+)
+from vlmpack.loading.stream.row_groups import Stretch, StretchShard, cut, is_worth_cutting
+from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
+from vlmpack.sources.containers.columnar import ParquetShard
+from vlmpack.sources.containers.memory import ListShard
+from vlmpack.sources.discover import choose_split, find_files
+from vlmpack.sources.opening import is_hub_name
+from vlmpack.sources.storage.files import FileInfo
+
+_MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
+_PARALLEL_REQUESTS = 16
+_WITNESSES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """`parse` gives a record with its place. `fingerprint` is what can be told without reading."""
+
+    name: str
+    feed: Feed
+    parse: Callable[[Raw], tuple[Record, str]]
+    place: Callable[[int], str | None]
+    fingerprint: str
+
+
+def open_origin(source: Any, options: ReadOptions, *, check_order: bool, world_size: int) -> Origin:
+    if read_recipe(source) is not None:
+        raise SettingsError(
+            f"{source} describes a mixture, whose proportions need every source counted first. "
+            "Use vlmpack.load and vlmpack.Loader, or stream the files that it names."
+        )
+    if isinstance(source, str) and is_hub_name(source) and not find_files(source, options):
+        source = _from_hub(source, options)
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
+        source = source[choose_split("the dataset", list(source), options.split)]
+    if isinstance(source, Mapping | bytes):
+        raise _not_a_source(source)
+    if isinstance(source, str | os.PathLike) or has_random_access(source):
+        shards = open_source(source, options)
+        if isinstance(shards[0], ListShard):
+            return _of_list(shards[0], len(source), check_order)
+        return _of_files(shards, options, world_size)
+    if not (isinstance(source, Iterable) or callable(source)):
+        raise _not_a_source(source)
+    return _of_iterable(source, options, check_order)
+
+
+def _not_a_source(source: object) -> SettingsError:
+    return SettingsError(
+        f"Cannot stream a {type(source).__name__}. Pass a path, a URL, a hub name, a dataset, an "
+        "iterable of records or a function that returns one."
+    )
+
+
+def _from_hub(name: str, options: ReadOptions) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, options.subset, split=options.split, streaming=True)
+    except Exception as error:  # datasets and the hub client raise many unrelated types
+        raise DataError(
+            f"{name} is no local file or folder, and cannot be streamed from the Hugging Face hub: "
+            f"{error}\nCheck the name, subset and split."
+        ) from error
+
+
+def _of_list(shard: Shard, length: int, check_order: bool) -> Origin:
+    def fetch(position: int) -> Record:
+        locator = Locator(position, 0, position)
+        try:
+            return locator, shard.read(locator)
+        except BadRecordError as error:
+            return locator, error
+
+    def place(position: int) -> str | None:
+        return shard.place(Locator(position, 0, position)) if position < length else None
+
+    witnesses = range(0, length, -(-length // _WITNESSES)) if check_order else ()
+    return Origin(
+        name=shard.name,
+        feed=IndexedFeed(length, fetch),
+        parse=lambda raw: (raw.value, shard.place(raw.value[0])),
+        place=place,
+        fingerprint=digest([length, [_text_hash(fetch(position)) for position in witnesses]]),
+    )
+
+
+def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) -> Origin:
+    def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
+        return ((shard, record) for record in shard.scan())
+
+    def scan_stretch(stretch: Stretch) -> Iterator[tuple[Shard, Record]]:
+        shard = shards[stretch.file]
+        is_whole = counts is None or len(stretch.rows) == counts[stretch.file]
+        return scan(shard if is_whole else StretchShard(files[stretch.file], options, stretch))
+
+    def place(sample_id: int) -> str | None:
+        number = bisect_right(first_ids, sample_id) - 1
+        shard, position = shards[number], sample_id - first_ids[number]
+        if counts is not None:
+            is_there = position < counts[number]
+            return shard.place(Locator(position, 0, position)) if is_there else None
+        return next((shard.place(at) for at, _ in islice(shard.scan(), position, None)), None)
+
+    files, groups = _footers(shards, options)
+    counts = list(map(sum, groups)) or None
+    sizes = [shard.size_bytes for shard in shards]
+    feed = ShardedFeed([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
+    first_ids = feed.first_ids
+    stretches = [] if any(shard.remote for shard in shards) else cut(groups)
+    lengths = [len(stretch.rows) for stretch in stretches]
+    if stretches and is_worth_cutting(len(shards), len(stretches), world_size):
+        feed = ShardedFeed([partial(scan_stretch, each) for each in stretches], counts=lengths)
+    names = [os.path.basename(shard.name) for shard in shards]  # nodes may mount them elsewhere
+    return Origin(
+        name=names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more files",
+        feed=feed,
+        parse=lambda raw: (raw.value[1], raw.value[0].place(raw.value[1][0])),
+        place=place,
+        fingerprint=digest([names, sizes, counts, lengths]),
+    )
+
+
+def _footers(
+    shards: Sequence[Shard], options: ReadOptions
+) -> tuple[list[FileInfo], list[list[int]]]:
+    """Each file and the rows of its row groups. Neither, unless footers give them cheaply."""
+    if not all(isinstance(shard, ParquetShard) for shard in shards):
+        return [], []
+    if sum(shard.remote for shard in shards) > _MAX_REMOTE_FOOTERS:
+        return [], []
+
+    def count(file: FileInfo) -> list[int]:
+        with options.storage.open(file, buffered=False) as stream:
+            try:
+                footer = pq.ParquetFile(stream).metadata
+            except pa.ArrowException as error:
+                raise DataError(f"{file.path} has no sound Parquet footer: {error}") from None
+        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        files = list(pool.map(options.storage.stat, (shard.name for shard in shards)))
+        return files, list(pool.map(count, files))
+
+
+def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Origin:
+    def read(value: Any) -> Record:
+        try:
+            return Locator(0, 0, 0), read_record(value, options)
+        except BadRecordError as error:
+            return Locator(0, 0, 0), error
+
+    def place(sample_id: int) -> str:
+        shard, position = divmod(sample_id, 1 << POSITION_BITS)
+        return (
+            f"{name}, shard {shard}, record {position}" if scans else f"{name}, record {sample_id}"
+        )
+
+    name, scans = "the source", None
+    if is_streaming_set(source):
+        with suppress(ValueError):  # raised where the columns' types are unknown
+            source = source.decode(False)  # images stay encoded, and hash as they do in `load`
+        name, scans = "the dataset", shard_scans(source)
+    describe = (lambda value: _text_hash(read(value))) if check_order else None
+    # An unseeded shuffle would number the shards differently on each rank.
+    witness = [describe(value) for value in islice(scans[0](), 1)] if scans and describe else []
+    return Origin(
+        name=name,
+        feed=ShardedFeed(scans) if scans else IterableFeed(source, describe),
+        parse=lambda raw: (read(raw.value), place(raw.id)),
+        place=place,
+        fingerprint=digest(["iterable", len(scans or ()), witness]),
+    )
+
+
+def _text_hash(record: Record) -> int:
+    sample = record[1]
+    return (
+        0 if isinstance(sample, BadRecordError) else content_hash(sample, [0] * len(sample.images))
+    )

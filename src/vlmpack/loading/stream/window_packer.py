@@ -1,0 +1,219 @@
+"""One reader's way from records to rows: fill a window, pack it, carry the poor rows over."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from vlmpack.loading.stats import Meter
+from vlmpack.loading.stream.readers import Cursor, Raw
+from vlmpack.planning import PlanSettings, Sizes, WindowPacker
+from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.skipped import OVER_BUDGET, Skipped
+
+# Nothing is carried out of one window in this many, so a few integers can say where to resume.
+WINDOWS_BETWEEN_MARKS = 16
+_LOW_WATER_PART = 4  # Rows are topped up when under one part in this many of a window is left.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Entry:
+    """A measured sample. `payload` is whatever its row will be made from."""
+
+    id: int
+    tokens: int
+    images: int = 0
+    image_tokens: int = 0
+    label_tokens: int = 0
+    hash: int = 0
+    place: str = ""
+    payload: Any = None
+
+
+Row = list[Entry]
+
+
+@dataclass(kw_only=True)
+class Intake:
+    """What became of some records. `bad` counts those of the `skipped` that are faulty."""
+
+    entries: list[Entry] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    shortened: list[Skipped] = field(default_factory=list)
+    bad: int = 0
+
+
+class Mark(NamedTuple):
+    """A point between windows with nothing carried, and the lane's counts up to there."""
+
+    group: int = 0
+    passed: int = 0
+    windows: int = 0
+    rows: int = 0
+    records: int = 0
+    bad: int = 0
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.group, self.passed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowing:
+    """What the lanes of a pass have in common. `measure` gets up to `group` records at a time."""
+
+    settings: PlanSettings
+    size: int
+    unit: Literal["samples", "tokens"] = "samples"
+    measure: Callable[[Sequence[Raw]], Intake]
+    group: int = 1
+    check_bad: Callable[[int, int], None] | None = None
+    meter: Meter = field(default_factory=Meter)
+
+    def weigh(self, entries: Sequence[Entry]) -> int:
+        return len(entries) if self.unit == "samples" else sum(entry.tokens for entry in entries)
+
+
+class Lane:
+    """The rows are a pure function of the records, the settings and `key`.
+
+    `report` hears of every intake. A lane without one only stands in for another rank's, and
+    keeps no payloads.
+    """
+
+    def __init__(
+        self,
+        records: Generator[Raw, None, None],
+        windowing: Windowing,
+        *,
+        key: int,
+        start: Mark,
+        report: Callable[[Intake], None] | None,
+    ) -> None:
+        self._records = records
+        self._windowing = windowing
+        self._packer = WindowPacker(windowing.settings)
+        self._key = key
+        self._report = report
+        self._next: list[Raw] = []
+        self._carried: list[Entry] = []
+        self._marks = deque([start])
+        self._windows, self._made = start.windows, start.rows
+        self.records, self.bad = start.records, start.bad
+        self.ready: deque[Row] = deque()
+        self.ended = False
+
+    @property
+    def _taken(self) -> int:
+        return self._made - len(self.ready)
+
+    def mark(self) -> Mark:
+        """The latest point from which the rows not yet taken can be made again."""
+        while len(self._marks) > 1 and self._marks[1].rows <= self._taken:
+            self._marks.popleft()
+        return self._marks[0]
+
+    def skip_to(self, row: int) -> None:
+        while self._taken < row and (self.ready or not self.ended):
+            if self.ready:
+                self.ready.popleft()
+            else:
+                self._pack_window()
+
+    def top_up(self, rows: int) -> None:
+        """Have at least so many rows ready, and a fair part of a window, unless the records end."""
+        weigh, low_water = self._windowing.weigh, self._windowing.size // _LOW_WATER_PART
+        while not self.ended and (
+            len(self.ready) < rows or sum(map(weigh, self.ready)) < low_water
+        ):
+            self._pack_window()
+
+    def take(self, count: int) -> list[Row]:
+        """Exactly `count` rows. Too few are spread thinner, and only then is any left empty."""
+        rows = [self.ready.popleft() for _ in range(min(count, len(self.ready)))]
+        return _spread(rows, count) if len(rows) < count else rows
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _pack_window(self) -> None:
+        windowing, seed = self._windowing, mix(self._key, self._windows)
+        with windowing.meter.stage("read and measure"):
+            fresh = self._fill()
+        self._windows += 1
+        is_mark = self._windows % WINDOWS_BETWEEN_MARKS == 0
+        with windowing.meter.stage("pack"):
+            if windowing.settings.shuffle:
+                fresh = [fresh[i] for i in permutation(len(fresh), seed, 0)]
+            waiting = self._carried + fresh
+            packed = self._packer.pack(sizes_of(waiting), seed=seed, final=self.ended or is_mark)
+            self._carried = [waiting[i] for i in packed.carry]
+            self.ready.extend([waiting[i] for i in row] for row in packed.rows)
+        self._made += len(packed.rows)
+        if is_mark and not self.ended:
+            counts = self._windows, self._made, self.records, self.bad
+            self._marks.append(Mark(*self._next[0].cursor, *counts))
+
+    def _fill(self) -> list[Entry]:
+        windowing = self._windowing
+        fresh: list[Entry] = []
+        room = max(windowing.size - windowing.weigh(self._carried), 1)
+        while room > 0 and not self.ended:
+            # One record more than is used tells whether this window is the last.
+            wanted = min(room, windowing.group)
+            records = [*self._next, *islice(self._records, wanted + 1 - len(self._next))]
+            self._next = records[wanted:]
+            self.ended = not self._next
+            entries = self._admit(records[:wanted]) if records else []
+            room -= windowing.weigh(entries)
+            fresh += entries
+        return fresh
+
+    def _admit(self, records: Sequence[Raw]) -> list[Entry]:
+        intake = self._windowing.measure(records)
+        entries = intake.entries
+        left_out = self._packer.left_out(sizes_of(entries))
+        for at in left_out.positions.tolist():
+            reason = f"{entries[at].place}: {left_out.reason(at)}"
+            intake.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
+        entries = intake.entries = [entries[at] for at in left_out.kept()]
+        self.records += len(records)
+        self.bad += intake.bad
+        if self._report is None:
+            entries = [replace(entry, payload=None, place="") for entry in entries]
+        else:
+            self._report(intake)
+        if self._windowing.check_bad is not None:
+            self._windowing.check_bad(self.bad, self.records)
+        return entries
+
+
+def sizes_of(entries: Sequence[Entry]) -> Sizes:
+    table = np.array([(e.tokens, e.images, e.image_tokens) for e in entries], np.int64)
+    tokens, images, image_tokens = np.ascontiguousarray(table.reshape(-1, 3).T)
+    unknown = images.any() and not image_tokens.any()
+    return Sizes(tokens=tokens, images=images, image_tokens=None if unknown else image_tokens)
+
+
+def _spread(rows: Sequence[Row], count: int) -> list[Row]:
+    """Halve the fullest rows until there are `count`, keeping the samples' order.
+
+    A half with no image has room for the dummy one, which is no larger than the image it lost.
+    """
+
+    def ranked(row: Row, place: tuple[int, ...]) -> tuple[bool, int, tuple[int, ...], Row]:
+        return len(row) == 1, -sum(entry.tokens for entry in row), place, row
+
+    heap = sorted(ranked(row, (at,)) for at, row in enumerate(rows))
+    while 0 < len(heap) < count and not heap[0][0]:
+        _, minus_tokens, place, row = heapq.heappop(heap)
+        ends = list(accumulate(entry.tokens for entry in row))
+        cut = min(range(1, len(row)), key=lambda at: abs(2 * ends[at - 1] + minus_tokens))
+        heapq.heappush(heap, ranked(row[:cut], (*place, 0)))
+        heapq.heappush(heap, ranked(row[cut:], (*place, 1)))
+    spread = [item[3] for item in sorted(heap, key=lambda item: item[2])]
+    return spread + [[] for _ in range(count - len(spread))]

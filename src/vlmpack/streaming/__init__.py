@@ -1,1 +1,0 @@
-"""Packing with no index: one window of samples at a time."""

@@ -1,0 +1,148 @@
+"""The window loop on sizes alone, where many shapes of data and job can be tried."""
+
+import numpy as np
+from hypothesis import given, settings, strategies as st
+
+from vlmpack.loading.stream.readers import ShardedFeed
+from vlmpack.loading.stream.row_groups import cut
+from vlmpack.loading.stream.sharding import Division, shares_of
+from vlmpack.loading.stream.step_sync import Pass
+from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
+from vlmpack.planning import STRATEGIES, Planner, PlanSettings, Sizes
+
+quick = settings(derandomize=True, deadline=None, max_examples=40)
+
+
+def measure(raws):
+    return Intake(
+        entries=[
+            Entry(id=raw.id, tokens=raw.value[0], images=raw.value[1], label_tokens=raw.id % 7)
+            for raw in raws
+        ]
+    )
+
+
+def reader(shards, plan, window, rank=0, skipped=None):
+    return Pass(
+        feed=ShardedFeed([shard.copy for shard in shards], counts=list(map(len, shards))),
+        windowing=Windowing(settings=plan, size=window, measure=measure, group=64),
+        epoch=0,
+        rank=rank,
+        report=lambda intake: skipped is None or skipped.extend(intake.skipped),
+    )
+
+
+def random_sizes(count, seed, longest=110):
+    generator = np.random.default_rng(seed)
+    return np.stack([generator.integers(2, longest, count), generator.integers(0, 4, count)], 1)
+
+
+@quick
+@given(
+    counts=st.lists(st.integers(0, 40), min_size=1, max_size=7),
+    window=st.integers(1, 20),
+    plan=st.builds(
+        PlanSettings,
+        max_tokens=st.just(100),
+        max_images=st.just(5),
+        dummy_tokens=st.just(2),
+        world_size=st.integers(1, 4),
+        batch_size=st.integers(1, 2),
+        grad_accum=st.integers(1, 2),
+        strategy=st.sampled_from(STRATEGIES),
+        shuffle=st.booleans(),
+        seed=st.integers(0, 9),
+    ),
+)
+def test_ranks_agree_lose_nothing_and_can_make_any_round_again(counts, window, plan):
+    shards = [random_sizes(count, at).tolist() for at, count in enumerate(counts)]
+    skipped = []
+    ranks = [
+        list(reader(shards, plan, window, rank, skipped).rounds())
+        for rank in range(plan.world_size)
+    ]
+    rows = [row for rounds in ranks for found in rounds for row in found.rows]
+    seen = [entry.id for row in rows for entry in row] + [note.id for note in skipped]
+    assert sorted(seen) == list(range(sum(counts)))
+    for row in rows:
+        images = sum(entry.images for entry in row)
+        assert images <= 5 and sum(entry.tokens for entry in row) <= (100 if images else 98)
+    for together in zip(*ranks, strict=True):
+        labels = [[sum(e.label_tokens for e in row) for row in each.rows] for each in together]
+        steps = np.reshape(
+            labels, (plan.world_size, len(together[0].label_tokens), plan.rows_per_rank)
+        )
+        assert all(each.label_tokens == steps.sum(axis=(0, 2)).tolist() for each in together)
+    for found in ranks[0][::-5]:
+        assert next(reader(shards, plan, window).rounds(found.first_step, found.marks)) == found
+
+
+@quick
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=12), st.integers(1, 6), st.integers(0, 9))
+def test_readers_get_nearly_equal_parts_of_any_shards(counts, readers, key):
+    division, parts = Division(readers=readers, key=key), []
+    for number in range(readers):
+        shares = shares_of(counts, division, number)
+        owned = [(share.owned(division), counts[share.shard]) for share in shares]
+        parts.append(sum(next(flags) for flags, count in owned for _ in range(count)))
+    assert sum(parts) == sum(counts)
+    assert max(parts) <= 1.1 * sum(counts) / readers + 4
+
+
+@quick
+@given(st.lists(st.lists(st.integers(0, 150), max_size=9), max_size=4))
+def test_stretches_cover_each_file_in_order_and_end_where_row_groups_do(files):
+    for number, groups in enumerate(files):
+        own = [stretch for stretch in cut(files) if stretch.file == number]
+        assert [group for stretch in own for group in stretch.groups] == list(range(len(groups)))
+        assert [row for stretch in own for row in stretch.rows] == list(range(sum(groups)))
+        assert all(len(each.rows) == sum(groups[g] for g in each.groups) for each in own)
+
+
+def test_shards_stay_whole_where_there_are_enough_and_change_hands_between_epochs():
+    def shards_of(key):
+        division = Division(readers=4, key=key)
+        return [[s.shard for s in shares_of(range(95, 107), division, r)] for r in range(4)]
+
+    assert sorted(shard for own in shards_of(0) for shard in own) == list(range(12))
+    assert shards_of(0) != shards_of(1)
+
+
+def test_each_reader_gets_a_shard_from_every_run_of_neighbours():
+    for number in range(4):
+        shares = shares_of([100] * 20, Division(readers=4, key=1), number)
+        assert sorted(share.shard // 4 for share in shares) == [0, 1, 2, 3, 4]
+
+
+def test_rows_are_within_one_per_cent_of_the_indexed_plans():
+    sizes = random_sizes(20_000, 0, longest=1500)
+    plan = PlanSettings(max_tokens=4096, max_images=9)
+    indexed = Planner(Sizes(tokens=sizes[:, 0], images=sizes[:, 1]), plan).steps
+    rows = sum(len(found.rows) for found in reader([sizes.tolist()], plan, 2048).rounds())
+    assert rows <= 1.01 * indexed
+
+
+def test_stretches_bring_a_sorted_file_within_one_per_cent_where_reading_in_order_does_not():
+    sizes = random_sizes(20_000, 0, longest=1500)
+    sizes = sizes[np.argsort(sizes[:, 0], kind="stable")]
+    plan = PlanSettings(max_tokens=4096)
+    indexed = Planner(Sizes(tokens=sizes[:, 0]), plan).steps
+
+    def rows(groups):
+        shards = [sizes[stretch.rows].tolist() for stretch in cut([groups])]
+        return sum(len(found.rows) for found in reader(shards, plan, 2048).rounds())
+
+    assert rows([100] * 200) <= 1.01 * indexed < rows([20_000])
+
+
+def test_balancing_gives_ranks_like_rows_at_the_same_step():
+    def imbalance(balance):
+        plan = PlanSettings(max_tokens=200, world_size=2, balance=balance)
+        shards = [random_sizes(2000, 0).tolist()]
+        loads = [
+            [sum(e.images for e in row) for found in rounds for row in found.rows]
+            for rounds in (reader(shards, plan, 512, rank).rounds() for rank in range(2))
+        ]
+        return np.abs(np.diff(loads, axis=0)).sum()
+
+    assert imbalance(True) < imbalance(False) / 2
