@@ -61,7 +61,7 @@ def start_one_rank(sizes, settings, args):
 
     import vlmpack
     from vlmpack.data.ids import Ids
-    from vlmpack.index.index import SIZES_SCHEMA, Index, Part, Segment, sizes_path
+    from vlmpack.index.index import SIZES_SCHEMA, Index, IndexedShard, Segment, sizes_path
     from vlmpack.index.table import write_tables
     from vlmpack.models import family_for
     from vlmpack.models.tiny import tiny_idefics3
@@ -70,7 +70,9 @@ def start_one_rank(sizes, settings, args):
     options, family = ReadOptions(), family_for(tiny_idefics3()[0])
     (shard,) = open_source([{"question": "?", "answer": "!"}], options)
     each = args.samples // args.shards
-    segments = [Segment(Part(shard, options, Path(f"{n}")), 0, each) for n in range(args.shards)]
+    segments = [
+        Segment(IndexedShard(shard, options, Path(f"{n}")), 0, each) for n in range(args.shards)
+    ]
     generator = np.random.default_rng(0)
     drawn = sizes.take(generator.integers(len(sizes), size=each * args.shards))
     hashes = generator.integers(2**63, size=len(drawn), dtype=np.uint64)

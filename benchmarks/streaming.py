@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image
 
 import vlmpack
-from vlmpack.loading.stream.readers import ShardedFeed
+from vlmpack.loading.stream.readers import ShardedReader
 from vlmpack.loading.stream.row_groups import cut, is_worth_cutting
-from vlmpack.loading.stream.step_sync import Pass
-from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
+from vlmpack.loading.stream.step_sync import StepSync
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.models.tiny import tiny_idefics3
 from vlmpack.planning import Planner, PlanSettings
 from vlmpack.sources.sizes_csv import read_sizes
@@ -28,18 +28,18 @@ def streamed(sizes, shards, settings, window):
     images = np.zeros_like(sizes.tokens) if sizes.images is None else sizes.images
 
     def measure(raws):
-        return Intake(
+        return MeasuredRecords(
             entries=[
-                Entry(id=at, tokens=int(sizes.tokens[at]), images=int(images[at]))
+                MeasuredSample(id=at, tokens=int(sizes.tokens[at]), images=int(images[at]))
                 for at in (raw.value for raw in raws)
             ]
         )
 
     rows, left_out, most_tokens = [], [], 0
     for rank in range(settings.world_size):
-        reader = Pass(
-            feed=ShardedFeed([shard.tolist for shard in shards], counts=list(map(len, shards))),
-            windowing=Windowing(settings=settings, size=window, measure=measure, group=64),
+        reader = StepSync(
+            feed=ShardedReader([shard.tolist for shard in shards], counts=list(map(len, shards))),
+            windowing=WindowOptions(settings=settings, size=window, measure=measure, group=64),
             epoch=0,
             rank=rank,
             report=lambda intake: left_out.extend(note.id for note in intake.skipped),

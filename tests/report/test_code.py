@@ -12,7 +12,7 @@ from support.data import model, processor, write_llava
 from support.processes import ROOT
 
 from vlmpack.planning import Planner, PlanSettings
-from vlmpack.report.snippet import Origin, script, without_secrets
+from vlmpack.report.snippet import LoadArguments, script, without_secrets
 
 
 def run_code(page):
@@ -74,7 +74,9 @@ def test_the_code_for_sizes_makes_the_same_plan_and_a_loader(report, tmp_path):
     "url", ["https://me:hush@data.test/a.tar", "https://data.test/a.tar?s=hush"]
 )
 def test_credentials_are_left_to_the_environment(url):
-    origin = Origin(source=url, processor="m", options={"storage_options": {"secret": "hush"}})
+    origin = LoadArguments(
+        source=url, processor="m", options={"storage_options": {"secret": "hush"}}
+    )
     code = script(origin, PlanSettings(max_tokens=8))
     compile(code, "train.py", "exec")
     assert "hush" not in code

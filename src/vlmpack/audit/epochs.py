@@ -7,12 +7,12 @@ import numpy as np
 
 from vlmpack.audit.findings import Findings, counted, listed
 from vlmpack.audit.log_format import Ints
-from vlmpack.audit.passes import Logs, Pass
+from vlmpack.audit.passes import LoggedPass, Logs
 from vlmpack.audit.tally import Tally
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Comparison:
+class EpochComparison:
     """`repeated` came more often than expected and `missing` less; `strangers` had no place."""
 
     seen: Tally
@@ -21,7 +21,7 @@ class Comparison:
     missing: Ints
 
     @classmethod
-    def of(cls, seen: Tally, expected: Tally, skipped: Tally) -> "Comparison":
+    def of(cls, seen: Tally, expected: Tally, skipped: Tally) -> "EpochComparison":
         due = expected.count(seen.ids)
         met = seen.count(expected.ids)
         if len(skipped):
@@ -52,7 +52,9 @@ class Comparison:
             findings.fault("lost", f"{place}: {message}. {remedy}", self.missing)
 
 
-def declared(passes: Sequence[Pass], logs: Logs, place: str, findings: Findings) -> Tally | None:
+def declared(
+    passes: Sequence[LoggedPass], logs: Logs, place: str, findings: Findings
+) -> Tally | None:
     """What the logs say that these passes should hold together, if they do."""
     names = {name: one for one in reversed(passes) if (name := one.expected) is not None}
     if len(names) > 1:
@@ -69,13 +71,13 @@ def declared(passes: Sequence[Pass], logs: Logs, place: str, findings: Findings)
     return Tally.of(known[:1]) if known else None
 
 
-def skipped_in(passes: Sequence[tuple[Pass, int]]) -> Tally:
+def skipped_in(passes: Sequence[tuple[LoggedPass, int]]) -> Tally:
     """The samples that were left out of so many of each pass's batches while loading."""
     ids = [code for one, kept in passes for batch, code, _ in one.skipped if batch < kept]
     return Tally.of([np.array(ids, np.int64)])
 
 
-def check_steps(passes: Sequence[Pass], place: str, findings: Findings) -> None:
+def check_steps(passes: Sequence[LoggedPass], place: str, findings: Findings) -> None:
     """A fault if one of these ranks plans, or stops by itself after, fewer batches than another."""
     if len({one.planned for one in passes if one.planned is not None}) > 1:
         batches = {one.rank: one.planned or 0 for one in passes}
@@ -99,7 +101,7 @@ def report_unequal(batches: dict[int, int], place: str, findings: Findings) -> N
     )
 
 
-def has_moved_on(one: Pass) -> bool:
+def has_moved_on(one: LoggedPass) -> bool:
     """Whether the rank left the pass of its own accord, and not by a kill or an error."""
     if one.is_done or one.log.ending == "closed":
         return True

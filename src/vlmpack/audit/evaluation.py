@@ -2,9 +2,9 @@
 
 from itertools import zip_longest
 
-from vlmpack.audit.epochs import Comparison, declared, has_moved_on, skipped_in
+from vlmpack.audit.epochs import EpochComparison, declared, has_moved_on, skipped_in
 from vlmpack.audit.findings import Findings, counted, listed
-from vlmpack.audit.passes import Logs, Pass
+from vlmpack.audit.passes import LoggedPass, Logs
 from vlmpack.audit.runs import Run
 from vlmpack.audit.summary import EvaluationSummary
 from vlmpack.audit.tally import Tally
@@ -44,7 +44,7 @@ def _check_ranks(run: Run, logs: Logs, title: str, findings: Findings) -> None:
         )
 
 
-def _judge_pass(passes: list[Pass], logs: Logs, place: str, findings: Findings) -> bool:
+def _judge_pass(passes: list[LoggedPass], logs: Logs, place: str, findings: Findings) -> bool:
     """Whether the pass was whole, as far as the logs tell."""
     seen = Tally.of(one.ids() for one in passes)
     expected = declared(passes, logs, place, findings)
@@ -57,7 +57,7 @@ def _judge_pass(passes: list[Pass], logs: Logs, place: str, findings: Findings) 
     if len(passes) < passes[0].world_size:
         is_whole = is_whole and all(one.log.ending == "closed" for one in passes)
     skipped = skipped_in([(one, len(one)) for one in passes])
-    found = Comparison.of(seen, seen.once_each() if expected is None else expected, skipped)
+    found = EpochComparison.of(seen, seen.once_each() if expected is None else expected, skipped)
     found.report_excess(place, _REPEATS, findings)
     if is_whole:
         found.report_lost(place, _LOSS, findings)

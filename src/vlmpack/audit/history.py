@@ -8,17 +8,17 @@ import numpy as np
 
 from vlmpack.audit.findings import Findings, counted, listed
 from vlmpack.audit.log_format import Ints
-from vlmpack.audit.passes import Pass, Position
+from vlmpack.audit.passes import LoggedPass, LoggedPosition
 from vlmpack.audit.runs import Run
 
-Leg = dict[int, list[Pass]]  # each rank's passes from one start or resume to the next
+Leg = dict[int, list[LoggedPass]]  # each rank's passes from one start or resume to the next
 
 
 @dataclass(eq=False, kw_only=True)
-class Piece:
+class KeptPass:
     """A pass, of which the first `kept` batches count. `totals` number its steps over the job."""
 
-    batches: Pass
+    batches: LoggedPass
     run: int
     steps: Ints
     totals: Ints
@@ -28,9 +28,9 @@ class Piece:
         return self.batches.ids(0, self.kept)
 
     @property
-    def end(self) -> Position:
+    def end(self) -> LoggedPosition:
         last = self.kept - 1
-        return Position(self.batches.epoch, int(self.steps[last]), self.batches.turns[last])
+        return LoggedPosition(self.batches.epoch, int(self.steps[last]), self.batches.turns[last])
 
 
 class History:
@@ -39,7 +39,7 @@ class History:
     def __init__(
         self, runs: list[Run], title: str, findings: Findings, *, trust_totals: bool
     ) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[KeptPass] = []
         self.rolled_back_steps = 0
         self.entered_epoch: int | None = None  # one that was under way when the logs began
         self.placed_runs: set[int] = set()  # those whose checkpoint is known
@@ -57,7 +57,7 @@ class History:
                 self._append(leg, run.number, first.start, model_steps)
 
     @property
-    def kept(self) -> list[Piece]:
+    def kept(self) -> list[KeptPass]:
         return [piece for piece in self.pieces if piece.kept]
 
     @property
@@ -74,7 +74,9 @@ class History:
                 "position on every rank.",
             )
 
-    def _go_back(self, first: Pass, model_steps: int | None, place: str, *, was_told: bool) -> None:
+    def _go_back(
+        self, first: LoggedPass, model_steps: int | None, place: str, *, was_told: bool
+    ) -> None:
         """Take back what the checkpoint of a leg that starts with `first` does not hold."""
         start, kept, steps_before = first.start, self.kept, self.steps
         from_loader = first.numbered_by == "loader"
@@ -114,7 +116,7 @@ class History:
             )
         self._check_gap(first, model_steps, place)
 
-    def _check_gap(self, first: Pass, model_steps: int | None, place: str) -> None:
+    def _check_gap(self, first: LoggedPass, model_steps: int | None, place: str) -> None:
         kept, start = self.kept, first.start
         end = max((piece.end for piece in kept), default=None)
         if model_steps is not None and model_steps > self.steps:
@@ -129,7 +131,7 @@ class History:
             "position counts prefetched batches, or a run's logs are missing.",
         )
 
-    def _jumps(self, first: Pass, end: Position | None) -> bool:
+    def _jumps(self, first: LoggedPass, end: LoggedPosition | None) -> bool:
         start = first.start
         if end is None:
             return start > self.pieces[0].batches.start
@@ -144,7 +146,7 @@ class History:
         stride = max(int(np.diff(piece.steps).max(initial=1)) for piece in self.kept)
         return first.numbered_by == "loop" and start.step > end.step + stride
 
-    def _append(self, leg: Leg, run: int, start: Position, model_steps: int | None) -> None:
+    def _append(self, leg: Leg, run: int, start: LoggedPosition, model_steps: int | None) -> None:
         kept = self.kept
         total = self.steps - bool(start.turn and kept) if model_steps is None else model_steps
         for (epoch, _), passes in rounds(leg).items():
@@ -157,12 +159,12 @@ class History:
             for one, steps in zip(passes, numbers, strict=True):
                 totals = total + 1 + np.searchsorted(distinct, steps)
                 self.pieces.append(
-                    Piece(batches=one, run=run, steps=steps, totals=totals, kept=len(one))
+                    KeptPass(batches=one, run=run, steps=steps, totals=totals, kept=len(one))
                 )
             total += len(distinct)
 
 
-def _is_deliberate(first: Pass) -> bool:
+def _is_deliberate(first: LoggedPass) -> bool:
     """Whether a pass's start tells where the model is.
 
     A loader at the top of an epoch may just have lost its state, and a count of calls is no guide.
@@ -170,7 +172,7 @@ def _is_deliberate(first: Pass) -> bool:
     return first.is_restored or first.numbered_by == "loop" or first.start[1:] != (0, 0)
 
 
-def rounds(ranks: Leg) -> dict[tuple[int, int], list[Pass]]:
+def rounds(ranks: Leg) -> dict[tuple[int, int], list[LoggedPass]]:
     """The passes that ranks made side by side, by epoch and by which go at that epoch it was."""
     found = defaultdict(list)
     for passes in ranks.values():

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from vlmpack.audit.history import History, Piece
+from vlmpack.audit.history import History, KeptPass
 from vlmpack.audit.log_format import Ints, SampleId
-from vlmpack.audit.passes import Codes, Pass
+from vlmpack.audit.passes import Codes, LoggedPass
 from vlmpack.errors import SettingsError
 
 
@@ -58,10 +58,10 @@ class Lookup:
     def sample(self, code: int) -> list[LoggedBatch]:
         return [self._batch(p, b) for p in self._pieces for b in batches_with(p.batches, code)]
 
-    def _global_steps(self, piece: Piece) -> Ints:
+    def _global_steps(self, piece: KeptPass) -> Ints:
         return piece.steps if self._loop_counts_globally else piece.totals
 
-    def _batch(self, piece: Piece, batch: int) -> LoggedBatch:
+    def _batch(self, piece: KeptPass, batch: int) -> LoggedBatch:
         return LoggedBatch(
             split=self._title,
             run=piece.run,
@@ -74,13 +74,13 @@ class Lookup:
         )
 
 
-def batches_with(one: Pass, code: int) -> Iterator[int]:
+def batches_with(one: LoggedPass, code: int) -> Iterator[int]:
     """The batch of each time that a pass holds a sample."""
     places = np.flatnonzero(one.ids() == code)
     yield from (np.searchsorted(one.offsets, places, "right") - 1).tolist()
 
 
-def _loop_counts_globally(pieces: list[Piece]) -> bool:
+def _loop_counts_globally(pieces: list[KeptPass]) -> bool:
     """Whether the steps are a loop's own numbers that rise through all epochs."""
     if any(piece.batches.numbered_by != "loop" for piece in pieces):
         return False

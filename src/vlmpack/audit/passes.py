@@ -35,7 +35,7 @@ class Codes:
         return [self._names[c - _FIRST_NAME] if c < limit else c for c in codes.tolist()]
 
 
-class Position(NamedTuple):
+class LoggedPosition(NamedTuple):
     """`turn` counts a rank's batches within the step."""
 
     epoch: int
@@ -65,12 +65,12 @@ class Log:
     started: float
     stopped: float
     ending: str = "killed"
-    passes: list["Pass"] = field(default_factory=list)
+    passes: list["LoggedPass"] = field(default_factory=list)
     expectations: dict[tuple[Track, int | None], str] = field(default_factory=dict)
 
 
 @dataclass(eq=False, kw_only=True)
-class Pass:
+class LoggedPass:
     """Batches that one rank took, in order, from one epoch of a track.
 
     `numbered_by` says whose step numbers these are. `is_watched` passes were announced by a
@@ -81,7 +81,7 @@ class Pass:
     track: Track
     rank: int
     world_size: int
-    start: Position
+    start: LoggedPosition
     numbered_by: Literal["loader", "loop", "nobody"]
     is_watched: bool = False
     is_restored: bool = False
@@ -116,8 +116,8 @@ class Pass:
         given = (known.get((track, epoch)) for epoch in (self.epoch, None) for track in tracks)
         return self.sets.get("expected") or next(filter(None, given), None)
 
-    def position(self, batch: int) -> Position:
-        return Position(self.epoch, self.steps[batch], self.turns[batch])
+    def position(self, batch: int) -> LoggedPosition:
+        return LoggedPosition(self.epoch, self.steps[batch], self.turns[batch])
 
     def ids(self, first: int = 0, stop: int | None = None) -> Ints:
         """The codes in these batches, without a copy."""

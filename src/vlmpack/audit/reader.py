@@ -12,11 +12,11 @@ import numpy as np
 import orjson
 
 from vlmpack.audit.log_format import FORMAT, VERSION, is_training, unpack_ids
-from vlmpack.audit.passes import Log, Logs, Pass, Position, Track
+from vlmpack.audit.passes import Log, LoggedPass, LoggedPosition, Logs, Track
 from vlmpack.errors import DataError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Line = dict[str, Any]
+LogLine = dict[str, Any]
 
 _OPENING = orjson.dumps({"format": FORMAT})[:-1]
 _MAX_WORLD_SIZE = 1 << 24
@@ -97,7 +97,7 @@ def _read_file(path: Path, found: Logs) -> None:
         found.remarks.append(("empty log", f"{path} is empty."))
 
 
-def _field(line: Line, name: str, kind: type) -> Any:
+def _field(line: LogLine, name: str, kind: type) -> Any:
     value = line[name]
     if type(value) is not kind or (kind is int and not 0 <= line[name] < 2**62):
         wanted = {int: "a whole number from 0 up", str: "text", bool: "true or false"}
@@ -105,21 +105,21 @@ def _field(line: Line, name: str, kind: type) -> Any:
     return value
 
 
-def _time(line: Line) -> float:
+def _time(line: LogLine) -> float:
     time = line["time"]
     if not isinstance(time, int | float):
         raise ValueError(f"time is {time!r:.40}, not a number of seconds")
     return time
 
 
-def _ranks(line: Line) -> dict[str, Any]:
+def _ranks(line: LogLine) -> dict[str, Any]:
     rank, world_size = _field(line, "rank", int), _field(line, "world_size", int)
     if not rank < world_size <= _MAX_WORLD_SIZE:
         raise ValueError(f"there is no rank {rank} of {world_size}")
     return {"rank": rank, "world_size": world_size}
 
 
-def _track(line: Line) -> Track:
+def _track(line: LogLine) -> Track:
     return Track(
         _field(line, "split", str), _field(line, "source", str) if "source" in line else ""
     )
@@ -128,7 +128,7 @@ def _track(line: Line) -> Track:
 class _LogReader:
     """Sorts one log's lines into passes."""
 
-    def __init__(self, name: str, header: Line, found: Logs) -> None:
+    def __init__(self, name: str, header: LogLine, found: Logs) -> None:
         if _field(header, "version", int) != VERSION:
             raise DataError(
                 f"{name} has format version {header.get('version')!r}, and this vlmpack reads "
@@ -137,7 +137,7 @@ class _LogReader:
         time, process = _time(header), _field(header, "process", int)
         self._log = Log(name=name, **_ranks(header), process=process, started=time, stopped=time)
         self._found = found
-        self._open: dict[Track, Pass] = {}
+        self._open: dict[Track, LoggedPass] = {}
         self._loose_evaluations: set[Track] = set()
         self._model_steps: int | None = None
         self._told_of_resume: set[Track] = set()
@@ -168,7 +168,7 @@ class _LogReader:
             case other:
                 raise ValueError(f"the event {other!r:.40} is unknown")
 
-    def _set(self, line: Line) -> None:
+    def _set(self, line: LogLine) -> None:
         name = _field(line, "name", str)
         if "members" in line:
             codes = [self._found.codes.encode(sample) for sample in _field(line, "members", list)]
@@ -185,7 +185,7 @@ class _LogReader:
                 current.model_steps = steps
                 self._told_of_resume.add(track)
 
-    def _watched_pass(self, line: Line) -> None:
+    def _watched_pass(self, line: LogLine) -> None:
         step, turn = map(int, _field(line, "start", list))
         plan: dict[str, Any] = {}
         if "sets" in line:
@@ -199,24 +199,24 @@ class _LogReader:
             _track(line),
             **_ranks(line),
             **plan,
-            start=Position(_field(line, "epoch", int), step, turn),
+            start=LoggedPosition(_field(line, "epoch", int), step, turn),
             numbered_by="loader",
             is_watched=True,
             is_restored=_field(line, "restored", bool),
         )
 
-    def _start(self, track: Track, **facts: Any) -> Pass:
+    def _start(self, track: Track, **facts: Any) -> LoggedPass:
         if track not in self._told_of_resume:
             facts["model_steps"] = self._model_steps
             self._told_of_resume.add(track)
-        self._open[track] = started = Pass(log=self._log, track=track, **facts)
+        self._open[track] = started = LoggedPass(log=self._log, track=track, **facts)
         self._log.passes.append(started)
         self._loose_evaluations.discard(track)
         if not started.is_watched and not is_training(track.split):
             self._loose_evaluations.add(track)
         return started
 
-    def _batch(self, line: Line) -> None:
+    def _batch(self, line: LogLine) -> None:
         track, epoch, ids = _track(line), _field(line, "epoch", int), _field(line, "ids", list)
         step = _field(line, "step", int) if "step" in line else None
         turn = _field(line, "turn", int) if "turn" in line else 0
@@ -230,13 +230,13 @@ class _LogReader:
                 track,
                 rank=current.rank if current is not None else self._log.rank,
                 world_size=current.world_size if current is not None else self._log.world_size,
-                start=Position(epoch, step or 0, turn),
+                start=LoggedPosition(epoch, step or 0, turn),
                 numbered_by=numbered_by,
             )
         if step is None:
             step = current.steps[-1] + 1 if len(current) else 0
         elif "turn" not in line and not len(current):
-            current.numbered_by, current.start = "loop", Position(epoch, step, 0)
+            current.numbered_by, current.start = "loop", LoggedPosition(epoch, step, 0)
         if "skipped" in line:
             self._skipped(line, current, len(current))
         try:
@@ -247,11 +247,11 @@ class _LogReader:
         current.steps.append(step)
         current.turns.append(turn)
 
-    def _skipped(self, line: Line, current: Pass, batch: int) -> None:
+    def _skipped(self, line: LogLine, current: LoggedPass, batch: int) -> None:
         for sample, cause in line.get("skipped", ()):
             current.skipped.append((batch, self._found.codes.encode(sample), str(cause)))
 
-    def _continues(self, current: Pass, epoch: int, step: int | None, ids: list[Any]) -> bool:
+    def _continues(self, current: LoggedPass, epoch: int, step: int | None, ids: list[Any]) -> bool:
         if epoch != current.epoch:
             return False
         if not len(current):

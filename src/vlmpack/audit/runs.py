@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmpack.audit.findings import Findings, counted, listed
-from vlmpack.audit.passes import Log, Pass
+from vlmpack.audit.passes import Log, LoggedPass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,16 +15,16 @@ class Run:
 
     number: int
     world_size: int
-    ranks: dict[int, list[Pass]]
+    ranks: dict[int, list[LoggedPass]]
 
     @property
     def absent(self) -> list[int]:
         return [rank for rank in range(self.world_size) if rank not in self.ranks]
 
 
-def group_runs(passes: list[Pass], title: str, findings: Findings) -> list[Run]:
+def group_runs(passes: list[LoggedPass], title: str, findings: Findings) -> list[Run]:
     """`passes` are in the order in which their logs were started."""
-    strands: defaultdict[tuple[Log, int, int], list[Pass]] = defaultdict(list)
+    strands: defaultdict[tuple[Log, int, int], list[LoggedPass]] = defaultdict(list)
     for one in passes:
         strands[one.log, one.rank, one.world_size].append(one)
     runs = []
@@ -45,9 +45,9 @@ def group_runs(passes: list[Pass], title: str, findings: Findings) -> list[Run]:
     return runs
 
 
-def _launches(strands: list[list[Pass]]) -> list[list[list[Pass]]]:
+def _launches(strands: list[list[LoggedPass]]) -> list[list[list[LoggedPass]]]:
     """A launch ends where the world size changes, or a process comes that has stopped before."""
-    launches: list[list[list[Pass]]] = []
+    launches: list[list[list[LoggedPass]]] = []
     stopped: dict[tuple[int, int], float] = {}
     for strand in strands:
         first, log = strand[0], strand[0].log
@@ -68,7 +68,7 @@ def _launches(strands: list[list[Pass]]) -> list[list[list[Pass]]]:
     return launches
 
 
-def _fullest(strands: list[list[Pass]], place: str, findings: Findings) -> list[Pass]:
+def _fullest(strands: list[list[LoggedPass]], place: str, findings: Findings) -> list[LoggedPass]:
     fullest = max(strands, key=lambda strand: sum(map(len, strand)))
     others = [s[0].log.name for s in strands if s is not fullest and not _agree(s, fullest)]
     if others:
@@ -81,7 +81,7 @@ def _fullest(strands: list[list[Pass]], place: str, findings: Findings) -> list[
     return fullest
 
 
-def _agree(strand: list[Pass], other: list[Pass]) -> bool:
+def _agree(strand: list[LoggedPass], other: list[LoggedPass]) -> bool:
     """Whether the batches are the same for as long as both go on."""
     for one, two in zip(strand, other, strict=False):
         shared = min(len(one), len(two))

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from vlmpack.audit.epochs import (
-    Comparison,
+    EpochComparison,
     check_steps,
     declared,
     report_unequal,
     skipped_in,
 )
 from vlmpack.audit.findings import Findings, counted, listed
-from vlmpack.audit.history import History, Piece, rounds
+from vlmpack.audit.history import History, KeptPass, rounds
 from vlmpack.audit.log_format import Ints
 from vlmpack.audit.passes import Logs
 from vlmpack.audit.runs import Run
@@ -37,7 +37,7 @@ class Training:
         self._pieces = history.kept
         self.seen = Tally.of(piece.ids() for piece in self._pieces)
         self._unseen: defaultdict[str, list[Ints]] = defaultdict(list)  # by reason
-        self._by_epoch: defaultdict[int, list[Piece]] = defaultdict(list)
+        self._by_epoch: defaultdict[int, list[KeptPass]] = defaultdict(list)
         for piece in self._pieces:
             self._by_epoch[piece.batches.epoch].append(piece)
         for run in runs:
@@ -67,12 +67,12 @@ class Training:
         if is_resumed and len(set(batches.values())) > 1 and faults == len(self._findings.faults):
             report_unequal(batches, f"{place}, up to its checkpoint", self._findings)
 
-    def _judge(self, epoch: int, pieces: list[Piece]) -> EpochSummary:
+    def _judge(self, epoch: int, pieces: list[KeptPass]) -> EpochSummary:
         place = f"{self._title}, epoch {epoch}"
         seen = self.seen if len(self._by_epoch) == 1 else Tally.of(piece.ids() for piece in pieces)
         skipped = skipped_in([(piece.batches, piece.kept) for piece in pieces])
         expected = declared([piece.batches for piece in pieces], self._logs, place, self._findings)
-        found = Comparison.of(
+        found = EpochComparison.of(
             seen, self.seen.once_each() if expected is None else expected, skipped
         )
         found.report_excess(place, _remedy_for_repeats(seen, pieces, expected), self._findings)
@@ -118,7 +118,7 @@ class Training:
             skipped=len(skipped),
         )
 
-    def _check_sequence(self, pieces: list[Piece], place: str) -> None:
+    def _check_sequence(self, pieces: list[KeptPass], place: str) -> None:
         """A loader numbers its batches without gaps, so one shows a loss before the epoch ends."""
         for piece in pieces:
             one = piece.batches
@@ -131,7 +131,7 @@ class Training:
                 )
                 return
 
-    def _is_finished(self, epoch: int, pieces: list[Piece], steps: int, seen: int) -> bool:
+    def _is_finished(self, epoch: int, pieces: list[KeptPass], steps: int, seen: int) -> bool:
         if epoch != self._pieces[-1].batches.epoch:
             return True
         if self._finished is not None:
@@ -153,7 +153,7 @@ class Training:
         # A kill in the last step may leave out some ranks' batches.
         return steps + is_closed > min(summary.steps for summary in earlier)
 
-    def _remedy_for_loss(self, pieces: list[Piece], expected: Tally | None) -> str:
+    def _remedy_for_loss(self, pieces: list[KeptPass], expected: Tally | None) -> str:
         remedy = "Look for drop_last, a second sharding, a break, or a resume that skips ahead."
         if expected is None:
             remedy = f"They came in other epochs. {remedy}"
@@ -182,7 +182,7 @@ class Training:
             ranks=[self._rank_summary(rank, by_rank[rank], evaluated) for rank in sorted(by_rank)],
         )
 
-    def _rank_summary(self, rank: int, pieces: list[Piece], evaluated: Tally) -> RankSummary:
+    def _rank_summary(self, rank: int, pieces: list[KeptPass], evaluated: Tally) -> RankSummary:
         seen = self.seen
         if len(pieces) < len(self._pieces):
             seen = Tally.of(piece.ids() for piece in pieces)
@@ -223,7 +223,7 @@ class Training:
         return {reason: count for reason, count in counts.items() if count}
 
 
-def _remedy_for_repeats(seen: Tally, pieces: list[Piece], expected: Tally | None) -> str:
+def _remedy_for_repeats(seen: Tally, pieces: list[KeptPass], expected: Tally | None) -> str:
     goes = Counter(
         (piece.run, piece.batches.rank) for piece in pieces if not piece.batches.is_restored
     )

@@ -10,7 +10,7 @@ from vlmpack.audit.findings import Findings, counted, listed
 from vlmpack.audit.history import History
 from vlmpack.audit.log_format import SampleId, is_training
 from vlmpack.audit.lookup import LoggedBatch, Lookup, batches_with
-from vlmpack.audit.passes import Logs, Pass, Track
+from vlmpack.audit.passes import LoggedPass, Logs, Track
 from vlmpack.audit.reader import Paths, read_logs
 from vlmpack.audit.runs import Run, group_runs
 from vlmpack.audit.summary import EvaluationSummary, TrainingSummary
@@ -142,7 +142,7 @@ class Audit:
         return f"Audit({counted(len(self.faults), 'fault')}{kinds and ': '}{kinds})"
 
 
-def _tracks(logs: Logs) -> dict[Track, list[Pass]]:
+def _tracks(logs: Logs) -> dict[Track, list[LoggedPass]]:
     tracks = defaultdict(list)
     for log in logs.logs:
         for one in log.passes:
@@ -160,7 +160,7 @@ def _check_expectations(logs: Logs, tracks: Iterable[Track], findings: Findings)
         )
 
 
-def _share_ids(one: Pass, other: Pass) -> bool:
+def _share_ids(one: LoggedPass, other: LoggedPass) -> bool:
     """A loader names its source unasked, so a loop that names none may well mean the same."""
     sources = {each.track.source for each in (one, other)}
     is_named_by_hand = any(each.track.source and not each.is_watched for each in (one, other))

@@ -8,7 +8,7 @@ from vlmpack.cli.flags import DEFAULT_PROCESSOR, DataFlags, JsonFlag, OptionalDa
 from vlmpack.cli.output import console, print_json, say, writable
 
 if TYPE_CHECKING:
-    from vlmpack.report.snippet import Origin
+    from vlmpack.report.snippet import LoadArguments
 
 
 def report(
@@ -41,11 +41,11 @@ def report(
 
 def _origin(
     source: str | None, flags: DataFlags, planning: PlanFlags, dry_run: DryRunFlags
-) -> "Origin":
-    from vlmpack.report.snippet import Origin
+) -> "LoadArguments":
+    from vlmpack.report.snippet import LoadArguments
 
     if source is None:
-        return Origin(source=str(dry_run.sizes), epoch=dry_run.epoch)
+        return LoadArguments(source=str(dry_run.sizes), epoch=dry_run.epoch)
     options = {
         name: value for name, value in flags.options().items() if name != "allow_urls" or value
     }
@@ -53,7 +53,7 @@ def _origin(
         options |= _given(planning, "max_tokens", "max_images")
     split = _given(dry_run, "eval_fraction", "eval_size", "group_by")
     loading = _given(dry_run, "shard_window", "ranks_per_node")
-    return Origin(
+    return LoadArguments(
         source=source,
         processor=flags.processor or DEFAULT_PROCESSOR,
         fixed_images=_given(flags, "image_size", "image_tokens"),

@@ -12,7 +12,7 @@ from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.index.index import Note
 from vlmpack.index.measure import GROUP_RECORDS, Measurer, Record, probe
-from vlmpack.index.table import Line
+from vlmpack.index.table import Measurement
 from vlmpack.models import Family
 from vlmpack.planning import LeftOut, PlanSettings, Sizes
 from vlmpack.progress import progress
@@ -70,7 +70,7 @@ class Checker:
 
     def _faults(
         self, records: Sequence[Record], options: ReadOptions
-    ) -> Iterator[tuple[Line, list[tuple[str, str]]]]:
+    ) -> Iterator[tuple[Measurement, list[tuple[str, str]]]]:
         if self.family is None:
             lines = [probe(record, options) for record in records]
         else:
@@ -90,7 +90,7 @@ class Checker:
                     faults.append((error.cause, error.detail))
             yield line, faults
 
-    def _over_budget(self, line: Line) -> list[str]:
+    def _over_budget(self, line: Measurement) -> list[str]:
         if self.budgets is None or (encoded := line.encoded) is None:
             return []
         sizes = Sizes(

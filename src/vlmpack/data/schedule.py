@@ -12,14 +12,14 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.epoch_plan import EpochPlan, IdArray
 from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
-from vlmpack.index.index import Part
+from vlmpack.index.index import IndexedShard
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Sizes, Store
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
-class Stretch(NamedTuple):
+class Progress(NamedTuple):
     """So many batches of an epoch that each rank consumed, under one shape of the job."""
 
     world_size: int
@@ -59,7 +59,7 @@ class Schedule:
         self.locality = choose_locality(
             data.index, settings.world_size, shard_window, ranks_per_node
         )
-        self.shape = Stretch(
+        self.shape = Progress(
             settings.world_size, settings.batch_size, settings.grad_accum, 0, *self.locality
         )
         ids = data.ids.array
@@ -92,7 +92,7 @@ class Schedule:
         return np.concatenate(drawn)
 
     def plan(
-        self, epoch: int, done: Sequence[Stretch] = (), shape: Stretch | None = None
+        self, epoch: int, done: Sequence[Progress] = (), shape: Progress | None = None
     ) -> EpochPlan:
         """The plan for what the stretches `done` have left of an epoch."""
         ids = self.epoch_ids(epoch)
@@ -110,7 +110,7 @@ class Schedule:
     def _sizes(self, ids: IdArray) -> Sizes:
         return self.data.sizes(None if ids is self.data.ids.array else ids)
 
-    def _plan(self, ids: IdArray, epoch: int, shape: Stretch) -> EpochPlan:
+    def _plan(self, ids: IdArray, epoch: int, shape: Progress) -> EpochPlan:
         if not len(ids):
             return EpochPlan(ids, None)
         settings = replace(
@@ -135,7 +135,7 @@ class Schedule:
     def _shard_visits(self, ids: IdArray) -> NDArray[np.integer[Any]]:
         """Each sample's shard. A repeat counts as another one, to come at another time."""
         index = self.data.index
-        numbers: dict[Part, int] = {}
+        numbers: dict[IndexedShard, int] = {}
         of_segment = [numbers.setdefault(segment.part, len(numbers)) for segment in index.segments]
         shard = np.array(of_segment, np.int32)[index.segment_of(ids)]
         if self.data.proportions is None:

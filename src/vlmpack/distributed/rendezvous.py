@@ -19,7 +19,7 @@ _FAREWELL_SECONDS = 10.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
 
-class Meeting:
+class Rendezvous:
     """One pass of all ranks. The store must be private to it.
 
     Waiting is done by polling: a blocking wait would hold the connection that the training loop

@@ -11,11 +11,11 @@ import xxhash
 
 from vlmpack.cache import CacheError, digest
 from vlmpack.errors import BadRecordError
-from vlmpack.index.index import Index, Part
+from vlmpack.index.index import Index, IndexedShard
 from vlmpack.index.measure import Measurer
 from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.sharing import (
-    Job,
+    MeasureJob,
     OnChunk,
     chunks,
     index_path,
@@ -48,20 +48,20 @@ class Indexer:
     def build(self, shards: Sequence[Shard]) -> Index:
         keys = self.measurer.keys(shards)
         paths = {i: index_path(key) for i, key in enumerate(keys) if key is not None}
-        self._ensure([Job(shards[i], path) for i, path in paths.items()])
+        self._ensure([MeasureJob(shards[i], path) for i, path in paths.items()])
         # Stored files never change, as a running job may have them mapped. Replaced images
         # lead to a second file, named after the images as they are now.
         options = self.measurer.options
         renewed = {i: new for i, path in paths.items() if (new := _renewed_path(path, options))}
-        self._ensure([Job(shards[i], path) for i, path in renewed.items()])
+        self._ensure([MeasureJob(shards[i], path) for i, path in renewed.items()])
         paths |= renewed
         parts = [
-            Part(shard, options, paths[i] if i in paths else self._measure_in_memory(shard))
+            IndexedShard(shard, options, paths[i] if i in paths else self._measure_in_memory(shard))
             for i, shard in enumerate(shards)
         ]
         return Index.of_source(parts)
 
-    def _ensure(self, jobs: Sequence[Job]) -> None:
+    def _ensure(self, jobs: Sequence[MeasureJob]) -> None:
         missing = [job for job in jobs if not is_stored(job.path)]
         if not missing:
             return
@@ -76,13 +76,13 @@ class Indexer:
             else:
                 self._measure_in_processes(self._from_own_start(missing), on_chunk)
 
-    def _from_own_start(self, jobs: Sequence[Job]) -> list[Job]:
+    def _from_own_start(self, jobs: Sequence[MeasureJob]) -> list[MeasureJob]:
         """Ranks begin at different shards, so that nodes with only a remote cache share too."""
         rank, ranks = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
         start = 0 if self.stop_at_bad else len(jobs) * rank // max(ranks, 1)
         return [*jobs[start:], *jobs[:start]]
 
-    def _measure_in_processes(self, jobs: Sequence[Job], on_chunk: OnChunk) -> None:
+    def _measure_in_processes(self, jobs: Sequence[MeasureJob], on_chunk: OnChunk) -> None:
         others = self._process_count(jobs) - 1
         if others < 1:
             measure_together(jobs, self.measurer, on_chunk)
@@ -99,7 +99,7 @@ class Indexer:
         finally:
             pool.shutdown(kill_workers=True)
 
-    def _process_count(self, jobs: Sequence[Job]) -> int:
+    def _process_count(self, jobs: Sequence[MeasureJob]) -> int:
         if self.stop_at_bad:
             return 1
         if self.num_workers is not None:

@@ -27,7 +27,7 @@ SIZES_SCHEMA = pa.schema([SCHEMA.field(name) for name in _COLUMNS], metadata=MET
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class IndexedShard:
     """A shard with its measurements, in the cache or in memory."""
 
     shard: Shard
@@ -50,7 +50,7 @@ def _open(path: Path) -> Lines:
 class Segment(NamedTuple):
     """Consecutive lines of one part, which have consecutive ids."""
 
-    part: Part
+    part: IndexedShard
     first_line: int
     length: int
 
@@ -81,7 +81,7 @@ class Index:
         self.hash: NDArray[np.uint64] = sizes["hash"].to_numpy()
 
     @classmethod
-    def of_source(cls, parts: Sequence[Part]) -> Index:
+    def of_source(cls, parts: Sequence[IndexedShard]) -> Index:
         """Records take their positions as ids; later pieces of divided ones come after them all."""
         records, pieces = [], []
         for part in parts:
@@ -97,7 +97,7 @@ class Index:
     def __reduce__(self) -> tuple[type[Index], tuple[tuple[Segment, ...]]]:
         return Index, (self.segments,)  # the columns are mapped again rather than copied
 
-    def find(self, sample_id: int) -> tuple[Part, int]:
+    def find(self, sample_id: int) -> tuple[IndexedShard, int]:
         """The part that holds a sample, and its line there."""
         number = bisect_right(self.starts, sample_id) - 1
         segment = self.segments[number]

@@ -12,7 +12,7 @@ import xxhash
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.index.shorten import Shortening, divide
-from vlmpack.index.table import FORMAT_VERSION, Line, to_table
+from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import Sample
@@ -39,16 +39,16 @@ def content_hash(sample: Sample, image_hashes: Sequence[int]) -> int:
     return state.intdigest()
 
 
-def probe(record: Record, options: ReadOptions) -> Line:
+def probe(record: Record, options: ReadOptions) -> Measurement:
     """All of a record's line that needs no processor."""
     locator, sample = record
     if isinstance(sample, BadRecordError):
-        return _bad(Line(locator=locator), sample)
+        return _bad(Measurement(locator=locator), sample)
     images = sample.images
     paths = [image.path for image in images if image.path is not None]
     # Stamped before reading, so that a file replaced in between is noticed next time.
     stamps = [file_stamp(path, options) for path in paths]
-    line = Line(locator=locator, image_paths=paths, image_stamps=stamps)
+    line = Measurement(locator=locator, image_paths=paths, image_stamps=stamps)
     try:
         headers = [probe_image(image, options) for image in images]
     except BadRecordError as error:
@@ -72,10 +72,10 @@ class Measurer:
         return [key and digest([settings, key]) for key in (shard.key() for shard in shards)]
 
     def table(self, records: Iterator[Record]) -> pa.Table:
-        lines: list[Line] = []
+        lines: list[Measurement] = []
         # The tokenizer releases the GIL, so one group is tokenised while the next is read.
         with ThreadPoolExecutor(2, thread_name_prefix="vlmpack-measure") as pool:
-            pending: deque[Future[list[Line]]] = deque()
+            pending: deque[Future[list[Measurement]]] = deque()
             while group := list(islice(records, GROUP_RECORDS)):
                 pending.append(pool.submit(self.lines, group))
                 if len(pending) > 2:
@@ -83,7 +83,7 @@ class Measurer:
             lines += [line for future in pending for line in future.result()]
         return to_table(lines)
 
-    def lines(self, records: Sequence[Record]) -> list[Line]:
+    def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
         probed = [probe(record, self.options) for record in records]
         sound = {
@@ -98,14 +98,18 @@ class Measurer:
             lines += self._finish(line, sound[i], encoded[i]) if i in sound else [line]
         return lines
 
-    def _finish(self, line: Line, sample: Sample, result: Encoded | BadRecordError) -> list[Line]:
+    def _finish(
+        self, line: Measurement, sample: Sample, result: Encoded | BadRecordError
+    ) -> list[Measurement]:
         if isinstance(result, BadRecordError):
             return [_bad(line, result)]
         if self.shortening is None or self.shortening.allows(result):
             return [replace(line, encoded=result)]
         return self._shorten(replace(line, encoded=result), sample, self.shortening)
 
-    def _shorten(self, whole: Line, sample: Sample, shortening: Shortening) -> list[Line]:
+    def _shorten(
+        self, whole: Measurement, sample: Sample, shortening: Shortening
+    ) -> list[Measurement]:
         def encode(piece: Sample) -> Encoded | BadRecordError:
             return self.family.encode([piece], [whole.image_sizes[: len(piece.images)]])[0]
 
@@ -137,5 +141,5 @@ class Measurer:
         return lines
 
 
-def _bad(line: Line, error: BadRecordError) -> Line:
+def _bad(line: Measurement, error: BadRecordError) -> Measurement:
     return replace(line, encoded=None, cause=error.cause, detail=error.detail)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from vlmpack.errors import DataError, SettingsError, VlmpackError
 from vlmpack.index.measure import Measurer
-from vlmpack.index.sharing import Job, OnChunk, chunks, joined
+from vlmpack.index.sharing import MeasureJob, OnChunk, chunks, joined
 from vlmpack.index.table import SCHEMA, write_tables
 from vlmpack.mirror import publish
 from vlmpack.sources.shard import Shard
@@ -17,7 +17,7 @@ _TASKS_PER_CPU = 2  # enough to keep a core busy, and few enough to bound unstor
 
 
 def measure_on_ray(
-    jobs: Sequence[Job], measurer: Measurer, address: str, on_chunk: OnChunk
+    jobs: Sequence[MeasureJob], measurer: Measurer, address: str, on_chunk: OnChunk
 ) -> None:
     """Ray runs a killed worker's task again; a killed driver keeps the shards it has stored."""
     try:
@@ -42,10 +42,10 @@ def measure_on_ray(
             ray.shutdown()
 
 
-def _run(ray: Any, jobs: Sequence[Job], measurer: Measurer, on_chunk: OnChunk) -> None:
+def _run(ray: Any, jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: OnChunk) -> None:
     task, shared = ray.remote(_measure), ray.put(measurer)
     waiting = iter(jobs)
-    running: dict[Any, Job] = {}
+    running: dict[Any, MeasureJob] = {}
     while True:
         # Asked each time, since a cluster may grow.
         slots = _TASKS_PER_CPU * max(int(ray.cluster_resources().get("CPU", 0)), 1)

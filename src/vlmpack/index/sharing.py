@@ -45,7 +45,7 @@ def is_stored(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Job:
+class MeasureJob:
     """A shard and the file that its measurements belong in."""
 
     shard: Shard
@@ -62,7 +62,7 @@ class Job:
         return FileLock(self.workshop / f"{name}.lock")
 
 
-def measure_together(jobs: Sequence[Job], measurer: Measurer, on_chunk: OnChunk) -> None:
+def measure_together(jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: OnChunk) -> None:
     """Return once every job's file exists, whoever wrote it."""
     for job in jobs:
         _lead(job, measurer, on_chunk, wait=False)
@@ -94,7 +94,7 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(records + pieces)
 
 
-def _lead(job: Job, measurer: Measurer, on_chunk: OnChunk, *, wait: bool) -> None:
+def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool) -> None:
     if job.path.exists():
         return
     # This lock lies outside the workshop, which is removed while others may be waiting.
@@ -114,7 +114,7 @@ def _lead(job: Job, measurer: Measurer, on_chunk: OnChunk, *, wait: bool) -> Non
             partial.unlink(missing_ok=True)
 
 
-def _join(job: Job, measurer: Measurer, on_chunk: OnChunk) -> None:
+def _join(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> None:
     for seat in range(MAX_JOINERS):
         if job.path.exists():
             return
@@ -125,7 +125,7 @@ def _join(job: Job, measurer: Measurer, on_chunk: OnChunk) -> None:
                 return
 
 
-def _measure_free_chunks(job: Job, measurer: Measurer, on_chunk: OnChunk) -> int:
+def _measure_free_chunks(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> int:
     """Measure each chunk that nobody else has taken. Returns the number of chunks passed."""
     numbers = count()
     for chunk, number in zip(chunks(job.shard), numbers, strict=False):
@@ -142,7 +142,7 @@ def _measure_free_chunks(job: Job, measurer: Measurer, on_chunk: OnChunk) -> int
     return next(numbers)
 
 
-def _finished_chunks(job: Job, total: int) -> list[pa.Table] | None:
+def _finished_chunks(job: MeasureJob, total: int) -> list[pa.Table] | None:
     """Wait for the chunks that others took. None if one was abandoned."""
     tables = []
     for number in range(total):

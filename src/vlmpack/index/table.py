@@ -41,7 +41,7 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Line:
+class Measurement:
     """What measuring found out about one sample.
 
     A bad record has a `cause` and nothing `encoded`; a shortened conversation has both.
@@ -71,7 +71,7 @@ _COPIED = ("locator", "piece", "hash", "image_hashes", "image_paths", "image_sta
 _COUNTS = ("tokens", "images", "image_tokens", "label_tokens")
 
 
-def to_table(lines: Sequence[Line]) -> pa.Table:
+def to_table(lines: Sequence[Measurement]) -> pa.Table:
     encoded = [line.encoded or _NOTHING for line in lines]
     columns = {name: [getattr(line, name) for line in lines] for name in _COPIED}
     columns |= {name: [getattr(e, name) for e in encoded] for name in (*_COUNTS, "ids")}

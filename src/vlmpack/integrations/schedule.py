@@ -2,7 +2,7 @@
 
 import math
 
-from vlmpack.data.schedule import Stretch
+from vlmpack.data.schedule import Progress
 from vlmpack.errors import SettingsError
 from vlmpack.loading.indexed.loader import Loader
 
@@ -26,7 +26,7 @@ def steps_left(loader: Loader, epochs: float) -> int:
 
 def place_in_epoch(loader: Loader) -> tuple[int, int]:
     """Steps that this epoch has had, perhaps of another size, and the steps it has in all."""
-    done = sum(Stretch(*stretch).steps for stretch in loader.state_dict()["stretches"])
+    done = sum(Progress(*stretch).steps for stretch in loader.state_dict()["stretches"])
     return done, done + loader.remaining // loader.settings.grad_accum
 
 

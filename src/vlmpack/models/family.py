@@ -13,13 +13,13 @@ import xxhash
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.attention.isolation import check_isolation, check_positions
 from vlmpack.models.encoding.encoded import Encoded, Item
-from vlmpack.models.encoding.encoder import Draft, Encoder
+from vlmpack.models.encoding.encoder import Encoder, MarkedText
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.models.row_tensors import IGNORE_INDEX, Rows, assemble_rows
+from vlmpack.models.row_tensors import IGNORE_INDEX, RowArrays, assemble_rows
 from vlmpack.sample import ImageSize, Sample
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
@@ -89,7 +89,7 @@ class Family:
         """The model's arguments for the images of each sample that has any, in batch order."""
         return {}
 
-    def token_arguments(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Arguments with a value for each token, to add to the usual ones or replace them."""
         return {}
 
@@ -133,14 +133,14 @@ class Family:
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[ImageSize]]
     ) -> list[Encoded | BadRecordError]:
         """Tokens and labels from text and image sizes. A bad record's error is returned."""
-        drafts: list[Draft | BadRecordError] = []
+        drafts: list[MarkedText | BadRecordError] = []
         for sample, sample_sizes in zip(samples, sizes, strict=True):
             try:
                 drafts.append(self._encoder.draft(sample, self._layouts_of(sample_sizes)))
             except BadRecordError as error:
                 drafts.append(error)
-        finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, Draft)]))
-        return [next(finished) if isinstance(draft, Draft) else draft for draft in drafts]
+        finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
+        return [next(finished) if isinstance(draft, MarkedText) else draft for draft in drafts]
 
     def collate(
         self,

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from vlmpack.errors import SettingsError
 
 TrainOn = Literal["assistant", "last", "all"]
-Pixels = Literal["fast", "exact"]
+PixelMode = Literal["fast", "exact"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class CollateOptions:
     loss-free one, so that every rank runs the vision tower.
     """
 
-    pixels: Pixels = "fast"
+    pixels: PixelMode = "fast"
     uint8: bool = False
     pin_memory: bool = False
     padding_free: bool = False
@@ -46,7 +46,7 @@ class CollateOptions:
     dummy_image: bool = False
 
     def __post_init__(self) -> None:
-        _check_choice("pixels", self.pixels, get_args(Pixels))
+        _check_choice("pixels", self.pixels, get_args(PixelMode))
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

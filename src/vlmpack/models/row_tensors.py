@@ -14,7 +14,7 @@ _PADDING_SEGMENT = 256
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Rows:
+class RowArrays:
     """Arrays of rows x length. Positions restart at every sample, and in the padding.
 
     Sample `i` of row `r` is `boundaries[r][i]:boundaries[r][i + 1]`; padding follows the last.
@@ -38,7 +38,7 @@ def assemble_rows(
     pad_id: int,
     length: int | None = None,
     already_shifted: bool = False,
-) -> Rows:
+) -> RowArrays:
     """Join each row's `(input_ids, labels)` pairs, and pad to `length` or to the longest row.
 
     No sample is made to predict the next. Labels aligned with their ids lose the first of each
@@ -67,7 +67,7 @@ def assemble_rows(
             position_ids[at, start:end] = counting[: end - start]
         # Short segments keep padding cheap to attend over, and within any position table.
         position_ids[at, edges[-1] :] = counting[: length - edges[-1]] % _PADDING_SEGMENT
-    return Rows(
+    return RowArrays(
         input_ids=input_ids, labels=labels, position_ids=position_ids, boundaries=boundaries
     )
 

@@ -14,7 +14,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import decode_measured, read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.planning.jit import Ints
-from vlmpack.report.sample_view import Span, spans
+from vlmpack.report.sample_view import TokenSpan, spans
 
 _CARDS, _THUMBNAILS, _THUMBNAIL_PIXELS = 6, 3, 320
 _SPANS, _SPAN_CHARACTERS, _SPAN_LINES = 9, 600, 16
@@ -22,7 +22,7 @@ _MARKER = r"<[^<>\s]{1,40}>(?:\*\d+)?\n{0,2}"
 _TILE_MARKERS = re.compile(rf"((?:{_MARKER}){{3}})((?:{_MARKER}){{6,}})((?:{_MARKER}){{3}})")
 
 
-class Piece(NamedTuple):
+class Excerpt(NamedTuple):
     """`role` is "trained", "given", or "gap" for a note of what is not shown."""
 
     role: str
@@ -48,7 +48,7 @@ class Card:
     thumbnails: list[Thumbnail]
     fault: str
     """Why the images could not be decoded, if so."""
-    pieces: list[Piece]
+    pieces: list[Excerpt]
 
 
 def cards(data: Dataset, ids: Ints, seed: int) -> list[Card]:
@@ -96,26 +96,26 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
     )
 
 
-def _pieces(found: list[Span]) -> Iterator[Piece]:
+def _pieces(found: list[TokenSpan]) -> Iterator[Excerpt]:
     for span in found[:_SPANS]:
         role = "trained" if span.trained else "given"
         text = span.text
         # A tiled image's markers would bury the question that follows them.
         if (tiles := _TILE_MARKERS.search(text)) and "*" in tiles[2]:
             yield from _shortened(role, text[: tiles.end(1)])
-            yield Piece("gap", f"{tiles[2].count('<'):,} more markers")
+            yield Excerpt("gap", f"{tiles[2].count('<'):,} more markers")
             text = text[tiles.start(3) :]
         yield from _shortened(role, text)
     if rest := found[_SPANS:]:
-        yield Piece("gap", f"{sum(span.tokens for span in rest):,} more tokens")
+        yield Excerpt("gap", f"{sum(span.tokens for span in rest):,} more tokens")
 
 
-def _shortened(role: str, text: str) -> Iterator[Piece]:
+def _shortened(role: str, text: str) -> Iterator[Excerpt]:
     """The start and the end of a long text: the end holds the stop token."""
     half, lines = _SPAN_CHARACTERS // 2, _SPAN_LINES // 2
     head = "\n".join(text[:half].split("\n")[:lines])
     tail = "\n".join(text[-half:].split("\n")[-lines:])
     if (hidden := len(text) - len(head) - len(tail)) > 20:
-        yield from (Piece(role, head), Piece("gap", f"{hidden:,} more characters"))
+        yield from (Excerpt(role, head), Excerpt("gap", f"{hidden:,} more characters"))
         text = tail
-    yield Piece(role, text)
+    yield Excerpt(role, text)

@@ -12,7 +12,7 @@ from vlmpack.planning.jit import Ints
 from vlmpack.planning.settings import UNPACKED
 from vlmpack.planning.stats.summary import row_widths
 from vlmpack.progress import progress
-from vlmpack.report.row_parts import Part, row_parts
+from vlmpack.report.row_parts import RowPart, row_parts
 
 PLANNED_IN_FULL = 500_000
 """With more samples than this, all but the chosen strategy are planned on `DRAWN` of them."""
@@ -37,14 +37,14 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class StrategyComparison:
     """By strategy, the figures and some rows from all over the epoch."""
 
     outcomes: dict[str, Outcome]
-    rows: dict[str, list[list[Part]]]
+    rows: dict[str, list[list[RowPart]]]
 
 
-def compare(preview: Preview, summary: PlanSummary, epoch: int) -> Comparison:
+def compare(preview: Preview, summary: PlanSummary, epoch: int) -> StrategyComparison:
     """Plan the other strategies, one at a time so that only one more plan is in memory."""
     whole, settings = preview.planner, preview.planner.settings
     sizes = _samples_to_plan(preview)
@@ -63,7 +63,7 @@ def compare(preview: Preview, summary: PlanSummary, epoch: int) -> Comparison:
                 for place in evenly_spaced(len(order), _ROWS_SHOWN)
             ]
             advance(1)
-    return Comparison(outcomes=outcomes, rows=rows)
+    return StrategyComparison(outcomes=outcomes, rows=rows)
 
 
 def evenly_spaced(total: int, most: int) -> Ints:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from vlmpack.data.preview import Preview
 from vlmpack.planning import LeftOut, PlanSettings, PlanSummary
 from vlmpack.planning.epoch.local_plan import LocalPlan
-from vlmpack.report.comparison import Comparison, compare, evenly_spaced
+from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
 from vlmpack.report.histograms import Coverage, Histogram, coverage, histograms
-from vlmpack.report.shares import Load, Source, loads, sources
-from vlmpack.report.snippet import Origin, script
+from vlmpack.report.shares import Load, SourceShare, loads, sources
+from vlmpack.report.snippet import LoadArguments, script
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ _OVER_BUDGET_SHOWN, _SHOWN_OF_A_CAUSE, _BAD_RECORDS_SHOWN = 6, 3, 24
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    origin: Origin
+    origin: LoadArguments
     settings: PlanSettings
     summary: PlanSummary
-    comparison: Comparison
+    comparison: StrategyComparison
     histograms: list[Histogram]
     coverage: list[Coverage]
     loads: list[Load]
-    sources: list[Source]
+    sources: list[SourceShare]
     left_out_examples: list[Skipped]
     shortened: int
     is_local: bool
@@ -47,7 +47,7 @@ class Report:
         )
 
 
-def gather(preview: Preview, origin: Origin, *, suggest: bool = True) -> Report:
+def gather(preview: Preview, origin: LoadArguments, *, suggest: bool = True) -> Report:
     """Measure the chosen plan in full, and compare the other strategies with it."""
     planner, data = preview.planner, preview.data
     settings = planner.settings

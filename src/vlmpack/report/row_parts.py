@@ -9,13 +9,13 @@ IMAGE, TEXT, MIXED, PADDING = "image tokens", "text tokens", "sample (text and i
 SAMPLES_TOLD_APART = 64
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     kind: str
     start: int
     tokens: int
 
 
-def row_parts(sizes: Sizes, samples: Ints, width: int) -> list[Part]:
+def row_parts(sizes: Sizes, samples: Ints, width: int) -> list[RowPart]:
     """Each sample's image and text tokens, then the padding. A crowded row gives only totals."""
     row = sizes.take(samples)
     if row.image_tokens is not None:
@@ -33,6 +33,6 @@ def row_parts(sizes: Sizes, samples: Ints, width: int) -> list[Part]:
     parts, start = [], 0
     for kind, tokens in [*lengths, (PADDING, width - int(row.tokens.sum()))]:
         if tokens:
-            parts.append(Part(kind, start, tokens))
+            parts.append(RowPart(kind, start, tokens))
             start += tokens
     return parts

@@ -17,7 +17,7 @@ _LINE_INCHES, _IMAGE_INCHES, _WIDTH_INCHES = 0.19, 3.2, 9.5
 _ROLE_COLOURS = {"assistant": "#0b6b3a", "user": "#1f2933"}
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Consecutive tokens that are all trained on, or all not."""
 
     text: str
@@ -25,7 +25,7 @@ class Span(NamedTuple):
     tokens: int
 
 
-def spans(data: Dataset, sample_id: int) -> list[Span]:
+def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
     """Exactly what the model is given, with each run of image tokens written once and counted."""
     part, line = data.index.find(sample_id)
     encoded = part.lines.encoded(line)
@@ -42,7 +42,7 @@ def spans(data: Dataset, sample_id: int) -> list[Span]:
                 text += data.family.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             else:
                 text += "".join(f"{data.family.tokenizer.decode([i])}*{repeats}" for i in ids)
-        found.append(Span(text, trained, count))
+        found.append(TokenSpan(text, trained, count))
     return found
 
 

@@ -23,7 +23,7 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class SourceShare:
     """One source's part of an epoch, or with no `name`, that of all the small ones together."""
 
     name: str | None
@@ -54,7 +54,7 @@ def loads(sizes: Sizes, plan: Plan, summary: PlanSummary) -> list[Load]:
     ]
 
 
-def sources(sizes: Sizes, members: Ints) -> list[Source]:
+def sources(sizes: Sizes, members: Ints) -> list[SourceShare]:
     """The sources with the most tokens first. Data of one source gives none."""
     names = sizes.source_names
     if sizes.source is None or len(names) < 2:
@@ -67,6 +67,6 @@ def sources(sizes: Sizes, members: Ints) -> list[Source]:
     if len(order) > _SOURCES_SHOWN:
         groups.append((None, order[_SOURCES_SHOWN:]))
     return [
-        Source(name=name, samples=int(samples[group].sum()), tokens=int(tokens[group].sum()))
+        SourceShare(name=name, samples=int(samples[group].sum()), tokens=int(tokens[group].sum()))
         for name, group in groups
     ]

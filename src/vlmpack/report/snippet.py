@@ -37,7 +37,7 @@ for batch in loader:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class LoadArguments:
     """How the data was had. With no `processor`, `source` is a table of sizes.
 
     The mappings are keyword arguments of `FixedImageProcessor`, `load`, `Dataset.split` and,
@@ -65,7 +65,7 @@ def without_secrets(text: str) -> str:
     return _URL_SECRET.sub(lambda found: found["url"] or "", text)
 
 
-def script(origin: Origin, settings: PlanSettings) -> str:
+def script(origin: LoadArguments, settings: PlanSettings) -> str:
     """A whole Python file."""
     body = _on_sizes(origin, settings) if origin.processor is None else _on_data(origin, settings)
     imports = {
@@ -80,7 +80,7 @@ def script(origin: Origin, settings: PlanSettings) -> str:
     return "\n".join(line for use, line in imports.items() if use in body) + "\n\n" + body
 
 
-def _on_sizes(origin: Origin, settings: PlanSettings) -> str:
+def _on_sizes(origin: LoadArguments, settings: PlanSettings) -> str:
     given = _changed(settings)
     loader = {name: value for name, value in given.items() if name != "world_size"}
     return (
@@ -94,7 +94,7 @@ def _on_sizes(origin: Origin, settings: PlanSettings) -> str:
     )
 
 
-def _on_data(origin: Origin, settings: PlanSettings) -> str:
+def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
     source: str = origin.source
     if without_secrets(source) != source:
         source = _Code('os.environ["DATA_URL"]')

@@ -6,8 +6,8 @@ import torch
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
-from vlmpack.verification.reference import TYPE_KEYS, Arguments, Member
-from vlmpack.verification.result import Finding
+from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
+from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
 
 OF_POSITIONS = (
@@ -21,7 +21,7 @@ _FLASH_TOWER = (
 )
 
 
-def first_without_restart(batch: Arguments, members: Sequence[Member]) -> Member | None:
+def first_without_restart(batch: ModelInputs, members: Sequence[BatchSample]) -> BatchSample | None:
     """A sample whose text positions, the batch's or the default ones, don't mark it off."""
     positions = batch.get("position_ids", torch.arange(batch["input_ids"].shape[1])[None])
     text = positions[0] if positions.ndim == 3 else positions
@@ -33,7 +33,9 @@ def first_without_restart(batch: Arguments, members: Sequence[Member]) -> Member
     return None
 
 
-def of_leak(runner: Runner, family: Family, batch: Arguments, members: Sequence[Member]) -> str:
+def of_leak(
+    runner: Runner, family: Family, batch: ModelInputs, members: Sequence[BatchSample]
+) -> str:
     if (refusal := refusal_of(runner, family)) is not None:
         return refusal
     mask = batch.get("attention_mask")
@@ -74,7 +76,7 @@ def refusal_of(runner: Runner, family: Family) -> str | None:
     return None
 
 
-def of_failure(batch: Arguments, runner: Runner) -> str:
+def of_failure(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
     if "flash" in runner.attention and "cu_seq_lens_q" in batch and "pixel_values" in batch:
         return _FLASH_TOWER
@@ -82,8 +84,8 @@ def of_failure(batch: Arguments, runner: Runner) -> str:
 
 
 def of_difference(
-    evidence: str, batch: Arguments, members: Sequence[Member], wrong: Sequence[Member]
-) -> Finding:
+    evidence: str, batch: ModelInputs, members: Sequence[BatchSample], wrong: Sequence[BatchSample]
+) -> FailedCheck:
     """Names a difference that is no leak by the arguments that differ, and by who is affected."""
     for key in TYPE_KEYS:
         for member in wrong:
@@ -92,12 +94,12 @@ def of_difference(
                 found = member.part_of(batch[key]) if key in batch else 0
                 if (found != expected[0]).any():
                     evidence += f" The batch's {key} are not the processor's."
-                    return Finding(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
+                    return FailedCheck(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
     pictured = [member for member in members if "pixel_values" in member.alone]
     # Where the samples with images are also the later ones of their rows, either may be the cause.
     later = [member for member in members if member.span.start]
     if list(wrong) == later and later != pictured:
-        return Finding(
+        return FailedCheck(
             fault="positions",
             evidence=f"{evidence} Only the first sample of a row is right, so the model goes by "
             "a token's place in the row.",
@@ -105,13 +107,13 @@ def of_difference(
         )
     if set(wrong) <= set(pictured) and list(wrong) != later:
         flash = f" {_FLASH_TOWER}" if "cu_seq_lens_q" in batch else ""
-        return Finding(
+        return FailedCheck(
             fault="pixels",
             evidence=f"{evidence} Only samples with images are affected.",
             remedy=f"{_PASS_ALL} The vision tower must treat each image by itself, and its "
             f"features must fill the image tokens in the batch's order.{flash}",
         )
-    return Finding(
+    return FailedCheck(
         fault="mismatch",
         evidence=evidence,
         remedy="Look for a layer that depends on the whole batch or on the row's length, such as "
@@ -119,10 +121,10 @@ def of_difference(
     )
 
 
-def insensitive(planted_leak: float | None, tolerance: float) -> Finding:
+def insensitive(planted_leak: float | None, tolerance: float) -> FailedCheck:
     if planted_leak is None:
         return NO_SHARED_ROW
-    return Finding(
+    return FailedCheck(
         fault="inconclusive",
         evidence=f"A leak planted on purpose moves the logits by only {planted_leak:.1e}, within "
         f"the tolerance of {tolerance:.1e}, so a real one could go unseen.",
@@ -130,7 +132,7 @@ def insensitive(planted_leak: float | None, tolerance: float) -> Finding:
     )
 
 
-NO_SHARED_ROW = Finding(
+NO_SHARED_ROW = FailedCheck(
     fault="inconclusive",
     evidence="No row of this rank's first batches holds two samples, so packing was not tested.",
     remedy="Verify with a strategy that packs, a larger max_tokens or max_images, or more samples.",

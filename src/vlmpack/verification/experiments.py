@@ -7,8 +7,8 @@ import torch
 
 from vlmpack.models import Family
 from vlmpack.verification import causes
-from vlmpack.verification.reference import Arguments, Member
-from vlmpack.verification.result import Finding, Measurement
+from vlmpack.verification.reference import BatchSample, ModelInputs
+from vlmpack.verification.result import FailedCheck, LogitChanges
 from vlmpack.verification.runner import Output, Runner
 
 _LEAST_TOLERANCE = 1e-4
@@ -32,9 +32,9 @@ class Trial:
         self,
         runner: Runner,
         family: Family,
-        batch: Arguments,
+        batch: ModelInputs,
         packed: Output,
-        alone: dict[Member, Output],
+        alone: dict[BatchSample, Output],
         tolerance: float | None,
     ) -> None:
         self._runner, self._family = runner, family
@@ -53,8 +53,8 @@ class Trial:
         starts = [] if positions is None else [m.part_of(positions).min() for m in self._members]
         return max(_LEAST_TOLERANCE, float(max(starts, default=0)) * _FLOAT32_PRECISION)
 
-    def measurement(self, sample_ids: list[list[int]]) -> Measurement:
-        return Measurement(
+    def measurement(self, sample_ids: list[list[int]]) -> LogitChanges:
+        return LogitChanges(
             sample_ids=sample_ids,
             difference=self._differences[self._worst],
             leak=max(self._leaks.values(), default=0.0),
@@ -63,7 +63,7 @@ class Trial:
             planted_leak=self._planted_leak,
         )
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[FailedCheck]:
         found = [*self._leak_faults(), *self._position_faults()]
         if not found and self._differs:
             found = [self._other_fault()]
@@ -76,15 +76,15 @@ class Trial:
     def _differs(self) -> bool:
         return self._differences[self._worst] > self._tolerance
 
-    def _from_alone(self, member: Member, logits: torch.Tensor) -> float:
+    def _from_alone(self, member: BatchSample, logits: torch.Tensor) -> float:
         return distance(logits, self._alone[member].logits[:, 0])
 
-    def _leak_faults(self) -> Iterator[Finding]:
+    def _leak_faults(self) -> Iterator[FailedCheck]:
         # Shapes are unchanged here, so even a change below the noise can explain a difference.
         limit = self._tolerance / 10 if self._differs else self._tolerance
         member = max(self._leaks, key=self._leaks.__getitem__, default=None)
         if member is not None and not self._leaks[member] <= limit:
-            yield Finding(
+            yield FailedCheck(
                 fault="leak",
                 evidence=f"Samples see each other: the logits of sample {member.id} move by "
                 f"{self._leaks[member]:.1e} when only the text of other samples is changed.",
@@ -92,9 +92,9 @@ class Trial:
             )
 
     @cached_property
-    def _leaks(self) -> dict[Member, float]:
+    def _leaks(self) -> dict[BatchSample, float]:
         """How far each sample moves when the samples on both sides of it are rewritten."""
-        leaks: dict[Member, float] = {}
+        leaks: dict[BatchSample, float] = {}
         if len(self._members) < 2:
             return leaks
         evens, odds = self._members[::2], self._members[1::2]
@@ -137,10 +137,10 @@ class Trial:
         drawn = words[torch.randint(len(words), ids.shape, generator=self._generator)]
         return torch.where(self._is_text(ids), drawn, ids)
 
-    def _position_faults(self) -> Iterator[Finding]:
+    def _position_faults(self) -> Iterator[FailedCheck]:
         evidence = self._other_rotations() or (self._differs and self._other_positions())
         if evidence:
-            yield Finding(fault="positions", evidence=evidence, remedy=causes.OF_POSITIONS)
+            yield FailedCheck(fault="positions", evidence=evidence, remedy=causes.OF_POSITIONS)
 
     def _other_rotations(self) -> str | None:
         """Exact in any dtype. A common offset is allowed, as rotary attention cannot see one."""
@@ -174,7 +174,7 @@ class Trial:
             )
         return None
 
-    def _other_fault(self) -> Finding:
+    def _other_fault(self) -> FailedCheck:
         """Neither neighbours nor position_ids explain the difference."""
         wrong = [m for m, found in self._differences.items() if found > self._tolerance]
         evidence = (

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from vlmpack.verification.reference import Arguments, Member
-from vlmpack.verification.result import Finding
+from vlmpack.verification.reference import BatchSample, ModelInputs
+from vlmpack.verification.result import FailedCheck
 
 # As shares of an image's contrast. Another image is about 1.4 away.
 _ROUNDING = 0.02
@@ -15,7 +15,9 @@ _RESIZING = 0.3
 _LEAST_CONTRAST = 0.2
 
 
-def token_faults(members: Sequence[Member], batch: Arguments, tokenizer: Any) -> Iterator[Finding]:
+def token_faults(
+    members: Sequence[BatchSample], batch: ModelInputs, tokenizer: Any
+) -> Iterator[FailedCheck]:
     for member in members:
         found = member.part_of(batch["input_ids"]).tolist()
         expected = member.alone["input_ids"][0].tolist()
@@ -23,7 +25,7 @@ def token_faults(members: Sequence[Member], batch: Arguments, tokenizer: Any) ->
             pairs = enumerate(zip(found, expected, strict=False))
             at = next((at for at, (a, b) in pairs if a != b), min(len(found), len(expected)))
             ours, theirs = (tokenizer.decode(ids[at : at + 8]) for ids in (found, expected))
-            yield Finding(
+            yield FailedCheck(
                 fault="tokens",
                 evidence=f"Sample {member.id} has {len(found)} tokens in the batch and "
                 f"{len(expected)} from the processor. From token {at} the batch reads {ours!r}, "
@@ -33,9 +35,9 @@ def token_faults(members: Sequence[Member], batch: Arguments, tokenizer: Any) ->
             )
 
 
-def pixel_faults(members: Sequence[Member], batch: Arguments) -> Iterator[Finding]:
+def pixel_faults(members: Sequence[BatchSample], batch: ModelInputs) -> Iterator[FailedCheck]:
     if batch.get("pixel_values") is None and any("pixel_values" in m.alone for m in members):
-        yield Finding(
+        yield FailedCheck(
             fault="pixels",
             evidence="The samples have images, but the batch has no pixel_values.",
             remedy="Give the model every argument of the batch.",
@@ -46,7 +48,7 @@ def pixel_faults(members: Sequence[Member], batch: Arguments) -> Iterator[Findin
         resizing = _pixel_error(own, expected) if own.shape == expected.shape else 0
         allowed = min(resizing + _ROUNDING, _RESIZING)
         if not (error := _pixel_error(found, expected)) <= allowed:
-            yield Finding(
+            yield FailedCheck(
                 fault="pixels",
                 evidence=f"The pixels of sample {member.id} differ from the processor's by "
                 f"{error:.0%} of their contrast, where resizing accounts for {allowed:.0%}.",
@@ -55,7 +57,7 @@ def pixel_faults(members: Sequence[Member], batch: Arguments) -> Iterator[Findin
             )
 
 
-def with_batch_pixels(members: Sequence[Member], batch: Arguments) -> list[Member]:
+def with_batch_pixels(members: Sequence[BatchSample], batch: ModelInputs) -> list[BatchSample]:
     """The members with the batch's pixel values in the processor's layout.
 
     Fast resizing moves logits by more than rounding does, and is judged by `pixel_faults`.
@@ -70,8 +72,8 @@ def with_batch_pixels(members: Sequence[Member], batch: Arguments) -> list[Membe
 
 
 def _pixels_by_member(
-    members: Sequence[Member], batch: Arguments
-) -> list[tuple[Member, torch.Tensor]]:
+    members: Sequence[BatchSample], batch: ModelInputs
+) -> list[tuple[BatchSample, torch.Tensor]]:
     """Each sample's values, or nothing if the batch doesn't simply lay them end to end."""
     pictured = [member for member in members if member.alone.get("pixel_values") is not None]
     tensors = [each.get("pixel_values") for m in pictured for each in (m.alone, m.unpacked)]

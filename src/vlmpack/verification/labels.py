@@ -8,8 +8,8 @@ import torch
 
 from vlmpack.models import Family
 from vlmpack.models.row_tensors import IGNORE_INDEX
-from vlmpack.verification.reference import Arguments, Member
-from vlmpack.verification.result import Finding
+from vlmpack.verification.reference import BatchSample, ModelInputs
+from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Output
 
 _KEEP = (
@@ -19,24 +19,26 @@ _KEEP = (
 _SHORTEST_PROMPT = 8  # characters; a shorter one may be a part of the template by chance
 
 
-def targets_of(batch: Arguments, family: Family) -> torch.Tensor | None:
+def targets_of(batch: ModelInputs, family: Family) -> torch.Tensor | None:
     """The labels, each at the place of the token that it should equal."""
     labels: torch.Tensor | None = batch.get("labels")
     return labels.roll(1, dims=-1) if labels is not None and family.shift_labels else labels
 
 
-def label_faults(members: Sequence[Member], batch: Arguments, family: Family) -> Iterator[Finding]:
+def label_faults(
+    members: Sequence[BatchSample], batch: ModelInputs, family: Family
+) -> Iterator[FailedCheck]:
     for evidence in _label_errors(members, batch, family):
-        yield Finding(fault="labels", evidence=evidence, remedy=_KEEP)
+        yield FailedCheck(fault="labels", evidence=evidence, remedy=_KEEP)
 
 
-def loss_faults(output: Output, batch: Arguments, precision: float) -> Iterator[Finding]:
+def loss_faults(output: Output, batch: ModelInputs, precision: float) -> Iterator[FailedCheck]:
     """Whether the model's loss is the cross-entropy of each next token that has a label."""
     if output.loss is None or not output.targets:
         return
     expected = output.summed_loss / float(batch.get("num_items_in_batch") or output.targets)
     if not math.isclose(output.loss, expected, rel_tol=max(1e-3, 2 * precision), abs_tol=1e-5):
-        yield Finding(
+        yield FailedCheck(
             fault="labels",
             evidence=f"The model's loss is {output.loss:.4f}, but the cross-entropy of its logits "
             f"against the labels is {expected:.4f}.",
@@ -46,7 +48,9 @@ def loss_faults(output: Output, batch: Arguments, precision: float) -> Iterator[
         )
 
 
-def _label_errors(members: Sequence[Member], batch: Arguments, family: Family) -> Iterator[str]:
+def _label_errors(
+    members: Sequence[BatchSample], batch: ModelInputs, family: Family
+) -> Iterator[str]:
     ids, targets = batch["input_ids"], targets_of(batch, family)
     if targets is None or targets.shape != ids.shape:
         yield "The batch has no labels in the shape of its input_ids."
@@ -74,7 +78,7 @@ def _label_errors(members: Sequence[Member], batch: Arguments, family: Family) -
 
 
 def _text_errors(
-    member: Member, ids: list[int], trained: list[bool], family: Family
+    member: BatchSample, ids: list[int], trained: list[bool], family: Family
 ) -> Iterator[str]:
     """Judges by decoding alone, and so shares nothing with the code that placed the labels."""
     tokenizer, train_on = family.tokenizer, family.options.train_on

@@ -13,13 +13,13 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
 from vlmpack.sample import Sample
 
-Arguments = Mapping[str, Any]
+ModelInputs = Mapping[str, Any]
 TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Member:
+class BatchSample:
     """A sample's place in a batch, and its arguments when alone.
 
     `alone` has no positions, so the model makes its own. It is the processor's output unless
@@ -30,8 +30,8 @@ class Member:
     id: int
     row: int
     span: slice
-    alone: Arguments
-    unpacked: Arguments
+    alone: ModelInputs
+    unpacked: ModelInputs
     conversation: Sample | None
     without_processor: str | None
 
@@ -40,14 +40,14 @@ class Member:
         return per_token[..., self.row if per_token.shape[-2] > 1 else 0, self.span]
 
 
-def members_of(batch: Batch, data: Dataset) -> Iterator[Member]:
+def members_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
     for row, (ids, lengths) in enumerate(zip(batch.sample_ids, batch.sample_lengths, strict=True)):
         spans = pairwise(accumulate(lengths, initial=0))
         for sample_id, (start, end) in zip(ids, spans, strict=True):
             unpacked = data.sample(sample_id)
             conversation = None if _is_shortened(data, sample_id) else data.conversation(sample_id)
             alone, excuse = _from_processor(data, sample_id, conversation, unpacked)
-            yield Member(
+            yield BatchSample(
                 id=sample_id,
                 row=row,
                 span=slice(start, end),
@@ -64,8 +64,8 @@ def _is_shortened(data: Dataset, sample_id: int) -> bool:
 
 
 def _from_processor(
-    data: Dataset, sample_id: int, conversation: Sample | None, unpacked: Arguments
-) -> tuple[Arguments | None, str | None]:
+    data: Dataset, sample_id: int, conversation: Sample | None, unpacked: ModelInputs
+) -> tuple[ModelInputs | None, str | None]:
     family = data.family
     processor = getattr(family, "processor", None)
     if conversation is None:

@@ -7,7 +7,7 @@ Fault = Literal["tokens", "pixels", "labels", "leak", "positions", "mismatch", "
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class FailedCheck:
     """One reason not to pass: what was seen, and what to do about it."""
 
     fault: Fault
@@ -19,7 +19,7 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measurement:
+class LogitChanges:
     """Changes in one batch's logits, each as a share of the logits' own spread.
 
     `difference` is packed against alone, and `leak` the effect of rewriting a sample's neighbours:
@@ -51,8 +51,8 @@ class Verification:
     attention: str
     dtype: str
     device: str
-    findings: tuple[Finding, ...]
-    measurements: tuple[Measurement, ...]
+    findings: tuple[FailedCheck, ...]
+    measurements: tuple[LogitChanges, ...]
     notes: tuple[str, ...]
 
     @property

@@ -15,8 +15,8 @@ from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
 from vlmpack.verification.peek import peek, shares_a_row
-from vlmpack.verification.reference import Arguments, Member, members_of
-from vlmpack.verification.result import Fault, Finding, Measurement, Verification
+from vlmpack.verification.reference import BatchSample, ModelInputs, members_of
+from vlmpack.verification.result import FailedCheck, Fault, LogitChanges, Verification
 from vlmpack.verification.runner import Runner
 
 
@@ -25,7 +25,7 @@ def verify(
     loader: Loader,
     *,
     batches: int = 2,
-    prepare: Callable[[Batch], Arguments] | None = None,
+    prepare: Callable[[Batch], ModelInputs] | None = None,
     tolerance: float | None = None,
 ) -> Verification:
     """Check that `model` gives each sample of a packed batch what it gives that sample alone.
@@ -48,8 +48,8 @@ def verify(
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise SettingsError(f"tolerance must be a number above 0, not {tolerance!r}.")
     runner, family = Runner(model), loader.data.family
-    findings: list[Finding] = []
-    measurements: list[Measurement] = []
+    findings: list[FailedCheck] = []
+    measurements: list[LogitChanges] = []
     excuses: dict[str, int] = {}
     with runner.evaluating():
         chosen = peek(loader, batches)
@@ -69,7 +69,7 @@ def verify(
     ]
     if loader.options.transform is not None:
         notes.append("The loader's image transform was left out.")
-    first_of: dict[Fault, Finding] = {}
+    first_of: dict[Fault, FailedCheck] = {}
     for finding in findings:
         first_of.setdefault(finding.fault, finding)
     return Verification(
@@ -83,7 +83,7 @@ def verify(
     )
 
 
-def _on_cpu(arguments: Any) -> Arguments:
+def _on_cpu(arguments: Any) -> ModelInputs:
     if "input_ids" not in getattr(arguments, "keys", tuple)():
         raise SettingsError(
             "prepare must return the model's arguments, with input_ids, but it returned a "
@@ -96,10 +96,10 @@ def _on_cpu(arguments: Any) -> Arguments:
 def _examine(
     runner: Runner,
     family: Family,
-    members: Sequence[Member],
-    batch: Arguments,
+    members: Sequence[BatchSample],
+    batch: ModelInputs,
     tolerance: float | None,
-) -> tuple[list[Finding], Trial | None]:
+) -> tuple[list[FailedCheck], Trial | None]:
     if found := list(token_faults(members, batch, family.tokenizer)):
         return found, None  # with other tokens, everything else would differ too
     wrong_labels = list(label_faults(members, batch, family))
@@ -118,7 +118,10 @@ def _examine(
         if not output.finite:
             evidence = f"The logits of sample {member.id} hold NaN or infinity even when alone."
             remedy = "Check the weights, and use bfloat16 or float32 in place of float16."
-            return [*found, Finding(fault="inconclusive", evidence=evidence, remedy=remedy)], None
+            return [
+                *found,
+                FailedCheck(fault="inconclusive", evidence=evidence, remedy=remedy),
+            ], None
 
     try:
         packed = runner.run(batch, targets_of(batch, family))
@@ -128,6 +131,6 @@ def _examine(
     if failure is not None:
         evidence = f"Each sample runs alone, but the batch doesn't: {failure}"
         remedy = causes.of_failure(batch, runner)
-        return [*found, Finding(fault="mismatch", evidence=evidence, remedy=remedy)], None
+        return [*found, FailedCheck(fault="mismatch", evidence=evidence, remedy=remedy)], None
     trial = Trial(runner, family, batch, packed, alone, tolerance)
     return [*found, *loss_faults(packed, batch, runner.precision), *trial.findings()], trial

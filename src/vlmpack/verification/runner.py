@@ -14,7 +14,7 @@ from torch import nn
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.row_tensors import IGNORE_INDEX
-from vlmpack.verification.reference import Arguments
+from vlmpack.verification.reference import ModelInputs
 
 _KEPT_LOGITS = 1024  # a token; a row of whole vocabularies takes gigabytes
 _LOSS_TOKENS = 256
@@ -97,7 +97,7 @@ class Runner:
             random.setstate(python_state)
             np.random.set_state(numpy_state)  # noqa: NPY002
 
-    def alone(self, arguments: Arguments, *, jitter: bool = False) -> Output:
+    def alone(self, arguments: ModelInputs, *, jitter: bool = False) -> Output:
         """One sample, with the model's own positions. `jitter` rounds embeddings another way."""
         given = {**arguments, "use_cache": False}
         wants = self._parameters
@@ -112,7 +112,7 @@ class Runner:
                         hooks.enter_context(module.register_forward_hook(self._jitter))
             return self.run(given)
 
-    def rerun(self, arguments: Arguments, earlier: Output) -> Output:
+    def rerun(self, arguments: ModelInputs, earlier: Output) -> Output:
         """Other text with the same images. If possible, the costly vision tower isn't run."""
         if earlier.images is not None:
             encoded = {"pixel_values": None, "mm_encoder_outputs": {"image": earlier.images}}
@@ -122,7 +122,7 @@ class Runner:
                     return output
         return self.run(arguments)
 
-    def run(self, arguments: Arguments, targets: torch.Tensor | None = None) -> Output:
+    def run(self, arguments: ModelInputs, targets: torch.Tensor | None = None) -> Output:
         rows, length = arguments["input_ids"].shape
         positions: list[torch.Tensor] = []
 

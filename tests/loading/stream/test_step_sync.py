@@ -3,29 +3,31 @@
 import numpy as np
 from hypothesis import given, settings, strategies as st
 
-from vlmpack.loading.stream.readers import ShardedFeed
+from vlmpack.loading.stream.readers import ShardedReader
 from vlmpack.loading.stream.row_groups import cut
-from vlmpack.loading.stream.sharding import Division, shares_of
-from vlmpack.loading.stream.step_sync import Pass
-from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
+from vlmpack.loading.stream.sharding import Sharding, shares_of
+from vlmpack.loading.stream.step_sync import StepSync
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.planning import STRATEGIES, Planner, PlanSettings, Sizes
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 
 
 def measure(raws):
-    return Intake(
+    return MeasuredRecords(
         entries=[
-            Entry(id=raw.id, tokens=raw.value[0], images=raw.value[1], label_tokens=raw.id % 7)
+            MeasuredSample(
+                id=raw.id, tokens=raw.value[0], images=raw.value[1], label_tokens=raw.id % 7
+            )
             for raw in raws
         ]
     )
 
 
 def reader(shards, plan, window, rank=0, skipped=None):
-    return Pass(
-        feed=ShardedFeed([shard.copy for shard in shards], counts=list(map(len, shards))),
-        windowing=Windowing(settings=plan, size=window, measure=measure, group=64),
+    return StepSync(
+        feed=ShardedReader([shard.copy for shard in shards], counts=list(map(len, shards))),
+        windowing=WindowOptions(settings=plan, size=window, measure=measure, group=64),
         epoch=0,
         rank=rank,
         report=lambda intake: skipped is None or skipped.extend(intake.skipped),
@@ -80,7 +82,7 @@ def test_ranks_agree_lose_nothing_and_can_make_any_round_again(counts, window, p
 @quick
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=12), st.integers(1, 6), st.integers(0, 9))
 def test_readers_get_nearly_equal_parts_of_any_shards(counts, readers, key):
-    division, parts = Division(readers=readers, key=key), []
+    division, parts = Sharding(readers=readers, key=key), []
     for number in range(readers):
         shares = shares_of(counts, division, number)
         owned = [(share.owned(division), counts[share.shard]) for share in shares]
@@ -101,7 +103,7 @@ def test_stretches_cover_each_file_in_order_and_end_where_row_groups_do(files):
 
 def test_shards_stay_whole_where_there_are_enough_and_change_hands_between_epochs():
     def shards_of(key):
-        division = Division(readers=4, key=key)
+        division = Sharding(readers=4, key=key)
         return [[s.shard for s in shares_of(range(95, 107), division, r)] for r in range(4)]
 
     assert sorted(shard for own in shards_of(0) for shard in own) == list(range(12))
@@ -110,7 +112,7 @@ def test_shards_stay_whole_where_there_are_enough_and_change_hands_between_epoch
 
 def test_each_reader_gets_a_shard_from_every_run_of_neighbours():
     for number in range(4):
-        shares = shares_of([100] * 20, Division(readers=4, key=1), number)
+        shares = shares_of([100] * 20, Sharding(readers=4, key=1), number)
         assert sorted(share.shard // 4 for share in shares) == [0, 1, 2, 3, 4]
 
 

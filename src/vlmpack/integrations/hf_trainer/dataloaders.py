@@ -10,7 +10,7 @@ from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.loading.indexed.loader import Loader
 
 
-class Feed:
+class TrainerDataLoader:
     """`on_start` is called when a pass has begun, before its first batch."""
 
     def __init__(self, loader: Batches, on_start: Callable[[Batches], None]) -> None:
@@ -30,7 +30,7 @@ class Feed:
         return batches
 
 
-class EvalFeed(Feed, DataLoaderStateMixin):  # type: ignore[misc]
+class EvalDataLoader(TrainerDataLoader, DataLoaderStateMixin):  # type: ignore[misc]
     """Tells accelerate which batch is the last, as `batch_eval_metrics` needs to know."""
 
     _drop_last = True  # no sample is repeated to fill the last batch, so none may be trimmed

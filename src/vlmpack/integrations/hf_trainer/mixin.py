@@ -27,7 +27,7 @@ from vlmpack.models import Family
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
 
-from vlmpack.integrations.hf_trainer.dataloaders import EvalFeed, Feed  # noqa: E402
+from vlmpack.integrations.hf_trainer.dataloaders import EvalDataLoader, TrainerDataLoader  # noqa: E402
 
 BatchHook = Callable[[Batch, str], object]
 
@@ -123,17 +123,17 @@ class PackingMixin(Resuming):
         """The Loader that `train` uses, with its `skipped`, `stats()` and `samples_in_step()`."""
         return self._loaders.train(self.train_dataset)  # type: ignore[arg-type]
 
-    def get_train_dataloader(self) -> Feed:
+    def get_train_dataloader(self) -> TrainerDataLoader:
         self._check(family_of(self.train_loader))
-        return Feed(self.train_loader, partial(self._started, "train"))
+        return TrainerDataLoader(self.train_loader, partial(self._started, "train"))
 
-    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> Feed:
+    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
         self._check(family_of(loader))
-        return EvalFeed(loader, partial(self._started, "eval"))
+        return EvalDataLoader(loader, partial(self._started, "eval"))
 
-    def get_test_dataloader(self, test_dataset: Data) -> Feed:
+    def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
         return self.get_eval_dataloader(test_dataset)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -202,7 +202,7 @@ class PackingMixin(Resuming):
 
     def evaluation_loop(
         self,
-        dataloader: Feed,
+        dataloader: TrainerDataLoader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,

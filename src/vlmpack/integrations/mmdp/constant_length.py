@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from vlmpack.distributed.ranks import is_distributed
-from vlmpack.distributed.rendezvous import Meeting
+from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.integrations.mmdp import samples
 from vlmpack.integrations.mmdp.collator import Mask, PackedCollator
 from vlmpack.integrations.mmdp.workers import (
-    Seat,
+    JobAddress,
     find_seat,
     loader_name,
     undivided,
@@ -27,16 +27,16 @@ from vlmpack.integrations.mmdp.workers import (
 from vlmpack.loading.background import Background
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
-    Feed,
-    IndexedFeed,
-    IterableFeed,
-    ShardedFeed,
+    IterableReader,
+    RandomAccessReader,
+    Reader,
+    ShardedReader,
     different_orders,
     has_random_access,
 )
-from vlmpack.loading.stream.skip_log import Ledger
-from vlmpack.loading.stream.step_sync import Pass
-from vlmpack.loading.stream.window_packer import Entry, Intake, Windowing
+from vlmpack.loading.stream.skip_log import SkipLog
+from vlmpack.loading.stream.step_sync import StepSync
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
@@ -123,7 +123,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         self._given: tuple[int | None, int | None, Any] | None = rank, world_size, group
         self._seat = find_seat(*self._given)
         self._number = next(_numbers) if world_size != 1 else -1
-        self._ledger = Ledger()
+        self._ledger = SkipLog()
         self._is_spent = False
         # The chosen epoch and the one reached, where workers that outlive a pass can see them.
         self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
@@ -159,7 +159,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             return vars(self)
         return vars(self) | {"_seat": self._current_seat(), "_given": None}
 
-    def _current_seat(self) -> Seat:
+    def _current_seat(self) -> JobAddress:
         # The process group may have been made after this dataset.
         return find_seat(*self._given) if self._given and is_distributed() else self._seat
 
@@ -167,11 +167,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         seat, stop, meeting = self._current_seat(), Event(), None
         worker, workers = worker_and_count()
         if self.equal_steps and (store := seat.store_for_pass(self._number)) is not None:
-            meeting = Meeting(store, seat.ranks, stop, is_host=seat.process == 0)
+            meeting = Rendezvous(store, seat.ranks, stop, is_host=seat.process == 0)
         settings = replace(self.settings, world_size=seat.ranks.world_size)
-        first = Pass(
+        first = StepSync(
             feed=self._feed(),
-            windowing=Windowing(
+            windowing=WindowOptions(
                 settings=settings,
                 size=self.seq_length * self.num_of_sequences,
                 unit="tokens",
@@ -188,12 +188,12 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         )
         return self._consume(first)
 
-    def _feed(self) -> Feed:
+    def _feed(self) -> Reader:
         dataset = self.dataset
         if has_random_access(dataset):
-            return IndexedFeed(len(dataset), dataset.__getitem__)
+            return RandomAccessReader(len(dataset), dataset.__getitem__)
         if is_streaming_set(dataset) and (scans := shard_scans(dataset)):
-            return ShardedFeed([partial(undivided, scan) for scan in scans])
+            return ShardedReader([partial(undivided, scan) for scan in scans])
         worker, workers = worker_and_count()
         loader, is_compared = loader_name(), workers == 1
 
@@ -206,9 +206,9 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             return first
 
         source = dataset if isinstance(dataset, Iterator) else partial(undivided, dataset)
-        return IterableFeed(source, describe if self.check_order else None)
+        return IterableReader(source, describe if self.check_order else None)
 
-    def _consume(self, first: Pass) -> Generator[dict[str, Any], None, None]:
+    def _consume(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
         if isinstance(self.dataset, Iterator) and self._is_spent:
             raise SettingsError(
                 "The dataset is an iterator that an earlier pass has used. Pass a function that "
@@ -222,13 +222,13 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
                 yield row
         self._ledger.warn("Left out", "the dataset's .skipped", again=True)
 
-    def _produce(self, first: Pass) -> Generator[dict[str, Any], None, None]:
+    def _produce(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
         if first.meeting is not None:
             first.meeting.compare(self._facts(first))
             if self.infinite:  # ranks that never end need not keep in step
                 first.meeting.adjourn()
                 first = replace(first, meeting=None)
-        smallest: Entry | None = None
+        smallest: MeasuredSample | None = None
         fruitless = 0
         for epoch in count(first.epoch):
             if first.worker == 0:
@@ -255,7 +255,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
                     f".skipped {self._ledger.overview()}"
                 )
 
-    def _facts(self, first: Pass) -> dict[str, Any]:
+    def _facts(self, first: StepSync) -> dict[str, Any]:
         facts = asdict(first.windowing.settings)
         facts |= {"epoch": first.epoch, "num_workers": first.workers, "infinite": self.infinite}
         if has_random_access(self.dataset):
@@ -277,11 +277,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             return sample if len(sample.input_ids) <= self.seq_length else None
         return None
 
-    def _report(self, intake: Intake) -> None:
+    def _report(self, intake: MeasuredRecords) -> None:
         self._ledger.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in intake.skipped])
 
 
-def _filler_cost(entry: Entry) -> tuple[bool, int]:
+def _filler_cost(entry: MeasuredSample) -> tuple[bool, int]:
     return not entry.images, entry.tokens
 
 

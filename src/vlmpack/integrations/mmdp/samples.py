@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.loading.stream.readers import Raw
-from vlmpack.loading.stream.window_packer import Entry, Intake, Row
+from vlmpack.loading.stream.readers import RawRecord
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, Row
 from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
 from vlmpack.skipped import Skipped
 
@@ -25,8 +25,8 @@ class Tokenised:
     images: list[Any]
 
 
-def measure(raws: Sequence[Raw], *, labels_shifted: bool | None) -> Intake:
-    intake = Intake()
+def measure(raws: Sequence[RawRecord], *, labels_shifted: bool | None) -> MeasuredRecords:
+    intake = MeasuredRecords()
     for raw in raws:
         place = f"the dataset, sample {raw.id}"
         try:
@@ -37,7 +37,9 @@ def measure(raws: Sequence[Raw], *, labels_shifted: bool | None) -> Intake:
             raise DataError(f"{place}: {error}") from None
         else:
             tokens, images = len(sample.input_ids), len(sample.images)
-            entry = Entry(id=raw.id, tokens=tokens, images=images, place=place, payload=sample)
+            entry = MeasuredSample(
+                id=raw.id, tokens=tokens, images=images, place=place, payload=sample
+            )
             intake.entries.append(entry)
     return intake
 

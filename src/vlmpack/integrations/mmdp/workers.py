@@ -16,7 +16,7 @@ from vlmpack.distributed.ranks import Ranks, find_ranks, is_distributed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class JobAddress:
     """A process's place in its job, in a form that a worker can inherit or unpickle.
 
     `address` is that of the job's TCPStore, `team` names the ranks that share the data, and
@@ -40,16 +40,16 @@ class Seat:
         return PrefixStore(f"pass/{number}/{worker_and_count()[0]}", store)
 
 
-def find_seat(rank: int | None, world_size: int | None, group: Any) -> Seat:
+def find_seat(rank: int | None, world_size: int | None, group: Any) -> JobAddress:
     found = find_ranks(rank, world_size, group)
     ranks = Ranks(found.rank, found.world_size)
     if ranks.world_size == 1 or not is_distributed() or dist.get_world_size() == 1:
-        return Seat(ranks=ranks)
+        return JobAddress(ranks=ranks)
     members: Any = group or dist.group.WORLD
     store = members.get_group_store()
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return Seat(
+    return JobAddress(
         ranks=ranks,
         address=(store.host, store.port) if isinstance(store, TCPStore) else None,
         team="world" if group is None else group.group_name,

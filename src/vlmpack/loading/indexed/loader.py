@@ -19,8 +19,8 @@ from vlmpack.distributed.agreement import agree, first_posted
 from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, LoadOptions
-from vlmpack.loading.indexed.position import Cursor, restore, save
-from vlmpack.loading.indexed.shard_prefetch import Lookahead, prepare_all
+from vlmpack.loading.indexed.position import PlanPosition, restore, save
+from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.stats import Meter, Stats
 from vlmpack.options import sort_options
@@ -97,8 +97,8 @@ class Loader:
         if not self.schedule.locality.shard_window:
             prepare_all(self.schedule, self.ranks)
         self._assembler = Assembler(data.family, self.settings, self.options)
-        self._cursor = Cursor(epoch=0, plan=self.schedule.plan(0))
-        self._restored: Cursor | None = None  # where passes start until one reaches the end
+        self._cursor = PlanPosition(epoch=0, plan=self.schedule.plan(0))
+        self._restored: PlanPosition | None = None  # where passes start until one reaches the end
         self._finished_epoch: int | None = None
         self._moves = 0  # tells a pass that the loader was moved from under it
         self._unreadable: dict[int, Skipped] = {}
@@ -152,10 +152,10 @@ class Loader:
         self._restored = self._finished_epoch = None
         self._cursor = self._start_of(epoch)
 
-    def _start_of(self, epoch: int) -> Cursor:
+    def _start_of(self, epoch: int) -> PlanPosition:
         if epoch == self.epoch and not self._cursor.done:
             return replace(self._cursor, consumed=0)
-        return Cursor(epoch=epoch, plan=self.schedule.plan(epoch))
+        return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))
 
     def __iter__(self) -> Iterator[Batch]:
         self.ranks.check_current()
@@ -174,7 +174,7 @@ class Loader:
         self._passes.add(batches)
         return batches
 
-    def _pass(self, start: Cursor, meter: Meter, moves: int) -> Generator[Batch, None, None]:
+    def _pass(self, start: PlanPosition, meter: Meter, moves: int) -> Generator[Batch, None, None]:
         batches = prefetch(
             partial(self._make_batch, self._assembler, start, meter),
             range(start.consumed, start.plan.batches),
@@ -182,7 +182,7 @@ class Loader:
             depth=self.options.depth,
             meter=meter,
         )
-        lookahead = Lookahead(self.schedule, start.plan, self.rank, start.consumed)
+        lookahead = ShardPrefetcher(self.schedule, start.plan, self.rank, start.consumed)
         with closing(lookahead), closing(batches):
             for consumed, batch in enumerate(batches, start.consumed + 1):
                 if moves != self._moves:
@@ -201,7 +201,9 @@ class Loader:
         if moves == self._moves:
             self._restored, self._finished_epoch = None, start.epoch
 
-    def _make_batch(self, assembler: Assembler, start: Cursor, meter: Meter, index: int) -> Batch:
+    def _make_batch(
+        self, assembler: Assembler, start: PlanPosition, meter: Meter, index: int
+    ) -> Batch:
         step, turn = divmod(index, self.settings.grad_accum)
         return assembler.batch(
             start.plan.rows(self.rank, index),
@@ -253,7 +255,7 @@ class Loader:
         places = cursor.plan.locate(sample_id)
         return [replace(place, step=place.step + cursor.steps_before_plan) for place in places]
 
-    def _cursor_in(self, epoch: int | None) -> Cursor:
+    def _cursor_in(self, epoch: int | None) -> PlanPosition:
         return self._cursor if epoch is None or epoch == self.epoch else self._start_of(epoch)
 
     def stats(self) -> Stats:

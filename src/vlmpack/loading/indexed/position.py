@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmpack.data.epoch_plan import EpochPlan
-from vlmpack.data.schedule import Schedule, Stretch
+from vlmpack.data.schedule import Progress, Schedule
 from vlmpack.errors import ResumeError
 from vlmpack.loading.state import DIGEST_CHARACTERS, STATE_VERSION, check_state, identity
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Cursor:
+class PlanPosition:
     """`consumed` batches of `plan`, which covers what the stretches `done` left of the epoch."""
 
     epoch: int
     plan: EpochPlan
-    done: tuple[Stretch, ...] = ()
+    done: tuple[Progress, ...] = ()
     consumed: int = 0
 
     @property
@@ -24,7 +24,7 @@ class Cursor:
         return sum(stretch.steps for stretch in self.done)
 
 
-def save(cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
+def save(cursor: PlanPosition, schedule: Schedule) -> dict[str, Any]:
     stretches = (*cursor.done, schedule.shape._replace(batches=cursor.consumed))
     return {
         "version": STATE_VERSION,
@@ -36,11 +36,11 @@ def save(cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def restore(state: Mapping[str, Any], schedule: Schedule) -> Cursor:
+def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
     check_state(state, "Loader", identity(schedule.data.fingerprint, schedule.settings))
     try:
         epoch, fingerprint = state["epoch"], state["plan"]
-        *done, last = (Stretch(*map(int, stretch)) for stretch in state["stretches"])
+        *done, last = (Progress(*map(int, stretch)) for stretch in state["stretches"])
     except (KeyError, TypeError, ValueError) as error:
         raise ResumeError(
             f"The state is damaged ({error!r}). Use an earlier checkpoint."
@@ -60,12 +60,12 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> Cursor:
             "Use an earlier checkpoint."
         )
     if then == now:
-        return Cursor(epoch=epoch, plan=plan, done=tuple(done), consumed=last.batches)
+        return PlanPosition(epoch=epoch, plan=plan, done=tuple(done), consumed=last.batches)
 
     steps, within_step = divmod(last.batches, then.grad_accum)
     if not within_step:
         reshaped = schedule.plan(epoch, done)
         if not steps or reshaped.fingerprint == plan.fingerprint:
             consumed = steps * now.grad_accum
-            return Cursor(epoch=epoch, plan=reshaped, done=tuple(done), consumed=consumed)
-    return Cursor(epoch=epoch, plan=schedule.plan(epoch, (*done, last)), done=(*done, last))
+            return PlanPosition(epoch=epoch, plan=reshaped, done=tuple(done), consumed=consumed)
+    return PlanPosition(epoch=epoch, plan=schedule.plan(epoch, (*done, last)), done=(*done, last))

@@ -30,7 +30,7 @@ def prepare_all(schedule: Schedule, ranks: Ranks) -> None:
             advance(1)
 
 
-class Lookahead:
+class ShardPrefetcher:
     """For a local plan: fetches a rank's shards in the background, one window ahead."""
 
     def __init__(self, schedule: Schedule, plan: EpochPlan, rank: int, start: int) -> None:

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from vlmpack.loading.background import Background
 from vlmpack.loading.stats import Meter
-from vlmpack.loading.stream.position import Position
-from vlmpack.loading.stream.step_sync import Round
+from vlmpack.loading.stream.position import StreamPosition
+from vlmpack.loading.stream.step_sync import StepGroup
 from vlmpack.loading.stream.window_packer import Row
 from vlmpack.planning import PlanSettings
 
@@ -24,12 +24,12 @@ class Job:
 
     rows: list[Row]
     label_tokens: int
-    position: Position
+    position: StreamPosition
     is_last: bool
 
 
 def jobs_of(
-    rounds: Iterable[Round], start: Position, settings: PlanSettings
+    rounds: Iterable[StepGroup], start: StreamPosition, settings: PlanSettings
 ) -> Generator[Job, None, None]:
     for found in rounds:
         rows = deque(found.rows)

@@ -11,11 +11,11 @@ from vlmpack.data.reading import decode_measured
 from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
-from vlmpack.index.table import Line
-from vlmpack.loading.stream.readers import Raw
-from vlmpack.loading.stream.skip_log import Ledger
-from vlmpack.loading.stream.source import Origin
-from vlmpack.loading.stream.window_packer import Entry, Intake
+from vlmpack.index.table import Measurement
+from vlmpack.loading.stream.readers import RawRecord
+from vlmpack.loading.stream.skip_log import SkipLog
+from vlmpack.loading.stream.source import StreamSource
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
@@ -48,7 +48,7 @@ class Split:
         elif self.side == "eval":
             raise SettingsError('side="eval" needs eval_fraction, as given to the train side.')
 
-    def sides(self, line: Line) -> set[str]:
+    def sides(self, line: Measurement) -> set[str]:
         """Each image has a side of its own, so that none can be on both whatever else is read."""
         if self.eval_fraction is None:
             return {"train"}
@@ -66,28 +66,28 @@ class _Undecoded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Admission:
+class StreamMeasurer:
     """Turns an origin's records into entries, and entries into items."""
 
-    origin: Origin
+    origin: StreamSource
     measurer: Measurer
     split: Split
     on_error: OnError
     max_bad_fraction: float
-    skipped: Ledger = field(default_factory=Ledger)
-    shortened: Ledger = field(default_factory=Ledger)
+    skipped: SkipLog = field(default_factory=SkipLog)
+    shortened: SkipLog = field(default_factory=SkipLog)
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_bad_fraction <= 1:
             raise SettingsError(f"max_bad_fraction is a share, so not {self.max_bad_fraction!r}.")
 
-    def measure(self, raws: Sequence[Raw]) -> Intake:
+    def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
         parsed = [self.origin.parse(raw) for raw in raws]
         records = [(Locator(at, 0, 0), record[1]) for at, (record, _) in enumerate(parsed)]
         if self.split.side == "eval":
             records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
-        intake = Intake()
+        intake = MeasuredRecords()
         for line in self.measurer.lines(records):
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
@@ -109,7 +109,7 @@ class Admission:
         line = probe(record, self.measurer.options)
         return line.cause is not None or "eval" in self.split.sides(line)
 
-    def decode(self, entry: Entry) -> Item:
+    def decode(self, entry: MeasuredSample) -> Item:
         held: _Undecoded = entry.payload
         try:
             images = decode_measured(held.images, held.sizes, self.measurer.options)
@@ -125,13 +125,15 @@ class Admission:
                 f"raise max_bad_fraction (now {self.max_bad_fraction})."
             )
 
-    def report(self, intake: Intake) -> None:
+    def report(self, intake: MeasuredRecords) -> None:
         self.skipped.add(intake.skipped)
         self.shortened.add(intake.shortened)
 
 
-def _entry(sample_id: int, place: str, line: Line, encoded: Encoded, sample: Sample) -> Entry:
-    return Entry(
+def _entry(
+    sample_id: int, place: str, line: Measurement, encoded: Encoded, sample: Sample
+) -> MeasuredSample:
+    return MeasuredSample(
         id=sample_id,
         tokens=encoded.tokens,
         images=encoded.images,

@@ -6,8 +6,8 @@ from typing import Any
 
 from vlmpack.errors import ResumeError
 from vlmpack.loading.state import STATE_VERSION, check_state
-from vlmpack.loading.stream.step_sync import Round
-from vlmpack.loading.stream.window_packer import Mark
+from vlmpack.loading.stream.step_sync import StepGroup
+from vlmpack.loading.stream.window_packer import ResumePoint
 from vlmpack.planning import PlanSettings
 
 _KIND = "Stream"
@@ -15,17 +15,17 @@ _STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position:
-    """Equal on all ranks. `batches` counts from the epoch's start; the rest is a `Round`'s."""
+class StreamPosition:
+    """Equal on all ranks. `batches` counts from the epoch's start; the rest is a `StepGroup`'s."""
 
     epoch: int
     batches: int = 0
     first_step: int = 0
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[ResumePoint, ...] = ()
     digest: str = ""
 
-    def after(self, batches: int, found: Round) -> "Position":
-        return Position(
+    def after(self, batches: int, found: StepGroup) -> "StreamPosition":
+        return StreamPosition(
             epoch=self.epoch,
             batches=batches,
             first_step=found.first_step,
@@ -33,7 +33,7 @@ class Position:
             digest=found.digest,
         )
 
-    def confirm(self, found: Round) -> None:
+    def confirm(self, found: StepGroup) -> None:
         """Refuse to go on from here unless the round came out as it did before."""
         if self.digest and found.first_step == self.first_step and found.digest != self.digest:
             raise ResumeError(
@@ -44,7 +44,9 @@ class Position:
             )
 
 
-def save(position: Position, identity: Mapping[str, Any], settings: PlanSettings) -> dict[str, Any]:
+def save(
+    position: StreamPosition, identity: Mapping[str, Any], settings: PlanSettings
+) -> dict[str, Any]:
     return {
         "version": STATE_VERSION,
         "kind": _KIND,
@@ -58,15 +60,15 @@ def save(position: Position, identity: Mapping[str, Any], settings: PlanSettings
     }
 
 
-def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> Position:
+def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> StreamPosition:
     check_state(state, _KIND, identity)
     try:
         saved_shape = {name: state[name] for name in _STEP_SHAPE}
-        position = Position(
+        position = StreamPosition(
             epoch=_count(state["epoch"]),
             batches=_count(state["batches"]),
             first_step=_count(state["first_step"]),
-            marks=tuple(Mark._make(map(_count, mark)) for mark in state["marks"]),
+            marks=tuple(ResumePoint._make(map(_count, mark)) for mark in state["marks"]),
             digest=str(state["digest"]),
         )
         ranks = saved_shape["world_size"] if position.batches else 0

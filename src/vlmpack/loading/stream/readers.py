@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from vlmpack.errors import SettingsError
 from vlmpack.loading.background import Stopped
-from vlmpack.loading.stream.sharding import Division, Share, shares_of
+from vlmpack.loading.stream.sharding import Sharding, ShardSlice, shares_of
 from vlmpack.planning.shuffle import permutation
 
 Scan = Callable[[], Iterable[Any]]
@@ -21,29 +21,29 @@ POSITION_BITS = 32
 _SHARDS_AT_ONCE = 4
 
 
-class Cursor(NamedTuple):
+class ReadOffset(NamedTuple):
     """So many records into a group of shards that are read together."""
 
     group: int = 0
     passed: int = 0
 
 
-class Raw(NamedTuple):
+class RawRecord(NamedTuple):
     """A record as its source gave it. Reading from `cursor` gives it again."""
 
     id: int
     value: Any
-    cursor: Cursor
+    cursor: ReadOffset
 
 
-class Feed(ABC):
+class Reader(ABC):
     @abstractmethod
     def read(
-        self, division: Division, reader: int, start: Cursor, stop: Event
-    ) -> Generator[Raw, None, None]:
+        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+    ) -> Generator[RawRecord, None, None]:
         """One reader's records. Over all readers, each record comes once."""
 
-    def prepare(self, starts: Sequence[Cursor]) -> None:  # noqa: B027
+    def prepare(self, starts: Sequence[ReadOffset]) -> None:  # noqa: B027
         """Called before a pass, with the start of each reader that this process will play."""
 
     def witness(self) -> dict[str, int]:
@@ -56,7 +56,7 @@ def has_random_access(source: object) -> bool:
     return indexable and not isinstance(source, IterableDataset)  # which inherits a __getitem__
 
 
-class IndexedFeed(Feed):
+class RandomAccessReader(Reader):
     """Records with random access, which are shuffled as a whole."""
 
     def __init__(self, length: int, fetch: Callable[[int], Any]) -> None:
@@ -64,8 +64,8 @@ class IndexedFeed(Feed):
         self._fetch = fetch
 
     def read(
-        self, division: Division, reader: int, start: Cursor, stop: Event
-    ) -> Generator[Raw, None, None]:
+        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+    ) -> Generator[RawRecord, None, None]:
         own = slice((reader + division.turn()) % division.readers, None, division.readers)
         order: Any = range(self._length)[own]
         if division.key is not None:
@@ -74,10 +74,10 @@ class IndexedFeed(Feed):
             if stop.is_set():
                 raise Stopped
             position = int(order[passed])
-            yield Raw(position, self._fetch(position), Cursor(0, passed))
+            yield RawRecord(position, self._fetch(position), ReadOffset(0, passed))
 
 
-class ShardedFeed(Feed):
+class ShardedReader(Reader):
     """Shards that are read from their beginning. When shuffling, a few are read in turns.
 
     With `counts`, ids run through the shards in order. Without, an id is the shard's number times
@@ -97,8 +97,8 @@ class ShardedFeed(Feed):
         self.first_ids = [0, *accumulate(spans[:-1])]
 
     def read(
-        self, division: Division, reader: int, start: Cursor, stop: Event
-    ) -> Generator[Raw, None, None]:
+        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+    ) -> Generator[RawRecord, None, None]:
         shares = shares_of(self._weights, division, reader)
         width = 1 if division.key is None else _SHARDS_AT_ONCE
         for group in range(start.group, -(-len(shares) // width)):
@@ -110,11 +110,11 @@ class ShardedFeed(Feed):
                 for passed, (sample_id, value, is_own) in enumerate(_in_turns(scans)):
                     if stop.is_set():
                         raise Stopped
-                    if is_own and Cursor(group, passed) >= start:
-                        yield Raw(sample_id, value, Cursor(group, passed))
+                    if is_own and ReadOffset(group, passed) >= start:
+                        yield RawRecord(sample_id, value, ReadOffset(group, passed))
 
     def _scan(
-        self, share: Share, division: Division
+        self, share: ShardSlice, division: Sharding
     ) -> Generator[tuple[int, Any, bool], None, None]:
         owned = share.owned(division)
         for sample_id, value in enumerate(self._scans[share.shard](), self.first_ids[share.shard]):
@@ -130,7 +130,7 @@ def _in_turns(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
             yield value
 
 
-class IterableFeed(ShardedFeed):
+class IterableReader(ShardedReader):
     """Any iterable, or a function that returns one. Readers share it by position.
 
     `describe` digests a record. The first one's, and the length, show up a source that differs.
@@ -143,7 +143,7 @@ class IterableFeed(ShardedFeed):
         self._seen: dict[str, int] = {}
         self._copies: list[Iterator[Any]] | None = None
 
-    def prepare(self, starts: Sequence[Cursor]) -> None:
+    def prepare(self, starts: Sequence[ReadOffset]) -> None:
         self._seen = {}
         if not isinstance(self._source, Iterator):
             return

@@ -20,7 +20,7 @@ _ENOUGH_FOR_A_RANK = 128
 _BATCH_ROWS = 16
 
 
-class Stretch(NamedTuple):
+class RowGroups(NamedTuple):
     """Some row groups of one file, and the numbers of their rows in it."""
 
     file: int
@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
     rows: range
 
 
-def cut(files: Sequence[Sequence[int]]) -> list[Stretch]:
+def cut(files: Sequence[Sequence[int]]) -> list[RowGroups]:
     """Stretches that cover the files in order, given the rows of each file's row groups."""
     least = max(sum(map(sum, files)) // _MOST_CUTS, _LEAST_ROWS)
     stretches = []
@@ -38,9 +38,9 @@ def cut(files: Sequence[Sequence[int]]) -> list[Stretch]:
         for group, rows in enumerate(groups, 1):
             row += rows
             if min(row - first_row, total - row) >= least:
-                stretches.append(Stretch(file, range(first_group, group), range(first_row, row)))
+                stretches.append(RowGroups(file, range(first_group, group), range(first_row, row)))
                 first_group, first_row = group, row
-        stretches.append(Stretch(file, range(first_group, len(groups)), range(first_row, total)))
+        stretches.append(RowGroups(file, range(first_group, len(groups)), range(first_row, total)))
     return stretches
 
 
@@ -49,10 +49,10 @@ def is_worth_cutting(files: int, stretches: int, world_size: int) -> bool:
     return files >= world_size or stretches >= _ENOUGH_FOR_A_RANK * world_size
 
 
-class StretchShard(ParquetShard):
+class RowGroupShard(ParquetShard):
     """Scans one stretch of a local file, passing over the row groups before it."""
 
-    def __init__(self, file: FileInfo, options: ReadOptions, stretch: Stretch) -> None:
+    def __init__(self, file: FileInfo, options: ReadOptions, stretch: RowGroups) -> None:
         super().__init__(file, options)
         self._stretch = stretch
 

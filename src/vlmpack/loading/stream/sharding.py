@@ -15,7 +15,7 @@ _SLACK_LARGEST_FIRST = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Division:
+class Sharding:
     """How one epoch is divided. `key` seeds its order, and None keeps the source's own."""
 
     readers: int
@@ -33,13 +33,13 @@ class Division:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Share:
+class ShardSlice:
     """The records of a shard whose lot, from 0 to `readers * 2**32`, is in `lots`."""
 
     shard: int
     lots: range
 
-    def owned(self, division: Division) -> Iterator[bool]:
+    def owned(self, division: Sharding) -> Iterator[bool]:
         """For each position in turn, whether the record there belongs to this share.
 
         A block of `readers` records draws one lot from each equal part of the range, so equal
@@ -54,7 +54,7 @@ class Share:
                 yield (position + turn) % readers * _WHOLE + fine in self.lots
 
 
-def shares_of(weights: Sequence[int], division: Division, reader: int) -> list[Share]:
+def shares_of(weights: Sequence[int], division: Sharding, reader: int) -> list[ShardSlice]:
     """One reader's shares, in reading order: whole shards if that keeps the readers level."""
     readers = division.readers
     weights = [max(weight, 1) for weight in weights]
@@ -67,7 +67,7 @@ def shares_of(weights: Sequence[int], division: Division, reader: int) -> list[S
         owners, busiest = _to_least_loaded(offered, weights, readers)
         if 100 * busiest * readers <= (100 + slack) * sum(weights):
             everything = range(readers * _WHOLE)
-            return [Share(shard=i, lots=everything) for i in order if owners[i] == reader]
+            return [ShardSlice(shard=i, lots=everything) for i in order if owners[i] == reader]
     return list(_equal_stretch(order, weights, readers, reader))
 
 
@@ -84,7 +84,7 @@ def _to_least_loaded(
 
 def _equal_stretch(
     order: Sequence[int], weights: Sequence[int], readers: int, reader: int
-) -> Iterator[Share]:
+) -> Iterator[ShardSlice]:
     """Lay the shards end to end and cut the line evenly. Only a shard under a cut is shared."""
     total, start = sum(weights), 0
     for shard in order:
@@ -94,5 +94,5 @@ def _equal_stretch(
             for cut in (reader, reader + 1)
         )
         if low < high:
-            yield Share(shard=shard, lots=range(low, high))
+            yield ShardSlice(shard=shard, lots=range(low, high))
         start += length

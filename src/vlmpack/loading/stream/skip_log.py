@@ -23,7 +23,7 @@ CREATE TABLE IF NOT EXISTS witnesses (loader TEXT, worker INTEGER, turn INTEGER,
 _BUSY_SECONDS = 600
 
 
-class Ledger:
+class SkipLog:
     """One note an id. The file is made on first use, and lasts as long as the original object."""
 
     def __init__(self) -> None:

@@ -21,14 +21,14 @@ from vlmpack.index.measure import Record, content_hash
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
     POSITION_BITS,
-    Feed,
-    IndexedFeed,
-    IterableFeed,
-    Raw,
-    ShardedFeed,
+    IterableReader,
+    RandomAccessReader,
+    RawRecord,
+    Reader,
+    ShardedReader,
     has_random_access,
 )
-from vlmpack.loading.stream.row_groups import Stretch, StretchShard, cut, is_worth_cutting
+from vlmpack.loading.stream.row_groups import RowGroups, RowGroupShard, cut, is_worth_cutting
 from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
@@ -42,17 +42,19 @@ _WITNESSES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class StreamSource:
     """`parse` gives a record with its place. `fingerprint` is what can be told without reading."""
 
     name: str
-    feed: Feed
-    parse: Callable[[Raw], tuple[Record, str]]
+    feed: Reader
+    parse: Callable[[RawRecord], tuple[Record, str]]
     place: Callable[[int], str | None]
     fingerprint: str
 
 
-def open_origin(source: Any, options: ReadOptions, *, check_order: bool, world_size: int) -> Origin:
+def open_stream_source(
+    source: Any, options: ReadOptions, *, check_order: bool, world_size: int
+) -> StreamSource:
     if read_recipe(source) is not None:
         raise SettingsError(
             f"{source} describes a mixture, whose proportions need every source counted first. "
@@ -94,7 +96,7 @@ def _from_hub(name: str, options: ReadOptions) -> Any:
         ) from error
 
 
-def _of_list(shard: Shard, length: int, check_order: bool) -> Origin:
+def _of_list(shard: Shard, length: int, check_order: bool) -> StreamSource:
     def fetch(position: int) -> Record:
         locator = Locator(position, 0, position)
         try:
@@ -106,23 +108,23 @@ def _of_list(shard: Shard, length: int, check_order: bool) -> Origin:
         return shard.place(Locator(position, 0, position)) if position < length else None
 
     witnesses = range(0, length, -(-length // _WITNESSES)) if check_order else ()
-    return Origin(
+    return StreamSource(
         name=shard.name,
-        feed=IndexedFeed(length, fetch),
+        feed=RandomAccessReader(length, fetch),
         parse=lambda raw: (raw.value, shard.place(raw.value[0])),
         place=place,
         fingerprint=digest([length, [_text_hash(fetch(position)) for position in witnesses]]),
     )
 
 
-def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) -> Origin:
+def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) -> StreamSource:
     def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
         return ((shard, record) for record in shard.scan())
 
-    def scan_stretch(stretch: Stretch) -> Iterator[tuple[Shard, Record]]:
+    def scan_stretch(stretch: RowGroups) -> Iterator[tuple[Shard, Record]]:
         shard = shards[stretch.file]
         is_whole = counts is None or len(stretch.rows) == counts[stretch.file]
-        return scan(shard if is_whole else StretchShard(files[stretch.file], options, stretch))
+        return scan(shard if is_whole else RowGroupShard(files[stretch.file], options, stretch))
 
     def place(sample_id: int) -> str | None:
         number = bisect_right(first_ids, sample_id) - 1
@@ -135,14 +137,14 @@ def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) ->
     files, groups = _footers(shards, options)
     counts = list(map(sum, groups)) or None
     sizes = [shard.size_bytes for shard in shards]
-    feed = ShardedFeed([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
+    feed = ShardedReader([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
     first_ids = feed.first_ids
     stretches = [] if any(shard.remote for shard in shards) else cut(groups)
     lengths = [len(stretch.rows) for stretch in stretches]
     if stretches and is_worth_cutting(len(shards), len(stretches), world_size):
-        feed = ShardedFeed([partial(scan_stretch, each) for each in stretches], counts=lengths)
+        feed = ShardedReader([partial(scan_stretch, each) for each in stretches], counts=lengths)
     names = [os.path.basename(shard.name) for shard in shards]  # nodes may mount them elsewhere
-    return Origin(
+    return StreamSource(
         name=names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more files",
         feed=feed,
         parse=lambda raw: (raw.value[1], raw.value[0].place(raw.value[1][0])),
@@ -173,7 +175,7 @@ def _footers(
         return files, list(pool.map(count, files))
 
 
-def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Origin:
+def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> StreamSource:
     def read(value: Any) -> Record:
         try:
             return Locator(0, 0, 0), read_record(value, options)
@@ -194,9 +196,9 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Origin
     describe = (lambda value: _text_hash(read(value))) if check_order else None
     # An unseeded shuffle would number the shards differently on each rank.
     witness = [describe(value) for value in islice(scans[0](), 1)] if scans and describe else []
-    return Origin(
+    return StreamSource(
         name=name,
-        feed=ShardedFeed(scans) if scans else IterableFeed(source, describe),
+        feed=ShardedReader(scans) if scans else IterableReader(source, describe),
         parse=lambda raw: (read(raw.value), place(raw.id)),
         place=place,
         fingerprint=digest(["iterable", len(scans or ()), witness]),

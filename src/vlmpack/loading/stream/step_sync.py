@@ -14,10 +14,17 @@ import numpy as np
 import orjson
 import xxhash
 
-from vlmpack.distributed.rendezvous import Meeting
-from vlmpack.loading.stream.readers import Feed, different_orders
-from vlmpack.loading.stream.sharding import Division
-from vlmpack.loading.stream.window_packer import Intake, Lane, Mark, Row, Windowing, sizes_of
+from vlmpack.distributed.rendezvous import Rendezvous
+from vlmpack.loading.stream.readers import Reader, different_orders
+from vlmpack.loading.stream.sharding import Sharding
+from vlmpack.loading.stream.window_packer import (
+    MeasuredRecords,
+    ResumePoint,
+    Row,
+    RowSource,
+    WindowOptions,
+    sizes_of,
+)
 from vlmpack.planning import PlanSettings, Rows
 from vlmpack.planning.epoch.rank_balance import row_costs
 from vlmpack.planning.settings import UNPACKED
@@ -25,7 +32,7 @@ from vlmpack.planning.shuffle import mix, permutation
 
 
 @dataclass(frozen=True, kw_only=True)
-class Round:
+class StepGroup:
     """Some whole steps. All but `rows`, which are this rank's, is equal on every rank.
 
     Starting from `first_step` and `marks` gives the round again, which `digest` confirms.
@@ -34,7 +41,7 @@ class Round:
     first_step: int
     rows: list[Row]
     label_tokens: list[int]
-    marks: list[Mark]
+    marks: list[ResumePoint]
     digest: str
     is_last: bool
     records: int
@@ -42,20 +49,20 @@ class Round:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass:
+class StepSync:
     """One epoch of one reader: a rank, or one of a rank's `workers`.
 
     It keeps in step with the same worker of each other rank: through `meeting` if there is one,
     and else, unless it is `alone`, by working their rows out too.
     """
 
-    feed: Feed
-    windowing: Windowing
+    feed: Reader
+    windowing: WindowOptions
     epoch: int
     rank: int
-    report: Callable[[Intake], None]
+    report: Callable[[MeasuredRecords], None]
     stop: Event = field(default_factory=Event)
-    meeting: Meeting | None = None
+    meeting: Rendezvous | None = None
     alone: bool = False
     worker: int = 0
     workers: int = 1
@@ -64,7 +71,9 @@ class Pass:
     def _settings(self) -> PlanSettings:
         return self.windowing.settings
 
-    def rounds(self, step: int = 0, marks: Sequence[Mark] = ()) -> Generator[Round, None, None]:
+    def rounds(
+        self, step: int = 0, marks: Sequence[ResumePoint] = ()
+    ) -> Generator[StepGroup, None, None]:
         try:
             with ExitStack() as stack:
                 lanes = {
@@ -84,19 +93,19 @@ class Pass:
             self.meeting.adjourn()
         yield found
 
-    def _lanes(self, marks: Sequence[Mark]) -> dict[int, Lane]:
+    def _lanes(self, marks: Sequence[ResumePoint]) -> dict[int, RowSource]:
         settings = self._settings
         played = [self.rank] if self.meeting or self.alone else range(settings.world_size)
-        starts = {rank: marks[rank] if marks else Mark() for rank in played}
+        starts = {rank: marks[rank] if marks else ResumePoint() for rank in played}
         key = mix(settings.seed, self.epoch)
-        division = Division(
+        division = Sharding(
             readers=settings.world_size * self.workers, key=key if settings.shuffle else None
         )
         self.feed.prepare([start.cursor for start in starts.values()])
         lanes = {}
         for rank, start in starts.items():
             reader = self.worker * settings.world_size + rank
-            lanes[rank] = Lane(
+            lanes[rank] = RowSource(
                 self.feed.read(division, reader, start.cursor, self.stop),
                 self.windowing,
                 key=mix(key, reader),
@@ -105,7 +114,7 @@ class Pass:
             )
         return lanes
 
-    def _round(self, lanes: Mapping[int, Lane], step: int) -> Round:
+    def _round(self, lanes: Mapping[int, RowSource], step: int) -> StepGroup:
         each = self._settings.rows_per_rank
         offers = []
         for lane in lanes.values():
@@ -124,11 +133,11 @@ class Pass:
             content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in rows[rank]])
             accounts.append([labels.reshape(steps, each).sum(axis=1).tolist(), mark, content])
         label_tokens, marks, digest = self._settle(accounts, _totals)
-        return Round(
+        return StepGroup(
             first_step=step,
             rows=rows[self.rank],
             label_tokens=label_tokens,
-            marks=[Mark(*mark) for mark in marks],
+            marks=[ResumePoint(*mark) for mark in marks],
             digest=digest,
             is_last=is_last,
             records=records,

@@ -15,7 +15,7 @@ from vlmpack.batch import Batch
 from vlmpack.data.load import OnError, measurer_for
 from vlmpack.distributed.agreement import agree
 from vlmpack.distributed.ranks import find_ranks
-from vlmpack.distributed.rendezvous import Meeting
+from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Shortening
 from vlmpack.index.measure import GROUP_RECORDS
@@ -24,11 +24,11 @@ from vlmpack.loading.background import Background
 from vlmpack.loading.state import identity
 from vlmpack.loading.stats import Meter, Stats
 from vlmpack.loading.stream.jobs import Job, ahead, in_turn, jobs_of
-from vlmpack.loading.stream.measuring import PIECE_BITS, Admission, Split
-from vlmpack.loading.stream.position import Position, restore, save
-from vlmpack.loading.stream.source import open_origin
-from vlmpack.loading.stream.step_sync import Pass, Round
-from vlmpack.loading.stream.window_packer import Windowing
+from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
+from vlmpack.loading.stream.position import StreamPosition, restore, save
+from vlmpack.loading.stream.source import open_stream_source
+from vlmpack.loading.stream.step_sync import StepGroup, StepSync
+from vlmpack.loading.stream.window_packer import WindowOptions
 from vlmpack.models import EncodeOptions
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
@@ -90,8 +90,8 @@ class Stream:
         if dummy_image and 0 not in image_limits:
             settings = replace(settings, dummy_tokens=self.family.dummy_tokens)
         self.settings = settings
-        self._admission = Admission(
-            origin=open_origin(
+        self._admission = StreamMeasurer(
+            origin=open_stream_source(
                 source, measurer.options, check_order=check_order, world_size=self.world_size
             ),
             measurer=measurer,
@@ -104,8 +104,8 @@ class Stream:
         self._identity |= asdict(split) if split.eval_fraction is not None else {}
         self._identity |= {"overlong": overlong} if overlong else {}
         self._assembler = Assembler(self.family, settings, self.options)
-        self._position = Position(epoch=0)
-        self._restored: Position | None = None  # where passes start until one reaches the end
+        self._position = StreamPosition(epoch=0)
+        self._restored: StreamPosition | None = None  # where passes start until one reaches the end
         self._passes: WeakSet[Generator[Batch, None, None]] = WeakSet()
         self._meter = Meter()
 
@@ -160,24 +160,24 @@ class Stream:
             )
             warnings.warn(message, VlmpackWarning, 2)
         self.close()
-        self._position, self._restored = Position(epoch=epoch), None
+        self._position, self._restored = StreamPosition(epoch=epoch), None
 
     def __iter__(self) -> Iterator[Batch]:
         self.ranks.check_current()
-        self._position = self._restored or Position(epoch=self.epoch)
+        self._position = self._restored or StreamPosition(epoch=self.epoch)
         stop, meeting = Event(), None
         if self.options.check_ranks:
             facts = self.state_dict()
             facts |= facts.pop("identity")
             if (store := agree(self.ranks, facts)) is not None:
-                meeting = Meeting(store, self.ranks, stop, is_host=dist.get_rank() == 0)
+                meeting = Rendezvous(store, self.ranks, stop, is_host=dist.get_rank() == 0)
         self._meter = Meter()
         batches = self._pass(self._position, self._meter, meeting, stop)
         self._passes.add(batches)
         return batches
 
     def _pass(
-        self, start: Position, meter: Meter, meeting: Meeting | None, stop: Event
+        self, start: StreamPosition, meter: Meter, meeting: Rendezvous | None, stop: Event
     ) -> Generator[Batch, None, None]:
         delivered = unreadable = 0
         with ExitStack() as stack:
@@ -212,12 +212,12 @@ class Stream:
         self._warn(again=True)
 
     def _rounds(
-        self, start: Position, meter: Meter, meeting: Meeting | None, stop: Event
-    ) -> Generator[Round, None, None]:
+        self, start: StreamPosition, meter: Meter, meeting: Rendezvous | None, stop: Event
+    ) -> Generator[StepGroup, None, None]:
         admission = self._admission
-        reader = Pass(
+        reader = StepSync(
             feed=admission.origin.feed,
-            windowing=Windowing(
+            windowing=WindowOptions(
                 settings=self.settings,
                 size=self.window,
                 measure=admission.measure,
@@ -238,7 +238,7 @@ class Stream:
                     self._check_whole(found)
                 yield found
 
-    def _check_whole(self, last: Round) -> None:
+    def _check_whole(self, last: StepGroup) -> None:
         name = self._admission.origin.name
         self._admission.check_bad(last.bad, last.records, is_all=True)
         if not last.records:

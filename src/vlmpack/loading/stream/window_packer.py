@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vlmpack.loading.stats import Meter
-from vlmpack.loading.stream.readers import Cursor, Raw
+from vlmpack.loading.stream.readers import RawRecord, ReadOffset
 from vlmpack.planning import PlanSettings, Sizes, WindowPacker
 from vlmpack.planning.shuffle import mix, permutation
 from vlmpack.skipped import OVER_BUDGET, Skipped
@@ -21,7 +21,7 @@ _LOW_WATER_PART = 4  # Rows are topped up when under one part in this many of a 
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Entry:
+class MeasuredSample:
     """A measured sample. `payload` is whatever its row will be made from."""
 
     id: int
@@ -34,20 +34,20 @@ class Entry:
     payload: Any = None
 
 
-Row = list[Entry]
+Row = list[MeasuredSample]
 
 
 @dataclass(kw_only=True)
-class Intake:
+class MeasuredRecords:
     """What became of some records. `bad` counts those of the `skipped` that are faulty."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[MeasuredSample] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     shortened: list[Skipped] = field(default_factory=list)
     bad: int = 0
 
 
-class Mark(NamedTuple):
+class ResumePoint(NamedTuple):
     """A point between windows with nothing carried, and the lane's counts up to there."""
 
     group: int = 0
@@ -58,27 +58,27 @@ class Mark(NamedTuple):
     bad: int = 0
 
     @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.group, self.passed)
+    def cursor(self) -> ReadOffset:
+        return ReadOffset(self.group, self.passed)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Windowing:
+class WindowOptions:
     """What the lanes of a pass have in common. `measure` gets up to `group` records at a time."""
 
     settings: PlanSettings
     size: int
     unit: Literal["samples", "tokens"] = "samples"
-    measure: Callable[[Sequence[Raw]], Intake]
+    measure: Callable[[Sequence[RawRecord]], MeasuredRecords]
     group: int = 1
     check_bad: Callable[[int, int], None] | None = None
     meter: Meter = field(default_factory=Meter)
 
-    def weigh(self, entries: Sequence[Entry]) -> int:
+    def weigh(self, entries: Sequence[MeasuredSample]) -> int:
         return len(entries) if self.unit == "samples" else sum(entry.tokens for entry in entries)
 
 
-class Lane:
+class RowSource:
     """The rows are a pure function of the records, the settings and `key`.
 
     `report` hears of every intake. A lane without one only stands in for another rank's, and
@@ -87,20 +87,20 @@ class Lane:
 
     def __init__(
         self,
-        records: Generator[Raw, None, None],
-        windowing: Windowing,
+        records: Generator[RawRecord, None, None],
+        windowing: WindowOptions,
         *,
         key: int,
-        start: Mark,
-        report: Callable[[Intake], None] | None,
+        start: ResumePoint,
+        report: Callable[[MeasuredRecords], None] | None,
     ) -> None:
         self._records = records
         self._windowing = windowing
         self._packer = WindowPacker(windowing.settings)
         self._key = key
         self._report = report
-        self._next: list[Raw] = []
-        self._carried: list[Entry] = []
+        self._next: list[RawRecord] = []
+        self._carried: list[MeasuredSample] = []
         self._marks = deque([start])
         self._windows, self._made = start.windows, start.rows
         self.records, self.bad = start.records, start.bad
@@ -111,7 +111,7 @@ class Lane:
     def _taken(self) -> int:
         return self._made - len(self.ready)
 
-    def mark(self) -> Mark:
+    def mark(self) -> ResumePoint:
         """The latest point from which the rows not yet taken can be made again."""
         while len(self._marks) > 1 and self._marks[1].rows <= self._taken:
             self._marks.popleft()
@@ -156,11 +156,11 @@ class Lane:
         self._made += len(packed.rows)
         if is_mark and not self.ended:
             counts = self._windows, self._made, self.records, self.bad
-            self._marks.append(Mark(*self._next[0].cursor, *counts))
+            self._marks.append(ResumePoint(*self._next[0].cursor, *counts))
 
-    def _fill(self) -> list[Entry]:
+    def _fill(self) -> list[MeasuredSample]:
         windowing = self._windowing
-        fresh: list[Entry] = []
+        fresh: list[MeasuredSample] = []
         room = max(windowing.size - windowing.weigh(self._carried), 1)
         while room > 0 and not self.ended:
             # One record more than is used tells whether this window is the last.
@@ -173,7 +173,7 @@ class Lane:
             fresh += entries
         return fresh
 
-    def _admit(self, records: Sequence[Raw]) -> list[Entry]:
+    def _admit(self, records: Sequence[RawRecord]) -> list[MeasuredSample]:
         intake = self._windowing.measure(records)
         entries = intake.entries
         left_out = self._packer.left_out(sizes_of(entries))
@@ -192,7 +192,7 @@ class Lane:
         return entries
 
 
-def sizes_of(entries: Sequence[Entry]) -> Sizes:
+def sizes_of(entries: Sequence[MeasuredSample]) -> Sizes:
     table = np.array([(e.tokens, e.images, e.image_tokens) for e in entries], np.int64)
     tokens, images, image_tokens = np.ascontiguousarray(table.reshape(-1, 3).T)
     unknown = images.any() and not image_tokens.any()

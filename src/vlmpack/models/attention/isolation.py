@@ -26,7 +26,7 @@ _EXCEPTIONS = {
 }
 
 
-class _Source(NamedTuple):
+class _CodeFacts(NamedTuple):
     masks_by_position: bool
     convolves_tokens: bool
     has_grid_positions: bool
@@ -76,7 +76,7 @@ def _why_samples_mix(config: Any) -> str | None:
 
 
 @cache
-def _source_of(config_module: str) -> _Source | None:
+def _source_of(config_module: str) -> _CodeFacts | None:
     path = Path(getattr(sys.modules.get(config_module), "__file__", None) or "none")
     path = path.with_name(path.name.replace("configuration_", "modeling_"))
     if not (path.name.startswith("modeling_") and path.is_file()):
@@ -97,7 +97,7 @@ def _source_of(config_module: str) -> _Source | None:
     # A model that picks its mask maker by a setting calls it `mask_function`.
     makers = {*_MASK_MAKERS, "mask_function"}
     masks = [call for call in calls if getattr(call.func, "id", None) in makers]
-    return _Source(
+    return _CodeFacts(
         masks_by_position=any(map(passes_positions, masks)),
         convolves_tokens=any(getattr(call.func, "attr", None) == "Conv1d" for call in calls),
         has_grid_positions="def get_rope_index(" in text,

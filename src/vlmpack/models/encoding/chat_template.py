@@ -16,7 +16,7 @@ from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
 from vlmpack.models.memo import Memo
 
-Span = tuple[int, int]
+CharRange = tuple[int, int]
 _SLOTS = re.compile(f"{SLOT}([0-9]+){SLOT}")
 
 
@@ -35,7 +35,7 @@ class Rendering(NamedTuple):
     """`answers` maps each assistant turn's position to what the model would have generated."""
 
     text: str
-    answers: dict[int, Span]
+    answers: dict[int, CharRange]
 
 
 class _Skeleton(NamedTuple):
@@ -97,7 +97,7 @@ class ChatTemplate:
         turns = _fill(skeleton, texts, text) or _fill(skeleton, [t.strip() for t in texts], text)
         if turns is None:
             turns = self._by_difference(messages, text)
-        answers: dict[int, Span] = {}
+        answers: dict[int, CharRange] = {}
         previous = 0
         for turn, (start, end) in sorted(turns.items(), key=lambda item: item[1]):
             if messages[turn].role == "assistant":
@@ -131,7 +131,7 @@ class ChatTemplate:
                 raise _lost(turn)
         return skeleton
 
-    def _by_difference(self, messages: Sequence[Message], text: str) -> dict[int, Span]:
+    def _by_difference(self, messages: Sequence[Message], text: str) -> dict[int, CharRange]:
         turns = {}
         for turn, message in enumerate(messages):
             is_answer = message.role == "assistant"
@@ -181,11 +181,11 @@ class ChatTemplate:
         ]
 
 
-def _fill(skeleton: _Skeleton, texts: Sequence[str], text: str) -> dict[int, Span] | None:
+def _fill(skeleton: _Skeleton, texts: Sequence[str], text: str) -> dict[int, CharRange] | None:
     """Each turn's span, if `text` is the skeleton with `texts` in its slots."""
     pieces = [skeleton.literals[0]]
     position = len(pieces[0])
-    turns: dict[int, Span] = {}
+    turns: dict[int, CharRange] = {}
     for slot, literal in zip(skeleton.slots, skeleton.literals[1:], strict=True):
         turn, end = skeleton.turn_of[slot], position + len(texts[slot])
         turns[turn] = (turns[turn][0] if turn in turns else position, end)

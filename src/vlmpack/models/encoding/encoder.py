@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
-from vlmpack.models.encoding.chat_template import ChatTemplate, Message, Span
+from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate, Message
 from vlmpack.models.encoding.control_tokens import GuardedTokenizer
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
@@ -19,11 +19,11 @@ from vlmpack.models.options import EncodeOptions
 from vlmpack.sample import Sample, Turn
 
 
-class Draft(NamedTuple):
+class MarkedText(NamedTuple):
     """A respelled rendering. `marks` sets the characters' loss, a later mark over an earlier."""
 
     text: str
-    marks: list[tuple[Span, bool]]
+    marks: list[tuple[CharRange, bool]]
     layouts: Sequence[ImageLayout]
 
 
@@ -78,7 +78,7 @@ class Encoder:
         self._tiles: Memo[ImageLayout, NDArray[np.int32]] = Memo()
         self._alone: Memo[ImageLayout, Encoded] = Memo()
 
-    def draft(self, sample: Sample, layouts: Sequence[ImageLayout]) -> Draft:
+    def draft(self, sample: Sample, layouts: Sequence[ImageLayout]) -> MarkedText:
         text, answers = self.template.render([self._message(turn) for turn in sample.turns])
         marks = self._marks(sample.turns, answers, len(text))
         pieces = text.split(self._placeholder) if self._placeholder else [text]
@@ -99,9 +99,9 @@ class Encoder:
             if self._train_on != "all" and any(a <= start < b for (a, b), _ in marks):
                 marks.append(((start, start + len(written)), False))
             text += written + piece
-        return Draft(text, marks, layouts)
+        return MarkedText(text, marks, layouts)
 
-    def finish(self, drafts: Sequence[Draft]) -> list[Encoded | BadRecordError]:
+    def finish(self, drafts: Sequence[MarkedText]) -> list[Encoded | BadRecordError]:
         results: list[Encoded | BadRecordError] = []
         encodings = self._tokenizer.tokenize([draft.text for draft in drafts])
         for draft, encoding in zip(drafts, encodings, strict=True):
@@ -165,8 +165,8 @@ class Encoder:
         return Message(turn.role, tuple(next(texts) if isinstance(p, str) else None for p in parts))
 
     def _marks(
-        self, turns: Sequence[Turn], answers: dict[int, Span], length: int
-    ) -> list[tuple[Span, bool]]:
+        self, turns: Sequence[Turn], answers: dict[int, CharRange], length: int
+    ) -> list[tuple[CharRange, bool]]:
         if self._train_on == "all":
             muted = [(span, False) for turn, span in answers.items() if not turns[turn].trainable]
             return [((0, length), True), *muted]
@@ -176,7 +176,7 @@ class Encoder:
             raise self._nothing_to_train_on()
         return [(answers[turn], True) for turn in chosen]
 
-    def _labelled(self, draft: Draft, encoding: Encoding) -> Encoded:
+    def _labelled(self, draft: MarkedText, encoding: Encoding) -> Encoded:
         ids = self._tokenizer.ids(encoding)
         trained = np.zeros(len(ids), np.bool_)
         offsets = encoding.offsets

@@ -15,7 +15,7 @@ from vlmpack.models.encoding.image_layout import (
 )
 from vlmpack.models.families.tiled import TiledFamily
 from vlmpack.models.options import EncodeOptions
-from vlmpack.models.row_tensors import Rows
+from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize
 
 _CROP_SETTINGS = ("min_crop_size", "max_num_crops", "min_ratio_to_activate")
@@ -39,7 +39,7 @@ class Gemma3Family(TiledFamily):
         crops = self._crops(picture.pixels) if picture.layout.tiles > 1 else []
         return [self.resize(image, *self.tile_shape) for image in (picture.pixels, *crops)]
 
-    def token_arguments(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Token types, from which the model builds its full and its sliding masks.
 
         In a packed row, transformers reads the types by index for the first mask but by position

@@ -10,7 +10,7 @@ from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_pic
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.models.row_tensors import Rows
+from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
@@ -66,7 +66,7 @@ class QwenFamily(ProcessorFamily):
                 image_ops.write_patches(canvas, out, self._merge, normalization)
         return {"pixel_values": buffer.flatten(1), "image_grid_thw": np.insert(grids, 0, 1, axis=1)}
 
-    def token_arguments(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Positions of (4, rows, length): the text's, which isolate, then time, height, width."""
         text = rows.position_ids.ravel()
         positions = np.tile(text, (4, 1))

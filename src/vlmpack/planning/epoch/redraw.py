@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import WHOLE, Kinds
 from vlmpack.planning.packing.local_search import level, stir
 from vlmpack.planning.shuffle import mix
@@ -18,7 +18,7 @@ class Redraw:
     """Samples of a common kind find new row-mates by being shuffled among themselves. Rows that
     hold rare kinds would come out the same every time, so they are stirred."""
 
-    def __init__(self, layout: Layout, kinds: Kinds) -> None:
+    def __init__(self, layout: KindPacking, kinds: Kinds) -> None:
         self._kinds = kinds
         patterns = layout.patterns
         # A slot's chance of getting the same sample again, or one of its twins in the row.
@@ -35,7 +35,7 @@ class Redraw:
             stale[:] = 0
         self._stirred, self._fixed = layout.written_out(stale), layout.without(stale)
 
-    def layout(self, key: int) -> Layout:
+    def layout(self, key: int) -> KindPacking:
         """The layout for the epoch with this key."""
         rows, samples = self._stirred, len(self._stirred.members)
         parts = min(-(-samples // _SAMPLES_AT_ONCE), len(rows) // 2)
@@ -47,5 +47,5 @@ class Redraw:
             some = stir(some, self._kinds, mix(key, part, 0), work, rounds)
             # Stirring scatters the free room, and even rows make for even steps.
             work = min(_LEVELLING // parts, 4_000 * len(some.members))
-            layouts.append(Layout.once(level(some, self._kinds, mix(key, part, 1), work)))
-        return Layout.joined(layouts) if parts else self._fixed
+            layouts.append(KindPacking.once(level(some, self._kinds, mix(key, part, 1), work)))
+        return KindPacking.joined(layouts) if parts else self._fixed

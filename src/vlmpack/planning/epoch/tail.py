@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import IMAGES, Kinds
 from vlmpack.planning.packing.local_search import level
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import mix
 
 
-def spread(layout: Layout, kinds: Kinds, rows_per_step: int) -> Layout:
+def spread(layout: KindPacking, kinds: Kinds, rows_per_step: int) -> KindPacking:
     """Spread samples thinner to fill the last step, as far as there are samples to do it."""
     extra = min(-layout.rows % rows_per_step, kinds.samples - layout.rows)
     if extra == 0:
@@ -21,7 +21,7 @@ def spread(layout: Layout, kinds: Kinds, rows_per_step: int) -> Layout:
     taken = layout.first_rows(order, wanted)
     rows = _peel(layout.written_out(taken), kinds, extra)
     rows = level(rows, kinds, mix(0), min(4_000 * len(rows.members), 30_000_000))
-    return layout.without(taken) + Layout.once(rows)
+    return layout.without(taken) + KindPacking.once(rows)
 
 
 def _peel(donors: Rows, kinds: Kinds, extra: int) -> Rows:

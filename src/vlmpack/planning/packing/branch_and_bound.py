@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import IMAGES, WHOLE, Kinds
 from vlmpack.planning.rows import Rows
 
@@ -10,7 +10,7 @@ MOST_SAMPLES = 40
 _NODES = 30_000
 
 
-def search_exactly(kinds: Kinds, best: Layout, bound: int) -> tuple[Layout, int]:
+def search_exactly(kinds: Kinds, best: KindPacking, bound: int) -> tuple[KindPacking, int]:
     """The best layout and bound after a counted search. They meet if it ran to its end."""
     max_tokens, max_images, max_image_tokens, dummy = kinds.limits.tolist()
     # Images go first, so that text knows whether its row must keep room for the dummy image.
@@ -28,7 +28,7 @@ def search_exactly(kinds: Kinds, best: Layout, bound: int) -> tuple[Layout, int]
             rows: list[list[int]] = [[] for _ in loads]
             for kind, row in zip(samples, row_of, strict=True):
                 rows[row].append(kind)
-            best, most = Layout.once(Rows.of(rows)), len(rows) - 1
+            best, most = KindPacking.once(Rows.of(rows)), len(rows) - 1
             return
         nodes -= 1
         a, b, c = size[samples[at]]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.planning.jit import Ints
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import TOKENS, Kinds
 from vlmpack.planning.packing.knapsack import MOST_IN_A_PATTERN, ROW_PRICE, Grid, Knapsack, on_grid
 from vlmpack.planning.packing.size_classes import merge, part
@@ -72,7 +72,7 @@ def lp_bound(kinds: Kinds) -> int:
     return coarse.proven_rows(_generate(_Master(coarse.demand), coarse.grid, _ROUNDS))
 
 
-def relax(kinds: Kinds, coarse: Coarse, start: Layout) -> tuple[Layout, int]:
+def relax(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking, int]:
     """Whole rows from the LP, which leave some samples over, and a bound if nothing was rounded."""
     patterns: list[_Pattern] = []
     repeats: list[int] = []
@@ -95,13 +95,13 @@ def relax(kinds: Kinds, coarse: Coarse, start: Layout) -> tuple[Layout, int]:
             master = _Master(left.copy())
             master.add(known)
             _generate(master, coarse.grid, 3)
-    layout = Layout(patterns=Rows.of(patterns), repeats=np.array(repeats, np.int64))
+    layout = KindPacking(patterns=Rows.of(patterns), repeats=np.array(repeats, np.int64))
     layout = part(layout, coarse.classes, kinds)
     # A row whose only image slot stayed empty may have no room for the dummy image.
     return layout.without(layout.repeats * layout.overfull(kinds)), bound
 
 
-def _as_classes(layout: Layout, coarse: Coarse, kinds: int) -> list[_Pattern]:
+def _as_classes(layout: KindPacking, coarse: Coarse, kinds: int) -> list[_Pattern]:
     """The layout's commonest patterns that still fit once their sizes are rounded up."""
     grid, class_of = coarse.grid, np.full(kinds, -1)
     for group, members in enumerate(coarse.classes):

@@ -8,7 +8,7 @@ left, each shelf a heap, so finding the best row with room takes logarithmic tim
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, Kinds, fits
 from vlmpack.planning.rows import Rows
 
@@ -19,19 +19,19 @@ _KIND, _COPIES, _PREVIOUS = range(3)
 _NONE = wide(-1)
 
 
-def greedy(kinds: Kinds, sequence: Ints) -> Layout:
+def greedy(kinds: Kinds, sequence: Ints) -> KindPacking:
     """Fill rows with the kinds in `sequence`, in order, closing a row when one does not fit."""
     offsets = np.zeros(len(sequence) + 1, np.int64)
     rows = _cut(sequence, kinds.size, kinds.limits, offsets)
-    return Layout.once(Rows(sequence, offsets[: rows + 1].copy()))
+    return KindPacking.once(Rows(sequence, offsets[: rows + 1].copy()))
 
 
-def first_fit_decreasing(kinds: Kinds) -> Layout:
+def first_fit_decreasing(kinds: Kinds) -> KindPacking:
     """Longest first, each into the first row with room."""
     return _fit(kinds, opened=0, least_loaded=False)
 
 
-def balanced(kinds: Kinds) -> Layout:
+def balanced(kinds: Kinds) -> KindPacking:
     """Longest first, each into the least loaded row with room, opening the least rows at once."""
     least = kinds.least_rows()
     return _fit(kinds, opened=least + min(5, least // 64), least_loaded=True)
@@ -53,7 +53,7 @@ def _cut(sequence: Ints, size: Ints, limits: Ints, offsets: Ints) -> int:
     return rows
 
 
-def _fit(kinds: Kinds, *, opened: int, least_loaded: bool) -> Layout:
+def _fit(kinds: Kinds, *, opened: int, least_loaded: bool) -> KindPacking:
     shelved = kinds.image_budget()
     other = IMAGES + IMAGE_TOKENS - shelved
     demands, demand_of = np.unique(kinds.size[:, shelved], return_inverse=True)
@@ -72,7 +72,7 @@ def _fit(kinds: Kinds, *, opened: int, least_loaded: bool) -> Layout:
     offsets = offsets_of(groups[:, _SAMPLES])
     slots = np.empty(offsets[-1], np.int32)
     _write_patterns(groups, entries, offsets, slots)
-    return Layout(patterns=Rows(slots, offsets), repeats=groups[:, _ROWS].copy())
+    return KindPacking(patterns=Rows(slots, offsets), repeats=groups[:, _ROWS].copy())
 
 
 @compiled

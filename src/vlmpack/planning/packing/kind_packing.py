@@ -10,14 +10,14 @@ from vlmpack.planning.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Layout:
+class KindPacking:
     """Each of `patterns` lists the kinds in a row, and stands for `repeats` such rows."""
 
     patterns: Rows
     repeats: Ints
 
     @classmethod
-    def once(cls, patterns: Rows) -> "Layout":
+    def once(cls, patterns: Rows) -> "KindPacking":
         """One row for each pattern."""
         return cls(patterns=patterns, repeats=np.ones(len(patterns), np.int64))
 
@@ -26,15 +26,15 @@ class Layout:
         return int(self.repeats.sum())
 
     @classmethod
-    def joined(cls, layouts: list["Layout"]) -> "Layout":
+    def joined(cls, layouts: list["KindPacking"]) -> "KindPacking":
         """The rows of all, in order."""
         members = np.concatenate([layout.patterns.members for layout in layouts])
         counts = np.concatenate([layout.patterns.counts() for layout in layouts])
         repeats = np.concatenate([layout.repeats for layout in layouts])
         return cls(patterns=Rows(members, offsets_of(counts)), repeats=repeats)
 
-    def __add__(self, other: "Layout") -> "Layout":
-        return Layout.joined([self, other])
+    def __add__(self, other: "KindPacking") -> "KindPacking":
+        return KindPacking.joined([self, other])
 
     def loads(self, kinds: Kinds) -> Ints:
         """What each pattern uses of each budget."""
@@ -67,10 +67,10 @@ class Layout:
         taken[order] = np.diff(np.minimum(np.cumsum(self.repeats[order]), rows), prepend=0)
         return taken
 
-    def without(self, taken: Ints) -> "Layout":
+    def without(self, taken: Ints) -> "KindPacking":
         """With `taken[p]` fewer rows of each pattern."""
         left = np.flatnonzero(self.repeats > taken)
-        return Layout(patterns=self.patterns.take(left), repeats=(self.repeats - taken)[left])
+        return KindPacking(patterns=self.patterns.take(left), repeats=(self.repeats - taken)[left])
 
     def written_out(self, taken: Ints) -> Rows:
         """Each pattern, `taken[p]` times."""

@@ -6,7 +6,7 @@ The one move has three uses: to empty rows, to even them out, and to find new ro
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, wide
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import (
     DUMMY,
     IMAGE_TOKENS,
@@ -70,7 +70,7 @@ class _Search:
         self.kinds, self.stream = kinds, random_stream(key)
         counts, samples = rows.counts(), len(rows.members)
         ends = np.stack([counts, rows.offsets[:-1], rows.offsets[1:] - 1], axis=1)
-        self.table = np.concatenate([Layout.once(rows).loads(kinds), ends], axis=1)
+        self.table = np.concatenate([KindPacking.once(rows).loads(kinds), ends], axis=1)
         self.slots = np.empty((samples, 4), np.int32)
         self.slots[:, _KIND] = rows.members
         self.slots[:, _ROW] = rows.owners()

@@ -13,7 +13,7 @@ from vlmpack.planning.packing.bounds import counting_bound
 from vlmpack.planning.packing.branch_and_bound import MOST_SAMPLES, search_exactly
 from vlmpack.planning.packing.cutting_stock import Coarse, coarsen, relax
 from vlmpack.planning.packing.heuristics import balanced, first_fit_decreasing
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import Kinds
 from vlmpack.planning.packing.local_search import squeeze, tighten
 from vlmpack.planning.packing.row_filling import fill_rows
@@ -28,7 +28,7 @@ _SQUEEZED_SAMPLES = 150_000
 _CLOSE_ENOUGH = 20_000  # One row in this many is not worth more search.
 
 
-def optimal(kinds: Kinds, store: Store | None) -> tuple[Layout, int]:
+def optimal(kinds: Kinds, store: Store | None) -> tuple[KindPacking, int]:
     """The best layout found, never worse than ffd or balanced, and a lower bound on the rows."""
     if store is None:
         return _solve(kinds)
@@ -41,7 +41,9 @@ def packs_within(kinds: Kinds, rows: int) -> bool:
     return counting_bound(kinds) <= rows and _solve(kinds, enough=rows)[0].rows <= rows
 
 
-def integer_search(kinds: Kinds, seed: int, goal: int | None = None, *, haste: int = 1) -> Layout:
+def integer_search(
+    kinds: Kinds, seed: int, goal: int | None = None, *, haste: int = 1
+) -> KindPacking:
     """The part of the search that is cheap, and the same on every machine.
 
     `haste` divides its effort, and has it use each row that it finds up to so many times.
@@ -56,7 +58,7 @@ def integer_search(kinds: Kinds, seed: int, goal: int | None = None, *, haste: i
     return best
 
 
-def _solve(kinds: Kinds, enough: int = 0) -> tuple[Layout, int]:
+def _solve(kinds: Kinds, enough: int = 0) -> tuple[KindPacking, int]:
     bound = counting_bound(kinds)
     best = integer_search(kinds, 0, max(bound, enough))
 
@@ -81,24 +83,24 @@ def _solve(kinds: Kinds, enough: int = 0) -> tuple[Layout, int]:
     return best, bound
 
 
-def _fewest(*layouts: Layout) -> Layout:
+def _fewest(*layouts: KindPacking) -> KindPacking:
     return min(layouts, key=lambda layout: layout.rows)
 
 
-def _by_lp(kinds: Kinds, coarse: Coarse, start: Layout) -> tuple[Layout, int]:
+def _by_lp(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking, int]:
     layout, bound = relax(kinds, coarse, start)
     rest = kinds.with_counts(kinds.count - layout.placed(kinds))
     return (layout + integer_search(rest, 0) if rest.samples else layout), bound
 
 
-def _win_back_rounding(layout: Layout, kinds: Kinds) -> Layout:
+def _win_back_rounding(layout: KindPacking, kinds: Kinds) -> KindPacking:
     """Move the room that rounded sizes left in every row to a few rows, and pack those again."""
     bundle = -(-kinds.samples // _SQUEEZED_SAMPLES)
     bundles = layout.repeats // bundle
     rows, rest = layout.written_out(bundles), layout.without(bundles * bundle)
     if len(rows) > 1:
         rows = squeeze(rows, kinds, mix(0), min(1_000 * len(rows.members), 60_000_000))
-        layout = rest + Layout(patterns=rows, repeats=np.full(len(rows), bundle))
+        layout = rest + KindPacking(patterns=rows, repeats=np.full(len(rows), bundle))
     order = np.argsort(layout.fullness(kinds), kind="stable")
     taken = layout.first_rows(order, max(layout.rows // 6, 50))
     rest = layout.without(taken)
@@ -108,7 +110,9 @@ def _win_back_rounding(layout: Layout, kinds: Kinds) -> Layout:
     return _fewest(layout, rest + again)
 
 
-def _tighten_lightest(layout: Layout, kinds: Kinds, seed: int, goal: int, effort: int) -> Layout:
+def _tighten_lightest(
+    layout: KindPacking, kinds: Kinds, seed: int, goal: int, effort: int
+) -> KindPacking:
     """Local search on the lightest rows and as many others, with `effort` for each sample."""
     half = max(_TIGHTENED_SAMPLES * layout.rows // kinds.samples // 2, 2)
     taken = layout.first_rows(np.argsort(layout.fullness(kinds), kind="stable"), half)
@@ -118,4 +122,4 @@ def _tighten_lightest(layout: Layout, kinds: Kinds, seed: int, goal: int, effort
     taken[others] = np.minimum(taken[others] + share, layout.repeats[others])
     rows, rest = layout.written_out(taken), layout.without(taken)
     work = effort * min(len(rows.members) + 100, 1_000)
-    return rest + Layout.once(tighten(rows, kinds, mix(seed, 2), work, goal - rest.rows))
+    return rest + KindPacking.once(tighten(rows, kinds, mix(seed, 2), work, goal - rest.rows))

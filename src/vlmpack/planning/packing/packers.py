@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing import heuristics
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import Kinds, classify
 from vlmpack.planning.packing.optimal import optimal
 from vlmpack.planning.rows import Rows
@@ -56,10 +56,10 @@ def pack(
     return rows.take(permutation(len(rows), seed)) if strategy == "balanced" else rows
 
 
-def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> Layout:
+def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> KindPacking:
     """The layout by any strategy but `optimal`, for samples whose kinds come in `sequence`."""
     if strategy in UNPACKED:
-        return Layout.once(Rows(sequence, np.arange(len(sequence) + 1)))
+        return KindPacking.once(Rows(sequence, np.arange(len(sequence) + 1)))
     if strategy == "greedy":
         return heuristics.greedy(kinds, sequence)
     return (

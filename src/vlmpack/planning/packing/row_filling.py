@@ -7,7 +7,7 @@ first. Budgets are priced by how scarce they are, again for every row.
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, WHOLE, Kinds, fits
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, mix, random_stream
@@ -20,7 +20,7 @@ _PACE, _PRICE, _LEFT = range(3)  # Lines of the table that describes the three b
 _ONE = 1 << 10  # The pace of the scarcest budget.
 
 
-def fill_rows(kinds: Kinds, key: int, finishes: int, repeats: int = 1) -> Layout:
+def fill_rows(kinds: Kinds, key: int, finishes: int, repeats: int = 1) -> KindPacking:
     """Pack all samples, trying about `finishes` row endings, each for up to `repeats` rows."""
     present = np.flatnonzero(kinds.count)
     most_repeats = max(-(-kinds.samples // _PLACED_SINGLY), repeats)
@@ -33,10 +33,10 @@ def fill_rows(kinds: Kinds, key: int, finishes: int, repeats: int = 1) -> Layout
         chosen = present[part::parts]
         some = Kinds(size=kinds.size[chosen], count=kinds.count[chosen], limits=kinds.limits)
         layouts.append(_fill_part(some, chosen, mix(key, part), tries, most_repeats))
-    return Layout.joined(layouts)
+    return KindPacking.joined(layouts)
 
 
-def _fill_part(kinds: Kinds, names: Ints, key: int, tries: int, most_repeats: int) -> Layout:
+def _fill_part(kinds: Kinds, names: Ints, key: int, tries: int, most_repeats: int) -> KindPacking:
     size, count = kinds.size, kinds.count
     # Kinds lie in lanes by one budget and ascend by another, for a quick search of the best fit.
     across, along = kinds.image_budget(), TOKENS
@@ -61,7 +61,9 @@ def _fill_part(kinds: Kinds, names: Ints, key: int, tries: int, most_repeats: in
         kinds.samples, tries, most_repeats, random_stream(key), slots, offsets, repeats,
     )  # fmt: skip
     members = names[order].astype(np.int32)[slots[: offsets[made]]]
-    return Layout(patterns=Rows(members, offsets[: made + 1].copy()), repeats=repeats[:made].copy())
+    return KindPacking(
+        patterns=Rows(members, offsets[: made + 1].copy()), repeats=repeats[:made].copy()
+    )
 
 
 def _lanes(values: Ints) -> Ints:

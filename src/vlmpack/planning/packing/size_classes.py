@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 
 from vlmpack.planning.jit import Ints, offsets_of
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import Kinds
 from vlmpack.planning.packing.knapsack import Grid
 from vlmpack.planning.rows import Rows
@@ -65,7 +65,7 @@ def _best_cut(members: Ints, bulk: Ints, size: Ints, count: Ints) -> tuple[int, 
     return best
 
 
-def part(layout: Layout, classes: list[Ints], kinds: Kinds) -> Layout:
+def part(layout: KindPacking, classes: list[Ints], kinds: Kinds) -> KindPacking:
     """Turn rows of classes into rows of kinds, longest first. Slots beyond the samples vanish."""
     ends = [offsets_of(kinds.count[members]) for members in classes]
     used = [0] * len(classes)
@@ -94,4 +94,4 @@ def part(layout: Layout, classes: list[Ints], kinds: Kinds) -> Layout:
         counts.append(filled[filled > 0])
         repeats.append(np.diff(edges)[filled > 0])
     patterns = Rows(np.concatenate(members), offsets_of(np.concatenate(counts)))
-    return Layout(patterns=patterns, repeats=np.concatenate(repeats))
+    return KindPacking(patterns=patterns, repeats=np.concatenate(repeats))

@@ -7,7 +7,7 @@ import xxhash
 
 from vlmpack.errors import DataError
 from vlmpack.planning.jit import offsets_of
-from vlmpack.planning.packing.kind_packing import Layout
+from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import Kinds
 from vlmpack.planning.rows import Rows
 
@@ -23,14 +23,14 @@ def key_of(kinds: Kinds) -> str:
     return digest.hexdigest()
 
 
-def encode(layout: Layout, bound: int) -> bytes:
+def encode(layout: KindPacking, bound: int) -> bytes:
     """The format's name, then deflated: bound, patterns, their repeats, lengths and kinds."""
     patterns = layout.patterns
     parts = [np.array([bound, len(patterns)]), layout.repeats, patterns.counts(), patterns.members]
     return _FORMAT + zlib.compress(np.concatenate(parts, dtype="<i4").tobytes(), 1)
 
 
-def decode(data: bytes, kinds: Kinds) -> tuple[Layout, int]:
+def decode(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
     """The layout and bound, once it is checked that the layout packs exactly these samples."""
     try:
         return _checked(data, kinds)
@@ -41,7 +41,7 @@ def decode(data: bytes, kinds: Kinds) -> tuple[Layout, int]:
         ) from error
 
 
-def _checked(data: bytes, kinds: Kinds) -> tuple[Layout, int]:
+def _checked(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
     if not data.startswith(_FORMAT):
         raise ValueError("it is not in this version's format")
     numbers = np.frombuffer(zlib.decompress(data[len(_FORMAT) :]), "<i4").astype(np.int32)
@@ -51,7 +51,9 @@ def _checked(data: bytes, kinds: Kinds) -> tuple[Layout, int]:
         raise ValueError("it is cut short")
     if min(repeats.min(), counts.min()) < 1 or not 0 <= members.min() <= members.max() < len(kinds):
         raise ValueError("it holds numbers out of range")
-    layout = Layout(patterns=Rows(members, offsets_of(counts)), repeats=repeats.astype(np.int64))
+    layout = KindPacking(
+        patterns=Rows(members, offsets_of(counts)), repeats=repeats.astype(np.int64)
+    )
     if not layout.solves(kinds) or not kinds.least_rows() <= bound <= layout.rows:
         raise ValueError("it does not pack these samples within these budgets")
     return layout, bound

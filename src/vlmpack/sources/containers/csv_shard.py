@@ -30,7 +30,7 @@ _MAX_LITERAL_CHARACTERS = 1 << 20
 _NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     names: list[str]
     line: int
     delimiter: str
@@ -39,11 +39,11 @@ class Header(NamedTuple):
 
 class CsvShard(StreamShard):
     @cached_property
-    def _header(self) -> Header:
+    def _header(self) -> CsvHeader:
         with closing(self._chunks()) as chunks:
             return self._find_header(peek(chunks)[0])
 
-    def _find_header(self, head: bytes) -> Header:
+    def _find_header(self, head: bytes) -> CsvHeader:
         """The first line that names two known fields, else the first with two filled cells."""
         given = self._options.delimiter
         start = head.splitlines()[:_HEADER_WITHIN_LINES]
@@ -64,9 +64,9 @@ class CsvShard(StreamShard):
                 f"{_HEADER_WITHIN_LINES} lines. Add one, such as image,question,answer, or pass "
                 "the file's delimiter and encoding."
             )
-        return Header([], 0, delimiter, padded=False)
+        return CsvHeader([], 0, delimiter, padded=False)
 
-    def _checked_header(self, text: str, number: int, delimiter: str) -> Header:
+    def _checked_header(self, text: str, number: int, delimiter: str) -> CsvHeader:
         names = _loose_cells(text, delimiter)
         for name, count in Counter(map(tidy, names)).items():
             if count > 1 and self._reader.field_of(name):
@@ -75,7 +75,7 @@ class CsvShard(StreamShard):
                     "it is unclear which to read. Rename or remove the others."
                 )
         padded = delimiter != " " and text.count(f"{delimiter} ") >= len(names) - 1 > 0
-        return Header(names, number + 1, delimiter, padded)
+        return CsvHeader(names, number + 1, delimiter, padded)
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         head, chunks, offset = peek(self._chunks())

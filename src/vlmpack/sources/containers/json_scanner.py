@@ -27,7 +27,7 @@ class JsonStructureError(ValueError):
         self.reason = reason
 
 
-class Span(NamedTuple):
+class ScannedRecord(NamedTuple):
     offset: int
     line: int
     raw: bytes
@@ -54,7 +54,7 @@ class JsonScanner:
         self._counted = 0  # line breaks before this place in the buffer are in `_line`
         self.keys: list[bytes] = []  # the first few keys of a keyed object
 
-    def __iter__(self) -> Iterator[Span]:
+    def __iter__(self) -> Iterator[ScannedRecord]:
         closers: list[int] = []
         while (byte := self._next_byte()) is not None:
             if byte in b"]}":
@@ -101,7 +101,7 @@ class JsonScanner:
             if not self._fill():
                 return None
 
-    def _value(self, byte: int) -> Span:
+    def _value(self, byte: int) -> ScannedRecord:
         start, depth = self._position, 0
         if byte == _OPEN_OBJECT:
             end, depth = self._object_end(start)
@@ -115,7 +115,9 @@ class JsonScanner:
                 raise self._broken(f"a value should come here, not {chr(byte)}")
         self._count_lines()
         self._position = end
-        return Span(self._dropped + start, self._line, bytes(self._buffer[start:end]), depth)
+        return ScannedRecord(
+            self._dropped + start, self._line, bytes(self._buffer[start:end]), depth
+        )
 
     def _object_end(self, at: int) -> tuple[int, int]:
         buffer = self._buffer

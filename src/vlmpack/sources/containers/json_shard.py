@@ -15,7 +15,7 @@ from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.containers.json_scanner import (
     JsonScanner,
     JsonStructureError,
-    Span,
+    ScannedRecord,
     nests_deeper,
 )
 from vlmpack.sources.records.values import respell
@@ -104,7 +104,7 @@ class JsonShard(StreamShard):
             else:
                 yield Locator(start, len(line), number), line
 
-    def _nested(self, line: bytes) -> list[Span]:
+    def _nested(self, line: bytes) -> list[ScannedRecord]:
         """The records of a line that is a list of them. Any other list is one bad record."""
         spans = []
         with suppress(JsonStructureError):
@@ -115,7 +115,9 @@ class JsonShard(StreamShard):
             return spans
         return []
 
-    def _entry(self, span: Span, offset: int, line: int) -> tuple[Locator, bytes | BadRecordError]:
+    def _entry(
+        self, span: ScannedRecord, offset: int, line: int
+    ) -> tuple[Locator, bytes | BadRecordError]:
         locator = Locator(offset + span.offset, len(span.raw), line)
         if len(span.raw) > self._options.max_record_bytes:
             return locator, too_large_record(self._options)

@@ -26,7 +26,7 @@ _PAX_FIELD = re.compile(rb"(?:^|\n)\d{1,9} (path|size)=([^\n]*)")
 _KEY_AND_SUFFIX = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     key: str
     suffix: str
     start: int  # of its first header
@@ -44,7 +44,7 @@ class TarShard(StreamShard):
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         stream = io.BufferedReader(ChunkReader(self._chunks()), CHUNK_BYTES)
-        group: list[Member] = []
+        group: list[TarMember] = []
         number = 0
         for member in self._members(stream, whole=True):
             if group and member.key != group[0].key:
@@ -57,12 +57,12 @@ class TarShard(StreamShard):
         if group:
             yield Locator(group[0].start, group[-1].end - group[0].start, number), group
 
-    def _fetch(self, locator: Locator) -> list[Member]:
+    def _fetch(self, locator: Locator) -> list[TarMember]:
         if locator.length > self._options.max_record_bytes + _MAX_EXTENSION_BYTES:
             raise too_large_record(self._options)
         return list(self._members(io.BytesIO(super()._fetch(locator)), whole=False))
 
-    def _members(self, stream: BinaryIO, *, whole: bool) -> Iterator[Member]:
+    def _members(self, stream: BinaryIO, *, whole: bool) -> Iterator[TarMember]:
         start = position = 0
         extended: dict[bytes, bytes] = {}
         ended = False
@@ -100,7 +100,7 @@ class TarShard(StreamShard):
                         f"{name} is not a plain file. Make the archive again with "
                         "`tar --dereference --hard-dereference`.",
                     )
-                yield Member(match[1], match[2], start, position, data)
+                yield TarMember(match[1], match[2], start, position, data)
             start, extended = position, {}
         if whole and not ended:
             raise self._damaged(position, "the mark that ends an archive is missing")
@@ -121,7 +121,7 @@ class TarShard(StreamShard):
             "Fetch or write it again."
         )
 
-    def _sample(self, raw: list[Member]) -> Sample:
+    def _sample(self, raw: list[TarMember]) -> Sample:
         record: dict[str, Any] = {}
         for key, suffix, _, _, data in raw:
             if isinstance(data, BadRecordError):

@@ -21,7 +21,7 @@ _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_KEYS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     """The stored size, before the EXIF orientation (1 to 8) is applied."""
 
     width: int
@@ -29,7 +29,7 @@ class Header(NamedTuple):
     orientation: int
 
 
-def jpeg_header(data: bytes) -> Header | None:
+def jpeg_header(data: bytes) -> ImageHeader | None:
     """For an 8-bit grey or colour JPEG."""
     width = height = 0
     exif = b""
@@ -38,7 +38,7 @@ def jpeg_header(data: bytes) -> Header | None:
         marker = data[position + 1]
         end = position + 2 + (data[position + 2] << 8 | data[position + 3])
         if marker == _JPEG_SCAN:
-            return Header(width, height, exif_orientation(exif)) if width and height else None
+            return ImageHeader(width, height, exif_orientation(exif)) if width and height else None
         if marker in _JPEG_FRAMES:
             if width:
                 return None
@@ -56,7 +56,7 @@ def jpeg_header(data: bytes) -> Header | None:
     return None
 
 
-def png_header(data: bytes) -> Header | None:
+def png_header(data: bytes) -> ImageHeader | None:
     """Walks every chunk: EXIF may follow the pixels, where Pillow finds it only by decoding."""
     if data[8:16] != b"\0\0\0\rIHDR" or zlib.crc32(data[12:29]).to_bytes(4) != data[29:33]:
         return None
@@ -73,7 +73,7 @@ def png_header(data: bytes) -> Header | None:
         elif kind == b"IEND":
             break
         position += length + 4
-    return Header(width, height, exif_orientation(exif)) if width and height else None
+    return ImageHeader(width, height, exif_orientation(exif)) if width and height else None
 
 
 def is_plain_png(data: bytes) -> bool:

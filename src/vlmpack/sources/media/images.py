@@ -20,7 +20,7 @@ from vlmpack.sources.media.image_headers import (
     JPEG_SIGNATURE,
     ORIENTATION_TAG,
     PNG_SIGNATURE,
-    Header,
+    ImageHeader,
     is_plain_png,
     jpeg_header,
     png_header,
@@ -104,7 +104,7 @@ def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
     return cast("NDArray[np.uint8] | None", pixels)
 
 
-def _quick_header(data: bytes) -> Header | None:
+def _quick_header(data: bytes) -> ImageHeader | None:
     if data.startswith(JPEG_SIGNATURE):
         return jpeg_header(data)
     return png_header(data) if data.startswith(PNG_SIGNATURE) else None
@@ -114,9 +114,9 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _pillow_header(ref: ImageRef, data: bytes) -> Header:
+def _pillow_header(ref: ImageRef, data: bytes) -> ImageHeader:
     with _as_bad_record(ref), _open(data) as image:
-        return Header(*image.size, 1 if image.format == "TIFF" else _orientation(image))
+        return ImageHeader(*image.size, 1 if image.format == "TIFF" else _orientation(image))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -127,11 +127,11 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> Header:
+def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> ImageHeader:
     _check_pixels(ref, *image.size, options)
     with _first_load:
         image.load()
-        return Header(*image.size, _orientation(image))
+        return ImageHeader(*image.size, _orientation(image))
 
 
 def _upright_rgb(image: Image.Image, orientation: int) -> NDArray[np.uint8]:

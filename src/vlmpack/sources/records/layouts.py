@@ -11,7 +11,7 @@ from vlmpack.sample import ImageRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import CHOICE_FIELDS, RATED_TOO_LOW, tidy
 from vlmpack.sources.records.messages import MessageReader, entries
-from vlmpack.sources.records.turns import LEFT_OUT, MARKER, Draft, split_markers
+from vlmpack.sources.records.turns import LEFT_OUT, MARKER, DraftTurn, split_markers
 from vlmpack.sources.records.values import as_list, as_text, is_blank, wrong_type
 
 _ANSWER_KEYS = ("answer", "text", "caption", "raw")
@@ -26,16 +26,16 @@ class Shapes:
         self._messages = messages
         self._warned: set[str] = set()
 
-    def messages(self, record: Mapping[str, Any]) -> list[Draft]:
+    def messages(self, record: Mapping[str, Any]) -> list[DraftTurn]:
         drafts = self._messages.drafts(record["messages"], "the conversation")
         if drafts and drafts[-1].role == "user" and "answer" in record:
             drafts += self._answers(record["answer"])[:1]
         return drafts
 
-    def texts(self, record: Mapping[str, Any]) -> list[Draft]:
+    def texts(self, record: Mapping[str, Any]) -> list[DraftTurn]:
         pairs = entries(record["texts"], "'texts'")
         keep = self._rated_well(record, len(pairs))
-        drafts: list[Draft] = []
+        drafts: list[DraftTurn] = []
         waiting: list[str | ImageRef | None] = []  # the images of dropped turns, for later ones
         for pair, kept in zip(pairs, keep, strict=True):
             if isinstance(pair, dict) and pair.keys() <= _PLAIN_PAIR and "assistant" in pair:
@@ -51,9 +51,9 @@ class Shapes:
                 drafts += exchange
             elif exchange:
                 waiting += [p for p in split_markers(exchange[0].parts) if not isinstance(p, str)]
-        return [*drafts, Draft(LEFT_OUT, waiting)] if waiting else drafts
+        return [*drafts, DraftTurn(LEFT_OUT, waiting)] if waiting else drafts
 
-    def question(self, record: Mapping[str, Any]) -> list[Draft]:
+    def question(self, record: Mapping[str, Any]) -> list[DraftTurn]:
         question, answer = record.get("question"), record.get("answer")
         drafts = self._history(record.get("history"))
         if _is_messages(question):
@@ -82,7 +82,7 @@ class Shapes:
             parts.append(f"{last}\n{more}" if last else more)
         return drafts + self._exchanges(parts, answer)
 
-    def caption(self, record: Mapping[str, Any]) -> list[Draft]:
+    def caption(self, record: Mapping[str, Any]) -> list[DraftTurn]:
         if "images" not in record:
             raise BadRecordError(
                 "missing image",
@@ -95,23 +95,23 @@ class Shapes:
             self._warned.add(message)
             warnings.warn(message, VlmpackWarning, stacklevel=1)
 
-    def _exchanges(self, question: list[Any], answer: object) -> list[Draft]:
+    def _exchanges(self, question: list[Any], answer: object) -> list[DraftTurn]:
         if _is_messages(answer):
-            return [Draft("user", question), *self._answers(answer)]
-        drafts: list[Draft] = []
+            return [DraftTurn("user", question), *self._answers(answer)]
+        drafts: list[DraftTurn] = []
         for reply in self._answers(answer):
-            drafts += (Draft("user", question), reply)
+            drafts += (DraftTurn("user", question), reply)
             question = ["".join(p for p in question if isinstance(p, str)).replace(MARKER, "")]
         return drafts
 
-    def _answers(self, answer: object) -> list[Draft]:
+    def _answers(self, answer: object) -> list[DraftTurn]:
         if _is_messages(answer):
             return self._messages.drafts(answer, "the completion")
         if isinstance(answer, Mapping):
             answer = _answer_in(answer)
         items = as_list(answer)
         if items is None:
-            return [Draft("assistant", [as_text(answer, "the answer")])]
+            return [DraftTurn("assistant", [as_text(answer, "the answer")])]
         texts = (as_text(_answer_in(item), "each answer") for item in items)
         votes = Counter(text for text in texts if text.strip())
         rule = self._options.answers
@@ -124,10 +124,10 @@ class Shapes:
             chosen = list(votes)
         else:
             chosen = list(votes)[:1] if rule == "first" else [t for t, _ in votes.most_common(1)]
-        return [Draft("assistant", [text]) for text in chosen or [""]]
+        return [DraftTurn("assistant", [text]) for text in chosen or [""]]
 
-    def _history(self, history: object) -> list[Draft]:
-        drafts: list[Draft] = []
+    def _history(self, history: object) -> list[DraftTurn]:
+        drafts: list[DraftTurn] = []
         for item in [] if history is None else entries(history, "'history'"):
             pair = as_list(item)
             if pair is None:

@@ -11,7 +11,7 @@ from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields
 from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.records.turns import Draft
+from vlmpack.sources.records.turns import DraftTurn
 from vlmpack.sources.records.values import as_list, as_text, brief, is_blank, wrong_type
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -39,8 +39,8 @@ class MessageReader:
         )
         self._plain_keys = frozenset((*self._role_keys, *self._content_keys))
 
-    def drafts(self, value: object, what: str) -> list[Draft]:
-        drafts: list[Draft] = []
+    def drafts(self, value: object, what: str) -> list[DraftTurn]:
+        drafts: list[DraftTurn] = []
         for message in entries(value, what):
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {what}", "an object", message)
@@ -53,7 +53,7 @@ class MessageReader:
             role = _first(message, self._role_keys)
             if role is None and "assistant" in message:
                 if not is_blank(message.get("system")):
-                    drafts.append(Draft("system", self.parts(message["system"], "'system'")))
+                    drafts.append(DraftTurn("system", self.parts(message["system"], "'system'")))
                 drafts += self.exchange(message)
                 drafts[-2].parts[:0] = images
                 drafts[-1].trainable = trainable
@@ -70,14 +70,14 @@ class MessageReader:
                     "name that with columns={'content': ...}.",
                 )
             if name != "system" or any(part != "" for part in parts):
-                drafts.append(Draft(name, parts, trainable or name != "assistant"))
+                drafts.append(DraftTurn(name, parts, trainable or name != "assistant"))
         return drafts
 
-    def exchange(self, pair: Mapping[str, Any]) -> list[Draft]:
+    def exchange(self, pair: Mapping[str, Any]) -> list[DraftTurn]:
         """A question and its answer in one object."""
         return [
-            Draft("user", self.parts(_first(pair, ("user", "human")), "the user turn")),
-            Draft("assistant", self.parts(pair["assistant"], "the assistant turn")),
+            DraftTurn("user", self.parts(_first(pair, ("user", "human")), "the user turn")),
+            DraftTurn("assistant", self.parts(pair["assistant"], "the assistant turn")),
         ]
 
     def parts(self, content: object, what: str) -> list[str | ImageRef | None]:

@@ -13,7 +13,7 @@ from vlmpack.sources.records import fields, webdataset
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.layouts import Shapes
 from vlmpack.sources.records.messages import MessageReader
-from vlmpack.sources.records.turns import Draft, check_turns, place_images
+from vlmpack.sources.records.turns import DraftTurn, check_turns, place_images
 from vlmpack.sources.records.values import (
     UnspelledNumberError,
     as_text,
@@ -37,7 +37,7 @@ _INLINE_PATH = re.compile(r"<img>([^<>\n]{1,1000})</img>")
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 
 
-class _Plan(NamedTuple):
+class _FieldRoles(NamedTuple):
     keys: tuple[Any, ...]
     read: list[tuple[Any, str]]  # each key with its standard name, the preferred ones first
     unread: list[Any]
@@ -61,7 +61,7 @@ class RecordReader:
             for ours, theirs in (options.columns or {}).items()
             if ours in fields.FIELD_NAMES
         }
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[tuple[Any, ...], _FieldRoles] = {}
         self.warn = self._shapes.warn
 
     def field_of(self, name: object) -> str | None:
@@ -140,9 +140,11 @@ class RecordReader:
                 "min_rating filters 'texts' by its *_ratings fields. Some records have neither, "
                 "or only one of the two, and are kept whole."
             )
-        drafts: list[Draft] = getattr(self._shapes, shape)(values)
+        drafts: list[DraftTurn] = getattr(self._shapes, shape)(values)
         if "system" in values and not (drafts and drafts[0].role == "system"):
-            drafts.insert(0, Draft("system", self._messages.parts(values["system"], "'system'")))
+            drafts.insert(
+                0, DraftTurn("system", self._messages.parts(values["system"], "'system'"))
+            )
         images = self._finder.all(values.get("images"))
         text_only = not images and not any(
             isinstance(part, ImageRef) for draft in drafts for part in draft.parts
@@ -159,7 +161,7 @@ class RecordReader:
                 )
         return place_images(drafts, images)
 
-    def _plan(self, keys: tuple[Any, ...]) -> _Plan:
+    def _plan(self, keys: tuple[Any, ...]) -> _FieldRoles:
         """Worked out once for each set of keys, since most records of a file share theirs."""
         names = {key: tidy(key) for key in keys}
         taken = {self._named[name] for name in names.values() if name in self._named}
@@ -184,7 +186,7 @@ class RecordReader:
                 unread.append(key)
         if len(self._plans) >= _MAX_KEY_SETS:
             self._plans.clear()
-        plan = self._plans[keys] = _Plan(
+        plan = self._plans[keys] = _FieldRoles(
             keys=keys,
             read=[(key, name) for _, key, name in sorted(ranked, key=lambda entry: entry[0])],
             unread=unread,
@@ -209,7 +211,7 @@ class RecordReader:
         chosen = [shape for shape in self._allowed if any(named & need for need in _NEEDS[shape])]
         return chosen or list(self._allowed)
 
-    def _shape(self, values: Mapping[str, Any], plan: _Plan) -> str:
+    def _shape(self, values: Mapping[str, Any], plan: _FieldRoles) -> str:
         for shape in plan.shapes:
             # Beside a question or an answer, a "text" could be either the other half or a caption.
             unclear = shape == "caption" and ("question" in values or "answer" in values)
@@ -243,7 +245,7 @@ def _check_label(label: object, shape: str) -> None:
         )
 
 
-def _check_no_inline_path(drafts: list[Draft]) -> None:
+def _check_no_inline_path(drafts: list[DraftTurn]) -> None:
     """The first Qwen-VL named images inside the text."""
     for draft in drafts:
         for part in draft.parts if draft.role == "user" else ():

@@ -14,7 +14,7 @@ _MARKER_WITH_BREAKS = re.compile(rf"(?:\r?\n)?{MARKER}(?:\r?\n)?")
 
 
 @dataclass(slots=True)
-class Draft:
+class DraftTurn:
     """A turn before its images are placed. None stands for the record's next image."""
 
     role: str
@@ -22,7 +22,7 @@ class Draft:
     trainable: bool = True
 
 
-def place_images(drafts: list[Draft], images: list[ImageRef]) -> tuple[Turn, ...]:
+def place_images(drafts: list[DraftTurn], images: list[ImageRef]) -> tuple[Turn, ...]:
     """Markers take the images in order, and the rest open the first user turn."""
     turns = []
     wanted = 0
