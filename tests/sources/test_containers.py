@@ -104,6 +104,17 @@ def test_a_file_cut_short_is_refused(tmp_path, kind):
         scan(write(tmp_path / f"data.{kind}", data[: len(data) // 2 + 3]))
 
 
+def test_row_groups_are_counted_and_scanned_with_their_row_numbers(tmp_path):
+    records = questions(10)
+    records[5]["answer"] = ""
+    data = container_bytes("parquet", records, rows_per_group=3)
+    shard = shard_of(write(tmp_path / "a.parquet", data))
+    assert shard.row_group_rows() == [3, 3, 3, 1]
+    assert repr(list(shard.scan_row_groups(range(1, 3)))) == repr(list(shard.scan())[3:9])
+    with pytest.raises(DataError, match="cut short"):
+        shard_of(write(tmp_path / "b.parquet", data[:-9])).row_group_rows()
+
+
 def test_a_tar_cut_between_files_or_with_a_damaged_header_is_refused(tmp_path):
     data = container_bytes("tar", questions(4))
     for damaged in (data[:2048], data[:2048] + b"x" + data[2049:]):

@@ -117,6 +117,16 @@ def test_a_huge_page_or_batch_is_refused_before_it_is_unpacked(tmp_path, monkeyp
     assert answers(path, max_record_bytes=9 * MB) == ["a"] * 299 + ["record too large"]
 
 
+def test_a_huge_page_is_refused_only_by_the_scan_of_its_own_row_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(columnar, "_ANY_BLOCK_BYTES", MB)
+    table = pa.table({"question": ["q"] * 299 + ["q" * (16 * MB)], "answer": ["a"] * 300})
+    pq.write_table(table, tmp_path / "a.parquet", compression="zstd", row_group_size=100)
+    (shard,) = open_source(tmp_path / "a.parquet", ReadOptions(max_record_bytes=MB))
+    assert len(list(shard.scan_row_groups(range(2)))) == 200
+    with pytest.raises(DataError, match="row group 2, pages"):
+        list(shard.scan_row_groups(range(2, 3)))
+
+
 @pytest.mark.parametrize("kind", COLUMNAR)
 def test_a_large_page_or_batch_that_hardly_compresses_is_read(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(columnar, "_ANY_BLOCK_BYTES", 1000)

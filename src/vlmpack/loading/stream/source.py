@@ -11,9 +11,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from vlmpack.cache import digest
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, SettingsError
@@ -28,13 +25,12 @@ from vlmpack.loading.stream.readers import (
     ShardedReader,
     has_random_access,
 )
-from vlmpack.loading.stream.row_groups import RowGroups, RowGroupShard, cut, is_worth_cutting
+from vlmpack.loading.stream.row_groups import RowGroups, cut, is_worth_cutting
 from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.discover import choose_split, find_files
 from vlmpack.sources.opening import is_hub_name
-from vlmpack.sources.storage.files import FileInfo
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
@@ -71,7 +67,7 @@ def open_stream_source(
         shards = open_source(source, options)
         if isinstance(shards[0], ListShard):
             return _of_list(shards[0], len(source), check_order)
-        return _of_files(shards, options, world_size)
+        return _of_files(shards, world_size)
     if not (isinstance(source, Iterable) or callable(source)):
         raise _not_a_source(source)
     return _of_iterable(source, options, check_order)
@@ -117,14 +113,14 @@ def _of_list(shard: Shard, length: int, check_order: bool) -> StreamSource:
     )
 
 
-def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) -> StreamSource:
+def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
     def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
         return ((shard, record) for record in shard.scan())
 
     def scan_stretch(stretch: RowGroups) -> Iterator[tuple[Shard, Record]]:
         shard = shards[stretch.file]
-        is_whole = counts is None or len(stretch.rows) == counts[stretch.file]
-        return scan(shard if is_whole else RowGroupShard(files[stretch.file], options, stretch))
+        assert isinstance(shard, ParquetShard)
+        return ((shard, record) for record in shard.scan_row_groups(stretch.groups))
 
     def place(sample_id: int) -> str | None:
         number = bisect_right(first_ids, sample_id) - 1
@@ -134,7 +130,7 @@ def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) ->
             return shard.place(Locator(position, 0, position)) if is_there else None
         return next((shard.place(at) for at, _ in islice(shard.scan(), position, None)), None)
 
-    files, groups = _footers(shards, options)
+    groups = _row_group_rows(shards)
     counts = list(map(sum, groups)) or None
     sizes = [shard.size_bytes for shard in shards]
     feed = ShardedReader([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
@@ -153,26 +149,13 @@ def _of_files(shards: Sequence[Shard], options: ReadOptions, world_size: int) ->
     )
 
 
-def _footers(
-    shards: Sequence[Shard], options: ReadOptions
-) -> tuple[list[FileInfo], list[list[int]]]:
-    """Each file and the rows of its row groups. Neither, unless footers give them cheaply."""
-    if not all(isinstance(shard, ParquetShard) for shard in shards):
-        return [], []
-    if sum(shard.remote for shard in shards) > _MAX_REMOTE_FOOTERS:
-        return [], []
-
-    def count(file: FileInfo) -> list[int]:
-        with options.storage.open(file, buffered=False) as stream:
-            try:
-                footer = pq.ParquetFile(stream).metadata
-            except pa.ArrowException as error:
-                raise DataError(f"{file.path} has no sound Parquet footer: {error}") from None
-        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-
+def _row_group_rows(shards: Sequence[Shard]) -> list[list[int]]:
+    """The rows of each file's row groups. Empty unless footers give them cheaply."""
+    parquet = [shard for shard in shards if isinstance(shard, ParquetShard)]
+    if len(parquet) < len(shards) or sum(shard.remote for shard in shards) > _MAX_REMOTE_FOOTERS:
+        return []
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        files = list(pool.map(options.storage.stat, (shard.name for shard in shards)))
-        return files, list(pool.map(count, files))
+        return list(pool.map(ParquetShard.row_group_rows, parquet))
 
 
 def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> StreamSource:

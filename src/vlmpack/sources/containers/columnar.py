@@ -9,7 +9,9 @@ import os
 import struct
 from abc import abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -54,14 +56,22 @@ class ColumnarShard(FileShard):
     def _needs_copy(self) -> bool:
         return True
 
-    def _rows(self) -> Iterator[dict[str, Any] | BadRecordError]:
+    def _rows(
+        self, batches: Callable[[BinaryIO], Iterator[pa.RecordBatch]]
+    ) -> Iterator[dict[str, Any] | BadRecordError]:
         converter = None
+        with self._open() as stream:
+            for batch in batches(stream):
+                converter = converter or RowConverter(batch.schema)
+                for piece in slices(batch, _BATCH_BYTES):
+                    yield from self._converted(converter, piece)
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        """The file as stored. Arrow's errors while it is open become a DataError."""
         try:
             with self._options.storage.open(self._file, buffered=False) as stream:
-                for batch in self._batches(stream):
-                    converter = converter or RowConverter(batch.schema)
-                    for piece in slices(batch, _BATCH_BYTES):
-                        yield from self._converted(converter, piece)
+                yield stream
         except (VlmpackError, MemoryError, PermissionError):
             raise
         except (pa.ArrowException, OSError, ValueError) as error:
@@ -105,12 +115,12 @@ class ColumnarShard(FileShard):
             for row in range(self._row_count):
                 yield Locator(row, 0, row), self._fetch(Locator(row, 0, row))
         else:
-            for row, record in enumerate(self._rows()):
+            for row, record in enumerate(self._rows(self._batches)):
                 yield Locator(row, 0, row), record
 
     def _copy_content(self) -> Iterator[bytes]:
         offsets = array("q", [0])
-        for record in self._rows():
+        for record in self._rows(self._batches):
             packed = _pack(record.args if isinstance(record, BadRecordError) else record)
             offsets.append(offsets[-1] + len(packed))
             yield packed
@@ -137,7 +147,23 @@ class ColumnarShard(FileShard):
 
 
 class ParquetShard(ColumnarShard):
-    def _batches(self, stream: BinaryIO) -> Iterator[pa.RecordBatch]:
+    _group_rows: list[int] | None = None
+
+    def row_group_rows(self) -> list[int]:
+        """The number of rows in each row group. Only the footer is read, and only once."""
+        if self._group_rows is None:
+            with self._open() as stream:
+                footer = pq.ParquetFile(stream).metadata
+            self._group_rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+        return self._group_rows
+
+    def scan_row_groups(self, groups: range) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
+        """What `scan` gives for these consecutive row groups, without reading the others."""
+        first_row = sum(self.row_group_rows()[: groups.start])
+        rows = enumerate(self._rows(partial(self._batches, only=groups)), first_row)
+        return self._scan((Locator(row, 0, row), record) for row, record in rows)
+
+    def _batches(self, stream: BinaryIO, only: range | None = None) -> Iterator[pa.RecordBatch]:
         # With a buffer and no pre-buffering, a column is read page by page, not a group at once.
         buffer_size = BLOCK_BYTES if self.remote else 1 << 20
         file = pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
@@ -146,7 +172,8 @@ class ParquetShard(ColumnarShard):
         if unpacked > max(self._options.max_unpacked_bytes, self.size_bytes):
             raise too_large_unpacked(self.name, self._options)
         check_not_bomb(self.name, unpacked, self.size_bytes)
-        for number, group in enumerate(groups):
+        for number in range(len(groups)) if only is None else only:
+            group = groups[number]
             row_bytes = group.total_byte_size // max(group.num_rows, 1)
             if row_bytes > 2 * self._options.max_record_bytes:
                 raise DataError(

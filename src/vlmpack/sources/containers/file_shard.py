@@ -69,8 +69,13 @@ class FileShard(Shard):
         return digest([type(self).__name__, repr(self._file), options])
 
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
+        return self._scan(self._entries())
+
+    def _scan(
+        self, entries: Iterator[tuple[Locator, Any]]
+    ) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
         locator = None
-        for locator, raw in self._entries():
+        for locator, raw in entries:
             try:
                 result = raw if isinstance(raw, BadRecordError) else self._sample(raw)
             except BadRecordError as error:
