@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from randomness import length_trend, mates_meeting_again
 from rich.console import Console
 from rich.table import Table
 
@@ -30,7 +31,6 @@ from vlmpack.planning import (
     summarize,
 )
 from vlmpack.planning.shuffle import permutation
-from vlmpack.planning.stats.quality import length_trend, mates_meeting_again
 from vlmpack.sources.sizes_csv import read_sizes
 
 WINDOW = 2048

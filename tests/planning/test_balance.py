@@ -1,13 +1,17 @@
+import runpy
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
+from support.processes import ROOT
 from support.size_tables import tiled_mix
 
 from vlmpack.planning import CostWeights, Planner, PlanSettings, Sizes, summarize
 from vlmpack.planning.epoch import steps
-from vlmpack.planning.stats.quality import length_trend, mates_meeting_again
+
+_MEASURES = runpy.run_path(str(ROOT / "benchmarks/randomness.py"))
+length_trend, mates_meeting_again = _MEASURES["length_trend"], _MEASURES["mates_meeting_again"]
 
 SIZES = tiled_mix(50_000, 0.08)
 SETTINGS = PlanSettings(max_tokens=8192, max_images=26)

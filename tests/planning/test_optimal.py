@@ -14,8 +14,7 @@ from support.size_tables import (
 from vlmpack.errors import DataError
 from vlmpack.planning import Planner, PlanSettings, Sizes
 from vlmpack.planning.packing import row_filling
-from vlmpack.planning.packing.bounds import counting_bound
-from vlmpack.planning.packing.branch_and_bound import search_exactly
+from vlmpack.planning.packing.bounds import counting_bound, search_exactly
 from vlmpack.planning.packing.cutting_stock import coarsen, lp_bound, relax
 from vlmpack.planning.packing.heuristics import first_fit_decreasing
 from vlmpack.planning.packing.kinds import classify

@@ -2,12 +2,10 @@
 
 from itertools import zip_longest
 
-from vlmpack.audit.epochs import EpochComparison, declared, has_moved_on, skipped_in
-from vlmpack.audit.findings import Findings, counted, listed
+from vlmpack.audit.epochs import EpochComparison, Tally, declared, has_moved_on, skipped_in
+from vlmpack.audit.findings import EvaluationSummary, Findings, counted, listed
 from vlmpack.audit.passes import LoggedPass, Logs
 from vlmpack.audit.runs import Run
-from vlmpack.audit.summary import EvaluationSummary
-from vlmpack.audit.tally import Tally
 
 _REPEATS = "That skews the metric. Look for a sampler that pads, or ranks that split differently."
 _LOSS = "Look for drop_last, a second sharding, or a rank that does not evaluate."

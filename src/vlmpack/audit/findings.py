@@ -1,4 +1,7 @@
-"""What an audit has to say: faults, and notes that need no action."""
+"""An audit's results: faults, notes that need no action, and summary figures.
+
+In the summaries, `seen` counts every occurrence of a sample, and `distinct` counts it once.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,3 +51,59 @@ def listed(things: Iterable[object], limit: int = 8) -> str:
     words = [str(thing) for thing in things]
     more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochSummary:
+    """`state` is "finished", "unfinished" or "entered late". `missing` is lost only if finished."""
+
+    epoch: int
+    state: str
+    steps: int
+    seen: int
+    distinct: int
+    expected: int | None
+    repeated: int
+    unexpected: int
+    missing: int
+    skipped: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSummary:
+    """`coverage` is the part of all samples trained on that this rank saw at some time."""
+
+    rank: int
+    batches: int
+    seen: int
+    distinct: int
+    coverage: float
+    also_evaluated: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSummary:
+    """`times_seen` maps a number of times to a number of samples, and `never_seen` explains its 0.
+
+    `world_sizes` has an entry for each run.
+    """
+
+    split: str
+    world_sizes: list[int]
+    steps: int
+    rolled_back_steps: int
+    seen: int
+    distinct: int
+    times_seen: dict[int, int]
+    never_seen: dict[str, int]
+    also_evaluated: int
+    epochs: list[EpochSummary]
+    ranks: list[RankSummary]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSummary:
+    split: str
+    passes: int
+    seen: int
+    distinct: int

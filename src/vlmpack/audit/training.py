@@ -6,18 +6,24 @@ import numpy as np
 
 from vlmpack.audit.epochs import (
     EpochComparison,
+    Tally,
     check_steps,
     declared,
     report_unequal,
     skipped_in,
 )
-from vlmpack.audit.findings import Findings, counted, listed
+from vlmpack.audit.findings import (
+    EpochSummary,
+    Findings,
+    RankSummary,
+    TrainingSummary,
+    counted,
+    listed,
+)
 from vlmpack.audit.history import History, KeptPass, rounds
 from vlmpack.audit.log_format import Ints
 from vlmpack.audit.passes import Logs
 from vlmpack.audit.runs import Run
-from vlmpack.audit.summary import EpochSummary, RankSummary, TrainingSummary
-from vlmpack.audit.tally import Tally
 
 
 class Training:

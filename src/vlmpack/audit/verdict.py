@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from vlmpack.audit.epochs import Tally
 from vlmpack.audit.evaluation import judge_evaluation
-from vlmpack.audit.findings import Findings, counted, listed
+from vlmpack.audit.findings import EvaluationSummary, Findings, TrainingSummary, counted, listed
 from vlmpack.audit.history import History
 from vlmpack.audit.log_format import SampleId, is_training
 from vlmpack.audit.lookup import LoggedBatch, Lookup, batches_with
 from vlmpack.audit.passes import LoggedPass, Logs, Track
 from vlmpack.audit.reader import Paths, read_logs
 from vlmpack.audit.runs import Run, group_runs
-from vlmpack.audit.summary import EvaluationSummary, TrainingSummary
-from vlmpack.audit.tally import Tally
 from vlmpack.audit.training import Training
 from vlmpack.errors import SettingsError
 

@@ -83,6 +83,12 @@ class Rows(Sequence[list[int]]):
         return Rows(self.members, np.pad(self.offsets, (0, total - len(self)), mode="edge"))
 
 
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    """The rows of all `parts`, in order."""
+    counts = np.concatenate([part.counts() for part in parts])
+    return Rows(np.concatenate([part.members for part in parts]), offsets_of(counts))
+
+
 def pairs_alike(first: Ints, second: Ints) -> int:
     """How many pairs of positions hold equal values in both arrays."""
     _, alike = np.unique(first.astype(np.int64) << 32 | second, return_counts=True)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from vlmpack.audit.summary import TrainingSummary
+from vlmpack.audit.findings import TrainingSummary
 from vlmpack.audit.verdict import Audit
 from vlmpack.errors import SettingsError
 from vlmpack.report.audit_text import verdict

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from vlmpack.audit.findings import Finding, counted, listed
+from vlmpack.audit.findings import Finding, TrainingSummary, counted, listed
 from vlmpack.audit.lookup import LoggedBatch
-from vlmpack.audit.summary import TrainingSummary
 from vlmpack.audit.verdict import Audit
 
 _ROWS_SHOWN = 16

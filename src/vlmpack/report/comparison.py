@@ -10,7 +10,7 @@ from vlmpack.planning import STRATEGIES, Plan, Planner, PlanSummary, Sizes
 from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.settings import UNPACKED
-from vlmpack.planning.stats.summary import row_widths
+from vlmpack.planning.stats.summary import rank_loads, row_widths
 from vlmpack.progress import progress
 from vlmpack.report.row_parts import RowPart, row_parts
 
@@ -110,9 +110,3 @@ def _outcome(
         positions=positions,
         estimated_from=kinds.samples if is_estimate else None,
     )
-
-
-def rank_loads(plan: Plan, column: Ints) -> Ints:
-    """The sum of `column` over each rank's samples, as [step, rank]."""
-    loads: Ints = plan.rows.totals(column)[plan.table].sum(axis=2)
-    return loads

@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Any
 from vlmpack.data.preview import Preview
 from vlmpack.planning import LeftOut, PlanSettings, PlanSummary
 from vlmpack.planning.epoch.local_plan import LocalPlan
+from vlmpack.report.charts import (
+    Coverage,
+    Histogram,
+    Load,
+    SourceShare,
+    coverage,
+    histograms,
+    loads,
+    sources,
+)
 from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
-from vlmpack.report.histograms import Coverage, Histogram, coverage, histograms
-from vlmpack.report.shares import Load, SourceShare, loads, sources
 from vlmpack.report.snippet import LoadArguments, script
 from vlmpack.skipped import OVER_BUDGET, Skipped
 

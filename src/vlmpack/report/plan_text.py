@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vlmpack.audit.findings import counted
 from vlmpack.planning import PlanSummary
 
 _SOURCES_SHOWN = 8
@@ -40,13 +41,13 @@ def _lines(summary: PlanSummary) -> list[tuple[str, str]]:
     idles = ", ".join(f"{part:.2%} in {name}" for name, part in idle.items() if part is not None)
     lines = [
         ("strategy", summary.strategy),
-        ("samples", f"{summary.samples:,}, of {_count(summary.tokens, 'token')}"),
+        ("samples", f"{summary.samples:,}, of {counted(summary.tokens, 'token')}"),
         ("rows", rows),
-        ("steps", f"{summary.steps:,}, of {_count(summary.rows_per_step, 'row')} each"),
+        ("steps", f"{summary.steps:,}, of {counted(summary.rows_per_step, 'row')} each"),
         ("batches", f"{summary.batches:,} a rank"),
         ("padding", f"{summary.padding:.2%}"),
-        ("idle", f"{idles}, on {_count(summary.world_size, 'rank')}"),
-        ("lower bound", f"{_count(summary.lower_bound, 'row')} ({gap})"),
+        ("idle", f"{idles}, on {counted(summary.world_size, 'rank')}"),
+        ("lower bound", f"{counted(summary.lower_bound, 'row')} ({gap})"),
         ("budgets", "\n".join(budgets)),
     ]
     if len(summary.source_shares) > 1:
@@ -60,14 +61,10 @@ def _lines(summary: PlanSummary) -> list[tuple[str, str]]:
         )
         lines += [("sources", ", ".join(shown)), ("source mix", mix)]
     causes = (
-        f"{_count(count, 'sample')}: {cause}" for cause, count in summary.left_out_by_cause.items()
+        f"{counted(count, 'sample')}: {cause}" for cause, count in summary.left_out_by_cause.items()
     )
     lines.append(("left out", "\n".join(causes)) if summary.left_out else ("kept", "every sample"))
     lines += [
         ("suggested", f"{hint.setting}={hint.value}: {hint.why}") for hint in summary.suggestions
     ]
     return lines
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

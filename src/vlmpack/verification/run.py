@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,10 +16,11 @@ from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
-from vlmpack.verification.peek import peek, shares_a_row
 from vlmpack.verification.reference import BatchSample, ModelInputs, members_of
 from vlmpack.verification.result import FailedCheck, Fault, LogitChanges, Verification
 from vlmpack.verification.runner import Runner
+
+_FURTHER_BATCHES = 32
 
 
 def verify(
@@ -52,7 +55,7 @@ def verify(
     measurements: list[LogitChanges] = []
     excuses: dict[str, int] = {}
     with runner.evaluating():
-        chosen = peek(loader, batches)
+        chosen = _peek(loader, batches)
         for batch in chosen:
             members = list(members_of(batch, loader.data))
             excuses |= {m.without_processor: m.id for m in members if m.without_processor}
@@ -60,7 +63,7 @@ def verify(
             found, trial = _examine(runner, family, members, arguments, tolerance)
             findings += found
             measurements += [trial.measurement(batch.sample_ids)] if trial else []
-    if not any(map(shares_a_row, chosen)):
+    if not any(map(_shares_a_row, chosen)):
         findings.append(causes.NO_SHARED_ROW)
 
     notes = [
@@ -134,3 +137,24 @@ def _examine(
         return [*found, FailedCheck(fault="mismatch", evidence=evidence, remedy=remedy)], None
     trial = Trial(runner, family, batch, packed, alone, tolerance)
     return [*found, *loss_faults(packed, batch, runner.precision), *trial.findings()], trial
+
+
+def _shares_a_row(batch: Batch) -> bool:
+    return any(len(row) > 1 for row in batch.sample_ids)
+
+
+def _peek(loader: Loader, count: int) -> list[Batch]:
+    """Early batches of the epoch, those in which samples share a row if there are any."""
+    shared: list[Batch] = []
+    others: list[Batch] = []
+    # A transform is left out because the processor's pixels are those of the untouched image.
+    for batch in islice(
+        loader.peek(replace(loader.options, transform=None)), count + _FURTHER_BATCHES
+    ):
+        if _shares_a_row(batch):
+            shared.append(batch)
+        elif any(batch.sample_ids) and len(others) < count:
+            others.append(batch)
+        if len(shared) == count:
+            break
+    return shared or others

@@ -17,7 +17,7 @@ from vlmpack.planning.jit import Ints, offsets_of
 from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.packing.optimal import Store
 from vlmpack.planning.packing.window import WindowPacker
-from vlmpack.planning.rows import Rows
+from vlmpack.planning.rows import Rows, join_rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
 from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
@@ -53,7 +53,7 @@ class LocalPlan(Plan):
         self.packed_rows = sum(map(len, packed))
         steps = -(-max(map(len, packed)) // node.rows_per_step)
         share = steps * node.rows_per_step
-        rows = _joined([_thinned(own, share, mix(key, 1)) for own in packed])
+        rows = join_rows([_thinned(own, share, mix(key, 1)) for own in packed])
 
         table: Ints = np.arange(len(rows), dtype=np.int32).reshape(len(packed), share)
         # A block that reached over several windows would need all their shards at once.
@@ -119,7 +119,7 @@ class _Windows:
             if _most_rows(best) <= even + 1 + even // _EVEN_ENOUGH:
                 break
             cuts = _even_cuts([span for own in spans for span in own], rows, tokens, nodes)
-        return [_joined(own) for own in best]
+        return [join_rows(own) for own in best]
 
     def _pack(self, start: int, end: int) -> Rows:
         if (start, end) not in self._packed:
@@ -180,11 +180,6 @@ def _even_cuts(spans: list[tuple[int, int]], rows: list[int], tokens: Ints, node
 
 def _most_rows(packings: list[list[Rows]]) -> int:
     return max(sum(map(len, own)) for own in packings)
-
-
-def _joined(parts: list[Rows]) -> Rows:
-    counts = np.concatenate([part.counts() for part in parts])
-    return Rows(np.concatenate([part.members for part in parts]), offsets_of(counts))
 
 
 def _thinned(rows: Rows, total: int, key: int) -> Rows:

@@ -3,9 +3,8 @@
 import numpy as np
 
 from vlmpack.planning.epoch.plan import Plan
-from vlmpack.planning.epoch.redraw import Redraw
+from vlmpack.planning.epoch.repack import Redraw, spread
 from vlmpack.planning.epoch.steps import balanced_steps
-from vlmpack.planning.epoch.tail import spread
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing.bounds import counting_bound
 from vlmpack.planning.packing.cutting_stock import lp_bound

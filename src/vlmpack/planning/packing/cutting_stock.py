@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.planning.jit import Ints
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import TOKENS, Kinds
+from vlmpack.planning.packing.kinds import TOKENS, KindPacking, Kinds
 from vlmpack.planning.packing.knapsack import MOST_IN_A_PATTERN, ROW_PRICE, Grid, Knapsack, on_grid
 from vlmpack.planning.packing.size_classes import merge, part
 from vlmpack.planning.rows import Rows

@@ -8,8 +8,15 @@ left, each shelf a heap, so finding the best row with room takes logarithmic tim
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, Kinds, fits
+from vlmpack.planning.packing.kinds import (
+    DUMMY,
+    IMAGE_TOKENS,
+    IMAGES,
+    TOKENS,
+    KindPacking,
+    Kinds,
+    fits,
+)
 from vlmpack.planning.rows import Rows
 
 # A group's columns, after its load in each of the three budgets.

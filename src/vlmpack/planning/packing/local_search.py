@@ -6,12 +6,12 @@ The one move has three uses: to empty rows, to even them out, and to find new ro
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, wide
-from vlmpack.planning.packing.kind_packing import KindPacking
 from vlmpack.planning.packing.kinds import (
     DUMMY,
     IMAGE_TOKENS,
     IMAGES,
     TOKENS,
+    KindPacking,
     Kinds,
     dense_ranks,
     fits,

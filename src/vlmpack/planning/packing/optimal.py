@@ -3,20 +3,22 @@
 All effort is limited by counted work, never by the clock.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
+import xxhash
 
-from vlmpack.planning.packing import solution
-from vlmpack.planning.packing.bounds import counting_bound
-from vlmpack.planning.packing.branch_and_bound import MOST_SAMPLES, search_exactly
+from vlmpack.errors import DataError
+from vlmpack.planning.jit import offsets_of
+from vlmpack.planning.packing.bounds import MOST_SAMPLES, counting_bound, search_exactly
 from vlmpack.planning.packing.cutting_stock import Coarse, coarsen, relax
 from vlmpack.planning.packing.heuristics import balanced, first_fit_decreasing
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import Kinds
+from vlmpack.planning.packing.kinds import KindPacking, Kinds
 from vlmpack.planning.packing.local_search import squeeze, tighten
 from vlmpack.planning.packing.row_filling import fill_rows
+from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import mix, permutation
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
@@ -27,13 +29,16 @@ _TIGHTENED_SAMPLES = 8_000
 _SQUEEZED_SAMPLES = 150_000
 _CLOSE_ENOUGH = 20_000  # One row in this many is not worth more search.
 
+# Raise the number when the bytes, or what the search finds, change.
+_FORMAT = b"vlmpack layout 1\n"
+
 
 def optimal(kinds: Kinds, store: Store | None) -> tuple[KindPacking, int]:
     """The best layout found, never worse than ffd or balanced, and a lower bound on the rows."""
     if store is None:
         return _solve(kinds)
-    stored = store(solution.key_of(kinds), lambda: solution.encode(*_solve(kinds)))
-    return solution.decode(stored, kinds)
+    stored = store(_cache_key(kinds), lambda: _encode(*_solve(kinds)))
+    return _decode(stored, kinds)
 
 
 def packs_within(kinds: Kinds, rows: int) -> bool:
@@ -123,3 +128,47 @@ def _tighten_lightest(
     rows, rest = layout.written_out(taken), layout.without(taken)
     work = effort * min(len(rows.members) + 100, 1_000)
     return rest + KindPacking.once(tighten(rows, kinds, mix(seed, 2), work, goal - rest.rows))
+
+
+def _cache_key(kinds: Kinds) -> str:
+    """A digest of the size histogram, the budgets and the format."""
+    digest = xxhash.xxh3_128(_FORMAT)
+    for array in (kinds.limits, kinds.count, kinds.size):
+        digest.update(array.astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
+def _encode(layout: KindPacking, bound: int) -> bytes:
+    """The format's name, then deflated: bound, patterns, their repeats, lengths and kinds."""
+    patterns = layout.patterns
+    parts = [np.array([bound, len(patterns)]), layout.repeats, patterns.counts(), patterns.members]
+    return _FORMAT + zlib.compress(np.concatenate(parts, dtype="<i4").tobytes(), 1)
+
+
+def _decode(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
+    """The layout and bound, once it is checked that the layout packs exactly these samples."""
+    try:
+        return _parse(data, kinds)
+    except (ValueError, zlib.error) as error:
+        raise DataError(
+            f"the stored packing {_cache_key(kinds)} cannot be used ({error}): "
+            "delete it from the cache folder, and it will be solved again"
+        ) from error
+
+
+def _parse(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
+    if not data.startswith(_FORMAT):
+        raise ValueError("it is not in this version's format")
+    numbers = np.frombuffer(zlib.decompress(data[len(_FORMAT) :]), "<i4").astype(np.int32)
+    bound, patterns = numbers[:2].tolist()
+    repeats, counts, members = np.split(numbers[2:], [patterns, 2 * patterns])
+    if not 0 < patterns == len(counts) or counts.sum() != len(members):
+        raise ValueError("it is cut short")
+    if min(repeats.min(), counts.min()) < 1 or not 0 <= members.min() <= members.max() < len(kinds):
+        raise ValueError("it holds numbers out of range")
+    layout = KindPacking(
+        patterns=Rows(members, offsets_of(counts)), repeats=repeats.astype(np.int64)
+    )
+    if not layout.solves(kinds) or not kinds.least_rows() <= bound <= layout.rows:
+        raise ValueError("it does not pack these samples within these budgets")
+    return layout, bound

@@ -6,8 +6,7 @@ from numpy.typing import ArrayLike
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing import heuristics
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import Kinds, classify
+from vlmpack.planning.packing.kinds import KindPacking, Kinds, classify
 from vlmpack.planning.packing.optimal import optimal
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings

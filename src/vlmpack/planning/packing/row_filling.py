@@ -7,8 +7,16 @@ first. Budgets are priced by how scarce they are, again for every row.
 import numpy as np
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import DUMMY, IMAGE_TOKENS, IMAGES, TOKENS, WHOLE, Kinds, fits
+from vlmpack.planning.packing.kinds import (
+    DUMMY,
+    IMAGE_TOKENS,
+    IMAGES,
+    TOKENS,
+    WHOLE,
+    KindPacking,
+    Kinds,
+    fits,
+)
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, mix, random_stream
 

@@ -5,8 +5,7 @@ import heapq
 import numpy as np
 
 from vlmpack.planning.jit import Ints, offsets_of
-from vlmpack.planning.packing.kind_packing import KindPacking
-from vlmpack.planning.packing.kinds import Kinds
+from vlmpack.planning.packing.kinds import KindPacking, Kinds
 from vlmpack.planning.packing.knapsack import Grid
 from vlmpack.planning.rows import Rows
 

@@ -79,7 +79,7 @@ def summarize(planner: Planner, plan: Plan) -> PlanSummary:
     slots = int(row_widths(sizes, plan).sum())
 
     def idle(column: Ints) -> float:
-        return idle_millionths(rows.totals(column)[plan.table].sum(axis=2)) / 1e6
+        return idle_millionths(rank_loads(plan, column)) / 1e6
 
     shares: dict[str, float] = {}
     mix = shuffled_mix = None
@@ -119,6 +119,12 @@ def summarize(planner: Planner, plan: Plan) -> PlanSummary:
         left_out=len(planner.left_out),
         left_out_by_cause=dict(planner.left_out.counts),
     )
+
+
+def rank_loads(plan: Plan, column: Ints) -> Ints:
+    """The sum of `column` over each rank's samples, as [step, rank]."""
+    loads: Ints = plan.rows.totals(column)[plan.table].sum(axis=2)
+    return loads
 
 
 def row_widths(sizes: Sizes, plan: Plan) -> Ints:
