@@ -76,3 +76,9 @@ def write_llava(folder, count, *, name="train.jsonl", first=0):
 
 def ids_in(batches):
     return [sample for batch in batches for row in batch.sample_ids for sample in row]
+
+
+def contents(data):
+    """All that a dataset gives, as values that compare with ==."""
+    samples = [{k: np.asarray(v).tolist() for k, v in data.sample(i).items()} for i in data.ids]
+    return samples, data.fingerprint, data.skipped, data.ids.array.flags.writeable

@@ -44,6 +44,9 @@ class Ids(Sequence[int]):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.array, dtype=dtype, copy=copy)
 
+    def __reduce__(self) -> tuple[type[Ids], tuple[NDArray[np.int64]]]:
+        return Ids, (self.array,)  # an unpickled array would be writeable
+
     def tolist(self) -> list[int]:
         return self[:]
 
