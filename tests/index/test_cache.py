@@ -22,7 +22,7 @@ import vlmpack
 from vlmpack.cache import CacheError
 from vlmpack.index import Measurer, sharing
 from vlmpack.index.table import read_table, write_tables
-from vlmpack.sources.storage.files import ATTEMPTS
+from vlmpack.sources.storage.network import ATTEMPTS
 
 pytestmark = pytest.mark.usefixtures("cache")
 

@@ -20,8 +20,8 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sources import ReadOptions, file_stamp, open_source, probe_image, read_record
-from vlmpack.sources.storage import files
-from vlmpack.sources.storage.files import StorageError
+from vlmpack.sources.storage import files, network
+from vlmpack.sources.storage.network import StorageError
 
 THREE = ["a0", "a1", "a2"]
 
@@ -91,7 +91,7 @@ def test_passing_faults_are_retried(s3, fault, web):
 
 
 def test_a_stalled_request_times_out_and_is_retried(s3, monkeypatch):
-    monkeypatch.setattr(files, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(network, "TIMEOUT_SECONDS", 0.5)
     url = put(s3, "jsonl")
     s3.fail("stall")
     assert answers(url, storage_options=s3.options) == THREE
@@ -101,7 +101,7 @@ def test_a_stalled_request_times_out_and_is_retried(s3, monkeypatch):
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz"])
 def test_a_lasting_fault_stops_the_run_and_leaves_no_copy(s3, cache, kind):
     shard = shard_of(s3, put(s3, kind))
-    s3.fail("short", times=files.ATTEMPTS)
+    s3.fail("short", times=network.ATTEMPTS)
     with pytest.raises(StorageError, match="short read"):
         shard.prepare()
     assert not [*cache.rglob("*.copy"), *cache.rglob("*.partial")]
@@ -174,7 +174,7 @@ def test_a_missing_remote_file_is_reported_without_retries(s3):
         s3.requests.clear()
         with pytest.raises(DataError, match="does not exist"):
             scan(url)
-        assert len(s3.requests) < files.ATTEMPTS
+        assert len(s3.requests) < network.ATTEMPTS
 
 
 def test_storage_writes_and_reads_whole_objects(s3):

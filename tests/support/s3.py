@@ -19,7 +19,7 @@ from urllib.parse import quote
 
 import pytest
 
-from vlmpack.sources.storage import files
+from vlmpack.sources.storage import network
 
 HOST = "127.0.0.1"
 FAULTS = (
@@ -187,7 +187,7 @@ def s3(s3_server, monkeypatch):
         "no_proxy": HOST,
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(files, "FIRST_WAIT_SECONDS", 0.005)
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0.005)
     yield bucket
     bucket.close()
     # s3fs keeps its clients, and one made without options would outlive this endpoint.

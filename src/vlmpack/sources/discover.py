@@ -10,7 +10,8 @@ import orjson
 from vlmpack.errors import DataError, VlmpackWarning
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
-from vlmpack.sources.storage.files import absolute, is_url, is_web
+from vlmpack.sources.storage.files import absolute, is_url
+from vlmpack.sources.storage.network import is_web
 
 # In a folder with several kinds of file, the earliest kind here is the data.
 KINDS = {

@@ -3,8 +3,6 @@
 import errno
 import os
 import stat
-import urllib.request
-from urllib.parse import quote
 
 import xxhash
 
@@ -12,23 +10,17 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.media.image_refs import check_url
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage.files import (
-    TIMEOUT_SECONDS,
-    StorageError,
-    is_url,
-    is_web,
-    local_version,
-    retry,
-)
+from vlmpack.sources.storage.files import is_url, local_version
+from vlmpack.sources.storage.network import StorageError, download, is_web
 
-# These say nothing about the image, so they must not get its record skipped.
+# These are faults of the machine, not of the image, so they stop the run and skip no record.
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
 
 
 def file_stamp(path: str, options: ReadOptions | None = None) -> int:
     """A 63-bit number that changes when the file is replaced, appears or vanishes.
 
-    A URL is asked about only if `options` are given, and a web address never: both give 0.
+    It is 0 for a missing file, for an HTTP URL, and for any other URL without `options`.
     """
     try:
         if not is_url(path):
@@ -88,22 +80,8 @@ def _read_local(path: str, options: ReadOptions) -> bytes:
 
 def _read_web(ref: ImageRef, url: str, options: ReadOptions) -> bytes:
     """A plain GET. It sends no storage_options, which may hold secrets meant for another host."""
-    address = quote(url, safe="%/:?#[]@!$&'()*+,;=")
-
-    def fetch() -> bytes:
-        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as reply:
-            promised = int(reply.headers.get("Content-Length") or 0)
-            _check_size(url, promised, options)
-            data = bytearray()
-            while chunk := reply.read(1 << 20):
-                data += chunk
-                _check_size(url, len(data), options)
-        if len(data) < promised:
-            raise OSError(f"short read: {len(data)} of {promised} bytes")
-        return bytes(data)
-
     try:
-        return retry(url, fetch)
+        return download(url, lambda size: _check_size(url, size, options))
     except StorageError as error:
         if ref.trusted:
             raise

@@ -15,7 +15,8 @@ from vlmpack.sample import ImageRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
 from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
-from vlmpack.sources.storage.files import is_url, is_web
+from vlmpack.sources.storage.files import is_url
+from vlmpack.sources.storage.network import is_web
 
 # Plain stores only: other fsspec schemes, and chains of them, write caches or run templates.
 _URL_SCHEMES = ("http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")

@@ -1,4 +1,4 @@
-"""Files by path or fsspec URL, with retries, time-outs and a check that they have not changed."""
+"""Files by path or fsspec URL, with a check that they have not changed."""
 
 import errno
 import glob
@@ -6,16 +6,12 @@ import io
 import os
 import re
 import stat
-import time
-from collections.abc import Callable, Mapping
-from random import SystemRandom
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
 
-from vlmpack.errors import DataError, SettingsError, VlmpackError
+from vlmpack.errors import DataError, SettingsError
+from vlmpack.sources.storage.network import is_web, retry, s3_config, web_timeout
 
-ATTEMPTS = 6
-FIRST_WAIT_SECONDS = 0.25
-TIMEOUT_SECONDS = 60
 BLOCK_BYTES = 8 << 20
 MAX_PRELOAD_BYTES = 128 << 20
 
@@ -23,15 +19,9 @@ _URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
 _INSTALL_S3 = 'in vlmpack\'s folder, run: pip install ".[s3]"'
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime", "created")
 
-T = TypeVar("T")
-
-
-class StorageError(VlmpackError, OSError):
-    """A remote store kept failing. It says nothing about the data, so no record is skipped."""
-
 
 class FileInfo(NamedTuple):
-    """A file as it was at one moment."""
+    """A file's size and version when it was looked up."""
 
     path: str
     size: int
@@ -40,10 +30,6 @@ class FileInfo(NamedTuple):
 
 def is_url(path: str) -> bool:
     return "://" in path and _URL.match(path) is not None
-
-
-def is_web(path: str) -> bool:
-    return path[:8].lower().startswith(("http://", "https://"))
 
 
 def absolute(path: str) -> str:
@@ -76,7 +62,7 @@ class Storage:
         self._options = dict(options or {})
 
     def stat(self, path: str) -> FileInfo:
-        """Size and version now, from no cache. A folder raises IsADirectoryError."""
+        """The current size and version, never a cached one. A folder raises IsADirectoryError."""
         if not is_url(path):
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
@@ -106,7 +92,7 @@ class Storage:
         system.invalidate_cache()
         found = retry(pattern, lambda: system.glob(inner, detail=True))
         files = [name for name, details in found.items() if details["type"] != "directory"]
-        # File systems drop the scheme, and some the host or the rest of a chain: put them back.
+        # Results lack the scheme, and sometimes the host or a `::` suffix. Put those back.
         before, matched, after = pattern.rpartition(inner)
         if matched:
             return sorted(f"{before}{name}{after}" for name in files)
@@ -121,7 +107,7 @@ class Storage:
         raise changed(file.path)
 
     def read_range(self, file: FileInfo, start: int, length: int) -> bytes:
-        """Exactly these bytes, up to the end, of exactly this version of a remote file."""
+        """A range of a remote file, cut at its end. Raises DataError if the file has changed."""
         end = min(start + length, file.size)
         if end <= start:
             return b""
@@ -131,7 +117,7 @@ class Storage:
             try:
                 data: bytes = system.cat_file(inner, start=start, end=end)
             finally:
-                self.check_unchanged(file)  # after the read, so that it vouches for these bytes
+                self.check_unchanged(file)  # afterwards, to catch a change during the read
             if len(data) == file.size:
                 return data[start:end]  # a server that ignores ranges sends everything
             if len(data) != end - start:
@@ -154,7 +140,7 @@ class Storage:
             return stream.read(file.size)
 
     def write_bytes(self, url: str, data: bytes) -> None:
-        """Store one remote object. Object stores show it whole or not at all."""
+        """Store one remote object. Object stores write it atomically."""
         system, inner = self._locate(url)
         retry(url, lambda: system.pipe_file(inner, data))
 
@@ -165,14 +151,10 @@ class Storage:
         options = dict(self._options)
         try:
             if scheme in ("s3", "s3a"):
-                waits = {"connect_timeout": TIMEOUT_SECONDS, "read_timeout": TIMEOUT_SECONDS}
-                once = {"retries": {"total_max_attempts": 1}}  # s3fs retries, and so does `retry`
-                options["config_kwargs"] = waits | once | options.get("config_kwargs", {})
+                options["config_kwargs"] = s3_config() | options.get("config_kwargs", {})
             elif is_web(url):
-                from aiohttp import ClientTimeout
-
-                limit = ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
-                options["client_kwargs"] = {"timeout": limit} | options.get("client_kwargs", {})
+                given = options.get("client_kwargs", {})
+                options["client_kwargs"] = {"timeout": web_timeout()} | given
             system, inner = url_to_fs(url, **options)
         except ImportError as error:
             remedy = _INSTALL_S3 if scheme in ("s3", "s3a") else str(error)
@@ -182,36 +164,8 @@ class Storage:
         return system, inner
 
 
-def retry(url: str, attempt: Callable[[], T]) -> T:
-    """Call `attempt` until it works, waiting about twice as long after each failure."""
-    tried = 0
-    while True:
-        try:
-            return attempt()
-        except (VlmpackError, IsADirectoryError, PermissionError):
-            raise
-        except Exception as error:  # every client library has its own family of errors
-            # fsspec's HTTP client reports any failure as a missing file, with the truth as cause.
-            cause = error.__cause__ if is_web(url) and error.__cause__ else error
-            status = getattr(cause, "status", None)
-            if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                raise FileNotFoundError(errno.ENOENT, "it does not exist", url) from error
-            if status in (401, 403):
-                raise PermissionError(errno.EACCES, f"access denied ({status})", url) from error
-            tried += 1
-            mistake = isinstance(cause, TypeError) or "Credentials" in type(cause).__name__
-            refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-            if tried >= ATTEMPTS or mistake or refused:
-                raise StorageError(
-                    f"{url}: gave up after {tried} attempt(s): {type(cause).__name__}: {cause}. "
-                    "Check the connection, the credentials and storage_options."
-                ) from error
-        # The jitter keeps ranks that were throttled together from returning together.
-        time.sleep(FIRST_WAIT_SECONDS * 2 ** (tried - 1) * SystemRandom().uniform(0.5, 1.5))
-
-
 def preload(stream: BinaryIO, start: int, length: int) -> None:
-    """Fetch in one request a stretch of a remote file that is about to be read in pieces."""
+    """Fetch a range of a remote file in one request, before it is read in small pieces."""
     raw = getattr(stream, "raw", None)
     if isinstance(raw, _RangeReader) and length <= MAX_PRELOAD_BYTES:
         raw.hold(start, length)
@@ -226,7 +180,7 @@ class _RangeReader(io.RawIOBase):
         self._held = memoryview(b"")
 
     def hold(self, start: int, length: int) -> None:
-        self._held = memoryview(b"")  # let go of the last stretch before fetching the next
+        self._held = memoryview(b"")  # free the previous range before fetching the next
         self._held = memoryview(self._storage.read_range(self._file, start, length))
         self._held_from = start
 
