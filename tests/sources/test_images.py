@@ -196,3 +196,35 @@ def test_paths_may_have_backslashes_and_either_form_of_accent(tmp_path):
     write(tmp_path / "root" / "in" / unicodedata.normalize("NFD", "café.png"), picture())
     data = write(tmp_path / "a.csv", "image,text\nin\\café.png,C\n")
     assert outlines(data, image_root=tmp_path / "root") == [[("user", 8), ("assistant", "C")]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_max_image_pixels_not_pillow_s_ceiling_limits_jpeg_and_png(kind, monkeypatch):
+    data = picture(21, 13, kind)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert probe_image(ref(data), OPTIONS).size == (21, 13)
+    assert decode_image(ref(data), OPTIONS).shape == (13, 21, 3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_metadata_that_pillow_refuses_or_warns_of_does_not_matter():
+    png, jpeg = picture(21, 13), picture(21, 13, "JPEG")
+    large = b"name\0\0" + zlib.compress(bytes(2 << 20))
+    cut_exif = b"\xff\xe1\0\x12Exif\0\0II*\0\x08\0\0\0\x05\0"
+    for data, clean in (
+        (png[:33] + png_chunk(b"iCCP", large) + png[33:], png),
+        (png[:33] + png_chunk(b"zTXt", large) + png[33:], png),
+        (jpeg[:2] + cut_exif + jpeg[2:], jpeg),
+        (jpeg[:2] + b"\xff\xe2\0\x0aMPF\0junk" + jpeg[2:], jpeg),
+    ):
+        assert probe_image(ref(data), OPTIONS).size == (21, 13)
+        np.testing.assert_array_equal(
+            decode_image(ref(data), OPTIONS), decode_image(ref(clean), OPTIONS)
+        )
+
+
+def test_a_pil_image_keeps_the_hash_that_splits_and_saved_states_depend_on():
+    images = [ImageRef(name="pil", pil=Image.new(mode, (3, 2), "red")) for mode in ("RGB", "P")]
+    hashes = [probe_image(image, OPTIONS).hash for image in images]
+    assert hashes == [12305175583525852716, 3248456978656153716]  # as release 0.1.0 gave them

@@ -1,6 +1,7 @@
 """Measuring an image from its header, and decoding it to the RGB that a person sees."""
 
 import io
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,25 +12,21 @@ import numpy as np
 import simplejpeg
 import xxhash
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngStream
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef, ImageSize
 from vlmpack.sources.media.image_bytes import image_bytes
-from vlmpack.sources.media.image_headers import (
-    JPEG_SIGNATURE,
-    ORIENTATION_TAG,
-    PNG_SIGNATURE,
-    ImageHeader,
-    is_plain_png,
-    jpeg_header,
-    png_header,
-    valid_orientation,
-)
 from vlmpack.sources.options import ReadOptions
 
 # Not every format that Pillow knows: it would run Ghostscript on an EPS file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_JPEG_SIGNATURE = b"\xff\xd8\xff"
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_PNG_ORIENTATION_KEYS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")
 _TRANSPOSE = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,17 +45,28 @@ class ImageInfo(NamedTuple):
     hash: int  # unsigned, 64 bits
 
 
+class _Header(NamedTuple):
+    """The stored size, before the EXIF orientation (1 to 8) is applied."""
+
+    width: int
+    height: int
+    orientation: int
+    plain: bool = False  # a JPEG or PNG that the SIMD decoders take
+
+
 def probe_image(ref: ImageRef, options: ReadOptions) -> ImageInfo:
     """The upright size and a hash of the content. No file's pixels are decoded."""
     if ref.pil is not None:
         with _as_bad_record(ref):
             header = _load_shared(ref, ref.pil, options)
-            hasher = xxhash.xxh3_64(repr((ref.pil.mode, header, ref.pil.getpalette())).encode())
+            # Saved states and splits depend on this exact text.
+            shape = "Header(width={}, height={}, orientation={})".format(*header)
+            hasher = xxhash.xxh3_64(f"({ref.pil.mode!r}, {shape}, {ref.pil.getpalette()})".encode())
             hasher.update(ref.pil.tobytes())
         content = hasher.intdigest()
     else:
         data = image_bytes(ref, options)
-        header = _quick_header(data) or _pillow_header(ref, data)
+        header = _read_header(ref, data)
         _check_pixels(ref, header.width, header.height, options)
         content = xxhash.xxh3_64_intdigest(data)
     if header.orientation > 4:
@@ -72,15 +80,14 @@ def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
         with _as_bad_record(ref):
             return _upright_rgb(ref.pil, _load_shared(ref, ref.pil, options).orientation)
     data = image_bytes(ref, options)
-    quick = _quick_header(data)
-    header = quick or _pillow_header(ref, data)
+    header = _read_header(ref, data)
     _check_pixels(ref, header.width, header.height, options)
-    if quick and (pixels := _decode_quickly(ref, data)) is not None:
+    if header.plain and (pixels := _decode_quickly(ref, data)) is not None:
         if header.orientation == 1 and pixels.shape[2:] == (3,):
             return pixels
         return _upright_rgb(Image.fromarray(pixels), header.orientation)
-    if ImageFile.LOAD_TRUNCATED_IMAGES and data.startswith(PNG_SIGNATURE) and b"IEND" not in data:
-        raise _truncated(ref)  # some other library has told Pillow not to say so
+    if ImageFile.LOAD_TRUNCATED_IMAGES and data.startswith(_PNG_SIGNATURE) and b"IEND" not in data:
+        raise _truncated(ref)  # with that flag, which some libraries set, Pillow would not
     with _as_bad_record(ref), _open(data) as image:
         image.load()
         # Pillow turns a TIFF upright by itself.
@@ -90,7 +97,7 @@ def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
 def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
     """Grey, RGB or RGBA from a SIMD decoder. None leaves an odd or damaged file to Pillow."""
     pixels: Any = None
-    if data.startswith(JPEG_SIGNATURE):
+    if data.startswith(_JPEG_SIGNATURE):
         try:
             pixels = simplejpeg.decode_jpeg(
                 data, "RGB", fastdct=False, fastupsample=False, strict=True
@@ -98,40 +105,85 @@ def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
         except ValueError as error:
             if "premature end" in str(error).lower():  # Pillow may fill the rest with grey
                 raise _truncated(ref) from None
-    elif is_plain_png(data):
+    else:
         with suppress(imagecodecs.SpngError):
             pixels = imagecodecs.spng_decode(data)
     return cast("NDArray[np.uint8] | None", pixels)
-
-
-def _quick_header(data: bytes) -> ImageHeader | None:
-    if data.startswith(JPEG_SIGNATURE):
-        return jpeg_header(data)
-    return png_header(data) if data.startswith(PNG_SIGNATURE) else None
 
 
 def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _pillow_header(ref: ImageRef, data: bytes) -> ImageHeader:
-    with _as_bad_record(ref), _open(data) as image:
-        return ImageHeader(*image.size, 1 if image.format == "TIFF" else _orientation(image))
+def _read_header(ref: ImageRef, data: bytes) -> _Header:
+    with _as_bad_record(ref):
+        with suppress(SyntaxError, struct.error):  # `_open`, below, reports a broken header
+            if data.startswith(_PNG_SIGNATURE) and (header := _png_header(data)):
+                return header
+            if data.startswith(_JPEG_SIGNATURE) and (jpeg := _Jpeg(io.BytesIO(data))).layers < 4:
+                return _Header(*jpeg.size, _orientation_in(jpeg.info), plain=True)
+        with _open(data) as image:
+            return _Header(*image.size, 1 if image.format == "TIFF" else _orientation(image))
+
+
+class _Jpeg(JpegImageFile):
+    """Opened directly, because `Image.open` warns of images that `max_image_pixels` allows."""
+
+    def getexif(self) -> Image.Exif:
+        return Image.Exif()  # or opening would parse it for the DPI, and warn if it is damaged
+
+
+def _png_header(data: bytes) -> _Header | None:
+    """Through Pillow's chunk reader. None leaves the file to `Image.open`.
+
+    That would find EXIF after the pixels only by decoding them, and would refuse a file with over
+    1 MB of compressed text or colour profile.
+    """
+    file = io.BytesIO(data)
+    file.seek(len(_PNG_SIGNATURE))
+    png = PngStream(file)
+    kind, start, length = png.read()
+    if (kind, length) != (b"IHDR", 13):
+        return None
+    png.crc(kind, png.call(kind, start, length))
+    plain = getattr(png, "im_rawmode", "") in ("L", "RGB", "RGBA")
+    with suppress(SyntaxError, struct.error):  # decoding reports a damaged end
+        while kind != b"IEND":
+            file.seek(start + length + 4)
+            kind, start, length = png.read()
+            if kind == b"eXIf":
+                png.im_info["exif"] = file.read(length)
+            elif kind == b"tRNS":
+                plain = False
+            elif kind in _PNG_TEXT and data.startswith(_PNG_ORIENTATION_KEYS, start):
+                return None
+    return _Header(*png.im_size, _orientation_in(png.im_info), plain)
+
+
+def _orientation_in(info: dict[Any, Any]) -> int:
+    # Most EXIF data lacks the tag's number, 0x0112. Parsing it would be slow, and might warn.
+    exif = info.get("exif")
+    if isinstance(exif, bytes) and b"\x01\x12" not in exif and b"\x12\x01" not in exif:
+        info["exif"] = b""
+    image = Image.Image()
+    image.info = info
+    return _orientation(image)
 
 
 def _orientation(image: Image.Image) -> int:
     try:
         # The base class's method, because the one for PNG decodes the pixels.
-        return valid_orientation(Image.Image.getexif(image).get(ORIENTATION_TAG))
-    except Exception:  # broken EXIF data does not spoil the picture
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # viewers show an image with broken EXIF data as it is stored
         return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> ImageHeader:
+def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> _Header:
     _check_pixels(ref, *image.size, options)
     with _first_load:
         image.load()
-        return ImageHeader(*image.size, _orientation(image))
+        return _Header(*image.size, _orientation(image))
 
 
 def _upright_rgb(image: Image.Image, orientation: int) -> NDArray[np.uint8]:
@@ -149,7 +201,7 @@ def _upright_rgb(image: Image.Image, orientation: int) -> NDArray[np.uint8]:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey down. Pillow's own conversion clips it, which leaves a white picture."""
+    """Scale 16- and 32-bit grey to 8 bits. Pillow's conversion would clip it to white."""
     deep = np.nan_to_num(np.asarray(image))
     peak = float(deep.max())
     if image.mode.startswith("I;16") or peak > 255:
