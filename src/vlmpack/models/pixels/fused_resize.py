@@ -1,10 +1,9 @@
-"""Several resizes in a row, for less than they cost one by one.
+"""Several Lanczos resizes in a row, without making the large image between them.
 
-A processor that enlarges an image and then shrinks it blurs it twice and clips the ringing in
-between; one direct resize can be more than a grey level away from that. Here all the steps along
-one axis run on a strip of 16 lines that stays in cache, then all those along the other axis, so
-the large image in the middle never exists. Where next to nothing would be clipped, as in most
-photos, the steps are linear, and are multiplied out into one.
+Idefics3 enlarges an image and then shrinks it. That blurs it twice and clips the filter's overshoot
+in between, so one direct resize can differ by over a grey level. Here every horizontal step runs on
+a strip of 16 rows that stays in the CPU's cache, and then every vertical step. If almost nothing
+would be clipped, as in most photos, the steps are linear and are combined into one filter.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,11 +31,11 @@ _STRIP = 16
 _LANES = 3 * _STRIP
 _LOBES = 3
 _TABLE_STEPS = 1024
-_ENLARGEMENT = 2  # a larger image in the middle holds no more detail, and clips alike
+_ENLARGEMENT = 2  # enlarging further adds no detail and hardly changes what is clipped
 _SMALL_IMAGE = 512 * 512
 _PROBES = 1024
 _SHARPEST = 3.5
-_RINGING = 0.15  # about how far the Lanczos filter overshoots an edge, as a part of its height
+_RINGING = 0.15  # about how far the Lanczos filter overshoots an edge, as a fraction of the step
 _MOST_CLIPPED = 0.8  # grey levels, on average
 _NEGLIGIBLE_WEIGHT = 1e-3
 _DISTANCES = np.arange((_LOBES + 2) * _TABLE_STEPS) / _TABLE_STEPS
@@ -64,8 +63,8 @@ def resize_chain(image: Pixels, shapes: Sequence[tuple[int, int]], resample: int
 
 
 def _clips_alike_by_axis(image: Pixels, middle: tuple[int, int]) -> bool:
-    # Taking one axis at a time clips in another order, which shows on dense text and hatching,
-    # and less the more the image is enlarged.
+    # One axis at a time clips in another order than the processor. The difference shows on dense
+    # text and hatching, and shrinks as the enlargement grows.
     coarseness = min(max(image.shape[:2]) / max(middle), 1 / _ENLARGEMENT)
     return bool(_sharp_corners(image) * coarseness < _SHARPEST)
 
@@ -83,7 +82,7 @@ def _by_axis(image: Pixels, shapes: Sequence[tuple[int, int]], *, linear: bool) 
 
 
 def _steps(lengths: tuple[int, ...]) -> Steps:
-    """All steps' filters, a row an output: where each step ends, (first, count), and weights."""
+    """Where each step ends, and a row for each output pixel: its (first, count) and weights."""
     pairs = [pair for pair in pairwise(lengths) if pair[0] != pair[1]]
     ends = np.cumsum([0, *(after for _, after in pairs)])
     taps = max((int(2 * _LOBES * max(a / b, 1)) + 2 for a, b in pairs), default=1)
@@ -159,7 +158,8 @@ def _filter(
 ) -> Any:
     """`out[at] = clip(weights[row, :count] @ source[first : first + count], 0, 255)`.
 
-    As plain loops the sum lives in memory. As LLVM vectors it lives in the CPU's registers.
+    Numba's own loops keep the sums in memory, not in registers, and make the resize about 1.7
+    times slower.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -255,7 +255,7 @@ def _resample_lines(
 
 @njit(nogil=True, cache=True, inline="always")
 def _probe(number: int, height: int, width: int) -> tuple[int, int]:
-    """Pixels spread evenly but off any grid: each column is a golden ratio past the last."""
+    """A pixel to sample. Golden-ratio steps cover the image evenly and follow no grid in it."""
     return number * height // _PROBES, (number * 40503 & 0xFFFF) * width >> 16
 
 

@@ -54,7 +54,7 @@ UNCHANGED = Normalization.of({})
 
 
 def compact(image: Pixels) -> Pixels:
-    """The image as the kernels take it: contiguous, and writable though nothing writes to it."""
+    """Contiguous and writable. Read-only arrays make torch warn and Numba compile again."""
     return np.require(image, np.uint8, ("C", "W"))
 
 

@@ -1,4 +1,4 @@
-"""Keep PyTorch from starting a team of threads under each of the loader's workers."""
+"""Keep PyTorch from starting a thread pool in each of the loader's workers."""
 
 import ctypes
 from collections.abc import Callable, Iterator

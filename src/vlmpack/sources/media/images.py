@@ -87,7 +87,7 @@ def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
             return pixels
         return _upright_rgb(Image.fromarray(pixels), header.orientation)
     if ImageFile.LOAD_TRUNCATED_IMAGES and data.startswith(_PNG_SIGNATURE) and b"IEND" not in data:
-        raise _truncated(ref)  # with that flag, which some libraries set, Pillow would not
+        raise _truncated(ref)  # Pillow would not, once some library has set that flag
     with _as_bad_record(ref), _open(data) as image:
         image.load()
         # Pillow turns a TIFF upright by itself.
