@@ -21,9 +21,9 @@ from vlmpack.models import (
     EncodeOptions,
     FixedImageProcessor,
     Item,
-    chain,
     family_for,
 )
+from vlmpack.models.pixels import fused_resize
 from vlmpack.sample import ImageRef
 
 
@@ -108,8 +108,10 @@ def dim(size):
 def test_resizes_are_fused_only_for_enlarged_images_that_clip_next_to_nothing(
     kits, monkeypatch, draw, size, fused
 ):
-    calls, fuse = [], chain._as_one_step
-    monkeypatch.setattr(chain, "_as_one_step", lambda *steps: calls.append(1) or fuse(*steps))
+    calls, fuse = [], fused_resize._as_one_step
+    monkeypatch.setattr(
+        fused_resize, "_as_one_step", lambda *steps: calls.append(1) or fuse(*steps)
+    )
     options = EncodeOptions(processor_kwargs=SMOLVLM | {"do_image_splitting": False})
     assert grey_levels_apart(family_for(kits("idefics3").processor, options), draw(size)) < 0.5
     assert bool(calls) == fused

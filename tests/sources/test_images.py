@@ -216,6 +216,7 @@ def test_metadata_that_pillow_refuses_or_warns_of_does_not_matter():
         (png[:33] + png_chunk(b"iCCP", large) + png[33:], png),
         (png[:33] + png_chunk(b"zTXt", large) + png[33:], png),
         (jpeg[:2] + cut_exif + jpeg[2:], jpeg),
+        (jpeg[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + jpeg[2:], jpeg),
         (jpeg[:2] + b"\xff\xe2\0\x0aMPF\0junk" + jpeg[2:], jpeg),
     ):
         assert probe_image(ref(data), OPTIONS).size == (21, 13)

@@ -1,6 +1,7 @@
 """Measuring an image from its header, and decoding it to the RGB that a person sees."""
 
 import io
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -120,7 +121,7 @@ def _read_header(ref: ImageRef, data: bytes) -> _Header:
         with suppress(SyntaxError, struct.error):  # `_open`, below, reports a broken header
             if data.startswith(_PNG_SIGNATURE) and (header := _png_header(data)):
                 return header
-            if data.startswith(_JPEG_SIGNATURE) and (jpeg := _Jpeg(io.BytesIO(data))).layers < 4:
+            if data.startswith(_JPEG_SIGNATURE) and (jpeg := _open_jpeg(data)).layers < 4:
                 return _Header(*jpeg.size, _orientation_in(jpeg.info), plain=True)
         with _open(data) as image:
             return _Header(*image.size, 1 if image.format == "TIFF" else _orientation(image))
@@ -131,6 +132,14 @@ class _Jpeg(JpegImageFile):
 
     def getexif(self) -> Image.Exif:
         return Image.Exif()  # or opening would parse it for the DPI, and warn if it is damaged
+
+
+def _open_jpeg(data: bytes) -> _Jpeg:
+    try:
+        return _Jpeg(io.BytesIO(data))
+    except SyntaxError:  # hide the metadata that Pillow refuses if damaged and decoders skip
+        hidden = re.sub(b"JFIF|Adobe|ICC_PROFILE|Photoshop", lambda name: name[0].lower(), data)
+        return _Jpeg(io.BytesIO(hidden))
 
 
 def _png_header(data: bytes) -> _Header | None:
