@@ -1,17 +1,17 @@
-"""Checks that balance has not cost the randomness of an epoch."""
+"""Measures of how random an epoch still is after packing and balancing."""
 
 import numpy as np
 
 from vlmpack.planning.epoch.plan import Plan
 from vlmpack.planning.epoch.steps import centred_ranks
-from vlmpack.planning.rows import pairs_alike
+from vlmpack.planning.rows import equal_pairs
 from vlmpack.planning.sizes import Sizes
 
 
 def mates_meeting_again(one: Plan, other: Plan) -> float:
     """Of the pairs of samples that share a row in `one`, the share that do in `other`."""
     first, second = (plan.rows.owners()[np.argsort(plan.rows.members)] for plan in (one, other))
-    return pairs_alike(first, second) / max(pairs_alike(first, first), 1)
+    return equal_pairs(first, second) / max(equal_pairs(first, first), 1)
 
 
 def length_trend(sizes: Sizes, plan: Plan) -> float:

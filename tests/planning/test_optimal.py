@@ -43,9 +43,9 @@ def test_no_bound_exceeds_the_exact_optimum_which_branching_finds_from_any_start
     assert counting_bound(kinds) <= optimum
     assert lp_bound(kinds) <= optimum
     assert relax(kinds, coarsen(kinds), start)[1] <= optimum
-    layout, bound = search_exactly(kinds, start, 0)
-    assert layout.solves(kinds)
-    assert layout.rows == bound == optimum
+    packing, bound = search_exactly(kinds, start, 0)
+    assert packing.solves(kinds)
+    assert packing.rows == bound == optimum
 
 
 @settings(seeded, max_examples=40)
@@ -53,10 +53,10 @@ def test_no_bound_exceeds_the_exact_optimum_which_branching_finds_from_any_start
 def test_each_search_keeps_to_the_budgets_by_itself(problem):
     kinds, _ = kinds_of(*problem)
     assert fill_rows(kinds, 1, 1000).solves(kinds)
-    layout, _ = relax(kinds, coarsen(kinds), first_fit_decreasing(kinds))
-    placed = layout.placed(kinds)
+    packing, _ = relax(kinds, coarsen(kinds), first_fit_decreasing(kinds))
+    placed = packing.placed(kinds)
     assert (placed <= kinds.count).all()
-    assert layout.solves(kinds.with_counts(placed))
+    assert packing.solves(kinds.with_counts(placed))
 
 
 @settings(seeded, max_examples=40)
@@ -105,26 +105,26 @@ def test_rows_from_the_lp_keep_room_for_a_dummy_image_larger_than_the_real_ones(
         tokens = np.where(images, random.integers(1, 4, 120), random.integers(20, 60, 120))
         budgets = {"max_tokens": 100, "dummy_tokens": 15}
         kinds, _ = kinds_of(Sizes(tokens=tokens, images=images), budgets)
-        layout, _ = relax(kinds, coarsen(kinds), first_fit_decreasing(kinds))
-        assert not layout.overfull(kinds).any()
+        packing, _ = relax(kinds, coarsen(kinds), first_fit_decreasing(kinds))
+        assert not packing.overfull(kinds).any()
 
 
 def test_very_many_kinds_are_filled_a_part_at_a_time(monkeypatch):
     monkeypatch.setattr(row_filling, "_KINDS_AT_ONCE", 300)
     kinds, _ = kinds_of(tiled_mix(5000), {"max_tokens": 16_384, "max_images": 64})
-    layout = fill_rows(kinds, 0, 200_000)
+    packing = fill_rows(kinds, 0, 200_000)
     assert len(kinds) > 300
-    assert layout.solves(kinds)
-    assert layout.rows <= 1.02 * kinds.least_rows()
+    assert packing.solves(kinds)
+    assert packing.rows <= 1.02 * kinds.least_rows()
 
 
 def test_a_billion_samples_are_a_few_patterns():
     kinds, _ = kinds_of(tiled_mix(2000), {"max_tokens": 8192, "max_images": 32})
     kinds = kinds.with_counts(kinds.count * 500_000)
-    layout = fill_rows(kinds, 0, 200_000)
-    assert layout.solves(kinds)
-    assert len(layout.patterns) < 30_000
-    assert layout.rows <= 1.01 * kinds.least_rows()
+    packing = fill_rows(kinds, 0, 200_000)
+    assert packing.solves(kinds)
+    assert len(packing.patterns) < 30_000
+    assert packing.rows <= 1.01 * kinds.least_rows()
 
 
 class Shelf(dict):

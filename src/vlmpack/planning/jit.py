@@ -1,4 +1,4 @@
-"""How this package compiles its loops, and the array types they take."""
+"""Numba decorators for the planner's loops, and the array types that they take."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
@@ -15,10 +15,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compiled(function: _Function) -> _Function:
-    """Compile on first use and keep the result on disk.
+    """Compile on first use, and cache the machine code on disk.
 
-    Every dtype is compiled afresh, so callers pass int32 for what grows with the samples and
-    int64 for the rest.
+    Each combination of dtypes compiles again, so callers pass int32 for arrays that grow with the
+    samples and int64 for the rest.
     """
     try:
         return cast(_Function, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
@@ -27,17 +27,17 @@ def compiled(function: _Function) -> _Function:
 
 
 def helper(function: _Function) -> _Function:
-    """For a function that compiled ones call. It needs no wrapper, so it compiles sooner."""
-    # Helpers allocate nothing, and counting references to their arrays would be most of their time.
+    """For a function called only from compiled code. With no Python wrapper, it compiles sooner."""
+    # Helpers allocate nothing, so turn off reference counting, which would dominate their time.
     return register_jitable(error_model="numpy", _nrt=False)(function)
 
 
 wide = cast(Callable[[Any], int], np.int64)
-"""Widens a number in compiled code, so that a helper is compiled for one type only."""
+"""Casts to int64 in compiled code, so that a helper is compiled for one type only."""
 
 
 def offsets_of(counts: Ints) -> Ints:
-    """Where each of a run of groups starts, and then where the last one ends."""
+    """Prefix sums from 0: where each group starts, and then where the last one ends."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets

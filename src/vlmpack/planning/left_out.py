@@ -22,9 +22,11 @@ class _Limit:
 
 
 class LeftOut:
-    """Samples over a limit. `positions` ascend; `counts` is by cause, the first of each sample.
+    """The samples over a limit, in ascending `positions`.
 
-    `dummy_tokens` is the room that rows with no image keep: none if every sample has an image.
+    `counts` is by cause, with each sample under the first limit that it exceeds. `dummy_tokens` is
+    the room that text-only rows reserve for the dummy image: 0 if no text-only sample is within the
+    limits.
     """
 
     def __init__(self, sizes: Sizes, settings: PlanSettings) -> None:
@@ -75,7 +77,7 @@ class LeftOut:
         )
 
     def to_keep_all(self) -> Iterator[tuple[str, int, int]]:
-        """Each setting in the way, the value that admits all, and how many are over it now."""
+        """For each exceeded limit: its name, the value that admits all, and the samples over it."""
         for limit in self._limits:
             needs = limit.column[self.positions].astype(np.int64)
             if limit.setting == "max_tokens":

@@ -10,7 +10,7 @@ from vlmpack.planning.jit import Ints, compiled, offsets_of
 
 
 class Rows(Sequence[list[int]]):
-    """Reads and compares as a list of lists. Row `r` is `members[offsets[r]:offsets[r + 1]]`."""
+    """Behaves like a list of lists. Row `r` is `members[offsets[r]:offsets[r + 1]]`."""
 
     def __init__(self, members: Ints, offsets: Ints) -> None:
         self.members = members.astype(np.int32, copy=False)
@@ -77,7 +77,7 @@ class Rows(Sequence[list[int]]):
         return Rows(members, offsets)
 
     def with_fillers(self, total: int) -> "Rows":
-        """With empty rows added to make `total`."""
+        """These rows, followed by enough empty filler rows to make `total`."""
         if total == len(self):
             return self
         return Rows(self.members, np.pad(self.offsets, (0, total - len(self)), mode="edge"))
@@ -89,7 +89,7 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     return Rows(np.concatenate([part.members for part in parts]), offsets_of(counts))
 
 
-def pairs_alike(first: Ints, second: Ints) -> int:
+def equal_pairs(first: Ints, second: Ints) -> int:
     """How many pairs of positions hold equal values in both arrays."""
     _, alike = np.unique(first.astype(np.int64) << 32 | second, return_counts=True)
     return int(alike @ (alike - 1)) // 2

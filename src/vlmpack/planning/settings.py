@@ -1,4 +1,4 @@
-"""What a plan is asked for."""
+"""The settings of a plan, and their validation."""
 
 import math
 import numbers
@@ -27,10 +27,10 @@ _LEAST_IF_SET = {
 
 @dataclass(frozen=True, kw_only=True)
 class CostWeights:
-    """How an average row's time divides between its parts. Only the ratios matter.
+    """The shares of an average row's compute time, for balancing ranks. Only ratios matter.
 
-    `attention` goes with the sum of the squared sample lengths, and `images` with image tokens
-    where they are known, else with images.
+    `attention` scales with the sum of squared sample lengths. `images` scales with image tokens
+    where they are known, else with the number of images.
     """
 
     tokens: float = 1.0

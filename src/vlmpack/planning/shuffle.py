@@ -36,7 +36,7 @@ def permutation(n: int, *key: int) -> Ints:
 
 
 def random_stream(key: int) -> Ints:
-    """A counter for `draw`, starting at a result of `mix`."""
+    """The state of a random generator for `draw`, seeded with a result of `mix`."""
     return np.array([key], np.uint64)
 
 

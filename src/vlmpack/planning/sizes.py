@@ -1,4 +1,4 @@
-"""The few integers a sample that planning needs."""
+"""Per-sample sizes: all that planning needs to know of the data."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ _COLUMNS = ("tokens", "images", "image_tokens", "source")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sizes:
-    """One entry a sample in each array. Arrays are not copied, and may be read-only.
+    """One entry per sample in each array. Arrays are not copied, and may be read-only.
 
-    `tokens` is a sample's whole length, its `image_tokens` included. `source` holds positions
-    in `source_names`.
+    `tokens` is a sample's whole length, its `image_tokens` included. `source` holds positions in
+    `source_names`.
     """
 
     tokens: Ints
@@ -64,7 +64,7 @@ class Sizes:
 
     @property
     def vision(self) -> Ints | None:
-        """The best measure at hand of each sample's work in the vision encoder."""
+        """Each sample's work in the vision encoder: image tokens if known, else images."""
         return self.images if self.image_tokens is None else self.image_tokens
 
     def has_image(self) -> Flags:
@@ -77,7 +77,7 @@ class Sizes:
 
 
 def whole_numbers(name: str, values: ArrayLike) -> Ints:
-    """`values` as a flat integer array, or an error naming the first that is no count."""
+    """`values` as a flat integer array, or an error naming the first invalid one."""
     try:
         array = np.asarray(values)
     except ValueError as error:

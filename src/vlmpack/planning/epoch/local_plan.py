@@ -1,8 +1,8 @@
 """A plan under which each node reads only its own shards, a few at a time.
 
-The shards are shuffled and laid end to end. That sequence is cut into one stretch a node, where
-the stretches pack into nearly equal numbers of rows, and each stretch is packed a window of shards
-at a time. Only a shard with a cut in it is needed by two nodes.
+The shards are shuffled and concatenated. That sequence is cut into one range per node, so that the
+ranges pack into nearly equal numbers of rows. Each range is packed one window of shards at a time.
+Two nodes need the same shard only if a cut falls inside it.
 """
 
 from dataclasses import replace
@@ -23,10 +23,10 @@ from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
 
 _ROUNDS = 4
-_EVEN_ENOUGH = 1000  # nodes may differ by one row in this many
+_EVEN_ENOUGH = 1000  # nodes' row counts may differ by 0.1%
 _BLOCK_STEPS = 32
-_MOST_SOLVED = 32  # an LP takes about a second, so more windows get the integer search alone
-_UNHURRIED_SAMPLES = 1_000_000  # every rank packs all windows, so more share this much effort
+_MAX_LP_WINDOWS = 32  # an LP takes about a second, so more windows get the integer search alone
+_UNHURRIED_SAMPLES = 1_000_000  # every rank packs all windows, so effort is capped at this
 _MOST_HASTE = 32
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -53,7 +53,7 @@ class LocalPlan(Plan):
         self.packed_rows = sum(map(len, packed))
         steps = -(-max(map(len, packed)) // node.rows_per_step)
         share = steps * node.rows_per_step
-        rows = join_rows([_thinned(own, share, mix(key, 1)) for own in packed])
+        rows = join_rows([_split_rows(own, share, mix(key, 1)) for own in packed])
 
         table: Ints = np.arange(len(rows), dtype=np.int32).reshape(len(packed), share)
         # A block that reached over several windows would need all their shards at once.
@@ -65,7 +65,7 @@ class LocalPlan(Plan):
             and block > 1
         ):
             cost = row_costs(rows, sizes, settings.cost_weights)
-            table = _in_step(table, cost, steps, block, mix(key, 2))
+            table = _balance_across_nodes(table, cost, steps, block, mix(key, 2))
         by_step = table.reshape(len(packed), steps, -1).transpose(1, 0, 2)
         super().__init__(rows, by_step.reshape(-1, node.rows_per_step), sizes, node)
         self.settings, self.steps, self.batches = settings, steps, steps * settings.grad_accum
@@ -73,7 +73,7 @@ class LocalPlan(Plan):
 
 
 class _Windows:
-    """The samples in shard order, and packings of stretches of them."""
+    """The samples in shard order, with a cache of the packings of ranges of them."""
 
     def __init__(
         self,
@@ -87,30 +87,30 @@ class _Windows:
     ) -> None:
         shard, shards = dense_ranks(shard)
         if settings.shuffle:
-            shard = _shard_places(sizes, shard, shards, min(window, shards), key)[shard]
+            shard = _stratified_shuffle(sizes, shard, shards, min(window, shards), key)[shard]
         self._sequence, starts = group_by(shard, shards)
         if settings.shuffle:
             shuffle_groups(self._sequence, starts, mix(key, 3))
         self._sizes, self._nodes, self._key, self._store = sizes, nodes, key, store
-        self._alone = replace(settings, world_size=1, batch_size=1, grad_accum=1)
+        self._one_rank = replace(settings, world_size=1, batch_size=1, grad_accum=1)
         haste = min(max(len(sizes) // _UNHURRIED_SAMPLES, 1), _MOST_HASTE)
-        self._packer = WindowPacker(self._alone, haste=haste)
+        self._packer = WindowPacker(self._one_rank, haste=haste)
         self._packed: dict[tuple[int, int], Rows] = {}
         self.most_on_a_node = -(-shards // (nodes * window))
         count = nodes * self.most_on_a_node
-        self._anchors = starts[np.arange(count + 1) * shards // count]
-        self._solves = settings.strategy == "optimal" and count <= _MOST_SOLVED
+        self._boundaries = starts[np.arange(count + 1) * shards // count]
+        self._uses_lp = settings.strategy == "optimal" and count <= _MAX_LP_WINDOWS
 
     def for_nodes(self) -> list[Rows]:
-        """Each node's rows. The cuts move by what the last packing showed of where rows lie."""
-        nodes, anchors = self._nodes, self._anchors
+        """Each node's rows. Packs, moves the cuts to even out the row counts, and tries again."""
+        nodes, boundaries = self._nodes, self._boundaries
         tokens = offsets_of(np.maximum(self._sizes.tokens[self._sequence], 1))
         cuts: Ints = np.searchsorted(
             tokens, [n * int(tokens[-1]) // nodes for n in range(nodes + 1)]
         )
         best: list[list[Rows]] = []
         for _ in range(_ROUNDS):
-            spans = [_spans(start, end, anchors) for start, end in pairwise(cuts.tolist())]
+            spans = [_spans(start, end, boundaries) for start, end in pairwise(cuts.tolist())]
             found = [[self._pack(*span) for span in own] for own in spans]
             if not best or _most_rows(found) < _most_rows(best):
                 best = found
@@ -125,8 +125,8 @@ class _Windows:
         if (start, end) not in self._packed:
             positions = self._sequence[start:end]
             sizes, seed = self._sizes.take(positions), mix(self._key, start) % 2**31
-            if self._solves and len(positions):
-                plan = Planner(sizes, replace(self._alone, seed=seed), self._store).plan()
+            if self._uses_lp and len(positions):
+                plan = Planner(sizes, replace(self._one_rank, seed=seed), self._store).plan()
                 rows = plan.rows.take(plan.table.ravel())
             else:
                 rows = self._packer.pack(sizes, seed=seed, final=True).rows
@@ -134,8 +134,8 @@ class _Windows:
         return self._packed[start, end]
 
 
-def _shard_places(sizes: Sizes, shard: Ints, shards: int, window: int, key: int) -> Ints:
-    """Each shard's place in a shuffle where any run of shards is a fair sample of them all.
+def _stratified_shuffle(sizes: Sizes, shard: Ints, shards: int, window: int, key: int) -> Ints:
+    """Each shard's position in a shuffle where any run of shards is representative of all.
 
     Windows pack well, and train well, only if they mix the sources, and images with text.
     """
@@ -151,22 +151,22 @@ def _shard_places(sizes: Sizes, shard: Ints, shards: int, window: int, key: int)
     shuffled = permutation(shards, key, 4)
     alike = shuffled[np.lexsort((density[shuffled], source[shuffled]))].astype(np.int32)
     shuffle_groups(alike, np.arange(window + 1) * shards // window, mix(key, 5))
-    # Stepping round a circle by the golden ratio leaves no two like shards close together.
+    # A golden-ratio sequence spreads similar shards evenly through the order.
     angles = np.arange(shards, dtype=np.uint64) * _GOLDEN + np.uint64(mix(key, 6) % 2**64)
     places = np.empty(shards, np.int32)
     places[alike[np.argsort(angles)]] = np.arange(shards)
     return places
 
 
-def _spans(start: int, end: int, anchors: Ints) -> list[tuple[int, int]]:
-    """A stretch's windows. A sliver at either end would pack badly, and joins its neighbour."""
-    margin = int(anchors[-1]) // (len(anchors) - 1) // 2
-    inner = np.unique(anchors[(anchors > start + margin) & (anchors < end - margin)])
+def _spans(start: int, end: int, boundaries: Ints) -> list[tuple[int, int]]:
+    """Cut a range into windows. A short one at either end packs badly, so joins its neighbour."""
+    margin = int(boundaries[-1]) // (len(boundaries) - 1) // 2
+    inner = np.unique(boundaries[(boundaries > start + margin) & (boundaries < end - margin)])
     return list(pairwise([start, *inner.tolist(), end]))
 
 
 def _even_cuts(spans: list[tuple[int, int]], rows: list[int], tokens: Ints, nodes: int) -> Ints:
-    """Cuts that give equal rows, were the rows of each window spread evenly over its tokens."""
+    """Cuts that give nodes equal rows, assuming that a window's rows are even over its tokens."""
     before = offsets_of(np.array(rows)) * nodes
     cuts = [0]
     for node in range(1, nodes):
@@ -182,20 +182,20 @@ def _most_rows(packings: list[list[Rows]]) -> int:
     return max(sum(map(len, own)) for own in packings)
 
 
-def _thinned(rows: Rows, total: int, key: int) -> Rows:
+def _split_rows(rows: Rows, total: int, key: int) -> Rows:
     """Halve rows until there are `total`, then add fillers.
 
     A half with no image has room for the dummy one, which is no larger than the image it lost.
     """
-    while len(rows) < total and len(able := np.flatnonzero(rows.counts() > 1)):
-        chosen = able[permutation(len(able), key)[: total - len(rows)]]
+    while len(rows) < total and len(splittable := np.flatnonzero(rows.counts() > 1)):
+        chosen = splittable[permutation(len(splittable), key)[: total - len(rows)]]
         middles = (rows.offsets[chosen] + rows.offsets[chosen + 1]) // 2
         rows = Rows(rows.members, np.sort(np.concatenate([rows.offsets, middles])))
     return rows.with_fillers(total)
 
 
-def _in_step(table: Ints, cost: Ints, steps: int, block: int, key: int) -> Ints:
-    """Sort each node's rows by cost within blocks of steps, and shuffle the steps alike on all."""
+def _balance_across_nodes(table: Ints, cost: Ints, steps: int, block: int, key: int) -> Ints:
+    """Sort each node's rows by cost within blocks of steps, then shuffle all nodes' steps alike."""
     block_of_step = np.arange(steps) // block
     order = np.lexsort((permutation(steps, key), block_of_step))
     block_of_row = np.repeat(block_of_step, table.shape[1] // steps)

@@ -19,8 +19,8 @@ _ROTATION = 0x726F74  # keeps this use of the seed apart from the others
 class Proportions:
     """How much of each source an epoch holds.
 
-    By "samples" or "tokens", `amounts` are shares of an epoch as large as all sources together.
-    By "repeats" they say how many times each source is gone through, and may be fractions.
+    By "samples" or "tokens", `amounts` are shares of an epoch as large as all sources together. By
+    "repeats" they are the passes over each source, and may be fractions.
     """
 
     names: tuple[str, ...]
@@ -60,13 +60,14 @@ class Proportions:
 
 
 def draw(count: int, quota: int, *, seed: int, source: int, epoch: int) -> NDArray[np.int64]:
-    """`quota` positions below `count`: whole passes, then the next stretch of one fixed shuffle.
+    """`quota` positions below `count`: whole passes, then the next slice of one fixed shuffle.
 
-    The stretch moves on each epoch, so that no sample is ever more than one turn ahead of another.
+    With a quota of half the count, epoch 0 uses one half of the source and epoch 1 the other. So
+    the numbers of times that two samples have been drawn never differ by more than one.
     """
     if not count:
         return np.empty(0, np.int64)
     passes, extra = divmod(quota, count)
-    stretch = (epoch * extra % count + np.arange(extra)) % count
-    rotating = np.sort(permutation(count, seed, _ROTATION, source)[stretch])
+    chosen = (epoch * extra % count + np.arange(extra)) % count
+    rotating = np.sort(permutation(count, seed, _ROTATION, source)[chosen])
     return np.concatenate([np.tile(np.arange(count), passes), rotating])

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from vlmpack.errors import SettingsError
-from vlmpack.planning.epoch.rank_balance import deal
+from vlmpack.planning.epoch.rank_balance import assign_to_ranks
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings
@@ -16,7 +16,7 @@ from vlmpack.planning.sizes import Sizes
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """Where a sample is. `batch` counts on its rank and `row` over the whole epoch."""
+    """Where a sample is. `batch` is numbered within its rank, and `row` over the whole epoch."""
 
     step: int
     rank: int
@@ -25,14 +25,14 @@ class Place:
 
 
 class Plan:
-    """Made by `Planner.plan`. `table[step, rank]` holds that rank's numbers in `rows`."""
+    """Made by `Planner.plan`. `table[step, rank]` holds that rank's indices into `rows`."""
 
     def __init__(self, rows: Rows, steps: Ints, sizes: Sizes, settings: PlanSettings) -> None:
         self.rows = rows
         self.settings = settings
         self.steps = len(steps)
         self.batches = self.steps * settings.grad_accum
-        self.table = deal(steps, rows, sizes, settings)
+        self.table = assign_to_ranks(steps, rows, sizes, settings)
 
     def batch(self, rank: int, index: int) -> list[Ints]:
         """The sample positions in each row of a rank's batch. An empty row is a filler."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vlmpack.planning.epoch.plan import Plan
-from vlmpack.planning.epoch.repack import Redraw, spread
+from vlmpack.planning.epoch.repack import Recombiner, fill_last_step
 from vlmpack.planning.epoch.steps import balanced_steps
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing.bounds import counting_bound
@@ -17,11 +17,12 @@ from vlmpack.planning.sizes import Sizes
 
 
 class Planner:
-    """Plans every epoch of one set of sizes. `steps` and `batches` hold for all epochs.
+    """Plans every epoch of one set of sizes. `steps` and `batches` are the same in all epochs.
 
-    `store(key, solve)` returns the bytes kept under `key`, or else what `solve()` gives. It is
-    called exactly once, here, if the strategy is `optimal`. That solution depends on floating
-    point, so ranks should share one through it; all else is integer arithmetic.
+    `store(key, solve)` is a cache: it returns the bytes kept under `key`, or else the result of
+    `solve()`. The constructor calls it exactly once if the strategy is `optimal`. That solution
+    depends on floating point, so ranks should share it through the store. All else is integer
+    arithmetic.
     """
 
     def __init__(self, sizes: Sizes, settings: PlanSettings, store: Store | None = None) -> None:
@@ -38,20 +39,20 @@ class Planner:
 
         self._proven_rows = 0
         if settings.strategy == "optimal":
-            layout, self._proven_rows = optimal(self.kinds, store)
+            packing, self._proven_rows = optimal(self.kinds, store)
         else:
             if settings.strategy == "greedy" and settings.shuffle:
                 kind_of = kind_of[permutation(len(kind_of), settings.seed)]
-            layout = one_pass(self.kinds, kind_of, settings.strategy)
-        self.packed_rows = layout.rows
-        """Rows before they are made a multiple of the step."""
-        self.steps = -(-layout.rows // settings.rows_per_step)
+            packing = one_pass(self.kinds, kind_of, settings.strategy)
+        self.packed_rows = packing.rows
+        """The number of rows before it is rounded up to whole steps."""
+        self.steps = -(-packing.rows // settings.rows_per_step)
         self.batches = self.steps * settings.grad_accum
-        self._layout = layout
-        self._redraw = None
+        self._packing = packing
+        self._recombiner = None
         if settings.strategy not in UNPACKED:
-            self._layout = spread(layout, self.kinds, settings.rows_per_step)
-            self._redraw = Redraw(self._layout, self.kinds) if settings.shuffle else None
+            self._packing = fill_last_step(packing, self.kinds, settings.rows_per_step)
+            self._recombiner = Recombiner(self._packing, self.kinds) if settings.shuffle else None
 
     def __repr__(self) -> str:
         settings = self.settings
@@ -70,12 +71,12 @@ class Planner:
         """The plan of one epoch."""
         settings = self.settings
         key = mix(settings.seed, whole_number("epoch", epoch, 0))
-        layout = self._redraw.layout(mix(key, 2)) if self._redraw else self._layout
+        packing = self._recombiner.packing(mix(key, 2)) if self._recombiner else self._packing
         queue = self._by_kind
         if settings.shuffle:
             queue = queue.copy()
             shuffle_groups(queue, self._starts, mix(key, 0))
-        rows = layout.fill(queue, self._starts).with_fillers(self.steps * settings.rows_per_step)
+        rows = packing.fill(queue, self._starts).with_fillers(self.steps * settings.rows_per_step)
         del queue
 
         if settings.shuffle and settings.balance and settings.strategy not in UNPACKED:
@@ -83,5 +84,5 @@ class Planner:
         else:
             steps = np.arange(len(rows), dtype=np.int32)
             if settings.shuffle:
-                steps[: layout.rows] = permutation(layout.rows, key, 1)
+                steps[: packing.rows] = permutation(packing.rows, key, 1)
         return Plan(rows, steps.reshape(self.steps, -1), self.sizes, settings)

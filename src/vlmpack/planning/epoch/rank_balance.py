@@ -12,14 +12,14 @@ from vlmpack.planning.sizes import Sizes
 _MEAN_COST = 1 << 20
 
 
-def deal(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSettings) -> Ints:
-    """The table of steps as [step, rank, the rank's rows]."""
+def assign_to_ranks(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSettings) -> Ints:
+    """Divide each step's rows between the ranks, as [step, rank, the rank's rows]."""
     ranks, each = settings.world_size, settings.rows_per_rank
     if not settings.balance or ranks == 1 or each == 1:
-        # In turn, so that filler rows are shared out too.
+        # Round-robin, so that filler rows are spread over the ranks too.
         return np.ascontiguousarray(steps.reshape(-1, each, ranks).transpose(0, 2, 1))
 
-    # In rounds from the costliest rows down, the least busy rank takes the round's costliest.
+    # Longest processing time first: in each round, the least busy rank takes the costliest row.
     cost = row_costs(rows, sizes, settings.cost_weights)[steps]
     by_cost = np.argsort(-cost, axis=1, kind="stable")
     step = np.arange(len(steps))[:, None]
@@ -31,8 +31,8 @@ def deal(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSettings) -> Ints:
         slots[step, takers, turn] = offered
         busy[step, takers] += cost[step, offered]
     slots.sort(axis=2)
-    dealt: Ints = steps[step[:, :, None], slots]
-    return dealt
+    table: Ints = steps[step[:, :, None], slots]
+    return table
 
 
 def row_costs(rows: Rows, sizes: Sizes, weights: CostWeights) -> Ints:

@@ -1,4 +1,4 @@
-"""Bringing each step's source mix nearer the whole set's, at no cost in idle time."""
+"""Bringing each step's mix of sources nearer the whole data set's, within the idle goal."""
 
 import numpy as np
 
@@ -7,9 +7,9 @@ from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, random_stream
 from vlmpack.planning.sizes import Sizes
 
-_MIXED_SOURCES = 12  # Smaller sources than these are left to chance.
+_MIXED_SOURCES = 12  # Only the largest sources are balanced.
 _SWAPS = 4_000_000
-_LEAST_EACH, _MOST_EACH = 4, 200
+_MIN_SWAPS_PER_ROW, _MAX_SWAPS_PER_ROW = 4, 200
 
 
 def source_counts(rows: Rows, sizes: Sizes) -> Ints:
@@ -32,14 +32,14 @@ def mix_sources(
 ) -> None:
     """Swap rows between steps in place, never putting a row above its step's ceilings."""
     order = steps.ravel()
-    # How far each row is from the set's mix, in 1/64 of a sample.
+    # Each row's surplus of each source over its overall share, in units of 1/64 sample.
     share = (counts.sum(axis=0, dtype=np.int64) << 16) // samples.sum()
     surplus = counts[order] << 6
     for source, part in enumerate(share):
         surplus[:, source] -= (samples[order] * part + 512) >> 10
     load = np.stack([load[order] for load in loads], axis=1, dtype=np.int32)
     by_step = surplus.reshape(*steps.shape, -1).sum(axis=1, dtype=np.int64)
-    swaps = min(max(_SWAPS, _LEAST_EACH * len(order)), _MOST_EACH * len(order))
+    swaps = min(max(_SWAPS, _MIN_SWAPS_PER_ROW * len(order)), _MAX_SWAPS_PER_ROW * len(order))
     _swap(order, load, surplus, by_step, np.stack(ceilings, axis=1), swaps, random_stream(key))
 
 
@@ -63,7 +63,7 @@ def _swap(
             )
         if not allowed:
             continue
-        growth = 0  # Of the sum of squared surpluses.
+        growth = 0  # Half the change in the sum of squared surpluses.
         for source in range(surplus.shape[1]):
             change = np.int64(surplus[other, source]) - surplus[one, source]
             growth += change * (by_step[here, source] - by_step[there, source] + change)

@@ -1,10 +1,10 @@
 """The train/eval split, as a pure function of content hashes and a seed."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from vlmpack.errors import SettingsError
+from vlmpack.planning.jit import compiled
 
 Hashes = NDArray[np.uint64]
 Links = tuple[NDArray[np.int64], Hashes]  # pairs of a sample's position and a hash that it holds
@@ -13,20 +13,20 @@ _NO_NAME = np.iinfo(np.uint64).max
 
 
 def group_names(content: Hashes, images: Links, column: Hashes | None = None) -> Hashes:
-    """A name for each sample's group: those linked by equal content, an image or a column value.
+    """A hash naming each sample's group. Equal content, images or column values link samples.
 
-    A group is named by its least column hash, else its least image hash, else its content. So a
-    new sample about a known image, or in a known group of the column, renames nothing.
+    A group's name is its smallest column hash, else its smallest image hash, else its content hash.
+    So adding a sample about a known image, or with a known column value, renames nothing.
     """
-    everyone = np.arange(len(content))
-    kinds = [(everyone, content), images, *([] if column is None else [(everyone, column)])]
+    positions = np.arange(len(content))
+    links = [(positions, content), images, *([] if column is None else [(positions, column)])]
     roots = np.arange(len(content))
-    for owners, hashes in kinds:
+    for owners, hashes in links:
         order = np.argsort(hashes)
-        _link_equal_neighbours(roots, owners[order], hashes[order])
+        _union_equal_neighbours(roots, owners[order], hashes[order])
     _flatten(roots)
     names = np.zeros(len(content), np.uint64)
-    for owners, hashes in kinds:
+    for owners, hashes in links:
         least = np.full(len(content), _NO_NAME, np.uint64)
         np.minimum.at(least, roots[owners], hashes)
         names = np.where(least == _NO_NAME, names, least)
@@ -34,7 +34,7 @@ def group_names(content: Hashes, images: Links, column: Hashes | None = None) ->
 
 
 def by_fraction(names: Hashes, eval_fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Which samples are for evaluation. Each group is decided alone, whatever else is there."""
+    """Which samples are for evaluation. Each group is decided independently of the others."""
     if not 0 <= eval_fraction < 1:
         raise SettingsError(
             f"eval_fraction must be at least 0 and under 1, not {eval_fraction!r}. "
@@ -66,8 +66,8 @@ def _scramble(values: Hashes) -> Hashes:
     return values ^ (values >> np.uint64(31))
 
 
-@njit(cache=True)
-def _link_equal_neighbours(
+@compiled
+def _union_equal_neighbours(
     roots: NDArray[np.int64], owners: NDArray[np.int64], hashes: Hashes
 ) -> None:
     for i in range(1, len(owners)):
@@ -83,14 +83,14 @@ def _link_equal_neighbours(
         roots[max(a, b)] = min(a, b)
 
 
-@njit(cache=True)
+@compiled
 def _flatten(roots: NDArray[np.int64]) -> None:
     # A link always points to a lower position, which is already flat.
     for i in range(len(roots)):
         roots[i] = roots[roots[i]]
 
 
-@njit(cache=True)
+@compiled
 def _first_that_fit(sizes: NDArray[np.int64], room: int) -> NDArray[np.bool_]:
     chosen = np.zeros(len(sizes), np.bool_)
     for i in range(len(sizes)):

@@ -1,4 +1,4 @@
-"""Which rows form a step. Nothing here knows the world size."""
+"""Which rows form a step. This depends on the rows per step, not on the world size."""
 
 from typing import Any
 
@@ -14,17 +14,17 @@ from vlmpack.planning.shuffle import draw, group_by, mix, permutation, random_st
 from vlmpack.planning.sizes import Sizes
 
 _MILLION = 1_000_000
-_IDLE_GOAL = 9_000  # Parts in a million: a little under the promised 1%.
-_FINEST = 256  # Bands for one load.
+_IDLE_GOAL = 9_000  # Parts per million: a little under the promised 1%.
+_MAX_BANDS = 256  # For each measure of load.
 _TRIAL_ROWS = 1 << 17
-_TREND_FREE_STEPS = 20_000  # Beyond this, a shuffle's own trend is under 0.007.
+_TREND_FREE_STEPS = 20_000  # With more steps, a shuffle's chance trend is under 0.007.
 
 
 def balanced_steps(rows: Rows, sizes: Sizes, settings: PlanSettings, key: int) -> Ints:
-    """The rows as a table of steps, each of rows with like loads.
+    """Group rows with similar loads into steps, and return the rows as a table of steps.
 
-    Loads are cut into the widest bands that meet the idle goal with one row a rank, so that as
-    much as possible is left to chance and to the mixing of sources.
+    Rows are bucketed into bands by load. The bands are the widest that meet the idle goal with one
+    row per rank, which leaves the most freedom for shuffling and for mixing sources.
     """
     per_step = settings.rows_per_step
     columns = [sizes.tokens, sizes.vision]
@@ -43,12 +43,12 @@ def balanced_steps(rows: Rows, sizes: Sizes, settings: PlanSettings, key: int) -
         mix_sources(steps, loads, ceilings, sources, rows.counts(), mix(key, 3))
     steps = steps[permutation(len(steps), key, 1)]
     if 2 < len(steps) <= _TREND_FREE_STEPS:
-        steps = steps[_trend_free_order(_step_traits(steps, rows, loads, sources), key)]
+        steps = steps[_trend_free_order(_step_features(steps, rows, loads, sources), key)]
     return steps
 
 
 def idle_millionths(load: Ints) -> int:
-    """Idle time for a table of loads, one line a step and one column a rank."""
+    """The time that ranks wait for the busiest, in parts per million, for `load[step, rank]`."""
     busiest = int(load.max(axis=1).sum()) * load.shape[1]
     return (busiest - int(load.sum())) * _MILLION // busiest if busiest else 0
 
@@ -56,7 +56,7 @@ def idle_millionths(load: Ints) -> int:
 def _band_widths(loads: list[Ints], per_step: int) -> list[int]:
     """Narrow the bands of the load that idles most, until all meet the goal or none can."""
     widths = [int(load.max()) + 1 for load in loads]
-    narrowest = [-(-width // _FINEST) for width in widths]
+    narrowest = [-(-width // _MAX_BANDS) for width in widths]
     best, least_idle = list(widths), _MILLION
     while True:
         order = group_by(*_cells(loads, widths))[0].reshape(-1, per_step)
@@ -71,7 +71,7 @@ def _band_widths(loads: list[Ints], per_step: int) -> list[int]:
 
 
 def _cells(loads: list[Ints], widths: list[int]) -> tuple[Ints, int]:
-    """Number each row's bands along a snake, so that neighbouring cells have like loads."""
+    """Each row's cell in the grid of bands, in snake order so that adjacent cells are similar."""
     cell: Ints = np.zeros(len(loads[0]), np.int32)
     cells = 1
     for load, width in reversed(list(zip(loads, widths, strict=True))):
@@ -92,45 +92,50 @@ def _ceilings(load: Ints) -> Ints:
     return ceiling
 
 
-def _step_traits(steps: Ints, rows: Rows, loads: list[Ints], sources: Ints) -> Ints:
-    """For each step and each thing that must not drift, its centred rank among the steps."""
+def _step_features(steps: Ints, rows: Rows, loads: list[Ints], sources: Ints) -> Ints:
+    """Each step's centred rank in everything that must not drift: loads, lengths, source shares."""
     samples = np.maximum(rows.counts()[steps].sum(axis=1), 1)
     totals = [load[steps].sum(axis=1) for load in loads]
     shares = [column[steps].sum(axis=1, dtype=np.int64) for column in sources.T]
-    traits = totals + [(total << 16) // samples for total in totals + shares]
-    return np.stack([centred_ranks(trait) for trait in traits], axis=1)
+    features = totals + [(total << 16) // samples for total in totals + shares]
+    return np.stack([centred_ranks(feature) for feature in features], axis=1)
 
 
 def centred_ranks(values: NDArray[Any]) -> Ints:
-    """Twice each value's rank, less the mean of that. Equal values get equal ranks."""
+    """Each value's rank, doubled and centred on 0. Equal values get equal ranks."""
     ordered = np.sort(values)
     below, up_to = np.searchsorted(ordered, values), np.searchsorted(ordered, values, "right")
     return (below + up_to - len(values)).astype(np.int64)
 
 
-def _trend_free_order(traits: Ints, key: int) -> Ints:
-    """Steps of like rows make a shuffle's chance trends large. Swap steps until they are gone."""
-    steps = len(traits)
+def _trend_free_order(features: Ints, key: int) -> Ints:
+    """An order of steps in which no feature correlates with the step number.
+
+    Steps of similar rows differ a lot from each other, so a plain shuffle often has such a trend.
+    """
+    steps = len(features)
     order = np.arange(steps)
-    trend = order @ traits
+    trend = order @ features
     # A trend of steps**3 / 6 is a rank correlation of 1; this allows 0.01.
-    _swap_away_trends(traits, trend, steps**3 // 600, order, random_stream(mix(key, 2)))
+    _swap_away_trends(features, trend, steps**3 // 600, order, random_stream(mix(key, 2)))
     return order
 
 
 @compiled
-def _swap_away_trends(traits: Ints, trend: Ints, allowed: int, order: Ints, stream: Ints) -> None:
+def _swap_away_trends(features: Ints, trend: Ints, allowed: int, order: Ints, stream: Ints) -> None:
     for _ in range(20_000):
         one, other = draw(stream, len(order)), draw(stream, len(order))
         before = after = 0
-        for trait in range(len(trend)):
-            change = (other - one) * (traits[order[one], trait] - traits[order[other], trait])
-            before += max(abs(trend[trait]) - allowed, 0)
-            after += max(abs(trend[trait] + change) - allowed, 0)
+        for feature in range(len(trend)):
+            change = (other - one) * (
+                features[order[one], feature] - features[order[other], feature]
+            )
+            before += max(abs(trend[feature]) - allowed, 0)
+            after += max(abs(trend[feature] + change) - allowed, 0)
         if before == 0:
             return
         if after < before:
-            for trait in range(len(trend)):
-                gap = traits[order[one], trait] - traits[order[other], trait]
-                trend[trait] += (other - one) * gap
+            for feature in range(len(trend)):
+                gap = features[order[one], feature] - features[order[other], feature]
+                trend[feature] += (other - one) * gap
             order[one], order[other] = order[other], order[one]

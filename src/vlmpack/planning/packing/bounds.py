@@ -10,7 +10,7 @@ from vlmpack.planning.packing.kinds import DUMMY, IMAGES, WHOLE, KindPacking, Ki
 from vlmpack.planning.rows import Rows
 
 MOST_SAMPLES = 40
-_NODES = 30_000
+_MAX_NODES = 30_000
 
 
 def counting_bound(kinds: Kinds) -> int:
@@ -19,12 +19,12 @@ def counting_bound(kinds: Kinds) -> int:
     for size, limit in zip(kinds.size.T, kinds.limits[:DUMMY].tolist(), strict=True):
         if int(size @ kinds.count) <= limit:
             continue
-        for parts in range(1, 21):  # Fekete and Schepers: round to whole parts of a row.
+        for parts in range(1, 21):  # Fekete and Schepers' dual feasible functions.
             whole, rest = np.divmod(size * (parts + 1), limit)
             price = np.where(rest == 0, whole * parts, whole * (parts + 1))
             bound = max(bound, -(-int(price @ kinds.count) // (parts * (parts + 1))))
-        # Martello and Toth: forget samples under some size, and give those that leave less
-        # room than that a whole row.
+        # Martello and Toth's L2: ignore samples under a threshold, and count a whole row for
+        # each sample that leaves less room than the threshold.
         order = np.argsort(size, kind="stable")
         size, count = size[order], kinds.count[order]
         volume, samples = offsets_of(size * count), offsets_of(count)
@@ -36,16 +36,19 @@ def counting_bound(kinds: Kinds) -> int:
 
 
 def search_exactly(kinds: Kinds, best: KindPacking, bound: int) -> tuple[KindPacking, int]:
-    """The best layout and bound after a counted search. They meet if it ran to its end."""
+    """Branch and bound with a node limit: the best packing found, and a lower bound.
+
+    If the search finishes within the limit, the bound equals the packing's rows.
+    """
     max_tokens, max_images, max_image_tokens, dummy = kinds.limits.tolist()
     # Images go first, so that text knows whether its row must keep room for the dummy image.
-    waits = (kinds.size[:, IMAGES] == 0) & (dummy > 0)
-    order = np.lexsort((-(kinds.size * WHOLE // kinds.limits[:3]).max(axis=1), waits))
+    goes_last = (kinds.size[:, IMAGES] == 0) & (dummy > 0)
+    order = np.lexsort((-(kinds.size * WHOLE // kinds.limits[:3]).max(axis=1), goes_last))
     samples = np.repeat(order, kinds.count[order]).tolist()
     size = kinds.size.tolist()
     row_of = [0] * len(samples)
     loads: list[tuple[int, int, int]] = []
-    nodes, most = _NODES, best.rows - 1
+    nodes, most = _MAX_NODES, best.rows - 1
 
     def place(at: int) -> None:
         nonlocal best, most, nodes

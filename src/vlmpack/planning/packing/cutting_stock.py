@@ -1,6 +1,7 @@
-"""The pattern LP of cutting stock, solved by column generation.
+"""The cutting-stock linear program (LP), solved by column generation.
 
-This is the only part of planning that uses floating point.
+A column is a pattern: the sizes in one row. This is the only part of packing that uses floating
+point.
 """
 
 from collections import Counter
@@ -14,17 +15,17 @@ from numpy.typing import NDArray
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import TOKENS, KindPacking, Kinds
 from vlmpack.planning.packing.knapsack import MOST_IN_A_PATTERN, ROW_PRICE, Grid, Knapsack, on_grid
-from vlmpack.planning.packing.size_classes import merge, part
+from vlmpack.planning.packing.size_classes import merge, unmerge
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import mix
 
-_CELLS = 1 << 17
+_GRID_CELLS = 1 << 17
 _CLASSES = 256
 _EXACT_CLASSES = 640  # Up to this many kinds are not merged, if they have many samples each.
 _ROUNDS = 60
-_PIVOTS_A_CLASS = 50
-_CLOSE_ENOUGH = 2e-5
-_DIVE_BELOW = 3_000  # With more rows, the one or two that rounding down loses do not matter.
+_PIVOTS_PER_CLASS = 50
+_GAP_TOLERANCE = 2e-5
+_DIVE_BELOW = 3_000  # With more rows than this, rounding down loses too little to matter.
 
 _Pattern: TypeAlias = tuple[int, ...]
 _Floats: TypeAlias = NDArray[np.floating[Any]]
@@ -40,23 +41,25 @@ class Coarse:
     exact: bool
 
     def proven_rows(self, price: Ints) -> int:
-        """The bound that prices of the classes prove, in integers. It holds for the true sizes
-        if none was rounded up."""
+        """The lower bound that these dual prices prove, computed in integers.
+
+        It holds for the true sizes only if none was rounded up.
+        """
         knapsack = Knapsack(self.grid, price)
         return -(-int(knapsack.price @ self.demand) // max(int(knapsack.worth.max()), 1))
 
     def least_rows(self) -> int:
-        """The LP cannot give fewer."""
+        """The volume bound on the rounded sizes, which the LP cannot beat."""
         return int((self.demand @ self.grid.size // np.maximum(self.grid.room, 1)).max())
 
 
 def coarsen(kinds: Kinds, *, round_up: bool = True) -> Coarse:
     """Merge the kinds until the LP is small enough."""
     few = np.count_nonzero(kinds.count) <= min(_EXACT_CLASSES, kinds.samples // 20)
-    grid = on_grid(kinds, _CELLS, round_up=round_up)
+    grid = on_grid(kinds, _GRID_CELLS, round_up=round_up)
     grid, classes = merge(kinds, grid, _EXACT_CLASSES if few else _CLASSES, round_up=round_up)
     demand = np.array([kinds.count[members].sum() for members in classes], np.int64)
-    below = on_grid(kinds, _CELLS, round_up=False).size
+    below = on_grid(kinds, _GRID_CELLS, round_up=False).size
     exact = all(
         (below[members] == size).all() for members, size in zip(classes, grid.size, strict=True)
     )
@@ -68,11 +71,15 @@ def lp_bound(kinds: Kinds) -> int:
     coarse = coarsen(kinds, round_up=False)
     if not coarse.classes:
         return 0
-    return coarse.proven_rows(_generate(_Master(coarse.demand), coarse.grid, _ROUNDS))
+    return coarse.proven_rows(_generate_columns(_Master(coarse.demand), coarse.grid, _ROUNDS))
 
 
 def relax(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking, int]:
-    """Whole rows from the LP, which leave some samples over, and a bound if nothing was rounded."""
+    """Solve the LP and round its solution to whole rows, which may leave some samples unpacked.
+
+    Also returns a lower bound, or 0 if sizes were rounded up. Small problems dive: fix some rows,
+    solve again for the remaining samples, and repeat.
+    """
     patterns: list[_Pattern] = []
     repeats: list[int] = []
     bound = 0
@@ -80,7 +87,7 @@ def relax(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking
         left = coarse.demand.copy()
         master = _Master(coarse.demand)
         master.add(_as_classes(start, coarse, len(kinds)))
-        price = _generate(master, coarse.grid, _ROUNDS)
+        price = _generate_columns(master, coarse.grid, _ROUNDS)
         if coarse.exact:
             bound = coarse.proven_rows(price)
         dive = master.rows < _DIVE_BELOW
@@ -93,20 +100,20 @@ def relax(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking
             known = [_trimmed(row, wanted) for row in master.solved_patterns]
             master = _Master(left.copy())
             master.add(known)
-            _generate(master, coarse.grid, 3)
-    layout = KindPacking(patterns=Rows.of(patterns), repeats=np.array(repeats, np.int64))
-    layout = part(layout, coarse.classes, kinds)
+            _generate_columns(master, coarse.grid, 3)
+    packing = KindPacking(patterns=Rows.of(patterns), repeats=np.array(repeats, np.int64))
+    packing = unmerge(packing, coarse.classes, kinds)
     # A row whose only image slot stayed empty may have no room for the dummy image.
-    return layout.without(layout.repeats * layout.overfull(kinds)), bound
+    return packing.without(packing.repeats * packing.overfull(kinds)), bound
 
 
-def _as_classes(layout: KindPacking, coarse: Coarse, kinds: int) -> list[_Pattern]:
-    """The layout's commonest patterns that still fit once their sizes are rounded up."""
+def _as_classes(packing: KindPacking, coarse: Coarse, kinds: int) -> list[_Pattern]:
+    """The packing's commonest patterns that still fit once their sizes are rounded up."""
     grid, class_of = coarse.grid, np.full(kinds, -1)
     for group, members in enumerate(coarse.classes):
         class_of[members] = group
-    common = np.argsort(-layout.repeats, kind="stable")[: 4 * len(coarse.classes)]
-    chosen = layout.patterns.take(common)
+    common = np.argsort(-packing.repeats, kind="stable")[: 4 * len(coarse.classes)]
+    chosen = packing.patterns.take(common)
     rows = Rows(class_of[chosen.members], chosen.offsets)
     loads = np.stack([rows.totals(column) for column in grid.size.T], axis=1)
     fit = (loads <= grid.room).all(axis=1) & (chosen.totals(np.minimum(class_of, 0)) == 0)
@@ -115,11 +122,16 @@ def _as_classes(layout: KindPacking, coarse: Coarse, kinds: int) -> list[_Patter
 
 
 def _trimmed(row: _Pattern, demand: list[int]) -> _Pattern:
+    """The pattern with no more samples of any class than `demand` still needs."""
     return tuple(group for at, group in enumerate(row) if at - row.index(group) < demand[group])
 
 
 def _fix_rows(master: "_Master", left: Ints, *, round_up: bool) -> dict[_Pattern, int]:
-    """Take the solution's whole rows from `left`, and then the most nearly whole ones."""
+    """Round the LP solution to whole rows, and subtract their samples from the demand `left`.
+
+    Patterns used at least once are rounded down. With `round_up`, or if there are none, the largest
+    fractions are rounded up.
+    """
     fixed: Counter[_Pattern] = Counter()
     for at in np.argsort(-master.repeats, kind="stable"):
         pattern, rows = master.solved_patterns[at], int(master.repeats[at] + 1e-6)
@@ -135,8 +147,8 @@ def _fix_rows(master: "_Master", left: Ints, *, round_up: bool) -> dict[_Pattern
     return fixed
 
 
-def _generate(master: "_Master", grid: Grid, rounds: int) -> Ints:
-    """Add the patterns that pay, round by round. Returns the prices that proved most."""
+def _generate_columns(master: "_Master", grid: Grid, rounds: int) -> Ints:
+    """Add patterns with negative reduced cost. Returns the dual prices with the best bound."""
     demand = master.demand
     alone = np.minimum(grid.alone(), MOST_IN_A_PATTERN).tolist()
     master.add([(group,) * alone[group] for group in np.flatnonzero(demand).tolist()])
@@ -148,7 +160,7 @@ def _generate(master: "_Master", grid: Grid, rounds: int) -> Ints:
         duals = master.solve()
         if duals is None or turn == rounds - 1:
             break
-        # Prices swing wildly from round to round. Blending in the best so far damps that.
+        # Dual smoothing: blending in the best prices so far stops them oscillating.
         better: list[_Pattern] = []
         for blend in (0.7, 0.0):
             blended = blend * best_price + (1 - blend) * duals * ROW_PRICE
@@ -161,14 +173,14 @@ def _generate(master: "_Master", grid: Grid, rounds: int) -> Ints:
             better += [row for row in offered if sum(prices[at] for at in row) > 1 + 1e-6]
             if len(set(better)) > len(demand) // 3:
                 break
-        if not better or master.rows - bound < max(0.05, _CLOSE_ENOUGH * bound):
+        if not better or master.rows - bound < max(0.05, _GAP_TOLERANCE * bound):
             break
         master.add(better)
     return best_price.astype(np.int64)
 
 
 class _Master:
-    """Use the fewest rows of the known patterns to cover the demand."""
+    """The restricted master problem: cover the demand with the fewest rows of known patterns."""
 
     def __init__(self, demand: Ints) -> None:
         self.demand = demand
@@ -176,7 +188,7 @@ class _Master:
         self.solved_patterns: list[_Pattern] = []
         self.repeats = np.zeros(0)
         self.rows = np.inf
-        self._pivots_left = _PIVOTS_A_CLASS * max(len(demand), _CLASSES)
+        self._pivots_left = _PIVOTS_PER_CLASS * max(len(demand), _CLASSES)
         self._scale = max(float(demand.mean()), 1.0)
         self._highs = highspy.Highs()
         for option, value in (
@@ -204,7 +216,7 @@ class _Master:
         self.patterns += patterns
 
     def solve(self) -> _Floats | None:
-        """The dual prices, or None once the pivots are spent, with the last solution kept."""
+        """The dual prices. At the pivot limit, returns None and keeps the previous solution."""
         self._highs.setOptionValue("simplex_iteration_limit", max(self._pivots_left, 0))
         self._highs.run()
         self._pivots_left -= self._highs.getInfo().simplex_iteration_count
@@ -215,7 +227,7 @@ class _Master:
         self.repeats = np.array(solution.col_value) * self._scale
         self.rows = float(self.repeats.sum())
         duals: _Floats = np.maximum(np.array(solution.row_dual), 0) * (self.demand > 0)
-        # Pivots slow down with every column, so drop those furthest from being used.
+        # Every column slows the pivots, so drop those with the highest reduced cost.
         keep = 4 * len(duals)
         if len(self.patterns) > keep * 3 // 2:
             cost = np.array(solution.col_dual)

@@ -1,8 +1,8 @@
 """The one-pass packers: greedy, first-fit decreasing and the balanced knapsack.
 
-The last two place a kind at a time into groups of identical neighbouring rows, which gives the
-same packing as placing a sample at a time. Groups lie on shelves by the image room they have
-left, each shelf a heap, so finding the best row with room takes logarithmic time.
+The last two place one kind at a time into groups of identical adjacent rows, which gives the same
+packing as placing one sample at a time. Groups are bucketed by their remaining image budget. Each
+bucket is a heap, under a segment tree, so finding the best row takes logarithmic time.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ from vlmpack.planning.rows import Rows
 
 # A group's columns, after its load in each of the three budgets.
 _FIRST_ROW, _ROWS, _SAMPLES, _LAST_ENTRY, _KEY, _LEFT, _RIGHT = range(3, 10)
-# An entry's columns: what a group was given, and its entry before that.
+# An entry's columns. Entries form a linked list of the samples added to a group.
 _KIND, _COPIES, _PREVIOUS = range(3)
 _NONE = wide(-1)
 
@@ -29,7 +29,7 @@ _NONE = wide(-1)
 def greedy(kinds: Kinds, sequence: Ints) -> KindPacking:
     """Fill rows with the kinds in `sequence`, in order, closing a row when one does not fit."""
     offsets = np.zeros(len(sequence) + 1, np.int64)
-    rows = _cut(sequence, kinds.size, kinds.limits, offsets)
+    rows = _next_fit(sequence, kinds.size, kinds.limits, offsets)
     return KindPacking.once(Rows(sequence, offsets[: rows + 1].copy()))
 
 
@@ -39,13 +39,13 @@ def first_fit_decreasing(kinds: Kinds) -> KindPacking:
 
 
 def balanced(kinds: Kinds) -> KindPacking:
-    """Longest first, each into the least loaded row with room, opening the least rows at once."""
+    """Longest first, each into the least loaded row with room. Starts near the fewest rows."""
     least = kinds.least_rows()
     return _fit(kinds, opened=least + min(5, least // 64), least_loaded=True)
 
 
 @compiled
-def _cut(sequence: Ints, size: Ints, limits: Ints, offsets: Ints) -> int:
+def _next_fit(sequence: Ints, size: Ints, limits: Ints, offsets: Ints) -> int:
     rows = tokens = images = image_tokens = 0
     for position in range(len(sequence)):
         kind = sequence[position]
@@ -61,18 +61,18 @@ def _cut(sequence: Ints, size: Ints, limits: Ints, offsets: Ints) -> int:
 
 
 def _fit(kinds: Kinds, *, opened: int, least_loaded: bool) -> KindPacking:
-    shelved = kinds.image_budget()
-    other = IMAGES + IMAGE_TOKENS - shelved
-    demands, demand_of = np.unique(kinds.size[:, shelved], return_inverse=True)
-    least_other = kinds.size[kinds.size[:, shelved] > 0, other].min(initial=kinds.limits[other])
-    # A row is on shelf s if it has room for the s smallest demands.
-    shelving = np.array([shelved, other, least_other, least_loaded], np.int64)
-    shelves = np.full(2 * (len(demands) + 1), _NONE)
+    bucketed = kinds.image_budget()
+    other = IMAGES + IMAGE_TOKENS - bucketed
+    demands, demand_of = np.unique(kinds.size[:, bucketed], return_inverse=True)
+    least_other = kinds.size[kinds.size[:, bucketed] > 0, other].min(initial=kinds.limits[other])
+    # A row is in bucket b if it has room for the b smallest image demands.
+    bucketing = np.array([bucketed, other, least_other, least_loaded], np.int64)
+    buckets = np.full(2 * (len(demands) + 1), _NONE)
     groups = np.empty((4 * len(kinds) + 2, 10), np.int64)
     entries = np.empty((kinds.samples, 3), np.int32)
     used = _place(
-        kinds.size, kinds.count, kinds.limits, demands, demand_of, shelving, opened,
-        shelves, groups, entries,
+        kinds.size, kinds.count, kinds.limits, demands, demand_of, bucketing, opened,
+        buckets, groups, entries,
     )  # fmt: skip
     groups = groups[:used][groups[:used, _SAMPLES] > 0]
     groups = groups[np.argsort(groups[:, _FIRST_ROW], kind="stable")]
@@ -84,29 +84,29 @@ def _fit(kinds: Kinds, *, opened: int, least_loaded: bool) -> KindPacking:
 
 @compiled
 def _place(
-    size: Ints, count: Ints, limits: Ints, demands: Ints, demand_of: Ints, shelving: Ints,
-    opened: int, shelves: Ints, groups: Ints, entries: Ints,
+    size: Ints, count: Ints, limits: Ints, demands: Ints, demand_of: Ints, bucketing: Ints,
+    opened: int, buckets: Ints, groups: Ints, entries: Ints,
 ) -> int:  # fmt: skip
-    least_loaded = shelving[3] == 1
+    least_loaded = bucketing[3] == 1
     used = written = wide(0)
     too_full = _NONE  # A heap by load, of groups that must wait for shorter samples.
-    aside = _NONE  # A list of groups to put back on the shelves before the next kind.
+    deferred = _NONE  # A list of groups to return to their buckets before the next kind.
     if opened:
         _open(groups, used, used, opened)
-        groups[used, _LEFT], aside = aside, used
+        groups[used, _LEFT], deferred = deferred, used
         used += 1
     for kind in range(len(count)):
         length = size[kind, TOKENS]
-        while aside >= 0:
-            group, aside = aside, groups[aside, _LEFT]
-            _shelve(group, groups, shelves, demands, limits, shelving)
+        while deferred >= 0:
+            group, deferred = deferred, groups[deferred, _LEFT]
+            _push(group, groups, buckets, demands, limits, bucketing)
         while too_full >= 0 and groups[too_full, TOKENS] + length <= limits[TOKENS]:
             group = too_full
             too_full = _meld(groups[group, _LEFT], groups[group, _RIGHT], groups)
-            _shelve(group, groups, shelves, demands, limits, shelving)
+            _push(group, groups, buckets, demands, limits, bucketing)
         left = count[kind]
         while left > 0:
-            group = _take_best(shelves, demand_of[kind] + 1, groups)
+            group = _pop_best(buckets, demand_of[kind] + 1, groups)
             fresh = group < 0
             if not fresh and groups[group, TOKENS] + length > limits[TOKENS]:
                 groups[group, _KEY] = groups[group, TOKENS]
@@ -119,7 +119,7 @@ def _place(
                 _open(groups, group, opened, left)
             copies = _room_for(kind, group, left, size, groups, limits)
             if copies == 0:
-                groups[group, _LEFT], aside = aside, group
+                groups[group, _LEFT], deferred = deferred, group
                 continue
             if least_loaded and not fresh and length > 0:
                 copies = 1
@@ -131,7 +131,7 @@ def _place(
                     groups[used, column] = groups[group, column]
                 groups[used, _FIRST_ROW] += rows
                 groups[used, _ROWS] -= rows
-                _shelve(used, groups, shelves, demands, limits, shelving)
+                _push(used, groups, buckets, demands, limits, bucketing)
                 used += 1
             entries[written, _KIND], entries[written, _COPIES] = kind, copies
             entries[written, _PREVIOUS] = groups[group, _LAST_ENTRY]
@@ -141,7 +141,7 @@ def _place(
                 groups[group, budget] += copies * size[kind, budget]
             written += 1
             left -= rows * copies
-            _shelve(group, groups, shelves, demands, limits, shelving)
+            _push(group, groups, buckets, demands, limits, bucketing)
     return used
 
 
@@ -166,11 +166,16 @@ def _room_for(kind: int, group: int, most: int, size: Ints, groups: Ints, limits
 
 
 @helper
-def _shelve(
-    group: int, groups: Ints, shelves: Ints, demands: Ints, limits: Ints, shelving: Ints
+def _push(
+    group: int, groups: Ints, buckets: Ints, demands: Ints, limits: Ints, bucketing: Ints
 ) -> None:
-    shelved, other, least_other, least_loaded = shelving[0], shelving[1], shelving[2], shelving[3]
-    room = limits[shelved] - groups[group, shelved]
+    bucketed, other, least_other, least_loaded = (
+        bucketing[0],
+        bucketing[1],
+        bucketing[2],
+        bucketing[3],
+    )
+    room = limits[bucketed] - groups[group, bucketed]
     if limits[other] - groups[group, other] < least_other:
         room = 0
     low, high = 0, len(demands)
@@ -182,40 +187,40 @@ def _shelve(
             high = middle
     groups[group, _KEY] = (least_loaded * groups[group, TOKENS] << 32) + groups[group, _FIRST_ROW]
     groups[group, _LEFT] = groups[group, _RIGHT] = _NONE
-    leaf = len(shelves) // 2 + low
-    _set_shelf(shelves, leaf, _meld(shelves[leaf], group, groups), groups)
+    leaf = len(buckets) // 2 + low
+    _set_bucket(buckets, leaf, _meld(buckets[leaf], group, groups), groups)
 
 
 @helper
-def _take_best(shelves: Ints, lowest: int, groups: Ints) -> int:
-    """Remove the group with the least key from the shelves from `lowest` up."""
-    leaves = len(shelves) // 2
+def _pop_best(buckets: Ints, lowest: int, groups: Ints) -> int:
+    """Remove and return the group with the smallest key in buckets `lowest` and above."""
+    leaves = len(buckets) // 2
     low, high, best = leaves + lowest, 2 * leaves, _NONE
     while low < high:
         for node in (low if low & 1 else 0, high - 1 if high & 1 else 0):
-            top = shelves[node]
-            if top >= 0 and (best < 0 or groups[top, _KEY] < groups[shelves[best], _KEY]):
+            top = buckets[node]
+            if top >= 0 and (best < 0 or groups[top, _KEY] < groups[buckets[best], _KEY]):
                 best = node
         low, high = (low + 1) // 2, high // 2
     if best < 0:
         return _NONE
-    group: int = shelves[best]
+    group: int = buckets[best]
     while best < leaves:
-        best = 2 * best + (shelves[2 * best] != group)
-    _set_shelf(shelves, best, _meld(groups[group, _LEFT], groups[group, _RIGHT], groups), groups)
+        best = 2 * best + (buckets[2 * best] != group)
+    _set_bucket(buckets, best, _meld(groups[group, _LEFT], groups[group, _RIGHT], groups), groups)
     return group
 
 
 @helper
-def _set_shelf(shelves: Ints, node: int, top: int, groups: Ints) -> None:
-    """Set a shelf's top group, and mend the tree of least keys above it."""
-    shelves[node] = top
+def _set_bucket(buckets: Ints, node: int, top: int, groups: Ints) -> None:
+    """Set the root of a bucket's heap, and update the segment tree above it."""
+    buckets[node] = top
     while node > 1:
-        sibling = shelves[node ^ 1]
+        sibling = buckets[node ^ 1]
         if top < 0 or (sibling >= 0 and groups[sibling, _KEY] < groups[top, _KEY]):
             top = sibling
         node //= 2
-        shelves[node] = top
+        buckets[node] = top
 
 
 @helper

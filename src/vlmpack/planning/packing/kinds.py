@@ -16,15 +16,16 @@ TOKENS, IMAGES, IMAGE_TOKENS, DUMMY = range(4)
 BUDGETS = ("max_tokens", "max_images", "max_image_tokens")
 UNLIMITED = 1 << 40
 WHOLE = 1 << 20
-"""A full budget, where shares of one are counted in integers."""
+"""Fixed-point 100%, for shares of a budget."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Kinds:
-    """A packing problem.
+    """A bin packing problem: each distinct size, and the `count` of samples that have it.
 
-    `size[kind]` is tokens, images and image tokens, and descends in that order. `limits` holds
-    the three budgets and then the tokens that a row with no image keeps free.
+    `size[kind]` is (tokens, images, image tokens), sorted in descending order. `limits` holds the
+    three budgets and then, at `DUMMY`, the tokens that a text-only row reserves for the dummy
+    image. So `range(DUMMY)` and `[:DUMMY]` select the three budgets.
     """
 
     size: Ints
@@ -61,9 +62,9 @@ class Kinds:
 
 
 def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[Kinds, Ints]:
-    """The kinds among samples that all fit, and each sample's kind.
+    """Group samples by size, and return the kinds and each sample's kind.
 
-    What has no budget does not tell kinds apart.
+    Every sample must fit the budgets. Columns without a budget are ignored when grouping.
     """
     images = sizes.images if settings.max_images else None
     if dummy_tokens:
@@ -88,7 +89,7 @@ def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[K
 
 
 def dense_ranks(values: Ints) -> tuple[Ints, int]:
-    """Each value's place (as int32) among the distinct ones, and how many those are."""
+    """Each value's rank (as int32) among the distinct values, and the number of those."""
     span = int(values.max(initial=0)) + 1
     if span > 4 * len(values) + 65_536:
         distinct, ranks = np.unique(values, return_inverse=True)
@@ -112,7 +113,7 @@ def fits(tokens: int, images: int, image_tokens: int, limits: Ints) -> bool:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class KindPacking:
-    """Each of `patterns` lists the kinds in a row, and stands for `repeats` such rows."""
+    """A solution: pattern `p` lists the kinds in a row, and is used for `repeats[p]` rows."""
 
     patterns: Rows
     repeats: Ints
@@ -127,10 +128,10 @@ class KindPacking:
         return int(self.repeats.sum())
 
     @classmethod
-    def joined(cls, layouts: list["KindPacking"]) -> "KindPacking":
+    def joined(cls, packings: list["KindPacking"]) -> "KindPacking":
         """The rows of all, in order."""
-        patterns = join_rows([layout.patterns for layout in layouts])
-        repeats = np.concatenate([layout.repeats for layout in layouts])
+        patterns = join_rows([packing.patterns for packing in packings])
+        repeats = np.concatenate([packing.repeats for packing in packings])
         return cls(patterns=patterns, repeats=repeats)
 
     def __add__(self, other: "KindPacking") -> "KindPacking":
@@ -172,12 +173,12 @@ class KindPacking:
         left = np.flatnonzero(self.repeats > taken)
         return KindPacking(patterns=self.patterns.take(left), repeats=(self.repeats - taken)[left])
 
-    def written_out(self, taken: Ints) -> Rows:
-        """Each pattern, `taken[p]` times."""
+    def expanded(self, taken: Ints) -> Rows:
+        """Rows of kinds, with pattern `p` repeated `taken[p]` times."""
         return self.patterns.take(np.repeat(np.arange(len(taken)), taken))
 
     def fill(self, queue: Ints, starts: Ints) -> Rows:
-        """Rows of samples, taking each kind's in turn from `queue[starts[kind]:]`."""
+        """Rows of samples, taking each kind's samples in order from `queue[starts[kind]:]`."""
         offsets = offsets_of(np.repeat(self.patterns.counts(), self.repeats))
         members = np.empty(offsets[-1], np.int32)
         patterns = self.patterns

@@ -1,4 +1,4 @@
-"""The rows worth most at given prices, by dynamic programming over a grid of loads."""
+"""The LP's pricing problem: an unbounded knapsack, solved by dynamic programming on a grid."""
 
 from dataclasses import dataclass
 
@@ -32,10 +32,10 @@ class Grid:
 
 
 def on_grid(kinds: Kinds, cells: int, *, round_up: bool) -> Grid:
-    """Put a problem on at most about `cells` loads.
+    """Scale sizes and budgets down until the knapsack's table has at most `cells` entries.
 
-    Rounded up, whatever fits on the grid truly fits. Rounded down, whatever truly fits does so
-    on the grid.
+    Rounded up, whatever fits on the grid truly fits. Rounded down, whatever truly fits also fits on
+    the grid.
     """
     limits = kinds.limits[:DUMMY]
     size = kinds.size * _can_bind(kinds)
@@ -49,14 +49,14 @@ def on_grid(kinds: Kinds, cells: int, *, round_up: bool) -> Grid:
     text_room = max(int(limits[TOKENS] - kinds.limits[DUMMY]), 0) // int(unit[TOKENS])
     if not round_up:
         return Grid(size=size // unit, room=room, is_text=is_text, text_room=text_room)
-    # What only rounding puts over a budget goes one past it, where no pattern is made of it.
+    # A size that rounding pushes over a budget stays over it, so no pattern uses it.
     rounded = -(-size // unit)
     rounded[:, TOKENS] = np.maximum(rounded[:, TOKENS], 1)
     return Grid(size=rounded, room=room, is_text=is_text, text_room=text_room)
 
 
 def _can_bind(kinds: Kinds) -> Flags:
-    """False for an image budget that the tokens keep every row within."""
+    """False for an image budget that no row within `max_tokens` can exceed."""
     binds = kinds.totals() > kinds.limits[:DUMMY]
     densest = -(-kinds.size * kinds.limits[TOKENS] // np.maximum(kinds.size[:, :1], 1))
     if kinds.size[:, TOKENS].all():
@@ -66,12 +66,12 @@ def _can_bind(kinds: Kinds) -> Flags:
 
 
 class Knapsack:
-    """For each size on a grid, the row worth most that holds it. Exact, in integers."""
+    """For each size on a grid, the most valuable row that contains it. Exact, in integers."""
 
     def __init__(self, grid: Grid, price: Ints) -> None:
-        # No fair price is above this, and it keeps sums within 32 bits.
-        fair = np.where(grid.size.any(axis=1), 4 * ROW_PRICE // np.maximum(grid.alone(), 1), 0)
-        self.price = np.clip(price, 0, np.minimum(fair, ROW_PRICE)).astype(np.int64)
+        # A feasible dual price is never above this cap, which keeps sums within 32 bits.
+        cap = np.where(grid.size.any(axis=1), 4 * ROW_PRICE // np.maximum(grid.alone(), 1), 0)
+        self.price = np.clip(price, 0, np.minimum(cap, ROW_PRICE)).astype(np.int64)
         self.price[grid.is_text] = np.minimum(
             self.price, 32 * ROW_PRICE * grid.size[:, TOKENS] // max(grid.room[TOKENS], 1)
         )[grid.is_text]
@@ -145,7 +145,7 @@ def _trace(
             i, j, k = i - size[item, 0], j - size[item, 1], k - size[item, 2]
             if best[k, j, i] == 0:
                 break
-            start = draw(stream, len(useful))  # Ties fall differently, for varied patterns.
+            start = draw(stream, len(useful))  # Random tie-breaking varies the patterns.
             for turn in range(len(useful)):
                 item = useful[(start + turn) % len(useful)]
                 a, b, c = i - size[item, 0], j - size[item, 1], k - size[item, 2]

@@ -1,6 +1,7 @@
-"""Local search: two rows pool some of their samples and share them out again.
+"""Local search, in which two rows swap samples, or pool a few and divide them again.
 
-The one move has three uses: to empty rows, to even them out, and to find new row-mates.
+The same moves serve four objectives: to eliminate rows, to gather slack, to even out loads, and to
+change which samples share a row. `work` limits the moves tried.
 """
 
 import numpy as np
@@ -17,46 +18,49 @@ from vlmpack.planning.packing.kinds import (
     fits,
 )
 from vlmpack.planning.packing.row_filling import prices
-from vlmpack.planning.rows import Rows, pairs_alike
+from vlmpack.planning.rows import Rows, equal_pairs
 from vlmpack.planning.shuffle import draw, group_by, random_stream
 
-_TIGHTEN, _LEVEL, _STIR, _SQUEEZE = range(4)
+_ELIMINATE, _EVEN_OUT, _RECOMBINE, _GATHER_SLACK = range(4)
 _POOLED = 8
-_MOVE_WORK = 32  # What a move costs, in ways of sharing tried, before it tries any.
+_MOVE_WORK = 32  # A move's fixed cost. Each division that it tries costs 1 more.
 # A row's columns, after its load in each of the three budgets. Its slots form a queue.
 _COUNT, _HEAD, _TAIL = range(3, 6)
-_KIND, _ROW, _NEXT, _FIRST_ROW = range(4)  # A slot's columns.
+_KIND, _ROW, _NEXT, _ORIGINAL_ROW = range(4)  # A slot's columns.
 
 
-def tighten(rows: Rows, kinds: Kinds, key: int, work: int, goal: int) -> Rows:
+def eliminate_rows(rows: Rows, kinds: Kinds, key: int, work: int, goal: int) -> Rows:
     """Make full rows fuller until light ones vanish, `goal` rows are left or `work` is spent."""
     search = _Search(rows, kinds, key)
-    search.pair_up(_TIGHTEN, prices(kinds), work, goal)
+    search.pair_up(_ELIMINATE, prices(kinds), work, goal)
     return search.rows()
 
 
-def squeeze(rows: Rows, kinds: Kinds, key: int, work: int) -> Rows:
+def gather_slack(rows: Rows, kinds: Kinds, key: int, work: int) -> Rows:
     """Gather the free room in a few rows, by swapping samples for slightly larger ones."""
     search = _Search(rows, kinds, key)
-    search.swap_alike(_SQUEEZE, prices(kinds), work)
+    search.swap_similar(_GATHER_SLACK, prices(kinds), work)
     return search.rows()
 
 
-def level(rows: Rows, kinds: Kinds, key: int, work: int) -> Rows:
-    """As many rows, with more even loads."""
+def even_out(rows: Rows, kinds: Kinds, key: int, work: int) -> Rows:
+    """The same number of rows, with more even loads."""
     search = _Search(rows, kinds, key)
-    # A budget with room to spare makes ranks wait as much as a tight one.
+    # Weigh all budgets alike: imbalance makes ranks wait even in one that is not tight.
     price = (1 << 38) // np.maximum(search.table[:, :DUMMY].max(axis=0), 1)
-    search.pair_up(_LEVEL, price, work, 0)
+    search.pair_up(_EVEN_OUT, price, work, 0)
     return search.rows()
 
 
-def stir(rows: Rows, kinds: Kinds, key: int, work: int, rounds: int) -> Rows:
-    """As many rows, with new row-mates: `work` a round, until few old ones are left or can part."""
+def recombine(rows: Rows, kinds: Kinds, key: int, work: int, rounds: int) -> Rows:
+    """The same number of rows, with samples in new combinations.
+
+    Spends `work` per round, until 95% of the original pairs are separated or progress stalls.
+    """
     search = _Search(rows, kinds, key)
     before = together = search.still_together()
     for _ in range(rounds):
-        search.swap_alike(_STIR, np.zeros(3, np.int64), work)
+        search.swap_similar(_RECOMBINE, np.zeros(3, np.int64), work)
         last, together = together, search.still_together()
         if together <= before // 20 or together >= last - last // 100:
             break
@@ -74,24 +78,24 @@ class _Search:
         self.slots = np.empty((samples, 4), np.int32)
         self.slots[:, _KIND] = rows.members
         self.slots[:, _ROW] = rows.owners()
-        self.slots[:, _FIRST_ROW] = self.slots[:, _ROW]
+        self.slots[:, _ORIGINAL_ROW] = self.slots[:, _ROW]
         self.slots[:, _NEXT] = np.arange(1, samples + 1, dtype=np.int32)
         self.pool = np.zeros((_POOLED, 4), np.int64)
 
-    def pair_up(self, aim: int, price: Ints, work: int, goal: int) -> None:
+    def pair_up(self, objective: int, price: Ints, work: int, goal: int) -> None:
         problem = (self.table, self.slots, self.kinds.size, self.kinds.limits)
-        _pair_up(*problem, price, self.pool, aim, work, goal, self.stream)
+        _pair_up(*problem, price, self.pool, objective, work, goal, self.stream)
 
-    def swap_alike(self, aim: int, price: Ints, work: int) -> None:
+    def swap_similar(self, objective: int, price: Ints, work: int) -> None:
         size = self.kinds.size
         kind = self.slots[:, _KIND]
         by_size, _ = group_by(*dense_ranks(size[kind, IMAGES] << 31 | size[kind, TOKENS]))
         problem = (self.table, self.slots, size, self.kinds.limits)
-        _swap_alike(*problem, price, by_size, self.pool, aim, work, self.stream)
+        _swap_similar(*problem, price, by_size, self.pool, objective, work, self.stream)
 
     def still_together(self) -> int:
         """How many pairs of samples share a row now and did at the start."""
-        return pairs_alike(self.slots[:, _ROW], self.slots[:, _FIRST_ROW])
+        return equal_pairs(self.slots[:, _ROW], self.slots[:, _ORIGINAL_ROW])
 
     def rows(self) -> Rows:
         order, offsets = group_by(self.slots[:, _ROW].copy(), len(self.table))
@@ -100,7 +104,7 @@ class _Search:
 
 @compiled
 def _pair_up(
-    table: Ints, slots: Ints, size: Ints, limits: Ints, price: Ints, pool: Ints, aim: int,
+    table: Ints, slots: Ints, size: Ints, limits: Ints, price: Ints, pool: Ints, objective: int,
     work: int, goal: int, stream: Ints,
 ) -> None:  # fmt: skip
     """Pair a light row with a random one, again and again."""
@@ -117,7 +121,9 @@ def _pair_up(
         for _ in range(8):
             other = draw(stream, rows - 1)
             other += other >= light
-            work -= _exchange(light, other, table, slots, size, limits, price, pool, aim, stream)
+            work -= _exchange(
+                light, other, table, slots, size, limits, price, pool, objective, stream
+            )
             emptied = light if table[light, _COUNT] == 0 else other
             if table[emptied, _COUNT] == 0:
                 rows -= 1
@@ -131,11 +137,11 @@ def _pair_up(
 
 
 @compiled
-def _swap_alike(
+def _swap_similar(
     table: Ints, slots: Ints, size: Ints, limits: Ints, price: Ints, by_size: Ints, pool: Ints,
-    aim: int, work: int, stream: Ints,
+    objective: int, work: int, stream: Ints,
 ) -> None:  # fmt: skip
-    """Swap samples of like size between rows, or to stir where that fails, exchange."""
+    """Swap samples of similar size between rows. Recombining falls back on `_exchange`."""
     samples, here, scales = len(by_size), 0, 1
     while 1 << scales < samples:
         scales += 1
@@ -148,7 +154,7 @@ def _swap_alike(
         out, into = slots[one, _KIND], slots[other, _KIND]
         if first == second or out == into:
             continue
-        if aim == _SQUEEZE:
+        if objective == _GATHER_SLACK:
             lead = gain = 0
             for budget in range(DUMMY):
                 lead += (table[first, budget] - table[second, budget]) * price[budget]
@@ -160,24 +166,26 @@ def _swap_alike(
             size[into, IMAGES] - size[out, IMAGES],
         )
         extra = size[into, IMAGE_TOKENS] - size[out, IMAGE_TOKENS]
-        if _takes(table, first, tokens, images, extra, limits) and _takes(
+        if _fits_with(table, first, tokens, images, extra, limits) and _fits_with(
             table, second, -tokens, -images, -extra, limits
         ):
             for budget in range(DUMMY):
                 table[first, budget] += size[into, budget] - size[out, budget]
                 table[second, budget] -= size[into, budget] - size[out, budget]
             slots[one, _KIND], slots[other, _KIND] = into, out
-            slots[one, _FIRST_ROW], slots[other, _FIRST_ROW] = (
-                slots[other, _FIRST_ROW],
-                slots[one, _FIRST_ROW],
+            slots[one, _ORIGINAL_ROW], slots[other, _ORIGINAL_ROW] = (
+                slots[other, _ORIGINAL_ROW],
+                slots[one, _ORIGINAL_ROW],
             )
             by_size[here], by_size[there] = other, one
-        elif aim == _STIR and draw(stream, 2):
-            work -= _exchange(first, second, table, slots, size, limits, price, pool, aim, stream)
+        elif objective == _RECOMBINE and draw(stream, 2):
+            work -= _exchange(
+                first, second, table, slots, size, limits, price, pool, objective, stream
+            )
 
 
 @helper
-def _takes(table: Ints, row: int, tokens: int, images: int, extra: int, limits: Ints) -> bool:
+def _fits_with(table: Ints, row: int, tokens: int, images: int, extra: int, limits: Ints) -> bool:
     """Whether the row stays within the budgets with these changes to its load."""
     tokens, images = table[row, TOKENS] + tokens, table[row, IMAGES] + images
     return fits(tokens, images, table[row, IMAGE_TOKENS] + extra, limits)
@@ -186,9 +194,9 @@ def _takes(table: Ints, row: int, tokens: int, images: int, extra: int, limits: 
 @helper
 def _exchange(
     first: int, second: int, table: Ints, slots: Ints, size: Ints, limits: Ints, price: Ints,
-    pool: Ints, aim: int, stream: Ints,
+    pool: Ints, objective: int, stream: Ints,
 ) -> int:  # fmt: skip
-    """Try every way of sharing the pooled samples and keep the best. Returns the work done."""
+    """Pool samples of two rows, try every division and keep the best. Returns the work done."""
     from_first = min(table[first, _COUNT], max(_POOLED // 2, _POOLED - table[second, _COUNT]))
     pooled = min(from_first + table[second, _COUNT], _POOLED)
     for at in range(pooled):
@@ -203,10 +211,10 @@ def _exchange(
     tokens = images = extra = moved = best = ties = 0
     top = -(1 << 62)
     all_first = (1 << from_first) - 1
-    for way in range(1 << pooled):
-        if way:  # In Gray code order, one sample changes sides at a time.
+    for subset in range(1 << pooled):
+        if subset:  # In Gray code order, one sample changes sides at a time.
             at = 0
-            while not way >> at & 1:
+            while not subset >> at & 1:
                 at += 1
             moved ^= 1 << at
             sign = 2 * (moved >> at & 1) - 1
@@ -214,8 +222,8 @@ def _exchange(
             images += sign * pool[at, IMAGES]
             extra += sign * pool[at, IMAGE_TOKENS]
         if not (
-            _takes(table, first, tokens, images, extra, limits)
-            & _takes(table, second, -tokens, -images, -extra, limits)
+            _fits_with(table, first, tokens, images, extra, limits)
+            & _fits_with(table, second, -tokens, -images, -extra, limits)
         ):
             continue
         in_first = moved ^ all_first
@@ -224,17 +232,17 @@ def _exchange(
         )
         score = 0
         if empties:
-            if aim != _TIGHTEN:
+            if objective != _ELIMINATE:
                 continue
             score = 1 << 62
-        elif aim == _STIR:
+        elif objective == _RECOMBINE:
             score = 0 < moved < (1 << pooled) - 1
         else:
             a = (table[first, TOKENS] - table[second, TOKENS] + 2 * tokens) * price[TOKENS]
             b = (table[first, IMAGES] - table[second, IMAGES] + 2 * images) * price[IMAGES]
             c = table[first, IMAGE_TOKENS] - table[second, IMAGE_TOKENS] + 2 * extra
             c *= price[IMAGE_TOKENS]
-            score = abs(a + b + c) if aim == _TIGHTEN else -abs(a) - abs(b) - abs(c)
+            score = abs(a + b + c) if objective == _ELIMINATE else -abs(a) - abs(b) - abs(c)
         if score >= top:
             ties = ties + 1 if score == top else 1
             if draw(stream, ties) == 0:

@@ -1,6 +1,6 @@
 """The `optimal` strategy: cheap searches first, and the pattern LP if they leave a gap.
 
-All effort is limited by counted work, never by the clock.
+Effort is limited by counts, never by the clock, so results do not depend on the machine's speed.
 """
 
 import zlib
@@ -16,25 +16,25 @@ from vlmpack.planning.packing.bounds import MOST_SAMPLES, counting_bound, search
 from vlmpack.planning.packing.cutting_stock import Coarse, coarsen, relax
 from vlmpack.planning.packing.heuristics import balanced, first_fit_decreasing
 from vlmpack.planning.packing.kinds import KindPacking, Kinds
-from vlmpack.planning.packing.local_search import squeeze, tighten
+from vlmpack.planning.packing.local_search import eliminate_rows, gather_slack
 from vlmpack.planning.packing.row_filling import fill_rows
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import mix, permutation
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 
-_FINISHES = 200_000
-_DEEPEST_CUT = 10  # Less effort than a tenth costs rows.
-_TIGHTENED_SAMPLES = 8_000
-_SQUEEZED_SAMPLES = 150_000
-_CLOSE_ENOUGH = 20_000  # One row in this many is not worth more search.
+_COMPLETIONS = 200_000
+_MAX_EFFORT_DIVISOR = 10  # With less than a tenth of the effort, packings need more rows.
+_LOCAL_SEARCH_SAMPLES = 8_000
+_GATHER_SLACK_SAMPLES = 150_000
+_NEGLIGIBLE_GAP = 20_000  # A gap of one row in 20,000 is not worth more search.
 
 # Raise the number when the bytes, or what the search finds, change.
 _FORMAT = b"vlmpack layout 1\n"
 
 
 def optimal(kinds: Kinds, store: Store | None) -> tuple[KindPacking, int]:
-    """The best layout found, never worse than ffd or balanced, and a lower bound on the rows."""
+    """The best packing found, never worse than ffd or balanced, and a lower bound on the rows."""
     if store is None:
         return _solve(kinds)
     stored = store(_cache_key(kinds), lambda: _encode(*_solve(kinds)))
@@ -42,24 +42,27 @@ def optimal(kinds: Kinds, store: Store | None) -> tuple[KindPacking, int]:
 
 
 def packs_within(kinds: Kinds, rows: int) -> bool:
-    """Whether the search finds a layout of at most this many rows."""
+    """Whether the search finds a packing of at most this many rows."""
     return counting_bound(kinds) <= rows and _solve(kinds, enough=rows)[0].rows <= rows
 
 
 def integer_search(
     kinds: Kinds, seed: int, goal: int | None = None, *, haste: int = 1
 ) -> KindPacking:
-    """The part of the search that is cheap, and the same on every machine.
+    """The cheap part of the search. It uses only integers, so every machine gets the same result.
 
-    `haste` divides its effort, and has it use each row that it finds up to so many times.
+    It stops at `goal` rows. `haste` trades quality for speed: it divides the effort, and lets each
+    pattern found be used for up to `haste` rows.
     """
     goal = counting_bound(kinds) if goal is None else goal
-    cut = min(haste, _DEEPEST_CUT)
+    divisor = min(haste, _MAX_EFFORT_DIVISOR)
     best = first_fit_decreasing(kinds)
     if best.rows > goal:
-        best = _fewest(fill_rows(kinds, mix(seed, 0), _FINISHES // cut, haste), best)
+        best = _fewest(fill_rows(kinds, mix(seed, 0), _COMPLETIONS // divisor, haste), best)
     if best.rows > goal:
-        best = _tighten_lightest(_fewest(best, balanced(kinds)), kinds, seed, goal, 1_000 // cut)
+        best = _eliminate_lightest(
+            _fewest(best, balanced(kinds)), kinds, seed, goal, 1_000 // divisor
+        )
     return best
 
 
@@ -68,7 +71,7 @@ def _solve(kinds: Kinds, enough: int = 0) -> tuple[KindPacking, int]:
     best = integer_search(kinds, 0, max(bound, enough))
 
     def settled() -> bool:
-        close = best.rows <= max(bound + bound // _CLOSE_ENOUGH, enough)
+        close = best.rows <= max(bound + bound // _NEGLIGIBLE_GAP, enough)
         return close or 0 < enough < bound
 
     if not settled() and kinds.samples <= MOST_SAMPLES:
@@ -78,56 +81,58 @@ def _solve(kinds: Kinds, enough: int = 0) -> tuple[KindPacking, int]:
     coarse = coarsen(kinds)
     # Where rounding sizes up costs more than the whole gap, the LP has nothing to offer.
     if coarse.least_rows() < best.rows or best.rows > bound + 1 + bound // 100:
-        layout, proven = _by_lp(kinds, coarse, best)
-        best, bound = _fewest(best, layout), max(bound, proven)
+        packing, proven = _by_lp(kinds, coarse, best)
+        best, bound = _fewest(best, packing), max(bound, proven)
         rounding = coarse.least_rows() - kinds.least_rows()
         if not settled() and rounding > bound // 700 and best.rows > bound + 1 + bound // 500:
-            best = _fewest(best, _win_back_rounding(layout, kinds))
+            best = _fewest(best, _recover_rounding_loss(packing, kinds))
     if not settled():
-        best = _tighten_lightest(best, kinds, 1, bound, 30_000)
+        best = _eliminate_lightest(best, kinds, 1, bound, 30_000)
     return best, bound
 
 
-def _fewest(*layouts: KindPacking) -> KindPacking:
-    return min(layouts, key=lambda layout: layout.rows)
+def _fewest(*packings: KindPacking) -> KindPacking:
+    return min(packings, key=lambda packing: packing.rows)
 
 
 def _by_lp(kinds: Kinds, coarse: Coarse, start: KindPacking) -> tuple[KindPacking, int]:
-    layout, bound = relax(kinds, coarse, start)
-    rest = kinds.with_counts(kinds.count - layout.placed(kinds))
-    return (layout + integer_search(rest, 0) if rest.samples else layout), bound
+    packing, bound = relax(kinds, coarse, start)
+    rest = kinds.with_counts(kinds.count - packing.placed(kinds))
+    return (packing + integer_search(rest, 0) if rest.samples else packing), bound
 
 
-def _win_back_rounding(layout: KindPacking, kinds: Kinds) -> KindPacking:
+def _recover_rounding_loss(packing: KindPacking, kinds: Kinds) -> KindPacking:
     """Move the room that rounded sizes left in every row to a few rows, and pack those again."""
-    bundle = -(-kinds.samples // _SQUEEZED_SAMPLES)
-    bundles = layout.repeats // bundle
-    rows, rest = layout.written_out(bundles), layout.without(bundles * bundle)
+    bundle = -(-kinds.samples // _GATHER_SLACK_SAMPLES)
+    bundles = packing.repeats // bundle
+    rows, rest = packing.expanded(bundles), packing.without(bundles * bundle)
     if len(rows) > 1:
-        rows = squeeze(rows, kinds, mix(0), min(1_000 * len(rows.members), 60_000_000))
-        layout = rest + KindPacking(patterns=rows, repeats=np.full(len(rows), bundle))
-    order = np.argsort(layout.fullness(kinds), kind="stable")
-    taken = layout.first_rows(order, max(layout.rows // 6, 50))
-    rest = layout.without(taken)
+        rows = gather_slack(rows, kinds, mix(0), min(1_000 * len(rows.members), 60_000_000))
+        packing = rest + KindPacking(patterns=rows, repeats=np.full(len(rows), bundle))
+    order = np.argsort(packing.fullness(kinds), kind="stable")
+    taken = packing.first_rows(order, max(packing.rows // 6, 50))
+    rest = packing.without(taken)
     freed = kinds.with_counts(kinds.count - rest.placed(kinds))
     again = integer_search(freed, 0)
     again = _fewest(again, _by_lp(freed, coarsen(freed), again)[0])
-    return _fewest(layout, rest + again)
+    return _fewest(packing, rest + again)
 
 
-def _tighten_lightest(
-    layout: KindPacking, kinds: Kinds, seed: int, goal: int, effort: int
+def _eliminate_lightest(
+    packing: KindPacking, kinds: Kinds, seed: int, goal: int, effort: int
 ) -> KindPacking:
-    """Local search on the lightest rows and as many others, with `effort` for each sample."""
-    half = max(_TIGHTENED_SAMPLES * layout.rows // kinds.samples // 2, 2)
-    taken = layout.first_rows(np.argsort(layout.fullness(kinds), kind="stable"), half)
+    """Local search on the lightest rows and as many random others, with `effort` per sample."""
+    half = max(_LOCAL_SEARCH_SAMPLES * packing.rows // kinds.samples // 2, 2)
+    taken = packing.first_rows(np.argsort(packing.fullness(kinds), kind="stable"), half)
     others = permutation(len(taken), seed, 1)
-    others = others[taken[others] < layout.repeats[others]][:half]
+    others = others[taken[others] < packing.repeats[others]][:half]
     share = half // max(len(others), 1)
-    taken[others] = np.minimum(taken[others] + share, layout.repeats[others])
-    rows, rest = layout.written_out(taken), layout.without(taken)
+    taken[others] = np.minimum(taken[others] + share, packing.repeats[others])
+    rows, rest = packing.expanded(taken), packing.without(taken)
     work = effort * min(len(rows.members) + 100, 1_000)
-    return rest + KindPacking.once(tighten(rows, kinds, mix(seed, 2), work, goal - rest.rows))
+    return rest + KindPacking.once(
+        eliminate_rows(rows, kinds, mix(seed, 2), work, goal - rest.rows)
+    )
 
 
 def _cache_key(kinds: Kinds) -> str:
@@ -138,15 +143,15 @@ def _cache_key(kinds: Kinds) -> str:
     return digest.hexdigest()
 
 
-def _encode(layout: KindPacking, bound: int) -> bytes:
-    """The format's name, then deflated: bound, patterns, their repeats, lengths and kinds."""
-    patterns = layout.patterns
-    parts = [np.array([bound, len(patterns)]), layout.repeats, patterns.counts(), patterns.members]
+def _encode(packing: KindPacking, bound: int) -> bytes:
+    """A header, then zlib of int32s: bound, pattern count, repeats, pattern lengths and kinds."""
+    patterns = packing.patterns
+    parts = [np.array([bound, len(patterns)]), packing.repeats, patterns.counts(), patterns.members]
     return _FORMAT + zlib.compress(np.concatenate(parts, dtype="<i4").tobytes(), 1)
 
 
 def _decode(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
-    """The layout and bound, once it is checked that the layout packs exactly these samples."""
+    """The stored packing and bound, after checking that it packs exactly these samples."""
     try:
         return _parse(data, kinds)
     except (ValueError, zlib.error) as error:
@@ -166,9 +171,9 @@ def _parse(data: bytes, kinds: Kinds) -> tuple[KindPacking, int]:
         raise ValueError("it is cut short")
     if min(repeats.min(), counts.min()) < 1 or not 0 <= members.min() <= members.max() < len(kinds):
         raise ValueError("it holds numbers out of range")
-    layout = KindPacking(
+    packing = KindPacking(
         patterns=Rows(members, offsets_of(counts)), repeats=repeats.astype(np.int64)
     )
-    if not layout.solves(kinds) or not kinds.least_rows() <= bound <= layout.rows:
+    if not packing.solves(kinds) or not kinds.least_rows() <= bound <= packing.rows:
         raise ValueError("it does not pack these samples within these budgets")
-    return layout, bound
+    return packing, bound

@@ -48,15 +48,15 @@ def pack(
     if len(sizes) == 0:
         return Rows.of([])
     kinds, kind_of = classify(sizes, settings, 0)
-    layout = (
+    packing = (
         optimal(kinds, None)[0] if strategy == "optimal" else one_pass(kinds, kind_of, strategy)
     )
-    rows = layout.fill(*group_by(kind_of, len(kinds)))
+    rows = packing.fill(*group_by(kind_of, len(kinds)))
     return rows.take(permutation(len(rows), seed)) if strategy == "balanced" else rows
 
 
 def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> KindPacking:
-    """The layout by any strategy but `optimal`, for samples whose kinds come in `sequence`."""
+    """Pack by any strategy but `optimal`. `sequence` holds each sample's kind, in order."""
     if strategy in UNPACKED:
         return KindPacking.once(Rows(sequence, np.arange(len(sequence) + 1)))
     if strategy == "greedy":

@@ -1,7 +1,7 @@
-"""Filling one row at a time: the largest sample, random ones, then the best-fitting finish.
+"""A randomised packer. Each row gets the largest sample left, random ones, then a best fit.
 
-Random picks use up all sizes at the same pace, so the last rows have as much choice as the
-first. Budgets are priced by how scarce they are, again for every row.
+Random picks use up all sizes at the same rate, so the last rows have as much choice as the first.
+Before each row, every budget gets a price by how scarce it is.
 """
 
 import numpy as np
@@ -20,41 +20,46 @@ from vlmpack.planning.packing.kinds import (
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import draw, mix, random_stream
 
-_LANES = 16
+_BUCKETS = 16
 _KINDS_AT_ONCE = 1 << 17
 _PLACED_SINGLY = 100_000  # With more samples than this, a pattern is used for several rows.
-_FINISH_DEPTH = 6
-_PACE, _PRICE, _LEFT = range(3)  # Lines of the table that describes the three budgets.
-_ONE = 1 << 10  # The pace of the scarcest budget.
+_ENDING_DEPTH = 6
+_RATE, _PRICE, _LEFT = range(3)  # Lines of `table`, which has a column for each budget.
+_ONE = 1 << 10  # The rate at which the scarcest budget is used, in fixed point.
 
 
-def fill_rows(kinds: Kinds, key: int, finishes: int, repeats: int = 1) -> KindPacking:
-    """Pack all samples, trying about `finishes` row endings, each for up to `repeats` rows."""
+def fill_rows(kinds: Kinds, key: int, endings: int, repeats: int = 1) -> KindPacking:
+    """Pack all samples, trying about `endings` ways to end a row in total.
+
+    A pattern is used for up to `repeats` rows, or for more in a very large problem.
+    """
     present = np.flatnonzero(kinds.count)
     most_repeats = max(-(-kinds.samples // _PLACED_SINGLY), repeats)
     patterns = min(kinds.least_rows(), kinds.least_rows() // most_repeats + len(present))
-    tries = min(max(finishes // patterns, 4), 64)
-    # Every nth kind is a small copy of the problem, and small ones stay in the processor's cache.
+    tries = min(max(endings // patterns, 4), 64)
+    # Taking every nth kind gives similar subproblems, small enough for the CPU cache.
     parts = -(-len(present) // _KINDS_AT_ONCE)
-    layouts = []
+    packings = []
     for part in range(parts):
         chosen = present[part::parts]
         some = Kinds(size=kinds.size[chosen], count=kinds.count[chosen], limits=kinds.limits)
-        layouts.append(_fill_part(some, chosen, mix(key, part), tries, most_repeats))
-    return KindPacking.joined(layouts)
+        packings.append(_fill_part(some, chosen, mix(key, part), tries, most_repeats))
+    return KindPacking.joined(packings)
 
 
-def _fill_part(kinds: Kinds, names: Ints, key: int, tries: int, most_repeats: int) -> KindPacking:
+def _fill_part(
+    kinds: Kinds, kind_ids: Ints, key: int, tries: int, most_repeats: int
+) -> KindPacking:
     size, count = kinds.size, kinds.count
-    # Kinds lie in lanes by one budget and ascend by another, for a quick search of the best fit.
+    # Kinds are bucketed by one budget and sorted by another, so a best fit is a binary search.
     across, along = kinds.image_budget(), TOKENS
     needed = kinds.rows_by_budget()
-    if needed[across] > needed[along] and len(np.unique(size[:, across])) > _LANES:
+    if needed[across] > needed[along] and len(np.unique(size[:, across])) > _BUCKETS:
         across, along = along, across
-    lane = _lanes(size[:, across])
-    order = np.lexsort((size[:, across], size[:, along], lane))
-    size, count, lane_starts = size[order], count[order], offsets_of(np.bincount(lane))
-    lane_tops = np.maximum.reduceat(size, lane_starts[:-1])
+    bucket = _buckets(size[:, across])
+    order = np.lexsort((size[:, across], size[:, along], bucket))
+    size, count, bucket_starts = size[order], count[order], offsets_of(np.bincount(bucket))
+    bucket_max = np.maximum.reduceat(size, bucket_starts[:-1])
     largest = np.argsort(-(size * WHOLE // kinds.limits[:DUMMY]).max(axis=1), kind="stable")
 
     running = offsets_of(count)
@@ -62,23 +67,23 @@ def _fill_part(kinds: Kinds, names: Ints, key: int, tries: int, most_repeats: in
     tree = running - running[nodes & (nodes - 1)]
     table = np.zeros((3, 3), np.int64)
     table[_LEFT] = kinds.totals()
-    slots = np.empty(kinds.samples + _FINISH_DEPTH + 1, np.int32)
+    slots = np.empty(kinds.samples + _ENDING_DEPTH + 1, np.int32)
     offsets, repeats = np.zeros(kinds.samples + 1, np.int64), np.empty(kinds.samples, np.int64)
     made = _fill(
-        size, count, kinds.limits, tree, nodes, largest, lane_starts, lane_tops, along, table,
+        size, count, kinds.limits, tree, nodes, largest, bucket_starts, bucket_max, along, table,
         kinds.samples, tries, most_repeats, random_stream(key), slots, offsets, repeats,
     )  # fmt: skip
-    members = names[order].astype(np.int32)[slots[: offsets[made]]]
+    members = kind_ids[order].astype(np.int32)[slots[: offsets[made]]]
     return KindPacking(
         patterns=Rows(members, offsets[: made + 1].copy()), repeats=repeats[:made].copy()
     )
 
 
-def _lanes(values: Ints) -> Ints:
+def _buckets(values: Ints) -> Ints:
     distinct, rank = np.unique(values, return_inverse=True)
-    # The smallest value has a lane to itself: it is often 0, for text.
-    lanes: Ints = -(-rank * min(len(distinct) - 1, _LANES - 1) // max(len(distinct) - 1, 1))
-    return lanes
+    # The smallest value has a bucket to itself: it is often 0, for text.
+    buckets: Ints = -(-rank * min(len(distinct) - 1, _BUCKETS - 1) // max(len(distinct) - 1, 1))
+    return buckets
 
 
 def prices(kinds: Kinds) -> Ints:
@@ -92,40 +97,40 @@ def prices(kinds: Kinds) -> Ints:
 
 @helper
 def _reprice(table: Ints, limits: Ints) -> None:
-    """Set how fast each budget is used beside the scarcest, and a price that falls with that."""
+    """Set each budget's rate of use relative to the scarcest, and a price that rises with it."""
     most = 1
     for budget in range(DUMMY):
         left, limit = table[_LEFT, budget], limits[budget]
-        table[_PACE, budget] = left // limit * _ONE + left % limit * _ONE // limit
-        most = max(most, table[_PACE, budget])
+        table[_RATE, budget] = left // limit * _ONE + left % limit * _ONE // limit
+        most = max(most, table[_RATE, budget])
     for budget in range(DUMMY):
-        pace = weight = table[_PACE, budget] * _ONE // most
+        rate = weight = table[_RATE, budget] * _ONE // most
         for _ in range(4):
             weight = weight * weight // _ONE
-        table[_PACE, budget] = pace
-        table[_PRICE, budget] = ((weight + pace // 64 + 1) << 28) // limits[budget]
+        table[_RATE, budget] = rate
+        table[_PRICE, budget] = ((weight + rate // 64 + 1) << 28) // limits[budget]
 
 
 @compiled
 def _fill(
-    size: Ints, count: Ints, limits: Ints, tree: Ints, live: Ints, largest: Ints,
-    lane_starts: Ints, lane_tops: Ints, along: int, table: Ints, waiting: int, tries: int,
+    size: Ints, count: Ints, limits: Ints, tree: Ints, skip: Ints, largest: Ints,
+    bucket_starts: Ints, bucket_max: Ints, along: int, table: Ints, waiting: int, tries: int,
     most_repeats: int, stream: Ints, slots: Ints, offsets: Ints, repeats: Ints,
 ) -> int:  # fmt: skip
-    """`count` and `tree` (its running sums) lose a sample as it is taken; `live` lags a row."""
+    """`count` and its Fenwick `tree` are updated after each sample, and `skip` after each row."""
     load = np.zeros(3, np.int64)
     trial = np.zeros(3, np.int64)
-    ending = np.zeros(2 * (_FINISH_DEPTH + 1), np.int64)
+    ending = np.zeros(2 * (_ENDING_DEPTH + 1), np.int64)
     copies = np.zeros(len(count), np.int64)
-    made = end = seed = 0
+    made = end = cursor = 0
     while waiting > 0:
         _reprice(table, limits)
-        while count[largest[seed]] == 0:
-            seed += 1
+        while count[largest[cursor]] == 0:
+            cursor += 1
         start = end
         for budget in range(DUMMY):
             load[budget] = 0
-        ending[0], chosen = largest[seed], 1
+        ending[0], chosen = largest[cursor], 1
         while chosen > 0:
             for at in range(chosen):
                 slots[end] = ending[at]
@@ -140,12 +145,12 @@ def _fill(
                 mean = table[_LEFT, budget] // waiting + (table[_LEFT, budget] % waiting > 0)
                 roomy &= limits[budget] - load[budget] >= 4 * mean
             ending[0] = (
-                _steer(load, trial, size, limits, table, tree, pool, stream) if roomy else -1
+                _pick_random(load, trial, size, limits, table, tree, pool, stream) if roomy else -1
             )
             chosen = 1
             if ending[0] < 0:
-                chosen = _finish(
-                    load, trial, ending, size, count, limits, tree, live, lane_starts, lane_tops,
+                chosen = _complete_row(
+                    load, trial, ending, size, count, limits, tree, skip, bucket_starts, bucket_max,
                     along, table, pool, tries, stream,
                 )  # fmt: skip
 
@@ -158,7 +163,7 @@ def _fill(
             copies[kind] = 0
             _use(kind, again, count, tree)
             if count[kind] == 0:
-                live[kind + 1] = kind
+                skip[kind + 1] = kind
         for budget in range(DUMMY):
             table[_LEFT, budget] -= (again + 1) * load[budget]
         waiting -= (again + 1) * (end - start)
@@ -211,11 +216,11 @@ def _random_kind(tree: Ints, pool: int, stream: Ints) -> int:
 
 
 @helper
-def _steer(
+def _pick_random(
     load: Ints, room: Ints, size: Ints, limits: Ints, table: Ints, tree: Ints, pool: int,
     stream: Ints,
 ) -> int:  # fmt: skip
-    """A random kind that leaves room which typical samples could fill, or the nearest to that."""
+    """Of four random kinds, the one that leaves room which typical samples fill best, or -1."""
     best, least_waste = -1, 0
     for _ in range(4):
         kind = _random_kind(tree, pool, stream)
@@ -224,11 +229,11 @@ def _steer(
         reach = WHOLE * _ONE
         for budget in range(DUMMY):
             room[budget] = WHOLE - (load[budget] + size[kind, budget]) * WHOLE // limits[budget]
-            reach = min(reach, room[budget] * _ONE // max(table[_PACE, budget], 1))
+            reach = min(reach, room[budget] * _ONE // max(table[_RATE, budget], 1))
         waste = 0
         for budget in range(DUMMY):
-            spare = room[budget] - reach * table[_PACE, budget] // _ONE
-            allowed = WHOLE - WHOLE * table[_PACE, budget] // _ONE + reach // 16
+            spare = room[budget] - reach * table[_RATE, budget] // _ONE
+            allowed = WHOLE - WHOLE * table[_RATE, budget] // _ONE + reach // 16
             waste += max(spare - allowed, 0) * (table[_PRICE, budget] * limits[budget] >> 28)
         if best < 0 or waste < least_waste:
             best, least_waste = kind, waste
@@ -238,22 +243,22 @@ def _steer(
 
 
 @helper
-def _finish(
+def _complete_row(
     load: Ints, trial: Ints, ending: Ints, size: Ints, count: Ints, limits: Ints, tree: Ints,
-    live: Ints, lane_starts: Ints, lane_tops: Ints, along: int, table: Ints, pool: int,
+    skip: Ints, bucket_starts: Ints, bucket_max: Ints, along: int, table: Ints, pool: int,
     tries: int, stream: Ints,
 ) -> int:  # fmt: skip
-    """Try a few random kinds and then the best fit. Put the best in `ending`; return how many."""
-    drawn = _FINISH_DEPTH + 1
+    """Try endings of a few random kinds and a best fit. Keep the best; return its length."""
+    drawn = _ENDING_DEPTH + 1
     best, chosen, perfect = -1, 0, 0
     for budget in range(DUMMY):
-        if table[_PACE, budget] > _ONE * 7 // 8:
+        if table[_RATE, budget] > _ONE * 7 // 8:
             perfect += (limits[budget] - load[budget]) * table[_PRICE, budget]
     for attempt in range(tries + 1):
         for budget in range(DUMMY):
             trial[budget] = load[budget]
         depth = worth = 0
-        for _ in range(_FINISH_DEPTH):
+        for _ in range(_ENDING_DEPTH):
             if attempt > 0:
                 kind = _random_kind(tree, pool, stream)
                 if count[kind] == 0 or not _has_room(trial, size, kind, limits):
@@ -263,7 +268,9 @@ def _finish(
                 worth += _worth(size, kind, table)
                 ending[drawn + depth] = kind
                 depth += 1
-            last = _best_fit(trial, size, count, limits, live, lane_starts, lane_tops, along, table)
+            last = _best_fit(
+                trial, size, count, limits, skip, bucket_starts, bucket_max, along, table
+            )
             if last < 0:
                 break
             if worth + _worth(size, last, table) > best:
@@ -282,18 +289,18 @@ def _finish(
 
 @helper
 def _best_fit(
-    load: Ints, size: Ints, count: Ints, limits: Ints, live: Ints, lane_starts: Ints,
-    lane_tops: Ints, along: int, table: Ints,
+    load: Ints, size: Ints, count: Ints, limits: Ints, skip: Ints, bucket_starts: Ints,
+    bucket_max: Ints, along: int, table: Ints,
 ) -> int:  # fmt: skip
-    """The kind worth most that fits, or -1. `live` leads from k + 1 towards a kind not used up."""
+    """The most valuable kind that fits, or -1. `skip` is a union-find past used-up kinds."""
     best = most = -1
-    for lane in range(len(lane_tops) - 1, -1, -1):
-        if _worth(lane_tops, lane, table) <= most:
+    for bucket in range(len(bucket_max) - 1, -1, -1):
+        if _worth(bucket_max, bucket, table) <= most:
             continue
         room = limits[along] - load[along]
-        if along == TOKENS and load[IMAGES] + lane_tops[lane, IMAGES] == 0:
+        if along == TOKENS and load[IMAGES] + bucket_max[bucket, IMAGES] == 0:
             room -= limits[DUMMY]
-        low, high = lane_starts[lane], lane_starts[lane + 1]
+        low, high = bucket_starts[bucket], bucket_starts[bucket + 1]
         while low < high:
             middle = (low + high) // 2
             if size[middle, along] <= room:
@@ -301,11 +308,11 @@ def _best_fit(
             else:
                 high = middle
         for _ in range(4):
-            while live[low] != low:
-                live[low] = live[live[low]]
-                low = live[low]
+            while skip[low] != low:
+                skip[low] = skip[skip[low]]
+                low = skip[low]
             low -= 1
-            if low < lane_starts[lane]:
+            if low < bucket_starts[bucket]:
                 break
             if count[low] > 0 and _has_room(load, size, low, limits):
                 if _worth(size, low, table) > most:

@@ -1,4 +1,4 @@
-"""Merging kinds into a few hundred classes for the linear program, and parting them again."""
+"""Merging kinds into a few hundred size classes for the LP, and splitting them up again."""
 
 import heapq
 
@@ -15,20 +15,21 @@ _SCALE = 1 << 14
 def merge(kinds: Kinds, grid: Grid, most: int, *, round_up: bool) -> tuple[Grid, list[Ints]]:
     """At most `most` classes, sized as their largest or smallest kind, and the kinds in each.
 
-    From one class of text and one of images, cut wherever that removes most rounding error.
+    Starts from one class of text and one of images, and splits wherever that removes the most
+    rounding error.
     """
     needed = kinds.rows_by_budget()
     weight = 1 + 16 * needed // max(needed.max(), 1)
     room = np.maximum(grid.room, 1)
     # Rounding up past a half or a third of a budget loses far more than the tokens it adds.
     one_in = _SCALE // np.maximum(room // np.maximum(grid.size, 1), 1) * (grid.size > 0)
-    bulk = (grid.size * _SCALE // room + one_in // 4) * (weight if round_up else -weight)
+    weighted_size = (grid.size * _SCALE // room + one_in // 4) * (weight if round_up else -weight)
 
     heap: list[tuple[int, int, int, Ints]] = []
 
     def offer(members: Ints) -> None:
         if len(members):
-            gain, cut, members = _best_cut(members, bulk, grid.size, kinds.count)
+            gain, cut, members = _best_cut(members, weighted_size, grid.size, kinds.count)
             heapq.heappush(heap, (-gain, int(members[0]), cut, members))
 
     unplaced = (grid.alone() == 0) | (kinds.count == 0)
@@ -48,12 +49,12 @@ def merge(kinds: Kinds, grid: Grid, most: int, *, round_up: bool) -> tuple[Grid,
     return merged, classes
 
 
-def _best_cut(members: Ints, bulk: Ints, size: Ints, count: Ints) -> tuple[int, int, Ints]:
+def _best_cut(members: Ints, weighted_size: Ints, size: Ints, count: Ints) -> tuple[int, int, Ints]:
     best = (0, 0, members)
     for budget in np.flatnonzero(np.ptp(size[members], axis=0)):
         ordered = members[np.argsort(size[members, budget], kind="stable")]
-        below = np.maximum.accumulate(bulk[ordered]).sum(axis=1)
-        above = np.maximum.accumulate(bulk[ordered[::-1]]).sum(axis=1)[::-1]
+        below = np.maximum.accumulate(weighted_size[ordered]).sum(axis=1)
+        above = np.maximum.accumulate(weighted_size[ordered[::-1]]).sum(axis=1)[::-1]
         samples = np.cumsum(count[ordered])
         gain = (below[-1] - below[:-1]) * samples[:-1]
         gain += (below[-1] - above[1:]) * (samples[-1] - samples[:-1])
@@ -64,8 +65,8 @@ def _best_cut(members: Ints, bulk: Ints, size: Ints, count: Ints) -> tuple[int, 
     return best
 
 
-def part(layout: KindPacking, classes: list[Ints], kinds: Kinds) -> KindPacking:
-    """Turn rows of classes into rows of kinds, longest first. Slots beyond the samples vanish."""
+def unmerge(packing: KindPacking, classes: list[Ints], kinds: Kinds) -> KindPacking:
+    """Turn rows of classes into rows of kinds, longest first. Surplus slots are dropped."""
     ends = [offsets_of(kinds.count[members]) for members in classes]
     used = [0] * len(classes)
     members, counts, repeats = (
@@ -73,18 +74,18 @@ def part(layout: KindPacking, classes: list[Ints], kinds: Kinds) -> KindPacking:
         [np.zeros(0, np.int64)],
         [np.zeros(0, np.int64)],
     )
-    for pattern, rows in zip(layout.patterns, layout.repeats.tolist(), strict=True):
+    for pattern, rows in zip(packing.patterns, packing.repeats.tolist(), strict=True):
         # Each slot takes the next `rows` samples of its class. Rows differ where a kind ends.
-        stretches = []
+        kind_ends = []
         for group in pattern:
-            stretches.append(ends[group] - used[group])
+            kind_ends.append(ends[group] - used[group])
             used[group] += rows
-        edges = np.concatenate([[0, rows], *stretches])
+        edges = np.concatenate([[0, rows], *kind_ends])
         edges = np.unique(edges[(edges >= 0) & (edges <= rows)])
         table = np.stack(
             [
-                np.append(classes[group], -1)[np.searchsorted(stretch, edges[:-1], "right") - 1]
-                for group, stretch in zip(pattern, stretches, strict=True)
+                np.append(classes[group], -1)[np.searchsorted(own_ends, edges[:-1], "right") - 1]
+                for group, own_ends in zip(pattern, kind_ends, strict=True)
             ],
             axis=1,
         )

@@ -15,8 +15,8 @@ from vlmpack.planning.shuffle import group_by, permutation
 from vlmpack.planning.sizes import Sizes
 
 _WELL_FILLED = WHOLE * 97 // 100
-_CARRIED_PART = 4  # At most one sample in this many is carried.
-_OLDEST_PART = 64  # The first sample in this many is never carried.
+_CARRIED_PART = 4  # At most a quarter of the samples are carried.
+_OLDEST_PART = 64  # The oldest 1/64 of the samples are never carried.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,11 +28,11 @@ class PackedWindow:
 
 
 class WindowPacker:
-    """Packs the samples now waiting. Keeps no state and uses integers only, so resume is exact.
+    """Packs one window of samples. It is stateless and uses only integers, so resume is exact.
 
     Put the carried samples first in the next window, in the order given: the oldest are always
-    emitted, so none waits for ever. Of the settings, the budgets, limits, `strategy`, `shuffle`
-    and `dummy_tokens` count. `haste` is `integer_search`'s.
+    emitted, so none waits for ever. Only the budgets, the limits, `strategy`, `shuffle` and
+    `dummy_tokens` are read from the settings. For `haste`, see `integer_search`.
     """
 
     def __init__(self, settings: PlanSettings, *, haste: int = 1) -> None:
@@ -51,14 +51,14 @@ class WindowPacker:
             return PackedWindow(rows=Rows.of([]), carry=np.zeros(0, np.int64))
         kinds, kind_of = classify(sizes, settings, settings.dummy_tokens)
         if settings.strategy == "optimal":
-            layout = integer_search(kinds, seed, haste=self._haste)
+            packing = integer_search(kinds, seed, haste=self._haste)
         else:
-            layout = one_pass(kinds, kind_of, settings.strategy)
-        rows = layout.fill(*group_by(kind_of, len(kinds)))
+            packing = one_pass(kinds, kind_of, settings.strategy)
+        rows = packing.fill(*group_by(kind_of, len(kinds)))
 
         carried = np.zeros(len(rows), bool)
         if not final and settings.strategy not in UNPACKED:
-            fullness = np.repeat(layout.fullness(kinds), layout.repeats)
+            fullness = np.repeat(packing.fullness(kinds), packing.repeats)
             oldest = np.minimum.reduceat(rows.members, rows.offsets[:-1])
             poor = (fullness < _WELL_FILLED) & (oldest > len(sizes) // _OLDEST_PART)
             if settings.strategy == "greedy":

@@ -8,12 +8,12 @@ from vlmpack.planning.packing.kinds import BUDGETS, IMAGE_TOKENS, IMAGES, UNLIMI
 from vlmpack.planning.packing.optimal import integer_search, packs_within
 from vlmpack.planning.sizes import LARGEST
 
-_ALMOST_NONE = 200  # One more row in this many.
+_EXTRA_ROWS_DIVISOR = 200  # A suggested budget may cost 0.5% more rows.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suggestion:
-    """A value for a setting, and what it would bring."""
+    """A value for a setting, and what it would gain."""
 
     setting: str
     value: int
@@ -46,8 +46,8 @@ def _smallest_budget(kinds: Kinds, budget: int) -> Suggestion:
         return replace(kinds, limits=limits)
 
     free = integer_search(under(UNLIMITED), 0)
-    allowed = free.rows + free.rows // _ALMOST_NONE
-    # `enough` always works, and nothing under `least` can or was found to.
+    allowed = free.rows + free.rows // _EXTRA_ROWS_DIVISOR
+    # `enough` is known to work, and no value under `least` can or was found to.
     enough = int(free.loads(kinds)[:, budget].max())
     least = max(int(kinds.size[:, budget].max()), -(-int(kinds.totals()[budget]) // allowed), 1)
     stride = max(least // 100, 1)
@@ -60,6 +60,6 @@ def _smallest_budget(kinds: Kinds, budget: int) -> Suggestion:
     return Suggestion(
         setting=BUDGETS[budget],
         value=max(enough, 1),
-        why=f"the smallest that costs at most {1 / _ALMOST_NONE:.1%} more rows than no limit "
-        f"({free.rows:,} rows), with the strategy optimal",
+        why=f"the smallest that costs at most {1 / _EXTRA_ROWS_DIVISOR:.1%} more rows than no "
+        f"limit ({free.rows:,} rows), with the strategy optimal",
     )

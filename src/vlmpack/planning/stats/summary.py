@@ -28,9 +28,9 @@ class PlanSummary:
     samples: int
     tokens: int
     rows: int
-    """With those added to fill the last step."""
+    """Including the rows added to fill the last step."""
     packed_rows: int
-    """Before any was added."""
+    """Excluding those rows."""
     filler_rows: int
     steps: int
     batches: int
@@ -41,7 +41,7 @@ class PlanSummary:
     lower_bound: int
     """No packing within the budgets has fewer rows."""
     gap: float
-    """`packed_rows` over `lower_bound`, less 1."""
+    """`packed_rows / lower_bound - 1`."""
     binding_budget: str
     budget_use: dict[str, float]
     mix_distance: float | None
@@ -137,7 +137,7 @@ def row_widths(sizes: Sizes, plan: Plan) -> Ints:
 
 
 def _mix_distance(plan: Plan, order: Ints, source: Ints, share: Any) -> float:
-    """The mean total variation distance from `share`, were rows cut into steps in `order`."""
+    """The steps' mean total variation distance from `share`, with the rows in `order`."""
     step_of_row = np.empty(len(order), np.int64)
     step_of_row[order] = np.arange(len(order)) // plan.settings.rows_per_step
     step = np.repeat(step_of_row, plan.rows.counts())
