@@ -14,7 +14,7 @@ from vlmpack.audit.passes import LoggedPass, Logs
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """Distinct ids in rising order, and how often each came."""
+    """Distinct ids in ascending order, and how often each came."""
 
     ids: Ints
     counts: Ints
@@ -38,7 +38,7 @@ class Tally:
         return int(self.counts.sum())
 
     def count(self, ids: Ints) -> Ints:
-        """How often each of `ids` came. Quickest where they rise."""
+        """How often each of `ids` came. Fastest when they are sorted."""
         if np.array_equal(ids, self.ids):
             return self.counts
         if not len(self):
@@ -60,11 +60,11 @@ class Tally:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EpochComparison:
-    """`repeated` came more often than expected and `missing` less; `strangers` had no place."""
+    """`repeated` came too often, `missing` too seldom, and `unexpected` should not have come."""
 
     seen: Tally
     repeated: Ints
-    strangers: Ints
+    unexpected: Ints
     missing: Ints
 
     @classmethod
@@ -76,7 +76,7 @@ class EpochComparison:
         return cls(
             seen=seen,
             repeated=seen.ids[(seen.counts > due) & (due > 0)],
-            strangers=seen.ids[due == 0],
+            unexpected=seen.ids[due == 0],
             missing=expected.ids[met < expected.counts],
         )
 
@@ -85,12 +85,12 @@ class EpochComparison:
             most = int(self.seen.count(self.repeated).max())
             message = f"{counted(len(self.repeated), 'sample')} came too often, up to {most} times"
             findings.fault("repeated", f"{place}: {message}. {remedy}", self.repeated)
-        if len(self.strangers):
+        if len(self.unexpected):
             findings.fault(
                 "unexpected",
-                f"{place}: {counted(len(self.strangers), 'sample')} came that it should not hold. "
+                f"{place}: {counted(len(self.unexpected), 'sample')} came that it should not hold. "
                 "Check that all ranks have the same data and split.",
-                self.strangers,
+                self.unexpected,
             )
 
     def report_lost(self, place: str, remedy: str, findings: Findings) -> None:
@@ -99,18 +99,18 @@ class EpochComparison:
             findings.fault("lost", f"{place}: {message}. {remedy}", self.missing)
 
 
-def declared(
+def expected_samples(
     passes: Sequence[LoggedPass], logs: Logs, place: str, findings: Findings
 ) -> Tally | None:
-    """What the logs say that these passes should hold together, if they do."""
-    names = {name: one for one in reversed(passes) if (name := one.expected) is not None}
+    """The samples that these passes should hold together, or None if the logs do not say."""
+    names = {name: pass_ for pass_ in reversed(passes) if (name := pass_.expected) is not None}
     if len(names) > 1:
         findings.fault(
             "ranks disagree",
-            f"{place}: {listed((one.log.name for one in names.values()), 3)} expect different "
+            f"{place}: {listed((pass_.log.name for pass_ in names.values()), 3)} expect different "
             "samples. Split and filter alike on every rank and in every run, with a fixed seed.",
         )
-    known = [logs.sets[name] for one in passes if (name := one.expected or "") in logs.sets]
+    known = [logs.sets[name] for pass_ in passes if (name := pass_.expected or "") in logs.sets]
     if names and not known:
         findings.note(
             "no expectation", f"{place}: the list of its samples is missing with rank 0's log."
@@ -119,19 +119,19 @@ def declared(
 
 
 def skipped_in(passes: Sequence[tuple[LoggedPass, int]]) -> Tally:
-    """The samples that were left out of so many of each pass's batches while loading."""
-    ids = [code for one, kept in passes for batch, code, _ in one.skipped if batch < kept]
+    """The samples skipped while loading, given each pass and how many of its batches count."""
+    ids = [code for pass_, kept in passes for batch, code, _ in pass_.skipped if batch < kept]
     return Tally.of([np.array(ids, np.int64)])
 
 
 def check_steps(passes: Sequence[LoggedPass], place: str, findings: Findings) -> None:
-    """A fault if one of these ranks plans, or stops by itself after, fewer batches than another."""
-    if len({one.planned for one in passes if one.planned is not None}) > 1:
-        batches = {one.rank: one.planned or 0 for one in passes}
+    """Report a fault if a rank plans fewer batches than another, or ends normally with fewer."""
+    if len({pass_.planned for pass_ in passes if pass_.planned is not None}) > 1:
+        batches = {pass_.rank: pass_.planned or 0 for pass_ in passes}
     else:
-        batches = {one.rank: len(one) for one in passes}
+        batches = {pass_.rank: len(pass_) for pass_ in passes}
         most = max(batches.values())
-        if not any(len(one) < most and has_moved_on(one) for one in passes):
+        if not any(len(pass_) < most and left_normally(pass_) for pass_ in passes):
             return
     report_unequal(batches, place, findings)
 
@@ -148,9 +148,9 @@ def report_unequal(batches: dict[int, int], place: str, findings: Findings) -> N
     )
 
 
-def has_moved_on(one: LoggedPass) -> bool:
-    """Whether the rank left the pass of its own accord, and not by a kill or an error."""
-    if one.is_done or one.log.ending == "closed":
+def left_normally(pass_: LoggedPass) -> bool:
+    """Whether the rank left the pass normally, and not because of a kill or an error."""
+    if pass_.is_done or pass_.log.ending == "closed":
         return True
-    last = next(other for other in reversed(one.log.passes) if other.track == one.track)
-    return last is not one
+    last = next(other for other in reversed(pass_.log.passes) if other.track == pass_.track)
+    return last is not pass_

@@ -1,8 +1,8 @@
-"""Judge a track that is evaluated on. Each pass stands alone, as there may be any number."""
+"""Judge the passes of an evaluation track, each by itself, as there may be any number."""
 
 from itertools import zip_longest
 
-from vlmpack.audit.epochs import EpochComparison, Tally, declared, has_moved_on, skipped_in
+from vlmpack.audit.epochs import EpochComparison, Tally, expected_samples, left_normally, skipped_in
 from vlmpack.audit.findings import EvaluationSummary, Findings, counted, listed
 from vlmpack.audit.passes import LoggedPass, Logs
 from vlmpack.audit.runs import Run
@@ -20,12 +20,14 @@ def judge_evaluation(
         _check_ranks(run, logs, title, findings)
         for side_by_side in zip_longest(*run.ranks.values()):
             number += 1
-            passes = [one for one in side_by_side if one is not None]
+            passes = [pass_ for pass_ in side_by_side if pass_ is not None]
             unfinished += not _judge_pass(passes, logs, f"{title}, pass {number}", findings)
     if unfinished:
         message = f"{title}: {unfinished:,} of {counted(number, 'pass')} covered only part of it."
         findings.note("unfinished", message)
-    seen = Tally.of(one.ids() for run in runs for passes in run.ranks.values() for one in passes)
+    seen = Tally.of(
+        pass_.ids() for run in runs for passes in run.ranks.values() for pass_ in passes
+    )
     summary = EvaluationSummary(split=title, passes=number, seen=seen.total, distinct=len(seen))
     return summary, seen
 
@@ -43,18 +45,19 @@ def _check_ranks(run: Run, logs: Logs, title: str, findings: Findings) -> None:
 
 
 def _judge_pass(passes: list[LoggedPass], logs: Logs, place: str, findings: Findings) -> bool:
-    """Whether the pass was whole, as far as the logs tell."""
-    seen = Tally.of(one.ids() for one in passes)
-    expected = declared(passes, logs, place, findings)
+    """Report the pass's faults, and return whether it ran from start to end."""
+    seen = Tally.of(pass_.ids() for pass_ in passes)
+    expected = expected_samples(passes, logs, place, findings)
     if passes[0].is_watched:
-        is_whole = all(one.is_done and one.start[1:] == (0, 0) for one in passes)
+        is_whole = all(pass_.is_done and pass_.start[1:] == (0, 0) for pass_ in passes)
     else:
-        is_whole = all(map(has_moved_on, passes))
+        is_whole = all(map(left_normally, passes))
         if len(seen.histogram()) == 1 and (expected is None or expected.total == len(expected)):
-            seen = seen.once_each()  # passes that nothing delimits, or every rank doing it all
+            # Equal counts mean several passes logged as one, or that every rank evaluates all.
+            seen = seen.once_each()
     if len(passes) < passes[0].world_size:
-        is_whole = is_whole and all(one.log.ending == "closed" for one in passes)
-    skipped = skipped_in([(one, len(one)) for one in passes])
+        is_whole = is_whole and all(pass_.log.ending == "closed" for pass_ in passes)
+    skipped = skipped_in([(pass_, len(pass_)) for pass_ in passes])
     found = EpochComparison.of(seen, seen.once_each() if expected is None else expected, skipped)
     found.report_excess(place, _REPEATS, findings)
     if is_whole:

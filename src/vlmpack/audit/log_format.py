@@ -23,7 +23,7 @@ def is_training(split: str) -> bool:
 
 
 def pack_ids(ids: NDArray[np.integer[Any]]) -> list[list[Any]]:
-    """Rising ids as chunks of [first id, count, bytes a gap, the deflated gaps in base64]."""
+    """Delta-encode sorted ids as chunks of [first id, count, bytes per gap, base64 of zlib]."""
     chunks = []
     for start in range(0, len(ids), _CHUNK_IDS):
         chunk = ids[start : start + _CHUNK_IDS]

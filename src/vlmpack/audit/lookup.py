@@ -14,7 +14,7 @@ from vlmpack.errors import SettingsError
 
 @dataclass(frozen=True, kw_only=True)
 class LoggedBatch:
-    """`step` is as logged with `epoch`. `global_step` is a trainer's; None in evaluation."""
+    """One rank's batch. `step` is as logged; `global_step` is a trainer's, None in evaluation."""
 
     split: str
     run: int
@@ -30,21 +30,21 @@ class Lookup:
     """Finds batches in the history of one training track."""
 
     def __init__(self, history: History, title: str, codes: Codes) -> None:
-        self._pieces = [piece for piece in history.pieces if len(piece.batches)]
+        self._entries = [entry for entry in history.entries if len(entry.logged)]
         self._title, self._codes = title, codes
         self._loop_counts_globally = _loop_counts_globally(history.kept)
 
     def step(self, step: int, epoch: int | None) -> list[LoggedBatch]:
-        pieces = [p for p in self._pieces if epoch in (None, p.batches.epoch)]
-        if not pieces:
-            epochs = [piece.batches.epoch for piece in self._pieces]
+        entries = [p for p in self._entries if epoch in (None, p.logged.epoch)]
+        if not entries:
+            epochs = [entry.logged.epoch for entry in self._entries]
             raise SettingsError(
                 f"{self._title} has no epoch {epoch}: the logs hold {min(epochs)} to {max(epochs)}."
             )
-        numbers = [self._global_steps(p) if epoch is None else p.steps for p in pieces]
+        numbers = [self._reported_steps(p) if epoch is None else p.steps for p in entries]
         found = [
-            self._batch(piece, int(batch))
-            for piece, steps in zip(pieces, numbers, strict=True)
+            self._batch(entry, int(batch))
+            for entry, steps in zip(entries, numbers, strict=True)
             for batch in np.flatnonzero(steps == step)
         ]
         if not found:
@@ -56,37 +56,37 @@ class Lookup:
         return found
 
     def sample(self, code: int) -> list[LoggedBatch]:
-        return [self._batch(p, b) for p in self._pieces for b in batches_with(p.batches, code)]
+        return [self._batch(p, b) for p in self._entries for b in batches_with(p.logged, code)]
 
-    def _global_steps(self, piece: KeptPass) -> Ints:
-        return piece.steps if self._loop_counts_globally else piece.totals
+    def _reported_steps(self, entry: KeptPass) -> Ints:
+        return entry.steps if self._loop_counts_globally else entry.global_steps
 
-    def _batch(self, piece: KeptPass, batch: int) -> LoggedBatch:
+    def _batch(self, entry: KeptPass, batch: int) -> LoggedBatch:
         return LoggedBatch(
             split=self._title,
-            run=piece.run,
-            rank=piece.batches.rank,
-            epoch=piece.batches.epoch,
-            step=int(piece.steps[batch]),
-            global_step=int(self._global_steps(piece)[batch]),
-            rolled_back=batch >= piece.kept,
-            ids=self._codes.decode(piece.batches.ids(batch, batch + 1)),
+            run=entry.run,
+            rank=entry.logged.rank,
+            epoch=entry.logged.epoch,
+            step=int(entry.steps[batch]),
+            global_step=int(self._reported_steps(entry)[batch]),
+            rolled_back=batch >= entry.kept,
+            ids=self._codes.decode(entry.logged.ids(batch, batch + 1)),
         )
 
 
 def batches_with(one: LoggedPass, code: int) -> Iterator[int]:
-    """The batch of each time that a pass holds a sample."""
+    """The index of the batch for each occurrence of a sample in a pass."""
     places = np.flatnonzero(one.ids() == code)
     yield from (np.searchsorted(one.offsets, places, "right") - 1).tolist()
 
 
-def _loop_counts_globally(pieces: list[KeptPass]) -> bool:
-    """Whether the steps are a loop's own numbers that rise through all epochs."""
-    if any(piece.batches.numbered_by != "loop" for piece in pieces):
+def _loop_counts_globally(entries: list[KeptPass]) -> bool:
+    """Whether the user's loop logged steps that keep rising across epochs."""
+    if any(entry.logged.numbered_by != "loop" for entry in entries):
         return False
-    by_rank = sorted(pieces, key=lambda piece: piece.batches.rank)
+    by_rank = sorted(entries, key=lambda entry: entry.logged.rank)
     return all(
         one.end.step <= two.steps[0] and one.steps[0] < two.steps[0]
         for one, two in pairwise(by_rank)
-        if one.batches.rank == two.batches.rank
+        if one.logged.rank == two.logged.rank
     )

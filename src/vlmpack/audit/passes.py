@@ -14,7 +14,7 @@ _column = partial(array, "q")
 
 
 class Codes:
-    """An int64 for every sample id. Ints that fit stand for themselves."""
+    """Maps sample ids to int64 codes. An int that fits is its own code."""
 
     def __init__(self) -> None:
         self._codes: dict[SampleId, int] = {}
@@ -71,10 +71,11 @@ class Log:
 
 @dataclass(eq=False, kw_only=True)
 class LoggedPass:
-    """Batches that one rank took, in order, from one epoch of a track.
+    """The batches that one rank took, in order, from one epoch of a track.
 
-    `numbered_by` says whose step numbers these are. `is_watched` passes were announced by a
-    loader, which then gives `start`, and a Loader also `planned`, `samples` and `sets`.
+    `numbered_by` says where the step numbers come from: a loader, the user's loop, or counting
+    calls to `record`. A pass `is_watched` if `Recorder.watch` or `begin` logged its `start`; for a
+    Loader they also log `planned`, `samples` and `sets`.
     """
 
     log: Log = field(repr=False)
@@ -82,7 +83,7 @@ class LoggedPass:
     rank: int
     world_size: int
     start: LoggedPosition
-    numbered_by: Literal["loader", "loop", "nobody"]
+    numbered_by: Literal["loader", "loop", "calls"]
     is_watched: bool = False
     is_restored: bool = False
     model_steps: int | None = None
@@ -127,7 +128,7 @@ class LoggedPass:
 
 @dataclass(eq=False, kw_only=True)
 class Logs:
-    """All that was read. `remarks` are pairs of a kind and a message."""
+    """All the logs that were read. `remarks` are notes on the files, as (kind, message)."""
 
     logs: list[Log] = field(default_factory=list)
     codes: Codes = field(default_factory=Codes)

@@ -18,12 +18,12 @@ from vlmpack.errors import DataError
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 LogLine = dict[str, Any]
 
-_OPENING = orjson.dumps({"format": FORMAT})[:-1]
+_HEADER_START = orjson.dumps({"format": FORMAT})[:-1]
 _MAX_WORLD_SIZE = 1 << 24
 
 
 def read_logs(paths: Paths) -> Logs:
-    """The logs in these files and folders. Other files in a folder are named and passed over."""
+    """The logs in these files and folders. A file that is not a log is skipped with a note."""
     given = [Path(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     found = Logs()
     for path in {file.resolve(): file for place in given for file in _files(place)}.values():
@@ -31,7 +31,7 @@ def read_logs(paths: Paths) -> Logs:
             _read_file(path, found)
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{path}: cannot read this log ({error}). Copy it again.") from error
-    if not any(len(one) for log in found.logs for one in log.passes):
+    if not any(len(pass_) for log in found.logs for pass_ in log.passes):
         raise DataError(
             f"No batch is logged in {', '.join(map(str, given))}. Give the folder that "
             "vlmpack.Recorder wrote to, once training has begun."
@@ -71,7 +71,7 @@ def _read_file(path: Path, found: Logs) -> None:
             line = orjson.loads(text)
         except orjson.JSONDecodeError:
             line = None
-            if reader or _OPENING.startswith(text.rstrip(b"\0\r\n")[: len(_OPENING)]):
+            if reader or _HEADER_START.startswith(text.rstrip(b"\0\r\n")[: len(_HEADER_START)]):
                 torn = number
                 continue
         try:
@@ -138,9 +138,9 @@ class _LogReader:
         self._log = Log(name=name, **_ranks(header), process=process, started=time, stopped=time)
         self._found = found
         self._open: dict[Track, LoggedPass] = {}
-        self._loose_evaluations: set[Track] = set()
+        self._unwatched_evaluations: set[Track] = set()
         self._model_steps: int | None = None
-        self._told_of_resume: set[Track] = set()
+        self._resumed_tracks: set[Track] = set()
         found.logs.append(self._log)
 
     def take(self, line: Any) -> None:
@@ -177,13 +177,13 @@ class _LogReader:
             self._found.sets[name] = unpack_ids(_field(line, "chunks", list))
 
     def _resume(self, steps: int) -> None:
-        self._model_steps, self._told_of_resume = steps, set()
+        self._model_steps, self._resumed_tracks = steps, set()
         for track, current in list(self._open.items()):
             if len(current):
                 del self._open[track]
             else:
                 current.model_steps = steps
-                self._told_of_resume.add(track)
+                self._resumed_tracks.add(track)
 
     def _watched_pass(self, line: LogLine) -> None:
         step, turn = map(int, _field(line, "start", list))
@@ -206,26 +206,26 @@ class _LogReader:
         )
 
     def _start(self, track: Track, **facts: Any) -> LoggedPass:
-        if track not in self._told_of_resume:
+        if track not in self._resumed_tracks:
             facts["model_steps"] = self._model_steps
-            self._told_of_resume.add(track)
+            self._resumed_tracks.add(track)
         self._open[track] = started = LoggedPass(log=self._log, track=track, **facts)
         self._log.passes.append(started)
-        self._loose_evaluations.discard(track)
+        self._unwatched_evaluations.discard(track)
         if not started.is_watched and not is_training(track.split):
-            self._loose_evaluations.add(track)
+            self._unwatched_evaluations.add(track)
         return started
 
     def _batch(self, line: LogLine) -> None:
         track, epoch, ids = _track(line), _field(line, "epoch", int), _field(line, "ids", list)
         step = _field(line, "step", int) if "step" in line else None
         turn = _field(line, "turn", int) if "turn" in line else 0
-        if self._loose_evaluations and is_training(track.split):
-            while self._loose_evaluations:
-                self._open.pop(self._loose_evaluations.pop(), None)
+        if self._unwatched_evaluations and is_training(track.split):
+            while self._unwatched_evaluations:
+                self._open.pop(self._unwatched_evaluations.pop(), None)
         current = self._open.get(track)
         if current is None or not self._continues(current, epoch, step, ids):
-            numbered_by = "loader" if "turn" in line else "nobody" if step is None else "loop"
+            numbered_by = "loader" if "turn" in line else "calls" if step is None else "loop"
             current = self._start(
                 track,
                 rank=current.rank if current is not None else self._log.rank,
@@ -258,9 +258,9 @@ class _LogReader:
             return True
         if step is not None and step < current.steps[-1]:
             return False
-        # An evaluation that nothing else delimits starts anew when its first batch comes again.
+        # An unwatched evaluation has no end marker, so a repeat of its first batch starts a pass.
         return not (
-            current.track in self._loose_evaluations
+            current.track in self._unwatched_evaluations
             and 0 < len(ids) == current.offsets[1]
             and current.codes[: len(ids)].tolist() == list(map(self._found.codes.encode, ids))
         )

@@ -51,7 +51,7 @@ class Audit:
         judged: dict[Track, Training] = {}
         for track in trained:
             title = titles[track]
-            history = History(runs[track], title, findings, trust_totals=len(trained) == 1)
+            history = History(runs[track], title, findings, trust_model_steps=len(trained) == 1)
             judged[track] = Training(runs[track], history, logs, title, findings, finished)
             self._lookups[title] = Lookup(history, title, logs.codes)
 
@@ -101,12 +101,12 @@ class Audit:
     def samples_in_step(
         self, step: int, epoch: int | None = None, *, split: str | None = None
     ) -> list[SampleId]:
-        """The ids that the final model had in a step, numbered as for `batches_in_step`."""
+        """The ids that the final model trained on in a step, numbered as for `batches_in_step`."""
         batches = self.batches_in_step(step, epoch, split=split)
         return [sample for batch in batches if not batch.rolled_back for sample in batch.ids]
 
     def locate(self, sample_id: SampleId) -> list[LoggedBatch]:
-        """The batch of each time that a sample came: training by step, then evaluation."""
+        """Every batch that held a sample: training batches by step, then evaluation batches."""
         codes = self._logs.codes
         code = codes.encode(sample_id.item() if hasattr(sample_id, "item") else sample_id)
         found = [batch for lookup in self._lookups.values() for batch in lookup.sample(code)]
@@ -160,7 +160,10 @@ def _check_expectations(logs: Logs, tracks: Iterable[Track], findings: Findings)
 
 
 def _share_ids(one: LoggedPass, other: LoggedPass) -> bool:
-    """A loader names its source unasked, so a loop that names none may well mean the same."""
+    """Whether equal ids in the two passes mean the same sample.
+
+    A loader names its source automatically, so a loop that names none may be using the same data.
+    """
     sources = {each.track.source for each in (one, other)}
     is_named_by_hand = any(each.track.source and not each.is_watched for each in (one, other))
     return len(sources) == 1 or ("" in sources and not is_named_by_hand)
