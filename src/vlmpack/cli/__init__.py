@@ -54,7 +54,7 @@ def _about(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # samples come in any script
+        sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold any character
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -67,7 +67,7 @@ def main() -> None:
             show_other(message, category, *where, **rest)
 
     root: Any = typer.main.get_command(app)
-    root.rich_markup_mode = None  # Rich is slow to import, and only commands have flags to group
+    root.rich_markup_mode = None  # Rich is slow to import, and top-level help needs no panels
     warnings.showwarning = show_warning
     try:
         root(prog_name="vlmpack")

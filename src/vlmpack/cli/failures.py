@@ -32,7 +32,7 @@ def without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _explain(error: Exception) -> int:
-    if isinstance(error, BrokenPipeError) and _reader_has_left():
+    if isinstance(error, BrokenPipeError) and _stdout_is_closed():
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more
         return PIPE_CLOSED
     if isinstance(error, VlmpackError | OSError):
@@ -47,7 +47,7 @@ def _explain(error: Exception) -> int:
     return UNEXPECTED_ERROR
 
 
-def _reader_has_left() -> bool:
+def _stdout_is_closed() -> bool:
     """Whether the broken pipe is standard output, and not a worker's or a server's."""
     if not hasattr(select, "poll"):
         return True

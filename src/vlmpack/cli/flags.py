@@ -97,7 +97,7 @@ class SourceFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class DataFlags(SourceFlags):
-    """The same, for commands that measure the data."""
+    """The source flags, plus those of commands that measure the data."""
 
     on_error: Annotated[str | None, _reading("At a bad record: skip (default) or raise.")] = None
     max_bad_fraction: Annotated[
@@ -179,7 +179,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of a command's dataclass parameters as a flag of its own."""
+    """Expand a command's dataclass parameters, so that Typer sees each field as a flag."""
     signature = inspect.signature(command)
     groups: dict[str, Any] = {
         name: parameter.annotation

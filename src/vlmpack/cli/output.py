@@ -17,7 +17,7 @@ PIPE_CLOSED = 141  # as shells report a program that SIGPIPE ended
 
 
 def console() -> "Console":
-    """A console that takes users' text as text and, off a terminal, breaks no lines."""
+    """A console that reads no markup in users' text, and wraps lines only on a terminal."""
     from rich.console import Console
 
     class Terminal(Console):
@@ -29,7 +29,7 @@ def console() -> "Console":
 
 
 def printable(text: str) -> str:
-    """`text` with the control characters that would drive a terminal written as escapes."""
+    """`text` with its control characters escaped, so that a terminal does not act on them."""
     return "".join(
         c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text
     )
@@ -44,7 +44,7 @@ def print_json(result: Any) -> None:
 
 
 def writable(path: Path, *suffixes: str) -> Path:
-    """`path`, with its folder made, once it is known to have one of `suffixes`."""
+    """Check that `path` has one of `suffixes`, if given, and create its folder."""
     if suffixes and path.suffix.lower() not in suffixes:
         raise SettingsError(f"{path}: give a file name that ends in {' or '.join(suffixes)}.")
     if path.is_dir():

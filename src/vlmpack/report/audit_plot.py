@@ -23,8 +23,8 @@ def plot_audit(audit: Audit, path: str | os.PathLike[str] | IO[bytes]) -> Figure
         raise SettingsError("The logs hold evaluation only, so there is nothing to draw.")
     figure = Figure(figsize=(11, 7 * len(audit.training)), layout="constrained")
     panels = figure.subplots(2 * len(audit.training), 2).reshape(-1, 4)
-    for training, four in zip(audit.training, panels, strict=True):
-        for draw, axes in zip((_times_seen, _epochs, _batches, _coverage), four, strict=True):
+    for training, own_panels in zip(audit.training, panels, strict=True):
+        for draw, axes in zip((_times_seen, _epochs, _batches, _coverage), own_panels, strict=True):
             axes.set_title(f"{training.split}: {draw(axes, training)}", parse_math=False)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -55,10 +55,13 @@ def _times_seen(axes: Axes, training: TrainingSummary) -> str:
     seen = [count if n else 0 for n, count in training.times_seen.items()]
     lost = training.never_seen.get("lost", 0)
     others = [reason for reason in training.never_seen if reason != "lost"]
-    excused = training.times_seen.get(0, 0) - lost
+    not_lost = training.times_seen.get(0, 0) - lost
     layers = {
         "": (_BLUE, seen),
-        others[0] if len(others) == 1 else "left out": (_GREY, [excused * (n == 0) for n in times]),
+        others[0] if len(others) == 1 else "left out": (
+            _GREY,
+            [not_lost * (n == 0) for n in times],
+        ),
         "lost": (_RED, [lost * (n == 0) for n in times]),
     }
     _stack(axes, times, layers)

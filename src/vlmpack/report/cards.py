@@ -48,11 +48,11 @@ class Card:
     thumbnails: list[Thumbnail]
     fault: str
     """Why the images could not be decoded, if so."""
-    pieces: list[Excerpt]
+    excerpts: list[Excerpt]
 
 
 def cards(data: Dataset, ids: Ints, seed: int) -> list[Card]:
-    """Of the samples `ids`: a typical one, the extremes, and the rest at random."""
+    """Cards for a few of the samples `ids`: the median, the extremes, and some at random."""
     tokens, images = data.index.tokens[ids], data.index.images[ids]
     middle = len(ids) // 2
     picks = [
@@ -92,11 +92,11 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
         pictures=len(sizes),
         thumbnails=thumbnails,
         fault=fault,
-        pieces=list(_pieces(spans(data, sample_id))),
+        excerpts=list(_excerpts(spans(data, sample_id))),
     )
 
 
-def _pieces(found: list[TokenSpan]) -> Iterator[Excerpt]:
+def _excerpts(found: list[TokenSpan]) -> Iterator[Excerpt]:
     for span in found[:_SPANS]:
         role = "trained" if span.trained else "given"
         text = span.text

@@ -28,7 +28,7 @@ class Bar:
 
 @dataclass(frozen=True, kw_only=True)
 class Histogram:
-    """Bars are `width` wide, but the last also holds all that is over twice the budget."""
+    """Bars are `width` wide, but the last also holds all sizes over twice the budget."""
 
     unit: str
     bars: list[Bar]
@@ -41,7 +41,7 @@ class Histogram:
 
 @dataclass(frozen=True, kw_only=True)
 class Coverage:
-    """What is no longer than `max_tokens`."""
+    """The samples and tokens that would fit in rows of `max_tokens`."""
 
     max_tokens: int
     samples_over: int
@@ -50,7 +50,7 @@ class Coverage:
 
 
 def histograms(sizes: Sizes, left_out: Ints, settings: PlanSettings) -> list[Histogram]:
-    """One for tokens, and one for each measure of images that says something."""
+    """A histogram of tokens and, if there are images, of their number or their tokens."""
     columns = [("tokens", sizes.tokens, settings.max_tokens)]
     if sizes.has_image().any():
         if sizes.images is not None:
@@ -120,18 +120,18 @@ def coverage(tokens: Ints, max_tokens: int) -> list[Coverage]:
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """One measure of work. `by_step` gives the lightest and the busiest rank's, for some steps."""
+    """One measure of work. `by_step` has the lightest and busiest rank's load at some steps."""
 
     unit: str
     idle: float
     by_step: dict[int, tuple[int, int]]
     by_rank: dict[int, int]
-    """Over the epoch. Of many ranks, those with the fewest and the most tokens."""
+    """Totals over the epoch. With many ranks, only those with the fewest and most tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceShare:
-    """One source's part of an epoch, or with no `name`, that of all the small ones together."""
+    """One source's share of an epoch. With no `name`, all the small sources together."""
 
     name: str | None
     samples: int
@@ -162,7 +162,7 @@ def loads(sizes: Sizes, plan: Plan, summary: PlanSummary) -> list[Load]:
 
 
 def sources(sizes: Sizes, members: Ints) -> list[SourceShare]:
-    """The sources with the most tokens first. Data of one source gives none."""
+    """The sources, those with the most tokens first. Empty if there is only one."""
     names = sizes.source_names
     if sizes.source is None or len(names) < 2:
         return []

@@ -1,4 +1,4 @@
-"""Every strategy on the same samples, budgets and step."""
+"""Comparing all strategies on the same samples and settings."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ _ROWS_SHOWN = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """One strategy's epoch. Names mean what they do in `PlanSummary`."""
+    """One strategy's figures for an epoch. Fields are named as in `PlanSummary`."""
 
     strategy: str
     packed_rows: int
@@ -38,7 +38,7 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class StrategyComparison:
-    """By strategy, the figures and some rows from all over the epoch."""
+    """For each strategy, its figures and a few rows from across the epoch."""
 
     outcomes: dict[str, Outcome]
     rows: dict[str, list[list[RowPart]]]
@@ -88,7 +88,7 @@ def _outcome(
     steps, positions = plan.steps, int(widths.sum())
     is_estimate = kinds.samples < summary.samples
     if is_estimate:
-        # Scaling by the budget that binds takes out most of the luck of the draw.
+        # Scaling by the binding budget removes most of the sampling error.
         scaled = rows * whole.kinds.least_rows() // kinds.least_rows()
         rows = min(max(scaled, summary.lower_bound), summary.samples)
         if settings.strategy in UNPACKED:

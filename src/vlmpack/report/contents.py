@@ -1,4 +1,4 @@
-"""Everything that a report says. No part of it grows with the data."""
+"""The contents of a report. Their size does not grow with the data."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass

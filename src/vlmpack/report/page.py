@@ -21,8 +21,8 @@ _CLASSES = {
     row_parts.PADDING: "padding",
 }
 # A browser would hide control characters, and obey those that reverse the text.
-_UNSEEN = (*range(9), *range(11, 32), 127, *range(0x202A, 0x202F), *range(0x2066, 0x206A))
-_ESCAPES = {code: chr(code).encode("unicode_escape").decode() for code in _UNSEEN}
+_INVISIBLE = (*range(9), *range(11, 32), 127, *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_ESCAPES = {code: chr(code).encode("unicode_escape").decode() for code in _INVISIBLE}
 
 
 def render(report: Report) -> bytes:
@@ -56,7 +56,7 @@ def render(report: Report) -> bytes:
 
 
 def _percent(share: float) -> str:
-    """Never rounded to none or all, when it is neither."""
+    """A percentage that is never rounded to 0% or 100%."""
     if 0 < share < 0.0001:
         return "<0.01%"
     if 0.999 < share < 1:

@@ -1,4 +1,4 @@
-"""What a row is made of, from left to right, for whatever draws it."""
+"""A row's image, text and padding spans, from left to right, for plots and pages."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from vlmpack.planning import Sizes
 from vlmpack.planning.jit import Ints
 
 IMAGE, TEXT, MIXED, PADDING = "image tokens", "text tokens", "sample (text and images)", "padding"
-SAMPLES_TOLD_APART = 64
+_MAX_SAMPLES_DRAWN = 64
 
 
 class RowPart(NamedTuple):
@@ -23,7 +23,7 @@ def row_parts(sizes: Sizes, samples: Ints, width: int) -> list[RowPart]:
         columns = {IMAGE: images, TEXT: row.tokens - images}
     else:
         columns = {MIXED: row.tokens * row.has_image(), TEXT: row.tokens * ~row.has_image()}
-    if len(row) > SAMPLES_TOLD_APART:
+    if len(row) > _MAX_SAMPLES_DRAWN:
         columns = {kind: column.sum(keepdims=True) for kind, column in columns.items()}
     lengths = [
         pair

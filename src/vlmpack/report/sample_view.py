@@ -77,7 +77,7 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
 
 def _save(figure: "Figure", path: Path) -> None:
     with warnings.catch_warnings():
-        # The printed tokens show any script that Matplotlib's font lacks.
+        # The font may lack some characters, but `vlmpack show` also prints the text.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(path, dpi=110)
 

@@ -38,10 +38,10 @@ for batch in loader:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadArguments:
-    """How the data was had. With no `processor`, `source` is a table of sizes.
+    """How the data was loaded. With no `processor`, `source` is a table of sizes.
 
-    The mappings are keyword arguments of `FixedImageProcessor`, `load`, `Dataset.split` and,
-    beyond the plan's settings, `Loader`.
+    The mappings are keyword arguments of `FixedImageProcessor`, `load`, `Dataset.split` and
+    `Loader`, in that order. The last leaves out what `PlanSettings` holds.
     """
 
     source: str
@@ -54,14 +54,14 @@ class LoadArguments:
 
 
 class _Code(str):
-    """An argument that is written as it stands."""
+    """An argument that is Python code, and so is written without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def without_secrets(text: str) -> str:
-    """`text` without the passwords and signatures of its URLs, since a page gets passed on."""
+    """`text` without the passwords and signatures of its URLs, since reports get shared."""
     return _URL_SECRET.sub(lambda found: found["url"] or "", text)
 
 

@@ -1,4 +1,4 @@
-"""From what the user names to the files that it stands for, in a stable order."""
+"""Expand a file, folder, glob or numbered range into data files, in a stable order."""
 
 import glob
 import os
@@ -40,7 +40,7 @@ def kind_of(path: str) -> str | None:
 
 
 def find_files(name: str, options: ReadOptions) -> list[str]:
-    """The data files of a file, folder, glob or numbered range. Empty if there is no such thing."""
+    """The data files that `name` stands for. Empty if there is no such file or folder."""
     path = absolute(name)
     exists = not is_url(path) and os.path.lexists(path)
     if not exists and (numbers := _RANGE.search(path)):
@@ -75,7 +75,7 @@ def _in_folder(folder: str, options: ReadOptions) -> list[str]:
             f"{folder} holds no data file (.parquet, .arrow, .tar, .json, .jsonl, .csv or .tsv). "
             "A folder of images needs a metadata.csv or metadata.jsonl with a file_name column."
         )
-    # An image folder's metadata is its data, unless that describes shards lying beside it.
+    # A metadata file is the data of an image folder, unless there are shards beside it.
     has_shards = any(
         kind_of(name) in ("parquet", "arrow", "tar") and not _METADATA.search(name) for name in data
     )

@@ -1,4 +1,4 @@
-"""Once an experiment has shown a fault, find the likely cause in the batch, and word the remedy."""
+"""Once an experiment has shown a fault, find its likely cause and the remedy."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
 
-OF_POSITIONS = (
+POSITIONS_REMEDY = (
     "Pass the batch's position_ids to the model as they are, through every wrapper. They restart "
     "at each sample, and for Qwen-VL they are 4 x rows x length."
 )
@@ -21,22 +21,22 @@ _FLASH_TOWER = (
 )
 
 
-def first_without_restart(batch: ModelInputs, members: Sequence[BatchSample]) -> BatchSample | None:
-    """A sample whose text positions, the batch's or the default ones, don't mark it off."""
+def first_without_restart(batch: ModelInputs, samples: Sequence[BatchSample]) -> BatchSample | None:
+    """The first sample whose positions do not restart at its first token and then rise by 1."""
     positions = batch.get("position_ids", torch.arange(batch["input_ids"].shape[1])[None])
     text = positions[0] if positions.ndim == 3 else positions
     is_start = text.diff(prepend=text[:, :1]) != 1
-    for member in members:
-        first, *others = member.part_of(is_start).tolist()
+    for sample in samples:
+        first, *others = sample.part_of(is_start).tolist()
         if not first or any(others):
-            return member
+            return sample
     return None
 
 
-def of_leak(
-    runner: Runner, family: Family, batch: ModelInputs, members: Sequence[BatchSample]
+def leak_remedy(
+    runner: Runner, family: Family, batch: ModelInputs, samples: Sequence[BatchSample]
 ) -> str:
-    if (refusal := refusal_of(runner, family)) is not None:
+    if (refusal := unsupported_reason(runner, family)) is not None:
         return refusal
     mask = batch.get("attention_mask")
     if mask is not None:
@@ -51,8 +51,8 @@ def of_leak(
         )
     positions = batch.get("position_ids")
     lost_axis = family.grid_positions and (positions is None or positions.shape[:-2] != (4,))
-    if lost_axis or first_without_restart(batch, members) is not None:
-        return OF_POSITIONS
+    if lost_axis or first_without_restart(batch, samples) is not None:
+        return POSITIONS_REMEDY
     if "flash" in runner.attention and len(batch["input_ids"]) > 1 and "cu_seq_lens_q" not in batch:
         return (
             "FlashAttention reads boundaries from position_ids only in a batch of one row. Give "
@@ -65,7 +65,7 @@ def of_leak(
     )
 
 
-def refusal_of(runner: Runner, family: Family) -> str | None:
+def unsupported_reason(runner: Runner, family: Family) -> str | None:
     """Why the family would refuse this model by its configuration, if it would."""
     config = getattr(runner.model, "config", None)
     try:
@@ -76,36 +76,36 @@ def refusal_of(runner: Runner, family: Family) -> str | None:
     return None
 
 
-def of_failure(batch: ModelInputs, runner: Runner) -> str:
+def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
     if "flash" in runner.attention and "cu_seq_lens_q" in batch and "pixel_values" in batch:
         return _FLASH_TOWER
     return f"{_PASS_ALL} If memory ran out, verify with a smaller max_tokens."
 
 
-def of_difference(
-    evidence: str, batch: ModelInputs, members: Sequence[BatchSample], wrong: Sequence[BatchSample]
+def explain_difference(
+    evidence: str, batch: ModelInputs, samples: Sequence[BatchSample], wrong: Sequence[BatchSample]
 ) -> FailedCheck:
-    """Names a difference that is no leak by the arguments that differ, and by who is affected."""
+    """Explain a difference that is not a leak, from the arguments and the samples affected."""
     for key in TYPE_KEYS:
-        for member in wrong:
-            expected = member.alone.get(key)
-            if expected is not None and key in member.unpacked:
-                found = member.part_of(batch[key]) if key in batch else 0
+        for sample in wrong:
+            expected = sample.alone.get(key)
+            if expected is not None and key in sample.unpacked:
+                found = sample.part_of(batch[key]) if key in batch else 0
                 if (found != expected[0]).any():
                     evidence += f" The batch's {key} are not the processor's."
                     return FailedCheck(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
-    pictured = [member for member in members if "pixel_values" in member.alone]
+    with_images = [sample for sample in samples if "pixel_values" in sample.alone]
     # Where the samples with images are also the later ones of their rows, either may be the cause.
-    later = [member for member in members if member.span.start]
-    if list(wrong) == later and later != pictured:
+    later = [sample for sample in samples if sample.span.start]
+    if list(wrong) == later and later != with_images:
         return FailedCheck(
             fault="positions",
             evidence=f"{evidence} Only the first sample of a row is right, so the model goes by "
             "a token's place in the row.",
             remedy="Make the model number its tokens by the batch's position_ids.",
         )
-    if set(wrong) <= set(pictured) and list(wrong) != later:
+    if set(wrong) <= set(with_images) and list(wrong) != later:
         flash = f" {_FLASH_TOWER}" if "cu_seq_lens_q" in batch else ""
         return FailedCheck(
             fault="pixels",

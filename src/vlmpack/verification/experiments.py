@@ -14,7 +14,7 @@ from vlmpack.verification.runner import Output, Runner
 _LEAST_TOLERANCE = 1e-4
 _FLOAT32_PRECISION = 2.0**-23
 _NOISE_MARGIN = 3
-_WINDOW = 16  # tokens; long enough to even out rounding, short enough to show a local fault
+_WINDOW = 16  # tokens; long enough to average out rounding, short enough to show a local fault
 _CONTROL_TOKENS = 64
 
 
@@ -39,9 +39,9 @@ class Trial:
     ) -> None:
         self._runner, self._family = runner, family
         self._batch, self._packed, self._alone = batch, packed, alone
-        self._members = list(alone)
+        self._samples = list(alone)
         self._generator = torch.Generator().manual_seed(0)
-        self._differences = {m: self._from_alone(m, m.part_of(packed.logits)) for m in alone}
+        self._differences = {s: self._from_alone(s, s.part_of(packed.logits)) for s in alone}
         self._worst = max(alone, key=self._differences.__getitem__)
         jittered = runner.alone(self._worst.alone, jitter=True)
         self._noise = self._from_alone(self._worst, jittered.logits[:, 0])
@@ -50,7 +50,7 @@ class Trial:
     def _least_tolerance(self) -> float:
         """Rotary angles are float32, and so lose precision where positions start far from 0."""
         positions = self._packed.positions
-        starts = [] if positions is None else [m.part_of(positions).min() for m in self._members]
+        starts = [] if positions is None else [s.part_of(positions).min() for s in self._samples]
         return max(_LEAST_TOLERANCE, float(max(starts, default=0)) * _FLOAT32_PRECISION)
 
     def measurement(self, sample_ids: list[list[int]]) -> LogitChanges:
@@ -76,41 +76,41 @@ class Trial:
     def _differs(self) -> bool:
         return self._differences[self._worst] > self._tolerance
 
-    def _from_alone(self, member: BatchSample, logits: torch.Tensor) -> float:
-        return distance(logits, self._alone[member].logits[:, 0])
+    def _from_alone(self, sample: BatchSample, logits: torch.Tensor) -> float:
+        return distance(logits, self._alone[sample].logits[:, 0])
 
     def _leak_faults(self) -> Iterator[FailedCheck]:
         # Shapes are unchanged here, so even a change below the noise can explain a difference.
         limit = self._tolerance / 10 if self._differs else self._tolerance
-        member = max(self._leaks, key=self._leaks.__getitem__, default=None)
-        if member is not None and not self._leaks[member] <= limit:
+        sample = max(self._leaks, key=self._leaks.__getitem__, default=None)
+        if sample is not None and not self._leaks[sample] <= limit:
             yield FailedCheck(
                 fault="leak",
-                evidence=f"Samples see each other: the logits of sample {member.id} move by "
-                f"{self._leaks[member]:.1e} when only the text of other samples is changed.",
-                remedy=causes.of_leak(self._runner, self._family, self._batch, self._members),
+                evidence=f"Samples see each other: the logits of sample {sample.id} move by "
+                f"{self._leaks[sample]:.1e} when only the text of other samples is changed.",
+                remedy=causes.leak_remedy(self._runner, self._family, self._batch, self._samples),
             )
 
     @cached_property
     def _leaks(self) -> dict[BatchSample, float]:
-        """How far each sample moves when the samples on both sides of it are rewritten."""
+        """How much each sample's logits change when its neighbours' text is replaced."""
         leaks: dict[BatchSample, float] = {}
-        if len(self._members) < 2:
+        if len(self._samples) < 2:
             return leaks
-        evens, odds = self._members[::2], self._members[1::2]
+        evens, odds = self._samples[::2], self._samples[1::2]
         for rewritten, watched in ((evens, odds), (odds, evens)):
             ids = self._batch["input_ids"].clone()
-            for member in rewritten:
-                member.part_of(ids).copy_(self._rewritten(member.part_of(ids)))
+            for sample in rewritten:
+                sample.part_of(ids).copy_(self._rewritten(sample.part_of(ids)))
             logits = self._runner.rerun({**self._batch, "input_ids": ids}, self._packed).logits
-            for member in watched:
-                leaks[member] = distance(*map(member.part_of, (logits, self._packed.logits)))
+            for sample in watched:
+                leaks[sample] = distance(*map(sample.part_of, (logits, self._packed.logits)))
         return leaks
 
     @cached_property
     def _planted_leak(self) -> float | None:
-        """The same experiment on two samples' texts that are joined as one, and so must leak."""
-        texts = [ids[self._is_text(ids)] for m in self._members for ids in m.alone["input_ids"]]
+        """A positive control: the leak test on two texts joined as one sample, which must leak."""
+        texts = [ids[self._is_text(ids)] for s in self._samples for ids in s.alone["input_ids"]]
         texts = [text[-_CONTROL_TOKENS:] for text in texts if len(text)]
         if len(texts) < 2:
             return None
@@ -129,8 +129,8 @@ class Trial:
         return torch.tensor(list(self._family.tokenizer.added_tokens_decoder), dtype=torch.int64)
 
     def _rewritten(self, ids: torch.Tensor) -> torch.Tensor:
-        """Other text in place of the text, with image and control tokens where they were."""
-        words = torch.cat([member.alone["input_ids"][0] for member in self._members]).unique()
+        """`ids` with random text tokens in place of the text. Image and control tokens stay."""
+        words = torch.cat([sample.alone["input_ids"][0] for sample in self._samples]).unique()
         words = words[self._is_text(words)]
         if not len(words):
             return ids
@@ -138,47 +138,50 @@ class Trial:
         return torch.where(self._is_text(ids), drawn, ids)
 
     def _position_faults(self) -> Iterator[FailedCheck]:
-        evidence = self._other_rotations() or (self._differs and self._other_positions())
+        evidence = self._rotary_mismatch() or (self._differs and self._position_ids_mismatch())
         if evidence:
-            yield FailedCheck(fault="positions", evidence=evidence, remedy=causes.OF_POSITIONS)
+            yield FailedCheck(fault="positions", evidence=evidence, remedy=causes.POSITIONS_REMEDY)
 
-    def _other_rotations(self) -> str | None:
-        """Exact in any dtype. A common offset is allowed, as rotary attention cannot see one."""
-        for member, alone in self._alone.items():
+    def _rotary_mismatch(self) -> str | None:
+        """Compare the positions that reach the rotary embedding, which is exact in any dtype.
+
+        A constant offset is allowed, as rotary attention depends only on relative positions.
+        """
+        for sample, alone in self._alone.items():
             if self._packed.positions is None or alone.positions is None:
                 continue
-            found, expected = member.part_of(self._packed.positions), alone.positions[..., 0, :]
+            found, expected = sample.part_of(self._packed.positions), alone.positions[..., 0, :]
             if found.shape == expected.shape:
                 offsets = (found - expected).reshape(-1, found.shape[-1])
                 if len(wrong := (offsets != offsets[0, 0]).any(0).nonzero()):
                     at = int(wrong[0])
                     return (
-                        f"Token {at} of sample {member.id} has the position "
+                        f"Token {at} of sample {sample.id} has the position "
                         f"{found[..., at].tolist()} when packed, but "
                         f"{expected[..., at].tolist()} when the model numbers it alone."
                     )
         return None
 
-    def _other_positions(self) -> str | None:
-        if (member := causes.first_without_restart(self._batch, self._members)) is not None:
-            return f"The position_ids of sample {member.id} don't restart and then count up by 1."
-        member, positions = self._worst, self._batch.get("position_ids")
+    def _position_ids_mismatch(self) -> str | None:
+        if (sample := causes.first_without_restart(self._batch, self._samples)) is not None:
+            return f"The position_ids of sample {sample.id} don't restart and then count up by 1."
+        sample, positions = self._worst, self._batch.get("position_ids")
         if positions is None:
             return None
-        given = {**member.alone, "position_ids": member.part_of(positions).unsqueeze(-2)}
-        moved = self._from_alone(member, self._runner.alone(given).logits[:, 0])
+        given = {**sample.alone, "position_ids": sample.part_of(positions).unsqueeze(-2)}
+        moved = self._from_alone(sample, self._runner.alone(given).logits[:, 0])
         if moved > self._tolerance:
             return (
-                f"Even by itself, sample {member.id} moves by {moved:.1e} when it is given its "
+                f"Even by itself, sample {sample.id} moves by {moved:.1e} when it is given its "
                 "position_ids from the batch in place of the model's own."
             )
         return None
 
     def _other_fault(self) -> FailedCheck:
         """Neither neighbours nor position_ids explain the difference."""
-        wrong = [m for m, found in self._differences.items() if found > self._tolerance]
+        wrong = [s for s, found in self._differences.items() if found > self._tolerance]
         evidence = (
             f"Sample {self._worst.id} differs from itself alone by "
             f"{self._differences[self._worst]:.1e}, though other samples' text doesn't reach it."
         )
-        return causes.of_difference(evidence, self._batch, self._members, wrong)
+        return causes.explain_difference(evidence, self._batch, self._samples, wrong)

@@ -9,25 +9,25 @@ import torch
 from vlmpack.verification.reference import BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 
-# As shares of an image's contrast. Another image is about 1.4 away.
+# RMS pixel errors over the image's standard deviation. An unrelated image gives about 1.4.
 _ROUNDING = 0.02
 _RESIZING = 0.3
 _LEAST_CONTRAST = 0.2
 
 
 def token_faults(
-    members: Sequence[BatchSample], batch: ModelInputs, tokenizer: Any
+    samples: Sequence[BatchSample], batch: ModelInputs, tokenizer: Any
 ) -> Iterator[FailedCheck]:
-    for member in members:
-        found = member.part_of(batch["input_ids"]).tolist()
-        expected = member.alone["input_ids"][0].tolist()
+    for sample in samples:
+        found = sample.part_of(batch["input_ids"]).tolist()
+        expected = sample.alone["input_ids"][0].tolist()
         if found != expected:
             pairs = enumerate(zip(found, expected, strict=False))
             at = next((at for at, (a, b) in pairs if a != b), min(len(found), len(expected)))
             ours, theirs = (tokenizer.decode(ids[at : at + 8]) for ids in (found, expected))
             yield FailedCheck(
                 fault="tokens",
-                evidence=f"Sample {member.id} has {len(found)} tokens in the batch and "
+                evidence=f"Sample {sample.id} has {len(found)} tokens in the batch and "
                 f"{len(expected)} from the processor. From token {at} the batch reads {ours!r}, "
                 f"and the processor {theirs!r}.",
                 remedy="Leave input_ids as the loader gives them. If they are untouched, the "
@@ -35,63 +35,63 @@ def token_faults(
             )
 
 
-def pixel_faults(members: Sequence[BatchSample], batch: ModelInputs) -> Iterator[FailedCheck]:
-    if batch.get("pixel_values") is None and any("pixel_values" in m.alone for m in members):
+def pixel_faults(samples: Sequence[BatchSample], batch: ModelInputs) -> Iterator[FailedCheck]:
+    if batch.get("pixel_values") is None and any("pixel_values" in s.alone for s in samples):
         yield FailedCheck(
             fault="pixels",
             evidence="The samples have images, but the batch has no pixel_values.",
             remedy="Give the model every argument of the batch.",
         )
-    for member, found in _pixels_by_member(members, batch):
-        pixels, own = member.alone["pixel_values"], member.unpacked["pixel_values"].flatten()
+    for sample, found in _pixels_by_sample(samples, batch):
+        pixels, own = sample.alone["pixel_values"], sample.unpacked["pixel_values"].flatten()
         expected = pixels[_real_tiles(pixels, len(found))].flatten()
         resizing = _pixel_error(own, expected) if own.shape == expected.shape else 0
         allowed = min(resizing + _ROUNDING, _RESIZING)
         if not (error := _pixel_error(found, expected)) <= allowed:
             yield FailedCheck(
                 fault="pixels",
-                evidence=f"The pixels of sample {member.id} differ from the processor's by "
+                evidence=f"The pixels of sample {sample.id} differ from the processor's by "
                 f"{error:.0%} of their contrast, where resizing accounts for {allowed:.0%}.",
                 remedy="Keep pixel_values in the loader's order and scale; batch.to(device) "
                 'normalises uint8 pixels. If they are untouched, pass the loader pixels="exact".',
             )
 
 
-def with_batch_pixels(members: Sequence[BatchSample], batch: ModelInputs) -> list[BatchSample]:
-    """The members with the batch's pixel values in the processor's layout.
+def with_batch_pixels(samples: Sequence[BatchSample], batch: ModelInputs) -> list[BatchSample]:
+    """The samples with the batch's pixel values, in the processor's layout.
 
-    Fast resizing moves logits by more than rounding does, and is judged by `pixel_faults`.
+    Fast resizing changes logits by more than rounding does, so `pixel_faults` checks it separately.
     """
     changed = {}
-    for member, found in _pixels_by_member(members, batch):
-        pixels = member.alone["pixel_values"].to(torch.float32, copy=True)
+    for sample, found in _pixels_by_sample(samples, batch):
+        pixels = sample.alone["pixel_values"].to(torch.float32, copy=True)
         real = _real_tiles(pixels, len(found))
         pixels[real] = found.view_as(pixels[real])
-        changed[member] = replace(member, alone={**member.alone, "pixel_values": pixels})
-    return [changed.get(member, member) for member in members]
+        changed[sample] = replace(sample, alone={**sample.alone, "pixel_values": pixels})
+    return [changed.get(sample, sample) for sample in samples]
 
 
-def _pixels_by_member(
-    members: Sequence[BatchSample], batch: ModelInputs
+def _pixels_by_sample(
+    samples: Sequence[BatchSample], batch: ModelInputs
 ) -> list[tuple[BatchSample, torch.Tensor]]:
-    """Each sample's values, or nothing if the batch doesn't simply lay them end to end."""
-    pictured = [member for member in members if member.alone.get("pixel_values") is not None]
-    tensors = [each.get("pixel_values") for m in pictured for each in (m.alone, m.unpacked)]
+    """Each sample's pixel values. Empty unless the batch's are a plain concatenation of them."""
+    with_images = [sample for sample in samples if sample.alone.get("pixel_values") is not None]
+    tensors = [each.get("pixel_values") for s in with_images for each in (s.alone, s.unpacked)]
     found = batch.get("pixel_values")
     if not isinstance(found, torch.Tensor) or not all(map(torch.is_tensor, tensors)):
         return []
-    counts = [member.unpacked["pixel_values"].numel() for member in pictured]
-    for member, count in zip(pictured, counts, strict=True):
-        pixels = member.alone["pixel_values"]
+    counts = [sample.unpacked["pixel_values"].numel() for sample in with_images]
+    for sample, count in zip(with_images, counts, strict=True):
+        pixels = sample.alone["pixel_values"]
         if pixels[_real_tiles(pixels, count)].numel() != count:
             return []
     if sum(counts) != found.numel():
         return []
-    return list(zip(pictured, found.float().flatten().cpu().split(counts), strict=True))
+    return list(zip(with_images, found.float().flatten().cpu().split(counts), strict=True))
 
 
 def _real_tiles(pixels: torch.Tensor, count: int) -> Any:
-    """An index past the tiles of zeros with which some processors pad images to equal numbers."""
+    """An index that skips the all-zero tiles with which some processors pad images."""
     return pixels.flatten(2).any(2) if pixels.ndim == 5 and pixels.numel() != count else ...
 
 

@@ -12,24 +12,24 @@ from vlmpack.verification.reference import BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Output
 
-_KEEP = (
+_LABELS_REMEDY = (
     "Leave labels as the loader gives them: the model shifts them itself, and masking by token id "
     "hides stop tokens. If they are untouched, look at the sample with `vlmpack show`."
 )
-_SHORTEST_PROMPT = 8  # characters; a shorter one may be a part of the template by chance
+_SHORTEST_PROMPT = 8  # characters; a shorter prompt may match the template by chance
 
 
 def targets_of(batch: ModelInputs, family: Family) -> torch.Tensor | None:
-    """The labels, each at the place of the token that it should equal."""
+    """The labels, aligned with the tokens that they should equal."""
     labels: torch.Tensor | None = batch.get("labels")
     return labels.roll(1, dims=-1) if labels is not None and family.shift_labels else labels
 
 
 def label_faults(
-    members: Sequence[BatchSample], batch: ModelInputs, family: Family
+    samples: Sequence[BatchSample], batch: ModelInputs, family: Family
 ) -> Iterator[FailedCheck]:
-    for evidence in _label_errors(members, batch, family):
-        yield FailedCheck(fault="labels", evidence=evidence, remedy=_KEEP)
+    for evidence in _label_errors(samples, batch, family):
+        yield FailedCheck(fault="labels", evidence=evidence, remedy=_LABELS_REMEDY)
 
 
 def loss_faults(output: Output, batch: ModelInputs, precision: float) -> Iterator[FailedCheck]:
@@ -49,7 +49,7 @@ def loss_faults(output: Output, batch: ModelInputs, precision: float) -> Iterato
 
 
 def _label_errors(
-    members: Sequence[BatchSample], batch: ModelInputs, family: Family
+    samples: Sequence[BatchSample], batch: ModelInputs, family: Family
 ) -> Iterator[str]:
     ids, targets = batch["input_ids"], targets_of(batch, family)
     if targets is None or targets.shape != ids.shape:
@@ -60,17 +60,17 @@ def _label_errors(
         shifted = torch.equal(targets[trained], ids.roll(-1, dims=-1)[trained])
         how = ": they are shifted by one" if shifted else ""
         yield f"{wrong} of {int(trained.sum())} labels are not the token at their place{how}."
-    outside = int(trained.sum()) - sum(int(member.part_of(trained).sum()) for member in members)
-    for member in members:
-        own, own_ids = member.part_of(trained).tolist(), member.part_of(ids).tolist()
+    outside = int(trained.sum()) - sum(int(sample.part_of(trained).sum()) for sample in samples)
+    for sample in samples:
+        own, own_ids = sample.part_of(trained).tolist(), sample.part_of(ids).tolist()
         if own[0]:
-            yield f"Sample {member.id}'s first token has a label, as if what precedes led to it."
-        for error in _text_errors(member, own_ids, own, family):
-            yield f"In sample {member.id}, {error}."
-        unpacked = targets_of(member.unpacked, family)
+            yield f"Sample {sample.id}'s first token has a label, as if what precedes led to it."
+        for error in _text_errors(sample, own_ids, own, family):
+            yield f"In sample {sample.id}, {error}."
+        unpacked = targets_of(sample.unpacked, family)
         if unpacked is not None and own != (expected := (unpacked[0] != IGNORE_INDEX).tolist()):
             yield (
-                f"Sample {member.id} has other labels in the batch ({sum(own)}) than it has by "
+                f"Sample {sample.id} has other labels in the batch ({sum(own)}) than it has by "
                 f"itself ({sum(expected)})."
             )
     if outside:
@@ -78,14 +78,14 @@ def _label_errors(
 
 
 def _text_errors(
-    member: BatchSample, ids: list[int], trained: list[bool], family: Family
+    sample: BatchSample, ids: list[int], trained: list[bool], family: Family
 ) -> Iterator[str]:
-    """Judges by decoding alone, and so shares nothing with the code that placed the labels."""
+    """Check labels by decoding them, independently of the code that placed them."""
     tokenizer, train_on = family.tokenizer, family.options.train_on
     pairs = list(zip(ids, trained, strict=True))
     if (family.image_token_id, True) in pairs:
         yield "image tokens have labels"
-    if member.conversation is None or train_on == "all":
+    if sample.conversation is None or train_on == "all":
         return
     runs = [(on, [token for token, _ in run]) for on, run in groupby(pairs, lambda pair: pair[1])]
     added = tokenizer.added_tokens_decoder
@@ -93,12 +93,12 @@ def _text_errors(
         if on and following[0] == tokenizer.eos_token_id and run[-1] not in added:
             yield f"the stop token {tokenizer.eos_token!r} after an answer has no label"
 
-    whole = _squeezed(tokenizer.decode(ids))
-    rest = _squeezed(tokenizer.decode([token for token, on in pairs if on]))
-    turns = member.conversation.turns
+    whole = _without_spaces(tokenizer.decode(ids))
+    rest = _without_spaces(tokenizer.decode([token for token, on in pairs if on]))
+    turns = sample.conversation.turns
     answers = [turn for turn in turns if turn.role == "assistant"]
     wanted = [turn for turn in answers[-1 if train_on == "last" else 0 :] if turn.trainable]
-    texts = [_squeezed(turn.text) for turn in wanted]
+    texts = [_without_spaces(turn.text) for turn in wanted]
     if not all(text in whole for text in texts):
         return  # the template or the tokenizer rewrites an answer
     between = []
@@ -109,10 +109,10 @@ def _text_errors(
         before, _, rest = rest.partition(text) if text else ("", "", rest)
         between.append(before)
     for turn in turns:
-        text = _squeezed(turn.text)
+        text = _without_spaces(turn.text)
         if len(text) >= _SHORTEST_PROMPT and any(text in other for other in (*between, rest)):
             yield f"the {turn.role} turn {turn.text[:60]!r} is trained on"
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

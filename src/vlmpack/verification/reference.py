@@ -20,11 +20,11 @@ _FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchSample:
-    """A sample's place in a batch, and its arguments when alone.
+    """A sample's place in a batch, and the model's arguments for it alone.
 
-    `alone` has no positions, so the model makes its own. It is the processor's output unless
-    `without_processor` says why that could not be had. `unpacked` is vlmpack's, in a row by itself.
-    `conversation` is None where the sample is only a part of it.
+    `alone` has no positions, so the model makes its own. It is the processor's output, unless
+    `without_processor` says why that is unavailable. `unpacked` is vlmpack's own output for the
+    sample in a row by itself. `conversation` is None if the sample was cut or divided.
     """
 
     id: int
@@ -36,17 +36,17 @@ class BatchSample:
     without_processor: str | None
 
     def part_of(self, per_token: torch.Tensor) -> torch.Tensor:
-        """Its stretch of a tensor whose last two axes are rows and length."""
+        """This sample's slice of a tensor whose last two axes are rows and length."""
         return per_token[..., self.row if per_token.shape[-2] > 1 else 0, self.span]
 
 
-def members_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
+def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
     for row, (ids, lengths) in enumerate(zip(batch.sample_ids, batch.sample_lengths, strict=True)):
         spans = pairwise(accumulate(lengths, initial=0))
         for sample_id, (start, end) in zip(ids, spans, strict=True):
             unpacked = data.sample(sample_id)
             conversation = None if _is_shortened(data, sample_id) else data.conversation(sample_id)
-            alone, excuse = _from_processor(data, sample_id, conversation, unpacked)
+            alone, reason = _from_processor(data, sample_id, conversation, unpacked)
             yield BatchSample(
                 id=sample_id,
                 row=row,
@@ -54,7 +54,7 @@ def members_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
                 alone=alone or {k: v for k, v in unpacked.items() if k not in _FOR_PACKING},
                 unpacked=unpacked,
                 conversation=conversation,
-                without_processor=excuse,
+                without_processor=reason,
             )
 
 

@@ -20,7 +20,7 @@ class FailedCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class LogitChanges:
-    """Changes in one batch's logits, each as a share of the logits' own spread.
+    """Changes in one batch's logits, each relative to the logits' own RMS.
 
     `difference` is packed against alone, and `leak` the effect of rewriting a sample's neighbours:
     neither may exceed `tolerance`. `noise` is the effect of rounding. `planted_leak` is that of a
@@ -45,7 +45,7 @@ class LogitChanges:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verification:
-    """True if packed equals alone and the test could have shown otherwise. Print it for why."""
+    """True if packed equals alone and the test could have found a leak. Print it for details."""
 
     model: str
     attention: str

@@ -16,7 +16,7 @@ from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
-from vlmpack.verification.reference import BatchSample, ModelInputs, members_of
+from vlmpack.verification.reference import BatchSample, ModelInputs, samples_of
 from vlmpack.verification.result import FailedCheck, Fault, LogitChanges, Verification
 from vlmpack.verification.runner import Runner
 
@@ -53,22 +53,22 @@ def verify(
     runner, family = Runner(model), loader.data.family
     findings: list[FailedCheck] = []
     measurements: list[LogitChanges] = []
-    excuses: dict[str, int] = {}
+    reasons: dict[str, int] = {}
     with runner.evaluating():
         chosen = _peek(loader, batches)
         for batch in chosen:
-            members = list(members_of(batch, loader.data))
-            excuses |= {m.without_processor: m.id for m in members if m.without_processor}
+            samples = list(samples_of(batch, loader.data))
+            reasons |= {s.without_processor: s.id for s in samples if s.without_processor}
             arguments = _on_cpu((prepare or dict)(batch.to(runner.device)))
-            found, trial = _examine(runner, family, members, arguments, tolerance)
+            found, trial = _examine(runner, family, samples, arguments, tolerance)
             findings += found
             measurements += [trial.measurement(batch.sample_ids)] if trial else []
     if not any(map(_shares_a_row, chosen)):
         findings.append(causes.NO_SHARED_ROW)
 
     notes = [
-        f"Sample {sample_id} was compared with vlmpack's own lone row, because {excuse}."
-        for excuse, sample_id in excuses.items()
+        f"Sample {sample_id} was compared with vlmpack's own lone row, because {reason}."
+        for reason, sample_id in reasons.items()
     ]
     if loader.options.transform is not None:
         notes.append("The loader's image transform was left out.")
@@ -99,27 +99,30 @@ def _on_cpu(arguments: Any) -> ModelInputs:
 def _examine(
     runner: Runner,
     family: Family,
-    members: Sequence[BatchSample],
+    samples: Sequence[BatchSample],
     batch: ModelInputs,
     tolerance: float | None,
 ) -> tuple[list[FailedCheck], Trial | None]:
-    if found := list(token_faults(members, batch, family.tokenizer)):
+    if found := list(token_faults(samples, batch, family.tokenizer)):
         return found, None  # with other tokens, everything else would differ too
-    wrong_labels = list(label_faults(members, batch, family))
-    found = [*pixel_faults(members, batch), *wrong_labels]
+    wrong_labels = list(label_faults(samples, batch, family))
+    found = [*pixel_faults(samples, batch), *wrong_labels]
     if wrong_labels:  # they may be out of the vocabulary's range
         batch = {name: value for name, value in batch.items() if name != "labels"}
-    if "pixel_values" not in batch and any("pixel_values" in m.alone for m in members):
+    if "pixel_values" not in batch and any("pixel_values" in s.alone for s in samples):
         return found, None
 
     try:
-        alone = {m: runner.alone(m.alone) for m in with_batch_pixels(members, batch)}
+        alone = {s: runner.alone(s.alone) for s in with_batch_pixels(samples, batch)}
     except UnsupportedModelError as error:
-        remedy = causes.refusal_of(runner, family) or "Use the processor that belongs to the model."
+        remedy = (
+            causes.unsupported_reason(runner, family)
+            or "Use the processor that belongs to the model."
+        )
         raise UnsupportedModelError(f"A sample fails even alone. {error}\n{remedy}") from error
-    for member, output in alone.items():
+    for sample, output in alone.items():
         if not output.finite:
-            evidence = f"The logits of sample {member.id} hold NaN or infinity even when alone."
+            evidence = f"The logits of sample {sample.id} hold NaN or infinity even when alone."
             remedy = "Check the weights, and use bfloat16 or float32 in place of float16."
             return [
                 *found,
@@ -133,7 +136,7 @@ def _examine(
         failure = str(error)
     if failure is not None:
         evidence = f"Each sample runs alone, but the batch doesn't: {failure}"
-        remedy = causes.of_failure(batch, runner)
+        remedy = causes.failure_remedy(batch, runner)
         return [*found, FailedCheck(fault="mismatch", evidence=evidence, remedy=remedy)], None
     trial = Trial(runner, family, batch, packed, alone, tolerance)
     return [*found, *loss_faults(packed, batch, runner.precision), *trial.findings()], trial
@@ -144,7 +147,10 @@ def _shares_a_row(batch: Batch) -> bool:
 
 
 def _peek(loader: Loader, count: int) -> list[Batch]:
-    """Early batches of the epoch, those in which samples share a row if there are any."""
+    """Early batches of the epoch, preferring those where samples share a row.
+
+    This neither moves the loader nor waits for other ranks.
+    """
     shared: list[Batch] = []
     others: list[Batch] = []
     # A transform is left out because the processor's pixels are those of the untouched image.

@@ -16,17 +16,19 @@ from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import ModelInputs
 
-_KEPT_LOGITS = 1024  # a token; a row of whole vocabularies takes gigabytes
+_KEPT_LOGITS = 1024  # per token; a row's full logits would take gigabytes
 _LOSS_TOKENS = 256
 _TF32_PRECISION = 2.0**-10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Output:
-    """`logits` is a spread of the vocabulary, as (kept, rows, length) and centred on each token.
+    """What is kept of one forward pass.
 
-    `positions` are those that reached the rotary embedding, and `images` the vision tower's output.
-    `summed_loss` is the cross-entropy over `targets` tokens, worked out beside the model's `loss`.
+    `logits` covers evenly spaced ids of the vocabulary, as (ids, rows, length), less each token's
+    mean. `positions` are those that reached the rotary embedding, and `images` the vision tower's
+    output. `summed_loss` is the cross-entropy over `targets` tokens, computed here to check the
+    model's `loss`.
     """
 
     logits: torch.Tensor
@@ -44,7 +46,7 @@ class Runner:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise SettingsError(f"verify needs a torch.nn.Module, not a {type(model).__name__}.")
-        while (inner := _inside(model)) is not None:
+        while (inner := _unwrap(model)) is not None:
             model = inner
         weights = [weight for weight in model.parameters() if _is_plain_float(weight)]
         if not weights or _is_sharded(model):
@@ -98,7 +100,7 @@ class Runner:
             np.random.set_state(numpy_state)  # noqa: NPY002
 
     def alone(self, arguments: ModelInputs, *, jitter: bool = False) -> Output:
-        """One sample, with the model's own positions. `jitter` rounds embeddings another way."""
+        """Run one sample with the model's own positions. `jitter` adds noise of rounding's size."""
         given = {**arguments, "use_cache": False}
         wants = self._parameters
         if "position_ids" in wants and wants["position_ids"].default is inspect.Parameter.empty:
@@ -113,7 +115,7 @@ class Runner:
             return self.run(given)
 
     def rerun(self, arguments: ModelInputs, earlier: Output) -> Output:
-        """Other text with the same images. If possible, the costly vision tower isn't run."""
+        """Run other text with the same images, reusing the vision tower's output if possible."""
         if earlier.images is not None:
             encoded = {"pixel_values": None, "mm_encoder_outputs": {"image": earlier.images}}
             with suppress(UnsupportedModelError):
@@ -137,7 +139,7 @@ class Runner:
                     hook = module.register_forward_pre_hook(note_positions, with_kwargs=True)
                     hooks.enter_context(hook)
             try:
-                returned = self.model(**{k: self._placed(v) for k, v in arguments.items()})
+                returned = self.model(**{k: self._to_device(v) for k, v in arguments.items()})
             except Exception as error:  # a model can raise anything
                 raise UnsupportedModelError(
                     f"{type(self.model).__name__} raised {type(error).__name__} on {rows} x "
@@ -152,7 +154,7 @@ class Runner:
             )
         logits = fields["logits"][:, -length:]  # prompt tuning puts tokens of its own in front
         kept = logits[..., :: -(-logits.shape[-1] // _KEPT_LOGITS)].float().cpu().movedim(-1, 0)
-        # A balancing loss is added to the cross-entropy, which then cannot be told from the sum.
+        # A mixture-of-experts model adds `aux_loss` to its loss, so that loss cannot be checked.
         loss = fields.get("loss") if fields.get("aux_loss") is None else None
         summed_loss, count = _cross_entropy(logits, targets)
         return Output(
@@ -165,7 +167,7 @@ class Runner:
             targets=count,
         )
 
-    def _placed(self, value: Any) -> Any:
+    def _to_device(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         return value.to(self.device, self._dtype if value.is_floating_point() else None)
@@ -175,7 +177,7 @@ class Runner:
         return (output * (1 + self.precision * draws.to(output.device))).to(output.dtype)
 
 
-def _inside(model: nn.Module) -> nn.Module | None:
+def _unwrap(model: nn.Module) -> nn.Module | None:
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         module: nn.Module = model.module
         return module

@@ -15,7 +15,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.models.attention.packed import use_packed_attention
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_SAMPLES_A_ROW = 4
+_SAMPLES_PER_ROW = 4
 # A strip needs few tiles, and a tall one beside a wide one shows swapped rows and columns.
 _STRIPS = ((240, 60), (56, 224))
 
@@ -46,12 +46,12 @@ def load_model(name: str, *, attention: str | None, dtype: str, device: str | No
 
 def generated_records(*, images: bool, rows: int) -> list[dict[str, Any]]:
     """Enough for `rows` short rows: two samples with an image, and the others text."""
-    count = _SAMPLES_A_ROW * max(rows, 1)
+    count = _SAMPLES_PER_ROW * max(rows, 1)
     records = demo_records(count + 20)
-    pictured = [record for record in records if len(record["images"]) == 1] if images else []
+    with_images = [record for record in records if len(record["images"]) == 1] if images else []
     strips = [
         {"images": [_strip(record["images"][0], size)], "texts": record["texts"][:2]}
-        for record, size in zip(pictured, _STRIPS, strict=False)
+        for record, size in zip(with_images, _STRIPS, strict=False)
     ]
     texts = [{"images": [], "texts": record["texts"][:2]} for record in records[20:]]
     return [*strips, *texts][:count]
@@ -68,9 +68,9 @@ def short_selection(data: Dataset, rows: int) -> tuple[Dataset, int]:
     rows = max(rows, 1)
     ids = data.ids.array
     ids = ids[np.argsort(data.index.tokens[ids], kind="stable")]
-    count = _SAMPLES_A_ROW * rows
-    pictured = ids[data.index.images[ids] > 0][: count // 2]
-    chosen = np.concatenate([pictured, ids[~np.isin(ids, pictured)]])[:count]
+    count = _SAMPLES_PER_ROW * rows
+    with_images = ids[data.index.images[ids] > 0][: count // 2]
+    chosen = np.concatenate([with_images, ids[~np.isin(ids, with_images)]])[:count]
     tokens = data.index.tokens[chosen]
     # The slack lets any packer fit them, and leaves some padding to be tested too.
     length = max(int(tokens.sum()) // rows, int(tokens.max())) + int(np.median(tokens)) // 2

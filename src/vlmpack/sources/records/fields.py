@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-# Each field, with the names it goes by. Where a record has several, the earliest wins.
+# Each field's standard name, and its aliases. If a record has several, the earliest here wins.
 ALIASES = {
     "texts": ("texts",),
     "messages": ("messages", "conversations", "conversation"),
@@ -45,7 +45,7 @@ LAYOUT_NAMES = {
 
 MEDIA_FIELDS = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
 
-# Other trainers act on these, so training on the record without them would not be what was meant.
+# Other trainers act on these fields, so ignoring them would silently change what is trained.
 UNSUPPORTED_FIELDS = (
     *("tools", "functions", "tool_calls", "function_call", "objects", "max_pixels", "min_pixels"),
     *("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag"),
@@ -53,11 +53,11 @@ UNSUPPORTED_FIELDS = (
 )
 # These switch a turn's loss on or off. Any value but 0 and 1 is a weight, which is unsupported.
 LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
-# The causes of records that the user's own settings leave out. Nothing is wrong with those.
+# Why the user's own settings leave a record out. Such records do not count as bad.
 RATED_TOO_LOW = "rated too low"
 LEFT_OUT_BY_FUNCTION = "left out by the layout function"
 FILTERED = frozenset((RATED_TOO_LOW, LEFT_OUT_BY_FUNCTION))
-# Often part of the question, but each dataset words them in its own way.
+# Often part of the question, but each dataset formats them differently, so they are not added.
 CHOICE_FIELDS = ("choices", "options")
 
 IMAGE_EXTENSIONS = (
@@ -75,7 +75,7 @@ def natural(name: str) -> tuple[list[str | int], str]:
 
 
 def tidy(name: object) -> str:
-    """A header or role name without its letter case and stray spaces."""
+    """A header or role name in lower case, with `_` for spaces and hyphens."""
     text = str(name)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).replace("\ufeff", "")

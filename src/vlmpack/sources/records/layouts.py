@@ -1,4 +1,4 @@
-"""The four shapes that every known layout comes down to, each read into draft turns."""
+"""Every known layout has one of four shapes: messages, texts, question or caption."""
 
 import numbers
 import warnings
@@ -19,7 +19,7 @@ _PLAIN_PAIR = frozenset(("user", "assistant", "source"))
 
 
 class Shapes:
-    """Each method takes a record whose fields go by their standard names."""
+    """One method per shape, from a record with standard field names to draft turns."""
 
     def __init__(self, options: ReadOptions, messages: MessageReader) -> None:
         self._options = options
@@ -36,7 +36,7 @@ class Shapes:
         pairs = entries(record["texts"], "'texts'")
         keep = self._rated_well(record, len(pairs))
         drafts: list[DraftTurn] = []
-        waiting: list[str | ImageRef | None] = []  # the images of dropped turns, for later ones
+        waiting: list[str | ImageRef | None] = []  # dropped turns' images, for the next turn
         for pair, kept in zip(pairs, keep, strict=True):
             if isinstance(pair, dict) and pair.keys() <= _PLAIN_PAIR and "assistant" in pair:
                 exchange = self._messages.exchange(pair)

@@ -96,7 +96,7 @@ class MessageReader:
         return parts
 
     def loss_is_on(self, values: Mapping[str, Any]) -> bool:
-        """Honour the fields that change training, or refuse the record for them."""
+        """Whether the loss fields leave training on. Refuses media and unsupported fields."""
         on = True
         for name in sorted(self.watched.intersection(values)):
             value = values[name]
@@ -140,7 +140,7 @@ class MessageReader:
         )
 
     def _part(self, item: Mapping[str, Any], what: str) -> str | ImageRef | None:
-        # Arrow gives every part the keys of all the others, with nulls.
+        # In Arrow every part has the keys of all parts, with nulls for those it lacks.
         part = {tidy(key): value for key, value in item.items() if value is not None}
         kind = tidy(part.get("type", ""))
         if kind in fields.MEDIA_FIELDS:
@@ -161,7 +161,7 @@ class MessageReader:
 
 
 def entries(value: object, what: str) -> list[Any]:
-    """A list, also where a table holds it as JSON text or as one list for each key."""
+    """`value` as a list. A table may hold it as JSON text, or as a dict of equal-length lists."""
     if isinstance(value, list):
         return value
     if isinstance(value, str) and value.lstrip().startswith("["):

@@ -32,7 +32,7 @@ _NEEDS = {
     "question": ({"question", "answer"}, {"input", "answer"}),
     "caption": ({"caption"},),
 }
-_LABELLED = frozenset(("completion", "messages"))  # TRL's and ms-swift's KTO data
+_KTO_FIELDS = frozenset(("completion", "messages"))  # beside these, 'label' is KTO's verdict
 _INLINE_PATH = re.compile(r"<img>([^<>\n]{1,1000})</img>")
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 
@@ -47,7 +47,7 @@ class _FieldRoles(NamedTuple):
 
 
 class RecordReader:
-    """Reads records whose relative image paths start from `folder`. Each is detected by itself."""
+    """Reads records, detecting each one's layout. Relative image paths start from `folder`."""
 
     def __init__(self, options: ReadOptions, folder: str) -> None:
         self._options = options
@@ -61,7 +61,7 @@ class RecordReader:
             for ours, theirs in (options.columns or {}).items()
             if ours in fields.FIELD_NAMES
         }
-        self._plans: dict[tuple[Any, ...], _FieldRoles] = {}
+        self._roles_by_keys: dict[tuple[Any, ...], _FieldRoles] = {}
         self.warn = self._shapes.warn
 
     def field_of(self, name: object) -> str | None:
@@ -104,7 +104,7 @@ class RecordReader:
         return result
 
     def _checked(self, sample: Sample, record: Mapping[str, Any]) -> Sample:
-        """A Sample that the user built, held to the same rules as the rest."""
+        """Validate a Sample that the user built, by the same rules as any other record."""
         turns = []
         for turn in sample.turns:
             if turn.role not in ("system", "user", "assistant"):
@@ -124,18 +124,18 @@ class RecordReader:
         if webdataset.KEY in record:
             record = webdataset.flatten(record, tuple(self._options.ignore_fields))
         keys = tuple(record)
-        plan = self._plans.get(keys) or self._plan(keys)
+        roles = self._roles_by_keys.get(keys) or self._field_roles(keys)
         values: dict[str, Any] = {}
-        for key, name in plan.read:
+        for key, name in roles.read:
             if name not in values and not is_blank(value := record[key]):
                 values[name] = value
         watched = not self._messages.watched.isdisjoint(values)
         if watched and not self._messages.loss_is_on(values):
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
-        shape = self._shape(values, plan)
+        shape = self._shape(values, roles)
         if "label" in values:
             _check_label(values["label"], shape)
-        if self._options.min_rating and not (shape == "texts" and plan.rated):
+        if self._options.min_rating and not (shape == "texts" and roles.rated):
             self.warn(
                 "min_rating filters 'texts' by its *_ratings fields. Some records have neither, "
                 "or only one of the two, and are kept whole."
@@ -151,7 +151,7 @@ class RecordReader:
         )
         if text_only:
             _check_no_inline_path(drafts)
-        for key in plan.unread if text_only else plan.numbered:
+        for key in roles.unread if text_only else roles.numbered:
             if looks_like_image(record[key]):
                 raise BadRecordError(
                     "image not read",
@@ -161,8 +161,8 @@ class RecordReader:
                 )
         return place_images(drafts, images)
 
-    def _plan(self, keys: tuple[Any, ...]) -> _FieldRoles:
-        """Worked out once for each set of keys, since most records of a file share theirs."""
+    def _field_roles(self, keys: tuple[Any, ...]) -> _FieldRoles:
+        """How to read each key. Cached per set of keys, as most records of a file share theirs."""
         names = {key: tidy(key) for key in keys}
         taken = {self._named[name] for name in names.values() if name in self._named}
         ranked, unread = [], []
@@ -173,20 +173,20 @@ class RecordReader:
             elif name in self._options.ignore_fields or field in taken:
                 continue
             elif field:
-                self._check_stand_in(key, field)
+                self._warn_of_fallback(key, field)
                 ranked.append((fields.ALIASES[field].index(name), key, field))
             elif (
                 name in self._messages.watched
                 or name in fields.CHOICE_FIELDS
                 or name.endswith("_ratings")
-                or (name == "label" and not _LABELLED.isdisjoint(names.values()))
+                or (name == "label" and not _KTO_FIELDS.isdisjoint(names.values()))
             ):
                 ranked.append((0, key, name))
             else:
                 unread.append(key)
-        if len(self._plans) >= _MAX_KEY_SETS:
-            self._plans.clear()
-        plan = self._plans[keys] = _FieldRoles(
+        if len(self._roles_by_keys) >= _MAX_KEY_SETS:
+            self._roles_by_keys.clear()
+        roles = self._roles_by_keys[keys] = _FieldRoles(
             keys=keys,
             read=[(key, name) for _, key, name in sorted(ranked, key=lambda entry: entry[0])],
             unread=unread,
@@ -194,9 +194,9 @@ class RecordReader:
             shapes=self._shapes_for(taken),
             rated=any(name.endswith("_ratings") for _, _, name in ranked),
         )
-        return plan
+        return roles
 
-    def _check_stand_in(self, key: object, field: str) -> None:
+    def _warn_of_fallback(self, key: object, field: str) -> None:
         for theirs, ours in self._named.items():
             if ours == field:
                 self.warn(
@@ -205,38 +205,38 @@ class RecordReader:
                 )
 
     def _shapes_for(self, named: set[str]) -> list[str]:
-        """A record may fit several shapes. The fields that `columns` names settle which."""
+        """The shapes to try. If a record fits several, the fields named in `columns` decide."""
         if "answer" in named and "question" not in named:  # it may end a list of messages too
             return list(self._allowed)
         chosen = [shape for shape in self._allowed if any(named & need for need in _NEEDS[shape])]
         return chosen or list(self._allowed)
 
-    def _shape(self, values: Mapping[str, Any], plan: _FieldRoles) -> str:
-        for shape in plan.shapes:
+    def _shape(self, values: Mapping[str, Any], roles: _FieldRoles) -> str:
+        for shape in roles.shapes:
             # Beside a question or an answer, a "text" could be either the other half or a caption.
             unclear = shape == "caption" and ("question" in values or "answer" in values)
             for needed in _NEEDS[shape]:
-                if needed <= values.keys() and (not unclear or len(plan.shapes) == 1):
+                if needed <= values.keys() and (not unclear or len(roles.shapes) == 1):
                     return shape
-        present = {name for _, name in plan.read}
-        asked = "question" in plan.shapes and "question" in present
+        present = {name for _, name in roles.read}
+        asked = "question" in roles.shapes and "question" in present
         if asked and "answer" in values and "images" in values:
             return "question"  # the image is the whole question
-        for shape in plan.shapes:
+        for shape in roles.shapes:
             if any(needed <= present and not needed <= values.keys() for needed in _NEEDS[shape]):
-                empty = ", ".join(repr(key) for key, name in plan.read if name not in values)
+                empty = ", ".join(repr(key) for key, name in roles.read if name not in values)
                 raise BadRecordError("nothing to train on", f"these fields are empty: {empty}.")
-        wanted = (" and ".join(sorted(_NEEDS[shape][0], reverse=True)) for shape in plan.shapes)
+        wanted = (" and ".join(sorted(_NEEDS[shape][0], reverse=True)) for shape in roles.shapes)
         raise BadRecordError(
             "unknown layout",
-            f"its fields are {', '.join(map(brief, plan.keys[:20])) or 'none'}, and it needs "
+            f"its fields are {', '.join(map(brief, roles.keys[:20])) or 'none'}, and it needs "
             f"either {', or '.join(wanted)}. Say which is which, as in columns={{'question': 'q', "
             "'answer': 'a'}, or pass a layout name or function.",
         )
 
 
 def _check_label(label: object, shape: str) -> None:
-    # Beside messages, a 0 is as likely to be a class as a verdict.
+    # Beside messages, a label of 0 may be a class id, so only false marks a bad answer.
     if label is False or label in ("false", "False") or (shape != "messages" and label == 0):
         raise BadRecordError(
             "unsupported field",
@@ -246,7 +246,7 @@ def _check_label(label: object, shape: str) -> None:
 
 
 def _check_no_inline_path(drafts: list[DraftTurn]) -> None:
-    """The first Qwen-VL named images inside the text."""
+    """Refuse the original Qwen-VL format, which puts image paths in the text as <img>path</img>."""
     for draft in drafts:
         for part in draft.parts if draft.role == "user" else ():
             found = isinstance(part, str) and "</img>" in part and _INLINE_PATH.search(part)

@@ -7,9 +7,9 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef, Turn
 
 MARKER = "<image>"
-# The role of a last draft that only uses up images, which no turn that is kept came after.
+# The role of a final draft that only consumes the images of dropped turns, and is then removed.
 LEFT_OUT = "left out"
-# The line break beside a marker belongs to the marker: the model's template sets images apart.
+# A line break beside a marker is removed with it, as the chat template adds its own spacing.
 _MARKER_WITH_BREAKS = re.compile(rf"(?:\r?\n)?{MARKER}(?:\r?\n)?")
 
 
@@ -23,7 +23,7 @@ class DraftTurn:
 
 
 def place_images(drafts: list[DraftTurn], images: list[ImageRef]) -> tuple[Turn, ...]:
-    """Markers take the images in order, and the rest open the first user turn."""
+    """Replace markers with the images in order. Other images go first in the first user turn."""
     turns = []
     wanted = 0
     for draft in drafts:
@@ -44,7 +44,7 @@ def place_images(drafts: list[DraftTurn], images: list[ImageRef]) -> tuple[Turn,
             "fill them. Remove the spare markers, or name the image field with columns=.",
         )
     if wanted < len(images) and (wanted or not _already_inline(turns, images)):
-        _open_with(turns, tuple(images[wanted:]))
+        _prepend_images(turns, tuple(images[wanted:]))
     return tuple(turns)
 
 
@@ -91,7 +91,7 @@ def _already_inline(turns: list[Turn], images: list[ImageRef]) -> bool:
     return images == [part for turn in turns for part in turn.parts if isinstance(part, ImageRef)]
 
 
-def _open_with(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:
+def _prepend_images(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:
     for position, turn in enumerate(turns):
         if turn.role == "user":
             turns[position] = Turn(role="user", parts=images + turn.parts)
