@@ -75,7 +75,7 @@ def test_each_window_holds_every_kind_of_shard_and_epochs_differ():
 def test_the_hurried_search_of_very_large_sets_loses_no_sample_and_few_rows(monkeypatch):
     sizes, shard = table(40_000), np.arange(40_000) // 1000
     unhurried = local(sizes, shard, 1, window=1)
-    monkeypatch.setattr("vlmpack.planning.epoch.local_plan._UNHURRIED_SAMPLES", 1000)
+    monkeypatch.setattr("vlmpack.planning.epoch.local_plan._FULL_EFFORT_SAMPLES", 1000)
     plan = local(sizes, shard, 1, window=1)
     assert plan.fingerprint != unhurried.fingerprint
     assert np.array_equal(np.sort(plan.rows.members), np.arange(40_000))

@@ -56,8 +56,8 @@ def _launches(per_log: list[list[LoggedPass]]) -> list[list[list[LoggedPass]]]:
             launches.append([])
             stopped = {}
         elif earlier is not None and earlier < log.started:
-            # A log that began after this process stopped, and overlaps its new log, is of the new
-            # launch.
+            # A log that began after this process stopped, and overlaps its new log, belongs to
+            # the new launch.
             last = launches[-1]
             early = [
                 s for s in last if earlier < s[0].log.started and log.started < s[0].log.stopped

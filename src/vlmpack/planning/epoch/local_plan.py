@@ -26,7 +26,7 @@ _ROUNDS = 4
 _EVEN_ENOUGH = 1000  # nodes' row counts may differ by 0.1%
 _BLOCK_STEPS = 32
 _MAX_LP_WINDOWS = 32  # an LP takes about a second, so more windows get the integer search alone
-_UNHURRIED_SAMPLES = 1_000_000  # every rank packs all windows, so effort is capped at this
+_FULL_EFFORT_SAMPLES = 1_000_000  # effort is capped here, as every rank packs all windows
 _MOST_HASTE = 32
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -93,7 +93,7 @@ class _Windows:
             shuffle_groups(self._sequence, starts, mix(key, 3))
         self._sizes, self._nodes, self._key, self._store = sizes, nodes, key, store
         self._one_rank = replace(settings, world_size=1, batch_size=1, grad_accum=1)
-        haste = min(max(len(sizes) // _UNHURRIED_SAMPLES, 1), _MOST_HASTE)
+        haste = min(max(len(sizes) // _FULL_EFFORT_SAMPLES, 1), _MOST_HASTE)
         self._packer = WindowPacker(self._one_rank, haste=haste)
         self._packed: dict[tuple[int, int], Rows] = {}
         self.most_on_a_node = -(-shards // (nodes * window))

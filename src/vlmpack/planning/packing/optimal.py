@@ -23,7 +23,7 @@ from vlmpack.planning.shuffle import mix, permutation
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 
-_COMPLETIONS = 200_000
+_ROW_ENDINGS = 200_000
 _MAX_EFFORT_DIVISOR = 10  # With less than a tenth of the effort, packings need more rows.
 _LOCAL_SEARCH_SAMPLES = 8_000
 _GATHER_SLACK_SAMPLES = 150_000
@@ -58,7 +58,7 @@ def integer_search(
     divisor = min(haste, _MAX_EFFORT_DIVISOR)
     best = first_fit_decreasing(kinds)
     if best.rows > goal:
-        best = _fewest(fill_rows(kinds, mix(seed, 0), _COMPLETIONS // divisor, haste), best)
+        best = _fewest(fill_rows(kinds, mix(seed, 0), _ROW_ENDINGS // divisor, haste), best)
     if best.rows > goal:
         best = _eliminate_lightest(
             _fewest(best, balanced(kinds)), kinds, seed, goal, 1_000 // divisor
