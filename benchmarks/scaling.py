@@ -61,8 +61,8 @@ def start_one_rank(sizes, settings, args):
 
     import vlmpack
     from vlmpack.data.ids import Ids
-    from vlmpack.index.index import SIZES_SCHEMA, Index, IndexedShard, Segment, sizes_path
-    from vlmpack.index.table import write_tables
+    from vlmpack.index.index import Index, IndexedShard, IndexSegment, sizes_path
+    from vlmpack.index.table import SIZES_SCHEMA, write_tables
     from vlmpack.models import family_for
     from vlmpack.models.tiny import tiny_idefics3
     from vlmpack.sources import ReadOptions, open_source
@@ -71,7 +71,8 @@ def start_one_rank(sizes, settings, args):
     (shard,) = open_source([{"question": "?", "answer": "!"}], options)
     each = args.samples // args.shards
     segments = [
-        Segment(IndexedShard(shard, options, Path(f"{n}")), 0, each) for n in range(args.shards)
+        IndexSegment(IndexedShard(shard, options, Path(f"{n}")), 0, each)
+        for n in range(args.shards)
     ]
     generator = np.random.default_rng(0)
     drawn = sizes.take(generator.integers(len(sizes), size=each * args.shards))

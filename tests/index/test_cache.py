@@ -21,7 +21,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 import vlmpack
 from vlmpack.cache import CacheError
 from vlmpack.index import Measurer, sharing
-from vlmpack.index.table import read_table, write_tables
+from vlmpack.index.table import FORMAT_VERSION, read_table, write_tables
 from vlmpack.sources.storage.network import ATTEMPTS
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -144,7 +144,8 @@ def test_a_damaged_cache_is_measured_again(tmp_path, cache, keep):
 def test_a_file_of_another_format_version_is_not_read(tmp_path):
     table = vlmpack.load(write_llava(tmp_path, 2), processor()).index.segments[0].table()
     write_tables(tmp_path / "same", table.schema, [table])
-    write_tables(tmp_path / "next", table.schema.with_metadata({"vlmpack.index": "2"}), [table])
+    later = {"vlmpack.index": str(FORMAT_VERSION + 1)}
+    write_tables(tmp_path / "next", table.schema.with_metadata(later), [table])
     assert read_table(tmp_path / "same").equals(table)
     assert read_table(tmp_path / "next") is None
 

@@ -85,7 +85,7 @@ class Checker:
             faults = [(OVER_BUDGET, reason) for reason in self._over_budget(line)]
             if self.decode:
                 try:
-                    decode_measured(sample.images, line.image_sizes, options)
+                    decode_measured(sample.media, line.media_sizes, options)
                 except BadRecordError as error:
                     faults.append((error.cause, error.detail))
             yield line, faults

@@ -71,10 +71,10 @@ class Dataset:
     def sample(self, sample_id: int) -> Batch:
         """One sample as a batch of one unpadded row."""
         item = read_item(self.index, self._usable(sample_id))
-        return Batch(
-            arguments=self.family.collate([[item]], length=None, options=CollateOptions()),
-            sample_ids=[[int(sample_id)]],
-            sample_lengths=[[item.encoded.tokens]],
+        return self.family.batch(
+            [[(int(sample_id), item)]],
+            length=None,
+            options=CollateOptions(),
             num_label_tokens=item.encoded.label_tokens,
         )
 

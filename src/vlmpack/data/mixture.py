@@ -86,7 +86,7 @@ def _warn_of_leaks(named: Mapping[str, Dataset]) -> None:
         return
     kept, held_out = {}, {}
     for name, data in named.items():
-        owners, images = data.index.image_hashes()
+        owners, images = data.index.media_hashes()
         usable = np.flatnonzero(data.index.tokens)
         hashes = np.concatenate([data.index.hash[usable], images])
         is_kept = np.isin(np.concatenate([usable, owners]), data.ids.array)

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index
-from vlmpack.models.encoding.encoded import Item
-from vlmpack.sample import ImageRef, ImageSize, Sample
-from vlmpack.sources import ReadOptions, decode_image
+from vlmpack.models.encoding.encoded import DecodedMedia, Item
+from vlmpack.sample import MediaRef, MediaSize, Sample
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.media.kinds import READERS
 
 
 def read_sample(index: Index, sample_id: int) -> Sample:
@@ -20,34 +18,26 @@ def read_sample(index: Index, sample_id: int) -> Sample:
 def read_item(index: Index, sample_id: int) -> Item:
     part, line = index.find(sample_id)
     lines = part.lines
-    sizes = lines.image_sizes(line)
-    images = []
+    sizes = lines.value("media_sizes", line)
+    media = []
     if sizes:
         locator = lines.locator(line)
         try:
-            images = decode_measured(part.shard.read(locator).images, sizes, part.options)
+            media = decode_measured(part.shard.read(locator).media, sizes, part.options)
         except BadRecordError as error:
             raise error.at(part.shard.place(locator)) from error
-    return Item(encoded=lines.encoded(line), images=images)
+    return Item(encoded=lines.encoded(line), media=media)
 
 
 def decode_measured(
-    images: Sequence[ImageRef], sizes: Sequence[ImageSize], options: ReadOptions
-) -> list[NDArray[np.uint8]]:
-    """Decode as many images as were measured, and check that they are still the same size."""
-    if len(images) < len(sizes):
+    media: Sequence[MediaRef], sizes: Sequence[MediaSize], options: ReadOptions
+) -> list[DecodedMedia]:
+    """Decode as many parts as were measured, and check that they are still the same size."""
+    if len(media) < len(sizes):
         raise BadRecordError(
             "record changed", f"it had {len(sizes)} images when measured. Load the data again."
         )
-    decoded = []
-    for image, size in zip(images, sizes, strict=False):
-        pixels = decode_image(image, options)
-        height, width = pixels.shape[:2]
-        if (width, height) != size:
-            raise BadRecordError(
-                "image changed",
-                f"{image.name} is {width}x{height}, but was {size.width}x{size.height} when "
-                "measured. Load the data again.",
-            )
-        decoded.append(pixels)
-    return decoded
+    return [
+        DecodedMedia(part.kind, READERS[part.kind].decode(part, size, options))
+        for part, size in zip(media, sizes, strict=False)
+    ]

@@ -34,7 +34,7 @@ def eval_mask(
         )
     position = np.full(len(index), -1, np.int64)
     position[ids] = np.arange(len(ids))
-    owners, hashes = index.image_hashes()
+    owners, hashes = index.media_hashes()
     owners = position[owners]
     column = None if group_by is None else _column_hashes(index, ids, group_by)
     names = group_names(index.hash[ids], (owners[owners >= 0], hashes[owners >= 0]), column)

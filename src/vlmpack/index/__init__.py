@@ -2,7 +2,6 @@
 
 from vlmpack.index.build import Indexer
 from vlmpack.index.index import Index
-from vlmpack.index.measure import Measurer
-from vlmpack.index.shorten import Shortening
+from vlmpack.index.measure import Measurer, Shortening
 
 __all__ = ["Index", "Indexer", "Measurer", "Shortening"]

@@ -49,8 +49,8 @@ class Indexer:
         keys = self.measurer.keys(shards)
         paths = {i: index_path(key) for i, key in enumerate(keys) if key is not None}
         self._ensure([MeasureJob(shards[i], path) for i, path in paths.items()])
-        # Stored files never change, as a running job may have them mapped. Replaced images
-        # lead to a second file, named after the images as they are now.
+        # Stored files never change, as a running job may have them mapped. If an image file
+        # has been replaced, the shard is measured again into a second file.
         options = self.measurer.options
         renewed = {i: new for i, path in paths.items() if (new := _renewed_path(path, options))}
         self._ensure([MeasureJob(shards[i], path) for i, path in renewed.items()])
@@ -135,14 +135,14 @@ def _renewed_path(path: Path, options: ReadOptions) -> Path | None:
         raise CacheError(f"{path} cannot be read back. Set VLMPACK_CACHE to another folder.")
     changed = False
     current = xxhash.xxh3_128()
-    for batch in table.select(["image_paths", "image_stamps", "cause"]).to_batches():
-        files = batch["image_paths"].flatten().to_pylist()
+    for batch in table.select(["media_paths", "media_stamps", "cause"]).to_batches():
+        files = batch["media_paths"].flatten().to_pylist()
         stamps = {file: file_stamp(file, options) for file in set(files)}
         # A web address has no stamp, so one that was down is asked again.
-        was_down = batch["image_paths"].filter(pc.equal(batch["cause"], UNREACHABLE))
+        was_down = batch["media_paths"].filter(pc.equal(batch["cause"], UNREACHABLE))
         stamps |= {url: 1 for url in set(was_down.flatten().to_pylist()) if _is_up(url, options)}
         found = [stamps[file] for file in files]
-        changed |= found != batch["image_stamps"].flatten().to_pylist()
+        changed |= found != batch["media_stamps"].flatten().to_pylist()
         current.update(repr(found).encode())
     return index_path(digest([path.name, current.hexdigest()])) if changed else None
 

@@ -18,12 +18,9 @@ from numpy.typing import NDArray
 
 from vlmpack.cache import CacheError, digest
 from vlmpack.index.sharing import index_path
-from vlmpack.index.table import METADATA, SCHEMA, Lines, read_table, write_tables
+from vlmpack.index.table import SIZES_SCHEMA, Lines, read_table, write_tables
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Locator, Shard
-
-_COLUMNS = ["tokens", "images", "image_tokens", "label_tokens", "hash"]
-SIZES_SCHEMA = pa.schema([SCHEMA.field(name) for name in _COLUMNS], metadata=METADATA)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +44,7 @@ def _open(path: Path) -> Lines:
     return Lines(table)
 
 
-class Segment(NamedTuple):
+class IndexSegment(NamedTuple):
     """Consecutive lines of one part, which have consecutive ids."""
 
     part: IndexedShard
@@ -70,15 +67,18 @@ class Note(NamedTuple):
 class Index:
     """Columns indexed by sample id. A bad record has 0 `tokens`."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    tokens: NDArray[np.int32]
+    images: NDArray[np.int32]
+    image_tokens: NDArray[np.int32]
+    label_tokens: NDArray[np.int32]
+    hash: NDArray[np.uint64]
+
+    def __init__(self, segments: Sequence[IndexSegment]) -> None:
         self.segments = tuple(segments)
         self.starts = list(accumulate((segment.length for segment in segments), initial=0))
         sizes = _joined_sizes(self.segments)
-        self.tokens: NDArray[np.int32] = sizes["tokens"].to_numpy()
-        self.images: NDArray[np.int32] = sizes["images"].to_numpy()
-        self.image_tokens: NDArray[np.int32] = sizes["image_tokens"].to_numpy()
-        self.label_tokens: NDArray[np.int32] = sizes["label_tokens"].to_numpy()
-        self.hash: NDArray[np.uint64] = sizes["hash"].to_numpy()
+        for name in SIZES_SCHEMA.names:
+            setattr(self, name, sizes[name].to_numpy())
 
     @classmethod
     def of_source(cls, parts: Sequence[IndexedShard]) -> Index:
@@ -87,14 +87,14 @@ class Index:
         for part in parts:
             table = part.lines.table
             later = pc.sum(pc.greater(table["piece"], 0), min_count=0).as_py()
-            records.append(Segment(part, 0, len(table) - later))
-            pieces.append(Segment(part, len(table) - later, later))
+            records.append(IndexSegment(part, 0, len(table) - later))
+            pieces.append(IndexSegment(part, len(table) - later, later))
         return cls([segment for segment in records + pieces if segment.length])
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def __reduce__(self) -> tuple[type[Index], tuple[tuple[Segment, ...]]]:
+    def __reduce__(self) -> tuple[type[Index], tuple[tuple[IndexSegment, ...]]]:
         return Index, (self.segments,)  # the columns are mapped again rather than copied
 
     def find(self, sample_id: int) -> tuple[IndexedShard, int]:
@@ -120,28 +120,28 @@ class Index:
                 place = segment.part.shard.place(Locator(*found["locator"]))
                 yield Note(start + line, place, found["cause"], found["detail"])
 
-    def image_hashes(self) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-        """One pair for each image of each sample: the sample's id and the image's hash."""
+    def media_hashes(self) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        """One pair for each media part of each sample: the sample's id and the part's hash."""
         owners, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
         for start, segment in zip(self.starts, self.segments, strict=False):
-            column = segment.table()["image_hashes"]
+            column = segment.table()["media_hashes"]
             counts = pc.list_value_length(column).to_numpy()
             owners.append(np.repeat(np.arange(start, start + segment.length), counts))
             hashes.append(pc.list_flatten(column).to_numpy())
         return np.concatenate(owners), np.concatenate(hashes)
 
 
-def sizes_path(segments: Sequence[Segment]) -> Path | None:
+def sizes_path(segments: Sequence[IndexSegment]) -> Path | None:
     """Where the segments' joined sizes are cached. None unless all of them are."""
     names = [(s.part.stored.name, *s[1:]) for s in segments if isinstance(s.part.stored, Path)]
     return index_path(f"sizes-{digest(names)}") if 0 < len(names) == len(segments) else None
 
 
-def _joined_sizes(segments: Sequence[Segment]) -> pa.Table:
+def _joined_sizes(segments: Sequence[IndexSegment]) -> pa.Table:
     """The size columns of all segments, in one file that the processes of a node map and share."""
 
     def join() -> pa.Table:
-        tables = [segment.table().select(_COLUMNS) for segment in segments]
+        tables = [segment.table().select(SIZES_SCHEMA.names) for segment in segments]
         return pa.concat_tables([SIZES_SCHEMA.empty_table(), *tables]).combine_chunks()
 
     if (path := sizes_path(segments)) is None:

@@ -1,22 +1,24 @@
-"""Measure records from their text and image headers, with no pixel decoding."""
+"""Measure records from their text and media headers, with no decoding, and shorten long ones."""
 
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
+from typing import Literal
 
 import pyarrow as pa
 import xxhash
 
 from vlmpack.cache import digest
-from vlmpack.errors import BadRecordError
-from vlmpack.index.shorten import Shortening, divide
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import Sample
-from vlmpack.sources import ReadOptions, file_stamp, probe_image
+from vlmpack.sample import Sample, Turn
+from vlmpack.sources import ReadOptions, file_stamp
+from vlmpack.sources.media.kinds import READERS
 from vlmpack.sources.shard import Locator, Shard
 
 Record = tuple[Locator, Sample | BadRecordError]
@@ -25,9 +27,9 @@ Record = tuple[Locator, Sample | BadRecordError]
 GROUP_RECORDS = 64
 
 
-def content_hash(sample: Sample, image_hashes: Sequence[int]) -> int:
-    """64 bits from roles, text and image bytes: equal for duplicates in any layout or file."""
-    hashes = iter(image_hashes)
+def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
+    """64 bits from roles, text and media bytes: equal for duplicates in any layout or file."""
+    hashes = iter(media_hashes)
     state = xxhash.xxh3_64()
     for turn in sample.turns:
         state.update(b"\xfd" + turn.role.encode())  # bytes that UTF-8 never holds keep parts apart
@@ -40,21 +42,71 @@ def content_hash(sample: Sample, image_hashes: Sequence[int]) -> int:
 
 
 def probe(record: Record, options: ReadOptions) -> Measurement:
-    """All of a record's line that needs no processor."""
+    """The measurements that need no processor."""
     locator, sample = record
     if isinstance(sample, BadRecordError):
         return _bad(Measurement(locator=locator), sample)
-    images = sample.images
-    paths = [image.path for image in images if image.path is not None]
+    media = sample.media
+    paths = [part.path for part in media if part.path is not None]
     # Stamped before reading, so that a file replaced in between is noticed next time.
     stamps = [file_stamp(path, options) for path in paths]
-    line = Measurement(locator=locator, image_paths=paths, image_stamps=stamps)
+    line = Measurement(locator=locator, media_paths=paths, media_stamps=stamps)
     try:
-        headers = [probe_image(image, options) for image in images]
+        headers = [READERS[part.kind].probe(part, options) for part in media]
     except BadRecordError as error:
         return _bad(line, error)
     hashes, sizes = [header.hash for header in headers], [header.size for header in headers]
-    return replace(line, hash=content_hash(sample, hashes), image_hashes=hashes, image_sizes=sizes)
+    return replace(line, hash=content_hash(sample, hashes), media_hashes=hashes, media_sizes=sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shortening:
+    """What to do with a conversation over a limit: keep its start, or keep all of it in pieces."""
+
+    overlong: Literal["cut", "divide"]
+    max_tokens: int
+    max_images: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.overlong not in ("cut", "divide"):
+            raise SettingsError(f'overlong must be "cut" or "divide", not {self.overlong!r}.')
+        if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
+            raise SettingsError(
+                f"overlong={self.overlong!r} needs the length to shorten to, but max_tokens is "
+                f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
+            )
+
+    def allows(self, encoded: Encoded) -> bool:
+        few_images = self.max_images is None or encoded.images <= self.max_images
+        return few_images and encoded.tokens <= self.max_tokens
+
+
+def divide(sample: Sample, fits: Callable[[Sample], bool]) -> list[Sample]:
+    """The fewest runs of whole exchanges that fit. An exchange that never fits stands alone.
+
+    Each piece repeats the system prompt and all earlier media, since its answers may be about
+    them. So a piece's media are always a prefix of the whole conversation's.
+    """
+    turns = sample.turns
+    start = next(i for i, turn in enumerate(turns) if turn.role != "system")
+    system = turns[:start]
+    ends = [
+        i + 1
+        for i, turn in enumerate(turns)
+        if turn.role == "assistant" and (i + 1 == len(turns) or turns[i + 1].role != "assistant")
+    ]
+
+    def piece(end: int) -> Sample:
+        earlier = Sample(turns=turns[len(system) : start]).media
+        opening: Turn = replace(turns[start], parts=(*earlier, *turns[start].parts))
+        return Sample(turns=(*system, opening, *turns[start + 1 : end]))
+
+    pieces = []
+    while ends:
+        taken = max(1, bisect_left(ends, True, key=lambda end: not fits(piece(end))))
+        pieces.append(piece(ends[taken - 1]))
+        start, ends = ends[taken - 1], ends[taken:]
+    return pieces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +143,7 @@ class Measurer:
             for i, (_, sample) in enumerate(records)
             if isinstance(sample, Sample) and probed[i].cause is None
         }
-        results = self.family.encode(list(sound.values()), [probed[i].image_sizes for i in sound])
+        results = self.family.encode(list(sound.values()), [probed[i].media_sizes for i in sound])
         encoded = dict(zip(sound, results, strict=True))
         lines = []
         for i, line in enumerate(probed):
@@ -111,11 +163,11 @@ class Measurer:
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
         def encode(piece: Sample) -> Encoded | BadRecordError:
-            return self.family.encode([piece], [whole.image_sizes[: len(piece.images)]])[0]
+            return self.family.encode([piece], [whole.media_sizes[: len(piece.media)]])[0]
 
         def fits(piece: Sample) -> bool:
             # A piece with its loss switched off is still measured by its length.
-            result = encode(Sample(turns=tuple(replace(t, trainable=True) for t in piece.turns)))
+            result = encode(Sample(turns=tuple(replace(t, weight=1) for t in piece.turns)))
             return isinstance(result, BadRecordError) or shortening.allows(result)
 
         pieces = divide(sample, fits)
@@ -129,8 +181,8 @@ class Measurer:
         lines = []
         for number, piece in enumerate(pieces):
             result = encode(piece)
-            sizes = whole.image_sizes[: len(piece.images)]
-            line = replace(whole, piece=number, image_sizes=sizes)
+            sizes = whole.media_sizes[: len(piece.media)]
+            line = replace(whole, piece=number, media_sizes=sizes)
             if isinstance(result, BadRecordError):
                 lines.append(_bad(line, result))
             elif number:

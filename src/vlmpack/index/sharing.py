@@ -52,14 +52,14 @@ class MeasureJob:
     path: Path
 
     @property
-    def workshop(self) -> Path:
+    def chunk_folder(self) -> Path:
         return self.path.with_suffix(".chunks")
 
     def chunk_path(self, number: int) -> Path:
-        return self.workshop / f"{number}.arrow"
+        return self.chunk_folder / f"{number}.arrow"
 
     def lock(self, name: str) -> FileLock:
-        return FileLock(self.workshop / f"{name}.lock")
+        return FileLock(self.chunk_folder / f"{name}.lock")
 
 
 def measure_together(jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: OnChunk) -> None:
@@ -74,7 +74,7 @@ def measure_together(jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: O
 
 
 def chunks(shard: Shard) -> Iterator[Iterator[Record]]:
-    """The shard's records in runs. What is not taken of one run is passed over."""
+    """The shard's records in chunks. Whatever the caller leaves of a chunk is skipped."""
     records = shard.scan()
     for first in records:
         chunk = chain([first], islice(records, CHUNK_RECORDS - 1))
@@ -97,11 +97,11 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
 def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool) -> None:
     if job.path.exists():
         return
-    # This lock lies outside the workshop, which is removed while others may be waiting.
+    # This lock lies outside the chunk folder, which is removed while others may be waiting.
     with _claim(FileLock(job.path.with_suffix(".lock")), wait=wait) as claimed:
         if not claimed or is_stored(job.path):
             return
-        job.workshop.mkdir(exist_ok=True)
+        job.chunk_folder.mkdir(exist_ok=True)
         if job.shard.remote:
             job.shard.prepare()  # one download then serves both measuring and the first epoch
         tables = _finished_chunks(job, _measure_free_chunks(job, measurer, on_chunk))
@@ -109,7 +109,7 @@ def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool)
             tables = _finished_chunks(job, _measure_free_chunks(job, measurer, on_chunk))
         write_tables(job.path, SCHEMA, [joined(tables)])
         publish(job.path)
-        shutil.rmtree(job.workshop, ignore_errors=True)
+        shutil.rmtree(job.chunk_folder, ignore_errors=True)
         for partial in job.path.parent.glob(f"{job.path.name}.*.partial"):
             partial.unlink(missing_ok=True)
 
@@ -118,7 +118,7 @@ def _join(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> None:
     for seat in range(MAX_JOINERS):
         if job.path.exists():
             return
-        # The leader removes the workshop when it is done, which ends a joiner's work.
+        # The leader removes the chunk folder when it is done, which ends a joiner's work.
         with suppress(FileNotFoundError), _claim(job.lock(f"seat{seat}"), wait=False) as claimed:
             if claimed:
                 _measure_free_chunks(job, measurer, on_chunk)

@@ -1,43 +1,25 @@
 """The stored form of a shard's measurements: a memory-mapped Arrow file, one line a sample."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate, chain, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from vlmpack.cache import atomic_write
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import ImageSize
+from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
-SCHEMA = pa.schema(
-    {
-        "locator": pa.list_(pa.int64(), 3),
-        "piece": pa.int32(),
-        "tokens": pa.int32(),  # 0 marks a bad record
-        "images": pa.int32(),
-        "image_tokens": pa.int32(),
-        "label_tokens": pa.int32(),
-        "hash": pa.uint64(),
-        "image_hashes": pa.list_(pa.uint64()),
-        "image_sizes": pa.list_(pa.int32()),  # width, height, width, ...
-        "image_paths": pa.list_(pa.string()),
-        "image_stamps": pa.list_(pa.uint64()),
-        "ids": pa.list_(pa.int32()),
-        "trained": pa.list_(pa.uint8()),
-        "runs": pa.list_(pa.int32()),  # where an id repeats, then how often
-        "cause": pa.string(),
-        "detail": pa.string(),
-    },
-    metadata=METADATA,
-)
+Int32s = NDArray[np.int32]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,98 +34,140 @@ class Measurement:
     piece: int = 0
     encoded: Encoded | None = None
     hash: int = 0
-    image_hashes: Sequence[int] = ()
-    image_sizes: Sequence[ImageSize] = ()
-    image_paths: Sequence[str] = ()
-    image_stamps: Sequence[int] = ()
+    media_hashes: Sequence[int] = ()
+    media_sizes: Sequence[MediaSize] = ()
+    media_paths: Sequence[str] = ()
+    media_stamps: Sequence[int] = ()
     cause: str | None = None
     detail: str | None = None
 
 
-_NOTHING = Encoded(
-    ids=np.empty(0, np.int32),
-    repeats=np.empty(0, np.int32),
-    trained=np.empty(0, np.bool_),
-    images=0,
-    image_tokens=0,
-)
-_COPIED = ("locator", "piece", "hash", "image_hashes", "image_paths", "image_stamps", "cause")
-_COUNTS = ("tokens", "images", "image_tokens", "label_tokens")
+def _pack_weights(values: NDArray[np.float32]) -> Int32s:
+    """The lengths of the stretches of equal weights, and then the bits of those weights."""
+    if not len(values):
+        return np.empty(0, np.int32)
+    starts = [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist()]
+    lengths = [end - start for start, end in zip(starts, [*starts[1:], len(values)], strict=True)]
+    return np.concatenate([lengths, values[starts].view(np.int32)], dtype=np.int32)
+
+
+def _unpack_weights(stored: Int32s) -> NDArray[np.float32]:
+    half = len(stored) // 2
+    return stored[half:].view(np.float32).repeat(stored[:half])
+
+
+def _pack_repeats(repeats: Int32s) -> Int32s:
+    """How many there are, where they are not 1, and what they are there."""
+    where = (repeats != 1).nonzero()[0]
+    return np.concatenate([[len(repeats)], where, repeats[where]], dtype=np.int32)
+
+
+def _unpack_repeats(stored: Int32s) -> Int32s:
+    repeats, middle = np.ones(stored[0], np.int32), len(stored) // 2 + 1
+    repeats[stored[1:middle]] = stored[middle:]
+    return repeats
+
+
+def _pack_sizes(sizes: Sequence[MediaSize]) -> list[int]:
+    """For each part, the number of its kind and then its size."""
+    return [number for size in sizes for number in (_SIZE_TYPES.index(type(size)), *size)]
+
+
+def _unpack_sizes(stored: Int32s) -> list[MediaSize]:
+    numbers = iter(stored.tolist())
+    types = (_SIZE_TYPES[number] for number in numbers)
+    return [each(*islice(numbers, len(each._fields))) for each in types]
+
+
+class Column(NamedTuple):
+    """Stores the attribute of its name, of a `Measurement` or else of its `Encoded`.
+
+    `pack` and `unpack` convert one value to and from its stored form. A column that is `whole`
+    is also an array on `Index`, with a value for every sample id.
+    """
+
+    type: pa.DataType
+    pack: Callable[[Any], Any] = lambda value: value
+    unpack: Callable[[Any], Any] = lambda value: value
+    whole: bool = False
+
+
+_INT32S = pa.list_(pa.int32())
+COLUMNS = {
+    "locator": Column(pa.list_(pa.int64(), 3), unpack=lambda stored: Locator(*stored.tolist())),
+    "piece": Column(pa.int32()),
+    "tokens": Column(pa.int32(), whole=True),  # 0 marks a bad record
+    "images": Column(pa.int32(), unpack=int, whole=True),
+    "image_tokens": Column(pa.int32(), unpack=int, whole=True),
+    "label_tokens": Column(pa.int32(), whole=True),
+    "hash": Column(pa.uint64(), whole=True),
+    "media_hashes": Column(pa.list_(pa.uint64())),
+    "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
+    "media_paths": Column(pa.list_(pa.string())),
+    "media_stamps": Column(pa.list_(pa.uint64())),
+    "ids": Column(_INT32S),
+    "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
+    "weights": Column(_INT32S, _pack_weights, _unpack_weights),
+    "forks": Column(
+        _INT32S,
+        pack=lambda forks: list(chain(*forks)),
+        unpack=lambda stored: tuple(map(tuple, stored.reshape(-1, 2).tolist())),
+    ),
+    "cause": Column(pa.string()),
+    # A message may quote text that is not valid Unicode.
+    "detail": Column(pa.string(), lambda text: text and text.encode(errors="backslashreplace")),
+}
+SCHEMA = pa.schema({name: column.type for name, column in COLUMNS.items()}, metadata=METADATA)
+SIZES_SCHEMA = pa.schema([f for f in SCHEMA if COLUMNS[f.name].whole], metadata=METADATA)
+
+_SIZE_TYPES = list(SIZE_TYPES.values())
+_ENCODED_FIELDS = [field.name for field in fields(Encoded)]
+_EMPTY = np.empty(0, np.int32)
+_NOTHING = Encoded(ids=_EMPTY, repeats=_EMPTY, trained=_EMPTY > 0, images=0, image_tokens=0)
 
 
 def to_table(lines: Sequence[Measurement]) -> pa.Table:
     encoded = [line.encoded or _NOTHING for line in lines]
-    columns = {name: [getattr(line, name) for line in lines] for name in _COPIED}
-    columns |= {name: [getattr(e, name) for e in encoded] for name in (*_COUNTS, "ids")}
-    columns["trained"] = [e.trained.view(np.uint8) for e in encoded]
-    columns["image_sizes"] = [[n for size in line.image_sizes for n in size] for line in lines]
-    columns["runs"] = [_runs(e) for e in encoded]
-    # A message may quote text that is not valid Unicode.
-    columns["detail"] = [
-        line.detail and line.detail.encode(errors="backslashreplace") for line in lines
-    ]
+    columns = {}
+    for name, column in COLUMNS.items():
+        owners = lines if hasattr(Measurement, name) else encoded
+        columns[name] = [column.pack(getattr(owner, name)) for owner in owners]
     return pa.table(columns, schema=SCHEMA)
 
 
-def _runs(encoded: Encoded) -> np.ndarray:
-    where = np.flatnonzero(encoded.repeats != 1)
-    return np.concatenate([where, encoded.repeats[where]], dtype=np.int32)
-
-
 class Lines:
-    """Look-ups in a shard's table by line number."""
+    """Look-ups by line number in the numeric columns of a shard's table."""
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table
         self._batches = [batch for batch in table.to_batches() if len(batch)]
         self._starts = list(accumulate(map(len, self._batches), initial=0))
-        self._views: dict[int, _Views] = {}
+        self._views: dict[tuple[int, str], Callable[[int], Any]] = {}
+
+    def value(self, name: str, line: int) -> Any:
+        number = bisect_right(self._starts, line) - 1
+        if (view := self._views.get((number, name))) is None:
+            view = self._views[number, name] = _view(self._batches[number][name])
+        return COLUMNS[name].unpack(view(line - self._starts[number]))
 
     def locator(self, line: int) -> Locator:
-        views, at = self._find(line)
-        return Locator(*views.locators[at].tolist())
-
-    def image_sizes(self, line: int) -> list[ImageSize]:
-        views, at = self._find(line)
-        sides = views.values("image_sizes", at).tolist()
-        return list(map(ImageSize, sides[::2], sides[1::2]))
+        locator: Locator = self.value("locator", line)
+        return locator
 
     def encoded(self, line: int) -> Encoded:
-        views, at = self._find(line)
-        ids, runs = views.values("ids", at), views.values("runs", at)
-        repeats = np.ones(len(ids), np.int32)
-        repeats[runs[: len(runs) // 2]] = runs[len(runs) // 2 :]
-        return Encoded(
-            ids=ids,
-            repeats=repeats,
-            trained=views.values("trained", at).view(np.bool_),
-            images=int(views.images[at]),
-            image_tokens=int(views.image_tokens[at]),
-        )
-
-    def _find(self, line: int) -> tuple["_Views", int]:
-        number = bisect_right(self._starts, line) - 1
-        if number not in self._views:
-            self._views[number] = _Views(self._batches[number])
-        return self._views[number], line - self._starts[number]
+        return Encoded(**{name: self.value(name, line) for name in _ENCODED_FIELDS})
 
 
-class _Views:
-    """A batch's columns as NumPy views, which are far quicker to index than Arrow's arrays."""
-
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self.locators = batch["locator"].flatten().to_numpy().reshape(-1, len(Locator._fields))
-        self.images = batch["images"].to_numpy()
-        self.image_tokens = batch["image_tokens"].to_numpy()
-        self._lists = {
-            name: (batch[name].offsets.to_numpy(), batch[name].values.to_numpy())
-            for name in ("image_sizes", "ids", "runs", "trained")
-        }
-
-    def values(self, name: str, at: int) -> np.ndarray:
-        offsets, values = self._lists[name]
-        found: np.ndarray = values[offsets[at] : offsets[at + 1]]
-        return found
+def _view(array: pa.Array) -> Callable[[int], Any]:
+    """Reads a column through NumPy views, which are far quicker to index than Arrow's arrays."""
+    if pa.types.is_list(array.type):
+        offsets, values = array.offsets.to_numpy(), array.values.to_numpy()
+        return lambda at: values[offsets[at] : offsets[at + 1]]
+    if pa.types.is_fixed_size_list(array.type):
+        values = array.flatten().to_numpy().reshape(len(array), -1)
+    else:
+        values = array.to_numpy()
+    return lambda at: values[at]
 
 
 def write_tables(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

@@ -1,7 +1,7 @@
 """Turn the rows of a plan into a Batch: fetch, transform, collate."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -101,20 +101,15 @@ class Assembler:
                     [(i, self._transformed(item, transform, epoch, i)) for i, item in row]
                     for row in loaded
                 ]
-        items = [[item for _, item in row] for row in loaded]
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
-            arguments = self._family.collate(items, length=self._length, options=self._collate)
-        if self._collate.padding_free:
-            loaded = [[entry for row in loaded for entry in row]]
-        return Batch(
-            arguments=arguments,
-            sample_ids=[[sample_id for sample_id, _ in row] for row in loaded],
-            sample_lengths=[[item.encoded.tokens for _, item in row] for row in loaded],
-            skipped=tuple(skipped),
-            normalize=self._family.normalize if self._options.uint8 else None,
-            epoch=epoch,
-            **position,
-        )
+            return self._family.batch(
+                loaded,
+                length=self._length,
+                options=self._collate,
+                skipped=tuple(skipped),
+                epoch=epoch,
+                **position,
+            )
 
     def _fetch_row(
         self, row: Sequence[int], fetch: Callable[[int], Item], skipped: list[Skipped]
@@ -144,4 +139,4 @@ class Assembler:
                     f"{sample_id}. Return a PIL image of the same size: the plan depends on it."
                 )
             images.append(np.array(after.convert("RGB")))
-        return replace(item, images=images)
+        return Item(encoded=item.encoded, images=images)

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 import xxhash
 
+from vlmpack.batch import Batch, check_weights
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.attention.isolation import check_isolation, check_positions
+from vlmpack.models.encoding.chat_template import template_of
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
@@ -19,8 +22,8 @@ from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.models.row_tensors import IGNORE_INDEX, RowArrays, assemble_rows
-from vlmpack.sample import ImageSize, Sample
+from vlmpack.models.row_tensors import RowArrays, assemble_rows
+from vlmpack.sample import IMAGE, ImageSize, MediaSize, Sample
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
 _VARLEN_WARNING = (
@@ -28,6 +31,12 @@ _VARLEN_WARNING = (
     "then cut in the wrong places. If you use it, do so for the text alone: "
     "attn_implementation={'text_config': 'flash_attention_2', 'vision_config': 'sdpa'}"
 )
+
+
+class _Collated(dict[str, Any]):
+    """Model arguments that carry their rows, so that `Family.batch` needn't lay them out again."""
+
+    rows: RowArrays
 
 
 class Family:
@@ -62,20 +71,26 @@ class Family:
         self.tokenizer = tokenizer
         self.options = options
         self.image_token = image_token
+        self._placeholder = placeholder or image_token
         self._encoder = Encoder(
             tokenizer,
             options,
-            template=_template_of(processor, tokenizer),
-            placeholder=placeholder or image_token,
-            image_token=image_token,
+            template=template_of(processor, tokenizer),
+            adapters=self.adapters(),
             as_processor=processor is not None,
         )
-        self.image_token_id: int | None = self._encoder.image_token_id
+        self.image_token_id: int | None = self._encoder.token_ids.get(IMAGE)
         fillers = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0, 1)
-        self.pad_token_id: int = next(i for i in fillers if i not in (None, self.image_token_id))
-        self._layouts: Memo[tuple[ImageSize, bool], ImageLayout] = Memo()
+        taken = (None, *self._encoder.token_ids.values())
+        self.pad_token_id: int = next(i for i in fillers if i not in taken)
+        self._layouts: Memo[tuple[Any, ...], ImageLayout] = Memo()
         special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens)]
         self._tokenizer_digest = _digest([tokenizer.backend_tokenizer.to_str(), special])
+
+    def adapters(self) -> dict[str, MediaAdapter]:
+        """An adapter for each kind of media that the family takes."""
+        token, placeholder = self.image_token, self._placeholder
+        return {IMAGE: MediaAdapter(token, placeholder, size_of, self.layout, self.image_arguments)}
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         """What an image becomes; `alone` if its sample has no other. ValueError refuses it."""
@@ -130,13 +145,14 @@ class Family:
         return self._dummy[0].tokens if self.image_token else 0
 
     def encode(
-        self, samples: Sequence[Sample], sizes: Sequence[Sequence[ImageSize]]
+        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
     ) -> list[Encoded | BadRecordError]:
-        """Tokens and labels from text and image sizes. A bad record's error is returned."""
+        """Tokens and weights from text and media sizes. A bad record's error is returned."""
         drafts: list[MarkedText | BadRecordError] = []
         for sample, sample_sizes in zip(samples, sizes, strict=True):
             try:
-                drafts.append(self._encoder.draft(sample, self._layouts_of(sample_sizes)))
+                layouts = self._layouts_of([part.kind for part in sample.media], sample_sizes)
+                drafts.append(self._encoder.draft(sample, layouts))
             except BadRecordError as error:
                 drafts.append(error)
         finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
@@ -154,27 +170,11 @@ class Family:
         There is no `attention_mask`, and `use_cache` is false: only then does transformers read
         sample boundaries from `position_ids`.
         """
-        if not rows:
-            raise SettingsError("a batch needs at least one row; an empty row is a filler")
-        segments = [[item.encoded for item in row] for row in rows]
-        samples = [pictures for row in rows for item in row if (pictures := self._pictures(item))]
-        if options.padding_free:
-            segments, length = [[encoded for row in segments for encoded in row]], None
-        if options.dummy_image and self.image_token and not samples:
-            encoded, picture = self._dummy
-            min(segments, key=lambda row: sum(each.tokens for each in row)).append(encoded)
-            samples = [[picture]]
-
-        laid = assemble_rows(
-            [[_expanded(encoded) for encoded in row] for row in segments],
-            pad_id=self.pad_token_id,
-            length=length,
-        )
+        laid, samples = self._lay_out(rows, length, options)
         arguments: dict[str, Any] = {
             "input_ids": laid.input_ids,
             "position_ids": laid.position_ids,
-            # What rolls round to the end is a first token's label, which is always ignored.
-            "labels": np.roll(laid.labels, -1, axis=1) if self.shift_labels else laid.labels,
+            "labels": self._as_targets(laid.labels),
             "use_cache": False,
             **self.token_arguments(laid, [picture for sample in samples for picture in sample]),
         }
@@ -185,12 +185,42 @@ class Family:
             longest = int(np.diff(offsets).max())
             arguments.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
             arguments.update(max_length_q=longest, max_length_k=longest)
-        if (laid.labels == IGNORE_INDEX).all():
+        if not laid.weights.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
-            if samples:
-                arguments.update(self.image_arguments(samples, options))
-            return {key: _as_argument(value, pins(options)) for key, value in arguments.items()}
+            for kind, adapter in self.adapters().items():
+                own = ([each for each in sample if each.layout.kind == kind] for sample in samples)
+                if found := list(filter(None, own)):
+                    arguments.update(adapter.arguments(found, options))
+            collated = _Collated({key: _tensor(value, options) for key, value in arguments.items()})
+        collated.rows = laid
+        return collated
+
+    def batch(
+        self,
+        rows: Sequence[Sequence[tuple[int, Item]]],
+        *,
+        length: int | None,
+        options: CollateOptions,
+        **fields: Any,
+    ) -> Batch:
+        """`collate` for rows of sample ids with their items. `fields` are the Batch's others."""
+        items = [[item for _, item in row] for row in rows]
+        arguments = self.collate(items, length=length, options=options)
+        # A subclass's `collate` may return a dict of its own.
+        laid = getattr(arguments, "rows", None) or self._lay_out(items, length, options)[0]
+        if options.padding_free:
+            rows = [[entry for row in rows for entry in row]]
+        # A dummy image comes last in its row, and is no sample.
+        counts = [sum(1 + len(item.encoded.forks) for _, item in row) for row in rows]
+        return Batch(
+            arguments=dict(arguments),
+            sample_ids=[[sample_id for sample_id, _ in row] for row in rows],
+            segments=[row[:count] for row, count in zip(laid.segments, counts, strict=True)],
+            weights=_tensor(self._as_targets(laid.weights), options),
+            normalize=self.normalize if options.uint8 else None,
+            **fields,
+        )
 
     def warm_up(self, options: CollateOptions) -> None:
         """Compile or load the pixel kernels now, so that the first batch doesn't wait for them."""
@@ -208,65 +238,62 @@ class Family:
     @cached_property
     def _dummy(self) -> tuple[Encoded, Picture]:
         picture = self.dummy()
-        return self._encoder.image_alone(picture.layout), picture
+        return self._encoder.media_alone(picture.layout), picture
 
-    def _layouts_of(self, sizes: Sequence[ImageSize]) -> list[ImageLayout]:
-        return [self._layout_of(ImageSize(*size), len(sizes) == 1) for size in sizes]
+    def _lay_out(
+        self, rows: Sequence[Sequence[Item]], length: int | None, options: CollateOptions
+    ) -> tuple[RowArrays, list[list[Picture]]]:
+        """The rows' tokens, and the pictures of each sample that has any."""
+        if not rows:
+            raise SettingsError("a batch needs at least one row; an empty row is a filler")
+        tokens = [[item.encoded for item in row] for row in rows]
+        if any(encoded.forks for row in tokens for encoded in row):
+            raise SettingsError(
+                "a sample has several segments, but attention would not follow their parents; "
+                "give each branch as a sample of its own"
+            )
+        samples = [pictures for row in rows for item in row if (pictures := self._pictures(item))]
+        if options.padding_free:
+            tokens, length = [[encoded for row in tokens for encoded in row]], None
+        if options.dummy_image and self.image_token and not samples:
+            encoded, picture = self._dummy
+            min(tokens, key=lambda row: sum(each.tokens for each in row)).append(encoded)
+            samples = [[picture]]
+        expanded = [[encoded.expanded() for encoded in row] for row in tokens]
+        laid = assemble_rows(expanded, pad_id=self.pad_token_id, length=length)
+        check_weights(laid.weights)
+        return laid, samples
 
-    def _layout_of(self, size: ImageSize, alone: bool) -> ImageLayout:
-        try:
-            return self._layouts.get((size, alone), lambda: self.layout(size, alone=alone))
-        except BadRecordError:
-            raise
-        except (ValueError, ZeroDivisionError) as error:
-            raise BadRecordError(
-                "image shape refused",
-                f"the processor cannot take {size.width} x {size.height} pixels ({error}); "
-                "crop or pad the image",
-            ) from error
+    def _as_targets(self, values: np.ndarray) -> np.ndarray:
+        # What rolls round to the end belongs to a first token, which never has loss.
+        return np.roll(values, -1, axis=1) if self.shift_labels else values
+
+    def _layouts_of(self, kinds: Sequence[str], sizes: Sequence[MediaSize]) -> list[ImageLayout]:
+        def layout(*key: Any) -> ImageLayout:
+            return self._layouts.get(key, lambda: adapted_layout(self.adapters(), *key))
+
+        pairs = zip(kinds, sizes, strict=True)
+        return [layout(kind, tuple(size), kinds.count(kind) == 1) for kind, size in pairs]
 
     def _pictures(self, item: Item) -> list[Picture]:
-        for image in item.images:
-            if image.dtype != np.uint8 or image.shape[2:] != (3,):
-                raise BadRecordError(
-                    "not an RGB image",
-                    f"expected uint8 of height x width x 3, got {image.dtype} of {image.shape}",
-                )
-        sizes = [size_of(image) for image in item.images]
-        layouts = self._layouts_of(sizes)
+        sizes = [self.adapters()[kind].size_of(pixels) for kind, pixels in item.media]
+        layouts = self._layouts_of([part.kind for part in item.media], sizes)
         if not self._encoder.matches(item.encoded, layouts):
-            found = ", ".join(f"{width} x {height}" for width, height in sizes) or "none"
+            found = ", ".join(" x ".join(map(str, size)) for size in sizes) or "none"
             raise BadRecordError(
                 "image size changed",
                 f"the sample's tokens were made for images of other sizes than those loaded "
                 f"({found}); index the data again, and keep image transforms from changing sizes",
             )
-        pairs = zip(item.images, layouts, strict=True)
-        return [Picture(pixels=pixels, layout=layout) for pixels, layout in pairs]
-
-
-def _template_of(processor: Any, tokenizer: Any) -> str:
-    template = getattr(processor, "chat_template", None) or tokenizer.chat_template
-    if isinstance(template, Mapping):
-        template = template.get("default")
-    if not template:
-        raise SettingsError(
-            "the processor has no default chat template; use an instruction-tuned model's, or "
-            "give one as chat_template, in processor_kwargs or to FixedImageProcessor"
-        )
-    return str(template)
+        pairs = zip(item.media, layouts, strict=True)
+        return [Picture(pixels=part.pixels, layout=layout) for part, layout in pairs]
 
 
 def _digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def _expanded(encoded: Encoded) -> tuple[Any, Any]:
-    labels = np.where(encoded.trained, encoded.ids, IGNORE_INDEX)
-    return encoded.ids.repeat(encoded.repeats), labels.repeat(encoded.repeats)
-
-
-def _as_argument(value: Any, pin: bool) -> Any:
+def _tensor(value: Any, options: CollateOptions) -> Any:
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value)
-    return value.pin_memory() if pin and isinstance(value, torch.Tensor) else value
+    return value.pin_memory() if isinstance(value, torch.Tensor) and pins(options) else value

@@ -2,81 +2,111 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vlmpack.errors import DataError, SettingsError
+from vlmpack.sample import Segment, position_ranges
 
 IGNORE_INDEX = -100
 _PADDING_SEGMENT = 256
 
 
+class RowSample(NamedTuple):
+    """An id and a loss weight for each token. `forks` is as in `Encoded`."""
+
+    ids: ArrayLike
+    weights: ArrayLike
+    forks: Sequence[tuple[int, int]] = ()
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RowArrays:
-    """Arrays of rows x length. Positions restart at every sample, and in the padding.
+    """Arrays of rows x length, and each row's segments, which its padding follows.
 
-    Sample `i` of row `r` is `boundaries[r][i]:boundaries[r][i + 1]`; padding follows the last.
+    Positions restart at every sample, and in the padding.
     """
 
     input_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
+    weights: NDArray[np.float32]
     position_ids: NDArray[np.int64]
-    boundaries: list[list[int]]
+    segments: list[list[Segment]]
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return np.where(self.weights != 0, self.input_ids, IGNORE_INDEX)
+
+    @property
+    def boundaries(self) -> list[list[int]]:
+        """Sample `i` of row `r` is `boundaries[r][i]:boundaries[r][i + 1]`."""
+        return [
+            [*(start for start, _, parent in row if parent is None), _end(row)]
+            for row in self.segments
+        ]
 
     @property
     def cu_seq_lens(self) -> NDArray[np.int32]:
-        """Offsets of all segments, padding included, in the rows laid end to end."""
+        """Offsets of all samples and padding, in the rows laid end to end."""
         starts = np.flatnonzero(self.position_ids.ravel() == 0)
         return np.append(starts, self.position_ids.size).astype(np.int32)
 
 
 def assemble_rows(
-    rows: Sequence[Sequence[tuple[ArrayLike, ArrayLike]]],
-    *,
-    pad_id: int,
-    length: int | None = None,
-    already_shifted: bool = False,
+    rows: Sequence[Sequence[RowSample]], *, pad_id: int, length: int | None = None
 ) -> RowArrays:
-    """Join each row's `(input_ids, labels)` pairs, and pad to `length` or to the longest row.
+    """Join each row's samples, and pad to `length` or to the longest row.
 
-    No sample is made to predict the next. Labels aligned with their ids lose the first of each
-    sample; labels that are `already_shifted`, each the target of its position, lose the last.
+    A segment's first token gets no loss, so that no sample is made to predict the next.
 
-    >>> assemble_rows([[([5, 6], [5, 6]), ([7, 8], [7, 8])]], pad_id=0, length=5).labels
+    >>> row = [RowSample([5, 6], [1, 1]), RowSample([7, 8], [1, 1])]
+    >>> assemble_rows([row], pad_id=0, length=5).labels
     array([[-100,    6, -100,    8, -100]])
     """
-    samples = [[_checked(ids, labels) for ids, labels in row] for row in rows]
-    boundaries = [np.cumsum([0, *(len(ids) for ids, _ in row)]).tolist() for row in samples]
-    longest_row = max((edges[-1] for edges in boundaries), default=0)
+    segments = [_segments(row) for row in rows]
+    longest_row = max(map(_end, segments), default=0)
     if length is None:
         length = longest_row or 2  # one input and one target
     if longest_row > length:
         raise SettingsError(f"a row of {longest_row} tokens doesn't fit in a length of {length}")
 
     input_ids = np.full((len(rows), length), pad_id, np.int64)
-    labels = np.full_like(input_ids, IGNORE_INDEX)
+    weights = np.zeros(input_ids.shape, np.float32)
     position_ids = np.empty_like(input_ids)
     counting = np.arange(length)
-    for at, (row, edges) in enumerate(zip(samples, boundaries, strict=True)):
-        for (ids, targets), start, end in zip(row, edges, edges[1:], strict=False):
-            input_ids[at, start:end] = ids
-            labels[at, start:end] = targets
-            labels[at, end - 1 if already_shifted else start] = IGNORE_INDEX
-            position_ids[at, start:end] = counting[: end - start]
-        # Short segments keep padding cheap to attend over, and within any position table.
-        position_ids[at, edges[-1] :] = counting[: length - edges[-1]] % _PADDING_SEGMENT
+    for at, (row, own) in enumerate(zip(rows, segments, strict=True)):
+        used = _end(own)
+        if row:
+            input_ids[at, :used] = np.concatenate([sample.ids for sample in row])
+            weights[at, :used] = np.concatenate([sample.weights for sample in row])
+        for (start, end, _), positions in zip(own, position_ranges(own), strict=True):
+            weights[at, start] = 0
+            position_ids[at, start:end] = counting[positions.start : positions.stop]
+        # Restarting keeps padding cheap to attend over, and within any position table.
+        position_ids[at, used:] = counting[: length - used] % _PADDING_SEGMENT
     return RowArrays(
-        input_ids=input_ids, labels=labels, position_ids=position_ids, boundaries=boundaries
+        input_ids=input_ids, weights=weights, position_ids=position_ids, segments=segments
     )
 
 
-def _checked(ids: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
-    ids, labels = np.asarray(ids), np.asarray(labels)
-    if ids.ndim != 1 or ids.shape != labels.shape or not ids.size:
-        raise DataError(
-            "a sample needs input_ids and labels that are flat, not empty and of one length, "
-            f"but their shapes are {ids.shape} and {labels.shape}"
-        )
-    return ids, labels
+def _segments(row: Sequence[RowSample]) -> list[Segment]:
+    segments: list[Segment] = []
+    for ids, weights, forks in row:
+        shape, other = np.shape(ids), np.shape(weights)
+        if len(shape) != 1 or shape != other or not shape[0]:
+            raise DataError(
+                "a sample needs ids and weights that are flat, not empty and of one length, "
+                f"but their shapes are {shape} and {other}"
+            )
+        offset, root = _end(segments), len(segments)
+        start, parent = offset, None
+        for fork, continued in forks:
+            segments.append(Segment(start, offset + fork, parent))
+            start, parent = offset + fork, root + continued
+        segments.append(Segment(start, offset + shape[0], parent))
+    return segments
+
+
+def _end(row: Sequence[Segment]) -> int:
+    return row[-1].end if row else 0

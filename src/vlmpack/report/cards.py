@@ -71,12 +71,12 @@ def cards(data: Dataset, ids: Ints, seed: int) -> list[Card]:
 
 def _card(data: Dataset, sample_id: int, why: str) -> Card:
     part, line = data.index.find(sample_id)
-    sizes = part.lines.image_sizes(line)
+    sizes = part.lines.value("media_sizes", line)
     thumbnails, fault = [], ""
     try:
-        images = read_sample(data.index, sample_id).images
+        images = read_sample(data.index, sample_id).media
         for image, size in zip(images, sizes[:_THUMBNAILS], strict=False):
-            picture = Image.fromarray(decode_measured([image], [size], part.options)[0])
+            picture = Image.fromarray(decode_measured([image], [size], part.options)[0].pixels)
             picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             file = io.BytesIO()
             picture.save(file, "JPEG", quality=80)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -41,9 +40,8 @@ class BatchSample:
 
 
 def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
-    for row, (ids, lengths) in enumerate(zip(batch.sample_ids, batch.sample_lengths, strict=True)):
-        spans = pairwise(accumulate(lengths, initial=0))
-        for sample_id, (start, end) in zip(ids, spans, strict=True):
+    for row, (ids, segments) in enumerate(zip(batch.sample_ids, batch.segments, strict=True)):
+        for sample_id, (start, end, _) in zip(ids, segments, strict=True):
             unpacked = data.sample(sample_id)
             conversation = None if _is_shortened(data, sample_id) else data.conversation(sample_id)
             alone, reason = _from_processor(data, sample_id, conversation, unpacked)

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from vlmpack.errors import DataError, SettingsError
-from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
+from vlmpack.models.row_tensors import IGNORE_INDEX, RowSample, assemble_rows
 from vlmpack.planning.settings import whole_number
 
 Mask = Literal["additive", "none", "padding-only"]
@@ -75,9 +75,9 @@ class PackedCollator:
         return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
 
 
-def _segments(row: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+def _segments(row: Mapping[str, Any]) -> list[RowSample]:
     pieces = row["input_ids"].tensor_split(row["boundaries"][1:-1])
-    return [(piece, piece) for piece in pieces]
+    return [RowSample(piece, torch.ones_like(piece)) for piece in pieces]
 
 
 def _in_one_buffer(images: list[list[Any]]) -> list[list[Any]]:

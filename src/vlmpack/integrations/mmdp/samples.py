@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, Row
-from vlmpack.models.row_tensors import IGNORE_INDEX, assemble_rows
+from vlmpack.models.row_tensors import IGNORE_INDEX, RowSample, assemble_rows
 from vlmpack.skipped import Skipped
 
 
@@ -116,12 +116,12 @@ def first_tokens(value: Any) -> int:
 
 def packed_row(row: Row) -> dict[str, Any]:
     samples: list[Tokenised] = [entry.payload for entry in row]
-    pairs = [(sample.input_ids, sample.labels) for sample in samples]
-    laid = assemble_rows([pairs], pad_id=0)
+    tokens = [RowSample(sample.input_ids, sample.labels != IGNORE_INDEX) for sample in samples]
+    laid = assemble_rows([tokens], pad_id=0)
     return {
         "input_ids": torch.from_numpy(laid.input_ids[0]),
         # Each sample's labels are masked by its own convention already.
-        "labels": torch.from_numpy(np.concatenate([labels for _, labels in pairs])),
+        "labels": torch.from_numpy(np.concatenate([sample.labels for sample in samples])),
         "position_ids": torch.from_numpy(laid.position_ids[0]),
         "attention_mask": torch.ones(laid.input_ids.shape[1], dtype=torch.int64),
         "images": [image for sample in samples for image in sample.images],

@@ -19,7 +19,7 @@ from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
-from vlmpack.sample import ImageRef, ImageSize, Sample
+from vlmpack.sample import MediaRef, MediaSize, Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import FILTERED, Locator
 
@@ -52,7 +52,7 @@ class Split:
         """Each image has a side of its own, so that none can be on both whatever else is read."""
         if self.eval_fraction is None:
             return {"train"}
-        names = list(line.image_hashes) or [line.hash]
+        names = list(line.media_hashes) or [line.hash]
         names = [min(names)] if self.unique_images else names
         is_eval = by_fraction(np.array(names, np.uint64), self.eval_fraction, self.split_seed)
         return {"eval" if found else "train" for found in is_eval}
@@ -61,8 +61,8 @@ class Split:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class _Undecoded:
     encoded: Encoded
-    images: Sequence[ImageRef]
-    sizes: Sequence[ImageSize]
+    media: Sequence[MediaRef]
+    sizes: Sequence[MediaSize]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,10 +112,10 @@ class StreamMeasurer:
     def decode(self, entry: MeasuredSample) -> Item:
         held: _Undecoded = entry.payload
         try:
-            images = decode_measured(held.images, held.sizes, self.measurer.options)
+            media = decode_measured(held.media, held.sizes, self.measurer.options)
         except BadRecordError as error:
             raise error.at(entry.place) from error
-        return Item(encoded=held.encoded, images=images)
+        return Item(encoded=held.encoded, media=media)
 
     def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
         if (is_all or records >= _ENOUGH_RECORDS) and bad > self.max_bad_fraction * records:
@@ -141,7 +141,7 @@ def _entry(
         label_tokens=encoded.label_tokens,
         hash=line.hash,
         place=place,
-        payload=_Undecoded(encoded=encoded, images=sample.images, sizes=line.image_sizes),
+        payload=_Undecoded(encoded=encoded, media=sample.media, sizes=line.media_sizes),
     )
 
 

@@ -191,5 +191,5 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
 def _text_hash(record: Record) -> int:
     sample = record[1]
     return (
-        0 if isinstance(sample, BadRecordError) else content_hash(sample, [0] * len(sample.images))
+        0 if isinstance(sample, BadRecordError) else content_hash(sample, [0] * len(sample.media))
     )

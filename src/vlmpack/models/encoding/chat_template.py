@@ -8,6 +8,7 @@ If the template rewrote a text, the turn is found by what changes when it alone 
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -15,20 +16,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
 from vlmpack.models.memo import Memo
+from vlmpack.sample import MediaRef, Turn
 
 CharRange = tuple[int, int]
 _SLOTS = re.compile(f"{SLOT}([0-9]+){SLOT}")
-
-
-class Message(NamedTuple):
-    """A turn as a template sees it. None is an image; there is at least one part."""
-
-    role: str
-    parts: tuple[str | None, ...]
-
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if part is not None)
 
 
 class Rendering(NamedTuple):
@@ -45,7 +36,7 @@ class _Skeleton(NamedTuple):
 
 
 class ChatTemplate:
-    """A chat template, with what probing it has shown."""
+    """A chat template, with its generation prompt and stop token as found by trial renderings."""
 
     def __init__(
         self,
@@ -53,14 +44,14 @@ class ChatTemplate:
         *,
         variables: Mapping[str, Any],
         added_tokens: Collection[str],
-        placeholder: str,
+        placeholders: Mapping[str, str],
         takes_parts: bool,
     ) -> None:
         self.source = source
         self._variables = dict(variables)
-        self._placeholder = placeholder
+        self._placeholders = placeholders
         self._skeletons: Memo[tuple[Any, ...], _Skeleton] = Memo()
-        question, answer = Message("user", ("?",)), Message("assistant", (SLOT,))
+        question, answer = Turn(role="user", parts=("?",)), Turn(role="assistant", parts=(SLOT,))
         self._takes_parts = takes_parts
         if SLOT not in self._probe([question, answer]):
             self._takes_parts = not takes_parts
@@ -89,11 +80,12 @@ class ChatTemplate:
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(self._probe([question, answer, question])))
 
-    def render(self, messages: Sequence[Message]) -> Rendering:
-        shape = tuple((role, *(part is None for part in parts)) for role, parts in messages)
+    def render(self, messages: Sequence[Turn]) -> Rendering:
+        """Each turn has at least one part."""
+        shape = tuple((message.role, *map(_kind, message.parts)) for message in messages)
         skeleton = self._skeletons.get(shape, lambda: self._skeleton(messages))
         text = self._apply(messages)
-        texts = [part for message in messages for part in message.parts if part is not None]
+        texts = [part for message in messages for part in message.parts if isinstance(part, str)]
         turns = _fill(skeleton, texts, text) or _fill(skeleton, [t.strip() for t in texts], text)
         if turns is None:
             turns = self._by_difference(messages, text)
@@ -108,20 +100,21 @@ class ChatTemplate:
         return Rendering(text, answers)
 
     def _after_prompt(self, text: str, previous: int, start: int) -> int:
-        """What follows the generation prompt is the model's to write, be it only a space."""
+        """An answer's labels start right after the generation prompt, even if a space follows."""
         _, prompt, gap = text[previous:start].rpartition(self._prompt or SLOT)
         in_another_turn = self.stop_token is not None and self.stop_token in gap
         return start - len(gap) if prompt and not in_another_turn else start
 
-    def _skeleton(self, messages: Sequence[Message]) -> _Skeleton:
+    def _skeleton(self, messages: Sequence[Turn]) -> _Skeleton:
         turn_of: list[int] = []
         slotted = []
-        for turn, (role, parts) in enumerate(messages):
-            slots: list[str | None] = []
-            for part in parts:
-                slots.append(None if part is None else f"{SLOT}{len(turn_of)}{SLOT}")
-                turn_of += [] if part is None else [turn]
-            slotted.append(Message(role, tuple(slots)))
+        for turn, message in enumerate(messages):
+            slots = list(message.parts)
+            for at, part in enumerate(slots):
+                if isinstance(part, str):
+                    slots[at] = f"{SLOT}{len(turn_of)}{SLOT}"
+                    turn_of.append(turn)
+            slotted.append(replace(message, parts=tuple(slots)))
         pieces = _SLOTS.split(self._apply(slotted))
         skeleton = _Skeleton(pieces[::2], [int(slot) for slot in pieces[1::2]], turn_of)
         for slot, turn in enumerate(turn_of):
@@ -131,15 +124,15 @@ class ChatTemplate:
                 raise _lost(turn)
         return skeleton
 
-    def _by_difference(self, messages: Sequence[Message], text: str) -> dict[int, CharRange]:
+    def _by_difference(self, messages: Sequence[Turn], text: str) -> dict[int, CharRange]:
         turns = {}
         for turn, message in enumerate(messages):
             is_answer = message.role == "assistant"
             if not is_answer and message.text.strip() in text:
                 continue
-            parts = tuple(None if part is None else SLOT for part in message.parts)
+            parts = tuple(SLOT if isinstance(part, str) else part for part in message.parts)
             other = self._apply(
-                [*messages[:turn], Message(message.role, parts), *messages[turn + 1 :]]
+                [*messages[:turn], replace(message, parts=parts), *messages[turn + 1 :]]
             )
             before, after = other.partition(SLOT)[0], other.rpartition(SLOT)[2]
             start = _shared_start(before, text)
@@ -153,14 +146,14 @@ class ChatTemplate:
                 turns[turn] = (start, end)
         return turns
 
-    def _probe(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
+    def _probe(self, messages: Sequence[Turn], *, prompt: bool = False) -> str:
         try:
             return self._apply(messages, prompt=prompt)
         except BadRecordError:
             return ""
 
-    def _apply(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
-        chat = [{"role": role, "content": self._content(parts)} for role, parts in messages]
+    def _apply(self, messages: Sequence[Turn], *, prompt: bool = False) -> str:
+        chat = [{"role": each.role, "content": self._content(each.parts)} for each in messages]
         render: Any = render_jinja_template
         try:
             texts, _ = render(
@@ -173,12 +166,28 @@ class ChatTemplate:
             ) from error
         return str(texts[0])
 
-    def _content(self, parts: Sequence[str | None]) -> str | list[dict[str, str]]:
+    def _content(self, parts: Sequence[str | MediaRef]) -> str | list[dict[str, str]]:
         if not self._takes_parts:
-            return "".join(self._placeholder if part is None else part for part in parts)
+            return "".join(p if isinstance(p, str) else self._placeholders[p.kind] for p in parts)
         return [
-            {"type": "image"} if part is None else {"type": "text", "text": part} for part in parts
+            {"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in parts
         ]
+
+
+def template_of(processor: Any, tokenizer: Any) -> str:
+    template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    if isinstance(template, Mapping):
+        template = template.get("default")
+    if not template:
+        raise SettingsError(
+            "the processor has no default chat template; use an instruction-tuned model's, or "
+            "give one as chat_template, in processor_kwargs or to FixedImageProcessor"
+        )
+    return str(template)
+
+
+def _kind(part: str | MediaRef) -> str:
+    return "text" if isinstance(part, str) else part.kind
 
 
 def _fill(skeleton: _Skeleton, texts: Sequence[str], text: str) -> dict[int, CharRange] | None:
@@ -199,7 +208,7 @@ def _shared_start(one: str, other: str) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _dropped(messages: Sequence[Message], turn: int) -> BadRecordError:
+def _dropped(messages: Sequence[Turn], turn: int) -> BadRecordError:
     return BadRecordError(
         "turn dropped by the chat template",
         f"text of turn {turn + 1} ({messages[turn].role}) is missing from the rendering; "

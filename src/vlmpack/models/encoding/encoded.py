@@ -2,24 +2,53 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmpack.models.row_tensors import RowSample
+from vlmpack.sample import IMAGE
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+
+@dataclass(frozen=True, init=False, slots=True)
 class Encoded:
-    """Token ids with each run of image tokens written once: `ids[i]` stands `repeats[i]` times.
+    """Tokens as runs: `ids[i]` stands `repeats[i]` times, each with the loss weight `weights[i]`.
 
-    `images` counts what the vision encoder runs on (tiles where the model tiles), and
-    `image_tokens` the positions that it fills. The first token is never `trained`.
+    Only media tokens repeat. `trained` is another way to give weights of 0 and 1. `forks` holds
+    the first token and the parent of each segment but the first, so a plain sample has none.
+    A segment's first token has no loss. `images` counts what the vision encoder runs on (tiles
+    where the model tiles), and `image_tokens` the positions that it fills.
     """
 
     ids: NDArray[np.int32]
     repeats: NDArray[np.int32]
-    trained: NDArray[np.bool_]
+    weights: NDArray[np.float32]
+    forks: tuple[tuple[int, int], ...]
     images: int
     image_tokens: int
+
+    def __init__(
+        self,
+        *,
+        ids: NDArray[np.int32],
+        repeats: NDArray[np.int32],
+        weights: NDArray[np.float32] | None = None,
+        trained: NDArray[np.bool_] | None = None,
+        forks: tuple[tuple[int, int], ...] = (),
+        images: int,
+        image_tokens: int,
+    ) -> None:
+        if weights is None and trained is None:
+            raise TypeError("Encoded needs weights or trained.")
+        weights = np.asarray(weights if trained is None else trained, np.float32)
+        values = (ids, repeats, weights, forks, images, image_tokens)
+        for name, value in zip(Encoded.__dataclass_fields__, values, strict=True):
+            object.__setattr__(self, name, value)
+
+    @property
+    def trained(self) -> NDArray[np.bool_]:
+        return self.weights.astype(np.bool_)
 
     @property
     def tokens(self) -> int:
@@ -29,10 +58,37 @@ class Encoded:
     def label_tokens(self) -> int:
         return int(self.repeats[self.trained].sum())
 
+    def expanded(self) -> RowSample:
+        repeats = self.repeats
+        return RowSample(self.ids.repeat(repeats), self.weights.repeat(repeats), self.forks)
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+
+class DecodedMedia(NamedTuple):
+    """An image's pixels are upright RGB, height x width x 3."""
+
+    kind: str
+    pixels: NDArray[np.uint8]
+
+
+@dataclass(frozen=True, init=False, slots=True)
 class Item:
-    """A sample ready for a row: its tokens, and its images as upright RGB, height x width x 3."""
+    """A sample ready for a row: its tokens, and its `media` in order, or else its `images`."""
 
     encoded: Encoded
-    images: Sequence[NDArray[np.uint8]]
+    media: Sequence[DecodedMedia]
+
+    def __init__(
+        self,
+        *,
+        encoded: Encoded,
+        media: Sequence[DecodedMedia] = (),
+        images: Sequence[NDArray[np.uint8]] | None = None,
+    ) -> None:
+        if images is not None:
+            media = [DecodedMedia(IMAGE, pixels) for pixels in images]
+        object.__setattr__(self, "encoded", encoded)
+        object.__setattr__(self, "media", media)
+
+    @property
+    def images(self) -> list[NDArray[np.uint8]]:
+        return [pixels for kind, pixels in self.media if kind == IMAGE]

@@ -1,7 +1,9 @@
-"""Conversations and image layouts to token ids and labels."""
+"""Conversations and media layouts to token ids and loss weights."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,8 +12,9 @@ from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
-from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate, Message
-from vlmpack.models.encoding.control_tokens import GuardedTokenizer
+from vlmpack.models.adapters import MediaAdapter
+from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate
+from vlmpack.models.encoding.control_tokens import GuardedTokenizer, any_of
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.memo import Memo
@@ -20,10 +23,10 @@ from vlmpack.sample import Sample, Turn
 
 
 class MarkedText(NamedTuple):
-    """A respelled rendering. `marks` sets the characters' loss, a later mark over an earlier."""
+    """Text for the tokenizer. `marks` gives characters a loss weight, and the last mark wins."""
 
     text: str
-    marks: list[tuple[CharRange, bool]]
+    marks: list[tuple[CharRange, float]]
     layouts: Sequence[ImageLayout]
 
 
@@ -36,14 +39,15 @@ class Encoder:
         options: EncodeOptions,
         *,
         template: str,
-        placeholder: str,
-        image_token: str,
+        adapters: Mapping[str, MediaAdapter],
         as_processor: bool,
     ) -> None:
         backend = tokenizer.backend_tokenizer
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-        image_tokens = {placeholder, image_token} - {""}
-        if missing := image_tokens - set(added):
+        self._tokens = {kind: each.token for kind, each in adapters.items() if each.token}
+        self._placeholders = {kind: adapters[kind].placeholder for kind in self._tokens}
+        media_tokens = {*self._tokens.values(), *self._placeholders.values()}
+        if missing := media_tokens - set(added):
             raise UnsupportedModelError(
                 f"the tokenizer has no token {min(missing)!r}, which the processor writes for "
                 "images; add it with tokenizer.add_special_tokens"
@@ -52,15 +56,15 @@ class Encoder:
             template,
             variables=tokenizer.special_tokens_map,
             added_tokens=added,
-            placeholder=placeholder,
+            placeholders=self._placeholders,
             takes_parts=as_processor,
         )
         control = {text for text, token in added.items() if token.special and text.strip()}
         control |= set(tokenizer.all_special_tokens) & set(added)
-        control |= image_tokens | self.template.framing
+        control |= media_tokens | self.template.framing
         for token in options.allow_special_tokens:
-            if token in image_tokens or token not in added:
-                reason = "stands for an image" if token in image_tokens else "is not a token"
+            if token in media_tokens or token not in added:
+                reason = "stands for an image" if token in media_tokens else "is not a token"
                 raise SettingsError(f"allow_special_tokens: {token!r} {reason}; take it out")
         self._tokenizer = GuardedTokenizer(tokenizer, control, options.allow_special_tokens)
         if not self._tokenizer.agrees(backend, self.template.example):
@@ -70,8 +74,8 @@ class Encoder:
                 "normalized=False"
             )
         self._train_on = options.train_on
-        self._placeholder, self._image_token = placeholder, image_token
-        self.image_token_id = backend.token_to_id(image_token) if image_token else None
+        self._any_placeholder = re.compile(any_of(self._placeholders.values()))
+        self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
         self._bos = self._tokenizer.respell(tokenizer.bos_token or "")
         self._frame = _frame_of(backend, self.template.example) if as_processor else ([], [])
         self._outlines: Memo[ImageLayout, str] = Memo()
@@ -79,25 +83,27 @@ class Encoder:
         self._alone: Memo[ImageLayout, Encoded] = Memo()
 
     def draft(self, sample: Sample, layouts: Sequence[ImageLayout]) -> MarkedText:
-        text, answers = self.template.render([self._message(turn) for turn in sample.turns])
+        text, answers = self.template.render([self._escaped(turn) for turn in sample.turns])
         marks = self._marks(sample.turns, answers, len(text))
-        pieces = text.split(self._placeholder) if self._placeholder else [text]
-        if len(pieces) - 1 != len(layouts):
+        pieces = self._any_placeholder.split(text)
+        expected = [self._placeholders[layout.kind] for layout in layouts]
+        if self._any_placeholder.findall(text) != expected:
+            placeholders = " or ".join(self._placeholders.values())
             raise BadRecordError(
                 "image dropped by the chat template",
-                f"the template wrote {len(pieces) - 1} {self._placeholder} for {len(layouts)} "
+                f"the template wrote {len(pieces) - 1} {placeholders} for {len(layouts)} "
                 "images; most templates take images in user turns only",
             )
         pieces = [self._tokenizer.respell(piece) for piece in pieces]
         text = pieces[0]
         for layout, piece in zip(layouts, pieces[1:], strict=True):
             start, written = len(text), self._outline(layout)
-            growth = len(written) - len(self._placeholder)
+            growth = len(written) - len(self._placeholders[layout.kind])
             marks = [
-                ((a + growth * (a > start), b + growth * (b > start)), on) for (a, b), on in marks
+                ((a + growth * (a > start), b + growth * (b > start)), w) for (a, b), w in marks
             ]
             if self._train_on != "all" and any(a <= start < b for (a, b), _ in marks):
-                marks.append(((start, start + len(written)), False))
+                marks.append(((start, start + len(written)), 0))
             text += written + piece
         return MarkedText(text, marks, layouts)
 
@@ -111,19 +117,19 @@ class Encoder:
                 results.append(error)
         return results
 
-    def image_alone(self, layout: ImageLayout) -> Encoded:
-        """An image's tokens with no conversation around them, and no loss."""
+    def media_alone(self, layout: ImageLayout) -> Encoded:
+        """A part's tokens with no conversation around them, and no loss."""
 
         def compute() -> Encoded:
-            text = self._tokenizer.respell(layout.text(self._image_token))
+            text = self._tokenizer.respell(layout.text(self._tokens[layout.kind]))
             ids = self._tokenizer.ids(self._tokenizer.tokenize([text])[0])
-            return self._encoded(ids, np.zeros(len(ids), np.bool_), [layout])
+            return self._encoded(ids, np.zeros(len(ids), np.float32), [layout])
 
         return self._alone.get(layout, compute)
 
     def matches(self, encoded: Encoded, layouts: Sequence[ImageLayout]) -> bool:
-        """Whether `encoded` was made for images of these layouts, tile arrangement included."""
-        places = np.flatnonzero(encoded.ids == self.image_token_id).tolist()
+        """Whether `encoded` was made for media of these layouts, tile arrangement included."""
+        places = self._media_places(encoded.ids).tolist()
         runs = [run for layout in layouts for run in layout.runs]
         tiles = sum(layout.tiles for layout in layouts)
         if encoded.repeats[places].tolist() != runs or encoded.images != tiles:
@@ -131,105 +137,116 @@ class Encoder:
         for layout in layouts:
             count = len(layout.runs)
             found = encoded.ids[places[0] : places[count - 1] + 1]
+            if found[0] != self.token_ids[layout.kind]:
+                return False
             if count > 1 and not np.array_equal(found, self._tile_ids(layout)):
                 return False
             places = places[count:]
         return True
 
     def _outline(self, layout: ImageLayout) -> str:
-        """An image's text with one image token in place of all from the first to the last.
+        """A layout's text, with all from its first media token to its last cut down to one token.
 
-        What lies between two added tokens never depends on the sample, so it is tokenised once.
+        The cut text is the same in every sample, so `_tile_ids` tokenises it only once.
         """
 
         def compute() -> str:
-            token, text = self._image_token, layout.text(self._image_token)
+            token = self._tokens[layout.kind]
+            text = layout.text(token)
             outline = text.partition(token)[0] + token + text.rpartition(token)[2]
             return self._tokenizer.respell(outline)
 
         return self._outlines.get(layout, compute)
 
     def _tile_ids(self, layout: ImageLayout) -> NDArray[np.int32]:
-        """An image's ids from its first image token to its last."""
+        """A layout's ids from its first media token to its last."""
 
         def compute() -> NDArray[np.int32]:
-            ids = self.image_alone(layout).ids
-            first, last = np.flatnonzero(ids == self.image_token_id)[[0, -1]]
+            ids = self.media_alone(layout).ids
+            first, last = self._media_places(ids)[[0, -1]]
             return ids[first : last + 1]
 
         return self._tiles.get(layout, compute)
 
-    def _message(self, turn: Turn) -> Message:
-        parts = turn.parts or ("",)
-        texts = iter(self._tokenizer.escape([part for part in parts if isinstance(part, str)]))
-        return Message(turn.role, tuple(next(texts) if isinstance(p, str) else None for p in parts))
+    def _escaped(self, turn: Turn) -> Turn:
+        given = turn.parts or ("",)
+        texts = iter(self._tokenizer.escape([part for part in given if isinstance(part, str)]))
+        parts = tuple(next(texts) if isinstance(part, str) else part for part in given)
+        return turn if parts == turn.parts else replace(turn, parts=parts)
 
     def _marks(
         self, turns: Sequence[Turn], answers: dict[int, CharRange], length: int
-    ) -> list[tuple[CharRange, bool]]:
+    ) -> list[tuple[CharRange, float]]:
         if self._train_on == "all":
-            muted = [(span, False) for turn, span in answers.items() if not turns[turn].trainable]
-            return [((0, length), True), *muted]
+            own = [(span, turns[at].weight) for at, span in answers.items()]
+            return [((0, length), 1), *(mark for mark in own if mark[1] != 1)]
         chosen = sorted(answers)[-1:] if self._train_on == "last" else sorted(answers)
         chosen = [turn for turn in chosen if turns[turn].trainable]
         if not any(turns[turn].text.strip() for turn in chosen):
             raise self._nothing_to_train_on()
-        return [(answers[turn], True) for turn in chosen]
+        return [(answers[turn], turns[turn].weight) for turn in chosen]
 
     def _labelled(self, draft: MarkedText, encoding: Encoding) -> Encoded:
         ids = self._tokenizer.ids(encoding)
-        trained = np.zeros(len(ids), np.bool_)
+        weights = np.zeros(len(ids), np.float32)
         offsets = encoding.offsets
-        for (start, end), on in draft.marks:
+        for (start, end), weight in draft.marks:
             first = bisect_right(offsets, start, key=itemgetter(1))
-            trained[first : bisect_left(offsets, end, key=itemgetter(0))] = on
-        ids, trained = self._with_tiles(ids, trained, draft.layouts)
+            weights[first : bisect_left(offsets, end, key=itemgetter(0))] = weight
+        ids, weights = self._with_tiles(ids, weights, draft.layouts)
         before, after = self._frame
         if (before or after) and not (self._bos and draft.text.startswith(self._bos)):
             ids = np.concatenate([before, ids, after]).astype(np.int32)
-            trained = np.pad(trained, (len(before), len(after)))
-        trained[:1] = False
-        encoded = self._encoded(ids, trained, draft.layouts)
-        if not encoded.trained.any():
+            weights = np.pad(weights, (len(before), len(after)))
+        weights[:1] = 0
+        encoded = self._encoded(ids, weights, draft.layouts)
+        if not encoded.weights.any():
             raise self._nothing_to_train_on()
         return encoded
 
     def _with_tiles(
-        self, ids: NDArray[np.int32], trained: NDArray[np.bool_], layouts: Sequence[ImageLayout]
-    ) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        """Put back what `_outline` left out of each image."""
+        self, ids: NDArray[np.int32], weights: NDArray[np.float32], layouts: Sequence[ImageLayout]
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Put back what `_outline` left out of each layout."""
         if all(len(layout.runs) == 1 for layout in layouts):
-            return ids, trained
+            return ids, weights
         places = self._places(ids, len(layouts))
         pieces, start, widths = [], 0, np.ones(len(ids), np.intp)
         for place, layout in zip(places.tolist(), layouts, strict=True):
             tiles = self._tile_ids(layout)
             pieces += [ids[start:place], tiles]
             start, widths[place] = place + 1, len(tiles)
-        return np.concatenate([*pieces, ids[start:]]), trained.repeat(widths)
+        return np.concatenate([*pieces, ids[start:]]), weights.repeat(widths)
+
+    def _media_places(self, ids: NDArray[np.int32]) -> NDArray[np.intp]:
+        is_media = np.zeros(len(ids), np.bool_)
+        for token_id in self.token_ids.values():
+            is_media |= ids == token_id
+        return is_media.nonzero()[0]
 
     def _places(self, ids: NDArray[np.int32], expected: int) -> NDArray[np.intp]:
-        places = np.flatnonzero(ids == self.image_token_id)
+        places = self._media_places(ids)
         if len(places) != expected:
+            tokens = " or ".join(self._tokens.values())
             raise BadRecordError(
                 "image tokens out of place",
-                f"the rendering holds {len(places)} runs of {self._image_token} where the "
+                f"the rendering holds {len(places)} runs of {tokens} where the "
                 f"images need {expected}; the chat template doesn't fit this processor",
             )
         return places
 
     def _encoded(
-        self, ids: NDArray[np.int32], trained: NDArray[np.bool_], layouts: Sequence[ImageLayout]
+        self, ids: NDArray[np.int32], weights: NDArray[np.float32], layouts: Sequence[ImageLayout]
     ) -> Encoded:
         runs = [run for layout in layouts for run in layout.runs]
         repeats = np.ones(len(ids), np.int32)
-        if self.image_token_id is not None:
+        if self.token_ids:
             places = self._places(ids, len(runs))
             repeats[places] = runs
-            trained[places] = False
+            weights[places] = 0
         tiles = sum(layout.tiles for layout in layouts)
         return Encoded(
-            ids=ids, repeats=repeats, trained=trained, images=tiles, image_tokens=sum(runs)
+            ids=ids, repeats=repeats, weights=weights, images=tiles, image_tokens=sum(runs)
         )
 
     def _nothing_to_train_on(self) -> BadRecordError:

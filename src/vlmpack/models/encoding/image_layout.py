@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.sample import ImageSize
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import IMAGE, ImageSize
 
 Pixels = NDArray[np.uint8]
 
@@ -20,6 +22,7 @@ class ImageLayout:
     family's own note of rows and columns, handed back to it with the pixels.
     """
 
+    kind: ClassVar[str] = IMAGE
     parts: tuple[str | int, ...]
     tiles: int = 1
     grid: tuple[int, int] = (1, 1)
@@ -53,6 +56,11 @@ class Picture:
 
 
 def size_of(pixels: Pixels) -> ImageSize:
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        raise BadRecordError(
+            "not an RGB image",
+            f"expected uint8 of height x width x 3, got {pixels.dtype} of {pixels.shape}",
+        )
     return ImageSize(width=pixels.shape[1], height=pixels.shape[0])
 
 

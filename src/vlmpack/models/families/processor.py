@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
-from vlmpack.models.encoding.chat_template import Message
 from vlmpack.models.encoding.image_layout import Picture, Pixels, grey
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
@@ -77,14 +76,11 @@ class ProcessorFamily(Family):
         for sizes in _TRIALS:
             question = Turn(role="user", parts=(*[ImageRef(name="trial")] * len(sizes), "What?"))
             (encoded,) = self.encode([Sample(turns=(question, answer))], [sizes])
-            messages = [
-                Message("user", (*[None] * len(sizes), question.text)),
-                Message("assistant", (answer.text,)),
-            ]
             if isinstance(encoded, BadRecordError):
                 found = str(encoded)
             else:
-                text, bos = self._encoder.template.render(messages).text, self.tokenizer.bos_token
+                text = self._encoder.template.render([question, answer]).text
+                bos = self.tokenizer.bos_token
                 expected = self.processor(
                     text=[text],
                     images=[[Image.fromarray(grey(size)) for size in sizes]] if sizes else None,

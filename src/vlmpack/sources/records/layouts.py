@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackWarning
-from vlmpack.sample import ImageRef
+from vlmpack.sample import MediaRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import CHOICE_FIELDS, RATED_TOO_LOW, tidy
 from vlmpack.sources.records.messages import MessageReader, entries
@@ -36,7 +36,7 @@ class Shapes:
         pairs = entries(record["texts"], "'texts'")
         keep = self._rated_well(record, len(pairs))
         drafts: list[DraftTurn] = []
-        waiting: list[str | ImageRef | None] = []  # dropped turns' images, for the next turn
+        waiting: list[str | MediaRef | None] = []  # dropped turns' images, for the next turn
         for pair, kept in zip(pairs, keep, strict=True):
             if isinstance(pair, dict) and pair.keys() <= _PLAIN_PAIR and "assistant" in pair:
                 exchange = self._messages.exchange(pair)
@@ -59,7 +59,7 @@ class Shapes:
         if _is_messages(question):
             prompt = self._messages.drafts(question, "the prompt")
             for draft in prompt:  # only the completion is trained on
-                draft.trainable = draft.role != "assistant"
+                draft.weight = float(draft.role != "assistant")
             return drafts + prompt + self._answers(answer)[: None if _is_messages(answer) else 1]
         questions = as_list(question)
         if questions and not any(isinstance(item, Mapping) for item in questions):

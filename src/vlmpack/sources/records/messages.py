@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef
+from vlmpack.sample import ImageRef, MediaRef
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields
@@ -44,11 +44,11 @@ class MessageReader:
         for message in entries(value, what):
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {what}", "an object", message)
-            trainable = True
+            weight = 1.0
             images: list[ImageRef] = []
             if not self._plain_keys.issuperset(message):
                 message = {tidy(key): item for key, item in message.items()}
-                trainable = self.loss_is_on(message)
+                weight = self.loss_weight(message)
                 images = self._finder.all(_first(message, self._image_keys))
             role = _first(message, self._role_keys)
             if role is None and "assistant" in message:
@@ -56,7 +56,7 @@ class MessageReader:
                     drafts.append(DraftTurn("system", self.parts(message["system"], "'system'")))
                 drafts += self.exchange(message)
                 drafts[-2].parts[:0] = images
-                drafts[-1].trainable = trainable
+                drafts[-1].weight = weight
                 continue
             name = self._role(role, message)
             content = _first(message, self._content_keys)
@@ -70,7 +70,7 @@ class MessageReader:
                     "name that with columns={'content': ...}.",
                 )
             if name != "system" or any(part != "" for part in parts):
-                drafts.append(DraftTurn(name, parts, trainable or name != "assistant"))
+                drafts.append(DraftTurn(name, parts, weight if name == "assistant" else 1.0))
         return drafts
 
     def exchange(self, pair: Mapping[str, Any]) -> list[DraftTurn]:
@@ -80,13 +80,13 @@ class MessageReader:
             DraftTurn("assistant", self.parts(pair["assistant"], "the assistant turn")),
         ]
 
-    def parts(self, content: object, what: str) -> list[str | ImageRef | None]:
+    def parts(self, content: object, what: str) -> list[str | MediaRef | None]:
         if isinstance(content, str):
             return [as_text(content, what)]
         items = [content] if isinstance(content, Mapping) else as_list(content)
         if items is None:
             return [as_text(content, what)]
-        parts: list[str | ImageRef | None] = []
+        parts: list[str | MediaRef | None] = []
         for item in items:
             part = self._part(item, what) if isinstance(item, Mapping) else as_text(item, what)
             if isinstance(part, str) and parts and isinstance(parts[-1], str):
@@ -95,9 +95,9 @@ class MessageReader:
                 parts.append(part)
         return parts
 
-    def loss_is_on(self, values: Mapping[str, Any]) -> bool:
-        """Whether the loss fields leave training on. Refuses media and unsupported fields."""
-        on = True
+    def loss_weight(self, values: Mapping[str, Any]) -> float:
+        """0 if a loss field switches training off, else 1. Refuses media and unsupported fields."""
+        weight = 1.0
         for name in sorted(self.watched.intersection(values)):
             value = values[name]
             if is_blank(value) or (isinstance(value, str) and value.strip() in ("[]", "{}")):
@@ -112,8 +112,8 @@ class MessageReader:
                     f"{name!r} is {brief(value)}, which changes training in a way that is not "
                     f"supported. To train without it, pass ignore_fields=[{name!r}].",
                 )
-            on = on and _SWITCHES[switch]
-        return on
+            weight *= _SWITCHES[switch]
+        return weight
 
     def _role(self, role: object, message: Mapping[str, Any]) -> str:
         name = isinstance(role, str) and (self._roles.get(role) or self._roles.get(tidy(role)))
@@ -139,13 +139,13 @@ class MessageReader:
             "'user'}, 'assistant' or 'system'.",
         )
 
-    def _part(self, item: Mapping[str, Any], what: str) -> str | ImageRef | None:
+    def _part(self, item: Mapping[str, Any], what: str) -> str | MediaRef | None:
         # In Arrow every part has the keys of all parts, with nulls for those it lacks.
         part = {tidy(key): value for key, value in item.items() if value is not None}
         kind = tidy(part.get("type", ""))
         if kind in fields.MEDIA_FIELDS:
             raise media_not_supported(f"a part of {what}")
-        if not self.loss_is_on(part):
+        if not self.loss_weight(part):
             raise BadRecordError(
                 "unsupported field", f"a part of {what} switches the loss off. Set it on the turn."
             )

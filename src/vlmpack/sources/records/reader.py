@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError, VlmpackError
-from vlmpack.sample import ImageRef, Sample, Turn
+from vlmpack.sample import MediaRef, Sample, Turn
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields, webdataset
@@ -112,11 +113,11 @@ class RecordReader:
                     "unknown role", f"{turn.role!r}: use system, user or assistant."
                 )
             given = (turn.parts,) if isinstance(turn.parts, str) else turn.parts
-            parts: tuple[str | ImageRef, ...] = tuple(
+            parts: tuple[str | MediaRef, ...] = tuple(
                 as_text(part, "a turn") if isinstance(part, str) else self._finder.one(part)
                 for part in given
             )
-            turns.append(Turn(role=turn.role, parts=parts, trainable=turn.trainable))
+            turns.append(replace(turn, parts=parts))
         check_turns(tuple(turns))
         return Sample(turns=tuple(turns), record=record)
 
@@ -130,7 +131,7 @@ class RecordReader:
             if name not in values and not is_blank(value := record[key]):
                 values[name] = value
         watched = not self._messages.watched.isdisjoint(values)
-        if watched and not self._messages.loss_is_on(values):
+        if watched and not self._messages.loss_weight(values):
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
         shape = self._shape(values, roles)
         if "label" in values:
@@ -147,7 +148,7 @@ class RecordReader:
             )
         images = self._finder.all(values.get("images"))
         text_only = not images and not any(
-            isinstance(part, ImageRef) for draft in drafts for part in draft.parts
+            isinstance(part, MediaRef) for draft in drafts for part in draft.parts
         )
         if text_only:
             _check_no_inline_path(drafts)

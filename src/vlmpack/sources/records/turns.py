@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef, Turn
+from vlmpack.sample import ImageRef, MediaRef, Sample, Turn
 
 MARKER = "<image>"
 # The role of a final draft that only consumes the images of dropped turns, and is then removed.
@@ -18,8 +18,8 @@ class DraftTurn:
     """A turn before its images are placed. None stands for the record's next image."""
 
     role: str
-    parts: list[str | ImageRef | None]
-    trainable: bool = True
+    parts: list[str | MediaRef | None]
+    weight: float = 1.0
 
 
 def place_images(drafts: list[DraftTurn], images: list[ImageRef]) -> tuple[Turn, ...]:
@@ -27,14 +27,14 @@ def place_images(drafts: list[DraftTurn], images: list[ImageRef]) -> tuple[Turn,
     turns = []
     wanted = 0
     for draft in drafts:
-        parts: list[str | ImageRef] = []
+        parts: list[str | MediaRef] = []
         for part in draft.parts if draft.role == "assistant" else split_markers(draft.parts):
             if part is None:
                 parts += images[wanted : wanted + 1]
                 wanted += 1
             elif part:
                 parts.append(part)
-        turns.append(Turn(role=draft.role, parts=tuple(parts), trainable=draft.trainable))
+        turns.append(Turn(role=draft.role, parts=tuple(parts), weight=draft.weight))
     if turns and turns[-1].role == LEFT_OUT:
         turns.pop()
     if wanted > len(images):
@@ -54,9 +54,10 @@ def check_turns(turns: tuple[Turn, ...]) -> None:
     for number, turn in enumerate(turns, 1):
         if turn.role != "assistant":
             continue
-        if any(isinstance(part, ImageRef) for part in turn.parts):
+        for part in turn.media:
             raise BadRecordError(
-                "image in an answer", f"turn {number} holds an image. Only text can be trained on."
+                f"{part.kind} in an answer",
+                f"turn {number} holds the {part.kind} {part.name!r}. Only text can be trained on.",
             )
         if turn.trainable:
             if turn.text.strip():
@@ -74,8 +75,8 @@ def check_turns(turns: tuple[Turn, ...]) -> None:
         )
 
 
-def split_markers(parts: list[str | ImageRef | None]) -> list[str | ImageRef | None]:
-    result: list[str | ImageRef | None] = []
+def split_markers(parts: list[str | MediaRef | None]) -> list[str | MediaRef | None]:
+    result: list[str | MediaRef | None] = []
     for part in parts:
         if isinstance(part, str) and MARKER in part:
             for piece in _MARKER_WITH_BREAKS.split(part):
@@ -88,7 +89,7 @@ def split_markers(parts: list[str | ImageRef | None]) -> list[str | ImageRef | N
 
 def _already_inline(turns: list[Turn], images: list[ImageRef]) -> bool:
     """Some files name each image twice, in the message and in a column."""
-    return images == [part for turn in turns for part in turn.parts if isinstance(part, ImageRef)]
+    return images == Sample(turns=tuple(turns)).images
 
 
 def _prepend_images(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:

@@ -1,0 +1,191 @@
+"""Media kinds, loss weights and segments, from a Sample through the index to a Batch."""
+
+import pickle
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+from support import chats, kits as measured, tiny
+from support.data import processor
+
+import vlmpack
+from vlmpack import Batch, Turn
+from vlmpack.index.table import Lines, Measurement, to_table
+from vlmpack.models import CollateOptions, Encoded, EncodeOptions, Family, ImageLayout, Item
+from vlmpack.models.adapters import MediaAdapter
+from vlmpack.models.encoding.encoded import DecodedMedia
+from vlmpack.sample import SIZE_TYPES, ImageSize, MediaRef, Segment
+from vlmpack.sources import Locator
+
+
+def test_trainable_is_a_weight_of_0_or_1():
+    on = Turn(role="assistant", parts=("A",))
+    off = Turn(role="assistant", parts=("A",), trainable=False)
+    assert (on.weight, on.trainable, off.weight, off.trainable) == (1, True, 0, False)
+    assert replace(on, trainable=False) == replace(on, weight=0) == off
+    assert replace(off, trainable=True) == on
+    assert not replace(off, parts=("B",)).trainable
+    assert pickle.loads(pickle.dumps(off)) == off
+
+
+@pytest.mark.parametrize("weight", [0.5, 2, -1, float("nan"), "1", None])
+def test_a_turn_refuses_any_other_weight(weight):
+    with pytest.raises(vlmpack.BadRecordError, match="Use 0 or 1"):
+        Turn(role="assistant", parts=("A",), weight=weight)
+
+
+def test_rows_and_batches_refuse_what_training_would_ignore(kits):
+    family = kits("text").family
+    encoded = chats.encode(family, chats.ask("Why?"))
+    with pytest.raises(vlmpack.BadRecordError, match=r"weight is 0\.5"):
+        family.collate([[Item(encoded=replace(encoded, weights=encoded.weights / 2))]])
+    with pytest.raises(vlmpack.SettingsError, match="several segments"):
+        family.collate([[Item(encoded=replace(encoded, forks=((3, 0), (5, 0))))]])
+    batch = measured.batch("text")
+    with pytest.raises(vlmpack.BadRecordError, match=r"weight is 2\.0"):
+        replace(batch, weights=batch.weights * 2)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_a_turns_weight_reaches_the_batch(train_on):
+    first = (chats.turn("user", "Left?"), Turn(role="assistant", parts=("red",), weight=0))
+    sample = chats.chat(*first, *chats.ask("Right?", answer="blue").turns)
+    data = vlmpack.load([sample], processor(), train_on=train_on)
+    batch = data.sample(0)
+    trained = data.family.tokenizer.decode(batch["input_ids"][batch.weights == 1])
+    assert "blue" in trained
+    assert "red" not in trained
+    assert batch.weights.sum() == batch.num_label_tokens == data.index.label_tokens[0]
+
+
+_RUNS = st.tuples(st.sampled_from([1, 1, 64]), st.sampled_from([0, 1, 0.1]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(st.lists(_RUNS, min_size=1, max_size=9), min_size=1, max_size=3))
+def test_the_index_gives_back_what_it_stored(samples):
+    lines = [Measurement(locator=Locator(0, 0, 0), cause="bad", detail="\ud800")]
+    for at, runs in enumerate(samples, 1):
+        repeats, weights = zip(*runs, strict=True)
+        encoded = Encoded(
+            ids=np.arange(len(runs), dtype=np.int32),
+            repeats=np.array(repeats, np.int32),
+            weights=np.array(weights, np.float32),
+            forks=tuple((start, start // 2) for start in range(1, len(runs), 3)),
+            images=at,
+            image_tokens=64 * at,
+        )
+        sizes = [ImageSize(at, side) for side in range(at - 1)]
+        lines.append(Measurement(locator=Locator(at, 2, 3), encoded=encoded, media_sizes=sizes))
+    stored = Lines(to_table(lines))
+    assert stored.encoded(0).tokens == 0
+    for at, line in enumerate(lines[1:], 1):
+        assert stored.locator(at) == line.locator
+        assert stored.value("media_sizes", at) == line.media_sizes
+        for name in Encoded.__dataclass_fields__:
+            assert np.array_equal(getattr(stored.encoded(at), name), getattr(line.encoded, name))
+
+
+@pytest.mark.parametrize("padding", ["max_tokens", "none"])
+def test_segments_and_weights_describe_a_batch_and_are_not_arguments(padding):
+    batch = measured.batch("idefics3", rows=2, padding=padding)
+    data = measured.data("idefics3")
+    for row, (ids, segments) in enumerate(zip(batch.sample_ids, batch.segments, strict=True)):
+        assert batch.sample_lengths[row] == data.index.tokens[ids].tolist()
+        for sample_id, (start, end, parent) in zip(ids, segments, strict=True):
+            assert batch["input_ids"][row, start:end].equal(data.sample(sample_id)["input_ids"][0])
+            assert parent is None
+    assert batch.weights.equal((batch["labels"] != -100).float())
+    assert not {"weights", "segments"} & set(batch)
+    moved = batch.to("meta", torch.bfloat16)
+    assert moved["pixel_values"].dtype == torch.bfloat16
+    assert (moved.weights.dtype, moved.weights.device.type) == (torch.float32, "meta")
+    assert moved.segments == batch.segments
+
+
+def test_weights_are_shifted_with_the_labels_and_a_dummy_image_is_no_segment(kits):
+    family = vlmpack.family_for(vlmpack.FixedImageProcessor(kits("text").processor, 8, 6, True))
+    (item,) = chats.items(family, [chats.ask("Why?")])
+    options = CollateOptions(dummy_image=True)
+    batch = family.batch([[(7, item)], []], length=None, options=options, num_label_tokens=1)
+    assert batch.segments == [[Segment(0, item.encoded.tokens)], []]
+    assert batch.weights.equal((batch["labels"] != -100).float())
+
+
+def test_a_family_that_overrides_collate_is_still_called():
+    class Flagged(Family):
+        def collate(self, rows, **options):
+            return {**super().collate(rows, **options), "flag": True}
+
+    data = measured.data("text")
+    batch = replace(data, family=Flagged(tiny.build("text")[0], EncodeOptions())).sample(1)
+    assert batch["flag"]
+    assert batch.segments == data.sample(1).segments
+    assert batch.weights.equal(data.sample(1).weights)
+
+
+def test_sample_lengths_and_segments_give_each_other():
+    batch = Batch(
+        arguments={}, sample_ids=[[4, 9], []], sample_lengths=[[3, 2], []], num_label_tokens=1
+    )
+    assert batch.segments == [[Segment(0, 3), Segment(3, 5)], []]
+    assert replace(batch, sample_lengths=[[5], []]).segments == [[Segment(0, 5)], []]
+    tree = [Segment(0, 3), Segment(3, 5, parent=0), Segment(5, 6, parent=0)]
+    assert replace(batch, segments=[tree]).to("cpu").sample_lengths == [[5, 4]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoundRef(MediaRef):
+    kind: ClassVar[str] = "sound"
+
+
+class SoundLayout(ImageLayout):
+    kind = "sound"
+
+
+class SoundSize(NamedTuple):
+    seconds: int
+
+
+class ListeningFamily(Family):
+    def layout(self, size, *, alone):
+        return ImageLayout(parts=(2,))
+
+    def image_arguments(self, samples, options):
+        return {"images": [[picture.size for picture in sample] for sample in samples]}
+
+    def adapters(self):
+        sound = MediaAdapter(
+            token="<sound>",
+            placeholder="<sound>",
+            size_of=lambda values: SoundSize(len(values)),
+            layout=lambda size, alone: SoundLayout(parts=(size.seconds,)),
+            arguments=lambda samples, options: {"sounds": [len(sample) for sample in samples]},
+        )
+        return super().adapters() | {"sound": sound}
+
+
+def test_each_kind_of_media_goes_to_its_own_adapter(kits, monkeypatch):
+    monkeypatch.setitem(SIZE_TYPES, "sound", SoundSize)
+    tokenizer = tiny.build("text")[0]
+    tokenizer.add_tokens(["<picture>", "<sound>"], special_tokens=True)
+    family = ListeningFamily(tokenizer, EncodeOptions(), image_token="<picture>")
+    sample = chats.ask(SoundRef(name="a"), chats.image(4, 6), SoundRef(name="b"), "<sound>?")
+    sizes = [SoundSize(3), ImageSize(4, 6), SoundSize(1)]
+    (encoded,) = family.encode([sample], [sizes])
+    media = [
+        DecodedMedia("sound", np.zeros(3)),
+        DecodedMedia("image", np.asarray(sample.images[0].pil)),
+        DecodedMedia("sound", np.zeros(1)),
+    ]
+    batch = family.collate([[Item(encoded=encoded, media=media)]])
+    sound, picture = tokenizer.convert_tokens_to_ids(["<sound>", "<picture>"])
+    found = [i for i in batch["input_ids"][0].tolist() if i in (sound, picture)]
+    assert found == [sound] * 3 + [picture] * 2 + [sound]
+    assert (batch["images"], batch["sounds"]) == ([[(4, 6)]], [2])
+
+    (refused,) = kits("idefics3").family.encode([sample], [sizes])
+    assert "takes no sound" in str(refused)
