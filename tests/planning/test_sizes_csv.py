@@ -34,6 +34,7 @@ def read(tmp_path, content):
     ],
     ids=lambda content: ascii(content[:12]),
 )
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     sizes = read(tmp_path, content)
     assert sizes.tokens.tolist() == [1200, 1200, 7]
@@ -63,6 +64,8 @@ def test_only_tokens_are_needed_and_image_tokens_are_read(tmp_path):
         ("tokens,image_tokens\n1,2", "image tokens included"),
         ('tokens,source\n1,"a\n2,b\n', "quote"),
         ("source,tokens\na,1\nb,2\nTotal,3", "line 4 is a total"),
+        ("tokens,source\n1,这是什么".encode("gb18030"), "not UTF-8. Save the table"),
+        (gzip.compress(TABLE.encode(), mtime=0)[:-9], "cut short"),
         (b"PAR1\0\0", "not a text file"),
     ],
 )

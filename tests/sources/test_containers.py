@@ -249,6 +249,16 @@ def test_tar_archives_joined_end_to_end_lose_nothing(tmp_path):
     assert answers(write(tmp_path / "a.tar", first + second)) == ["a0", "a1"]
 
 
+@pytest.mark.parametrize("tar_format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_a_tar_is_refused_wherever_it_is_cut_and_after_an_end_mark_too(tmp_path, tar_format):
+    members = [(f"{'k' * 120}{i}.json", json.dumps(r).encode()) for i, r in enumerate(questions(2))]
+    data = tar_bytes(members, tar_format)
+    for length in range(256, 4097, 256):
+        for before in (b"", data):
+            with pytest.raises(DataError, match="damaged or cut short"):
+                scan(write(tmp_path / "a.tar", before + data[:length]))
+
+
 def test_folders_globs_and_ranges_are_in_natural_order_and_lists_in_their_own(tmp_path):
     paths = [saved(tmp_path, "jsonl", questions(1, i), f"s-{i}") for i in (10, 9, 11)]
     write(tmp_path / ".hidden.jsonl", "x")

@@ -1,11 +1,20 @@
 import gzip
+import tarfile
 import tracemalloc
 from random import Random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.containers import CONTAINERS, answers, container_bytes, questions, scan, write
+from support.containers import (
+    CONTAINERS,
+    answers,
+    container_bytes,
+    questions,
+    scan,
+    tar_bytes,
+    write,
+)
 
 from vlmpack.errors import DataError
 from vlmpack.sources import ReadOptions, open_source
@@ -48,6 +57,12 @@ def test_an_endless_line_is_passed_over_in_bounded_memory(tmp_path):
     peak, causes = peak_bytes(path, max_record_bytes=MB)
     assert causes == ["record too large", None]
     assert peak < 12 * MB
+
+
+def test_a_huge_name_in_a_tar_is_refused_before_it_is_read(tmp_path):
+    data = tar_bytes([("k" * 2 * MB + ".txt", b"C")], tarfile.GNU_FORMAT)
+    with pytest.raises(DataError, match="a header gives the size"):
+        scan(write(tmp_path / "a.tar", data))
 
 
 def test_an_endless_record_in_an_array_stops_the_scan_at_the_limit(tmp_path):

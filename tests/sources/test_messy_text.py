@@ -1,9 +1,19 @@
 import bz2
+import gzip
 import json
 import lzma
 
 import pytest
-from support.containers import answers, container_bytes, outlines, picture, questions, scan, write
+from support.containers import (
+    answers,
+    container_bytes,
+    outlines,
+    picture,
+    questions,
+    scan,
+    tar_bytes,
+    write,
+)
 
 from vlmpack.errors import DataError, VlmpackWarning
 
@@ -16,6 +26,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 with no mark": lambda text: text.encode("utf-32-le"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
@@ -54,6 +65,45 @@ def test_another_legacy_encoding_is_not_guessed(tmp_path, kind):
 def test_a_stray_byte_in_a_utf_8_file_spoils_only_its_record(tmp_path):
     data = clean("jsonl").encode().replace(b'"b"', b'"\xe9"')
     assert answers(write(tmp_path / "a.jsonl", data)) == [ANSWERS[0], "wrong encoding"]
+
+
+@text_kinds
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_the_first_accent_may_come_after_a_megabyte(tmp_path, kind, encoding):
+    records = [{"question": "Q" * 60_000, "answer": "a"}] * 20 + RECORDS
+    path = write(tmp_path / f"a.{kind}", clean(kind, records).encode(encoding))
+    assert answers(path)[20:] == ANSWERS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_a_short_caption_in_a_tar_is_not_misjudged(tmp_path, encoding):
+    captions = ["é", "Où?", "5 €", "£5", "ß", "œ", "x² ± 3°"]
+    members = [(f"{i}.txt", caption.encode(encoding)) for i, caption in enumerate(captions)]
+    members += [(f"{i}.png", picture()) for i in range(len(captions))]
+    assert answers(write(tmp_path / "a.tar", tar_bytes(sorted(members)))) == captions
+
+
+def test_utf_16_that_cannot_be_recognised_is_refused(tmp_path):
+    members = [("1.png", picture()), ("1.txt", "“a cat”".encode("utf-16-le"))]
+    path = write(tmp_path / "a.tar", tar_bytes(members))
+    assert answers(path) == ["wrong encoding"]
+    assert answers(path, encoding="utf-16-le") == ["“a cat”"]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_joined_compressed_streams_are_read_whole_or_refused(tmp_path, compress):
+    first, second = (compress(f"{line}\n".encode()) for line in (ONE, TWO))
+    assert answers(write(tmp_path / "a.jsonl", first + second)) == ["a0", "a1"]
+    for damaged in (b"x" + second[1:], second[:20] + bytes(9) + second[29:], second[:-9]):
+        with pytest.raises(DataError, match="damaged or cut short"):
+            scan(write(tmp_path / "b.jsonl", first + damaged))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress])
+def test_zeros_after_compressed_data_are_padding(tmp_path, compress):
+    assert answers(write(tmp_path / "a.jsonl", compress(ONE.encode()) + bytes(10240))) == ["a0"]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])

@@ -17,7 +17,7 @@ from vlmpack.sources.records.fields import FIELD_NAMES, LAYOUT_NAMES, MESSAGE_FI
 from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples or locators.
-READER_VERSION = 2
+READER_VERSION = 3
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 

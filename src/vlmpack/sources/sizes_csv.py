@@ -1,29 +1,26 @@
 """A table of sample sizes, as people and spreadsheets save it."""
 
-import codecs
-import csv
-import gzip
 import io
 import os
 import re
-import zlib
+import warnings
 from array import array
-from collections.abc import Iterator
 from decimal import Decimal
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from vlmpack.errors import DataError
+from vlmpack.errors import DataError, VlmpackWarning
 from vlmpack.planning.sizes import LARGEST, Sizes
+from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, decompressed
+from vlmpack.sources.containers.csv_table import CsvHeader, find_header, read_rows
+from vlmpack.sources.containers.text import decode_file
+from vlmpack.sources.options import ReadOptions
 
 _NUMBERS = ("tokens", "images", "image_tokens", "count")
 _COLUMNS = (*_NUMBERS, "source")
 _MISSPELT = {"token", "image", "image_token", "imagetokens", "counts", "sources"}
 _TOTALS = {"total", "totals", "grand total", "sum"}
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s'\u2019_,.])\d{3}(\1\d{3})*")
 _DECIMAL = re.compile(r"\+?\d+([.,]\d*)?([eE]\+?\d{1,2})?")
 
@@ -34,14 +31,20 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     Samples run through the file in order, a line standing for `count` of them. Other columns
     are ignored.
     """
-    lines = _read_lines(Path(path))
-    delimiter, header, header_line = _find_header(lines, path)
+    options = ReadOptions()
+    data = _read_as_utf_8(path, options)
+    table = _header(data[:CHUNK_BYTES], path)
+    header, delimiter = _column_names(table.names), table.delimiter
     at = {name: header.index(name) for name in _COLUMNS if name in header}
     numbers = {name: array("i") for name in _NUMBERS if name in at}
     source = array("i")
     names: dict[str, int] = {}
-    for line, cells in _records(lines, delimiter, header_line, path):
-        if len(cells) <= max(at.values()) or "".join(cells[len(header) :]).strip():
+    last = max(at.values())
+    rows = read_rows(io.BytesIO(data), table, str(path), options.max_record_bytes)
+    for _, _, line, _, cells in rows:
+        if cells is None:
+            raise DataError(f"{path}, line {line} is not CSV. Look for a quote that is not closed")
+        if len(cells) <= last or "".join(cells[len(header) :]).strip():
             raise DataError(
                 f"{path}, line {line}: {len(cells)} values under {len(header)} column names. "
                 f"Give one value for each column, and quote any that holds {delimiter!r}"
@@ -81,62 +84,44 @@ def _sums_the_rest(numbers: "dict[str, array[int]]") -> bool:
     return any(0 < column[-1] == sum(column[:-1]) for column in numbers.values())
 
 
-def _read_lines(path: Path) -> io.StringIO:
+def _read_as_utf_8(path: str | os.PathLike[str], options: ReadOptions) -> bytes:
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot read the sizes file {path}: {cause}") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        stored = io.BytesIO(Path(path).read_bytes())  # it may be a pipe, which cannot seek
+        text, guessed = decode_file(b"".join(decompressed(stored, str(path), options)))
+    except OSError as error:
+        raise DataError(f"cannot read the sizes file {path}: {error.strerror or error}") from error
+    except UnicodeError as error:
+        raise DataError(f"{path}: {error}. Save the table as CSV in UTF-8") from None
     if "\0" in text:
         raise DataError(f"{path} is not a text file: save the table as CSV in UTF-8")
-    return io.StringIO(text.rstrip("\x1a"), newline=None)
+    if guessed:
+        message = f"{path} is not UTF-8, and is read as Windows-1252."
+        warnings.warn(message, VlmpackWarning, stacklevel=3)
+    text = text.rstrip("\x1a")  # how DOS ends a file
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
-def _find_header(lines: io.StringIO, path: str | os.PathLike[str]) -> tuple[str, list[str], int]:
-    """Read on to the first line that names `tokens`: its delimiter, names and line number."""
-    first = ""
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), start=1):
-        first = first or line.strip()
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            header = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
-            if "tokens" not in header:
-                continue
-            for name in header:
-                if name in _COLUMNS and header.count(name) > 1:
-                    raise DataError(f"{path}, line {number}: two columns are {name}. Rename one")
-                if name in _MISSPELT and not any(
-                    name[:5] == known[:5] for known in header if known in _COLUMNS
-                ):
-                    raise DataError(
-                        f"{path}, line {number}: the column {name} would be ignored. "
-                        f"Name it one of {', '.join(_COLUMNS)}, or something quite different"
-                    )
-            return delimiter, header, number
-    raise DataError(
-        f"{path} has no column named tokens (it begins {first[:60]!r}). Start it with a line "
-        f"that names its columns: tokens, and any of {', '.join(_COLUMNS[1:])}"
-    )
+def _column_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
 
 
-def _records(
-    lines: io.StringIO, delimiter: str, skipped: int, path: str | os.PathLike[str]
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield skipped + reader.line_num, cells
-    except csv.Error as error:
-        place = f"{path}, line {skipped + reader.line_num}"
-        raise DataError(f"{place}: {error}. Look for a quote that is not closed") from error
+def _header(head: bytes, path: str | os.PathLike[str]) -> CsvHeader:
+    header = find_header(head, None, lambda cells: "tokens" in _column_names(cells))
+    if header is None or "tokens" not in (names := _column_names(header.names)):
+        first = head.decode(errors="ignore").lstrip().partition("\n")[0]
+        raise DataError(
+            f"{path} has no column named tokens (it begins {first[:60]!r}). Start it with a line "
+            f"that names its columns: tokens, and any of {', '.join(_COLUMNS[1:])}"
+        )
+    for name in names:
+        if name in _COLUMNS and names.count(name) > 1:
+            raise DataError(f"{path}, line {header.line}: two columns are {name}. Rename one")
+        if name in _MISSPELT and not any(name[:5] == n[:5] for n in names if n in _COLUMNS):
+            raise DataError(
+                f"{path}, line {header.line}: the column {name} would be ignored. "
+                f"Name it one of {', '.join(_COLUMNS)}, or something quite different"
+            )
+    return header._replace(padded=True)  # a space before a number or a quote means nothing here
 
 
 def _count(cell: str, delimiter: str) -> int:

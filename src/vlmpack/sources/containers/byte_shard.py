@@ -1,60 +1,51 @@
 """Shards that are one run of bytes once they are decompressed and, for text, in UTF-8."""
 
-import bz2
 import codecs
-import gzip
 import io
 import itertools
-import lzma
 import os
-import re
-import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from vlmpack.errors import BadRecordError, DataError, VlmpackError
-from vlmpack.sources.containers.file_shard import FileShard, check_not_bomb, too_large_unpacked
+from vlmpack.sources.containers import text
+from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size
+from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Locator
 from vlmpack.sources.storage import shard_cache
 
 CHUNK_BYTES = 1 << 20
-HEAD_BYTES = 1 << 16
 
-_AS_IS = (None, "utf-8")
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Western text has accents here and there. Other legacy encodings have long runs of high bytes.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xff")
+_HEAD_BYTES = 1 << 16
+# By content, not by extension: a browser may unpack a download and keep its name.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
 
 
-class Packing(NamedTuple):
-    """What a look at the start of a file shows."""
+class OpenText(NamedTuple):
+    """A text file after its byte-order mark, which takes `offset` bytes."""
 
-    compression: bytes | None
-    encoding: str | None  # None: UTF-8, unless a record turns out to be Windows-1252
+    head: bytes
+    chunks: Iterator[bytes]  # these start with `head`
+    offset: int
 
 
-class StreamShard(FileShard):
+class ByteShard(FileShard):
     """Locators are offsets into the unpacked bytes, which are the file itself where possible."""
 
-    _is_text = True
-
     def _needs_copy(self) -> bool:
-        if self.remote:
-            return True
-        return self._packing.compression is not None or self._packing.encoding not in _AS_IS
+        return self.remote or self._is_packed
+
+    @cached_property
+    def _is_packed(self) -> bool:
+        with self._options.storage.open(self._file, buffered=False) as stream:
+            head = stream.read(6)
+        return head.startswith(tuple(_COMPRESSIONS)) or self._source_encoding(head) is not None
+
+    def _source_encoding(self, head: bytes) -> str | None:
+        """The encoding to convert the file from. None where its bytes are read as they are."""
+        return None
 
     def _fetch(self, locator: Locator) -> Any:
         return self._handle().read(locator.offset, locator.length)
@@ -70,163 +61,112 @@ class StreamShard(FileShard):
             yield from self._copy_content()
 
     def _copy_content(self) -> Iterator[bytes]:
-        chunks = self._decompressed(CHUNK_BYTES)
-        first = next(chunks, b"")
-        encoding = self._learn_packing(first).encoding
-        if encoding is None or encoding in _AS_IS:
-            yield first
-            yield from chunks
-            return
-        decoder = codecs.getincrementaldecoder(encoding)()
-        try:
-            yield decoder.decode(first).encode()
-            for chunk in chunks:
-                yield decoder.decode(chunk).encode()
-            yield decoder.decode(b"", final=True).encode()
-        except UnicodeError as error:
-            raise DataError(
-                f"{self.name} is not valid {encoding}: {error}. Pass the right encoding."
-            ) from None
-
-    def _decompressed(self, size: int) -> Generator[bytes, None, None]:
-        limit = self._options.max_unpacked_bytes
-        with ExitStack() as stack:
-            whole = size == CHUNK_BYTES
-            stream = stack.enter_context(self._options.storage.open(self._file, buffered=whole))
-            start = stream.read(6)
-            stream.seek(0)
-            self._compression = next((m for m in _DECOMPRESSORS if start.startswith(m)), None)
-            if self._compression is None:
-                yield from iter(lambda: stream.read(size), b"")
+        with self._options.storage.open(self._file) as stream:
+            rest = decompressed(stream, self.name, self._options)
+            head = next(rest, b"")
+            chunks = itertools.chain([head], rest)
+            if (encoding := self._source_encoding(head)) is None:
+                yield from chunks
                 return
-            unpacked = stack.enter_context(_DECOMPRESSORS[self._compression](stream))
-            total = 0
             try:
-                while chunk := unpacked.read(size):
-                    total += len(chunk)
-                    if total > limit:
-                        raise too_large_unpacked(self.name, self._options)
-                    check_not_bomb(self.name, total, stream.tell())
-                    yield chunk
-            except VlmpackError:
-                raise
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+            except UnicodeError as error:
                 raise DataError(
-                    f"{self.name} is damaged or cut short: {error}. Fetch or write it again."
+                    f"{self.name} is not valid {encoding}: {error}. Pass the right encoding."
                 ) from None
 
-    @cached_property
-    def _packing(self) -> Packing:
-        with closing(self._decompressed(HEAD_BYTES)) as chunks:
-            return self._learn_packing(next(chunks, b""))
-
-    def _learn_packing(self, head: bytes) -> Packing:
-        encoding = (
-            _encoding_of(head[:HEAD_BYTES], self._options.encoding) if self._is_text else None
-        )
-        packing = self.__dict__["_packing"] = Packing(self._compression, encoding)
-        return packing
-
-    def _decode_file(self, data: bytes) -> str:
-        """The text of a small file inside an archive, which has an encoding of its own."""
-        encoding = _encoding_of(data, self._options.encoding)
-        if encoding is None or encoding in _AS_IS:
-            return self._decode(data.removeprefix(codecs.BOM_UTF8))
+    def _text(self, data: bytes) -> str:
+        """Decode a record, or a file in an archive. A wrong encoding spoils only that record."""
         try:
-            return data.decode(encoding)
+            decoded = self._decode(data)
         except UnicodeError as error:
-            raise BadRecordError("wrong encoding", f"{error}. Pass the right encoding.") from None
+            raise BadRecordError(
+                "wrong encoding",
+                f"{error}. Pass the file's encoding, such as encoding='cp1252' or 'gb18030'.",
+            ) from None
+        if decoded.guessed:
+            self._reader.warn(
+                f"{self.name} is not UTF-8, and is read as Windows-1252. Pass "
+                "encoding='cp1252' to confirm that, or the encoding it is in."
+            )
+        return decoded.text
 
-    def _decode(self, raw: bytes) -> str:
-        """One record's text."""
-        try:
-            return raw.decode()
-        except UnicodeDecodeError as error:
-            found = raw[max(error.start - 20, 0) : error.end + 20]
-        if self._packing.encoding is None and not _NOT_WESTERN.search(raw):
-            try:
-                text = raw.decode("cp1252")
-            except UnicodeDecodeError:
-                pass
-            else:
-                self._reader.warn(
-                    f"{self.name} is not UTF-8, and is read as Windows-1252. Pass "
-                    "encoding='cp1252' to confirm that, or the encoding it is in."
-                )
-                return text
-        raise BadRecordError(
-            "wrong encoding",
-            f"the bytes {found!r} are not UTF-8. Pass the file's encoding, such as "
-            "encoding='cp1252' or 'gb18030'.",
-        )
+    def _decode(self, data: bytes) -> text.Decoded:
+        return text.decode_file(data, self._options.encoding)
 
 
-def _encoding_of(head: bytes, given: str | None) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return "utf-8" if given == "utf-8-sig" else given
-    for nulls, encoding in ((head[1:64:2], "utf-16-le"), (head[:64:2], "utf-16-be")):
-        if nulls.count(0) > len(nulls) / 2 and head[:2] != b"\0\0":
-            return encoding
-    if head.isascii():
-        return None
-    text = codecs.utf_8_decode(head, "replace")[0]
-    invalid = text.count("\ufffd")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return "utf-8" if valid > invalid else None
+class TextShard(ByteShard):
+    """One encoding holds for the whole file. UTF-16 or a named encoding is converted to UTF-8."""
+
+    _only_utf_8: bool | None = None
+
+    def _source_encoding(self, head: bytes) -> str | None:
+        encoding = text.encoding_of(head, self._options.encoding)
+        return None if encoding in text.UTF_8 else encoding
+
+    def _open_text(self, chunks: Iterator[bytes]) -> OpenText:
+        start = b""
+        while len(start) < CHUNK_BYTES and (chunk := next(chunks, None)) is not None:
+            start += chunk
+        self._only_utf_8 = text.must_be_utf_8(start[:_HEAD_BYTES], self._options.encoding)
+        head = start.removeprefix(codecs.BOM_UTF8)
+        return OpenText(head, itertools.chain([head], chunks), len(start) - len(head))
+
+    def _head(self) -> bytes:
+        with closing(self._chunks()) as chunks:
+            return self._open_text(chunks).head
+
+    def _decode(self, data: bytes) -> text.Decoded:
+        if self._only_utf_8 is None:
+            self._head()
+        return text.decode(data, only_utf_8=bool(self._only_utf_8))
 
 
-class ChunkReader(io.RawIOBase):
-    """An iterator of bytes as a file."""
+def decompressed(stream: BinaryIO, name: str, options: ReadOptions) -> Iterator[bytes]:
+    """A file's content in chunks, within the limits on what it may unpack to."""
+    start = stream.read(6)
+    stream.seek(0)
+    kind = next((kind for magic, kind in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    if kind is None:
+        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+        return
+    from fsspec.compression import compr
 
+    total = 0
+    try:
+        with compr[kind](stream, mode="rb") as unpacked:
+            while chunk := unpacked.read(CHUNK_BYTES):
+                total += len(chunk)
+                check_unpacked_size(name, total, stream.tell(), options)
+                yield chunk
+            # For bzip2 and xz, Python takes a damaged second stream for the end of the file, and
+            # only a private attribute shows it. Zeros there are padding, which some tars add.
+            if kind != "gzip" and not unpacked._buffer.raw._decompressor.eof:
+                stream.seek(-8, os.SEEK_CUR)
+                if stream.read(CHUNK_BYTES).strip(b"\0"):
+                    raise OSError("one of its compressed streams is not valid")
+    except (VlmpackError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has its own type of error
+        raise DataError(
+            f"{name} is damaged or cut short: {error}. Fetch or write it again."
+        ) from None
+
+
+def as_file(chunks: Iterator[bytes]) -> BinaryIO:
+    return io.BufferedReader(_ChunkReader(chunks), _HEAD_BYTES)
+
+
+class _ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = memoryview(b"")
+        self._chunks = filter(None, chunks)
+        self._chunk = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any, /) -> int:
-        while not self._rest:
-            chunk = next(self._chunks, None)
-            if chunk is None:
-                return 0
-            self._rest = memoryview(chunk)
-        count = min(len(buffer), len(self._rest))
-        buffer[:count] = self._rest[:count]
-        self._rest = self._rest[count:]
-        return count
-
-
-def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes], int]:
-    """The start of a text, all its chunks again, and the length of the byte-order mark cut off."""
-    head = b""
-    while len(head) < CHUNK_BYTES and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    head = head[skipped:]
-    return head, itertools.chain([head], chunks), skipped
-
-
-def lines(chunks: Iterator[bytes], limit: int) -> Iterator[tuple[int, bytes | None]]:
-    """Each line's length and bytes, or None for a line over the limit. LF, CRLF or CR ends one."""
-    pieces: list[bytes] = []
-    length = 0
-    held = b""  # a CR that ends a chunk may be half of a CRLF
-    for chunk in itertools.chain(filter(None, chunks), [b""]):
-        text, held = held + chunk, b""
-        if chunk.endswith(b"\r"):
-            text, held = text[:-1], b"\r"
-        for piece in text.splitlines(keepends=True):
-            length += len(piece)
-            if length <= limit:
-                pieces.append(piece)
-            else:
-                pieces.clear()
-            if piece.endswith((b"\n", b"\r")):
-                yield length, b"".join(pieces) if pieces else None
-                pieces, length = [], 0
-    if length:
-        yield length, b"".join(pieces) if pieces else None
+        if count := self._chunk.readinto(buffer):
+            return count
+        self._chunk = io.BytesIO(next(self._chunks, b""))
+        return self._chunk.readinto(buffer)

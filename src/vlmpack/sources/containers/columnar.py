@@ -22,12 +22,7 @@ from vlmpack.errors import BadRecordError, DataError, VlmpackError
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import block_sizes
 from vlmpack.sources.containers.arrow_rows import RowConverter, slices, without_dictionaries
-from vlmpack.sources.containers.file_shard import (
-    FileShard,
-    check_not_bomb,
-    too_large_record,
-    too_large_unpacked,
-)
+from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size, too_large_record
 from vlmpack.sources.shard import Locator
 from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.files import BLOCK_BYTES, MAX_PRELOAD_BYTES, preload
@@ -36,7 +31,7 @@ _BATCH_BYTES = 4 << 20
 _MAX_BATCH_ROWS = 64
 _LZ4 = pa.Codec("lz4_raw")
 _MAX_LZ4_BYTES = 1 << 30
-# A page of a thousand photos is large and sound, but it is about as large in the file.
+# A page of photos may be large, but it hardly compresses. Large pages that do are refused.
 _ANY_BLOCK_BYTES = 512 << 20
 _LARGE_BLOCK_RATIO = 16
 
@@ -169,9 +164,7 @@ class ParquetShard(ColumnarShard):
         file = pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         unpacked = sum(group.total_byte_size for group in groups)
-        if unpacked > max(self._options.max_unpacked_bytes, self.size_bytes):
-            raise too_large_unpacked(self.name, self._options)
-        check_not_bomb(self.name, unpacked, self.size_bytes)
+        check_unpacked_size(self.name, unpacked, self.size_bytes, self._options)
         for number in range(len(groups)) if only is None else only:
             group = groups[number]
             row_bytes = group.total_byte_size // max(group.num_rows, 1)
@@ -197,7 +190,7 @@ class ParquetShard(ColumnarShard):
         packed = sum(column.total_compressed_size for column in columns)
         if self.remote and columns:
             preload(stream, block_sizes.column_start(columns[0]), packed)
-        # Each header of a remote group too large to hold costs a request, so the footer decides.
+        # Without a preload, each page header would cost a request, so the footer's sizes are used.
         costly = self.remote and packed > MAX_PRELOAD_BYTES
         if costly and group.total_byte_size - packed < _ANY_BLOCK_BYTES:
             return

@@ -19,7 +19,7 @@ from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.files import FileInfo, is_url
 from vlmpack.sources.storage.handles import Handle, Pool
 
-# Repetitive data packs a few hundred times over. Only a run of one byte nears deflate's 1,032.
+# Repetitive data compresses by a few hundred times. Only one repeated byte nears gzip's 1,032.
 MAX_RATIO = 900
 RATIO_APPLIES_FROM_BYTES = 512 << 20
 _TOUCH_EVERY_SECONDS = 1.0
@@ -139,19 +139,21 @@ class FileShard(Shard):
         for chunk in self._copy_content():
             total += len(chunk)
             if total > max(self._options.max_unpacked_bytes, self.size_bytes):
-                raise too_large_unpacked(self.name, self._options)
+                raise _too_large_unpacked(self.name, self._options)
             yield chunk
         self._options.storage.check_unchanged(self._file)
 
 
-def too_large_unpacked(name: str, options: ReadOptions) -> DataError:
+def _too_large_unpacked(name: str, options: ReadOptions) -> DataError:
     return DataError(
         f"{name} unpacks to more than {options.max_unpacked_bytes:,} bytes. Divide it into "
         "smaller files, or raise max_unpacked_bytes."
     )
 
 
-def check_not_bomb(name: str, unpacked: int, packed: int) -> None:
+def check_unpacked_size(name: str, unpacked: int, packed: int, options: ReadOptions) -> None:
+    if unpacked > max(options.max_unpacked_bytes, packed):
+        raise _too_large_unpacked(name, options)
     if unpacked > max(RATIO_APPLIES_FROM_BYTES, MAX_RATIO * packed):
         raise DataError(
             f"{name} unpacks to over {MAX_RATIO} times its size, as a decompression bomb does. "

@@ -1,5 +1,6 @@
 """JSON Lines, a JSON array, or a JSON object keyed by id, told apart by content."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import orjson
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
-from vlmpack.sources.containers.byte_shard import StreamShard, lines, peek
+from vlmpack.sources.containers.byte_shard import TextShard, as_file
 from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.containers.json_scanner import (
     JsonScanner,
@@ -18,6 +19,7 @@ from vlmpack.sources.containers.json_scanner import (
     ScannedRecord,
     nests_deeper,
 )
+from vlmpack.sources.containers.text import lines
 from vlmpack.sources.records.values import respell
 from vlmpack.sources.shard import Locator
 
@@ -25,19 +27,18 @@ Entries = Iterator[tuple[Locator, bytes | BadRecordError]]
 
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines)\b[^/]*$", re.IGNORECASE)
 _OPENS_WITH_A_COLLECTION = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*[\[{]')
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-class JsonShard(StreamShard):
+class JsonShard(TextShard):
     def place(self, locator: Locator) -> str:
-        # A whole document may be one line, and then the line alone finds nothing.
+        # A whole document may be one line, so a place on line 1 also gives the byte.
         place = super().place(locator)
         return (
             f"{place}, byte {locator.offset}" if locator.line == 1 and locator.offset > 3 else place
         )
 
     def _entries(self) -> Entries:
-        head, chunks, offset = peek(self._chunks())
+        head, chunks, offset = self._open_text(self._chunks())
         keyed = self._is_keyed(head)
         if not keyed and self._is_lines(head):
             yield from self._lines(chunks, offset)
@@ -86,12 +87,12 @@ class JsonShard(StreamShard):
 
     def _lines(self, chunks: Iterator[bytes], offset: int) -> Entries:
         limit = self._options.max_record_bytes
-        for number, (length, line) in enumerate(lines(chunks, limit), 1):
+        for number, (length, line) in enumerate(lines(as_file(chunks), limit), 1):
             start, offset = offset, offset + length
             if line is None:
                 yield Locator(start, 0, number), too_large_record(self._options)
                 continue
-            if line.startswith(_BYTE_ORDER_MARK):  # where files were joined end to end
+            if line.startswith(codecs.BOM_UTF8):  # where files were joined end to end
                 start, line = start + 3, line[3:]
             if line.endswith((b"},\n", b"},\r\n", b"},")):  # lines cut out of an array
                 line = line.rstrip()[:-1]
@@ -121,15 +122,15 @@ class JsonShard(StreamShard):
         locator = Locator(offset + span.offset, len(span.raw), line)
         if len(span.raw) > self._options.max_record_bytes:
             return locator, too_large_record(self._options)
-        return locator, too_deep(
-            self._options.max_depth
-        ) if span.depth > self._options.max_depth else span.raw
+        if span.depth > self._options.max_depth:
+            return locator, too_deep(self._options.max_depth)
+        return locator, span.raw
 
     def _sample(self, raw: bytes) -> Sample:
         try:
             record = orjson.loads(raw)
         except orjson.JSONDecodeError:
-            return self._reader.sample(parse_json(self._decode(raw)))
+            return self._reader.sample(parse_json(self._text(raw)))
         return self._reader.sample(record, raw)
 
 

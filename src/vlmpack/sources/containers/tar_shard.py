@@ -1,7 +1,6 @@
 """WebDataset shards: tar archives in which neighbouring files with one key are one sample.
 
-Nothing is extracted, and links are never followed. Headers are parsed by `tarfile`, but walked
-here, because it takes a damaged header for the end of the archive and reads long names unbounded.
+Nothing is extracted, and links are never followed.
 """
 
 import io
@@ -10,19 +9,16 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from vlmpack.errors import BadRecordError, DataError
+from vlmpack.errors import BadRecordError, DataError, VlmpackError
 from vlmpack.sample import Sample
-from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, ChunkReader, StreamShard
+from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, ByteShard, as_file
 from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.containers.json_scanner import nests_deeper
 from vlmpack.sources.containers.json_shard import parse_json, too_deep
 from vlmpack.sources.records.webdataset import KEY
 from vlmpack.sources.shard import Locator
 
-_BLOCK = tarfile.BLOCKSIZE
-_MAX_EXTENSION_BYTES = 1 << 20
-_EXTENSIONS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
-_PAX_FIELD = re.compile(rb"(?:^|\n)\d{1,9} (path|size)=([^\n]*)")
+_MAX_HEADER_BYTES = 1 << 20
 _KEY_AND_SUFFIX = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 
 
@@ -34,19 +30,47 @@ class TarMember(NamedTuple):
     data: bytes | BadRecordError
 
 
-class TarShard(StreamShard):
-    """A locator's line is the sample's number in the shard."""
+class _TarInput:
+    """The file that `tarfile` reads headers from. It keeps the last one, and bounds their size."""
 
-    _is_text = False
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._position = 0
+        self.header = b""
+        self.header_at = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_BYTES:
+            raise tarfile.ReadError(f"a header gives the size {size}")
+        self.header_at, self.header = self._position, self._stream.read(size)
+        self._position += len(self.header)
+        return self.header
+
+    def content(self, size: int, end: int) -> bytes:
+        """The next `size` bytes. The rest, up to `end`, is skipped."""
+        data = self._stream.read(size)
+        left = end - self._position - len(data)
+        while left > 0 and (skipped := len(self._stream.read(min(left, CHUNK_BYTES)))):
+            left -= skipped
+        if left:
+            raise tarfile.ReadError("it ends inside a file")
+        self._position = end
+        return data
+
+
+class TarShard(ByteShard):
+    """A locator's line is the sample's number in the shard."""
 
     def place(self, locator: Locator) -> str:
         return f"{self.name}, sample {locator.line}"
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
-        stream = io.BufferedReader(ChunkReader(self._chunks()), CHUNK_BYTES)
         group: list[TarMember] = []
         number = 0
-        for member in self._members(stream, whole=True):
+        for member in self._members(as_file(self._chunks()), whole=True):
             if group and member.key != group[0].key:
                 yield Locator(group[0].start, group[-1].end - group[0].start, number), group
                 group, number = [], number + 1
@@ -58,68 +82,57 @@ class TarShard(StreamShard):
             yield Locator(group[0].start, group[-1].end - group[0].start, number), group
 
     def _fetch(self, locator: Locator) -> list[TarMember]:
-        if locator.length > self._options.max_record_bytes + _MAX_EXTENSION_BYTES:
+        if locator.length > self._options.max_record_bytes + _MAX_HEADER_BYTES:
             raise too_large_record(self._options)
         return list(self._members(io.BytesIO(super()._fetch(locator)), whole=False))
 
     def _members(self, stream: BinaryIO, *, whole: bool) -> Iterator[TarMember]:
-        start = position = 0
-        extended: dict[bytes, bytes] = {}
-        ended = False
-        while block := stream.read(_BLOCK):
-            if ended := not block.strip(b"\0"):  # read on: archives may be joined end to end
-                start = position = position + _BLOCK
-                continue
-            try:
-                header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-                extension = header.type in _EXTENSIONS
-                size = header.size if extension else int(extended.get(b"size", header.size))
-            except (tarfile.HeaderError, ValueError) as error:
-                raise self._damaged(position, str(error)) from None
-            if size < 0 or (extension and size > _MAX_EXTENSION_BYTES):
-                raise self._damaged(position, f"a header gives the size {size}")
-            if header.islnk() or header.issym() or header.isdir():
-                size = 0
-            data = self._body(stream, size, position)
-            position += _BLOCK + size + -size % _BLOCK
-            if extension:
-                if header.type == tarfile.GNUTYPE_LONGNAME and isinstance(data, bytes):
-                    extended[b"path"] = data.rstrip(b"\0")
-                elif header.type == tarfile.XHDTYPE and isinstance(data, bytes):
-                    extended.update(_PAX_FIELD.findall(data))
-                continue
-            name = (
-                extended[b"path"].decode(errors="replace") if b"path" in extended else header.name
+        source: Any = _TarInput(stream)
+        try:
+            # tarfile stops alike at an end mark, at a damaged header and where the bytes run out.
+            while True:
+                start = source.tell()
+                ended = start > 0
+                archive = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="replace")
+                for header in archive:
+                    archive.members.clear()  # type: ignore[attr-defined]  # or memory would grow
+                    if member := self._member(source, header, start, archive.offset):
+                        yield member
+                    start, ended = archive.offset, False
+                if source.header.strip(b"\0"):
+                    raise tarfile.ReadError("a header is not valid")
+                if not source.header:  # else read on: archives may be joined end to end
+                    break
+            if whole and not ended:
+                raise tarfile.ReadError("the mark that ends an archive is missing")
+        except VlmpackError:
+            raise
+        except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
+            raise DataError(
+                f"{self.name} is damaged or cut short at byte {source.header_at:,}: {error}. "
+                "Fetch or write it again."
+            ) from None
+
+    def _member(
+        self, source: _TarInput, header: tarfile.TarInfo, start: int, end: int
+    ) -> TarMember | None:
+        if header.size < 0:
+            raise tarfile.ReadError(f"a header gives the size {header.size}")
+        fault = None
+        if not header.isreg() or header.issparse():
+            fault = BadRecordError(
+                "link in an archive",
+                f"{header.name} is not a plain file. Make the archive again with "
+                "`tar --dereference --hard-dereference`.",
             )
-            # Names with no extension, or that start with a dot (macOS's ._ files), are no sample's.
-            match = _KEY_AND_SUFFIX.fullmatch(name)
-            if match and not header.isdir():
-                if not header.isreg() or header.type == tarfile.GNUTYPE_SPARSE:
-                    data = BadRecordError(
-                        "link in an archive",
-                        f"{name} is not a plain file. Make the archive again with "
-                        "`tar --dereference --hard-dereference`.",
-                    )
-                yield TarMember(match[1], match[2], start, position, data)
-            start, extended = position, {}
-        if whole and not ended:
-            raise self._damaged(position, "the mark that ends an archive is missing")
-
-    def _body(self, stream: BinaryIO, size: int, position: int) -> bytes | BadRecordError:
-        fits = size <= self._options.max_record_bytes
-        data = stream.read(size) if fits else b""
-        left = size + -size % _BLOCK - len(data)
-        while left and (skipped := len(stream.read(min(left, CHUNK_BYTES)))):
-            left -= skipped
-        if left:
-            raise self._damaged(position, "it ends inside a file")
-        return data if fits else too_large_record(self._options)
-
-    def _damaged(self, position: int, reason: str) -> DataError:
-        return DataError(
-            f"{self.name} is damaged or cut short at byte {position:,}: {reason}. "
-            "Fetch or write it again."
-        )
+        elif header.size > self._options.max_record_bytes:
+            fault = too_large_record(self._options)
+        data = source.content(0 if fault else header.size, end)
+        # Names with no extension, or that start with a dot (macOS's ._ files), are no sample's.
+        match = _KEY_AND_SUFFIX.fullmatch(header.name)
+        if not match or header.isdir():
+            return None
+        return TarMember(match[1], match[2], start, end, fault or data)
 
     def _sample(self, raw: list[TarMember]) -> Sample:
         record: dict[str, Any] = {}
@@ -135,7 +148,7 @@ class TarShard(StreamShard):
         extension = suffix.lower().rpartition(".")[2]
         if extension not in ("json", "txt", "text", "cls"):
             return data
-        text = self._decode_file(data)
+        text = self._text(data)
         if extension != "json":
             return text.replace("\r\n", "\n")
         if nests_deeper(data, self._options.max_depth):
