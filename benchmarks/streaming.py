@@ -37,14 +37,14 @@ def streamed(sizes, shards, settings, window):
 
     rows, left_out, most_tokens = [], [], 0
     for rank in range(settings.world_size):
-        reader = StepSync(
-            feed=ShardedReader([shard.tolist for shard in shards], counts=list(map(len, shards))),
-            windowing=WindowOptions(settings=settings, size=window, measure=measure, group=64),
+        sync = StepSync(
+            reader=ShardedReader([shard.tolist for shard in shards], counts=list(map(len, shards))),
+            window=WindowOptions(settings=settings, size=window, measure=measure, group=64),
             epoch=0,
             rank=rank,
-            report=lambda intake: left_out.extend(note.id for note in intake.skipped),
+            report=lambda measured: left_out.extend(note.id for note in measured.skipped),
         )
-        own = [[entry.id for entry in row] for found in reader.rounds() for row in found.rows]
+        own = [[entry.id for entry in row] for found in sync.step_groups() for row in found.rows]
         most_tokens = max(most_tokens, sum(int(sizes.tokens[row].sum()) for row in own))
         rows += own
     seen = [sample for row in rows for sample in row]
@@ -55,10 +55,10 @@ def streamed(sizes, shards, settings, window):
 
 def as_parquet(files, group, world_size):
     """The shards that a stream makes of local Parquet files with row groups of this size."""
-    stretches = cut([[len(f[at : at + group]) for at in range(0, len(f), group)] for f in files])
-    if not is_worth_cutting(len(files), len(stretches), world_size):
+    spans = cut([[len(f[at : at + group]) for at in range(0, len(f), group)] for f in files])
+    if not is_worth_cutting(len(files), len(spans), world_size):
         return files
-    return [files[stretch.file][stretch.rows] for stretch in stretches]
+    return [files[span.file][span.rows] for span in spans]
 
 
 def compare_rows(options):

@@ -20,7 +20,7 @@ from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
 class Progress(NamedTuple):
-    """So many batches of an epoch that each rank consumed, under one shape of the job."""
+    """The batches of an epoch that each rank consumed under one world size and step shape."""
 
     world_size: int
     batch_size: int
@@ -94,10 +94,10 @@ class Schedule:
     def plan(
         self, epoch: int, done: Sequence[Progress] = (), shape: Progress | None = None
     ) -> EpochPlan:
-        """The plan for what the stretches `done` have left of an epoch."""
+        """The plan for the samples of an epoch that the earlier runs `done` did not reach."""
         ids = self.epoch_ids(epoch)
-        for stretch in done:
-            ids = self._plan(ids, epoch, stretch).unseen_after(stretch.batches)
+        for progress in done:
+            ids = self._plan(ids, epoch, progress).unseen_after(progress.batches)
         return self._plan(ids, epoch, shape or self.shape)
 
     def planner(self, ids: IdArray, settings: PlanSettings) -> Planner:

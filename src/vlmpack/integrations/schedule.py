@@ -26,7 +26,7 @@ def steps_left(loader: Loader, epochs: float) -> int:
 
 def place_in_epoch(loader: Loader) -> tuple[int, int]:
     """Steps that this epoch has had, perhaps of another size, and the steps it has in all."""
-    done = sum(Progress(*stretch).steps for stretch in loader.state_dict()["stretches"])
+    done = sum(Progress(*progress).steps for progress in loader.state_dict()["stretches"])
     return done, done + loader.remaining // loader.settings.grad_accum
 
 

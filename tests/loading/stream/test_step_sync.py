@@ -5,7 +5,7 @@ from hypothesis import given, settings, strategies as st
 
 from vlmpack.loading.stream.readers import ShardedReader
 from vlmpack.loading.stream.row_groups import cut
-from vlmpack.loading.stream.sharding import Sharding, shares_of
+from vlmpack.loading.stream.sharding import Sharding, slices_of
 from vlmpack.loading.stream.step_sync import StepSync
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.planning import STRATEGIES, Planner, PlanSettings, Sizes
@@ -24,13 +24,13 @@ def measure(raws):
     )
 
 
-def reader(shards, plan, window, rank=0, skipped=None):
+def step_sync(shards, plan, window, rank=0, skipped=None):
     return StepSync(
-        feed=ShardedReader([shard.copy for shard in shards], counts=list(map(len, shards))),
-        windowing=WindowOptions(settings=plan, size=window, measure=measure, group=64),
+        reader=ShardedReader([shard.copy for shard in shards], counts=list(map(len, shards))),
+        window=WindowOptions(settings=plan, size=window, measure=measure, group=64),
         epoch=0,
         rank=rank,
-        report=lambda intake: skipped is None or skipped.extend(intake.skipped),
+        report=lambda measured: skipped is None or skipped.extend(measured.skipped),
     )
 
 
@@ -56,14 +56,14 @@ def random_sizes(count, seed, longest=110):
         seed=st.integers(0, 9),
     ),
 )
-def test_ranks_agree_lose_nothing_and_can_make_any_round_again(counts, window, plan):
+def test_ranks_agree_lose_nothing_and_can_make_any_step_group_again(counts, window, plan):
     shards = [random_sizes(count, at).tolist() for at, count in enumerate(counts)]
     skipped = []
     ranks = [
-        list(reader(shards, plan, window, rank, skipped).rounds())
+        list(step_sync(shards, plan, window, rank, skipped).step_groups())
         for rank in range(plan.world_size)
     ]
-    rows = [row for rounds in ranks for found in rounds for row in found.rows]
+    rows = [row for step_groups in ranks for found in step_groups for row in found.rows]
     seen = [entry.id for row in rows for entry in row] + [note.id for note in skipped]
     assert sorted(seen) == list(range(sum(counts)))
     for row in rows:
@@ -76,63 +76,66 @@ def test_ranks_agree_lose_nothing_and_can_make_any_round_again(counts, window, p
         )
         assert all(each.label_tokens == steps.sum(axis=(0, 2)).tolist() for each in together)
     for found in ranks[0][::-5]:
-        assert next(reader(shards, plan, window).rounds(found.first_step, found.marks)) == found
+        assert (
+            next(step_sync(shards, plan, window).step_groups(found.first_step, found.resume_points))
+            == found
+        )
 
 
 @quick
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=12), st.integers(1, 6), st.integers(0, 9))
-def test_readers_get_nearly_equal_parts_of_any_shards(counts, readers, key):
-    division, parts = Sharding(readers=readers, key=key), []
-    for number in range(readers):
-        shares = shares_of(counts, division, number)
-        owned = [(share.owned(division), counts[share.shard]) for share in shares]
+def test_partitions_get_nearly_equal_parts_of_any_shards(counts, partitions, key):
+    sharding, parts = Sharding(partitions=partitions, key=key), []
+    for number in range(partitions):
+        slices = slices_of(counts, sharding, number)
+        owned = [(shard_slice.owned(sharding), counts[shard_slice.shard]) for shard_slice in slices]
         parts.append(sum(next(flags) for flags, count in owned for _ in range(count)))
     assert sum(parts) == sum(counts)
-    assert max(parts) <= 1.1 * sum(counts) / readers + 4
+    assert max(parts) <= 1.1 * sum(counts) / partitions + 4
 
 
 @quick
 @given(st.lists(st.lists(st.integers(0, 150), max_size=9), max_size=4))
-def test_stretches_cover_each_file_in_order_and_end_where_row_groups_do(files):
+def test_spans_cover_each_file_in_order_and_end_where_row_groups_do(files):
     for number, groups in enumerate(files):
-        own = [stretch for stretch in cut(files) if stretch.file == number]
-        assert [group for stretch in own for group in stretch.groups] == list(range(len(groups)))
-        assert [row for stretch in own for row in stretch.rows] == list(range(sum(groups)))
+        own = [span for span in cut(files) if span.file == number]
+        assert [group for span in own for group in span.groups] == list(range(len(groups)))
+        assert [row for span in own for row in span.rows] == list(range(sum(groups)))
         assert all(len(each.rows) == sum(groups[g] for g in each.groups) for each in own)
 
 
 def test_shards_stay_whole_where_there_are_enough_and_change_hands_between_epochs():
     def shards_of(key):
-        division = Sharding(readers=4, key=key)
-        return [[s.shard for s in shares_of(range(95, 107), division, r)] for r in range(4)]
+        sharding = Sharding(partitions=4, key=key)
+        return [[s.shard for s in slices_of(range(95, 107), sharding, r)] for r in range(4)]
 
     assert sorted(shard for own in shards_of(0) for shard in own) == list(range(12))
     assert shards_of(0) != shards_of(1)
 
 
-def test_each_reader_gets_a_shard_from_every_run_of_neighbours():
+def test_each_partition_gets_a_shard_from_every_run_of_neighbours():
     for number in range(4):
-        shares = shares_of([100] * 20, Sharding(readers=4, key=1), number)
-        assert sorted(share.shard // 4 for share in shares) == [0, 1, 2, 3, 4]
+        slices = slices_of([100] * 20, Sharding(partitions=4, key=1), number)
+        assert sorted(shard_slice.shard // 4 for shard_slice in slices) == [0, 1, 2, 3, 4]
 
 
 def test_rows_are_within_one_per_cent_of_the_indexed_plans():
     sizes = random_sizes(20_000, 0, longest=1500)
     plan = PlanSettings(max_tokens=4096, max_images=9)
     indexed = Planner(Sizes(tokens=sizes[:, 0], images=sizes[:, 1]), plan).steps
-    rows = sum(len(found.rows) for found in reader([sizes.tolist()], plan, 2048).rounds())
+    rows = sum(len(found.rows) for found in step_sync([sizes.tolist()], plan, 2048).step_groups())
     assert rows <= 1.01 * indexed
 
 
-def test_stretches_bring_a_sorted_file_within_one_per_cent_where_reading_in_order_does_not():
+def test_spans_bring_a_sorted_file_within_one_per_cent_where_reading_in_order_does_not():
     sizes = random_sizes(20_000, 0, longest=1500)
     sizes = sizes[np.argsort(sizes[:, 0], kind="stable")]
     plan = PlanSettings(max_tokens=4096)
     indexed = Planner(Sizes(tokens=sizes[:, 0]), plan).steps
 
     def rows(groups):
-        shards = [sizes[stretch.rows].tolist() for stretch in cut([groups])]
-        return sum(len(found.rows) for found in reader(shards, plan, 2048).rounds())
+        shards = [sizes[span.rows].tolist() for span in cut([groups])]
+        return sum(len(found.rows) for found in step_sync(shards, plan, 2048).step_groups())
 
     assert rows([100] * 200) <= 1.01 * indexed < rows([20_000])
 
@@ -142,8 +145,10 @@ def test_balancing_gives_ranks_like_rows_at_the_same_step():
         plan = PlanSettings(max_tokens=200, world_size=2, balance=balance)
         shards = [random_sizes(2000, 0).tolist()]
         loads = [
-            [sum(e.images for e in row) for found in rounds for row in found.rows]
-            for rounds in (reader(shards, plan, 512, rank).rounds() for rank in range(2))
+            [sum(e.images for e in row) for found in step_groups for row in found.rows]
+            for step_groups in (
+                step_sync(shards, plan, 512, rank).step_groups() for rank in range(2)
+            )
         ]
         return np.abs(np.diff(loads, axis=0)).sum()
 

@@ -276,14 +276,14 @@ class TestRowGroups:
         assert in_order == [n for n in range(60) if n != 41]
 
     def test_resuming_is_exact_at_every_batch(self, path, monkeypatch):
-        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_MARKS", 2)
+        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_FLUSHES", 2)
         batches = stream(path, window=5, rank=1, world_size=2)
         expected, states = zip(*((summary(b), batches.state_dict()) for b in batches), strict=True)
         for done, state in enumerate(states, 1):
             batches.load_state_dict(state)
             assert tuple(map(summary, batches)) == expected[done:]
 
-    def test_the_limit_on_unpacked_bytes_holds_for_every_stretch(self, path):
+    def test_the_limit_on_unpacked_bytes_holds_for_every_span(self, path):
         table = pa.table({"question": ["Why?"] * 60, "answer": ["red " * 9000] * 60})
         pq.write_table(table, path, row_group_size=6, compression="zstd")
         with pytest.raises(DataError, match="max_unpacked_bytes"):
@@ -420,7 +420,7 @@ class TestResume:
     def test_rank_zeros_state_resumes_another_rank_exactly_at_every_batch(
         self, kind, tmp_path, decoded, monkeypatch
     ):
-        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_MARKS", 2)
+        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_FLUSHES", 2)
         shards = write_parquet(tmp_path, [3, 20, 4, 6, 2, 2, 3])
 
         def of(rank):
@@ -446,7 +446,7 @@ class TestResume:
     def test_resuming_late_opens_no_finished_shard_and_measures_little(
         self, tmp_path, measured, monkeypatch
     ):
-        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_MARKS", 2)
+        monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_FLUSHES", 2)
         source = write_parquet(tmp_path, [5] * 12)
         batches = stream(source, window=4)
         states = [batches.state_dict() for _ in batches]

@@ -18,13 +18,14 @@ from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.integrations.mmdp import samples
 from vlmpack.integrations.mmdp.collator import Mask, PackedCollator
 from vlmpack.integrations.mmdp.workers import (
-    JobAddress,
-    find_seat,
+    JobInfo,
+    find_job,
     loader_name,
     undivided,
     worker_and_count,
 )
 from vlmpack.loading.background import Background
+from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
     IterableReader,
@@ -34,7 +35,6 @@ from vlmpack.loading.stream.readers import (
     different_orders,
     has_random_access,
 )
-from vlmpack.loading.stream.skip_log import SkipLog
 from vlmpack.loading.stream.step_sync import StepSync
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.planning import PlanSettings
@@ -47,7 +47,7 @@ _MMDP_NAMES = {
     "max_tokens": "seq_length",
     "max_images": "max_images_per_knapsack",
 }
-# An endless reader gives up after so many records, or epochs, in a row with nothing usable.
+# An endless worker gives up after so many records, or epochs, in a row with nothing usable.
 _FRUITLESS = 256
 
 _numbers = count()  # Ranks build their datasets in the same order, which tells them apart.
@@ -121,13 +121,13 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         self.equal_steps = equal_steps
         self.check_order = check_order
         self._given: tuple[int | None, int | None, Any] | None = rank, world_size, group
-        self._seat = find_seat(*self._given)
+        self._job = find_job(*self._given)
         self._number = next(_numbers) if world_size != 1 else -1
-        self._ledger = SkipLog()
+        self._skip_log = SkipLog()
         self._is_spent = False
         # The chosen epoch and the one reached, where workers that outlive a pass can see them.
         self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
-        self._feed()  # refuses a dataset that is divided already
+        self._reader()  # refuses a dataset that is divided already
 
     @property
     def epoch(self) -> int:
@@ -141,11 +141,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
     @property
     def skipped(self) -> list[Skipped]:
         """What this rank and its workers have left out so far, by id."""
-        return self._ledger.notes()
+        return self._skip_log.notes()
 
     @property
     def skipped_counts(self) -> dict[str, int]:
-        return self._ledger.counts()
+        return self._skip_log.counts()
 
     def collator(
         self, mask: Mask = "additive", dtype: torch.dtype = torch.float32
@@ -154,41 +154,41 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         return PackedCollator(self.seq_length, self.pad_token_id, mask, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has no process group, so it is told where its rank sits."""
+        """A spawned worker has no process group, so it is given its rank and the store's address."""
         if not is_distributed():
             return vars(self)
-        return vars(self) | {"_seat": self._current_seat(), "_given": None}
+        return vars(self) | {"_job": self._current_job(), "_given": None}
 
-    def _current_seat(self) -> JobAddress:
+    def _current_job(self) -> JobInfo:
         # The process group may have been made after this dataset.
-        return find_seat(*self._given) if self._given and is_distributed() else self._seat
+        return find_job(*self._given) if self._given and is_distributed() else self._job
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        seat, stop, meeting = self._current_seat(), Event(), None
+        job, stop, rendezvous = self._current_job(), Event(), None
         worker, workers = worker_and_count()
-        if self.equal_steps and (store := seat.store_for_pass(self._number)) is not None:
-            meeting = Rendezvous(store, seat.ranks, stop, is_host=seat.process == 0)
-        settings = replace(self.settings, world_size=seat.ranks.world_size)
+        if self.equal_steps and (store := job.store_for_pass(self._number)) is not None:
+            rendezvous = Rendezvous(store, job.ranks, stop, is_host=job.process == 0)
+        settings = replace(self.settings, world_size=job.ranks.world_size)
         first = StepSync(
-            feed=self._feed(),
-            windowing=WindowOptions(
+            reader=self._reader(),
+            window=WindowOptions(
                 settings=settings,
                 size=self.seq_length * self.num_of_sequences,
                 unit="tokens",
                 measure=partial(samples.measure, labels_shifted=self.labels_shifted),
             ),
             epoch=int(self._epochs[0]),
-            rank=seat.ranks.rank,
+            rank=job.ranks.rank,
             report=self._report,
             stop=stop,
-            meeting=meeting,
+            rendezvous=rendezvous,
             alone=self.infinite or not self.equal_steps,
             worker=worker,
             workers=workers,
         )
         return self._consume(first)
 
-    def _feed(self) -> Reader:
+    def _reader(self) -> Reader:
         dataset = self.dataset
         if has_random_access(dataset):
             return RandomAccessReader(len(dataset), dataset.__getitem__)
@@ -200,7 +200,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         def describe(value: Any) -> int:
             nonlocal is_compared
             first = samples.first_tokens(value)
-            if not (is_compared or self._ledger.workers_agree(loader, worker, first)):
+            if not (is_compared or self._skip_log.workers_agree(loader, worker, first)):
                 raise different_orders()
             is_compared = True
             return first
@@ -216,25 +216,25 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             )
         self._is_spent = True
         rows = Background(self._produce(first), ahead=self.queue_size, stop=first.stop)
-        with closing(rows), first.meeting.attended() if first.meeting else nullcontext():
+        with closing(rows), first.rendezvous.attended() if first.rendezvous else nullcontext():
             for row in rows:
-                self._ledger.warn("Left out", "the dataset's .skipped", again=False)
+                self._skip_log.warn("Left out", "the dataset's .skipped", again=False)
                 yield row
-        self._ledger.warn("Left out", "the dataset's .skipped", again=True)
+        self._skip_log.warn("Left out", "the dataset's .skipped", again=True)
 
     def _produce(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
-        if first.meeting is not None:
-            first.meeting.compare(self._facts(first))
+        if first.rendezvous is not None:
+            first.rendezvous.compare(self._facts(first))
             if self.infinite:  # ranks that never end need not keep in step
-                first.meeting.adjourn()
-                first = replace(first, meeting=None)
+                first.rendezvous.adjourn()
+                first = replace(first, rendezvous=None)
         smallest: MeasuredSample | None = None
         fruitless = 0
         for epoch in count(first.epoch):
             if first.worker == 0:
                 self._epochs[1] = epoch
-            with closing(replace(first, epoch=epoch).rounds()) as rounds:
-                for found in rounds:
+            with closing(replace(first, epoch=epoch).step_groups()) as step_groups:
+                for found in step_groups:
                     rows = found.rows
                     rows.reverse()
                     while rows:  # popped, so that a row's images are freed once it is used
@@ -252,11 +252,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
                 raise DataError(
                     f"Worker {first.worker} of rank {first.rank} finds no usable sample, so "
                     "infinite=True would never yield. Use fewer workers or more data, or see "
-                    f".skipped {self._ledger.overview()}"
+                    f".skipped {self._skip_log.overview()}"
                 )
 
     def _facts(self, first: StepSync) -> dict[str, Any]:
-        facts = asdict(first.windowing.settings)
+        facts = asdict(first.window.settings)
         facts |= {"epoch": first.epoch, "num_workers": first.workers, "infinite": self.infinite}
         if has_random_access(self.dataset):
             facts["length"] = len(self.dataset)
@@ -271,14 +271,14 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         return None if isinstance(dataset, Iterator) else next(undivided(dataset), None)
 
     def _borrowed(self) -> samples.Tokenised | None:
-        """A sample to make fillers from, for a reader that got none."""
+        """A sample to make fillers from, for a worker that got none."""
         with suppress(BadRecordError):
             sample = samples.tokenised(self._first_sample(), self.labels_shifted)
             return sample if len(sample.input_ids) <= self.seq_length else None
         return None
 
-    def _report(self, intake: MeasuredRecords) -> None:
-        self._ledger.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in intake.skipped])
+    def _report(self, measured: MeasuredRecords) -> None:
+        self._skip_log.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in measured.skipped])
 
 
 def _filler_cost(entry: MeasuredSample) -> tuple[bool, int]:

@@ -26,13 +26,13 @@ class Tokenised:
 
 
 def measure(raws: Sequence[RawRecord], *, labels_shifted: bool | None) -> MeasuredRecords:
-    intake = MeasuredRecords()
+    measured = MeasuredRecords()
     for raw in raws:
         place = f"the dataset, sample {raw.id}"
         try:
             sample = tokenised(raw.value, labels_shifted)
         except BadRecordError as error:
-            intake.skipped.append(Skipped(raw.id, str(error.at(place)), error.cause))
+            measured.skipped.append(Skipped(raw.id, str(error.at(place)), error.cause))
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
         else:
@@ -40,8 +40,8 @@ def measure(raws: Sequence[RawRecord], *, labels_shifted: bool | None) -> Measur
             entry = MeasuredSample(
                 id=raw.id, tokens=tokens, images=images, place=place, payload=sample
             )
-            intake.entries.append(entry)
-    return intake
+            measured.entries.append(entry)
+    return measured
 
 
 def tokenised(value: Any, labels_shifted: bool | None) -> Tokenised:
@@ -109,7 +109,7 @@ def _images(sample: Mapping[str, Any]) -> list[Any]:
 
 
 def first_tokens(value: Any) -> int:
-    """A digest by which readers check that they begin with the same sample."""
+    """A digest by which ranks and workers check that they begin with the same sample."""
     ids = value.get("input_ids", ()) if isinstance(value, Mapping) else ()
     return xxhash.xxh3_64_intdigest(str(np.asarray(ids).tolist()).encode())
 

@@ -16,16 +16,16 @@ from vlmpack.distributed.ranks import Ranks, find_ranks, is_distributed
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobAddress:
+class JobInfo:
     """A process's place in its job, in a form that a worker can inherit or unpickle.
 
-    `address` is that of the job's TCPStore, `team` names the ranks that share the data, and
+    `address` is that of the job's TCPStore, `group_name` names the ranks that share the data, and
     `process` is this one's number among all processes.
     """
 
     ranks: Ranks
     address: tuple[str, int] | None = None
-    team: str = ""
+    group_name: str = ""
     process: int = 0
 
     def store_for_pass(self, dataset: int) -> Any:
@@ -35,24 +35,24 @@ class JobAddress:
         # An inherited connection would be shared with the parent, so this is a new one.
         client = TCPStore(*self.address, timeout=TIMEOUT, wait_for_workers=False)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"vlmpack/{attempt}/rows/{self.team}/{dataset}", client)
+        store = PrefixStore(f"vlmpack/{attempt}/rows/{self.group_name}/{dataset}", client)
         number = _pass_number(PrefixStore(f"process/{self.process}", store))
         return PrefixStore(f"pass/{number}/{worker_and_count()[0]}", store)
 
 
-def find_seat(rank: int | None, world_size: int | None, group: Any) -> JobAddress:
+def find_job(rank: int | None, world_size: int | None, group: Any) -> JobInfo:
     found = find_ranks(rank, world_size, group)
     ranks = Ranks(found.rank, found.world_size)
     if ranks.world_size == 1 or not is_distributed() or dist.get_world_size() == 1:
-        return JobAddress(ranks=ranks)
+        return JobInfo(ranks=ranks)
     members: Any = group or dist.group.WORLD
     store = members.get_group_store()
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return JobAddress(
+    return JobInfo(
         ranks=ranks,
         address=(store.host, store.port) if isinstance(store, TCPStore) else None,
-        team="world" if group is None else group.group_name,
+        group_name="world" if group is None else group.group_name,
         process=dist.get_rank(),
     )
 

@@ -97,7 +97,7 @@ class Loader:
         if not self.schedule.locality.shard_window:
             prepare_all(self.schedule, self.ranks)
         self._assembler = Assembler(data.family, self.settings, self.options)
-        self._cursor = PlanPosition(epoch=0, plan=self.schedule.plan(0))
+        self._position = PlanPosition(epoch=0, plan=self.schedule.plan(0))
         self._restored: PlanPosition | None = None  # where passes start until one reaches the end
         self._finished_epoch: int | None = None
         self._moves = 0  # tells a pass that the loader was moved from under it
@@ -116,7 +116,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        return self._cursor.epoch
+        return self._position.epoch
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -150,11 +150,11 @@ class Loader:
             )
         self._moves += epoch != self.epoch
         self._restored = self._finished_epoch = None
-        self._cursor = self._start_of(epoch)
+        self._position = self._start_of(epoch)
 
     def _start_of(self, epoch: int) -> PlanPosition:
-        if epoch == self.epoch and not self._cursor.done:
-            return replace(self._cursor, consumed=0)
+        if epoch == self.epoch and not self._position.done:
+            return replace(self._position, consumed=0)
         return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -166,11 +166,11 @@ class Loader:
                 VlmpackWarning,
                 2,
             )
-        self._cursor = self._restored or self._start_of(self.epoch)
+        self._position = self._restored or self._start_of(self.epoch)
         if self.options.check_ranks:
             agree(self.ranks, self._facts())
         self._meter = Meter()
-        batches = self._pass(self._cursor, self._meter, self._moves)
+        batches = self._pass(self._position, self._meter, self._moves)
         self._passes.add(batches)
         return batches
 
@@ -195,7 +195,7 @@ class Loader:
                     logger.warning("Left out sample %d: %s", entry.id, entry.reason)
                     self._unreadable[entry.id] = entry
                 meter.delivered(batch)
-                self._cursor = replace(start, consumed=consumed)
+                self._position = replace(start, consumed=consumed)
                 yield batch
                 meter.trained()
         if moves == self._moves:
@@ -211,24 +211,24 @@ class Loader:
             meter,
             epoch=start.epoch,
             step=start.steps_before_plan + step,
-            index=sum(stretch.batches for stretch in start.done) + index,
+            index=sum(progress.batches for progress in start.done) + index,
             ends_step=turn + 1 == self.settings.grad_accum,
             num_label_tokens=int(self.data.index.label_tokens[start.plan.step_ids(step)].sum()),
         )
 
     def _facts(self) -> dict[str, Any]:
         state = self.state_dict()
-        position = self.schedule.shape._replace(batches=self._cursor.consumed)._asdict()
+        position = self.schedule.shape._replace(batches=self._position.consumed)._asdict()
         position["resume position"] = [*state["stretches"][:-1], position.pop("batches")]
         return {**state["identity"], **position, "epoch": self.epoch, "plan": state["plan"]}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
-        return save(self._cursor, self.schedule)
+        return save(self._position, self.schedule)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue after a saved position, on this or any other number of ranks."""
-        self._cursor = self._restored = restore(state, self.schedule)
+        self._position = self._restored = restore(state, self.schedule)
         self._moves += 1
         self._finished_epoch = None
 
@@ -240,23 +240,23 @@ class Loader:
 
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
         """The ids that all ranks together train on in a step, numbered as in `batch.step`."""
-        cursor = self._cursor_in(epoch)
-        if 0 <= step < cursor.steps_before_plan:
+        position = self._position_in(epoch)
+        if 0 <= step < position.steps_before_plan:
             raise SettingsError(
                 f"Step {step} was taken before this epoch was planned again. Ask a loader with "
                 "the earlier run's settings, or `vlmpack audit`."
             )
-        ids: list[int] = cursor.plan.step_ids(step - cursor.steps_before_plan).tolist()
+        ids: list[int] = position.plan.step_ids(step - position.steps_before_plan).tolist()
         return sorted(ids)
 
     def locate(self, sample_id: int, epoch: int | None = None) -> list[Place]:
         """The step and rank of each time that an epoch trains on a sample."""
-        cursor = self._cursor_in(epoch)
-        places = cursor.plan.locate(sample_id)
-        return [replace(place, step=place.step + cursor.steps_before_plan) for place in places]
+        position = self._position_in(epoch)
+        places = position.plan.locate(sample_id)
+        return [replace(place, step=place.step + position.steps_before_plan) for place in places]
 
-    def _cursor_in(self, epoch: int | None) -> PlanPosition:
-        return self._cursor if epoch is None or epoch == self.epoch else self._start_of(epoch)
+    def _position_in(self, epoch: int | None) -> PlanPosition:
+        return self._position if epoch is None or epoch == self.epoch else self._start_of(epoch)
 
     def stats(self) -> Stats:
         """Time blocked, queue depth, time by stage and padding, for the latest pass."""

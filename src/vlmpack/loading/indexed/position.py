@@ -12,7 +12,7 @@ from vlmpack.loading.state import DIGEST_CHARACTERS, STATE_VERSION, check_state,
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PlanPosition:
-    """`consumed` batches of `plan`, which covers what the stretches `done` left of the epoch."""
+    """`consumed` batches of `plan`, which covers what the earlier runs `done` left unseen."""
 
     epoch: int
     plan: EpochPlan
@@ -21,17 +21,17 @@ class PlanPosition:
 
     @property
     def steps_before_plan(self) -> int:
-        return sum(stretch.steps for stretch in self.done)
+        return sum(progress.steps for progress in self.done)
 
 
-def save(cursor: PlanPosition, schedule: Schedule) -> dict[str, Any]:
-    stretches = (*cursor.done, schedule.shape._replace(batches=cursor.consumed))
+def save(position: PlanPosition, schedule: Schedule) -> dict[str, Any]:
+    history = (*position.done, schedule.shape._replace(batches=position.consumed))
     return {
         "version": STATE_VERSION,
         "kind": "Loader",
-        "epoch": cursor.epoch,
-        "stretches": [list(each if each.shard_window else each[:4]) for each in stretches],
-        "plan": cursor.plan.fingerprint[:DIGEST_CHARACTERS],
+        "epoch": position.epoch,
+        "stretches": [list(each if each.shard_window else each[:4]) for each in history],
+        "plan": position.plan.fingerprint[:DIGEST_CHARACTERS],
         "identity": identity(schedule.data.fingerprint, schedule.settings),
     }
 
@@ -40,7 +40,7 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
     check_state(state, "Loader", identity(schedule.data.fingerprint, schedule.settings))
     try:
         epoch, fingerprint = state["epoch"], state["plan"]
-        *done, last = (Progress(*map(int, stretch)) for stretch in state["stretches"])
+        *done, last = (Progress(*map(int, progress)) for progress in state["stretches"])
     except (KeyError, TypeError, ValueError) as error:
         raise ResumeError(
             f"The state is damaged ({error!r}). Use an earlier checkpoint."

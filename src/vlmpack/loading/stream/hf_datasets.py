@@ -1,4 +1,4 @@
-"""What a streaming `datasets` set needs before it can be shared out."""
+"""What a streaming `datasets` set needs before it can be divided between ranks."""
 
 import sys
 from functools import partial

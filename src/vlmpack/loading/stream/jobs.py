@@ -29,9 +29,9 @@ class Job:
 
 
 def jobs_of(
-    rounds: Iterable[StepGroup], start: StreamPosition, settings: PlanSettings
+    step_groups: Iterable[StepGroup], start: StreamPosition, settings: PlanSettings
 ) -> Generator[Job, None, None]:
-    for found in rounds:
+    for found in step_groups:
         rows = deque(found.rows)
         found.rows.clear()  # so that a sample's bytes are freed with its batch
         batches = found.first_step * settings.grad_accum

@@ -1,4 +1,4 @@
-"""From records to entries: measure them, keep one side of the split, and say what is left out."""
+"""Measure a stream's records, keep one side of the split, and say what is left out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from vlmpack.errors import BadRecordError, DataError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
 from vlmpack.index.table import Measurement
+from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.readers import RawRecord
-from vlmpack.loading.stream.skip_log import SkipLog
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample
 from vlmpack.models.encoding.encoded import Encoded, Item
@@ -67,9 +67,9 @@ class _Undecoded:
 
 @dataclass(frozen=True, kw_only=True)
 class StreamMeasurer:
-    """Turns an origin's records into entries, and entries into items."""
+    """Measures a source's records for packing, and decodes them once their batch is due."""
 
-    origin: StreamSource
+    source: StreamSource
     measurer: Measurer
     split: Split
     on_error: OnError
@@ -83,11 +83,11 @@ class StreamMeasurer:
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
-        parsed = [self.origin.parse(raw) for raw in raws]
+        parsed = [self.source.parse(raw) for raw in raws]
         records = [(Locator(at, 0, 0), record[1]) for at, (record, _) in enumerate(parsed)]
         if self.split.side == "eval":
             records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
-        intake = MeasuredRecords()
+        measured = MeasuredRecords()
         for line in self.measurer.lines(records):
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
@@ -96,14 +96,14 @@ class StreamMeasurer:
                 is_bad = note.cause not in FILTERED
                 if is_bad and self.on_error == "raise":
                     raise BadRecordError(note.cause, line.detail or "", place)
-                intake.skipped.append(note)
-                intake.bad += is_bad
+                measured.skipped.append(note)
+                measured.bad += is_bad
             elif len(sides := self.split.sides(line)) > 1:
-                intake.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
+                measured.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
             elif self.split.side in sides:
-                intake.entries.append(_entry(sample_id, place, line, line.encoded, sample))
-                intake.shortened += [note] if line.cause else []
-        return intake
+                measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
+                measured.shortened += [note] if line.cause else []
+        return measured
 
     def _may_be_for_eval(self, record: Record) -> bool:
         line = probe(record, self.measurer.options)
@@ -120,14 +120,14 @@ class StreamMeasurer:
     def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
         if (is_all or records >= _ENOUGH_RECORDS) and bad > self.max_bad_fraction * records:
             raise DataError(
-                f"Too much of {self.origin.name} is bad: {bad:,} of {records:,} records read "
+                f"Too much of {self.source.name} is bad: {bad:,} of {records:,} records read "
                 f"{self.skipped.overview()} `vlmpack check` lists them all. To go on without them, "
                 f"raise max_bad_fraction (now {self.max_bad_fraction})."
             )
 
-    def report(self, intake: MeasuredRecords) -> None:
-        self.skipped.add(intake.skipped)
-        self.shortened.add(intake.shortened)
+    def report(self, measured: MeasuredRecords) -> None:
+        self.skipped.add(measured.skipped)
+        self.shortened.add(measured.shortened)
 
 
 def _entry(

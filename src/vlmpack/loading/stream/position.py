@@ -1,4 +1,4 @@
-"""Where a stream is: a round that can be made again, and how many batches have been handed out."""
+"""Where a stream is: a step group that can be made again, and the batches handed out so far."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class StreamPosition:
     epoch: int
     batches: int = 0
     first_step: int = 0
-    marks: tuple[ResumePoint, ...] = ()
+    resume_points: tuple[ResumePoint, ...] = ()
     digest: str = ""
 
     def after(self, batches: int, found: StepGroup) -> "StreamPosition":
@@ -29,12 +29,12 @@ class StreamPosition:
             epoch=self.epoch,
             batches=batches,
             first_step=found.first_step,
-            marks=tuple(found.marks),
+            resume_points=tuple(found.resume_points),
             digest=found.digest,
         )
 
     def confirm(self, found: StepGroup) -> None:
-        """Refuse to go on from here unless the round came out as it did before."""
+        """Refuse to go on from here unless the step group came out as it did before."""
         if self.digest and found.first_step == self.first_step and found.digest != self.digest:
             raise ResumeError(
                 f"Cannot resume: the samples around step {self.first_step} are not those that were "
@@ -55,7 +55,7 @@ def save(
         "epoch": position.epoch,
         "batches": position.batches,
         "first_step": position.first_step,
-        "marks": [list(mark) for mark in position.marks],
+        "marks": [list(point) for point in position.resume_points],
         "digest": position.digest,
     }
 
@@ -68,12 +68,12 @@ def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> 
             epoch=_count(state["epoch"]),
             batches=_count(state["batches"]),
             first_step=_count(state["first_step"]),
-            marks=tuple(ResumePoint._make(map(_count, mark)) for mark in state["marks"]),
+            resume_points=tuple(ResumePoint._make(map(_count, point)) for point in state["marks"]),
             digest=str(state["digest"]),
         )
         ranks = saved_shape["world_size"] if position.batches else 0
-        if len(position.marks) != ranks or bool(position.digest) != bool(ranks):
-            raise ValueError("its marks are not those of its ranks")
+        if len(position.resume_points) != ranks or bool(position.digest) != bool(ranks):
+            raise ValueError("its resume points are not those of its ranks")
         if position.batches < position.first_step * saved_shape["grad_accum"]:
             raise ValueError("its batches come before its first step")
     except (KeyError, TypeError, ValueError) as error:

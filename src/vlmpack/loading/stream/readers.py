@@ -1,4 +1,7 @@
-"""A source as readers see it: each takes its own records, and can begin again at any of them."""
+"""Read one partition of a source, from its beginning or from any record.
+
+A partition is the part that one rank, or one worker of a rank, gets in an epoch.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from vlmpack.errors import SettingsError
 from vlmpack.loading.background import Stopped
-from vlmpack.loading.stream.sharding import Sharding, ShardSlice, shares_of
+from vlmpack.loading.stream.sharding import Sharding, ShardSlice, slices_of
 from vlmpack.planning.shuffle import permutation
 
 Scan = Callable[[], Iterable[Any]]
@@ -22,32 +25,32 @@ _SHARDS_AT_ONCE = 4
 
 
 class ReadOffset(NamedTuple):
-    """So many records into a group of shards that are read together."""
+    """`passed` records into the `group`-th set of shards that are read in turns."""
 
     group: int = 0
     passed: int = 0
 
 
 class RawRecord(NamedTuple):
-    """A record as its source gave it. Reading from `cursor` gives it again."""
+    """A record as its source gave it. Reading from `offset` gives it again."""
 
     id: int
     value: Any
-    cursor: ReadOffset
+    offset: ReadOffset
 
 
 class Reader(ABC):
     @abstractmethod
     def read(
-        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+        self, sharding: Sharding, partition: int, start: ReadOffset, stop: Event
     ) -> Generator[RawRecord, None, None]:
-        """One reader's records. Over all readers, each record comes once."""
+        """One partition's records. Over all partitions, each record comes once."""
 
     def prepare(self, starts: Sequence[ReadOffset]) -> None:  # noqa: B027
-        """Called before a pass, with the start of each reader that this process will play."""
+        """Called before a pass, with the start of each partition that this process will read."""
 
-    def witness(self) -> dict[str, int]:
-        """What has been seen so far that must be the same for every reader."""
+    def order_facts(self) -> dict[str, int]:
+        """Facts about the records read so far, which must be equal on all ranks."""
         return {}
 
 
@@ -64,12 +67,12 @@ class RandomAccessReader(Reader):
         self._fetch = fetch
 
     def read(
-        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+        self, sharding: Sharding, partition: int, start: ReadOffset, stop: Event
     ) -> Generator[RawRecord, None, None]:
-        own = slice((reader + division.turn()) % division.readers, None, division.readers)
+        own = slice((partition + sharding.turn()) % sharding.partitions, None, sharding.partitions)
         order: Any = range(self._length)[own]
-        if division.key is not None:
-            order = permutation(self._length, division.key)[own].copy()
+        if sharding.key is not None:
+            order = permutation(self._length, sharding.key)[own].copy()
         for passed in range(start.passed, len(order)):
             if stop.is_set():
                 raise Stopped
@@ -97,31 +100,33 @@ class ShardedReader(Reader):
         self.first_ids = [0, *accumulate(spans[:-1])]
 
     def read(
-        self, division: Sharding, reader: int, start: ReadOffset, stop: Event
+        self, sharding: Sharding, partition: int, start: ReadOffset, stop: Event
     ) -> Generator[RawRecord, None, None]:
-        shares = shares_of(self._weights, division, reader)
-        width = 1 if division.key is None else _SHARDS_AT_ONCE
-        for group in range(start.group, -(-len(shares) // width)):
+        slices = slices_of(self._weights, sharding, partition)
+        width = 1 if sharding.key is None else _SHARDS_AT_ONCE
+        for group in range(start.group, -(-len(slices) // width)):
             with ExitStack() as stack:
                 scans = [
-                    stack.enter_context(closing(self._scan(share, division)))
-                    for share in shares[group * width : (group + 1) * width]
+                    stack.enter_context(closing(self._scan(shard_slice, sharding)))
+                    for shard_slice in slices[group * width : (group + 1) * width]
                 ]
-                for passed, (sample_id, value, is_own) in enumerate(_in_turns(scans)):
+                for passed, (sample_id, value, is_own) in enumerate(_round_robin(scans)):
                     if stop.is_set():
                         raise Stopped
                     if is_own and ReadOffset(group, passed) >= start:
                         yield RawRecord(sample_id, value, ReadOffset(group, passed))
 
     def _scan(
-        self, share: ShardSlice, division: Sharding
+        self, shard_slice: ShardSlice, sharding: Sharding
     ) -> Generator[tuple[int, Any, bool], None, None]:
-        owned = share.owned(division)
-        for sample_id, value in enumerate(self._scans[share.shard](), self.first_ids[share.shard]):
+        owned = shard_slice.owned(sharding)
+        for sample_id, value in enumerate(
+            self._scans[shard_slice.shard](), self.first_ids[shard_slice.shard]
+        ):
             yield sample_id, value, next(owned)
 
 
-def _in_turns(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
+def _round_robin(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
     waiting = deque(iterators)
     while waiting:
         iterator = waiting.popleft()
@@ -131,9 +136,9 @@ def _in_turns(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
 
 
 class IterableReader(ShardedReader):
-    """Any iterable, or a function that returns one. Readers share it by position.
+    """Any iterable, or a function that returns one. It is partitioned by position.
 
-    `describe` digests a record. The first one's, and the length, show up a source that differs.
+    `describe` hashes a record. Ranks compare the first record's hash and the source's length.
     """
 
     def __init__(self, source: Any, describe: Callable[[Any], int] | None) -> None:
@@ -152,7 +157,7 @@ class IterableReader(ShardedReader):
                 f"The source is a {type(self._source).__name__}, which can be read only once, and "
                 "an earlier pass has used it. Pass a function that returns a new one each time."
             )
-        # What no reader needs is passed over before the copies part, so that none holds it.
+        # Skip to the earliest start before `tee`, which would keep the skipped records in memory.
         passed = min(start.passed for start in starts)
         rest = islice(self._source, passed, None)
         copies = tee(rest, len(starts)) if len(starts) > 1 else [rest]
@@ -175,7 +180,7 @@ class IterableReader(ShardedReader):
         if self._seen.setdefault(name, value) != value:
             raise different_orders()
 
-    def witness(self) -> dict[str, int]:
+    def order_facts(self) -> dict[str, int]:
         return self._seen
 
 

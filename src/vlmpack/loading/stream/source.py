@@ -1,4 +1,4 @@
-"""Whatever the user passes to `stream`, opened as a feed of records."""
+"""Whatever the user passes to `stream`, with a reader of its records."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ from vlmpack.loading.stream.readers import (
     ShardedReader,
     has_random_access,
 )
-from vlmpack.loading.stream.row_groups import RowGroups, cut, is_worth_cutting
+from vlmpack.loading.stream.row_groups import RowGroupSpan, cut, is_worth_cutting
 from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
@@ -34,7 +34,7 @@ from vlmpack.sources.opening import is_hub_name
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
-_WITNESSES = 8
+_COMPARED_RECORDS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class StreamSource:
     """`parse` gives a record with its place. `fingerprint` is what can be told without reading."""
 
     name: str
-    feed: Reader
+    reader: Reader
     parse: Callable[[RawRecord], tuple[Record, str]]
     place: Callable[[int], str | None]
     fingerprint: str
@@ -103,13 +103,13 @@ def _of_list(shard: Shard, length: int, check_order: bool) -> StreamSource:
     def place(position: int) -> str | None:
         return shard.place(Locator(position, 0, position)) if position < length else None
 
-    witnesses = range(0, length, -(-length // _WITNESSES)) if check_order else ()
+    compared = range(0, length, -(-length // _COMPARED_RECORDS)) if check_order else ()
     return StreamSource(
         name=shard.name,
-        feed=RandomAccessReader(length, fetch),
+        reader=RandomAccessReader(length, fetch),
         parse=lambda raw: (raw.value, shard.place(raw.value[0])),
         place=place,
-        fingerprint=digest([length, [_text_hash(fetch(position)) for position in witnesses]]),
+        fingerprint=digest([length, [_text_hash(fetch(position)) for position in compared]]),
     )
 
 
@@ -117,10 +117,10 @@ def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
     def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
         return ((shard, record) for record in shard.scan())
 
-    def scan_stretch(stretch: RowGroups) -> Iterator[tuple[Shard, Record]]:
-        shard = shards[stretch.file]
+    def scan_span(span: RowGroupSpan) -> Iterator[tuple[Shard, Record]]:
+        shard = shards[span.file]
         assert isinstance(shard, ParquetShard)
-        return ((shard, record) for record in shard.scan_row_groups(stretch.groups))
+        return ((shard, record) for record in shard.scan_row_groups(span.groups))
 
     def place(sample_id: int) -> str | None:
         number = bisect_right(first_ids, sample_id) - 1
@@ -133,16 +133,16 @@ def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
     groups = _row_group_rows(shards)
     counts = list(map(sum, groups)) or None
     sizes = [shard.size_bytes for shard in shards]
-    feed = ShardedReader([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
-    first_ids = feed.first_ids
-    stretches = [] if any(shard.remote for shard in shards) else cut(groups)
-    lengths = [len(stretch.rows) for stretch in stretches]
-    if stretches and is_worth_cutting(len(shards), len(stretches), world_size):
-        feed = ShardedReader([partial(scan_stretch, each) for each in stretches], counts=lengths)
+    reader = ShardedReader([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
+    first_ids = reader.first_ids
+    spans = [] if any(shard.remote for shard in shards) else cut(groups)
+    lengths = [len(span.rows) for span in spans]
+    if spans and is_worth_cutting(len(shards), len(spans), world_size):
+        reader = ShardedReader([partial(scan_span, each) for each in spans], counts=lengths)
     names = [os.path.basename(shard.name) for shard in shards]  # nodes may mount them elsewhere
     return StreamSource(
         name=names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more files",
-        feed=feed,
+        reader=reader,
         parse=lambda raw: (raw.value[1], raw.value[0].place(raw.value[1][0])),
         place=place,
         fingerprint=digest([names, sizes, counts, lengths]),
@@ -178,13 +178,13 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         name, scans = "the dataset", shard_scans(source)
     describe = (lambda value: _text_hash(read(value))) if check_order else None
     # An unseeded shuffle would number the shards differently on each rank.
-    witness = [describe(value) for value in islice(scans[0](), 1)] if scans and describe else []
+    order_facts = [describe(value) for value in islice(scans[0](), 1)] if scans and describe else []
     return StreamSource(
         name=name,
-        feed=ShardedReader(scans) if scans else IterableReader(source, describe),
+        reader=ShardedReader(scans) if scans else IterableReader(source, describe),
         parse=lambda raw: (read(raw.value), place(raw.id)),
         place=place,
-        fingerprint=digest(["iterable", len(scans or ()), witness]),
+        fingerprint=digest(["iterable", len(scans or ()), order_facts]),
     )
 
 

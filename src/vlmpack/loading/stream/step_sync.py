@@ -1,7 +1,7 @@
 """Keep ranks in step: they agree on a few steps at a time, and on what those steps hold.
 
-A round lasts as long as the rank with the fewest rows ready can go on. Only a rank whose records
-have ended is ever short, and it spreads its rows or leaves some empty.
+A step group has as many steps as the rank with the fewest rows ready can fill. Only a rank whose
+records have ended can lack rows: it splits those it has, or leaves some empty.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -19,9 +19,9 @@ from vlmpack.loading.stream.readers import Reader, different_orders
 from vlmpack.loading.stream.sharding import Sharding
 from vlmpack.loading.stream.window_packer import (
     MeasuredRecords,
+    PartitionPacker,
     ResumePoint,
     Row,
-    RowSource,
     WindowOptions,
     sizes_of,
 )
@@ -35,13 +35,13 @@ from vlmpack.planning.shuffle import mix, permutation
 class StepGroup:
     """Some whole steps. All but `rows`, which are this rank's, is equal on every rank.
 
-    Starting from `first_step` and `marks` gives the round again, which `digest` confirms.
+    Starting from `first_step` and `resume_points` gives the group again, which `digest` confirms.
     """
 
     first_step: int
     rows: list[Row]
     label_tokens: list[int]
-    marks: list[ResumePoint]
+    resume_points: list[ResumePoint]
     digest: str
     is_last: bool
     records: int
@@ -50,94 +50,96 @@ class StepGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class StepSync:
-    """One epoch of one reader: a rank, or one of a rank's `workers`.
+    """One epoch of one partition: a rank's, or that of one of a rank's `workers`.
 
-    It keeps in step with the same worker of each other rank: through `meeting` if there is one,
-    and else, unless it is `alone`, by working their rows out too.
+    It keeps in step with the same worker of each other rank: through `rendezvous` if there is
+    one, and otherwise, unless it is `alone`, by packing their rows too.
     """
 
-    feed: Reader
-    windowing: WindowOptions
+    reader: Reader
+    window: WindowOptions
     epoch: int
     rank: int
     report: Callable[[MeasuredRecords], None]
     stop: Event = field(default_factory=Event)
-    meeting: Rendezvous | None = None
+    rendezvous: Rendezvous | None = None
     alone: bool = False
     worker: int = 0
     workers: int = 1
 
     @property
     def _settings(self) -> PlanSettings:
-        return self.windowing.settings
+        return self.window.settings
 
-    def rounds(
-        self, step: int = 0, marks: Sequence[ResumePoint] = ()
+    def step_groups(
+        self, step: int = 0, resume_points: Sequence[ResumePoint] = ()
     ) -> Generator[StepGroup, None, None]:
         try:
             with ExitStack() as stack:
-                lanes = {
-                    rank: stack.enter_context(closing(lane))
-                    for rank, lane in self._lanes(marks).items()
+                packers = {
+                    rank: stack.enter_context(closing(packer))
+                    for rank, packer in self._packers(resume_points).items()
                 }
-                for lane in lanes.values():
-                    lane.skip_to(step * self._settings.rows_per_rank)
-                while not (found := self._round(lanes, step)).is_last:
+                for packer in packers.values():
+                    packer.skip_to(step * self._settings.rows_per_rank)
+                while not (found := self._next_group(packers, step)).is_last:
                     step += len(found.label_tokens)
                     yield found
         except BaseException as error:
-            if self.meeting is not None:
-                self.meeting.leave(error)
+            if self.rendezvous is not None:
+                self.rendezvous.leave(error)
             raise
-        if self.meeting is not None:
-            self.meeting.adjourn()
+        if self.rendezvous is not None:
+            self.rendezvous.adjourn()
         yield found
 
-    def _lanes(self, marks: Sequence[ResumePoint]) -> dict[int, RowSource]:
+    def _packers(self, resume_points: Sequence[ResumePoint]) -> dict[int, PartitionPacker]:
         settings = self._settings
-        played = [self.rank] if self.meeting or self.alone else range(settings.world_size)
-        starts = {rank: marks[rank] if marks else ResumePoint() for rank in played}
+        ranks = [self.rank] if self.rendezvous or self.alone else range(settings.world_size)
+        starts = {rank: resume_points[rank] if resume_points else ResumePoint() for rank in ranks}
         key = mix(settings.seed, self.epoch)
-        division = Sharding(
-            readers=settings.world_size * self.workers, key=key if settings.shuffle else None
+        sharding = Sharding(
+            partitions=settings.world_size * self.workers, key=key if settings.shuffle else None
         )
-        self.feed.prepare([start.cursor for start in starts.values()])
-        lanes = {}
+        self.reader.prepare([start.offset for start in starts.values()])
+        packers = {}
         for rank, start in starts.items():
-            reader = self.worker * settings.world_size + rank
-            lanes[rank] = RowSource(
-                self.feed.read(division, reader, start.cursor, self.stop),
-                self.windowing,
-                key=mix(key, reader),
+            partition = self.worker * settings.world_size + rank
+            packers[rank] = PartitionPacker(
+                self.reader.read(sharding, partition, start.offset, self.stop),
+                self.window,
+                key=mix(key, partition),
                 start=start,
                 report=self.report if rank == self.rank else None,
             )
-        return lanes
+        return packers
 
-    def _round(self, lanes: Mapping[int, RowSource], step: int) -> StepGroup:
+    def _next_group(self, packers: Mapping[int, PartitionPacker], step: int) -> StepGroup:
         each = self._settings.rows_per_rank
-        offers = []
-        for lane in lanes.values():
-            lane.top_up(each)
-            steps = -(-len(lane.ready) // each) if lane.ended else len(lane.ready) // each
-            offers.append([steps, lane.ended, lane.records, lane.bad, self.feed.witness()])
-        steps, is_last, records, bad, differ = self._settle(offers, _length)
+        statuses = []
+        for packer in packers.values():
+            packer.top_up(each)
+            steps = -(-len(packer.ready) // each) if packer.ended else len(packer.ready) // each
+            statuses.append(
+                [steps, packer.ended, packer.records, packer.bad, self.reader.order_facts()]
+            )
+        steps, is_last, records, bad, differ = self._settle(statuses, _length)
         if differ:
             raise different_orders()
 
-        accounts, rows = [], {}
-        for rank, lane in lanes.items():
-            mark = list(lane.mark())
-            rows[rank] = self._arranged(lane.take(steps * each), step)
+        summaries, rows = [], {}
+        for rank, packer in packers.items():
+            point = list(packer.resume_point())
+            rows[rank] = self._arranged(packer.take(steps * each), step)
             labels = np.array([sum(e.label_tokens for e in row) for row in rows[rank]], np.int64)
             content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in rows[rank]])
-            accounts.append([labels.reshape(steps, each).sum(axis=1).tolist(), mark, content])
-        label_tokens, marks, digest = self._settle(accounts, _totals)
+            summaries.append([labels.reshape(steps, each).sum(axis=1).tolist(), point, content])
+        label_tokens, resume_points, digest = self._settle(summaries, _totals)
         return StepGroup(
             first_step=step,
             rows=rows[self.rank],
             label_tokens=label_tokens,
-            marks=[ResumePoint(*mark) for mark in marks],
+            resume_points=[ResumePoint(*point) for point in resume_points],
             digest=digest,
             is_last=is_last,
             records=records,
@@ -145,10 +147,12 @@ class StepSync:
         )
 
     def _settle(self, values: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
-        return combine(values) if self.meeting is None else self.meeting.settle(values[0], combine)
+        if self.rendezvous is None:
+            return combine(values)
+        return self.rendezvous.settle(values[0], combine)
 
     def _arranged(self, rows: list[Row], step: int) -> list[Row]:
-        """Every rank sorts its rows by cost and shuffles them alike, so that like meets like."""
+        """Ranks sort their rows by cost and shuffle them alike, so a step's rows cost alike."""
         settings = self._settings
         balances = settings.shuffle and settings.balance and settings.strategy not in UNPACKED
         entries = [entry for row in rows for entry in row]
@@ -162,17 +166,18 @@ class StepSync:
         return [rows[at] for at in steps.ravel()]
 
 
-def _length(offers: list[Any]) -> list[Any]:
-    steps, ended, records, bad, witnesses = zip(*offers, strict=True)
+def _length(statuses: list[Any]) -> list[Any]:
+    """The group's steps, whether it is the last, the record counts, and whether sources differ."""
+    steps, ended, records, bad, compared = zip(*statuses, strict=True)
     going_on = [ready for ready, has_ended in zip(steps, ended, strict=True) if not has_ended]
     length = min(going_on) if going_on else max(steps)
-    seen = {fact for witness in witnesses for fact in witness.items()}
+    seen = {fact for order_facts in compared for fact in order_facts.items()}
     return [length, not going_on, sum(records), sum(bad), len(dict(seen)) < len(seen)]
 
 
-def _totals(accounts: list[Any]) -> list[Any]:
-    labels, marks, contents = zip(*accounts, strict=True)
-    return [[sum(step) for step in zip(*labels, strict=True)], marks, _digest(contents)]
+def _totals(summaries: list[Any]) -> list[Any]:
+    labels, resume_points, contents = zip(*summaries, strict=True)
+    return [[sum(step) for step in zip(*labels, strict=True)], resume_points, _digest(contents)]
 
 
 def _digest(value: Any) -> str:

@@ -90,8 +90,8 @@ class Stream:
         if dummy_image and 0 not in image_limits:
             settings = replace(settings, dummy_tokens=self.family.dummy_tokens)
         self.settings = settings
-        self._admission = StreamMeasurer(
-            origin=open_stream_source(
+        self._measurer = StreamMeasurer(
+            source=open_stream_source(
                 source, measurer.options, check_order=check_order, world_size=self.world_size
             ),
             measurer=measurer,
@@ -99,7 +99,7 @@ class Stream:
             on_error=on_error,
             max_bad_fraction=max_bad_fraction,
         )
-        fingerprint = {"data": self._admission.origin.fingerprint, **self.family.fingerprint()}
+        fingerprint = {"data": self._measurer.source.fingerprint, **self.family.fingerprint()}
         self._identity = identity(fingerprint, settings) | {"window": self.window}
         self._identity |= asdict(split) if split.eval_fraction is not None else {}
         self._identity |= {"overlong": overlong} if overlong else {}
@@ -129,23 +129,23 @@ class Stream:
     @property
     def skipped(self) -> list[Skipped]:
         """What this rank has left out so far, by id. The list is kept on disk until asked for."""
-        return self._admission.skipped.notes()
+        return self._measurer.skipped.notes()
 
     @property
     def skipped_counts(self) -> dict[str, int]:
         """How many of `skipped` have each cause."""
-        return self._admission.skipped.counts()
+        return self._measurer.skipped.counts()
 
     @property
     def shortened(self) -> list[Skipped]:
         """The conversations that this rank has cut or divided on request."""
-        return self._admission.shortened.notes()
+        return self._measurer.shortened.notes()
 
     def place(self, sample_id: int) -> str:
         """The file and position of a sample's record. May read that file up to there."""
         record_id = int(sample_id) % (1 << PIECE_BITS)
-        if sample_id < 0 or (place := self._admission.origin.place(record_id)) is None:
-            raise SettingsError(f"There is no sample {sample_id} in {self._admission.origin.name}.")
+        if sample_id < 0 or (place := self._measurer.source.place(record_id)) is None:
+            raise SettingsError(f"There is no sample {sample_id} in {self._measurer.source.name}.")
         return place
 
     def set_epoch(self, epoch: int) -> None:
@@ -165,42 +165,42 @@ class Stream:
     def __iter__(self) -> Iterator[Batch]:
         self.ranks.check_current()
         self._position = self._restored or StreamPosition(epoch=self.epoch)
-        stop, meeting = Event(), None
+        stop, rendezvous = Event(), None
         if self.options.check_ranks:
             facts = self.state_dict()
             facts |= facts.pop("identity")
             if (store := agree(self.ranks, facts)) is not None:
-                meeting = Rendezvous(store, self.ranks, stop, is_host=dist.get_rank() == 0)
+                rendezvous = Rendezvous(store, self.ranks, stop, is_host=dist.get_rank() == 0)
         self._meter = Meter()
-        batches = self._pass(self._position, self._meter, meeting, stop)
+        batches = self._pass(self._position, self._meter, rendezvous, stop)
         self._passes.add(batches)
         return batches
 
     def _pass(
-        self, start: StreamPosition, meter: Meter, meeting: Rendezvous | None, stop: Event
+        self, start: StreamPosition, meter: Meter, rendezvous: Rendezvous | None, stop: Event
     ) -> Generator[Batch, None, None]:
         delivered = unreadable = 0
         with ExitStack() as stack:
-            rounds = self._rounds(start, meter, meeting, stop)
+            step_groups = self._step_groups(start, meter, rendezvous, stop)
             make = partial(self._make_batch, meter)
             if workers := self.options.num_workers:
-                packed = stack.enter_context(closing(Background(rounds, ahead=1, stop=stop)))
+                packed = stack.enter_context(closing(Background(step_groups, ahead=1, stop=stop)))
                 jobs = jobs_of(packed, start, self.settings)
                 made = stack.enter_context(
                     ahead(make, jobs, meter, workers=workers, depth=self.options.depth, stop=stop)
                 )
             else:
-                jobs = jobs_of(stack.enter_context(closing(rounds)), start, self.settings)
+                jobs = jobs_of(stack.enter_context(closing(step_groups)), start, self.settings)
                 made = stack.enter_context(closing(in_turn(make, jobs, meter)))
-            if meeting is not None:
-                stack.enter_context(meeting.attended())
+            if rendezvous is not None:
+                stack.enter_context(rendezvous.attended())
             for job, batch in made:
-                if meeting is not None:
-                    meeting.check()
-                self._admission.skipped.add(batch.skipped)
+                if rendezvous is not None:
+                    rendezvous.check()
+                self._measurer.skipped.add(batch.skipped)
                 delivered += sum(map(len, job.rows))
                 unreadable += len(batch.skipped)
-                self._admission.check_bad(unreadable, delivered)
+                self._measurer.check_bad(unreadable, delivered)
                 self._warn(again=job.is_last)
                 meter.delivered(batch)
                 self._position = job.position
@@ -211,40 +211,40 @@ class Stream:
         self._restored = None
         self._warn(again=True)
 
-    def _rounds(
-        self, start: StreamPosition, meter: Meter, meeting: Rendezvous | None, stop: Event
+    def _step_groups(
+        self, start: StreamPosition, meter: Meter, rendezvous: Rendezvous | None, stop: Event
     ) -> Generator[StepGroup, None, None]:
-        admission = self._admission
-        reader = StepSync(
-            feed=admission.origin.feed,
-            windowing=WindowOptions(
+        measurer = self._measurer
+        sync = StepSync(
+            reader=measurer.source.reader,
+            window=WindowOptions(
                 settings=self.settings,
                 size=self.window,
-                measure=admission.measure,
+                measure=measurer.measure,
                 group=GROUP_RECORDS,
-                check_bad=admission.check_bad,
+                check_bad=measurer.check_bad,
                 meter=meter,
             ),
             epoch=start.epoch,
             rank=self.rank,
-            report=admission.report,
+            report=measurer.report,
             stop=stop,
-            meeting=meeting,
+            rendezvous=rendezvous,
         )
-        with closing(reader.rounds(start.first_step, start.marks)) as rounds:
-            for found in rounds:
+        with closing(sync.step_groups(start.first_step, start.resume_points)) as step_groups:
+            for found in step_groups:
                 start.confirm(found)
                 if found.is_last:
                     self._check_whole(found)
                 yield found
 
     def _check_whole(self, last: StepGroup) -> None:
-        name = self._admission.origin.name
-        self._admission.check_bad(last.bad, last.records, is_all=True)
+        name = self._measurer.source.name
+        self._measurer.check_bad(last.bad, last.records, is_all=True)
         if not last.records:
             raise DataError(f"There are no records in {name}, or they have been read already.")
         if not last.first_step and not last.label_tokens:
-            why = self._admission.skipped.overview() or "on this side of the split and in budget."
+            why = self._measurer.skipped.overview() or "on this side of the split and in budget."
             raise DataError(f"None of the {last.records:,} records in {name} is usable {why}")
 
     def _make_batch(self, meter: Meter, job: Job) -> tuple[Job, Batch]:
@@ -253,7 +253,7 @@ class Stream:
         step, turn = divmod(index, self.settings.grad_accum)
         return job, self._assembler.batch(
             [[entry.id for entry in row] for row in job.rows],
-            lambda sample_id: self._admission.decode(entries[sample_id]),
+            lambda sample_id: self._measurer.decode(entries[sample_id]),
             meter,
             epoch=job.position.epoch,
             step=step,
@@ -263,8 +263,8 @@ class Stream:
         )
 
     def _warn(self, *, again: bool) -> None:
-        self._admission.skipped.warn("Left out", "the stream's .skipped", again=again)
-        self._admission.shortened.warn("Shortened", "the stream's .shortened", again=again)
+        self._measurer.skipped.warn("Left out", "the stream's .skipped", again=again)
+        self._measurer.shortened.warn("Shortened", "the stream's .shortened", again=again)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
@@ -286,7 +286,7 @@ class Stream:
 
     def __repr__(self) -> str:
         return (
-            f"Stream({self._admission.origin.name}, batches of {self.settings.batch_size} x "
+            f"Stream({self._measurer.source.name}, batches of {self.settings.batch_size} x "
             f"{self.settings.max_tokens} tokens, window {self.window:,}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )

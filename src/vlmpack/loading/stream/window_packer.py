@@ -1,4 +1,4 @@
-"""One reader's way from records to rows: fill a window, pack it, carry the poor rows over."""
+"""Pack a partition one window of samples at a time, carrying underfull rows into the next."""
 
 import heapq
 from collections import deque
@@ -15,9 +15,9 @@ from vlmpack.planning import PlanSettings, Sizes, WindowPacker
 from vlmpack.planning.shuffle import mix, permutation
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
-# Nothing is carried out of one window in this many, so a few integers can say where to resume.
-WINDOWS_BETWEEN_MARKS = 16
-_LOW_WATER_PART = 4  # Rows are topped up when under one part in this many of a window is left.
+# Every 16th window is flushed, carrying nothing over, which gives a resume point.
+WINDOWS_BETWEEN_FLUSHES = 16
+_REFILL_DIVISOR = 4  # The next window is packed when under a quarter of one is left.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -48,7 +48,7 @@ class MeasuredRecords:
 
 
 class ResumePoint(NamedTuple):
-    """A point between windows with nothing carried, and the lane's counts up to there."""
+    """The read offset after a flushed window, and the packer's counts up to there."""
 
     group: int = 0
     passed: int = 0
@@ -58,13 +58,13 @@ class ResumePoint(NamedTuple):
     bad: int = 0
 
     @property
-    def cursor(self) -> ReadOffset:
+    def offset(self) -> ReadOffset:
         return ReadOffset(self.group, self.passed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowOptions:
-    """What the lanes of a pass have in common. `measure` gets up to `group` records at a time."""
+    """What the packers of a pass share. `measure` gets up to `group` records at a time."""
 
     settings: PlanSettings
     size: int
@@ -78,30 +78,30 @@ class WindowOptions:
         return len(entries) if self.unit == "samples" else sum(entry.tokens for entry in entries)
 
 
-class RowSource:
+class PartitionPacker:
     """The rows are a pure function of the records, the settings and `key`.
 
-    `report` hears of every intake. A lane without one only stands in for another rank's, and
-    keeps no payloads.
+    `report` gets every group of measured records. A packer without it only simulates another
+    rank's, and keeps no payloads.
     """
 
     def __init__(
         self,
         records: Generator[RawRecord, None, None],
-        windowing: WindowOptions,
+        window: WindowOptions,
         *,
         key: int,
         start: ResumePoint,
         report: Callable[[MeasuredRecords], None] | None,
     ) -> None:
         self._records = records
-        self._windowing = windowing
-        self._packer = WindowPacker(windowing.settings)
+        self._window = window
+        self._packer = WindowPacker(window.settings)
         self._key = key
         self._report = report
         self._next: list[RawRecord] = []
         self._carried: list[MeasuredSample] = []
-        self._marks = deque([start])
+        self._resume_points = deque([start])
         self._windows, self._made = start.windows, start.rows
         self.records, self.bad = start.records, start.bad
         self.ready: deque[Row] = deque()
@@ -111,11 +111,11 @@ class RowSource:
     def _taken(self) -> int:
         return self._made - len(self.ready)
 
-    def mark(self) -> ResumePoint:
+    def resume_point(self) -> ResumePoint:
         """The latest point from which the rows not yet taken can be made again."""
-        while len(self._marks) > 1 and self._marks[1].rows <= self._taken:
-            self._marks.popleft()
-        return self._marks[0]
+        while len(self._resume_points) > 1 and self._resume_points[1].rows <= self._taken:
+            self._resume_points.popleft()
+        return self._resume_points[0]
 
     def skip_to(self, row: int) -> None:
         while self._taken < row and (self.ready or not self.ended):
@@ -125,15 +125,15 @@ class RowSource:
                 self._pack_window()
 
     def top_up(self, rows: int) -> None:
-        """Have at least so many rows ready, and a fair part of a window, unless the records end."""
-        weigh, low_water = self._windowing.weigh, self._windowing.size // _LOW_WATER_PART
+        """Have `rows` rows and a quarter of a window ready, unless the records end first."""
+        weigh, low_water = self._window.weigh, self._window.size // _REFILL_DIVISOR
         while not self.ended and (
             len(self.ready) < rows or sum(map(weigh, self.ready)) < low_water
         ):
             self._pack_window()
 
     def take(self, count: int) -> list[Row]:
-        """Exactly `count` rows. Too few are spread thinner, and only then is any left empty."""
+        """Exactly `count` rows. If too few are ready they are split, and then empty ones added."""
         rows = [self.ready.popleft() for _ in range(min(count, len(self.ready)))]
         return _spread(rows, count) if len(rows) < count else rows
 
@@ -141,54 +141,54 @@ class RowSource:
         self._records.close()
 
     def _pack_window(self) -> None:
-        windowing, seed = self._windowing, mix(self._key, self._windows)
-        with windowing.meter.stage("read and measure"):
+        window, seed = self._window, mix(self._key, self._windows)
+        with window.meter.stage("read and measure"):
             fresh = self._fill()
         self._windows += 1
-        is_mark = self._windows % WINDOWS_BETWEEN_MARKS == 0
-        with windowing.meter.stage("pack"):
-            if windowing.settings.shuffle:
+        is_flushed = self._windows % WINDOWS_BETWEEN_FLUSHES == 0
+        with window.meter.stage("pack"):
+            if window.settings.shuffle:
                 fresh = [fresh[i] for i in permutation(len(fresh), seed, 0)]
             waiting = self._carried + fresh
-            packed = self._packer.pack(sizes_of(waiting), seed=seed, final=self.ended or is_mark)
+            packed = self._packer.pack(sizes_of(waiting), seed=seed, final=self.ended or is_flushed)
             self._carried = [waiting[i] for i in packed.carry]
             self.ready.extend([waiting[i] for i in row] for row in packed.rows)
         self._made += len(packed.rows)
-        if is_mark and not self.ended:
+        if is_flushed and not self.ended:
             counts = self._windows, self._made, self.records, self.bad
-            self._marks.append(ResumePoint(*self._next[0].cursor, *counts))
+            self._resume_points.append(ResumePoint(*self._next[0].offset, *counts))
 
     def _fill(self) -> list[MeasuredSample]:
-        windowing = self._windowing
+        window = self._window
         fresh: list[MeasuredSample] = []
-        room = max(windowing.size - windowing.weigh(self._carried), 1)
+        room = max(window.size - window.weigh(self._carried), 1)
         while room > 0 and not self.ended:
             # One record more than is used tells whether this window is the last.
-            wanted = min(room, windowing.group)
+            wanted = min(room, window.group)
             records = [*self._next, *islice(self._records, wanted + 1 - len(self._next))]
             self._next = records[wanted:]
             self.ended = not self._next
             entries = self._admit(records[:wanted]) if records else []
-            room -= windowing.weigh(entries)
+            room -= window.weigh(entries)
             fresh += entries
         return fresh
 
     def _admit(self, records: Sequence[RawRecord]) -> list[MeasuredSample]:
-        intake = self._windowing.measure(records)
-        entries = intake.entries
+        measured = self._window.measure(records)
+        entries = measured.entries
         left_out = self._packer.left_out(sizes_of(entries))
         for at in left_out.positions.tolist():
             reason = f"{entries[at].place}: {left_out.reason(at)}"
-            intake.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
-        entries = intake.entries = [entries[at] for at in left_out.kept()]
+            measured.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
+        entries = measured.entries = [entries[at] for at in left_out.kept()]
         self.records += len(records)
-        self.bad += intake.bad
+        self.bad += measured.bad
         if self._report is None:
             entries = [replace(entry, payload=None, place="") for entry in entries]
         else:
-            self._report(intake)
-        if self._windowing.check_bad is not None:
-            self._windowing.check_bad(self.bad, self.records)
+            self._report(measured)
+        if self._window.check_bad is not None:
+            self._window.check_bad(self.bad, self.records)
         return entries
 
 

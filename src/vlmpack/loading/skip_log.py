@@ -1,4 +1,4 @@
-"""The list of what a stream left out: on disk, so that it takes no memory and workers share it."""
+"""The list of what a loader left out: on disk, so that it takes no memory and workers share it."""
 
 import os
 import shutil
