@@ -1,5 +1,10 @@
 """The errors and the warning that a user's data or settings can cause."""
 
+from collections.abc import Mapping
+from typing import Any
+
+_DIGESTS = ("data", "split", "sizes", "mixture", "plan")  # whose values would tell a user nothing
+
 
 class VlmpackError(Exception):
     """Base of every error that names a place, a cause and a remedy."""
@@ -48,3 +53,20 @@ class ResumeError(VlmpackError, ValueError):
 
 class VlmpackWarning(UserWarning):
     """Something was left out, or needs the user's attention."""
+
+
+class Stopped(Exception):
+    """Unwinds a producer thread whose consumer has left. It never reaches the user."""
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:
+    """The facts that differ, in words, or "" if none does."""
+    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+    if {"data", "split"} <= set(names):
+        names.remove("split")
+    if set(names) - {"sizes", "plan"}:
+        names = [name for name in names if name not in ("sizes", "plan")]  # mere consequences
+    return ", ".join(
+        name if name in _DIGESTS else f"{name} ({one.get(name)} against {other.get(name)})"
+        for name in names
+    )

@@ -1,5 +1,6 @@
 """What is said of each sample that is left out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 OVER_BUDGET = "over budget"
@@ -12,3 +13,8 @@ class Skipped:
     id: int
     reason: str
     cause: str = field(default="", repr=False)
+
+
+def describe_causes(counts: Mapping[str, int], example: str) -> str:
+    causes = ", ".join(f"{cause}: {count:,}" for cause, count in counts.items())
+    return f"({causes}). For example, {example.rstrip('.')}."

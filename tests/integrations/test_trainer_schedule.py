@@ -75,6 +75,22 @@ def test_a_stream_trains_to_max_steps_and_resumes_at_every_step(kind, train, dat
         streamed({})
 
 
+def test_the_audit_of_a_resumed_run_on_streams_finds_no_fault(make, tmp_path):
+    records = tiny.records(12, images=(0, 1))
+    source = partial(vlmpack.stream, records, tiny.processor(), 400, eval_fraction=0.3)
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        with vlmpack.Recorder(tmp_path / "logs") as recorder:
+            streams = {"train_dataset": source(), "eval_dataset": source(side="eval")}
+            arguments = SAVING | {"max_steps": 9}
+            trainer = make("trainer", arguments, max_tokens=None, recorder=recorder, **streams)
+            trainer.train(resume_from_checkpoint=checkpoint)
+            trainer.evaluate()
+    audit = vlmpack.audit_logs(tmp_path / "logs")
+    assert audit.faults == []
+    assert audit.training[0].distinct == len(tiny.ids_in(source()))
+    assert audit.evaluation[0].distinct == len(tiny.ids_in(source(side="eval"))) > 0
+
+
 def test_training_again_starts_from_the_first_batch(make, tmp_path):
     seen = []
     trainer = make("trainer", SAVING | {"max_steps": 2}, on_batch=lambda b, _: seen.append(b.index))

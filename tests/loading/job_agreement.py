@@ -11,8 +11,9 @@ import torch.distributed as dist
 from support.data import ids_in, processor
 
 import vlmpack
-from vlmpack.distributed.agreement import agree, first_posted
+from vlmpack.distributed import rendezvous
 from vlmpack.distributed.ranks import Ranks
+from vlmpack.distributed.store import first_posted
 
 folder = Path(sys.argv[1])
 data = vlmpack.load(folder / "train.jsonl", processor())
@@ -45,6 +46,11 @@ def with_own_cache():
     return epoch(max_tokens=450)
 
 
+def impatient_epoch():
+    with mock.patch.object(rendezvous, "TIMEOUT", timedelta(seconds=3)):
+        return epoch()
+
+
 scenarios = {
     "split": lambda: {"train": list(train.ids), "val": list(val.ids)},
     "train": epoch,
@@ -59,9 +65,10 @@ scenarios = {
     "alone": lambda: epoch(world_size=1) if rank == 1 else None,
     "own cache": with_own_cache,
     "solution": lambda: sorted(set(first_posted(Ranks(rank, 4), "key", bytes([rank]) * 9_000_000))),
+    "world size": lambda: epoch(rank=rank % 2, world_size=2) if rank < 3 else epoch(),
     "too early": lambda: ids_in(made_too_early),
     "same rank": lambda: epoch(rank=0, world_size=2),
-    "absent": lambda: rank < 3 and agree(Ranks(rank, 4), {"world_size": 4}, timedelta(seconds=3)),
+    "absent": lambda: rank < 3 and impatient_epoch(),
 }
 results = {}
 for name, scenario in scenarios.items():

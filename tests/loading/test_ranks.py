@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,10 @@ def test_a_rank_that_never_comes_is_named(job):
 
 def test_a_rank_number_that_no_process_has_is_named_without_waiting(job):
     assert all("Ranks [1] of 2 did not start" in message for message in job["same rank"])
+
+
+def test_ranks_that_differ_in_world_size_do_not_wait_for_each_other(job):
+    assert re.search("differ in world_size|did not start", job["world size"][3])
 
 
 def test_a_loader_made_before_the_job_began_is_refused(job):

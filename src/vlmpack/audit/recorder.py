@@ -5,17 +5,16 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
-from weakref import WeakKeyDictionary
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import orjson
 import xxhash
 from numpy.typing import NDArray
 
-from vlmpack.audit.arguments import chosen_rank, label, launched_as, plain_ids, whole_number
-from vlmpack.audit.loader_facts import is_loader, is_stream, lasting_sets, pass_facts, role_of
+from vlmpack.audit.arguments import label, plain_ids, whole_number
 from vlmpack.audit.log_format import FORMAT, VERSION, is_training, pack_ids
+from vlmpack.distributed.ranks import find_ranks, launched_as
 from vlmpack.errors import SettingsError
 from vlmpack.skipped import Skipped
 
@@ -37,13 +36,15 @@ class Recorder:
     def __init__(
         self, folder: str | os.PathLike[str], rank: int | None = None, world_size: int | None = None
     ) -> None:
-        process = launched_as()
-        self.rank, self.world_size = chosen_rank(rank, world_size, process)
+        ranks = find_ranks(
+            None if rank is None else whole_number("rank", rank),
+            None if world_size is None else whole_number("world_size", world_size),
+        )
+        self.rank, self.world_size, process = ranks.rank, ranks.world_size, launched_as()[0]
         self._rank_was_given = rank is not None or world_size is not None
         self._sources: dict[str, str] = {}  # of the latest pass in each split
         self._turns: dict[tuple[str, str], int] = {}  # of the next batch within its step
         self._written_sets: set[str] = set()
-        self._lasting_sets: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
         if "://" in os.fspath(folder):
             raise SettingsError(f"{folder}: logs are appended to, so give a folder, not a URL.")
         moment = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
@@ -61,7 +62,7 @@ class Recorder:
             version=VERSION,
             rank=self.rank,
             world_size=self.world_size,
-            process=process[0],
+            process=process,
         )
 
     def record(
@@ -106,11 +107,13 @@ class Recorder:
         `split` is by default the side of `data.split` that the loader has, else "train". `source`
         is by default a digest of the data.
         """
-        split = label("split", role_of(loader) if split is None else split)
-        batches = iter(loader)
-        source = (
-            self.begin(loader, split=split, source=source) if is_loader(loader) else source or ""
-        )
+        watched: Any = loader if _is_loader(loader) else None
+        if split is None:
+            split = "train" if watched is None else watched.role
+        split, batches = label("split", split), iter(loader)
+        if watched is not None:
+            source = self.begin(watched, split=split, source=source)
+        source = source or ""
         for batch in batches:
             if not hasattr(batch, "sample_ids"):
                 raise SettingsError(
@@ -119,8 +122,8 @@ class Recorder:
                 )
             self.record(batch, split=split, source=source)
             yield batch
-        # A stream learns only on its way which records it cannot use.
-        left_out = cast(Any, loader).skipped if is_stream(loader) else ()
+        # Where `begin` could log no sets, what was left out is known only now.
+        left_out = () if watched is None or watched.epoch_samples() else watched.skipped
         self._write(event="end", split=split, source=source, skipped=_pairs(left_out))
 
     def begin(self, loader: Any, *, split: str | None = None, source: str | None = None) -> str:
@@ -129,11 +132,19 @@ class Recorder:
         `watch` does this. Where something else iterates, call it after `iter(loader)` and before
         the first batch is taken, then `record` each batch.
         """
-        facts, turn = pass_facts(loader)
-        split = label("split", role_of(loader) if split is None else split)
-        facts["source"] = source = label("source", facts["source"] if source is None else source)
-        if not is_stream(loader):
-            facts["sets"] = self._write_sets(loader)
+        if not _is_loader(loader):
+            raise SettingsError(
+                f"begin needs a Loader or a stream, not a {type(loader).__name__}. For any other "
+                "loop, say what an epoch holds with recorder.expect(ids)."
+            )
+        start = loader.next_pass()
+        split = label("split", loader.role if split is None else split)
+        source = label("source", start.source if source is None else source)
+        sets = {
+            what: self._write_set(ids, keep=loader.rank == 0)  # other ranks log the names alone
+            for what, ids in loader.epoch_samples().items()
+        }
+        known = {"batches": start.batches, "samples": start.samples, "sets": sets} if sets else {}
         # An evaluation loader may be sharded in its own way, or not at all.
         ranks = self if self._rank_was_given and is_training(split) else loader
         self._write(
@@ -141,9 +152,13 @@ class Recorder:
             split=split,
             rank=int(ranks.rank),
             world_size=int(ranks.world_size),
-            **facts,
+            source=source,
+            epoch=loader.epoch,
+            restored=loader.resumed,
+            start=[start.step, start.turn],
+            **known,
         )
-        self._sources[split], self._turns[split, source] = source, turn
+        self._sources[split], self._turns[split, source] = source, start.first_turn
         return source
 
     def expect(
@@ -175,17 +190,6 @@ class Recorder:
         The audit then takes back all later steps, whatever the loader's position claims.
         """
         self._write(event="resume", steps=whole_number("steps", steps))
-
-    def _write_sets(self, loader: Any) -> dict[str, str]:
-        schedule, keep = loader.schedule, loader.rank == 0  # other ranks log the names alone
-        if schedule not in self._lasting_sets:
-            self._lasting_sets[schedule] = {
-                what: self._write_set(ids, keep=keep)
-                for what, ids in lasting_sets(schedule).items()
-            }
-        sets, ids = self._lasting_sets[schedule], schedule.epoch_ids(loader.epoch)
-        expected = sets["usable"] if ids is schedule.ids else self._write_set(ids, keep=keep)
-        return sets | {"expected": expected}
 
     def _write_set(self, ids: NDArray[np.integer[Any]] | list[Any], *, keep: bool) -> str:
         if isinstance(ids, list):
@@ -222,6 +226,11 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
+
+
+def _is_loader(batches: object) -> bool:
+    """Judged without importing the loaders, which need torch."""
+    return hasattr(batches, "next_pass")
 
 
 def _pairs(skipped: Iterable[Skipped]) -> list[tuple[int, str]]:

@@ -2,14 +2,14 @@
 
 import os
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from vlmpack.data.bad_records import BadRecordPolicy, OnError, causes_of, is_fault, warn_left_out
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
 from vlmpack.data.mixture import mix
@@ -19,10 +19,7 @@ from vlmpack.index import Indexer, Measurer, Shortening
 from vlmpack.models import EncodeOptions, family_for
 from vlmpack.options import sort_options
 from vlmpack.planning.settings import whole_number
-from vlmpack.skipped import Skipped
-from vlmpack.sources import FILTERED, ReadOptions, open_source
-
-OnError = Literal["skip", "raise"]
+from vlmpack.sources import ReadOptions, open_source
 
 
 def load(
@@ -47,11 +44,9 @@ def load(
     source is bad or `on_error="raise"`. With `overlong`, conversations over `max_tokens` or
     `max_images` are cut or divided between exchanges. `num_workers` processes share the measuring.
     """
-    check_on_error(on_error)
+    policy = BadRecordPolicy(on_error, max_bad_fraction)
     if num_workers is not None:
         whole_number("num_workers", num_workers, 0)
-    if not (isinstance(max_bad_fraction, int | float) and 0 <= max_bad_fraction <= 1):
-        raise SettingsError(f"max_bad_fraction must be from 0 to 1, not {max_bad_fraction!r}.")
     shortening = None
     if overlong is not None:
         shortening = Shortening(
@@ -71,7 +66,7 @@ def load(
             ray_address=ray_address,
             stop_at_bad=on_error == "raise",
         )
-        return _measured(source, indexer, max_bad_fraction)
+        return _measured(source, indexer, policy)
 
     if (recipe := read_recipe(source, measurer.options)) is None:
         data = load_one(source, {})
@@ -91,25 +86,7 @@ def measurer_for(processor: Any, options: Mapping[str, Any]) -> Measurer:
     return Measurer(family=family_for(processor, EncodeOptions(**encoding)), options=read_options)
 
 
-def check_on_error(on_error: str) -> None:
-    if on_error not in ("skip", "raise"):
-        raise SettingsError(f'on_error must be "skip" or "raise", not {on_error!r}.')
-
-
-def warn_left_out(skipped: Sequence[Skipped], total: int, listed_in: str) -> None:
-    if skipped:
-        message = f"Left out {_overview(skipped, total)} All are listed in {listed_in}."
-        warnings.warn(message, VlmpackWarning, 3)
-
-
-def _overview(skipped: Sequence[Skipped], total: int) -> str:
-    counts = Counter(entry.cause for entry in skipped).most_common()
-    causes = ", ".join(f"{cause}: {count:,}" for cause, count in counts)
-    example = next(entry.reason for entry in skipped if entry.cause == counts[0][0])
-    return f"{len(skipped):,} of {total:,} records ({causes}). For example, {example.rstrip('.')}."
-
-
-def _measured(source: Any, indexer: Indexer, max_bad_fraction: float) -> Dataset:
+def _measured(source: Any, indexer: Indexer, policy: BadRecordPolicy) -> Dataset:
     index = indexer.build(open_source(source, indexer.measurer.options))
     is_path = isinstance(source, str | os.PathLike)
     name = Path(source).name if is_path else type(source).__name__
@@ -121,15 +98,9 @@ def _measured(source: Any, indexer: Indexer, max_bad_fraction: float) -> Dataset
         ids=Ids(np.flatnonzero(index.tokens)),
         sources=((name, 0),),
     )
-    # Records that a rating or the user's layout function leaves out are not faults.
-    bad = [entry for entry in data.skipped if entry.cause not in FILTERED]
-    if bad and indexer.stop_at_bad:
+    bad = [entry for entry in data.skipped if is_fault(entry.cause)]
+    if bad:
         first = next(note for note in index.notes() if note.id == bad[0].id)
-        raise BadRecordError(first.cause, first.detail, first.place)
-    if len(bad) > max_bad_fraction * (len(data) + len(bad)):
-        raise DataError(
-            f"Too much of {name} is bad: {_overview(bad, len(index))} "
-            "`vlmpack check` lists them all. To go on without them, raise max_bad_fraction "
-            f"(now {max_bad_fraction})."
-        )
+        policy.skip(first.id, BadRecordError(first.cause, first.detail, first.place))
+    policy.check_share(name, len(bad), len(data) + len(bad), lambda: causes_of(bad))
     return data

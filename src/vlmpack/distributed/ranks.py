@@ -1,10 +1,9 @@
-"""Find out which of how many data-parallel ranks this process is."""
+"""Find out which of how many data-parallel ranks this process is. Needs no torch."""
 
 import os
+import sys
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch.distributed as dist
 
 from vlmpack.errors import SettingsError
 
@@ -22,7 +21,7 @@ class Ranks:
         """Refuse what was found before the process joined a job, and is no longer so."""
         if not (self.is_assumed and is_distributed()):
             return
-        if (now := _launched_as(self.group)) != (self.rank, self.world_size):
+        if (now := launched_as(self.group)) != (self.rank, self.world_size):
             raise SettingsError(
                 f"This was made as rank {self.rank} of {self.world_size}, but the process is now "
                 f"rank {now[0]} of {now[1]}, so samples would be lost or repeated. "
@@ -31,7 +30,8 @@ class Ranks:
 
 
 def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    dist = sys.modules.get("torch.distributed")  # no job can have begun without importing it
+    return bool(dist and dist.is_available() and dist.is_initialized())
 
 
 def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> Ranks:
@@ -40,8 +40,8 @@ def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> R
         rank = 0
     is_assumed = rank is None or world_size is None
     if rank is None or world_size is None:
-        found = _launched_as(group)
-        if (rank, world_size) not in ((None, None), (found[0], None), (None, found[1])):
+        found = launched_as(group)
+        if rank not in (None, found[0]) or world_size not in (None, found[1]):
             raise SettingsError(
                 f"rank={rank} and world_size={world_size}, but this process is rank {found[0]} of "
                 f"{found[1]}. Give both, or neither."
@@ -49,13 +49,16 @@ def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> R
         rank, world_size = found
     if not 0 <= rank < world_size:
         raise SettingsError(
-            f"rank must be from 0 to world_size - 1, but rank={rank} and world_size={world_size}."
+            f"rank must be 0 or more and below world_size, but rank={rank} and "
+            f"world_size={world_size}."
         )
     return Ranks(rank, world_size, group, is_assumed)
 
 
-def _launched_as(group: Any) -> tuple[int, int]:
+def launched_as(group: Any = None) -> tuple[int, int]:
+    """This process's number in `group` or the job, and the number of processes there."""
     if is_distributed():
+        dist = sys.modules["torch.distributed"]
         return dist.get_rank(group), dist.get_world_size(group)
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if rank is None and world_size in (None, "1"):

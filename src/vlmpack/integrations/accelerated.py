@@ -49,7 +49,7 @@ class AcceleratedLoader(Loader):
                 f"batches, but this loader planned steps of {grad_accum}. Make the loader again."
             )
         # `accumulate` counts batches, and a restored count may be from steps of another length.
-        accelerator.step = (len(self) - self.remaining) % grad_accum
+        accelerator.step = self.next_pass().first_turn
         return (batch.to(accelerator.device) for batch in super().__iter__())
 
     def scale_loss(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:

@@ -15,8 +15,7 @@ from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.errors import SettingsError
-from vlmpack.loading.indexed.loader import Loader
-from vlmpack.loading.stream.stream import Stream
+from vlmpack.loading.base import BaseLoader
 from vlmpack.models.row_tensors import IGNORE_INDEX
 
 
@@ -77,7 +76,7 @@ class TokenMean:
 
 def eval_loss(
     model: torch.nn.Module,
-    loader: Loader | Stream,
+    loader: BaseLoader[Any],
     *,
     device: torch.device | str | None = None,
     recorder: Recorder | None = None,

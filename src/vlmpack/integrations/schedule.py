@@ -2,7 +2,6 @@
 
 import math
 
-from vlmpack.data.schedule import Progress
 from vlmpack.errors import SettingsError
 from vlmpack.loading.indexed.loader import Loader
 
@@ -19,15 +18,10 @@ def count_steps(loader: Loader, epochs: float) -> int:
 
 def steps_left(loader: Loader, epochs: float) -> int:
     """Steps from where the next pass starts to the end of `epochs` epochs."""
-    done, length = place_in_epoch(loader)
+    done = loader.next_pass().steps_begun
+    length = done + loader.remaining // loader.settings.grad_accum
     in_this_epoch = max(_part_of(length, epochs - loader.epoch) - done, 0)
     return in_this_epoch + _steps_between(loader, loader.epoch + 1, epochs)
-
-
-def place_in_epoch(loader: Loader) -> tuple[int, int]:
-    """Steps that this epoch has had, perhaps of another size, and the steps it has in all."""
-    done = sum(Progress(*progress).steps for progress in loader.state_dict()["stretches"])
-    return done, done + loader.remaining // loader.settings.grad_accum
 
 
 def _steps_between(loader: Loader, first: int, epochs: float) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Generic, Literal
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.batch import Batch
-from vlmpack.data.load import OnError, check_on_error
+from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
@@ -43,7 +44,7 @@ class LoadOptions:
     check_ranks: bool = True
 
     def __post_init__(self) -> None:
-        check_on_error(self.on_error)
+        BadRecordPolicy(self.on_error)
         if not isinstance(self.num_workers, int) or self.num_workers < 0:
             raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
         if self.prefetch is not None and self.prefetch < 1:
@@ -58,12 +59,26 @@ class LoadOptions:
         return self.prefetch or 2 * self.num_workers
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchJob(Generic[P]):
+    """One batch to make: `rows` of sample ids, and the `position` once it is handed out."""
+
+    rows: Sequence[Sequence[int]]
+    fetch: Callable[[int], Item]
+    step: int
+    ends_step: bool
+    label_tokens: int
+    position: P
+    is_last: bool
+
+
 class Assembler:
     """Makes batches. Safe to call from several threads."""
 
     def __init__(self, family: Family, settings: PlanSettings, options: LoadOptions) -> None:
         self._family = family
         self._options = options
+        self._policy = BadRecordPolicy(options.on_error)
         self._seed = settings.seed % 2**64
         padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
         self._length = settings.max_tokens if padding == "max_tokens" else None
@@ -82,19 +97,11 @@ class Assembler:
         )
         family.warm_up(self._collate)
 
-    def batch(
-        self,
-        rows: Sequence[Sequence[int]],
-        fetch: Callable[[int], Item],
-        meter: Meter,
-        *,
-        epoch: int,
-        **position: Any,
-    ) -> Batch:
-        """`rows` hold sample ids, and `position` the other fields of the Batch."""
+    def batch(self, job: BatchJob[P], meter: Meter) -> Batch:
+        epoch = job.position.epoch
         skipped: list[Skipped] = []
         with meter.stage("read and decode"):
-            loaded = [self._fetch_row(row, fetch, skipped) for row in rows]
+            loaded = [self._fetch_row(row, job.fetch, skipped) for row in job.rows]
         if (transform := self._options.transform) is not None:
             with meter.stage("transform"):
                 loaded = [
@@ -108,7 +115,10 @@ class Assembler:
                 options=self._collate,
                 skipped=tuple(skipped),
                 epoch=epoch,
-                **position,
+                step=job.step,
+                index=job.position.batches - 1,
+                ends_step=job.ends_step,
+                num_label_tokens=job.label_tokens,
             )
 
     def _fetch_row(
@@ -119,11 +129,7 @@ class Assembler:
             try:
                 loaded.append((sample_id, fetch(sample_id)))
             except BadRecordError as error:
-                if self._options.on_error == "raise":
-                    remedy = f'To go on without sample {sample_id}, pass on_error="skip".'
-                    detail = f"{error.detail.rstrip('.')}. {remedy}"
-                    raise BadRecordError(error.cause, detail, error.place) from error
-                skipped.append(Skipped(sample_id, str(error), error.cause))
+                skipped.append(self._policy.skip(sample_id, error))
         return loaded
 
     def _transformed(self, item: Item, transform: Transform, epoch: int, sample_id: int) -> Item:

@@ -1,39 +1,117 @@
-"""Run jobs on worker threads ahead of their consumer, in order and in bounded memory."""
+"""Work ahead of a consumer on other threads, in order and in bounded memory."""
 
+import atexit
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
-from typing import TypeVar
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, TypeVar
+from weakref import WeakSet
 
+from vlmpack.errors import Stopped
 from vlmpack.loading.stats import Meter
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+# A source that is stuck in its own code cannot be interrupted, and must not hang the caller too.
+_PATIENCE_SECONDS = 30.0
 
+
+@contextmanager
 def prefetch(
-    work: Callable[[Job], Result], jobs: Iterable[Job], *, workers: int, depth: int, meter: Meter
-) -> Generator[Result, None, None]:
-    """Yield `work(job)` for each job, with at most `depth` more ready or under way.
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    meter: Meter,
+    *,
+    workers: int,
+    depth: int,
+    stop: threading.Event,
+) -> Iterator[Iterator[Result]]:
+    """`work(job)` for each job, with at most `depth` more ready or under way.
 
-    A job's exception is raised in its turn. Closing the generator ends the threads. Threads suit
-    this work: decoding and resizing release the GIL, and nothing is copied between processes.
+    Threads suit this work: decoding and resizing release the GIL, and nothing is copied between
+    processes. Jobs are drawn on a thread too, as the next one may wait for other ranks, or be an
+    error that is not due yet. Only leaving the block sets `stop`, so that the caller can first
+    give the other ranks a failed job's error.
     """
-    jobs = iter(jobs)
     if not workers:
-        for job in jobs:
-            with meter.waiting(ready=0):
-                result = work(job)
-            yield result
+        yield _timed(map(work, jobs), meter, lambda: 0)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="vlmpack-worker")
-    try:
-        queue: deque[Future[Result]] = deque(pool.submit(work, job) for job in islice(jobs, depth))
-        while queue:
-            with meter.waiting(ready=sum(future.done() for future in queue)):
-                result = queue.popleft().result()
-            queue.extend(pool.submit(work, job) for job in islice(jobs, 1))
-            yield result
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ExitStack() as stack:
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="vlmpack-worker")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        submitted = (pool.submit(work, job) for job in jobs)
+        futures = stack.enter_context(closing(Background(submitted, ahead=depth, stop=stop)))
+        results = map(Future.result, futures)
+        yield _timed(results, meter, lambda: sum(map(Future.done, futures.held())))
+
+
+def _timed(results: Iterator[Result], meter: Meter, ready: Callable[[], int]) -> Iterator[Result]:
+    while True:
+        with meter.waiting(ready=ready()):
+            result = next(results, None)
+        if result is None:
+            return
+        yield result
+
+
+class Background(Iterator[Result]):
+    """Runs a generator on a thread of its own, and raises its errors in their turn.
+
+    It holds at most `ahead` items, the one being made included.
+    `close` sets `stop`, which a generator that may be long over one item should watch.
+    """
+
+    def __init__(
+        self, items: Generator[Result, None, None], *, ahead: int, stop: threading.Event
+    ) -> None:
+        self._stop = stop
+        self._room = threading.Semaphore(ahead)
+        self._made = threading.Semaphore(0)
+        self._items: deque[Result] = deque()
+        self._end: BaseException = Stopped()
+        self._thread = threading.Thread(
+            target=self._produce, args=(items,), name="vlmpack-producer", daemon=True
+        )
+        _running.add(self)
+        self._thread.start()
+
+    def _produce(self, items: Generator[Result, None, None]) -> None:
+        try:
+            with closing(items):
+                while self._room.acquire() and not self._stop.is_set():
+                    self._items.append(next(items))
+                    self._made.release()
+        except BaseException as error:  # StopIteration too
+            self._end = error
+        self._made.release()
+
+    def __next__(self) -> Result:
+        self._made.acquire()
+        if not self._items:
+            self._made.release()
+            raise self._end
+        item = self._items.popleft()
+        self._room.release()
+        return item
+
+    def held(self) -> list[Result]:
+        return list(self._items.copy())
+
+    def close(self) -> None:
+        self._stop.set()
+        self._room.release()
+        if self._thread is not threading.current_thread():  # the collector runs on any thread
+            self._thread.join(_PATIENCE_SECONDS)
+
+
+_running: WeakSet[Background[Any]] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside native code when the interpreter ends aborts the process."""
+    for background in list(_running):
+        background.close()

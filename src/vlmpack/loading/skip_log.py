@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from vlmpack.errors import VlmpackWarning
-from vlmpack.skipped import Skipped
+from vlmpack.skipped import Skipped, describe_causes
 
 _TABLES = """
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS notes (id INTEGER PRIMARY KEY, reason TEXT, cause TEXT);
-CREATE TABLE IF NOT EXISTS witnesses (loader TEXT, worker INTEGER, turn INTEGER, digest TEXT);
+CREATE TABLE IF NOT EXISTS first_records (loader TEXT, worker INTEGER, turn INTEGER, digest TEXT);
 """
 _BUSY_SECONDS = 600
 
@@ -50,10 +50,9 @@ class SkipLog:
         counts = self.counts()
         if not counts:
             return ""
-        causes = ", ".join(f"{cause}: {count:,}" for cause, count in counts.items())
         query = "SELECT reason FROM notes WHERE cause = ? ORDER BY id LIMIT 1"
         ((example,),) = self._ask(query, next(iter(counts)))
-        return f"({causes}). For example, {example.rstrip('.')}."
+        return describe_causes(counts, example)
 
     def warn(self, verb: str, listed_in: str, *, again: bool) -> None:
         """Warn of the first notes, and if `again`, of any that have come since."""
@@ -68,13 +67,13 @@ class SkipLog:
         """Whether the other workers of a DataLoader that have begun this pass saw `digest` too."""
         with self._open() as database:
             database.execute(
-                "INSERT INTO witnesses SELECT :loader, :worker, COUNT(*), :digest FROM witnesses "
-                "WHERE loader = :loader AND worker = :worker",
+                "INSERT INTO first_records SELECT :loader, :worker, COUNT(*), :digest "
+                "FROM first_records WHERE loader = :loader AND worker = :worker",
                 {"loader": loader, "worker": worker, "digest": str(digest)},
             )
             digests = database.execute(
-                "SELECT DISTINCT digest FROM witnesses WHERE loader = :loader AND turn = "
-                "(SELECT MAX(turn) FROM witnesses WHERE loader = :loader AND worker = :worker)",
+                "SELECT DISTINCT digest FROM first_records WHERE loader = :loader AND turn = "
+                "(SELECT MAX(turn) FROM first_records WHERE loader = :loader AND worker = :worker)",
                 {"loader": loader, "worker": worker},
             )
             return len(digests.fetchall()) == 1

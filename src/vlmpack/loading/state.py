@@ -1,10 +1,10 @@
-"""The saved form of a loader's position, and the checks that it belongs to a given loader."""
+"""A loader's position, its saved form, and the checks that it belongs to a given loader."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol, TypeVar
 
-from vlmpack.errors import ResumeError
+from vlmpack.errors import ResumeError, differences
 from vlmpack.planning import PlanSettings
 
 STATE_VERSION = 1
@@ -12,7 +12,41 @@ DIGEST_CHARACTERS = 10
 
 # These may change between saving and resuming; the other settings may not.
 _STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
-_DIGESTS = ("data", "split", "sizes", "mixture", "plan")
+
+
+class Position(Protocol):
+    """Where a loader stands. Each kind of loader adds what it needs to go on from there."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def batches(self) -> int:
+        """Handed out on each rank since the epoch's start."""
+
+
+P = TypeVar("P", bound=Position)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextPass:
+    """What is known of a pass before its first batch.
+
+    `source` is a digest of the data. The epoch has had `step` whole optimizer steps and `turn`
+    batches of one more. The first batch is number `first_turn` of its step, which is `turn` unless
+    the step shape changed. `batches` to come and the source's `samples` are None for a stream.
+    """
+
+    source: str
+    step: int
+    turn: int
+    first_turn: int
+    batches: int | None = None
+    samples: int | None = None
+
+    @property
+    def steps_begun(self) -> int:
+        return self.step + bool(self.turn)
 
 
 def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str, Any]:
@@ -23,19 +57,6 @@ def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str
         if name not in _STEP_SHAPE and value is not None:
             facts[name] = list(value.values()) if isinstance(value, dict) else value
     return facts
-
-
-def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:
-    """The facts that differ, in words, or "" if none does."""
-    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
-    if {"data", "split"} <= set(names):
-        names.remove("split")
-    if set(names) - {"sizes", "plan"}:
-        names = [name for name in names if name not in ("sizes", "plan")]  # mere consequences
-    return ", ".join(
-        name if name in _DIGESTS else f"{name} ({one.get(name)} against {other.get(name)})"
-        for name in names
-    )
 
 
 def check_state(state: Any, kind: str, own_identity: Mapping[str, Any]) -> None:

@@ -36,44 +36,60 @@ def open_source(source: object, options: ReadOptions | None = None) -> list[Shar
 
     A folder or glob is sorted by name. A list keeps its order. No record is read yet.
     """
-    options = options or ReadOptions()
-    if isinstance(source, str | os.PathLike):
-        return _open_names([source], options)
-    datasets = sys.modules.get("datasets")  # if it is not imported, this is none of its objects
-    if datasets and isinstance(source, datasets.DatasetDict):
-        source = source[choose_split("the dataset", list(source), options.split)]
-    if datasets and isinstance(source, datasets.Dataset):
-        return [DatasetShard(source, options)]
-    if hasattr(source, "to_dict") and hasattr(source, "columns"):  # a pandas DataFrame
-        source = source.to_dict("records")
-    if isinstance(source, list | tuple) and source:
-        if all(isinstance(item, str | os.PathLike) for item in source):
-            return _open_names(list(source), options)
-        return [ListShard(source, options)]
-    indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-    if not indexable or isinstance(source, Mapping | bytes):
+    opened = open_shards_or_iterable(source, options or ReadOptions(), streaming=False)
+    if not isinstance(opened, list):
         raise SettingsError(
             f"cannot read a {type(source).__name__} as a source. Pass a path, a URL, a hub name, a "
             "datasets.Dataset or a list of dicts. For any other iterable, use vlmpack.stream."
         )
-    records: Any = source
-    if not len(records):
+    return opened
+
+
+def open_shards_or_iterable(source: Any, options: ReadOptions, *, streaming: bool) -> Any:
+    """A list of shards, or, where there is no random access, the object to iterate."""
+    if isinstance(source, list | tuple) and len(source) == 1 and isinstance(source[0], str):
+        source = source[0]
+    name = "dataset"
+    if isinstance(source, str) and _is_hub_name(source) and not _find(source, options):
+        name, source = source, _from_hub(source, options, streaming=streaming)
+    datasets = sys.modules.get("datasets")  # if it is not imported, this is none of its objects
+    if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
+        title = "the dataset" if name == "dataset" else name
+        source = source[choose_split(title, list(source), options.split)]
+    if datasets and isinstance(source, datasets.Dataset):
+        return [DatasetShard(source, options, name)]
+    if isinstance(source, str | os.PathLike):
+        return _open_names([source], options)
+    if hasattr(source, "to_dict") and hasattr(source, "columns"):  # a pandas DataFrame
+        source = source.to_dict("records")
+    if not has_random_access(source) or isinstance(source, Mapping | bytes):
+        return source
+    if not len(source):
         raise DataError("the source is empty.")
-    return [ListShard(records, options)]
+    if isinstance(source, list | tuple) and all(isinstance(i, str | os.PathLike) for i in source):
+        return _open_names(list(source), options)
+    return [ListShard(source, options)]
+
+
+def has_random_access(source: object) -> bool:
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data and isinstance(source, torch_data.IterableDataset):  # it inherits a __getitem__
+        return False
+    return hasattr(source, "__len__") and hasattr(source, "__getitem__")
+
+
+def _find(name: str, options: ReadOptions) -> list[str]:
+    try:
+        return find_files(name, options) if name else []
+    except PermissionError as error:
+        raise _cannot_open(name, error) from None
 
 
 def _open_names(names: list[Any], options: ReadOptions) -> list[Shard]:
     paths: list[str] = []
-    for name in names:
-        text = os.fspath(name)
-        try:
-            found = find_files(text, options) if text else []
-        except PermissionError as error:
-            raise _cannot_open(text, error) from None
-        if not found and len(names) == 1 and isinstance(name, str) and is_hub_name(name):
-            return [_open_hub(name, options)]
-        if not found:
-            raise DataError(f"{text}: no such file or folder, and no file matches it as a pattern.")
+    for name in map(os.fspath, names):
+        if not (found := _find(name, options)):
+            raise DataError(f"{name}: no such file or folder, and no file matches it as a pattern.")
         paths += found
     if repeated := [path for path, count in Counter(paths).items() if count > 1]:
         raise SettingsError(f"{repeated[0]} is named twice. To repeat data, use vlmpack.mix.")
@@ -119,7 +135,7 @@ def _cannot_open(path: str, error: OSError) -> DataError:
     return DataError(f"cannot open {path}: {error.strerror or error}.")
 
 
-def is_hub_name(name: str) -> bool:
+def _is_hub_name(name: str) -> bool:
     """A mistyped local path should not become a request to the hub."""
     return (
         bool(_HUB_NAME.fullmatch(name))
@@ -128,16 +144,13 @@ def is_hub_name(name: str) -> bool:
     )
 
 
-def _open_hub(name: str, options: ReadOptions) -> Shard:
+def _from_hub(name: str, options: ReadOptions, *, streaming: bool) -> Any:
     import datasets
 
     try:
-        loaded = datasets.load_dataset(name, options.subset, split=options.split)
+        return datasets.load_dataset(name, options.subset, split=options.split, streaming=streaming)
     except Exception as error:  # datasets and the hub client raise many unrelated types
         raise DataError(
             f"{name} is not a local file or folder, and could not be loaded from the Hugging Face "
             f"hub: {error}\nCheck the name, subset and split."
         ) from error
-    if isinstance(loaded, Mapping):
-        loaded = loaded[choose_split(name, list(loaded), None)]
-    return DatasetShard(loaded, options, name)

@@ -25,7 +25,7 @@ from vlmpack import BadRecordError, DataError, ResumeError, SettingsError, Vlmpa
 from vlmpack.data import reading
 from vlmpack.index import Measurer
 from vlmpack.loading.stream import row_groups, window_packer
-from vlmpack.sources.containers.file_shard import FileShard
+from vlmpack.sources.containers.columnar import ParquetShard
 
 RECORDS = records(60)
 
@@ -450,8 +450,10 @@ class TestResume:
         source = write_parquet(tmp_path, [5] * 12)
         batches = stream(source, window=4)
         states = [batches.state_dict() for _ in batches]
-        opened, scan = [], FileShard.scan
-        monkeypatch.setattr(FileShard, "scan", lambda self: opened.append(self) or scan(self))
+        opened, scan = [], ParquetShard.scan_row_groups
+        monkeypatch.setattr(
+            ParquetShard, "scan_row_groups", lambda *a: opened.append(a) or scan(*a)
+        )
         measured.clear()
         batches.load_state_dict(states[-2])
         assert len(list(batches)) == 1

@@ -7,7 +7,6 @@ from accelerate.state import GradientState
 
 from vlmpack.batch import Batch
 from vlmpack.integrations.hf_trainer.loaders import Batches
-from vlmpack.loading.indexed.loader import Loader
 
 
 class TrainerDataLoader:
@@ -16,13 +15,11 @@ class TrainerDataLoader:
     def __init__(self, loader: Batches, on_start: Callable[[Batches], None]) -> None:
         self.loader = loader
         self._on_start = on_start
-        if isinstance(loader, Loader):
-            self.dataset = loader.schedule.epoch_ids(loader.epoch)  # Trainer counts samples here
+        # Trainer counts samples here. It takes a TypeError from either `len` for a stream.
+        self.dataset = loader.epoch_samples().get("expected")
 
     def __len__(self) -> int:
-        if not isinstance(self.loader, Loader):
-            raise TypeError("A stream has no length.")
-        return len(self.loader)
+        return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
         batches = iter(self.loader)

@@ -1,6 +1,6 @@
 """Make a trainer's Loaders from its TrainingArguments, or check ready ones against them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,12 +8,11 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError
 from vlmpack.loading.assembly import LoadOptions
+from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
-from vlmpack.loading.stream.stream import Stream
-from vlmpack.models import Family
 from vlmpack.planning import PlanSettings
 
-Batches = Loader | Stream
+Batches = BaseLoader[Any]
 Data = Dataset | Batches
 
 _SET_BY = {
@@ -28,7 +27,7 @@ LOADER_OPTIONS = frozenset({*_FIELDS, *_SET_BY, "dummy_image"} - {"dummy_tokens"
 
 
 def check_data(name: str, data: object) -> None:
-    if not isinstance(data, Data):
+    if not isinstance(data, Dataset | BaseLoader):
         raise SettingsError(
             f"{name} must be what vlmpack.load returns, a Loader or a stream, not a "
             f"{type(data).__name__}. Call vlmpack.load(source, processor) first."
@@ -36,16 +35,11 @@ def check_data(name: str, data: object) -> None:
 
 
 def check_unrestored(data: Data) -> None:
-    is_restored = isinstance(data, Loader | Stream) and data.resumed
-    if is_restored or (isinstance(data, Stream) and data.state_dict()["batches"]):
+    if isinstance(data, BaseLoader) and data.resumed:
         raise SettingsError(
             "train_dataset has a position of its own, which the trainer would not keep. Give it a "
             "new one, and resume with train(resume_from_checkpoint=...)."
         )
-
-
-def family_of(loader: Batches) -> Family:
-    return loader.data.family if isinstance(loader, Loader) else loader.family
 
 
 class Loaders:
@@ -70,7 +64,7 @@ class Loaders:
         }
         if isinstance(data, Dataset):
             return self._made("train", data, self._settings() | shape)
-        if isinstance(data, Stream) and args.max_steps <= 0:
+        if not isinstance(data, Sized) and args.max_steps <= 0:
             raise SettingsError(
                 "A stream has no length, so the learning-rate schedule needs max_steps. Set it, "
                 "or use vlmpack.load."

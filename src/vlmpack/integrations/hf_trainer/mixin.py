@@ -17,12 +17,10 @@ from vlmpack.integrations.hf_trainer.loaders import (
     Loaders,
     check_data,
     check_unrestored,
-    family_of,
 )
 from vlmpack.integrations.hf_trainer.resuming import Resuming
 from vlmpack.integrations.loss import TokenMean, count_labels, summed_loss
 from vlmpack.integrations.parallel import data_ranks
-from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
@@ -124,13 +122,13 @@ class PackingMixin(Resuming):
         return self._loaders.train(self.train_dataset)  # type: ignore[arg-type]
 
     def get_train_dataloader(self) -> TrainerDataLoader:
-        self._check(family_of(self.train_loader))
+        self._check(self.train_loader.family)
         return TrainerDataLoader(self.train_loader, partial(self._started, "train"))
 
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
-        self._check(family_of(loader))
+        self._check(loader.family)
         return EvalDataLoader(loader, partial(self._started, "eval"))
 
     def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
@@ -142,7 +140,7 @@ class PackingMixin(Resuming):
         return super()._prepare_inputs(inputs)
 
     def _started(self, split: str, loader: Batches) -> None:
-        if self.recorder is not None and isinstance(loader, Loader):
+        if self.recorder is not None:
             self.recorder.begin(loader, split=split)
 
     def _consumed(self, batch: Batch, split: str) -> None:

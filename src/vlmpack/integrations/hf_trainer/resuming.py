@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vlmpack.batch import Batch
 from vlmpack.errors import ResumeError
 from vlmpack.integrations.hf_trainer.loaders import Batches
-from vlmpack.integrations.schedule import place_in_epoch, steps_left
-from vlmpack.loading.indexed.loader import Loader
+from vlmpack.integrations.schedule import steps_left
 
 STATE_NAME = "vlmpack_state.json"
 
@@ -33,13 +32,13 @@ class Resuming(_Trainer):  # type: ignore[misc]
     ) -> Any:
         loader, self._first_step = self.train_loader, 0
         if resume_from_checkpoint is None:
-            _rewind(loader, 0)
+            loader.rewind(0)
         else:
             checkpoint = Path(resume_from_checkpoint)
             saved = json.loads((checkpoint / "trainer_state.json").read_text())
             self._first_step = saved["global_step"]
             if self.args.ignore_data_skip:
-                _rewind(loader, int(saved["epoch"] or 0))
+                loader.rewind(int(saved["epoch"] or 0))
             else:
                 _restore(loader, checkpoint / STATE_NAME)
             if self.recorder is not None:
@@ -51,16 +50,17 @@ class Resuming(_Trainer):  # type: ignore[misc]
 
     def _place_in_epoch(self) -> tuple[int, int]:
         """Steps done in this epoch and steps in all. For a stream, bounds on them."""
-        loader = self.train_loader
-        if isinstance(loader, Loader):
-            return place_in_epoch(loader)
-        return self._first_step, self.args.max_steps
+        start = self.train_loader.next_pass()
+        if start.batches is None:
+            return self._first_step, self.args.max_steps
+        done = start.steps_begun
+        return done, done + start.batches // self.train_loader.settings.grad_accum
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         loader, per_epoch = self.train_loader, self._place_in_epoch()[1]
         rows = loader.settings.rows_per_step
         # For a stream, Trainer's rate of samples can only be one of rows.
-        samples = len(dataloader.dataset) if isinstance(loader, Loader) else rows * per_epoch
+        samples = rows * per_epoch if dataloader.dataset is None else len(dataloader.dataset)
         if args.max_steps > 0:
             max_steps = args.max_steps
             # Epochs differ in length, so this is only a bound: the step count ends the run.
@@ -110,13 +110,6 @@ class Resuming(_Trainer):  # type: ignore[misc]
         super()._save_checkpoint(model, trial)
 
 
-def _rewind(loader: Batches, epoch: int) -> None:
-    """Go to an epoch's start. `set_epoch` alone would keep a position restored earlier."""
-    if not isinstance(loader, Loader) or loader.epoch != epoch or place_in_epoch(loader)[0]:
-        loader.set_epoch(max(epoch, loader.epoch + 1))
-    loader.set_epoch(epoch)
-
-
 def _restore(loader: Batches, file: Path) -> None:
     try:
         state = json.loads(file.read_text())
@@ -127,5 +120,5 @@ def _restore(loader: Batches, file: Path) -> None:
             "ignore_data_skip=True."
         ) from error
     loader.load_state_dict(state)
-    if isinstance(loader, Loader) and not loader.remaining:
+    if loader.next_pass().batches == 0:
         loader.set_epoch(loader.epoch + 1)

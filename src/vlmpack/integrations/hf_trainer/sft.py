@@ -8,8 +8,8 @@ import datasets
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
-from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.loss import count_labels
+from vlmpack.loading.base import BaseLoader
 from vlmpack.models import Family
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
@@ -40,7 +40,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         self._tokens_in_means = {"train": 0, "eval": 0}
         if isinstance(args, sft_config.SFTConfig):
             train = more[1] if len(more) > 1 else keywords.get("train_dataset")
-            if not isinstance(train, Batches):
+            if not isinstance(train, BaseLoader):
                 keywords = _loader_options(args, keywords.get("max_tokens")) | keywords
             if any(getattr(args, name) for name in _DONE_BY_VLMPACK):
                 args = copy(args)

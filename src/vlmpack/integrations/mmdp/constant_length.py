@@ -24,7 +24,7 @@ from vlmpack.integrations.mmdp.workers import (
     undivided,
     worker_and_count,
 )
-from vlmpack.loading.background import Background
+from vlmpack.loading.prefetch import Background
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
@@ -33,13 +33,13 @@ from vlmpack.loading.stream.readers import (
     Reader,
     ShardedReader,
     different_orders,
-    has_random_access,
 )
 from vlmpack.loading.stream.step_sync import StepSync
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, WindowOptions
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
+from vlmpack.sources.opening import has_random_access
 
 _MMDP_NAMES = {
     "max_sample_tokens": "max_sample_length",
@@ -49,6 +49,7 @@ _MMDP_NAMES = {
 }
 # An endless worker gives up after so many records, or epochs, in a row with nothing usable.
 _FRUITLESS = 256
+_IF_WORDING_IS_RANDOM = " If only a sample's wording is random, pass check_order=False."
 
 _numbers = count()  # Ranks build their datasets in the same order, which tells them apart.
 
@@ -154,7 +155,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         return PackedCollator(self.seq_length, self.pad_token_id, mask, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has no process group, so it is given its rank and the store's address."""
+        """A spawned worker has no process group, so it gets its rank and the store's address."""
         if not is_distributed():
             return vars(self)
         return vars(self) | {"_job": self._current_job(), "_given": None}
@@ -216,7 +217,10 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             )
         self._is_spent = True
         rows = Background(self._produce(first), ahead=self.queue_size, stop=first.stop)
-        with closing(rows), first.rendezvous.attended() if first.rendezvous else nullcontext():
+        with (
+            closing(rows),
+            first.rendezvous.reporting_errors() if first.rendezvous else nullcontext(),
+        ):
             for row in rows:
                 self._skip_log.warn("Left out", "the dataset's .skipped", again=False)
                 yield row
@@ -224,9 +228,8 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
 
     def _produce(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
         if first.rendezvous is not None:
-            first.rendezvous.compare(self._facts(first))
+            first.rendezvous.compare(self._facts(first), _IF_WORDING_IS_RANDOM)
             if self.infinite:  # ranks that never end need not keep in step
-                first.rendezvous.adjourn()
                 first = replace(first, rendezvous=None)
         smallest: MeasuredSample | None = None
         fruitless = 0

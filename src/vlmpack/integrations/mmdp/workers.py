@@ -1,6 +1,5 @@
 """What a dataset needs inside a DataLoader's worker, where collectives cannot be used."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,8 +10,9 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from vlmpack.distributed.agreement import TIMEOUT
 from vlmpack.distributed.ranks import Ranks, find_ranks, is_distributed
+from vlmpack.distributed.rendezvous import TIMEOUT
+from vlmpack.distributed.store import own_part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +34,7 @@ class JobInfo:
             return None
         # An inherited connection would be shared with the parent, so this is a new one.
         client = TCPStore(*self.address, timeout=TIMEOUT, wait_for_workers=False)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"vlmpack/{attempt}/rows/{self.group_name}/{dataset}", client)
+        store = PrefixStore(f"rows/{self.group_name}/{dataset}", own_part(client))
         number = _pass_number(PrefixStore(f"process/{self.process}", store))
         return PrefixStore(f"pass/{number}/{worker_and_count()[0]}", store)
 

@@ -1,36 +1,35 @@
 """`vlmpack.Loader`: one rank's batches of a planned epoch."""
 
-import logging
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
-from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlmpack.batch import Batch
+from vlmpack.data.bad_records import warn_left_out
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.load import warn_left_out
 from vlmpack.data.reading import read_item
 from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
-from vlmpack.distributed.agreement import agree, first_posted
-from vlmpack.distributed.ranks import find_ranks
+from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackWarning
-from vlmpack.loading.assembly import Assembler, LoadOptions
+from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.base import BaseLoader, Pass
 from vlmpack.loading.indexed.position import PlanPosition, restore, save
 from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
-from vlmpack.loading.prefetch import prefetch
-from vlmpack.loading.stats import Meter, Stats
+from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass
+from vlmpack.loading.stats import Meter
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
 from vlmpack.skipped import Skipped
 
-logger = logging.getLogger("vlmpack")
 
-
-class Loader:
+class Loader(BaseLoader[PlanPosition]):
     """Packed batches in which every sample comes once an epoch, over all ranks together.
 
         loader = vlmpack.Loader(train, max_tokens=4096, max_images=32)
@@ -71,172 +70,143 @@ class Loader:
                 "Call vlmpack.load(source, processor) first."
             )
         planning, loading = sort_options(options, PlanSettings, LoadOptions)
+        load_options = LoadOptions(num_workers=num_workers, **loading)
+        super().__init__(data.family, load_options, (rank, world_size, group))
         self.data = data
-        self.ranks = find_ranks(rank, world_size, group)
-        self.options = LoadOptions(num_workers=num_workers, **loading)
-        settings = PlanSettings(
+        self._asked = PlanSettings(
             max_tokens=max_tokens,
             max_images=max_images,
             batch_size=batch_size,
             grad_accum=grad_accum,
-            world_size=self.ranks.world_size,
+            world_size=self.world_size,
             strategy=strategy,
             seed=seed,
             **planning,
         )
-        store = partial(cached_solution, settle=partial(first_posted, self.ranks))
-        self.schedule = Schedule(
-            data,
-            settings,
+        self._scheduler = partial(
+            Schedule,
             dummy_image=dummy_image,
             shard_window=shard_window,
             ranks_per_node=ranks_per_node,
-            store=store,
         )
-        self.settings = self.schedule.settings
-        if not self.schedule.locality.shard_window:
-            prepare_all(self.schedule, self.ranks)
-        self._assembler = Assembler(data.family, self.settings, self.options)
-        self._position = PlanPosition(epoch=0, plan=self.schedule.plan(0))
-        self._restored: PlanPosition | None = None  # where passes start until one reaches the end
-        self._finished_epoch: int | None = None
-        self._moves = 0  # tells a pass that the loader was moved from under it
-        self._unreadable: dict[int, Skipped] = {}
-        self._passes: WeakSet[Generator[Batch, None, None]] = WeakSet()
-        self._meter = Meter()
+        self._prepare()
         warn_left_out(self.schedule.skipped, len(data), "loader.skipped")
 
-    @property
-    def rank(self) -> int:
-        return self.ranks.rank
+    @cached_property
+    def schedule(self) -> Schedule:
+        store = partial(cached_solution, settle=partial(first_posted, self.ranks))
+        settings = replace(self._asked, world_size=self.world_size)
+        schedule = self._scheduler(self.data, settings, store=store)
+        if not schedule.locality.shard_window:
+            prepare_all(schedule, self.ranks)
+        return schedule
+
+    @cached_property
+    def settings(self) -> PlanSettings:
+        return self.schedule.settings
 
     @property
-    def world_size(self) -> int:
-        return self.ranks.world_size
-
-    @property
-    def epoch(self) -> int:
-        return self._position.epoch
+    def role(self) -> str:
+        return self.data.role
 
     @property
     def skipped(self) -> list[Skipped]:
         """Samples over a budget, then those that this rank found unreadable and skipped."""
-        return [*self.schedule.skipped, *self._unreadable.values()]
+        return [*self.schedule.skipped, *super().skipped]
 
     def __len__(self) -> int:
         """Batches on this rank in the current epoch, or in its rest if that was planned again."""
-        return (self._restored or self._start_of(self.epoch)).plan.batches
+        return (self._position if self._reached else self._next_start).plan.batches
 
     @property
     def remaining(self) -> int:
         """Batches that the next pass yields: fewer than `len` after resuming."""
-        return len(self) - (self._restored.consumed if self._restored else 0)
+        return self._next_start.plan.batches - self._next_start.consumed
 
-    @property
-    def resumed(self) -> bool:
-        """Whether the next pass starts from a restored position."""
-        return self._restored is not None
+    def next_pass(self) -> NextPass:
+        start = self._next_start
+        # Each earlier run counts in its own step shape, and a step that it left open is over.
+        step = turn = 0
+        for progress in (*start.done, self.schedule.shape._replace(batches=start.consumed)):
+            if progress.batches:
+                steps, next_turn = divmod(progress.batches, progress.grad_accum)
+                step, turn = step + bool(turn) + steps, next_turn
+        return NextPass(
+            source=self.data.fingerprint["data"][:DIGEST_CHARACTERS],
+            step=step,
+            turn=turn,
+            first_turn=start.consumed % self.settings.grad_accum,
+            batches=self.remaining,
+            samples=len(self.data.index),
+        )
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A position restored in that epoch is kept."""
-        if self._restored is not None and epoch == self.epoch:
-            return
-        if self._restored is not None and epoch < self.epoch:
-            warnings.warn(
-                f"set_epoch({epoch}) goes back from the restored epoch {self.epoch}, so samples "
-                "will be repeated. To resume, loop over range(loader.epoch, epochs).",
-                VlmpackWarning,
-                2,
-            )
-        self._moves += epoch != self.epoch
-        self._restored = self._finished_epoch = None
-        self._position = self._start_of(epoch)
-
-    def _start_of(self, epoch: int) -> PlanPosition:
-        if epoch == self.epoch and not self._position.done:
-            return replace(self._position, consumed=0)
-        return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))
+    def epoch_samples(self) -> dict[str, NDArray[np.integer[Any]]]:
+        """The ids that epochs draw from, this epoch's, and those left out other than by a split."""
+        return {
+            "usable": self.schedule.ids,
+            "over budget": self.data.ids.array[self.schedule.left_out.positions],
+            "bad record": np.flatnonzero(self.data.index.tokens == 0),
+            "expected": self.schedule.epoch_ids(self.epoch),
+        }
 
     def __iter__(self) -> Iterator[Batch]:
-        self.ranks.check_current()
-        if self.data.proportions is not None and self._finished_epoch == self.epoch:
+        if self.data.proportions is not None and self._finished:
             warnings.warn(
                 f"Epoch {self.epoch} of a mixture is being repeated, so a down-weighted source "
                 "shows the same samples again. Call loader.set_epoch(epoch) before each pass.",
                 VlmpackWarning,
                 2,
             )
-        self._position = self._restored or self._start_of(self.epoch)
-        if self.options.check_ranks:
-            agree(self.ranks, self._facts())
-        self._meter = Meter()
-        batches = self._pass(self._position, self._meter, self._moves)
-        self._passes.add(batches)
-        return batches
+        return super().__iter__()
 
-    def _pass(self, start: PlanPosition, meter: Meter, moves: int) -> Generator[Batch, None, None]:
-        batches = prefetch(
-            partial(self._make_batch, self._assembler, start, meter),
-            range(start.consumed, start.plan.batches),
-            workers=self.options.num_workers,
-            depth=self.options.depth,
-            meter=meter,
-        )
-        lookahead = ShardPrefetcher(self.schedule, start.plan, self.rank, start.consumed)
-        with closing(lookahead), closing(batches):
-            for consumed, batch in enumerate(batches, start.consumed + 1):
-                if moves != self._moves:
-                    raise SettingsError(
-                        "set_epoch or load_state_dict was called during this pass, whose batches "
-                        "are from the old position. Call them before iterating."
-                    )
-                lookahead.reached(consumed)
-                for entry in batch.skipped:
-                    logger.warning("Left out sample %d: %s", entry.id, entry.reason)
-                    self._unreadable[entry.id] = entry
-                meter.delivered(batch)
-                self._position = replace(start, consumed=consumed)
-                yield batch
-                meter.trained()
-        if moves == self._moves:
-            self._restored, self._finished_epoch = None, start.epoch
+    def _start_of(self, epoch: int) -> PlanPosition:
+        return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))
 
-    def _make_batch(
-        self, assembler: Assembler, start: PlanPosition, meter: Meter, index: int
-    ) -> Batch:
-        step, turn = divmod(index, self.settings.grad_accum)
-        return assembler.batch(
-            start.plan.rows(self.rank, index),
-            partial(read_item, self.data.index),
-            meter,
-            epoch=start.epoch,
-            step=start.steps_before_plan + step,
-            index=sum(progress.batches for progress in start.done) + index,
-            ends_step=turn + 1 == self.settings.grad_accum,
-            num_label_tokens=int(self.data.index.label_tokens[start.plan.step_ids(step)].sum()),
-        )
+    def _save(self, position: PlanPosition) -> dict[str, Any]:
+        return save(position, self.schedule)
 
-    def _facts(self) -> dict[str, Any]:
-        state = self.state_dict()
-        position = self.schedule.shape._replace(batches=self._position.consumed)._asdict()
-        position["resume position"] = [*state["stretches"][:-1], position.pop("batches")]
-        return {**state["identity"], **position, "epoch": self.epoch, "plan": state["plan"]}
+    def _restore(self, state: Mapping[str, Any]) -> PlanPosition:
+        return restore(state, self.schedule)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as small JSON, equal on all ranks."""
-        return save(self._position, self.schedule)
+    def _facts(self, start: PlanPosition) -> dict[str, Any]:
+        state = self._save(start)
+        return {
+            **state["identity"],
+            **self.schedule.shape._asdict(),
+            "resume position": [*map(list, start.done), start.consumed],
+            "epoch": start.epoch,
+            "plan": state["plan"],
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue after a saved position, on this or any other number of ranks."""
-        self._position = self._restored = restore(state, self.schedule)
-        self._moves += 1
-        self._finished_epoch = None
+    def _batches(
+        self, running: Pass[PlanPosition]
+    ) -> Generator[tuple[BatchJob[PlanPosition], Batch], None, None]:
+        start = running.start
+        shards = ShardPrefetcher(self.schedule, start.plan, self.rank, start.consumed)
+        with closing(shards), self._prefetch(self._jobs(start), running) as made:
+            for job, batch in made:
+                shards.reached(job.position.consumed)
+                self._skip_log.add(batch.skipped)
+                yield job, batch
+
+    def _jobs(self, start: PlanPosition) -> Iterator[BatchJob[PlanPosition]]:
+        plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
+        for number in range(start.consumed, plan.batches):
+            step, turn = divmod(number, grad_accum)
+            yield BatchJob(
+                rows=plan.rows(self.rank, number),
+                fetch=partial(read_item, index),
+                step=start.steps_before_plan + step,
+                ends_step=turn + 1 == grad_accum,
+                label_tokens=int(index.label_tokens[plan.step_ids(step)].sum()),
+                position=replace(start, consumed=number + 1),
+                is_last=number + 1 == plan.batches,
+            )
 
     def peek(self, options: LoadOptions) -> Iterator[Batch]:
         """This epoch's batches under other options, moving nothing and waiting for no rank."""
-        assembler = Assembler(self.data.family, self.settings, options)
-        start = self._start_of(self.epoch)
-        return map(partial(self._make_batch, assembler, start, Meter()), range(start.plan.batches))
+        assembler = Assembler(self.family, self.settings, options)
+        return (assembler.batch(job, Meter()) for job in self._jobs(self._epoch_start))
 
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
         """The ids that all ranks together train on in a step, numbered as in `batch.step`."""
@@ -257,15 +227,6 @@ class Loader:
 
     def _position_in(self, epoch: int | None) -> PlanPosition:
         return self._position if epoch is None or epoch == self.epoch else self._start_of(epoch)
-
-    def stats(self) -> Stats:
-        """Time blocked, queue depth, time by stage and padding, for the latest pass."""
-        return self._meter.stats()
-
-    def close(self) -> None:
-        """End the workers of any pass that is still held. Leaving a `for` loop does so too."""
-        for batches in list(self._passes):
-            batches.close()
 
     def __repr__(self) -> str:
         settings = self.settings

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 from vlmpack.data.epoch_plan import EpochPlan
@@ -18,6 +19,10 @@ class PlanPosition:
     plan: EpochPlan
     done: tuple[Progress, ...] = ()
     consumed: int = 0
+
+    @property
+    def batches(self) -> int:
+        return sum(progress.batches for progress in self.done) + self.consumed
 
     @property
     def steps_before_plan(self) -> int:
@@ -39,7 +44,7 @@ def save(position: PlanPosition, schedule: Schedule) -> dict[str, Any]:
 def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
     check_state(state, "Loader", identity(schedule.data.fingerprint, schedule.settings))
     try:
-        epoch, fingerprint = state["epoch"], state["plan"]
+        epoch, fingerprint = index(state["epoch"]), state["plan"]
         *done, last = (Progress(*map(int, progress)) for progress in state["stretches"])
     except (KeyError, TypeError, ValueError) as error:
         raise ResumeError(

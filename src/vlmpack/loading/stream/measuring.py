@@ -1,14 +1,14 @@
 """Measure a stream's records, keep one side of the split, and say what is left out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from vlmpack.data.load import OnError
+from vlmpack.data.bad_records import BadRecordPolicy, is_fault
 from vlmpack.data.reading import decode_measured
-from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
 from vlmpack.index.table import Measurement
@@ -21,7 +21,7 @@ from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
 from vlmpack.sample import MediaRef, MediaSize, Sample
 from vlmpack.skipped import Skipped
-from vlmpack.sources import FILTERED, Locator
+from vlmpack.sources import Locator
 
 PIECE_BITS = 52  # A later piece of a divided conversation has its number above its record's id.
 STRADDLES = "images on both sides of the split"
@@ -72,14 +72,9 @@ class StreamMeasurer:
     source: StreamSource
     measurer: Measurer
     split: Split
-    on_error: OnError
-    max_bad_fraction: float
-    skipped: SkipLog = field(default_factory=SkipLog)
+    policy: BadRecordPolicy
+    skipped: SkipLog
     shortened: SkipLog = field(default_factory=SkipLog)
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_bad_fraction <= 1:
-            raise SettingsError(f"max_bad_fraction is a share, so not {self.max_bad_fraction!r}.")
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
@@ -91,25 +86,24 @@ class StreamMeasurer:
         for line in self.measurer.lines(records):
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
-            note = Skipped(sample_id, f"{place}: {line.cause}: {line.detail}", line.cause or "")
+            note = BadRecordError(line.cause or "", line.detail or "", place)
             if line.encoded is None or not isinstance(sample, Sample):
-                is_bad = note.cause not in FILTERED
-                if is_bad and self.on_error == "raise":
-                    raise BadRecordError(note.cause, line.detail or "", place)
-                measured.skipped.append(note)
-                measured.bad += is_bad
+                measured.skipped.append(self.policy.skip(sample_id, note))
+                measured.bad += is_fault(note.cause)
             elif len(sides := self.split.sides(line)) > 1:
                 measured.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
             elif self.split.side in sides:
                 measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
-                measured.shortened += [note] if line.cause else []
+                if line.cause:
+                    measured.shortened.append(Skipped(sample_id, str(note), line.cause))
         return measured
 
     def _may_be_for_eval(self, record: Record) -> bool:
         line = probe(record, self.measurer.options)
         return line.cause is not None or "eval" in self.split.sides(line)
 
-    def decode(self, entry: MeasuredSample) -> Item:
+    def decode(self, samples: Mapping[int, MeasuredSample], sample_id: int) -> Item:
+        entry = samples[sample_id]
         held: _Undecoded = entry.payload
         try:
             media = decode_measured(held.media, held.sizes, self.measurer.options)
@@ -118,12 +112,8 @@ class StreamMeasurer:
         return Item(encoded=held.encoded, media=media)
 
     def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
-        if (is_all or records >= _ENOUGH_RECORDS) and bad > self.max_bad_fraction * records:
-            raise DataError(
-                f"Too much of {self.source.name} is bad: {bad:,} of {records:,} records read "
-                f"{self.skipped.overview()} `vlmpack check` lists them all. To go on without them, "
-                f"raise max_bad_fraction (now {self.max_bad_fraction})."
-            )
+        if is_all or records >= _ENOUGH_RECORDS:
+            self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
 
     def report(self, measured: MeasuredRecords) -> None:
         self.skipped.add(measured.skipped)

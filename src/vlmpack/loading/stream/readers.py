@@ -11,10 +11,7 @@ from itertools import accumulate, chain, islice, repeat, tee
 from threading import Event
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-
-from vlmpack.errors import SettingsError
-from vlmpack.loading.background import Stopped
+from vlmpack.errors import SettingsError, Stopped
 from vlmpack.loading.stream.sharding import Sharding, ShardSlice, slices_of
 from vlmpack.planning.shuffle import permutation
 
@@ -52,11 +49,6 @@ class Reader(ABC):
     def order_facts(self) -> dict[str, int]:
         """Facts about the records read so far, which must be equal on all ranks."""
         return {}
-
-
-def has_random_access(source: object) -> bool:
-    indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-    return indexable and not isinstance(source, IterableDataset)  # which inherits a __getitem__
 
 
 class RandomAccessReader(Reader):

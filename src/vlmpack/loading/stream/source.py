@@ -1,7 +1,6 @@
 """Whatever the user passes to `stream`, with a reader of its records."""
 
 import os
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from typing import Any
 
 from vlmpack.cache import digest
 from vlmpack.data.recipe import read_recipe
-from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.measure import Record, content_hash
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
@@ -23,14 +22,12 @@ from vlmpack.loading.stream.readers import (
     RawRecord,
     Reader,
     ShardedReader,
-    has_random_access,
 )
 from vlmpack.loading.stream.row_groups import RowGroupSpan, cut, is_worth_cutting
-from vlmpack.sources import Locator, ReadOptions, Shard, open_source, read_record
+from vlmpack.sources import Locator, ReadOptions, Shard, read_record
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
-from vlmpack.sources.discover import choose_split, find_files
-from vlmpack.sources.opening import is_hub_name
+from vlmpack.sources.opening import open_shards_or_iterable
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
@@ -56,43 +53,24 @@ def open_stream_source(
             f"{source} describes a mixture, whose proportions need every source counted first. "
             "Use vlmpack.load and vlmpack.Loader, or stream the files that it names."
         )
-    if isinstance(source, str) and is_hub_name(source) and not find_files(source, options):
-        source = _from_hub(source, options)
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
-        source = source[choose_split("the dataset", list(source), options.split)]
-    if isinstance(source, Mapping | bytes):
-        raise _not_a_source(source)
-    if isinstance(source, str | os.PathLike) or has_random_access(source):
-        shards = open_source(source, options)
-        if isinstance(shards[0], ListShard):
-            return _of_list(shards[0], len(source), check_order)
-        return _of_files(shards, world_size)
-    if not (isinstance(source, Iterable) or callable(source)):
-        raise _not_a_source(source)
-    return _of_iterable(source, options, check_order)
+    opened = open_shards_or_iterable(source, options, streaming=True)
+    if isinstance(opened, list):
+        if isinstance(opened[0], ListShard):
+            return _of_list(opened[0], check_order)
+        return _of_files(opened, world_size)
+    if isinstance(opened, Mapping | bytes) or not (
+        isinstance(opened, Iterable) or callable(opened)
+    ):
+        raise SettingsError(
+            f"Cannot stream a {type(source).__name__}. Pass a path, a URL, a hub name, a dataset, "
+            "an iterable of records or a function that returns one."
+        )
+    return _of_iterable(opened, options, check_order)
 
 
-def _not_a_source(source: object) -> SettingsError:
-    return SettingsError(
-        f"Cannot stream a {type(source).__name__}. Pass a path, a URL, a hub name, a dataset, an "
-        "iterable of records or a function that returns one."
-    )
+def _of_list(shard: ListShard, check_order: bool) -> StreamSource:
+    length = shard.length
 
-
-def _from_hub(name: str, options: ReadOptions) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, options.subset, split=options.split, streaming=True)
-    except Exception as error:  # datasets and the hub client raise many unrelated types
-        raise DataError(
-            f"{name} is no local file or folder, and cannot be streamed from the Hugging Face hub: "
-            f"{error}\nCheck the name, subset and split."
-        ) from error
-
-
-def _of_list(shard: Shard, length: int, check_order: bool) -> StreamSource:
     def fetch(position: int) -> Record:
         locator = Locator(position, 0, position)
         try:

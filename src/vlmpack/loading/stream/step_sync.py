@@ -90,7 +90,7 @@ class StepSync:
                 self.rendezvous.leave(error)
             raise
         if self.rendezvous is not None:
-            self.rendezvous.adjourn()
+            self.rendezvous.finish()
         yield found
 
     def _packers(self, resume_points: Sequence[ResumePoint]) -> dict[int, PartitionPacker]:
@@ -123,7 +123,7 @@ class StepSync:
             statuses.append(
                 [steps, packer.ended, packer.records, packer.bad, self.reader.order_facts()]
             )
-        steps, is_last, records, bad, differ = self._settle(statuses, _length)
+        steps, is_last, records, bad, differ = self._gather(statuses, _length)
         if differ:
             raise different_orders()
 
@@ -134,7 +134,7 @@ class StepSync:
             labels = np.array([sum(e.label_tokens for e in row) for row in rows[rank]], np.int64)
             content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in rows[rank]])
             summaries.append([labels.reshape(steps, each).sum(axis=1).tolist(), point, content])
-        label_tokens, resume_points, digest = self._settle(summaries, _totals)
+        label_tokens, resume_points, digest = self._gather(summaries, _totals)
         return StepGroup(
             first_step=step,
             rows=rows[self.rank],
@@ -146,10 +146,10 @@ class StepSync:
             bad=bad,
         )
 
-    def _settle(self, values: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
+    def _gather(self, values: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
         if self.rendezvous is None:
             return combine(values)
-        return self.rendezvous.settle(values[0], combine)
+        return self.rendezvous.gather(values[0], combine)
 
     def _arranged(self, rows: list[Row], step: int) -> list[Row]:
         """Ranks sort their rows by cost and shuffle them alike, so a step's rows cost alike."""

@@ -1,29 +1,22 @@
 """`vlmpack.stream`: one rank's batches, from a source that has not been measured."""
 
-import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
-from threading import Event
+from functools import cached_property, partial
 from typing import Any, Literal
-from weakref import WeakSet
-
-import torch.distributed as dist
 
 from vlmpack.batch import Batch
-from vlmpack.data.load import OnError, measurer_for
-from vlmpack.distributed.agreement import agree
-from vlmpack.distributed.ranks import find_ranks
-from vlmpack.distributed.rendezvous import Rendezvous
-from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+from vlmpack.data.bad_records import BadRecordPolicy, OnError
+from vlmpack.data.load import measurer_for
+from vlmpack.errors import DataError, SettingsError
 from vlmpack.index import Shortening
 from vlmpack.index.measure import GROUP_RECORDS
-from vlmpack.loading.assembly import Assembler, LoadOptions
-from vlmpack.loading.background import Background
-from vlmpack.loading.state import identity
-from vlmpack.loading.stats import Meter, Stats
-from vlmpack.loading.stream.jobs import Job, ahead, in_turn, jobs_of
+from vlmpack.loading.assembly import BatchJob, LoadOptions
+from vlmpack.loading.base import BaseLoader, Pass
+from vlmpack.loading.prefetch import Background
+from vlmpack.loading.state import NextPass, identity
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
 from vlmpack.loading.stream.source import open_stream_source
@@ -37,7 +30,7 @@ from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
 
-class Stream:
+class Stream(BaseLoader[StreamPosition]):
     """Packed batches in which every sample comes once an epoch, with no index and no `len`.
 
         batches = vlmpack.stream("s3://bucket/shards/*.parquet", processor, max_tokens=4096)
@@ -75,218 +68,179 @@ class Stream:
             options, PlanSettings, LoadOptions, Split, ReadOptions, EncodeOptions
         )
         self.window = whole_number("window", window, 1)
-        self.ranks = find_ranks(rank, world_size, group)
-        self.options = LoadOptions(on_error=on_error, **loading)
-        settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
-        split = Split(**splitting)
+        self._policy = BadRecordPolicy(on_error, max_bad_fraction)
+        self._split = Split(**splitting)
+        load_options = LoadOptions(on_error=on_error, **loading)
         measurer = measurer_for(processor, reading | encoding)
+        super().__init__(measurer.family, load_options, (rank, world_size, group))
+        settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
         if overlong is not None:
             shortening = Shortening(
                 overlong=overlong, max_tokens=settings.max_tokens, max_images=settings.max_images
             )
             measurer = replace(measurer, shortening=shortening)
-        self.family = measurer.family
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
         if dummy_image and 0 not in image_limits:
             settings = replace(settings, dummy_tokens=self.family.dummy_tokens)
-        self.settings = settings
-        self._measurer = StreamMeasurer(
-            source=open_stream_source(
-                source, measurer.options, check_order=check_order, world_size=self.world_size
-            ),
-            measurer=measurer,
-            split=split,
-            on_error=on_error,
-            max_bad_fraction=max_bad_fraction,
+        self._asked, self._measurer = settings, measurer
+        self._open_source = partial(
+            open_stream_source, source, measurer.options, check_order=check_order
         )
-        fingerprint = {"data": self._measurer.source.fingerprint, **self.family.fingerprint()}
-        self._identity = identity(fingerprint, settings) | {"window": self.window}
-        self._identity |= asdict(split) if split.eval_fraction is not None else {}
-        self._identity |= {"overlong": overlong} if overlong else {}
-        self._assembler = Assembler(self.family, settings, self.options)
-        self._position = StreamPosition(epoch=0)
-        self._restored: StreamPosition | None = None  # where passes start until one reaches the end
-        self._passes: WeakSet[Generator[Batch, None, None]] = WeakSet()
-        self._meter = Meter()
+        _ = self._identity  # opens the source
+        self._prepare()
+
+    @cached_property
+    def settings(self) -> PlanSettings:
+        return replace(self._asked, world_size=self.world_size)
+
+    @cached_property
+    def _records(self) -> StreamMeasurer:
+        return StreamMeasurer(
+            source=self._open_source(world_size=self.world_size),
+            measurer=self._measurer,
+            split=self._split,
+            policy=self._policy,
+            skipped=self._skip_log,
+        )
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        fingerprint = {"data": self._records.source.fingerprint, **self.family.fingerprint()}
+        facts = identity(fingerprint, self.settings) | {"window": self.window}
+        if self._split.eval_fraction is not None:
+            facts |= asdict(self._split)
+        if shortening := self._measurer.shortening:
+            facts["overlong"] = shortening.overlong
+        return facts
 
     @property
-    def rank(self) -> int:
-        return self.ranks.rank
-
-    @property
-    def world_size(self) -> int:
-        return self.ranks.world_size
-
-    @property
-    def epoch(self) -> int:
-        return self._position.epoch
-
-    @property
-    def resumed(self) -> bool:
-        """Whether the next pass starts at a restored position."""
-        return self._restored is not None
-
-    @property
-    def skipped(self) -> list[Skipped]:
-        """What this rank has left out so far, by id. The list is kept on disk until asked for."""
-        return self._measurer.skipped.notes()
+    def role(self) -> str:
+        return self._split.side
 
     @property
     def skipped_counts(self) -> dict[str, int]:
         """How many of `skipped` have each cause."""
-        return self._measurer.skipped.counts()
+        return self._skip_log.counts()
 
     @property
     def shortened(self) -> list[Skipped]:
         """The conversations that this rank has cut or divided on request."""
-        return self._measurer.shortened.notes()
+        return self._records.shortened.notes()
 
     def place(self, sample_id: int) -> str:
         """The file and position of a sample's record. May read that file up to there."""
-        record_id = int(sample_id) % (1 << PIECE_BITS)
-        if sample_id < 0 or (place := self._measurer.source.place(record_id)) is None:
-            raise SettingsError(f"There is no sample {sample_id} in {self._measurer.source.name}.")
+        source, record_id = self._records.source, int(sample_id) % (1 << PIECE_BITS)
+        if sample_id < 0 or (place := source.place(record_id)) is None:
+            raise SettingsError(f"There is no sample {sample_id} in {source.name}.")
         return place
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A position restored in that epoch is kept."""
-        epoch = whole_number("epoch", epoch, 0)
-        if self._restored is not None and epoch <= self.epoch:
-            if epoch == self.epoch:
-                return
-            message = (
-                f"set_epoch({epoch}) drops the position restored in epoch {self.epoch} and repeats "
-                "samples. To resume, loop over range(batches.epoch, epochs)."
-            )
-            warnings.warn(message, VlmpackWarning, 2)
-        self.close()
-        self._position, self._restored = StreamPosition(epoch=epoch), None
+    def next_pass(self) -> NextPass:
+        step, turn = divmod(self._next_start.batches, self.settings.grad_accum)
+        return NextPass(source=self._identity["data"], step=step, turn=turn, first_turn=turn)
 
-    def __iter__(self) -> Iterator[Batch]:
-        self.ranks.check_current()
-        self._position = self._restored or StreamPosition(epoch=self.epoch)
-        stop, rendezvous = Event(), None
-        if self.options.check_ranks:
-            facts = self.state_dict()
-            facts |= facts.pop("identity")
-            if (store := agree(self.ranks, facts)) is not None:
-                rendezvous = Rendezvous(store, self.ranks, stop, is_host=dist.get_rank() == 0)
-        self._meter = Meter()
-        batches = self._pass(self._position, self._meter, rendezvous, stop)
-        self._passes.add(batches)
-        return batches
+    def _start_of(self, epoch: int) -> StreamPosition:
+        return StreamPosition(epoch=epoch)
 
-    def _pass(
-        self, start: StreamPosition, meter: Meter, rendezvous: Rendezvous | None, stop: Event
-    ) -> Generator[Batch, None, None]:
+    def _save(self, position: StreamPosition) -> dict[str, Any]:
+        return save(position, self._identity, self.settings)
+
+    def _restore(self, state: Mapping[str, Any]) -> StreamPosition:
+        return restore(state, self._identity, self.settings)
+
+    def _facts(self, start: StreamPosition) -> dict[str, Any]:
+        state = self._save(start)
+        return {**state.pop("identity"), **state}
+
+    def _batches(
+        self, running: Pass[StreamPosition]
+    ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
         delivered = unreadable = 0
         with ExitStack() as stack:
-            step_groups = self._step_groups(start, meter, rendezvous, stop)
-            make = partial(self._make_batch, meter)
-            if workers := self.options.num_workers:
-                packed = stack.enter_context(closing(Background(step_groups, ahead=1, stop=stop)))
-                jobs = jobs_of(packed, start, self.settings)
-                made = stack.enter_context(
-                    ahead(make, jobs, meter, workers=workers, depth=self.options.depth, stop=stop)
+            groups: Iterable[StepGroup]
+            packing = self._step_groups(running)
+            if self.options.num_workers:  # so that a window is packed while the last is decoded
+                groups = stack.enter_context(
+                    closing(Background(packing, ahead=1, stop=running.stop))
                 )
             else:
-                jobs = jobs_of(stack.enter_context(closing(step_groups)), start, self.settings)
-                made = stack.enter_context(closing(in_turn(make, jobs, meter)))
-            if rendezvous is not None:
-                stack.enter_context(rendezvous.attended())
+                groups = stack.enter_context(closing(packing))
+            made = stack.enter_context(self._prefetch(self._jobs(groups, running.start), running))
+            if running.rendezvous is not None:
+                stack.enter_context(running.rendezvous.reporting_errors())
             for job, batch in made:
-                if rendezvous is not None:
-                    rendezvous.check()
-                self._measurer.skipped.add(batch.skipped)
+                if running.rendezvous is not None:
+                    running.rendezvous.check()
+                self._skip_log.add(batch.skipped)
                 delivered += sum(map(len, job.rows))
                 unreadable += len(batch.skipped)
-                self._measurer.check_bad(unreadable, delivered)
+                self._records.check_bad(unreadable, delivered)
                 self._warn(again=job.is_last)
-                meter.delivered(batch)
-                self._position = job.position
-                if job.is_last:
-                    self._restored = None  # a loop may stop at the last batch without asking again
-                yield batch
-                meter.trained()
-        self._restored = None
+                yield job, batch
         self._warn(again=True)
 
-    def _step_groups(
-        self, start: StreamPosition, meter: Meter, rendezvous: Rendezvous | None, stop: Event
-    ) -> Generator[StepGroup, None, None]:
-        measurer = self._measurer
+    def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
+        records, start = self._records, running.start
         sync = StepSync(
-            reader=measurer.source.reader,
+            reader=records.source.reader,
             window=WindowOptions(
                 settings=self.settings,
                 size=self.window,
-                measure=measurer.measure,
+                measure=records.measure,
                 group=GROUP_RECORDS,
-                check_bad=measurer.check_bad,
-                meter=meter,
+                check_bad=records.check_bad,
+                meter=running.meter,
             ),
             epoch=start.epoch,
             rank=self.rank,
-            report=measurer.report,
-            stop=stop,
-            rendezvous=rendezvous,
+            report=records.report,
+            stop=running.stop,
+            rendezvous=running.rendezvous,
         )
-        with closing(sync.step_groups(start.first_step, start.resume_points)) as step_groups:
-            for found in step_groups:
-                start.confirm(found)
-                if found.is_last:
-                    self._check_whole(found)
-                yield found
+        with closing(sync.step_groups(start.first_step, start.resume_points)) as groups:
+            for group in groups:
+                start.confirm(group)
+                if group.is_last:
+                    self._check_whole(group)
+                yield group
 
     def _check_whole(self, last: StepGroup) -> None:
-        name = self._measurer.source.name
-        self._measurer.check_bad(last.bad, last.records, is_all=True)
+        name = self._records.source.name
+        self._records.check_bad(last.bad, last.records, is_all=True)
         if not last.records:
             raise DataError(f"There are no records in {name}, or they have been read already.")
         if not last.first_step and not last.label_tokens:
-            why = self._measurer.skipped.overview() or "on this side of the split and in budget."
+            why = self._skip_log.overview() or "on this side of the split and in budget."
             raise DataError(f"None of the {last.records:,} records in {name} is usable {why}")
 
-    def _make_batch(self, meter: Meter, job: Job) -> tuple[Job, Batch]:
-        entries = {entry.id: entry for row in job.rows for entry in row}
-        index = job.position.batches - 1
-        step, turn = divmod(index, self.settings.grad_accum)
-        return job, self._assembler.batch(
-            [[entry.id for entry in row] for row in job.rows],
-            lambda sample_id: self._measurer.decode(entries[sample_id]),
-            meter,
-            epoch=job.position.epoch,
-            step=step,
-            index=index,
-            ends_step=turn + 1 == self.settings.grad_accum,
-            num_label_tokens=job.label_tokens,
-        )
+    def _jobs(
+        self, groups: Iterable[StepGroup], start: StreamPosition
+    ) -> Iterator[BatchJob[StreamPosition]]:
+        grad_accum = self.settings.grad_accum
+        for group in groups:
+            waiting = deque(group.rows)
+            group.rows.clear()  # so that a sample's bytes are freed with its batch
+            for step, label_tokens in enumerate(group.label_tokens, group.first_step):
+                for batches in range(step * grad_accum + 1, (step + 1) * grad_accum + 1):
+                    rows = [waiting.popleft() for _ in range(self.settings.batch_size)]
+                    if batches > start.batches:
+                        samples = {sample.id: sample for row in rows for sample in row}
+                        yield BatchJob(
+                            rows=[[sample.id for sample in row] for row in rows],
+                            fetch=partial(self._records.decode, samples),
+                            step=step,
+                            ends_step=batches % grad_accum == 0,
+                            label_tokens=label_tokens,
+                            position=start.after(batches, group),
+                            is_last=group.is_last and not waiting,
+                        )
 
     def _warn(self, *, again: bool) -> None:
-        self._measurer.skipped.warn("Left out", "the stream's .skipped", again=again)
-        self._measurer.shortened.warn("Shortened", "the stream's .shortened", again=again)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as small JSON, equal on all ranks."""
-        return save(self._position, self._identity, self.settings)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue after a saved position, on the same number of ranks."""
-        self.close()
-        self._position = self._restored = restore(state, self._identity, self.settings)
-
-    def stats(self) -> Stats:
-        """Time blocked, queue depth, time by stage and padding, for the latest pass."""
-        return self._meter.stats()
-
-    def close(self) -> None:
-        """End the threads of any pass that is still held. Leaving a `for` loop does so too."""
-        for batches in list(self._passes):
-            batches.close()
+        self._skip_log.warn("Left out", "the stream's .skipped", again=again)
+        self._records.shortened.warn("Shortened", "the stream's .shortened", again=again)
 
     def __repr__(self) -> str:
         return (
-            f"Stream({self._measurer.source.name}, batches of {self.settings.batch_size} x "
+            f"Stream({self._records.source.name}, batches of {self.settings.batch_size} x "
             f"{self.settings.max_tokens} tokens, window {self.window:,}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )

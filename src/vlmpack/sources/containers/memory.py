@@ -21,6 +21,7 @@ class ListShard(Shard):
 
     def __init__(self, records: Sequence[Any], options: ReadOptions, name: str = "list") -> None:
         self.name = name
+        self.length = len(records)
         self._records = records
         self._options = options
         self._folder = os.getcwd()
@@ -47,7 +48,7 @@ class ListShard(Shard):
         return f"{self.name}, record {locator.offset}"
 
     def _all(self) -> Iterator[Any]:
-        return map(self._one, range(len(self._records)))
+        return map(self._one, range(self.length))
 
     def _one(self, position: int) -> Any:
         return self._records[position]

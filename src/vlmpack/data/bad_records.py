@@ -1,0 +1,60 @@
+"""What a bad record leads to, whether it is found when measuring, streaming or decoding."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal
+
+from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
+from vlmpack.skipped import Skipped, describe_causes
+from vlmpack.sources import FILTERED
+
+OnError = Literal["skip", "raise"]
+
+
+def is_fault(cause: str) -> bool:
+    """Records that a rating or the user's layout function leaves out are not faults."""
+    return cause not in FILTERED
+
+
+@dataclass(frozen=True)
+class BadRecordPolicy:
+    on_error: OnError
+    max_bad_fraction: float = 0.5
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("skip", "raise"):
+            raise SettingsError(f'on_error must be "skip" or "raise", not {self.on_error!r}.')
+        share: object = self.max_bad_fraction
+        if not (isinstance(share, Real) and 0 <= float(share) <= 1):
+            raise SettingsError(f"max_bad_fraction must be from 0 to 1, not {share!r}.")
+
+    def skip(self, sample_id: int, error: BadRecordError) -> Skipped:
+        """The note for a record that is left out, unless the user asked to stop."""
+        if self.on_error == "raise" and is_fault(error.cause):
+            remedy = f'To go on without sample {sample_id}, pass on_error="skip".'
+            detail = f"{error.detail.rstrip('.')}. {remedy}"
+            raise BadRecordError(error.cause, detail, error.place) from error.__cause__
+        return Skipped(sample_id, str(error), error.cause)
+
+    def check_share(self, name: str, bad: int, records: int, causes: Callable[[], str]) -> None:
+        if bad > self.max_bad_fraction * records:
+            raise DataError(
+                f"Too much of {name} is bad: {bad:,} of {records:,} records {causes()} "
+                "`vlmpack check` lists them all. To go on without them, raise max_bad_fraction "
+                f"(now {self.max_bad_fraction})."
+            )
+
+
+def causes_of(skipped: Sequence[Skipped]) -> str:
+    counts = dict(Counter(entry.cause for entry in skipped).most_common())
+    commonest = next(iter(counts))
+    return describe_causes(counts, next(e.reason for e in skipped if e.cause == commonest))
+
+
+def warn_left_out(skipped: Sequence[Skipped], total: int, listed_in: str) -> None:
+    if skipped:
+        message = f"Left out {len(skipped):,} of {total:,} records {causes_of(skipped)}"
+        warnings.warn(f"{message} All are listed in {listed_in}.", VlmpackWarning, 3)

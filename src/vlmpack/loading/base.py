@@ -1,0 +1,338 @@
+"""The life cycle that `Loader` and `Stream` share: epochs, passes, restoring and closing."""
+
+import logging
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from threading import Event
+from typing import Any, Generic
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
+
+from vlmpack.batch import Batch
+from vlmpack.distributed.ranks import Ranks, find_ranks
+from vlmpack.distributed.rendezvous import Rendezvous
+from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.prefetch import prefetch
+from vlmpack.loading.skip_log import SkipLog
+from vlmpack.loading.state import NextPass, P
+from vlmpack.loading.stats import Meter, Stats
+from vlmpack.models import Family
+from vlmpack.planning import PlanSettings
+from vlmpack.planning.settings import whole_number
+from vlmpack.skipped import Skipped
+
+logger = logging.getLogger("vlmpack")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pass(Generic[P]):
+    """One iteration over a loader. Setting `stop` ends its threads."""
+
+    start: P
+    stop: Event
+    rendezvous: Rendezvous | None
+    meter: Meter = field(default_factory=Meter)
+
+
+class BaseLoader(ABC, Generic[P]):
+    """A subclass says how its batches are made, and how its kind of position is saved.
+
+    Whatever depends on the rank or belongs to one process is a `cached_property`. Those are left
+    out of a pickle, so that a copy takes its rank from the process that first uses it.
+    """
+
+    _epoch = 0
+    _moves = 0  # calls that changed where the next pass starts
+    _finished = False  # whether a pass has reached its end since the epoch was chosen
+    _pickled: Mapping[str, Any] = {}
+
+    def __init__(
+        self, family: Family, options: LoadOptions, ranks: tuple[int | None, int | None, Any]
+    ) -> None:
+        self.family = family
+        self.options = options
+        self._given_ranks = ranks
+
+    def _prepare(self) -> None:
+        """Ends a constructor, so that whatever is wrong shows now and not at the first pass."""
+        _ = self._position, self._assembler
+
+    # What a subclass provides
+
+    @property
+    @abstractmethod
+    def settings(self) -> PlanSettings: ...
+
+    @property
+    @abstractmethod
+    def role(self) -> str:
+        """The side of a split that the batches are from: "train" or "eval"."""
+
+    @abstractmethod
+    def next_pass(self) -> NextPass:
+        """Where the next pass starts, or the one just begun if it has given no batch yet."""
+
+    @abstractmethod
+    def _start_of(self, epoch: int) -> P: ...
+
+    @abstractmethod
+    def _save(self, position: P) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _restore(self, state: Mapping[str, Any]) -> P: ...
+
+    @abstractmethod
+    def _facts(self, start: P) -> dict[str, Any]:
+        """What must be equal on all ranks before a pass."""
+
+    @abstractmethod
+    def _batches(self, running: Pass[P]) -> Generator[tuple[BatchJob[P], Batch], None, None]: ...
+
+    def epoch_samples(self) -> dict[str, NDArray[np.integer[Any]]]:
+        """Sets of ids that are known before this epoch is read, by name. A stream knows none."""
+        return {}
+
+    # Ranks and positions
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        return find_ranks(*self._given_ranks)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.world_size
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the next pass starts from a restored position."""
+        return self._restored is not None
+
+    @cached_property
+    def _epoch_start(self) -> P:
+        return self._start_of(self._epoch)
+
+    @cached_property
+    def _restored(self) -> P | None:
+        """Where passes start, until one has given the epoch's last batch."""
+        state = self._pickled.get("restored")
+        return state and self._restore(state)
+
+    @property
+    def _next_start(self) -> P:
+        return self._restored or self._epoch_start
+
+    @cached_property
+    def _position(self) -> P:
+        """What `state_dict` saves."""
+        is_same_job = self._pickled.get("world_size") == self.world_size
+        return self._restore(self._pickled["position"]) if is_same_job else self._next_start
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A position restored in that epoch is kept."""
+        epoch = whole_number("epoch", epoch, 0)
+        if self.resumed and epoch < self.epoch:
+            warnings.warn(
+                f"set_epoch({epoch}) goes back from the restored epoch {self.epoch}, so samples "
+                "will be repeated. To resume, loop over range(loader.epoch, epochs).",
+                VlmpackWarning,
+                2,
+            )
+        if epoch != self.epoch:
+            self.rewind(epoch)
+        elif not (self.resumed or self._reached):
+            self._position = self._epoch_start
+        self._reached.clear()
+        self._finished = False
+
+    def rewind(self, epoch: int) -> None:
+        """Go to the start of an epoch, dropping any restored position."""
+        epoch = whole_number("epoch", epoch, 0)
+        start = self._epoch_start if epoch == self.epoch else self._start_of(epoch)
+        self._move_to(start)
+        self._epoch_start, self._restored = start, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, as small JSON, equal on all ranks."""
+        return self._save(self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue after a saved position. A `Loader` can do so on any number of ranks."""
+        self._restored = self._restore(state)
+        self._move_to(self._restored)
+
+    def _move_to(self, position: P) -> None:
+        self.close()
+        if position.epoch != self.epoch:
+            vars(self).pop("_epoch_start", None)
+        self._epoch, self._position, self._finished = position.epoch, position, False
+        self._moves += 1
+
+    # Passes
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._refuse_workers()
+        self.ranks.check_current()
+        start, stop = self._next_start, Event()
+        rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
+        if rendezvous is not None:
+            rendezvous.compare(self._facts(start))
+        if not self._reached:
+            self._position = start
+        running = Pass(start=start, stop=stop, rendezvous=rendezvous)
+        self._meter = running.meter
+        batches = self._run(running)
+        self._open.add(batches)
+        return self._guarded(batches, self._moves)
+
+    def _guarded(
+        self, batches: Generator[tuple[Batch, bool], None, None], moves: int
+    ) -> Generator[Batch, None, None]:
+        """A pass that was cut short by a move raises, so that it cannot pass for a whole one."""
+        is_last = False
+        with closing(batches):
+            self._refuse_workers()  # the iterator may have been made before the workers
+            for batch, is_last in batches:  # noqa: B007
+                yield batch
+        if moves != self._moves and not is_last:
+            raise SettingsError(
+                "set_epoch or load_state_dict was called during this pass, whose batches are from "
+                "the old position. Call them before iterating."
+            )
+
+    def _run(self, running: Pass[P]) -> Generator[tuple[Batch, bool], None, None]:
+        try:
+            with closing(self._batches(running)) as batches:
+                for number, (job, batch) in enumerate(batches):
+                    for entry in batch.skipped:
+                        logger.warning("Left out sample %d: %s", entry.id, entry.reason)
+                    running.meter.delivered(batch)
+                    if not number:
+                        self._take_over(job.position)
+                    self._reached[running] = job.position
+                    self._follow_furthest()
+                    if job.is_last:  # a loop may stop at the last batch without asking again
+                        self._restored, self._finished = None, True
+                    yield batch, job.is_last
+                    running.meter.trained()
+            self._restored, self._finished = None, True
+        finally:
+            # Only a pass that began earlier gets the position back, and not a later, idle one.
+            while running in self._reached:
+                self._reached.popitem()
+            self._follow_furthest()
+
+    def _follow_furthest(self) -> None:
+        positions = list(self._reached.values()) or [self._position]
+        self._position = max(positions, key=lambda position: position.batches)
+
+    def _take_over(self, first: P) -> None:
+        """An open pass that took one batch was only a look at the data, and counts no longer."""
+        for running, position in list(self._reached.items()):
+            if position.batches <= first.batches:
+                del self._reached[running]
+        if self._reached:
+            warnings.warn(
+                f"A second pass began while another is open at batch {self._position.batches}, and "
+                "state_dict() follows whichever is further on. If the earlier pass is over, call "
+                "loader.close() or set_epoch before iterating again.",
+                VlmpackWarning,
+                4,
+            )
+
+    def _prefetch(
+        self, jobs: Iterable[BatchJob[P]], running: Pass[P]
+    ) -> AbstractContextManager[Iterator[tuple[BatchJob[P], Batch]]]:
+        return prefetch(
+            partial(self._make_batch, self._assembler, running.meter),
+            jobs,
+            running.meter,
+            workers=self.options.num_workers,
+            depth=self.options.depth,
+            stop=running.stop,
+        )
+
+    @staticmethod
+    def _make_batch(
+        assembler: Assembler, meter: Meter, job: BatchJob[P]
+    ) -> tuple[BatchJob[P], Batch]:
+        return job, assembler.batch(job, meter)
+
+    def _refuse_workers(self) -> None:
+        worker = get_worker_info()
+        if worker is None:
+            return
+        # A loader made in the worker as rank `rank * workers + worker.id` is sharded correctly.
+        if self.world_size % worker.num_workers or self.rank % worker.num_workers != worker.id:
+            raise SettingsError(
+                f"A vlmpack {type(self).__name__} is being iterated in each of "
+                f"{worker.num_workers} DataLoader workers, so every sample would come "
+                f"{worker.num_workers} times. It has workers of its own: iterate it directly, or "
+                "give the DataLoader num_workers=0."
+            )
+
+    @cached_property
+    def _assembler(self) -> Assembler:
+        return Assembler(self.family, self.settings, self.options)
+
+    @cached_property
+    def _skip_log(self) -> SkipLog:
+        return SkipLog()
+
+    @cached_property
+    def _meter(self) -> Meter:
+        return Meter()
+
+    @cached_property
+    def _open(self) -> WeakSet[Generator[Any, None, None]]:
+        return WeakSet()
+
+    @cached_property
+    def _reached(self) -> dict[Pass[P], P]:
+        """The position of each open pass that has given a batch."""
+        return {}
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What this rank has left out so far, by id. The list is kept on disk until asked for."""
+        return self._skip_log.notes()
+
+    def stats(self) -> Stats:
+        """Time blocked, queue depth, time by stage and padding, for the latest pass."""
+        return self._meter.stats()
+
+    def close(self) -> None:
+        """End the threads of any pass that is still held. Leaving a `for` loop does so too."""
+        self._reached.clear()
+        for batches in list(self._open):
+            batches.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._given_ranks[2] is not None:
+            raise SettingsError(
+                f"This {type(self).__name__} has a process group, which cannot be pickled. Pass "
+                "rank and world_size in place of group, or make it in the process that uses it."
+            )
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+        restored = self._restored and self._save(self._restored)
+        state = {"world_size": self.world_size, "position": self.state_dict(), "restored": restored}
+        return kept | {"_pickled": state}
