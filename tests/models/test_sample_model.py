@@ -84,7 +84,7 @@ def test_the_index_gives_back_what_it_stored(samples):
     assert stored.encoded(0).tokens == 0
     for at, line in enumerate(lines[1:], 1):
         assert stored.locator(at) == line.locator
-        assert stored.value("media_sizes", at) == line.media_sizes
+        assert stored.media_sizes(at) == line.media_sizes
         for name in Encoded.__dataclass_fields__:
             assert np.array_equal(getattr(stored.encoded(at), name), getattr(line.encoded, name))
 

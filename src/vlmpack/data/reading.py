@@ -18,7 +18,7 @@ def read_sample(index: Index, sample_id: int) -> Sample:
 def read_item(index: Index, sample_id: int) -> Item:
     part, line = index.find(sample_id)
     lines = part.lines
-    sizes = lines.value("media_sizes", line)
+    sizes = lines.media_sizes(line)
     media = []
     if sizes:
         locator = lines.locator(line)

@@ -30,7 +30,7 @@ from vlmpack.sources import FILTERED, ReadOptions, file_stamp
 from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.shard import Locator, Shard
 
-# A worker process takes seconds to import its libraries, so it needs this much data to pay.
+# A worker process takes seconds to import its libraries, so each gets at least this much data.
 BYTES_PER_WORKER = 64 << 20
 MAX_AUTOMATIC_WORKERS = 16
 UNREACHABLE = "unreachable image"
@@ -77,7 +77,7 @@ class Indexer:
                 self._measure_in_processes(self._from_own_start(missing), on_chunk)
 
     def _from_own_start(self, jobs: Sequence[MeasureJob]) -> list[MeasureJob]:
-        """Ranks begin at different shards, so that nodes with only a remote cache share too."""
+        """Ranks begin at different shards, since nodes with only a remote cache share no locks."""
         rank, ranks = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
         start = 0 if self.stop_at_bad else len(jobs) * rank // max(ranks, 1)
         return [*jobs[start:], *jobs[:start]]
@@ -94,7 +94,7 @@ class Indexer:
         try:
             for _ in range(others):
                 pool.submit(measure_together, jobs, self.measurer, lambda shard, table: None)
-            # Their results need no reading: whatever a worker fails at is taken over here.
+            # The workers' results are not read: this process redoes whatever they fail at.
             measure_together(jobs, self.measurer, on_chunk)
         finally:
             pool.shutdown(kill_workers=True)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -32,7 +33,7 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
     hashes = iter(media_hashes)
     state = xxhash.xxh3_64()
     for turn in sample.turns:
-        state.update(b"\xfd" + turn.role.encode())  # bytes that UTF-8 never holds keep parts apart
+        state.update(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
         for part in turn.parts:
             if isinstance(part, str):
                 state.update(b"\xfe" + part.encode(errors="surrogatepass"))
@@ -50,13 +51,13 @@ def probe(record: Record, options: ReadOptions) -> Measurement:
     paths = [part.path for part in media if part.path is not None]
     # Stamped before reading, so that a file replaced in between is noticed next time.
     stamps = [file_stamp(path, options) for path in paths]
-    line = Measurement(locator=locator, media_paths=paths, media_stamps=stamps)
+    line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
     try:
         headers = [READERS[part.kind].probe(part, options) for part in media]
     except BadRecordError as error:
-        return _bad(line, error)
+        return _bad(line(), error)
     hashes, sizes = [header.hash for header in headers], [header.size for header in headers]
-    return replace(line, hash=content_hash(sample, hashes), media_hashes=hashes, media_sizes=sizes)
+    return line(hash=content_hash(sample, hashes), media_hashes=hashes, media_sizes=sizes)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 """Measure shards into the cache together with any other process that wants the same ones.
 
-Processes coordinate through file locks alone, which the system frees when one is killed. Each
-first claims whole shards. When none is left it joins an unfinished one, where all read through the
-records and each measures the chunks that it claims. Finished chunks outlive a kill.
+Processes coordinate only through file locks, which the system frees when one is killed. Each first
+claims whole shards. When none is left, it joins an unfinished shard and claims chunks of that.
+Finished chunks are stored, so a killed run loses only those in progress.
 """
 
 import shutil
@@ -115,11 +115,11 @@ def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool)
 
 
 def _join(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> None:
-    for seat in range(MAX_JOINERS):
+    for slot in range(MAX_JOINERS):
         if job.path.exists():
             return
         # The leader removes the chunk folder when it is done, which ends a joiner's work.
-        with suppress(FileNotFoundError), _claim(job.lock(f"seat{seat}"), wait=False) as claimed:
+        with suppress(FileNotFoundError), _claim(job.lock(f"joiner{slot}"), wait=False) as claimed:
             if claimed:
                 _measure_free_chunks(job, measurer, on_chunk)
                 return

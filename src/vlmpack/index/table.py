@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,8 +63,9 @@ def _pack_repeats(repeats: Int32s) -> Int32s:
 
 
 def _unpack_repeats(stored: Int32s) -> Int32s:
-    repeats, middle = np.ones(stored[0], np.int32), len(stored) // 2 + 1
-    repeats[stored[1:middle]] = stored[middle:]
+    repeats = _ONE.repeat(stored[0])
+    if half := len(stored) // 2:
+        repeats[stored[1:-half]] = stored[-half:]
     return repeats
 
 
@@ -74,9 +75,14 @@ def _pack_sizes(sizes: Sequence[MediaSize]) -> list[int]:
 
 
 def _unpack_sizes(stored: Int32s) -> list[MediaSize]:
-    numbers = iter(stored.tolist())
-    types = (_SIZE_TYPES[number] for number in numbers)
-    return [each(*islice(numbers, len(each._fields))) for each in types]
+    numbers, sizes = iter(stored.tolist()), []
+    for kind in numbers:
+        sizes.append(_SIZE_TYPES[kind](*islice(numbers, len(_SIZE_TYPES[kind]._fields))))
+    return sizes
+
+
+def _unpack_pairs(stored: Int32s) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, stored.reshape(-1, 2).tolist())) if len(stored) else ()
 
 
 class Column(NamedTuple):
@@ -94,7 +100,7 @@ class Column(NamedTuple):
 
 _INT32S = pa.list_(pa.int32())
 COLUMNS = {
-    "locator": Column(pa.list_(pa.int64(), 3), unpack=lambda stored: Locator(*stored.tolist())),
+    "locator": Column(pa.list_(pa.int64(), 3)),
     "piece": Column(pa.int32()),
     "tokens": Column(pa.int32(), whole=True),  # 0 marks a bad record
     "images": Column(pa.int32(), unpack=int, whole=True),
@@ -108,11 +114,7 @@ COLUMNS = {
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),
-    "forks": Column(
-        _INT32S,
-        pack=lambda forks: list(chain(*forks)),
-        unpack=lambda stored: tuple(map(tuple, stored.reshape(-1, 2).tolist())),
-    ),
+    "forks": Column(_INT32S, lambda forks: list(chain(*forks)), _unpack_pairs),
     "cause": Column(pa.string()),
     # A message may quote text that is not valid Unicode.
     "detail": Column(pa.string(), lambda text: text and text.encode(errors="backslashreplace")),
@@ -121,8 +123,7 @@ SCHEMA = pa.schema({name: column.type for name, column in COLUMNS.items()}, meta
 SIZES_SCHEMA = pa.schema([f for f in SCHEMA if COLUMNS[f.name].whole], metadata=METADATA)
 
 _SIZE_TYPES = list(SIZE_TYPES.values())
-_ENCODED_FIELDS = [field.name for field in fields(Encoded)]
-_EMPTY = np.empty(0, np.int32)
+_EMPTY, _ONE = np.empty(0, np.int32), np.ones(1, np.int32)
 _NOTHING = Encoded(ids=_EMPTY, repeats=_EMPTY, trained=_EMPTY > 0, images=0, image_tokens=0)
 
 
@@ -142,32 +143,36 @@ class Lines:
         self.table = table
         self._batches = [batch for batch in table.to_batches() if len(batch)]
         self._starts = list(accumulate(map(len, self._batches), initial=0))
-        self._views: dict[tuple[int, str], Callable[[int], Any]] = {}
+        self._readers: dict[int, dict[str, Callable[[int], Any]]] = {}
 
-    def value(self, name: str, line: int) -> Any:
+    def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:
         number = bisect_right(self._starts, line) - 1
-        if (view := self._views.get((number, name))) is None:
-            view = self._views[number, name] = _view(self._batches[number][name])
-        return COLUMNS[name].unpack(view(line - self._starts[number]))
+        readers, at = self._readers.setdefault(number, {}), line - self._starts[number]
+        found = {}
+        for name in names:
+            if name not in readers:
+                readers[name] = _reader(self._batches[number][name], COLUMNS[name].unpack)
+            found[name] = readers[name](at)
+        return found
 
     def locator(self, line: int) -> Locator:
-        locator: Locator = self.value("locator", line)
-        return locator
+        return Locator(*self.values(line, ["locator"])["locator"].tolist())
+
+    def media_sizes(self, line: int) -> list[MediaSize]:
+        return list(self.values(line, ["media_sizes"])["media_sizes"])
 
     def encoded(self, line: int) -> Encoded:
-        return Encoded(**{name: self.value(name, line) for name in _ENCODED_FIELDS})
+        return Encoded(**self.values(line, Encoded.__dataclass_fields__))
 
 
-def _view(array: pa.Array) -> Callable[[int], Any]:
+def _reader(array: pa.Array, unpack: Callable[[Any], Any]) -> Callable[[int], Any]:
     """Reads a column through NumPy views, which are far quicker to index than Arrow's arrays."""
     if pa.types.is_list(array.type):
-        offsets, values = array.offsets.to_numpy(), array.values.to_numpy()
-        return lambda at: values[offsets[at] : offsets[at + 1]]
-    if pa.types.is_fixed_size_list(array.type):
-        values = array.flatten().to_numpy().reshape(len(array), -1)
-    else:
-        values = array.to_numpy()
-    return lambda at: values[at]
+        offsets, values = array.offsets.to_numpy().data, array.values.to_numpy()
+        return lambda at: unpack(values[offsets[at] : offsets[at + 1]])
+    is_nested = pa.types.is_fixed_size_list(array.type)
+    values = array.flatten().to_numpy().reshape(len(array), -1) if is_nested else array.to_numpy()
+    return lambda at: unpack(values[at])
 
 
 def write_tables(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

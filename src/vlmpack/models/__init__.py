@@ -3,8 +3,7 @@
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.families.fixed import FixedImageProcessor
-from vlmpack.models.families.processor import ProcessorFamily
-from vlmpack.models.families.tiled import TiledFamily
+from vlmpack.models.families.processor import ProcessorFamily, TiledFamily
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.registry import family_for, register_family

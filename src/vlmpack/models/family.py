@@ -33,12 +33,6 @@ _VARLEN_WARNING = (
 )
 
 
-class _Collated(dict[str, Any]):
-    """Model arguments that carry their rows, so that `Family.batch` needn't lay them out again."""
-
-    rows: RowArrays
-
-
 class Family:
     """Encodes samples and collates rows. By itself it serves text-only causal models.
 
@@ -192,9 +186,7 @@ class Family:
                 own = ([each for each in sample if each.layout.kind == kind] for sample in samples)
                 if found := list(filter(None, own)):
                     arguments.update(adapter.arguments(found, options))
-            collated = _Collated({key: _tensor(value, options) for key, value in arguments.items()})
-        collated.rows = laid
-        return collated
+            return {key: _tensor(value, options) for key, value in arguments.items()}
 
     def batch(
         self,
@@ -207,14 +199,14 @@ class Family:
         """`collate` for rows of sample ids with their items. `fields` are the Batch's others."""
         items = [[item for _, item in row] for row in rows]
         arguments = self.collate(items, length=length, options=options)
-        # A subclass's `collate` may return a dict of its own.
-        laid = getattr(arguments, "rows", None) or self._lay_out(items, length, options)[0]
+        # Laid out again, because `collate` returns only arguments and subclasses may override it.
+        laid, _ = self._lay_out(items, length, options)
         if options.padding_free:
             rows = [[entry for row in rows for entry in row]]
         # A dummy image comes last in its row, and is no sample.
         counts = [sum(1 + len(item.encoded.forks) for _, item in row) for row in rows]
         return Batch(
-            arguments=dict(arguments),
+            arguments=arguments,
             sample_ids=[[sample_id for sample_id, _ in row] for row in rows],
             segments=[row[:count] for row, count in zip(laid.segments, counts, strict=True)],
             weights=_tensor(self._as_targets(laid.weights), options),
@@ -276,6 +268,8 @@ class Family:
         return [layout(kind, tuple(size), kinds.count(kind) == 1) for kind, size in pairs]
 
     def _pictures(self, item: Item) -> list[Picture]:
+        if not (item.media or item.encoded.images or item.encoded.image_tokens):
+            return []
         sizes = [self.adapters()[kind].size_of(pixels) for kind, pixels in item.media]
         layouts = self._layouts_of([part.kind for part in item.media], sizes)
         if not self._encoder.matches(item.encoded, layouts):

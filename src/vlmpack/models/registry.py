@@ -11,8 +11,7 @@ from vlmpack.models.families.gemma3 import Gemma3Family
 from vlmpack.models.families.general import GeneralFamily
 from vlmpack.models.families.idefics3 import Idefics3Family
 from vlmpack.models.families.internvl import InternVLFamily
-from vlmpack.models.families.llava import LlavaFamily
-from vlmpack.models.families.llava_next import LlavaNextFamily, OneVisionFamily
+from vlmpack.models.families.llava import LlavaFamily, LlavaNextFamily, OneVisionFamily
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.families.qwen import QwenFamily
 from vlmpack.models.family import Family

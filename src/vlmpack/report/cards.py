@@ -71,7 +71,7 @@ def cards(data: Dataset, ids: Ints, seed: int) -> list[Card]:
 
 def _card(data: Dataset, sample_id: int, why: str) -> Card:
     part, line = data.index.find(sample_id)
-    sizes = part.lines.value("media_sizes", line)
+    sizes = part.lines.media_sizes(line)
     thumbnails, fault = [], ""
     try:
         images = read_sample(data.index, sample_id).media

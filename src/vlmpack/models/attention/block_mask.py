@@ -37,7 +37,7 @@ def blocks_or_eager_mask(**request: Any) -> Any:
 
 
 def _may_be_packed(request: dict[str, Any]) -> bool:
-    """transformers looks for samples only without a padding mask or cache, and then bars skips."""
+    """A packed batch has no padding mask or cache, and transformers won't skip its mask."""
     return (
         request.get("attention_mask") is None
         and not request.get("allow_is_causal_skip", True)

@@ -1,8 +1,8 @@
 """Render a conversation with an unmodified chat template, and find the answers in the result.
 
-The template is rendered once a sample. Where the texts lie is known from a skeleton: the rendering
-of the same roles and parts with numbered slots for texts, kept for each shape of conversation.
-If the template rewrote a text, the turn is found by what changes when it alone is replaced.
+Each sample is rendered once. Its texts are located with a skeleton: a cached rendering of the same
+roles and parts, with a numbered slot for each text. If the template rewrote a text, the turn is
+rendered again with a slot in its place, and the two renderings are compared.
 """
 
 import re

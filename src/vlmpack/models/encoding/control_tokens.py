@@ -1,9 +1,9 @@
 """A tokenizer for which only the chat template's control tokens are control tokens.
 
-A control token in a sample's text gets a private-use stand-in for its first character, so the
-template doesn't see it. After rendering, the two spellings change places: the private tokenizer
-knows control tokens by the stand-in spelling only, and reads the sample's as ordinary characters.
-No step changes a length, so positions in the rendering stay valid.
+`escape` replaces the first character of each control token in a sample's text with a private-use
+stand-in. After rendering, `respell` swaps the spellings: the template's tokens get the stand-in and
+the sample's get their character back. The tokenizer here knows only the stand-in spelling, so it
+reads the sample's as ordinary text. No step changes a length, so character offsets stay valid.
 """
 
 import re
@@ -28,7 +28,7 @@ def any_of(tokens: Iterable[str]) -> str:
 
 
 class GuardedTokenizer:
-    """Tokenises as `tokenizer` does, but for the control tokens that `escape` has seen."""
+    """Tokenises as `tokenizer` does, except that escaped control tokens stay text."""
 
     def __init__(self, tokenizer: Any, control: Collection[str], allowed: Collection[str]) -> None:
         initials = sorted({token[0] for token in control})
@@ -61,7 +61,7 @@ class GuardedTokenizer:
         self._real_ids[own_ids] = list(respelled)
 
     def escape(self, texts: Sequence[str]) -> Sequence[str]:
-        """One turn's texts with control tokens disarmed, even those that span two texts."""
+        """One turn's texts with control tokens escaped, even those that span two texts."""
         joined = "".join(texts)
         if not joined.isascii() and (unusable := _UNUSABLE.search(joined)):
             raise BadRecordError(

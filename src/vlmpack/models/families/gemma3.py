@@ -13,7 +13,7 @@ from vlmpack.models.encoding.image_layout import (
     dummy_picture,
     parts_of,
 )
-from vlmpack.models.families.tiled import TiledFamily
+from vlmpack.models.families.processor import TiledFamily
 from vlmpack.models.options import EncodeOptions
 from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize
@@ -44,24 +44,24 @@ class Gemma3Family(TiledFamily):
 
         In a packed row, transformers reads the types by index for the first mask but by position
         for the second, where a sample that restarts at 0 would get the types of the row's first.
-        So each sample starts at the first position where the types read as its own do, and its
-        types are repeated past the row's end if there is none. Rotary attention sees only
+        So each sample starts at the first position where the row's types equal its own. If there
+        is none, its types are appended past the row's end. Rotary attention sees only
         differences of position, so nothing else changes.
         """
         positions = rows.position_ids.copy()
         tables = []
         for row, edges in enumerate(rows.boundaries):
             table = (rows.input_ids[row] == self.image_token_id).tobytes()
-            running_on = -1  # the start that would read as a continuation of the sample before
+            continuing = -1  # starting here would join this sample to the one before
             for start, end in pairwise(edges):
                 own = table[start:end]
                 first = table.find(own)
-                if first == running_on:
+                if first == continuing:
                     first = table.find(own, first + 1)
                 if first < 0:
                     first, table = len(table) + 1, table + b"\0" + own
                 positions[row, start:end] += first
-                running_on = first + len(own)
+                continuing = first + len(own)
             tables.append(table)
         width = max(map(len, tables))
         types = np.stack([np.frombuffer(table.ljust(width, b"\0"), np.uint8) for table in tables])

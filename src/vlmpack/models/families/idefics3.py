@@ -11,8 +11,7 @@ from vlmpack.models.encoding.image_layout import (
     dummy_picture,
     parts_of,
 )
-from vlmpack.models.families.processor import settings_of
-from vlmpack.models.families.tiled import TiledFamily
+from vlmpack.models.families.processor import TiledFamily, settings_of
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.fused_resize import resize_chain

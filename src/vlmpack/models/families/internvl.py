@@ -9,7 +9,7 @@ from vlmpack.models.encoding.image_layout import (
     dummy_picture,
     parts_of,
 )
-from vlmpack.models.families.tiled import TiledFamily
+from vlmpack.models.families.processor import TiledFamily
 from vlmpack.sample import ImageSize
 
 

@@ -1,19 +1,31 @@
-"""LLaVA: one tile an image, cropped from the centre or squeezed to fit."""
+"""LLaVA, LLaVA-NeXT and LLaVA-OneVision."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, parts_of
-from vlmpack.models.families.processor import settings_of
-from vlmpack.models.families.tiled import TiledFamily
+from vlmpack.models.encoding.image_layout import (
+    ImageLayout,
+    Picture,
+    Pixels,
+    dummy_picture,
+    parts_of,
+)
+from vlmpack.models.families.processor import TiledFamily, settings_of
+from vlmpack.models.options import CollateOptions
+from vlmpack.models.pixels.image_ops import centre_on
 from vlmpack.sample import ImageSize
 
+_UNTILED = (0, 0)
 _LARGEST_CANVAS = 1 << 28  # pixels; scaling a sliver's short side up could take all memory
 
 
 class LlavaFamily(TiledFamily):
+    """One tile an image, cropped from the centre or squeezed to fit."""
+
     name = "llava"
     vision_reads_varlen = True
     image_processors = ("CLIPImageProcessor", "LlavaImageProcessor", "SiglipImageProcessor")
@@ -58,3 +70,83 @@ class LlavaFamily(TiledFamily):
         short = target["shortest_edge"]
         long = int(short * max(size) / min(size))
         return (long, short) if size.width <= size.height else (short, long)
+
+
+class LlavaNextFamily(TiledFamily):
+    """The whole image, then tiles of the best fitting canvas."""
+
+    name = "llava-next"
+    image_processors: tuple[str, ...] = ("LlavaNextImageProcessor",)
+    tiles_several_images = True
+
+    @classmethod
+    def follows(cls, processor: Any) -> bool:
+        settings = settings_of(processor)
+        sides = {*settings["size"].values(), *(settings.get("crop_size") or {}).values()}
+        return super().follows(processor) and len(sides) == 1
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        side: int = min(self.settings["size"].values())
+        return side, side
+
+    def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
+        from transformers.image_processing_utils import select_best_resolution
+
+        side, shape = self.tile_shape[0], (size.height, size.width)
+        rows, columns = _UNTILED
+        if alone or self.tiles_several_images:
+            height, width = select_best_resolution(shape, self.settings["image_grid_pinpoints"])
+            rows, columns = height // side, width // side
+        inputs = {
+            "image_sizes": [shape],
+            "pixel_values": np.empty((1, 1, 0, side, side)),
+            "batch_num_images": [1 if alone else 2],
+        }
+        parts = parts_of(self.processor.replace_image_token(inputs, 0), self.image_token)
+        return ImageLayout(parts=parts, tiles=rows * columns + 1, grid=(rows, columns))
+
+    def dummy(self) -> Picture:
+        # A sliver fits the smallest canvas, and the model drops the tokens of a canvas's margins.
+        size = ImageSize(self.tile_shape[0], 1)
+        return dummy_picture(self.layout(size, alone=True), size)
+
+    def canvases(self, picture: Picture) -> Iterable[Pixels]:
+        image, side = picture.pixels, self.tile_shape[0]
+        if picture.layout.grid == _UNTILED:
+            yield self.resize(self.squared(image), side, side)
+            return
+        yield self.resize(image, side, side)
+        height, width = (count * side for count in picture.layout.grid)
+        down, across = height / picture.size.height, width / picture.size.width
+        if across < down:
+            fitted = min(math.ceil(picture.size.height * across), height), width
+        else:
+            fitted = height, min(math.ceil(picture.size.width * down), width)
+        yield centre_on(self.resize(image, *fitted), height, width, (0, 0, 0))
+
+    def image_arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        sizes = [picture.pixels.shape[:2] for sample in samples for picture in sample]
+        return {**super().image_arguments(samples, options), "image_sizes": torch.tensor(sizes)}
+
+
+class OneVisionFamily(LlavaNextFamily):
+    """As LLaVA-NeXT, but a sample with several images gets one tile for each."""
+
+    name = "llava-onevision"
+    image_processors = ("LlavaOnevisionImageProcessor",)
+    tiles_several_images = False
+
+    def exact_tiles(self, picture: Picture, *, uint8: bool) -> torch.Tensor:
+        second_image = [self.dummy().pixels] if picture.layout.grid == _UNTILED else []
+        processed = self.process([[picture.pixels, *second_image]], uint8=uint8)
+        tiles: torch.Tensor = processed["pixel_values"][0]
+        return tiles
+
+    def image_arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        counts = torch.tensor([len(sample) for sample in samples])
+        return {**super().image_arguments(samples, options), "batch_num_images": counts}

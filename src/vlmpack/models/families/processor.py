@@ -1,16 +1,17 @@
-"""The base of every family that has a transformers processor."""
+"""The bases of families that have a transformers processor, with or without tiles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.image_layout import Picture, Pixels, grey
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
-from vlmpack.models.pixels.image_ops import RESIZE_MODES, Normalization, resize, resize_with_pil
+from vlmpack.models.pixels import image_ops
 from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
 
 _TRIALS: tuple[list[ImageSize], ...] = (
@@ -37,7 +38,7 @@ class ProcessorFamily(Family):
         self.processor = processor
         self.settings = settings_of(processor)
         self.uses_pil = getattr(processor.image_processor, "backend", None) == "pil"
-        self.normalization = Normalization.of(self.settings)
+        self.normalization = image_ops.Normalization.of(self.settings)
         super().__init__(
             processor.tokenizer,
             options,
@@ -55,7 +56,7 @@ class ProcessorFamily(Family):
         return (
             type(processor.image_processor).__name__.removesuffix("Pil") in cls.image_processors
             and bool(settings.get("do_resize"))
-            and settings.get("resample") in RESIZE_MODES
+            and settings.get("resample") in image_ops.RESIZE_MODES
         )
 
     def image_settings(self) -> Mapping[str, Any]:
@@ -96,7 +97,7 @@ class ProcessorFamily(Family):
 
     def resize(self, image: Pixels, height: int, width: int) -> Pixels:
         """Resize as the processor does. PIL and PyTorch can differ by a grey level on line art."""
-        function = resize_with_pil if self.uses_pil else resize
+        function = image_ops.resize_with_pil if self.uses_pil else image_ops.resize
         return function(image, height, width, self.settings["resample"])
 
     def is_exact(self, picture: Picture, options: CollateOptions) -> bool:
@@ -110,3 +111,52 @@ class ProcessorFamily(Family):
             kwargs.update(do_rescale=False, do_normalize=False)
         images = [[Image.fromarray(pixels) for pixels in sample] for sample in samples]
         return self.processor.image_processor(images, **kwargs)
+
+
+class TiledFamily(ProcessorFamily):
+    """Gives `pixel_values` of (tiles, 3, height, width)."""
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        """A tile's height and width."""
+        return self.settings["size"]["height"], self.settings["size"]["width"]
+
+    def canvases(self, picture: Picture) -> Iterable[Pixels]:
+        """The image resized to whole tiles, once or more. Each is cut up row by row."""
+        yield self.resize(picture.pixels, *self.tile_shape)
+
+    def squared(self, image: Pixels) -> Pixels:
+        """The image in the middle of a square of the processor's mean colour."""
+        side = max(image.shape[:2])
+        colour = tuple(int(mean * 255) for mean in self.settings["image_mean"])
+        return image_ops.centre_on(image, side, side, colour)
+
+    def exact_tiles(self, picture: Picture, *, uint8: bool) -> torch.Tensor:
+        """The image processor's tiles for one image."""
+        tiles: torch.Tensor = self.process([[picture.pixels]], uint8=uint8)["pixel_values"]
+        return tiles.flatten(end_dim=-4)
+
+    def image_arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        pictures = [picture for sample in samples for picture in sample]
+        total = sum(picture.layout.tiles for picture in pictures)
+        buffer = image_ops.pixel_buffer((total, 3, *self.tile_shape), options)
+        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        free = buffer.numpy()
+        for picture in pictures:
+            out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
+            if self.is_exact(picture, options):
+                tiles = self.exact_tiles(picture, uint8=options.uint8).numpy()
+                written = len(tiles)
+                out[:written] = tiles[: len(out)]
+            else:
+                written = 0
+                for canvas in self.canvases(picture):
+                    written += image_ops.write_tiles(canvas, out[written:], normalization)
+            if written != len(out):
+                raise UnsupportedModelError(
+                    f"the {self.name} family predicted {len(out)} tiles for {picture.size}, "
+                    f"but got {written}; its layout doesn't fit this processor"
+                )
+        return {"pixel_values": buffer}
