@@ -1,13 +1,15 @@
 """Fetch one measured sample: its tokens from the index and its pixels from the source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index
 from vlmpack.models.encoding.encoded import DecodedMedia, Item
-from vlmpack.sample import MediaRef, MediaSize, Sample
-from vlmpack.sources import ReadOptions
-from vlmpack.sources.media.kinds import READERS
+from vlmpack.sample import IMAGE, ImageRef, ImageSize, MediaRef, MediaSize, Sample
+from vlmpack.sources import ReadOptions, decode_image
 
 
 def read_sample(index: Index, sample_id: int) -> Sample:
@@ -38,6 +40,21 @@ def decode_measured(
             "record changed", f"it had {len(sizes)} images when measured. Load the data again."
         )
     return [
-        DecodedMedia(part.kind, READERS[part.kind].decode(part, size, options))
+        DecodedMedia(part.kind, _DECODERS[part.kind](part, size, options))
         for part, size in zip(media, sizes, strict=False)
     ]
+
+
+def _decode_image(image: ImageRef, size: ImageSize, options: ReadOptions) -> NDArray[np.uint8]:
+    pixels = decode_image(image, options)
+    height, width = pixels.shape[:2]
+    if (width, height) != size:
+        raise BadRecordError(
+            "image changed",
+            f"{image.name} is {width}x{height}, but was {size.width}x{size.height} when "
+            "measured. Load the data again.",
+        )
+    return pixels
+
+
+_DECODERS: dict[str, Callable[..., NDArray[np.uint8]]] = {IMAGE: _decode_image}

@@ -17,15 +17,15 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import Sample, Turn
-from vlmpack.sources import ReadOptions, file_stamp
-from vlmpack.sources.media.kinds import READERS
+from vlmpack.sample import IMAGE, Sample, Turn
+from vlmpack.sources import ImageInfo, ReadOptions, file_stamp, probe_image
 from vlmpack.sources.shard import Locator, Shard
 
 Record = tuple[Locator, Sample | BadRecordError]
 
 # Records tokenised together. Few, because each may hold megabytes of embedded images.
 GROUP_RECORDS = 64
+_PROBES: dict[str, Callable[..., ImageInfo]] = {IMAGE: probe_image}
 
 
 def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
@@ -53,7 +53,7 @@ def probe(record: Record, options: ReadOptions) -> Measurement:
     stamps = [file_stamp(path, options) for path in paths]
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
     try:
-        headers = [READERS[part.kind].probe(part, options) for part in media]
+        headers = [_PROBES[part.kind](part, options) for part in media]
     except BadRecordError as error:
         return _bad(line(), error)
     hashes, sizes = [header.hash for header in headers], [header.size for header in headers]

@@ -45,8 +45,8 @@ class Encoder:
         backend = tokenizer.backend_tokenizer
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         self._tokens = {kind: each.token for kind, each in adapters.items() if each.token}
-        self._placeholders = {kind: adapters[kind].placeholder for kind in self._tokens}
-        media_tokens = {*self._tokens.values(), *self._placeholders.values()}
+        self._placeholders = {kind: each.placeholder for kind, each in adapters.items()}
+        media_tokens = {*self._tokens.values(), *self._placeholders.values()} - {""}
         if missing := media_tokens - set(added):
             raise UnsupportedModelError(
                 f"the tokenizer has no token {min(missing)!r}, which the processor writes for "
@@ -74,7 +74,7 @@ class Encoder:
                 "normalized=False"
             )
         self._train_on = options.train_on
-        self._any_placeholder = re.compile(any_of(self._placeholders.values()))
+        self._any_placeholder = re.compile(any_of(filter(None, self._placeholders.values())))
         self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
         self._bos = self._tokenizer.respell(tokenizer.bos_token or "")
         self._frame = _frame_of(backend, self.template.example) if as_processor else ([], [])
