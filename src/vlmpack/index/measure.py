@@ -17,7 +17,7 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import IMAGE, Sample, Turn
+from vlmpack.sample import IMAGE, MediaRef, Sample, Turn
 from vlmpack.sources import ImageInfo, ReadOptions, file_stamp, probe_image
 from vlmpack.sources.shard import Locator, Shard
 
@@ -25,6 +25,7 @@ Record = tuple[Locator, Sample | BadRecordError]
 
 # Records tokenised together. Few, because each may hold megabytes of embedded images.
 GROUP_RECORDS = 64
+Probed = dict[MediaRef, tuple[int, ImageInfo | BadRecordError]]  # each file's stamp and header
 _PROBES: dict[str, Callable[..., ImageInfo]] = {IMAGE: probe_image}
 
 
@@ -42,22 +43,42 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
     return state.intdigest()
 
 
-def probe(record: Record, options: ReadOptions) -> Measurement:
-    """The measurements that need no processor."""
+def probe(record: Record, options: ReadOptions, known: Probed | None = None) -> Measurement:
+    """The measurements that need no processor.
+
+    `known` keeps what was found of each file, as neighbouring records often share an image.
+    """
     locator, sample = record
     if isinstance(sample, BadRecordError):
         return _bad(Measurement(locator=locator), sample)
-    media = sample.media
-    paths = [part.path for part in media if part.path is not None]
-    # Stamped before reading, so that a file replaced in between is noticed next time.
-    stamps = [file_stamp(path, options) for path in paths]
+    known = {} if known is None else known
+    paths, stamps, headers = [], [], []
+    for part in sample.media:
+        if part.path is None:
+            headers.append(_header(part, options))
+            continue
+        if part not in known:
+            # Stamped before reading, so that a file replaced in between is noticed next time.
+            known[part] = file_stamp(part.path, options), _header(part, options)
+        stamp, header = known[part]
+        paths.append(part.path)
+        stamps.append(stamp)
+        headers.append(header)
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
-    try:
-        headers = [_PROBES[part.kind](part, options) for part in media]
-    except BadRecordError as error:
-        return _bad(line(), error)
-    hashes, sizes = [header.hash for header in headers], [header.size for header in headers]
+    hashes, sizes = [], []
+    for header in headers:
+        if isinstance(header, BadRecordError):
+            return _bad(line(), header)
+        hashes.append(header.hash)
+        sizes.append(header.size)
     return line(hash=content_hash(sample, hashes), media_hashes=hashes, media_sizes=sizes)
+
+
+def _header(part: MediaRef, options: ReadOptions) -> ImageInfo | BadRecordError:
+    try:
+        return _PROBES[part.kind](part, options)
+    except BadRecordError as error:
+        return error.at("")  # a copy, whose traceback does not keep the file's bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +159,8 @@ class Measurer:
 
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
-        probed = [probe(record, self.options) for record in records]
+        known: Probed = {}
+        probed = [probe(record, self.options, known) for record in records]
         sound = {
             i: sample
             for i, (_, sample) in enumerate(records)

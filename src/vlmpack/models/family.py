@@ -199,16 +199,19 @@ class Family:
         """`collate` for rows of sample ids with their items. `fields` are the Batch's others."""
         items = [[item for _, item in row] for row in rows]
         arguments = self.collate(items, length=length, options=options)
-        # Laid out again, because `collate` returns only arguments and subclasses may override it.
-        laid, _ = self._lay_out(items, length, options)
         if options.padding_free:
             rows = [[entry for row in rows for entry in row]]
-        # A dummy image comes last in its row, and is no sample.
-        counts = [sum(1 + len(item.encoded.forks) for _, item in row) for row in rows]
+        # `collate` returns only arguments, and subclasses may override it. A dummy image is last
+        # in its row and has no loss, so it is like padding here.
+        laid = assemble_rows(
+            [[item.encoded.expanded() for _, item in row] for row in rows],
+            pad_id=self.pad_token_id,
+            length=arguments["input_ids"].shape[-1],
+        )
         return Batch(
             arguments=arguments,
             sample_ids=[[sample_id for sample_id, _ in row] for row in rows],
-            segments=[row[:count] for row, count in zip(laid.segments, counts, strict=True)],
+            segments=laid.segments,
             weights=_tensor(self._as_targets(laid.weights), options),
             normalize=self.normalize if options.uint8 else None,
             **fields,

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -219,10 +220,8 @@ class Encoder:
         return np.concatenate([*pieces, ids[start:]]), weights.repeat(widths)
 
     def _media_places(self, ids: NDArray[np.int32]) -> NDArray[np.intp]:
-        is_media = np.zeros(len(ids), np.bool_)
-        for token_id in self.token_ids.values():
-            is_media |= ids == token_id
-        return is_media.nonzero()[0]
+        is_media = [ids == token_id for token_id in self.token_ids.values()] or [ids < 0]
+        return reduce(np.logical_or, is_media).nonzero()[0]
 
     def _places(self, ids: NDArray[np.int32], expected: int) -> NDArray[np.intp]:
         places = self._media_places(ids)
