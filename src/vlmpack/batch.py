@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,63 +17,37 @@ from vlmpack.skipped import Skipped
 Arguments = dict[str, Any]
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Batch(Mapping[str, Any]):
     """A mapping of model arguments only, so that `model(**batch.to(device))` works.
 
-    `sample_ids` and `segments` list each row's samples in order; a filler row has none. Passing
-    `sample_lengths` makes a segment of each. `weights` holds the loss weight of each label.
+    `sample_ids` and `sample_lengths` list each row's samples in order; a filler row has none.
+    `segments` say where they lie, and `weights` holds the loss weight of each label.
     `num_label_tokens` counts over the whole step and all ranks: divide a summed loss by it.
     `step` counts optimizer steps and `index` this rank's batches, both from the epoch's start.
     """
 
     arguments: Arguments
     sample_ids: list[list[int]]
-    segments: list[list[Segment]]
-    weights: torch.Tensor | None
+    sample_lengths: list[list[int]]
     num_label_tokens: int
-    epoch: int
-    step: int
-    index: int
-    ends_step: bool
-    skipped: tuple[Skipped, ...]
-    normalize: Callable[[Arguments], Arguments] | None
+    segments: Sequence[list[Segment]] = ()
+    weights: torch.Tensor | None = None
+    epoch: int = 0
+    step: int = 0
+    index: int = 0
+    ends_step: bool = True
+    skipped: tuple[Skipped, ...] = ()
+    normalize: Callable[[Arguments], Arguments] | None = None
 
-    def __init__(
-        self,
-        *,
-        arguments: Arguments,
-        sample_ids: list[list[int]],
-        sample_lengths: Sequence[Sequence[int]] | None = None,
-        segments: list[list[Segment]] | None = None,
-        weights: torch.Tensor | None = None,
-        num_label_tokens: int,
-        epoch: int = 0,
-        step: int = 0,
-        index: int = 0,
-        ends_step: bool = True,
-        skipped: tuple[Skipped, ...] = (),
-        normalize: Callable[[Arguments], Arguments] | None = None,
-    ) -> None:
-        if sample_lengths is not None:
-            edges = (accumulate(row, initial=0) for row in sample_lengths)
+    def __post_init__(self) -> None:
+        # Lengths given without segments that fit them are those of plain samples.
+        if list(map(sample_lengths_in, self.segments)) != self.sample_lengths:
+            edges = (accumulate(row, initial=0) for row in self.sample_lengths)
             segments = [[Segment(*pair) for pair in pairwise(row)] for row in edges]
-        if segments is None:
-            raise TypeError("A Batch needs sample_lengths or segments.")
-        if weights is not None and weights.is_cpu:  # reading a GPU's values would stall it
-            check_weights(weights.detach().float().numpy())
-        given = locals()
-        vars(self).update({name: given[name] for name in Batch.__dataclass_fields__})
-
-    @cached_property
-    def sample_lengths(self) -> list[list[int]]:
-        """For each row, the tokens in each of its samples."""
-        lengths = []
-        for row in self.segments:
-            parents = {segment.parent for segment in row}
-            ranges = enumerate(position_ranges(row))
-            lengths.append([positions.stop for at, positions in ranges if at not in parents])
-        return lengths
+            object.__setattr__(self, "segments", segments)
+        if self.weights is not None and self.weights.is_cpu:  # reading a GPU's would stall it
+            check_weights(self.weights.detach().float().numpy())
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -110,6 +83,12 @@ class Batch(Mapping[str, Any]):
                 value = f"{list(value.shape)} {value.dtype} on {value.device}"
             lines.append(f"  {name}: {value}")
         return "\n".join(lines)
+
+
+def sample_lengths_in(row: Sequence[Segment]) -> list[int]:
+    """A sample ends with each segment that none continues."""
+    parents = {segment.parent for segment in row}
+    return [span.stop for at, span in enumerate(position_ranges(row)) if at not in parents]
 
 
 def check_weights(weights: NDArray[np.float32]) -> None:

@@ -50,7 +50,7 @@ class ImageRef(MediaRef):
     trusted: bool = False
 
 
-@dataclass(frozen=True, init=False, slots=True)
+@dataclass(frozen=True, init=False, kw_only=True, slots=True)
 class Turn:
     """What one party says. An answer's tokens have the loss `weight`, which is 0 or 1.
 
@@ -59,7 +59,7 @@ class Turn:
 
     role: str
     parts: tuple[str | MediaRef, ...]
-    weight: float
+    weight: float = 1.0
 
     def __init__(
         self,

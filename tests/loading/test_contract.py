@@ -89,9 +89,8 @@ def test_a_resumed_pass_that_is_left_at_its_last_batch_is_followed_by_a_whole_on
     if not held:
         del running
         loader.set_epoch(0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A second pass")
-        assert sorted(ids_in(loader)) == EVERY_SAMPLE
+    again, saved = run(loader)
+    assert (again, saved[1:]) == (batches, states[1:])
 
 
 def test_a_resumed_pass_that_is_left_earlier_starts_from_the_restored_position_again(make):
@@ -178,6 +177,15 @@ def test_an_iterator_left_over_from_a_look_at_the_data_does_not_hold_the_positio
     assert loader.state_dict() == states[-1]
 
 
+def test_a_state_that_may_be_of_either_of_two_passes_is_warned_of(make):
+    loader = make()
+    for _ in loader:
+        list(loader)
+        with pytest.warns(VlmpackWarning, match="state of a second pass"):
+            loader.state_dict()
+        break
+
+
 def test_closing_ends_the_threads_and_keeps_the_position(make):
     loader = make()
     running = iter(loader)
@@ -228,6 +236,23 @@ def test_data_loader_workers_that_repeat_nothing_are_not(make):
     assert through_workers(lambda: loader, 0) == through_workers(lambda: loader, 1) == EVERY_SAMPLE
     shards = [make(rank=rank, world_size=2) for rank in range(2)]
     assert through_workers(lambda: shards[get_worker_info().id], 2) == EVERY_SAMPLE
+
+
+def test_workers_may_each_make_a_loader_of_their_own_records(make, tmp_path):
+    paths = [write_llava(tmp_path, 5 + n, name=f"{n}.jsonl") for n in range(2)]
+    own = lambda **how: make(source=paths[get_worker_info().id], **how)  # noqa: E731
+    with pytest.raises(SettingsError, match="check_ranks=False"):
+        through_workers(own, 2)
+    assert len(through_workers(lambda: own(check_ranks=False), 2)) == 11
+
+
+def test_a_copy_in_a_worker_keeps_its_rank(make, monkeypatch):
+    with monkeypatch.context() as launched:
+        launched.setenv("RANK", "1")
+        launched.setenv("WORLD_SIZE", "2")
+        loader = make()
+        pickled = pickle.dumps(loader)
+    assert through_workers(lambda: pickle.loads(pickled), 1) == sorted(ids_in(loader))
 
 
 def test_a_pickled_loader_has_the_same_epoch_position_and_batches(make):

@@ -13,6 +13,7 @@ from support.data import processor
 
 import vlmpack
 from vlmpack import Batch, Turn
+from vlmpack.batch import sample_lengths_in
 from vlmpack.index.table import Lines, Measurement, to_table
 from vlmpack.models import CollateOptions, Encoded, EncodeOptions, Family, ImageLayout, Item
 from vlmpack.models.adapters import MediaAdapter
@@ -127,14 +128,15 @@ def test_a_family_that_overrides_collate_is_still_called():
     assert batch.weights.equal(data.sample(1).weights)
 
 
-def test_sample_lengths_and_segments_give_each_other():
+def test_sample_lengths_and_segments_agree():
     batch = Batch(
         arguments={}, sample_ids=[[4, 9], []], sample_lengths=[[3, 2], []], num_label_tokens=1
     )
     assert batch.segments == [[Segment(0, 3), Segment(3, 5)], []]
     assert replace(batch, sample_lengths=[[5], []]).segments == [[Segment(0, 5)], []]
     tree = [Segment(0, 3), Segment(3, 5, parent=0), Segment(5, 6, parent=0)]
-    assert replace(batch, segments=[tree]).to("cpu").sample_lengths == [[5, 4]]
+    assert sample_lengths_in(tree) == [5, 4]
+    assert replace(batch, sample_lengths=[[5, 4]], segments=[tree]).to("cpu").segments == [tree]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +159,7 @@ class ListeningFamily(Family):
     def image_arguments(self, samples, options):
         return {"images": [[picture.size for picture in sample] for sample in samples]}
 
-    def adapters(self):
+    def media_adapters(self):
         sound = MediaAdapter(
             token="<sound>",
             placeholder="<sound>",
@@ -165,7 +167,7 @@ class ListeningFamily(Family):
             layout=lambda size, alone: SoundLayout(parts=(size.seconds,)),
             arguments=lambda samples, options: {"sounds": [len(sample) for sample in samples]},
         )
-        return super().adapters() | {"sound": sound}
+        return super().media_adapters() | {"sound": sound}
 
 
 def test_each_kind_of_media_goes_to_its_own_adapter(kits, monkeypatch):

@@ -5,11 +5,9 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from threading import Event
 from typing import Any, Generic
-from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +18,7 @@ from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
@@ -30,16 +29,6 @@ from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
 
 logger = logging.getLogger("vlmpack")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pass(Generic[P]):
-    """One iteration over a loader. Setting `stop` ends its threads."""
-
-    start: P
-    stop: Event
-    rendezvous: Rendezvous | None
-    meter: Meter = field(default_factory=Meter)
 
 
 class BaseLoader(ABC, Generic[P]):
@@ -55,10 +44,17 @@ class BaseLoader(ABC, Generic[P]):
     _pickled: Mapping[str, Any] = {}
 
     def __init__(
-        self, family: Family, options: LoadOptions, ranks: tuple[int | None, int | None, Any]
+        self,
+        family: Family,
+        role: str,
+        options: LoadOptions,
+        ranks: tuple[int | None, int | None, Any],
     ) -> None:
+        """`role` is the side of a split that the batches are from: "train" or "eval"."""
         self.family = family
+        self.role = role
         self.options = options
+        self._made_in_worker = get_worker_info() is not None
         self._given_ranks = ranks
 
     def _prepare(self) -> None:
@@ -70,11 +66,6 @@ class BaseLoader(ABC, Generic[P]):
     @property
     @abstractmethod
     def settings(self) -> PlanSettings: ...
-
-    @property
-    @abstractmethod
-    def role(self) -> str:
-        """The side of a split that the batches are from: "train" or "eval"."""
 
     @abstractmethod
     def next_pass(self) -> NextPass:
@@ -104,6 +95,8 @@ class BaseLoader(ABC, Generic[P]):
 
     @cached_property
     def ranks(self) -> Ranks:
+        if self._pickled and get_worker_info() is not None:  # a worker has no process group
+            return Ranks(self._pickled["rank"], self._pickled["world_size"])
         return find_ranks(*self._given_ranks)
 
     @property
@@ -155,9 +148,9 @@ class BaseLoader(ABC, Generic[P]):
             )
         if epoch != self.epoch:
             self.rewind(epoch)
-        elif not (self.resumed or self._reached):
+        elif not (self.resumed or self._passes.under_way):
             self._position = self._epoch_start
-        self._reached.clear()
+        self._passes.forget()
         self._finished = False
 
     def rewind(self, epoch: int) -> None:
@@ -169,6 +162,7 @@ class BaseLoader(ABC, Generic[P]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
+        self._passes.warn_if_unclear()
         return self._save(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -192,12 +186,13 @@ class BaseLoader(ABC, Generic[P]):
         rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
         if rendezvous is not None:
             rendezvous.compare(self._facts(start))
-        if not self._reached:
+        self._passes.drop_finished()
+        if not self._passes.under_way:
             self._position = start
         running = Pass(start=start, stop=stop, rendezvous=rendezvous)
         self._meter = running.meter
         batches = self._run(running)
-        self._open.add(batches)
+        self._passes.generators.add(batches)
         return self._guarded(batches, self._moves)
 
     def _guarded(
@@ -218,42 +213,18 @@ class BaseLoader(ABC, Generic[P]):
     def _run(self, running: Pass[P]) -> Generator[tuple[Batch, bool], None, None]:
         try:
             with closing(self._batches(running)) as batches:
-                for number, (job, batch) in enumerate(batches):
+                for job, batch in batches:
                     for entry in batch.skipped:
                         logger.warning("Left out sample %d: %s", entry.id, entry.reason)
                     running.meter.delivered(batch)
-                    if not number:
-                        self._take_over(job.position)
-                    self._reached[running] = job.position
-                    self._follow_furthest()
+                    self._position = self._passes.advance(running, job.position, job.is_last)
                     if job.is_last:  # a loop may stop at the last batch without asking again
                         self._restored, self._finished = None, True
                     yield batch, job.is_last
                     running.meter.trained()
             self._restored, self._finished = None, True
         finally:
-            # Only a pass that began earlier gets the position back, and not a later, idle one.
-            while running in self._reached:
-                self._reached.popitem()
-            self._follow_furthest()
-
-    def _follow_furthest(self) -> None:
-        positions = list(self._reached.values()) or [self._position]
-        self._position = max(positions, key=lambda position: position.batches)
-
-    def _take_over(self, first: P) -> None:
-        """An open pass that took one batch was only a look at the data, and counts no longer."""
-        for running, position in list(self._reached.items()):
-            if position.batches <= first.batches:
-                del self._reached[running]
-        if self._reached:
-            warnings.warn(
-                f"A second pass began while another is open at batch {self._position.batches}, and "
-                "state_dict() follows whichever is further on. If the earlier pass is over, call "
-                "loader.close() or set_epoch before iterating again.",
-                VlmpackWarning,
-                4,
-            )
+            self._position = self._passes.leave(running) or self._position
 
     def _prefetch(
         self, jobs: Iterable[BatchJob[P]], running: Pass[P]
@@ -275,7 +246,7 @@ class BaseLoader(ABC, Generic[P]):
 
     def _refuse_workers(self) -> None:
         worker = get_worker_info()
-        if worker is None:
+        if worker is None or (self._made_in_worker and not self.options.check_ranks):
             return
         # A loader made in the worker as rank `rank * workers + worker.id` is sharded correctly.
         if self.world_size % worker.num_workers or self.rank % worker.num_workers != worker.id:
@@ -283,7 +254,8 @@ class BaseLoader(ABC, Generic[P]):
                 f"A vlmpack {type(self).__name__} is being iterated in each of "
                 f"{worker.num_workers} DataLoader workers, so every sample would come "
                 f"{worker.num_workers} times. It has workers of its own: iterate it directly, or "
-                "give the DataLoader num_workers=0."
+                "give the DataLoader num_workers=0. If each worker makes its own from other "
+                "records, pass check_ranks=False."
             )
 
     @cached_property
@@ -299,13 +271,8 @@ class BaseLoader(ABC, Generic[P]):
         return Meter()
 
     @cached_property
-    def _open(self) -> WeakSet[Generator[Any, None, None]]:
-        return WeakSet()
-
-    @cached_property
-    def _reached(self) -> dict[Pass[P], P]:
-        """The position of each open pass that has given a batch."""
-        return {}
+    def _passes(self) -> OpenPasses[P]:
+        return OpenPasses()
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -318,8 +285,8 @@ class BaseLoader(ABC, Generic[P]):
 
     def close(self) -> None:
         """End the threads of any pass that is still held. Leaving a `for` loop does so too."""
-        self._reached.clear()
-        for batches in list(self._open):
+        self._passes.forget()
+        for batches in list(self._passes.generators):
             batches.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -333,6 +300,7 @@ class BaseLoader(ABC, Generic[P]):
             for name, value in vars(self).items()
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
+        self.ranks.check_current()
         restored = self._restored and self._save(self._restored)
-        state = {"world_size": self.world_size, "position": self.state_dict(), "restored": restored}
-        return kept | {"_pickled": state}
+        state = {"position": self._save(self._position), "restored": restored}
+        return kept | {"_pickled": state | {"rank": self.rank, "world_size": self.world_size}}

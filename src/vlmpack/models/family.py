@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from vlmpack.batch import Batch, check_weights
+from vlmpack.batch import Batch, check_weights, sample_lengths_in
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.attention.isolation import check_isolation, check_positions
@@ -70,7 +70,7 @@ class Family:
             tokenizer,
             options,
             template=template_of(processor, tokenizer),
-            adapters=self.adapters(),
+            adapters=self.media_adapters(),
             as_processor=processor is not None,
         )
         self.image_token_id: int | None = self._encoder.token_ids.get(IMAGE)
@@ -81,7 +81,7 @@ class Family:
         special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens)]
         self._tokenizer_digest = _digest([tokenizer.backend_tokenizer.to_str(), special])
 
-    def adapters(self) -> dict[str, MediaAdapter]:
+    def media_adapters(self) -> dict[str, MediaAdapter]:
         """An adapter for each kind of media that the family takes."""
         token, placeholder = self.image_token, self._placeholder
         return {IMAGE: MediaAdapter(token, placeholder, size_of, self.layout, self.image_arguments)}
@@ -182,7 +182,7 @@ class Family:
         if not laid.weights.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
-            for kind, adapter in self.adapters().items():
+            for kind, adapter in self.media_adapters().items():
                 own = ([each for each in sample if each.layout.kind == kind] for sample in samples)
                 if found := list(filter(None, own)):
                     arguments.update(adapter.arguments(found, options))
@@ -203,16 +203,16 @@ class Family:
             rows = [[entry for row in rows for entry in row]]
         # `collate` returns only arguments, and subclasses may override it. A dummy image is last
         # in its row and has no loss, so it is like padding here.
-        laid = assemble_rows(
-            [[item.encoded.expanded() for _, item in row] for row in rows],
-            pad_id=self.pad_token_id,
-            length=arguments["input_ids"].shape[-1],
-        )
+        expanded = [[item.encoded.expanded() for _, item in row] for row in rows]
+        laid = assemble_rows(expanded, pad_id=self.pad_token_id)
+        width = arguments["input_ids"].shape[-1]
+        weights = np.pad(laid.weights, [(0, 0), (0, max(width - laid.weights.shape[1], 0))])
         return Batch(
             arguments=arguments,
             sample_ids=[[sample_id for sample_id, _ in row] for row in rows],
+            sample_lengths=list(map(sample_lengths_in, laid.segments)),
             segments=laid.segments,
-            weights=_tensor(self._as_targets(laid.weights), options),
+            weights=_tensor(self._as_targets(weights[:, :width]), options),
             normalize=self.normalize if options.uint8 else None,
             **fields,
         )
@@ -265,7 +265,7 @@ class Family:
 
     def _layouts_of(self, kinds: Sequence[str], sizes: Sequence[MediaSize]) -> list[ImageLayout]:
         def layout(*key: Any) -> ImageLayout:
-            return self._layouts.get(key, lambda: adapted_layout(self.adapters(), *key))
+            return self._layouts.get(key, lambda: adapted_layout(self.media_adapters(), *key))
 
         pairs = zip(kinds, sizes, strict=True)
         return [layout(kind, tuple(size), kinds.count(kind) == 1) for kind, size in pairs]
@@ -273,7 +273,7 @@ class Family:
     def _pictures(self, item: Item) -> list[Picture]:
         if not (item.media or item.encoded.images or item.encoded.image_tokens):
             return []
-        sizes = [self.adapters()[kind].size_of(pixels) for kind, pixels in item.media]
+        sizes = [self.media_adapters()[kind].size_of(pixels) for kind, pixels in item.media]
         layouts = self._layouts_of([part.kind for part in item.media], sizes)
         if not self._encoder.matches(item.encoded, layouts):
             found = ", ".join(" x ".join(map(str, size)) for size in sizes) or "none"

@@ -30,13 +30,10 @@ class RowArrays:
     """
 
     input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
     weights: NDArray[np.float32]
     position_ids: NDArray[np.int64]
     segments: list[list[Segment]]
-
-    @property
-    def labels(self) -> NDArray[np.int64]:
-        return np.where(self.weights != 0, self.input_ids, IGNORE_INDEX)
 
     @property
     def boundaries(self) -> list[list[int]]:
@@ -86,7 +83,11 @@ def assemble_rows(
         # Restarting keeps padding cheap to attend over, and within any position table.
         position_ids[at, used:] = counting[: length - used] % _PADDING_SEGMENT
     return RowArrays(
-        input_ids=input_ids, weights=weights, position_ids=position_ids, segments=segments
+        input_ids=input_ids,
+        labels=np.where(weights != 0, input_ids, IGNORE_INDEX),
+        weights=weights,
+        position_ids=position_ids,
+        segments=segments,
     )
 
 

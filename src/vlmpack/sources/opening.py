@@ -148,7 +148,8 @@ def _from_hub(name: str, options: ReadOptions, *, streaming: bool) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(name, options.subset, split=options.split, streaming=streaming)
+        how = {"streaming": True} if streaming else {}
+        return datasets.load_dataset(name, options.subset, split=options.split, **how)
     except Exception as error:  # datasets and the hub client raise many unrelated types
         raise DataError(
             f"{name} is not a local file or folder, and could not be loaded from the Hugging Face "

@@ -19,9 +19,10 @@ from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
-from vlmpack.loading.base import BaseLoader, Pass
+from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.position import PlanPosition, restore, save
 from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
+from vlmpack.loading.passes import Pass
 from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass
 from vlmpack.loading.stats import Meter
 from vlmpack.options import sort_options
@@ -71,7 +72,7 @@ class Loader(BaseLoader[PlanPosition]):
             )
         planning, loading = sort_options(options, PlanSettings, LoadOptions)
         load_options = LoadOptions(num_workers=num_workers, **loading)
-        super().__init__(data.family, load_options, (rank, world_size, group))
+        super().__init__(data.family, data.role, load_options, (rank, world_size, group))
         self.data = data
         self._asked = PlanSettings(
             max_tokens=max_tokens,
@@ -106,17 +107,13 @@ class Loader(BaseLoader[PlanPosition]):
         return self.schedule.settings
 
     @property
-    def role(self) -> str:
-        return self.data.role
-
-    @property
     def skipped(self) -> list[Skipped]:
         """Samples over a budget, then those that this rank found unreadable and skipped."""
         return [*self.schedule.skipped, *super().skipped]
 
     def __len__(self) -> int:
         """Batches on this rank in the current epoch, or in its rest if that was planned again."""
-        return (self._position if self._reached else self._next_start).plan.batches
+        return (self._position if self._passes.under_way else self._next_start).plan.batches
 
     @property
     def remaining(self) -> int:

@@ -14,7 +14,8 @@ from vlmpack.errors import DataError, SettingsError
 from vlmpack.index import Shortening
 from vlmpack.index.measure import GROUP_RECORDS
 from vlmpack.loading.assembly import BatchJob, LoadOptions
-from vlmpack.loading.base import BaseLoader, Pass
+from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
@@ -72,7 +73,7 @@ class Stream(BaseLoader[StreamPosition]):
         self._split = Split(**splitting)
         load_options = LoadOptions(on_error=on_error, **loading)
         measurer = measurer_for(processor, reading | encoding)
-        super().__init__(measurer.family, load_options, (rank, world_size, group))
+        super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
         settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
         if overlong is not None:
             shortening = Shortening(
@@ -112,10 +113,6 @@ class Stream(BaseLoader[StreamPosition]):
         if shortening := self._measurer.shortening:
             facts["overlong"] = shortening.overlong
         return facts
-
-    @property
-    def role(self) -> str:
-        return self._split.side
 
     @property
     def skipped_counts(self) -> dict[str, int]:

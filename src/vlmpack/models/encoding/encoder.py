@@ -221,7 +221,7 @@ class Encoder:
 
     def _media_places(self, ids: NDArray[np.int32]) -> NDArray[np.intp]:
         is_media = [ids == token_id for token_id in self.token_ids.values()] or [ids < 0]
-        return reduce(np.logical_or, is_media).nonzero()[0]
+        return np.flatnonzero(reduce(np.logical_or, is_media))
 
     def _places(self, ids: NDArray[np.int32], expected: int) -> NDArray[np.intp]:
         places = self._media_places(ids)
