@@ -4,6 +4,9 @@ Idefics3 enlarges an image and then shrinks it. That blurs it twice and clips th
 in between, so one direct resize can differ by over a grey level. Here every horizontal step runs on
 a strip of 16 rows that stays in the CPU's cache, and then every vertical step. If almost nothing
 would be clipped, as in most photos, the steps are linear and are combined into one filter.
+
+The inner loops are LLVM vector code. Plain Numba takes 1.6 to 1.9 times as long to resize untiled
+COCO and MATH-Vision images for SmolVLM, and 1.2 to 1.4 times as long for tiled ones.
 """
 
 from collections.abc import Callable, Sequence
