@@ -37,6 +37,7 @@ from vlmpack.models import (
     register_family as register_family,
 )
 from vlmpack.models.attention.packed import use_packed_attention as use_packed_attention
+from vlmpack.notices import Notice as Notice
 from vlmpack.planning import CostWeights as CostWeights, pack as pack
 from vlmpack.sample import ImageRef as ImageRef, Sample as Sample, Turn as Turn
 from vlmpack.skipped import Skipped as Skipped

@@ -8,6 +8,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from vlmpack.errors import BadRecordError
+from vlmpack.notices import Notice
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -91,10 +92,16 @@ class Turn:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sample:
-    """Turns with the roles "system", "user" and "assistant", and the record they came from."""
+    """Turns with the roles "system", "user" and "assistant", and the record they came from.
+
+    The reader fills in `uses`, which pairs each field of the record with what became of it, and
+    `notices`, for whatever it passed over or guessed.
+    """
 
     turns: tuple[Turn, ...]
     record: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    uses: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
+    notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def media(self) -> list[MediaRef]:

@@ -20,6 +20,7 @@ from vlmpack.data.splitting import eval_mask
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Index
 from vlmpack.models import CollateOptions, Family
+from vlmpack.notices import Notice
 from vlmpack.planning import Sizes
 from vlmpack.planning.epoch.mixture import Proportions
 from vlmpack.sample import Sample
@@ -60,6 +61,11 @@ class Dataset:
     def shortened(self) -> list[Skipped]:
         """The conversations that were cut or divided on request."""
         return [note for note in self._notes if self.index.tokens[note.id]]
+
+    @property
+    def notices(self) -> list[Notice]:
+        """What the source holds that is not trained on as it is. Both sides of a split list all."""
+        return self.index.notices()
 
     @cached_property
     def _notes(self) -> list[Skipped]:

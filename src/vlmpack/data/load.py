@@ -17,6 +17,7 @@ from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
 from vlmpack.models import EncodeOptions, family_for
+from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
 from vlmpack.planning.settings import whole_number
 from vlmpack.sources import ReadOptions, open_source
@@ -74,6 +75,10 @@ def load(
         sources = {name: load_one(i.path, i.options) for name, i in recipe.ingredients.items()}
         data = mix(sources, recipe.weights, by=recipe.by, repeats=recipe.repeats)
     warn_left_out(data.skipped, len(data.index), "data.skipped")
+    notices = data.notices
+    if len(data) and not data.index.images.any():
+        notices += measurer.no_images(len(data))
+    warn_of(notices, "data.notices")
     if shortened := data.shortened:
         message = f"{len(shortened):,} conversations were {shortened[0].cause}: see data.shortened."
         warnings.warn(message, VlmpackWarning, 2)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 
 from vlmpack.cache import CacheError, digest
 from vlmpack.index.sharing import index_path
-from vlmpack.index.table import SIZES_SCHEMA, Lines, read_table, write_tables
+from vlmpack.index.table import COLUMNS, SIZES_SCHEMA, Lines, read_table, write_tables
+from vlmpack.notices import Notice, merged
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Locator, Shard
 
@@ -111,14 +112,25 @@ class Index:
         return part.shard.place(part.lines.locator(line))
 
     def notes(self) -> Iterator[Note]:
+        for sample_id, place, found in self._filled("cause", "detail"):
+            yield Note(sample_id, place, found["cause"], found["detail"])
+
+    def notices(self) -> list[Notice]:
+        return merged(
+            replace(notice, place=place)
+            for _, place, found in self._filled("notices")
+            for notice in COLUMNS["notices"].unpack(found["notices"])
+        )
+
+    def _filled(self, name: str, *more: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
+        """The id, place and values of each sample that has a value in a mostly empty column."""
         for start, segment in zip(self.starts, self.segments, strict=False):
-            table = segment.table().select(["locator", "cause", "detail"])
-            if table["cause"].null_count == len(table):
+            table = segment.table().select(["locator", name, *more])
+            if table[name].null_count == len(table):
                 continue
-            noted = np.flatnonzero(table["cause"].is_valid().to_numpy())
-            for line, found in zip(noted.tolist(), table.take(noted).to_pylist(), strict=True):
-                place = segment.part.shard.place(Locator(*found["locator"]))
-                yield Note(start + line, place, found["cause"], found["detail"])
+            filled = np.flatnonzero(table[name].is_valid().to_numpy())
+            for line, found in zip(filled.tolist(), table.take(filled).to_pylist(), strict=True):
+                yield start + line, segment.part.shard.place(Locator(*found["locator"])), found
 
     def media_hashes(self) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
         """One pair for each media part of each sample: the sample's id and the part's hash."""

@@ -17,16 +17,20 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.notices import Notice, merged
 from vlmpack.sample import IMAGE, MediaRef, Sample, Turn
-from vlmpack.sources import ImageInfo, ReadOptions, file_stamp, probe_image
+from vlmpack.sources import ImageInfo, ReadOptions, file_stamp
+from vlmpack.sources.media.images import inspect_image
+from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.shard import Locator, Shard
 
 Record = tuple[Locator, Sample | BadRecordError]
 
 # Records tokenised together. Few, because each may hold megabytes of embedded images.
 GROUP_RECORDS = 64
-Probed = dict[MediaRef, tuple[int, ImageInfo | BadRecordError]]  # each file's stamp and header
-_PROBES: dict[str, Callable[..., ImageInfo]] = {IMAGE: probe_image}
+_Probe = tuple[ImageInfo, list[Notice]]
+Probed = dict[MediaRef, tuple[int, _Probe | BadRecordError]]  # each file's stamp and header
+_PROBES: dict[str, Callable[..., _Probe]] = {IMAGE: inspect_image}
 
 
 def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
@@ -65,16 +69,31 @@ def probe(record: Record, options: ReadOptions, known: Probed | None = None) -> 
         stamps.append(stamp)
         headers.append(header)
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
-    hashes, sizes = [], []
+    hashes, sizes, notices = [], [], list(sample.notices)
     for header in headers:
         if isinstance(header, BadRecordError):
             return _bad(line(), header)
-        hashes.append(header.hash)
-        sizes.append(header.size)
-    return line(hash=content_hash(sample, hashes), media_hashes=hashes, media_sizes=sizes)
+        hashes.append(header[0].hash)
+        sizes.append(header[0].size)
+        notices += header[1]
+    return line(
+        hash=content_hash(sample, hashes),
+        media_hashes=hashes,
+        media_sizes=sizes,
+        notices=_unsettled(notices, options),
+    )
 
 
-def _header(part: MediaRef, options: ReadOptions) -> ImageInfo | BadRecordError:
+def _unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
+    """A record's notices, each kind once, without those that the user has accepted."""
+    if not notices:
+        return []
+    once = {notice.kind: notice for notice in reversed(notices)}
+    ignored = options.ignore_fields
+    return [n for n in reversed(once.values()) if not (n.name and tidy(n.name) in ignored)]
+
+
+def _header(part: MediaRef, options: ReadOptions) -> _Probe | BadRecordError:
     try:
         return _PROBES[part.kind](part, options)
     except BadRecordError as error:
@@ -145,6 +164,16 @@ class Measurer:
         settings = digest([FORMAT_VERSION, self.family.fingerprint(), shortening])
         return [key and digest([settings, key]) for key in (shard.key() for shard in shards)]
 
+    def no_images(self, records: int) -> list[Notice]:
+        """The notice for data in which no image was found, if the model expects some."""
+        if self.options.text_only or not self.family.image_token:
+            return []
+        message = (
+            "No sample has an image, though the processor takes images. Name their field with "
+            "columns={'image': ...}, or pass text_only=True if there are none."
+        )
+        return [Notice("", message, records=records)]
+
     def table(self, records: Iterator[Record]) -> pa.Table:
         lines: list[Measurement] = []
         # The tokenizer releases the GIL, so one group is tokenised while the next is read.
@@ -155,7 +184,7 @@ class Measurer:
                 if len(pending) > 2:
                     lines += pending.popleft().result()
             lines += [line for future in pending for line in future.result()]
-        return to_table(lines)
+        return to_table(_notices_counted(lines))
 
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
@@ -178,6 +207,8 @@ class Measurer:
     ) -> list[Measurement]:
         if isinstance(result, BadRecordError):
             return [_bad(line, result)]
+        if spelt_out := self.family.notices(sample):
+            line = replace(line, notices=_unsettled([*line.notices, *spelt_out], self.options))
         if self.shortening is None or self.shortening.allows(result):
             return [replace(line, encoded=result)]
         return self._shorten(replace(line, encoded=result), sample, self.shortening)
@@ -206,6 +237,7 @@ class Measurer:
             result = encode(piece)
             sizes = whole.media_sizes[: len(piece.media)]
             line = replace(whole, piece=number, media_sizes=sizes)
+            line = replace(line, notices=()) if number else line
             if isinstance(result, BadRecordError):
                 lines.append(_bad(line, result))
             elif number:
@@ -214,6 +246,21 @@ class Measurer:
                 cause = "cut" if shortening.overlong == "cut" else "divided"
                 lines.append(replace(line, encoded=result, cause=cause, detail=note))
         return lines
+
+
+def _notices_counted(lines: list[Measurement]) -> list[Measurement]:
+    """Each kind of notice on the first line that has it, with the count of all these lines."""
+    noted = [(at, notice) for at, line in enumerate(lines) for notice in line.notices]
+    if not noted:
+        return lines
+    first_at = {notice.kind: at for at, notice in reversed(noted)}
+    kept: dict[int, list[Notice]] = {}
+    for notice in merged(notice for _, notice in noted):
+        kept.setdefault(first_at.get(notice.kind, noted[-1][0]), []).append(notice)
+    return [
+        replace(line, notices=kept.get(at, ())) if line.notices else line
+        for at, line in enumerate(lines)
+    ]
 
 
 def _bad(line: Measurement, error: BadRecordError) -> Measurement:

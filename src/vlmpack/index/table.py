@@ -1,8 +1,9 @@
 """The stored form of a shard's measurements: a memory-mapped Arrow file, one line a sample."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 
 from vlmpack.cache import atomic_write
 from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 Int32s = NDArray[np.int32]
@@ -40,6 +42,7 @@ class Measurement:
     media_stamps: Sequence[int] = ()
     cause: str | None = None
     detail: str | None = None
+    notices: Sequence[Notice] = ()
 
 
 def _pack_weights(values: NDArray[np.float32]) -> Int32s:
@@ -85,6 +88,14 @@ def _unpack_pairs(stored: Int32s) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, stored.reshape(-1, 2).tolist())) if len(stored) else ()
 
 
+def _pack_notices(notices: Sequence[Notice]) -> str | None:
+    return json.dumps([astuple(notice) for notice in notices]) if notices else None
+
+
+def _unpack_notices(stored: str) -> list[Notice]:
+    return [Notice(*values) for values in json.loads(stored)]
+
+
 class Column(NamedTuple):
     """Stores the attribute of its name, of a `Measurement` or else of its `Encoded`.
 
@@ -115,6 +126,7 @@ COLUMNS = {
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),
     "forks": Column(_INT32S, lambda forks: list(chain(*forks)), _unpack_pairs),
+    "notices": Column(pa.string(), _pack_notices, _unpack_notices),
     "cause": Column(pa.string()),
     # A message may quote text that is not valid Unicode.
     "detail": Column(pa.string(), lambda text: text and text.encode(errors="backslashreplace")),

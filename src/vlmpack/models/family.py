@@ -23,6 +23,7 @@ from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.models.row_tensors import RowArrays, assemble_rows
+from vlmpack.notices import Notice
 from vlmpack.sample import IMAGE, ImageSize, MediaSize, Sample
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
@@ -151,6 +152,10 @@ class Family:
                 drafts.append(error)
         finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
         return [next(finished) if isinstance(draft, MarkedText) else draft for draft in drafts]
+
+    def notices(self, sample: Sample) -> list[Notice]:
+        """What `encode` does with this sample's text that the user may not expect."""
+        return self._encoder.notices(sample)
 
     def collate(
         self,

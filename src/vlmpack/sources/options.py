@@ -22,7 +22,7 @@ READER_VERSION = 3
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
 _ANSWER_RULES = ("majority", "first", "all")
-_NOT_IN_KEY = ("storage_options", "shard_cache_gb")
+_NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,8 @@ class ReadOptions:
     answers: str | None = None
     min_rating: float | Mapping[str, float] | None = None
     ignore_fields: Sequence[str] = ()
+    text_only: bool = False
+    image_bits: int | None = None
     max_image_pixels: int = 100_000_000
     max_record_bytes: int = 256 << 20
     max_depth: int = 64
@@ -92,6 +94,8 @@ class ReadOptions:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise SettingsError(f"{name} must be a positive integer, not {value!r}.")
+        if self.image_bits is not None and self.image_bits not in range(8, 17):
+            raise SettingsError(f"image_bits must be from 8 to 16, not {self.image_bits!r}.")
         size = self.shard_cache_gb
         if size is not None and not (isinstance(size, int | float) and size > 0):
             raise SettingsError(f"shard_cache_gb must be a positive number, not {size!r}.")

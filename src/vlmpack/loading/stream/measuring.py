@@ -1,7 +1,7 @@
 """Measure a stream's records, keep one side of the split, and say what is left out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample
 from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.notices import Notice, merged, warn_of
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
 from vlmpack.sample import MediaRef, MediaSize, Sample
@@ -65,6 +66,29 @@ class _Undecoded:
     sizes: Sequence[MediaSize]
 
 
+class NoticeTally:
+    """The notices of the latest pass. Each kind is warned of once, with its count so far."""
+
+    def __init__(self) -> None:
+        self._warned_of: set[tuple[str, str]] = set()
+        self.restart()
+
+    def restart(self) -> None:
+        self.found: list[Notice] = []
+        self.samples = self.images = 0
+
+    def add(self, measured: MeasuredRecords) -> None:
+        if measured.notices:
+            self.found = merged([*self.found, *measured.notices])
+        self.samples += len(measured.entries)
+        self.images += sum(entry.images for entry in measured.entries)
+
+    def warn(self, more: Sequence[Notice]) -> None:
+        new = [notice for notice in (*self.found, *more) if notice.kind not in self._warned_of]
+        self._warned_of.update(notice.kind for notice in new)
+        warn_of(new, "the stream's .notices")
+
+
 @dataclass(frozen=True, kw_only=True)
 class StreamMeasurer:
     """Measures a source's records for packing, and decodes them once their batch is due."""
@@ -75,6 +99,7 @@ class StreamMeasurer:
     policy: BadRecordPolicy
     skipped: SkipLog
     shortened: SkipLog = field(default_factory=SkipLog)
+    notices: NoticeTally = field(default_factory=NoticeTally)
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
@@ -94,6 +119,7 @@ class StreamMeasurer:
                 measured.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
             elif self.split.side in sides:
                 measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
+                measured.notices += [replace(notice, place=place) for notice in line.notices]
                 if line.cause:
                     measured.shortened.append(Skipped(sample_id, str(note), line.cause))
         return measured
@@ -115,9 +141,17 @@ class StreamMeasurer:
         if is_all or records >= _ENOUGH_RECORDS:
             self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
 
+    def warn(self, *, at_end: bool) -> None:
+        self.skipped.warn("Left out", "the stream's .skipped", again=at_end)
+        self.shortened.warn("Shortened", "the stream's .shortened", again=at_end)
+        tally = self.notices
+        lacks_images = not tally.images and tally.samples >= (1 if at_end else _ENOUGH_RECORDS)
+        tally.warn(self.measurer.no_images(tally.samples) if lacks_images else ())
+
     def report(self, measured: MeasuredRecords) -> None:
         self.skipped.add(measured.skipped)
         self.shortened.add(measured.shortened)
+        self.notices.add(measured)
 
 
 def _entry(

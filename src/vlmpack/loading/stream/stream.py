@@ -24,6 +24,7 @@ from vlmpack.loading.stream.source import open_stream_source
 from vlmpack.loading.stream.step_sync import StepGroup, StepSync
 from vlmpack.loading.stream.window_packer import WindowOptions
 from vlmpack.models import EncodeOptions
+from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
@@ -124,6 +125,11 @@ class Stream(BaseLoader[StreamPosition]):
         """The conversations that this rank has cut or divided on request."""
         return self._records.shortened.notes()
 
+    @property
+    def notices(self) -> list[Notice]:
+        """What this rank has passed over in the records of the latest pass."""
+        return self._records.notices.found
+
     def place(self, sample_id: int) -> str:
         """The file and position of a sample's record. May read that file up to there."""
         source, record_id = self._records.source, int(sample_id) % (1 << PIECE_BITS)
@@ -152,6 +158,7 @@ class Stream(BaseLoader[StreamPosition]):
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
         delivered = unreadable = 0
+        self._records.notices.restart()
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
             packing = self._step_groups(running)
@@ -171,9 +178,9 @@ class Stream(BaseLoader[StreamPosition]):
                 delivered += sum(map(len, job.rows))
                 unreadable += len(batch.skipped)
                 self._records.check_bad(unreadable, delivered)
-                self._warn(again=job.is_last)
+                self._records.warn(at_end=job.is_last)
                 yield job, batch
-        self._warn(again=True)
+        self._records.warn(at_end=True)
 
     def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
         records, start = self._records, running.start
@@ -230,10 +237,6 @@ class Stream(BaseLoader[StreamPosition]):
                             position=start.after(batches, group),
                             is_last=group.is_last and not waiting,
                         )
-
-    def _warn(self, *, again: bool) -> None:
-        self._skip_log.warn("Left out", "the stream's .skipped", again=again)
-        self._records.shortened.warn("Shortened", "the stream's .shortened", again=again)
 
     def __repr__(self) -> str:
         return (

@@ -11,6 +11,7 @@ import numpy as np
 
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.stream.readers import RawRecord, ReadOffset
+from vlmpack.notices import Notice
 from vlmpack.planning import PlanSettings, Sizes, WindowPacker
 from vlmpack.planning.shuffle import mix, permutation
 from vlmpack.skipped import OVER_BUDGET, Skipped
@@ -44,6 +45,7 @@ class MeasuredRecords:
     entries: list[MeasuredSample] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     shortened: list[Skipped] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     bad: int = 0
 
 

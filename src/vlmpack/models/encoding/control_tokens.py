@@ -79,6 +79,10 @@ class GuardedTokenizer:
         ends = np.cumsum([len(text) for text in texts]).tolist()
         return ["".join(characters[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
 
+    def spelt_out(self, text: str) -> list[str]:
+        """The control tokens that `escape` turns into ordinary text."""
+        return self._forbidden.findall(text)
+
     def respell(self, rendering: str) -> str:
         """A rendering, or a part that begins and ends between tokens, ready for `tokenize`."""
         return self._either_spelling.sub(self._other_spelling, rendering)

@@ -20,6 +20,7 @@ from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
+from vlmpack.notices import Notice
 from vlmpack.sample import Sample, Turn
 
 
@@ -75,6 +76,8 @@ class Encoder:
                 "normalized=False"
             )
         self._train_on = options.train_on
+        roles = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+        self._structural = {*media_tokens, *self.template.framing, *roles}
         self._any_placeholder = re.compile(any_of(filter(None, self._placeholders.values())))
         self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
         self._bos = self._tokenizer.respell(tokenizer.bos_token or "")
@@ -107,6 +110,18 @@ class Encoder:
                 marks.append(((start, start + len(written)), 0))
             text += written + piece
         return MarkedText(text, marks, layouts)
+
+    def notices(self, sample: Sample) -> list[Notice]:
+        """One for each control token in the sample's text, which is encoded as characters."""
+        found = (token for turn in sample.turns for token in self._tokenizer.spelt_out(turn.text))
+        notices = []
+        for token in dict.fromkeys(found):
+            remedy = f"To keep it one token, pass allow_special_tokens=[{token!r}]."
+            if token in self._structural:  # as a token, it would end a turn or place an image
+                remedy = "The chat template writes its own, so remove it unless it is text."
+            message = f"The control token {token!r} is in the text, and is spelt out as characters."
+            notices.append(Notice(token, f"{message} {remedy}"))
+        return notices
 
     def finish(self, drafts: Sequence[MarkedText]) -> list[Encoded | BadRecordError]:
         results: list[Encoded | BadRecordError] = []

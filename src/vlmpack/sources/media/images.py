@@ -17,8 +17,10 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngStream
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.notices import Notice
 from vlmpack.sample import ImageRef, ImageSize
+from vlmpack.sources.media.colour import depth_notices, is_deep, upright_rgb
 from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.options import ReadOptions
 
@@ -28,15 +30,11 @@ _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_KEYS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")
-_TRANSPOSE = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1")
+_FIRST_FRAME = (
+    "An image has several pages or frames, and only the first is read. To train on the others, "
+    "save each as an image of its own, or return them from a layout function."
+)
 # A PIL image that several samples share reads its file on first use, which is not thread-safe.
 _first_load = threading.Lock()
 
@@ -53,10 +51,17 @@ class _Header(NamedTuple):
     height: int
     orientation: int
     plain: bool = False  # a JPEG or PNG that the SIMD decoders take
+    is_deep: bool = False  # grey of over 8 bits
+    has_more_frames: bool = False
 
 
 def probe_image(ref: ImageRef, options: ReadOptions) -> ImageInfo:
-    """The upright size and a hash of the content. No file's pixels are decoded."""
+    """The upright size and a hash of the content."""
+    return inspect_image(ref, options)[0]
+
+
+def inspect_image(ref: ImageRef, options: ReadOptions) -> tuple[ImageInfo, list[Notice]]:
+    """`probe_image`, with what decoding will pass over. Only grey of over 8 bits is decoded."""
     if ref.pil is not None:
         with _as_bad_record(ref):
             header = _load_shared(ref, ref.pil, options)
@@ -64,35 +69,42 @@ def probe_image(ref: ImageRef, options: ReadOptions) -> ImageInfo:
             shape = "Header(width={}, height={}, orientation={})".format(*header)
             hasher = xxhash.xxh3_64(f"({ref.pil.mode!r}, {shape}, {ref.pil.getpalette()})".encode())
             hasher.update(ref.pil.tobytes())
+            notices = depth_notices(ref, ref.pil, options)
         content = hasher.intdigest()
     else:
         data = image_bytes(ref, options)
-        header = _read_header(ref, data)
+        header, notices = _read_header(ref, data), []
         _check_pixels(ref, header.width, header.height, options)
         content = xxhash.xxh3_64_intdigest(data)
+        if header.is_deep:
+            # Damage is reported when the image is decoded for training, as for any other.
+            with suppress(BadRecordError), _as_bad_record(ref), _open(data) as image:
+                notices = depth_notices(ref, image, options)
+    if header.has_more_frames:
+        notices.append(Notice("first_frame", _FIRST_FRAME, ref.name))
     if header.orientation > 4:
-        return ImageInfo(ImageSize(header.height, header.width), content)
-    return ImageInfo(ImageSize(header.width, header.height), content)
+        return ImageInfo(ImageSize(header.height, header.width), content), notices
+    return ImageInfo(ImageSize(header.width, header.height), content), notices
 
 
 def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
     """Upright RGB pixels, height x width x 3, contiguous and writable."""
     if ref.pil is not None:
         with _as_bad_record(ref):
-            return _upright_rgb(ref.pil, _load_shared(ref, ref.pil, options).orientation)
+            return upright_rgb(ref.pil, _load_shared(ref, ref.pil, options).orientation, options)
     data = image_bytes(ref, options)
     header = _read_header(ref, data)
     _check_pixels(ref, header.width, header.height, options)
     if header.plain and (pixels := _decode_quickly(ref, data)) is not None:
         if header.orientation == 1 and pixels.shape[2:] == (3,):
             return pixels
-        return _upright_rgb(Image.fromarray(pixels), header.orientation)
+        return upright_rgb(Image.fromarray(pixels), header.orientation, options)
     if ImageFile.LOAD_TRUNCATED_IMAGES and data.startswith(_PNG_SIGNATURE) and b"IEND" not in data:
         raise _truncated(ref)  # Pillow would not, once some library has set that flag
     with _as_bad_record(ref), _open(data) as image:
         image.load()
         # Pillow turns a TIFF upright by itself.
-        return _upright_rgb(image, 1 if image.format == "TIFF" else header.orientation)
+        return upright_rgb(image, 1 if image.format == "TIFF" else header.orientation, options)
 
 
 def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
@@ -113,7 +125,16 @@ def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
 
 
 def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not data.startswith(_HEIC_BRANDS, 4):
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise SettingsError('Reading HEIC photos needs an extra: pip install ".[heic]"') from None
+    return HeifImageFile(io.BytesIO(data))
 
 
 def _read_header(ref: ImageRef, data: bytes) -> _Header:
@@ -124,7 +145,15 @@ def _read_header(ref: ImageRef, data: bytes) -> _Header:
             if data.startswith(_JPEG_SIGNATURE) and (jpeg := _open_jpeg(data)).layers < 4:
                 return _Header(*jpeg.size, _orientation_in(jpeg.info), plain=True)
         with _open(data) as image:
-            return _Header(*image.size, 1 if image.format == "TIFF" else _orientation(image))
+            orientation = 1 if image.format == "TIFF" else _orientation(image)
+            return _Header(*image.size, orientation, False, is_deep(image), _has_more_frames(image))
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    # A camera's MPO or HEIC file holds previews and depth maps beside the photo.
+    with suppress(Exception):  # the first frame may be sound where a later one is not
+        return image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
+    return False
 
 
 class _Jpeg(JpegImageFile):
@@ -155,7 +184,8 @@ def _png_header(data: bytes) -> _Header | None:
     if (kind, length) != (b"IHDR", 13):
         return None
     png.crc(kind, png.call(kind, start, length))
-    plain = getattr(png, "im_rawmode", "") in ("L", "RGB", "RGBA")
+    mode, is_animated = getattr(png, "im_rawmode", ""), False
+    plain = mode in ("L", "RGB", "RGBA")
     with suppress(SyntaxError, struct.error):  # decoding reports a damaged end
         while kind != b"IEND":
             file.seek(start + length + 4)
@@ -164,9 +194,11 @@ def _png_header(data: bytes) -> _Header | None:
                 png.im_info["exif"] = file.read(length)
             elif kind == b"tRNS":
                 plain = False
+            elif kind == b"acTL":
+                is_animated = int.from_bytes(file.read(4)) > 1
             elif kind in _PNG_TEXT and data.startswith(_PNG_ORIENTATION_KEYS, start):
                 return None
-    return _Header(*png.im_size, _orientation_in(png.im_info), plain)
+    return _Header(*png.im_size, _orientation_in(png.im_info), plain, mode == "I;16B", is_animated)
 
 
 def _orientation_in(info: dict[Any, Any]) -> int:
@@ -192,36 +224,7 @@ def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> _He
     _check_pixels(ref, *image.size, options)
     with _first_load:
         image.load()
-        return _Header(*image.size, _orientation(image))
-
-
-def _upright_rgb(image: Image.Image, orientation: int) -> NDArray[np.uint8]:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _eight_bit(image)
-    opaque = image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
-    if image.has_transparency_data and not opaque:
-        layer = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if orientation in _TRANSPOSE:
-        image = image.transpose(_TRANSPOSE[orientation])
-    return np.array(image)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale 16- and 32-bit grey to 8 bits. Pillow's conversion would clip it to white."""
-    deep = np.nan_to_num(np.asarray(image))
-    peak = float(deep.max())
-    if image.mode.startswith("I;16") or peak > 255:
-        white = max(peak, 65535.0)
-    else:  # 32-bit modes state no range, so go by the values
-        white = 1.0 if image.mode == "F" and peak <= 1 else 255.0
-    grey = np.rint(deep.clip(0, None) * np.float32(255 / white)).astype(np.uint8)
-    clear = image.info.get("transparency")
-    if isinstance(clear, int):
-        grey[deep == clear] = 255
-    return Image.fromarray(grey)
+        return _Header(*image.size, _orientation(image), has_more_frames=_has_more_frames(image))
 
 
 def _check_pixels(ref: ImageRef, width: int, height: int, options: ReadOptions) -> None:
@@ -239,7 +242,7 @@ def _check_pixels(ref: ImageRef, width: int, height: int, options: ReadOptions) 
 def _as_bad_record(ref: ImageRef) -> Iterator[None]:
     try:
         yield
-    except (BadRecordError, MemoryError):
+    except (BadRecordError, SettingsError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise BadRecordError(

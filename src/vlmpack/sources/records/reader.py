@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError, VlmpackError
+from vlmpack.notices import Notice
 from vlmpack.sample import MediaRef, Sample, Turn
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.options import ReadOptions
@@ -69,7 +70,14 @@ class RecordReader:
         """The standard name of a header or key, if it is one that is read."""
         return self._named.get(tidy(name)) or fields.FIELD_NAMES.get(tidy(name))
 
-    def sample(self, record: object, raw_json: str | bytes | None = None) -> Sample:
+    def sample(
+        self, record: object, raw_json: str | bytes | None = None, notices: Sequence[Notice] = ()
+    ) -> Sample:
+        """`notices` are the container's about this record, such as a guessed encoding."""
+        sample = self._sample(record, raw_json)
+        return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
+
+    def _sample(self, record: object, raw_json: str | bytes | None) -> Sample:
         if isinstance(record, Sample):
             return self._checked(record, record.record)
         if not isinstance(record, Mapping):
