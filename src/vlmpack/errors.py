@@ -9,6 +9,9 @@ _DIGESTS = ("data", "split", "sizes", "mixture", "plan")  # whose values would t
 class VlmpackError(Exception):
     """Base of every error that names a place, a cause and a remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class SettingsError(VlmpackError, ValueError):
     """An argument, or a combination of them, that cannot work."""
@@ -36,7 +39,7 @@ class BadRecordError(DataError):
         return BadRecordError(self.cause, self.detail, place)
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.place, self.cause, self.detail) if part)
+        return printable(": ".join(part for part in (self.place, self.cause, self.detail) if part))
 
 
 class UnsupportedModelError(VlmpackError, ValueError):
@@ -54,9 +57,21 @@ class ResumeError(VlmpackError, ValueError):
 class VlmpackWarning(UserWarning):
     """Something was left out, or needs the user's attention."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class Stopped(Exception):
     """Unwinds a producer thread whose consumer has left. It never reaches the user."""
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that a terminal does not act on them."""
+    if text.isprintable():
+        return text
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text
+    )
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:

@@ -31,6 +31,8 @@ class Notice:
         return self.name, self.message
 
     def __str__(self) -> str:
+        if not self.records:  # it is about whole files
+            return self.message
         count = f"{self.records:,} record{'s' * (self.records != 1)}"
         example = ": ".join(filter(None, (self.place, self.example)))
         return f"{self.message} ({count}{example and '; first at '}{example})"

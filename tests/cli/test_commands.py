@@ -215,3 +215,35 @@ def test_the_demo_compares_strategies_and_trains(run, tmp_path):
     assert padding["optimal"] < padding["pad"] < padding["pad-max"]
     assert result["eval_loss_after"] < result["eval_loss_before"]
     assert (tmp_path / "vlmpack-demo/strategies.png").exists()
+
+
+def test_check_and_the_loader_leave_out_the_same_samples(run, tiny, tmp_path):
+    path = write_llava(tmp_path, 1)
+    texts = [llava_record("Long?", "red " * words) for words in range(20, 200, 2)]
+    write_jsonl(path, [json.loads(path.read_text()), *texts])
+    data, left_out = vlmpack.load(path, processor()), []
+    for flag, dummy_image in (("--dummy-image", True), ("--no-dummy-image", False)):
+        output = run("check", path, *tiny, "--max-tokens", 150, flag, "--json")[1]
+        with pytest.warns(vlmpack.VlmpackWarning, match="over budget"):
+            loader = vlmpack.Loader(data, 150, dummy_image=dummy_image)
+        left_out.append([fault["id"] for fault in json.loads(output)["faults"]])
+        assert left_out[-1] == [entry.id for entry in loader.skipped]
+    assert len(left_out[0]) > len(left_out[1])
+
+
+@pytest.mark.parametrize("command", ["plan", "report", "index", "show", "check"])
+def test_escape_codes_in_names_do_not_reach_the_terminal(run, tiny, tmp_path, command):
+    names = ["a\x1b[31m.jsonl", "b\x1b]0;x\x07.jsonl"]
+    for name in names:
+        write_llava(tmp_path, 3, name=name)
+    (tmp_path / "mix.yaml").write_text(json.dumps({"sources": names}))
+    budget = ["--max-tokens", 300, "--no-suggest"] if command in ("plan", "report") else []
+    _, output, errors = run(command, "mix.yaml", *tiny, *budget)
+    assert "\\x1b" in output
+    assert not {"\x1b", "\x07"} & set(output + errors)
+
+
+@pytest.mark.parametrize("setting", ["size=abc", "max_image_size=-3", "image_mean=abc"])
+def test_an_unusable_processor_setting_is_the_user_s_error(run, tiny, tmp_path, setting):
+    status, _, errors = run("index", write_llava(tmp_path, 1), *tiny, "--processor-kwargs", setting)
+    assert (status, setting.partition("=")[0] in errors) == (2, True)

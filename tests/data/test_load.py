@@ -95,7 +95,8 @@ def test_records_that_a_rating_filters_out_are_listed_but_are_no_fault():
     with pytest.warns(vlmpack.VlmpackWarning, match="5 of 6"):
         data = vlmpack.load(rated, processor(), min_rating=3, on_error="raise")
     assert (data.ids, len(data.skipped)) == ([3], 5)
-    assert Checker(options=ReadOptions(min_rating=3)).check(rated) == (6, [])
+    checked = Checker(options=ReadOptions(min_rating=3)).check(rated)
+    assert (checked.records, checked.faults) == (6, [])
     with pytest.warns(vlmpack.VlmpackWarning):
         assert ids_in(vlmpack.stream(rated, processor(), 400, min_rating=3, on_error="raise")) == [
             3

@@ -139,3 +139,13 @@ def test_a_bad_recipe_is_refused_with_the_cause(folder, text, message):
     (folder / "mix.yaml").write_text(text)
     with pytest.raises(vlmpack.VlmpackError, match=message):
         vlmpack.load(folder / "mix.yaml", processor())
+
+
+def test_a_recipe_s_numbers_may_have_an_exponent_and_a_huge_repeat_is_refused(tmp_path):
+    write_llava(tmp_path, 4)
+    recipe = tmp_path / "mix.yaml"
+    recipe.write_text("sources: [{path: train.jsonl, repeat: 25e-1}]")
+    assert len(ids_in(vlmpack.Loader(vlmpack.load(recipe, processor()), 512))) == 10
+    recipe.write_text("sources: [{path: train.jsonl, repeat: 1e12}]")
+    with pytest.raises(vlmpack.SettingsError, match="Lower its repeat count"):
+        vlmpack.Loader(vlmpack.load(recipe, processor()), 512)

@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings, strategies as st
 from support.data import dataset, image_bytes, llava_record, processor, records
 
@@ -114,3 +115,41 @@ def test_a_fraction_is_met_on_large_data():
     assert by_fraction(np.arange(100_000, dtype=np.uint64), 0.1, 0).mean() == pytest.approx(
         0.1, 0.03
     )
+
+
+def numbered(count, image=lambda number: []):
+    return [
+        {"images": image(n), "texts": [{"user": f"Is it {n}?", "assistant": "red"}]}
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("first", [{"eval_fraction": 0.1}, {"eval_size": 100}])
+def test_a_split_of_a_split_has_the_share_asked_for(first):
+    train, val = vlmpack.load(numbered(1000), processor(), text_only=True).split(**first)
+    rest, test = train.split(0.1)
+    for whole in (train, rest, vlmpack.mix([train]), train.select(train.ids)):
+        assert len(whole.split(0.1)[1]) / len(whole) == pytest.approx(0.1, abs=0.035)
+    assert len(val.split(0.5)[1]) / len(val) == pytest.approx(0.5, abs=0.15)
+    assert sorted([*rest.ids, *test.ids, *val.ids]) == list(range(1000))
+
+
+def test_a_placeholder_image_that_ties_many_samples_together_is_named(tmp_path):
+    (tmp_path / "blank.png").write_bytes(image_bytes(0))
+    source = numbered(100, lambda n: ["blank.png" if n % 5 > 1 else image_bytes(n + 1)])
+    data = vlmpack.load(source, processor(), image_root=tmp_path)
+    with pytest.warns(vlmpack.VlmpackWarning, match=r"60 of 100 .*blank\.png.* record 2"):
+        data.split(eval_size=10)
+
+
+def test_select_takes_a_mask_over_the_samples_or_over_the_source():
+    train, _ = vlmpack.load(numbered(20), processor(), text_only=True).split(eval_size=5)
+    odd = [i for i in train.ids if i % 2]
+    by_sample = [i % 2 == 1 for i in train.ids]
+    for mask in (by_sample, iter(by_sample), torch.tensor(by_sample), np.arange(20) % 2 == 1):
+        assert train.select(mask).ids == odd
+    for wrong, message in [([True, False], "has 2 values"), ([0.5], "whole"), (["1"], "flat list")]:
+        with pytest.raises(vlmpack.SettingsError, match=message):
+            train.select(wrong)
+    with pytest.warns(vlmpack.VlmpackWarning, match="takes each once"):
+        assert train.select(odd * 2).ids == odd

@@ -209,6 +209,28 @@ def test_an_unreadable_image_stops_the_loop_or_is_listed(make, tmp_path, caplog)
     assert "7.jpg" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("count", "unreadable", "message"),
+    [(12, range(2, 12), "10 of 12"), (120, range(70, 120), "samples with images were all")],
+)
+def test_skipping_has_a_ceiling(make, tmp_path, count, unreadable, message):
+    source = write_llava(tmp_path, count)
+    for number in unreadable:
+        (tmp_path / f"{number}.jpg").write_bytes((tmp_path / f"{number}.jpg").read_bytes()[:900])
+    settings = {"source": source, "on_error": "skip", "shuffle": False, "strategy": "greedy"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Left out")
+        with pytest.raises(vlmpack.DataError, match=message):
+            list(make(**settings))
+        assert ids_in(make(**settings, max_bad_fraction=1)) == list(range(unreadable.start))
+
+
+@pytest.mark.parametrize("epoch", ["1", -1, 1.5, None])
+def test_a_state_with_an_unusable_epoch_is_refused(make, epoch):
+    with pytest.raises(vlmpack.ResumeError, match="damaged"):
+        make(make().state_dict() | {"epoch": epoch})
+
+
 class Ids(IterableDataset):
     def __init__(self, batches):
         self.batches = batches

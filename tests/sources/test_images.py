@@ -1,15 +1,16 @@
 import io
 import os
 import struct
+import sys
 import unicodedata
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from support.containers import encode, outlines, picture, write
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.sample import ImageRef
 from vlmpack.sources import ReadOptions, decode_image, file_stamp, probe_image
 
@@ -229,3 +230,22 @@ def test_a_pil_image_keeps_the_hash_that_splits_and_saved_states_depend_on():
     images = [ImageRef(name="pil", pil=Image.new(mode, (3, 2), "red")) for mode in ("RGB", "P")]
     hashes = [probe_image(image, OPTIONS).hash for image in images]
     assert hashes == [12305175583525852716, 3248456978656153716]  # as release 0.1.0 gave them
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_heic_photo_is_read_upright_or_names_its_extra(orientation, monkeypatch):
+    import pillow_heif
+
+    stored = Image.new("RGB", (64, 32), "blue")
+    stored.paste("red", (0, 0, 32, 32))
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = orientation
+    pillow_heif.from_bytes("RGB", stored.size, stored.tobytes()).save(file, exif=exif.tobytes())
+    ref = ImageRef(name="photo.heic", data=file.getvalue())
+    pixels = decode_image(ref, ReadOptions())
+    assert pixels.shape[1::-1] == probe_image(ref, ReadOptions()).size
+    assert pixels.shape[:2] == ((32, 64) if orientation == 1 else (64, 32))
+    assert (pixels[0, 0].argmax(), pixels[-1, -1].argmax()) == (0, 2)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(SettingsError, match=r"\[heic\]"):
+        probe_image(ref, ReadOptions())

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from vlmpack.cli.flags import JsonFlag
-from vlmpack.cli.output import FAULT_FOUND, picture_path, print_json, printable, say, writable
-from vlmpack.errors import SettingsError
+from vlmpack.cli.output import FAULT_FOUND, picture_path, print_json, say, writable
+from vlmpack.errors import SettingsError, printable
 
 _STEP_HELP = "List this step's samples. Counts from 1 over the whole job, as trainers do."
 _FINISHED_HELP = "Whether the last epoch ran to its end. Default: as the logs suggest."

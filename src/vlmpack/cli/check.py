@@ -1,13 +1,17 @@
 import json
 from collections import Counter
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from vlmpack.cli.flags import BudgetFlags, DataArgument, JsonFlag, SourceFlags
-from vlmpack.cli.output import FAULT_FOUND, print_json, printable, writable
-from vlmpack.errors import DataError
+from vlmpack.cli.output import FAULT_FOUND, field_lines, print_json, writable
+from vlmpack.errors import DataError, printable
+
+_FIELDS_SHOWN = 100
 
 
 def check(
@@ -17,10 +21,18 @@ def check(
     decode: Annotated[
         bool, typer.Option("--decode", help="Decode every image, to find truncated ones.")
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also exit with 1 if anything is passed over.")
+    ] = False,
+    dummy_image: Annotated[
+        bool, typer.Option(help="Keep room for a dummy image in text rows.")
+    ] = True,
     out: Annotated[Path | None, typer.Option(help="Write the result to a JSON file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List every bad record, with its file, position and cause. Exits with 1 if there is one.
+
+    Also prints what each field is used for, and whatever is passed over.
 
     Example: vlmpack check llava.json --image-root images --decode --max-tokens 4096
     """
@@ -35,9 +47,14 @@ def check(
     if flags.processor or settings or encoding or flags.image_size or flags.image_tokens:
         family = family_for(flags.chosen_processor(), EncodeOptions(**encoding))
     checker = Checker(
-        options=ReadOptions(**reading), family=family, budgets=settings, decode=decode
+        options=ReadOptions(**reading),
+        family=family,
+        budgets=settings,
+        dummy_image=dummy_image,
+        decode=decode,
     )
-    records, notes = checker.check(source)
+    found = checker.check(source)
+    records, notes = found.records, found.faults
     if not records:
         raise DataError(f"{source} holds no records.")
 
@@ -56,6 +73,11 @@ def check(
         "causes": causes,
         "unchecked": unchecked,
         "faults": faults,
+        "fields": [
+            {"field": field, "use": use, "records": count}
+            for (field, use), count in found.uses.items()
+        ],
+        "notices": [asdict(notice) for notice in found.notices],
     }
     if out is not None:
         writable(out).write_text(json.dumps(result, indent=2))
@@ -64,9 +86,15 @@ def check(
     else:
         for note in notes:
             print(printable(f"{note.place}: {note.cause}: {note.detail}"))
+        uses = [
+            (field, use if count == records else f"{use} ({count:,} of {records:,} records)")
+            for (field, use), count in islice(found.uses.items(), _FIELDS_SHOWN)
+        ]
+        for line in (*field_lines(uses), *(f"notice: {notice}" for notice in found.notices)):
+            print(printable(line))
         counts = ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
         print(f"{bad:,} of {records:,} records are bad" + (f" ({counts})." if bad else "."))
         if unchecked:
             print(f"Not checked: {', '.join(unchecked)}.")
-    if notes:
+    if notes or (strict and found.notices):
         raise typer.Exit(FAULT_FOUND)

@@ -5,7 +5,7 @@ import typer
 
 from vlmpack.cli.flags import BudgetFlags, DataArgument, DataFlags, JsonFlag
 from vlmpack.cli.output import print_json
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, printable
 
 
 def index(
@@ -30,7 +30,7 @@ def index(
     data = flags.load(source, budgets, ray_address=ray)
     cache = cache_url() or str(cache_folder(""))
     if not as_json:
-        print(f"{data}\nThe index is in {cache}")
+        print(printable(f"{data}\nThe index is in {cache}"))
         return
     totals = {
         name: int(getattr(data.index, name).sum(dtype="int64"))

@@ -2,10 +2,11 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -28,15 +29,14 @@ def console() -> "Console":
     return Terminal(markup=False, highlight=False, emoji=False, width=width)
 
 
-def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a terminal does not act on them."""
-    return "".join(
-        c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text
-    )
-
-
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
+
+
+def field_lines(uses: Iterable[tuple[str, str]]) -> list[str]:
+    """What became of each field of the records, one a line."""
+    lines = [f"  {field} -> {use}" for field, use in uses]
+    return ["Fields:", *lines] if lines else []
 
 
 def print_json(result: Any) -> None:

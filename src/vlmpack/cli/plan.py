@@ -7,7 +7,8 @@ import typer
 
 from vlmpack.cli.dry_run import DryRunFlags
 from vlmpack.cli.flags import DataFlags, JsonFlag, OptionalData, PlanFlags
-from vlmpack.cli.output import console, picture_path, print_json, printable, say, writable
+from vlmpack.cli.output import console, picture_path, print_json, say, writable
+from vlmpack.errors import printable
 
 if TYPE_CHECKING:
     from vlmpack.data.preview import Preview

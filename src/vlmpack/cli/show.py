@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag
-from vlmpack.cli.output import console, picture_path, print_json, printable
-from vlmpack.errors import DataError
+from vlmpack.cli.output import console, field_lines, picture_path, print_json
+from vlmpack.errors import DataError, printable
 
 
 def show(
@@ -35,6 +35,7 @@ def show(
     batch = data.sample(sample_id)
     draw_sample(data, sample_id, picture)
     pieces = spans(data, sample_id)
+    uses = data.conversation(sample_id).uses
     facts = {
         "id": sample_id,
         "place": data.place(sample_id),
@@ -42,6 +43,7 @@ def show(
         "label_tokens": batch.num_label_tokens,
         "images": int(data.index.images[sample_id]),
         "picture": str(picture),
+        "fields": [{"field": field, "use": use} for field, use in uses],
     }
     if as_json:
         rows = {name: batch[name][0].tolist() for name in ("input_ids", "labels")}
@@ -52,9 +54,10 @@ def show(
         shown = printable(span.text)
         text.append(f"[[{shown}]]" if span.trained else shown, "bold green" if span.trained else "")
     terminal = console()
-    terminal.print(
+    heading = (
         "Sample {id} ({place}): {tokens:,} tokens, {images} images or tiles. "
-        "The {label_tokens:,} tokens in [[ ]] are trained on.\n".format(**facts)
+        "The {label_tokens:,} tokens in [[ ]] are trained on.\n"
     )
+    terminal.print(printable(heading.format(**facts)))
     terminal.print(text, soft_wrap=True)
-    terminal.print(f"Saved {picture}")
+    terminal.print(printable("\n".join(["", *field_lines(uses), f"Saved {picture}"])))

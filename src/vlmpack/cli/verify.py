@@ -4,7 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, OptionalData
-from vlmpack.cli.output import FAULT_FOUND, print_json, printable, say
+from vlmpack.cli.output import FAULT_FOUND, print_json, say
+from vlmpack.errors import printable
 
 
 def verify(

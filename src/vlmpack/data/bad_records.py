@@ -13,6 +13,11 @@ from vlmpack.sources import FILTERED
 
 OnError = Literal["skip", "raise"]
 
+# A pass cannot wait for its end to judge the data, nor judge it by its first few records.
+ENOUGH_RECORDS = 2048
+_FEW = 8
+_MOST_IN_A_ROW = 32
+
 
 def is_fault(cause: str) -> bool:
     """Records that a rating or the user's layout function leaves out are not faults."""
@@ -46,6 +51,29 @@ class BadRecordPolicy:
                 "`vlmpack check` lists them all. To go on without them, raise max_bad_fraction "
                 f"(now {self.max_bad_fraction})."
             )
+
+
+class SkipCeiling:
+    """Stops a pass in which too many samples prove unreadable, as when their images have gone."""
+
+    def __init__(self, policy: BadRecordPolicy, causes: Callable[[], str]) -> None:
+        self._policy = policy
+        self._causes = causes
+        self._samples = self._unreadable = self._in_a_row = 0
+
+    def check(self, samples: int, with_media: int, unreadable: int, *, is_last: bool) -> None:
+        """Count one batch. Text cannot fail, so only samples with media end a run of failures."""
+        self._samples += samples
+        self._unreadable += unreadable
+        self._in_a_row = self._in_a_row + unreadable if unreadable == with_media else 0
+        if self._in_a_row >= _MOST_IN_A_ROW and self._policy.max_bad_fraction < 1:
+            raise DataError(
+                f"The last {self._in_a_row} samples with images were all unreadable "
+                f"{self._causes()} Check that their folder or server is still there. To go on "
+                "regardless, pass max_bad_fraction=1."
+            )
+        if self._samples >= ENOUGH_RECORDS or (is_last and self._unreadable >= _FEW):
+            self._policy.check_share("this pass", self._unreadable, self._samples, self._causes)
 
 
 def causes_of(skipped: Sequence[Skipped]) -> str:

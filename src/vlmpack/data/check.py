@@ -1,20 +1,24 @@
-"""List every bad record of a source in one pass."""
+"""List every bad record of a source, and all that is passed over, in one pass."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlmpack.data.reading import decode_measured
 from vlmpack.data.recipe import read_recipe
-from vlmpack.errors import BadRecordError, DataError
+from vlmpack.data.schedule import apply_budgets
+from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index.index import Note
 from vlmpack.index.measure import GROUP_RECORDS, Measurer, Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.models import Family
-from vlmpack.planning import LeftOut, PlanSettings, Sizes
+from vlmpack.notices import Notice, merged
+from vlmpack.planning import PlanSettings, Sizes
 from vlmpack.progress import progress
 from vlmpack.sample import Sample
 from vlmpack.skipped import OVER_BUDGET
@@ -31,6 +35,23 @@ def _records(shard: Shard) -> Iterator[Record]:
         yield _WHOLE_FILE, BadRecordError("broken file", str(error))
 
 
+@dataclass(kw_only=True)
+class CheckResult:
+    """`uses` counts the records in which each field had each use."""
+
+    records: int = 0
+    faults: list[Note] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    uses: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+class _Sized(NamedTuple):
+    id: int
+    shard: Shard
+    locator: Locator
+    sizes: tuple[int, int, int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checker:
     """Without a `family`, tokens and image shapes go unchecked. `decode` finds truncated images."""
@@ -38,27 +59,59 @@ class Checker:
     options: ReadOptions
     family: Family | None = None
     budgets: PlanSettings | None = None
+    dummy_image: bool = True
     decode: bool = False
 
-    def check(self, source: Any) -> tuple[int, list[Note]]:
-        """The number of records, and a note for each fault."""
-        notes: list[Note] = []
+    def check(self, source: Any) -> CheckResult:
+        # Opening a source warns of whole files that it passes over.
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always", VlmpackWarning)
+            result = self._scan(source)
+        own = (str(each.message) for each in warned if each.category is VlmpackWarning)
+        result.notices[:0] = [Notice("", message, records=0) for message in dict.fromkeys(own)]
+        return result
+
+    def _scan(self, source: Any) -> CheckResult:
+        result, sized = CheckResult(), []
         first_with_hash: dict[int, int] = {}
-        records = 0
+        has_images = False
+        for shard, sample, line, faults in self._lines(source):
+            first = first_with_hash.setdefault(line.hash, result.records)
+            if line.cause is None and first != result.records:
+                faults.append(("duplicate", f"it repeats sample {first}; remove one"))
+            if faults or line.notices:
+                place = shard.name if line.locator == _WHOLE_FILE else shard.place(line.locator)
+                result.faults += [Note(result.records, place, *fault) for fault in faults]
+                found = (replace(notice, place=place) for notice in line.notices)
+                result.notices = merged([*result.notices, *found])
+            if isinstance(sample, Sample):
+                result.uses.update(list(dict.fromkeys(sample.uses)))
+                has_images |= bool(sample.media)
+            if self.budgets is not None and (encoded := line.encoded) is not None:
+                sizes = encoded.tokens, encoded.images, encoded.image_tokens
+                sized.append(_Sized(result.records, shard, line.locator, sizes))
+            result.records += 1
+        if self.family is not None and not has_images:
+            measurer = Measurer(family=self.family, options=self.options)
+            result.notices += measurer.no_images(result.records)
+        result.faults = sorted([*result.faults, *self._over_budget(sized)], key=lambda n: n.id)
+        return result
+
+    def _lines(
+        self, source: Any
+    ) -> Iterator[tuple[Shard, Sample | BadRecordError, Measurement, list[tuple[str, str]]]]:
+        """Each record, with what measuring found, and the cause and detail of each fault."""
         with progress("Checking", "records") as advance:
             for shard, options in self._shards(source):
                 scan = _records(shard)
                 while group := list(islice(scan, GROUP_RECORDS)):
-                    for line, faults in self._faults(group, options):
-                        first = first_with_hash.setdefault(line.hash, records)
-                        if line.cause is None and first != records:
-                            faults.append(("duplicate", f"it repeats sample {first}; remove one"))
-                        is_file = line.locator == _WHOLE_FILE
-                        place = shard.name if is_file else shard.place(line.locator)
-                        notes += [Note(records, place, *fault) for fault in faults]
-                        records += 1
+                    if self.family is None:
+                        lines = [probe(record, options) for record in group]
+                    else:
+                        lines = Measurer(family=self.family, options=options).lines(group)
+                    for (_, sample), line in zip(group, lines, strict=True):
+                        yield shard, sample, line, self._faults(sample, line, options)
                     advance(len(group))
-        return records, notes
 
     def _shards(self, source: Any) -> Iterator[tuple[Shard, ReadOptions]]:
         recipe = read_recipe(source, self.options)
@@ -69,34 +122,24 @@ class Checker:
                 yield shard, options
 
     def _faults(
-        self, records: Sequence[Record], options: ReadOptions
-    ) -> Iterator[tuple[Measurement, list[tuple[str, str]]]]:
-        if self.family is None:
-            lines = [probe(record, options) for record in records]
-        else:
-            lines = Measurer(family=self.family, options=options).lines(records)
-        for (_, sample), line in zip(records, lines, strict=True):
-            if line.cause is not None or not isinstance(sample, Sample):
-                yield (
-                    line,
-                    [] if line.cause in FILTERED else [(line.cause or "", line.detail or "")],
-                )
-                continue
-            faults = [(OVER_BUDGET, reason) for reason in self._over_budget(line)]
-            if self.decode:
-                try:
-                    decode_measured(sample.media, line.media_sizes, options)
-                except BadRecordError as error:
-                    faults.append((error.cause, error.detail))
-            yield line, faults
+        self, sample: Sample | BadRecordError, line: Measurement, options: ReadOptions
+    ) -> list[tuple[str, str]]:
+        if line.cause is not None or not isinstance(sample, Sample):
+            return [] if line.cause in FILTERED else [(line.cause or "", line.detail or "")]
+        if self.decode:
+            try:
+                decode_measured(sample.media, line.media_sizes, options)
+            except BadRecordError as error:
+                return [(error.cause, error.detail)]
+        return []
 
-    def _over_budget(self, line: Measurement) -> list[str]:
-        if self.budgets is None or (encoded := line.encoded) is None:
-            return []
-        sizes = Sizes(
-            tokens=np.array([encoded.tokens]),
-            images=np.array([encoded.images]),
-            image_tokens=np.array([encoded.image_tokens]),
-        )
-        left_out = LeftOut(sizes, self.budgets)
-        return [left_out.reason(0)] if len(left_out) else []
+    def _over_budget(self, sized: Sequence[_Sized]) -> Iterator[Note]:
+        if self.budgets is None or self.family is None or not sized:
+            return
+        tokens, images, image_tokens = np.array([each.sizes for each in sized]).T.copy()
+        sizes = Sizes(tokens=tokens, images=images, image_tokens=image_tokens)
+        dummy_tokens = self.family.dummy_tokens if self.dummy_image else 0
+        _, left_out = apply_budgets(sizes, self.budgets, dummy_tokens)
+        for at in left_out.positions.tolist():
+            sample_id, shard, locator, _ = sized[at]
+            yield Note(sample_id, shard.place(locator), OVER_BUDGET, left_out.reason(at))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from vlmpack.cache import digest
 from vlmpack.data.ids import Ids
 from vlmpack.data.reading import read_item, read_sample
 from vlmpack.data.splitting import eval_mask
-from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning, printable
 from vlmpack.index import Index
 from vlmpack.models import CollateOptions, Family
 from vlmpack.notices import Notice
@@ -42,6 +43,7 @@ class Dataset:
     proportions: Proportions | None = None
     role: str = "train"
     is_split: bool = False
+    split_seeds: tuple[int, ...] = ()  # of the splits that these samples have been through
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -106,16 +108,45 @@ class Dataset:
         `group_by` stay on one side. A mixture's weights and repeats apply to the train side only.
         """
         ids = self.ids.array
-        is_eval = eval_mask(self.index, ids, eval_fraction, eval_size, seed, group_by)
-        train = replace(self, ids=Ids(ids[~is_eval]), is_split=True)
+        is_eval = eval_mask(
+            self.index, ids, eval_fraction, eval_size, seed, group_by, self.split_seeds
+        )
+        seeds = (*self.split_seeds, int(seed))
+        train = replace(self, ids=Ids(ids[~is_eval]), is_split=True, split_seeds=seeds)
         return train, replace(train, ids=Ids(ids[is_eval]), proportions=None, role="eval")
 
-    def select(self, ids: Iterable[int]) -> Dataset:
-        """The samples with these ids, which they keep."""
-        chosen = np.unique(np.fromiter(ids, np.int64))
+    def select(self, ids: Iterable[int] | Iterable[bool]) -> Dataset:
+        """The samples with these ids, which they keep.
+
+        Booleans are a mask, with one for each of `self.ids` or for each record of the source.
+        """
+        given = np.asarray(ids if hasattr(ids, "__array__") else list(ids))
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "biuf"):
+            raise SettingsError(f"select needs a flat list of ids or booleans, not {given!r:.80}.")
+        if given.dtype.kind == "b":
+            return replace(self, ids=Ids(self._masked(given)))
+        if (given != np.floor(given)).any():
+            raise SettingsError(f"Sample ids are whole numbers, unlike some of {given!r:.80}.")
+        chosen = np.unique(given).astype(np.int64)
         for absent in np.setdiff1d(chosen, self.ids.array, assume_unique=True)[:1]:
             self._usable(int(absent))
+        if len(chosen) < len(given):
+            warnings.warn(
+                f"select got {len(given):,} ids, of which {len(chosen):,} differ, and takes each "
+                "once. To repeat samples, use vlmpack.mix. A mask must hold booleans.",
+                VlmpackWarning,
+                2,
+            )
         return replace(self, ids=Ids(chosen))
+
+    def _masked(self, mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+        ids = self.ids.array
+        if len(mask) not in (len(ids), len(self.index)):
+            raise SettingsError(
+                f"The mask has {len(mask):,} values. Give one for each of the {len(ids):,} "
+                f"samples, or for each of the source's {len(self.index):,} ids."
+            )
+        return ids[mask if len(mask) == len(ids) else mask[ids]]
 
     def sizes(self, ids: NDArray[np.integer[Any]] | None = None) -> Sizes:
         """What planning needs to know of these ids, or of all usable ones."""
@@ -172,7 +203,7 @@ class Dataset:
             int(column[ids].sum(dtype=np.int64))
             for column in (index.tokens, index.label_tokens, index.images)
         )
-        names = shorten(", ".join(name for name, _ in self.sources), 200)
+        names = shorten(printable(", ".join(name for name, _ in self.sources)), 200)
         return (
             f"Dataset({names}: {len(self):,} samples, "
             f"{tokens:,} tokens of which {labels:,} trained on, {images:,} images or tiles, "

@@ -51,6 +51,7 @@ def mix(
         sources=tuple(zip(names, starts, strict=True)),
         proportions=proportions,
         role="eval" if all(data.role == "eval" for data in datasets) else "train",
+        split_seeds=tuple(seed for data in datasets for seed in data.split_seeds),
     )
 
 

@@ -1,6 +1,7 @@
 """Files that describe a mixture: vlmpack's YAML recipe and InternVL's meta file."""
 
 import os
+import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -64,6 +65,12 @@ class _StrictLoader(yaml.SafeLoader):
         if len(mapping) < len(node.value):
             raise yaml.YAMLError(f"a key is given twice from line {node.start_mark.line + 1} on")
         return mapping
+
+
+# PyYAML follows YAML 1.1, in which 1e-3 is text.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+0123456789."
+)
 
 
 def _from_yaml(path: Path) -> Recipe:

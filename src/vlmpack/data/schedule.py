@@ -34,6 +34,17 @@ class Progress(NamedTuple):
         return -(-self.batches // self.grad_accum)
 
 
+def apply_budgets(
+    sizes: Sizes, settings: PlanSettings, dummy_tokens: int
+) -> tuple[PlanSettings, LeftOut]:
+    """What the budgets leave out. If any image is kept, text must leave room for the dummy one."""
+    left_out = LeftOut(sizes, settings)
+    if dummy_tokens and sizes.has_image()[left_out.kept()].any():
+        settings = replace(settings, dummy_tokens=dummy_tokens)
+        left_out = LeftOut(sizes, settings)
+    return settings, left_out
+
+
 class Schedule:
     """Filters a dataset by the budgets, then plans its epochs."""
 
@@ -49,11 +60,8 @@ class Schedule:
     ) -> None:
         self.data = data
         self._store = store
-        sizes = data.sizes()
-        self.left_out = LeftOut(sizes, settings)
-        if dummy_image and sizes.has_image()[self.left_out.kept()].any():
-            settings = replace(settings, dummy_tokens=data.family.dummy_tokens)
-            self.left_out = LeftOut(sizes, settings)
+        dummy_tokens = data.family.dummy_tokens if dummy_image else 0
+        settings, self.left_out = apply_budgets(data.sizes(), settings, dummy_tokens)
         self.left_out.refuse_all()
         self.settings = settings
         self.locality = choose_locality(

@@ -10,10 +10,15 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
+from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, group_names
+from vlmpack.planning.shuffle import mix
 from vlmpack.sample import Sample
+
+# An image is warned of if it is in this many samples and in this share of them.
+_COMMON_SAMPLES, _COMMON_SHARE = 20, 0.1
 
 
 def eval_mask(
@@ -23,6 +28,7 @@ def eval_mask(
     eval_size: int | None,
     seed: int,
     group_by: str | None,
+    earlier_seeds: tuple[int, ...],
 ) -> NDArray[np.bool_]:
     """Which of `ids` go to the eval side."""
     if (eval_fraction is None) == (eval_size is None):
@@ -37,15 +43,43 @@ def eval_mask(
     owners, hashes = index.media_hashes()
     owners = position[owners]
     column = None if group_by is None else _column_hashes(index, ids, group_by)
-    names = group_names(index.hash[ids], (owners[owners >= 0], hashes[owners >= 0]), column)
+    owners, hashes = owners[owners >= 0], hashes[owners >= 0]
+    _warn_of_common_image(index, ids, owners, hashes)
+    names = group_names(index.hash[ids], (owners, hashes), column)
     if eval_fraction is not None:
-        is_eval = by_fraction(names, eval_fraction, int(seed))
+        # The same seed would rank the groups as before, and the best ranked are gone already.
+        uses = earlier_seeds.count(int(seed))
+        is_eval = by_fraction(names, eval_fraction, mix(int(seed), uses) if uses else int(seed))
         wanted = eval_fraction * len(ids)
         _check_outcome(is_eval, names, wanted, low=wanted / 3, high=2 * wanted + 10)
     elif eval_size is not None:
         is_eval = by_size(names, eval_size, int(seed))
         _check_outcome(is_eval, names, eval_size, low=eval_size, high=eval_size)
     return is_eval
+
+
+def _warn_of_common_image(
+    index: Index, ids: NDArray[np.integer[Any]], owners: NDArray[np.int64], hashes: Hashes
+) -> None:
+    """A placeholder ties all its samples into one group, so the other side never sees them."""
+    if not len(hashes):
+        return
+    values, counts = np.unique(hashes, return_counts=True)
+    commonest = values[counts.argmax()]
+    holders = np.unique(owners[hashes == commonest])
+    if len(holders) < max(_COMMON_SAMPLES, _COMMON_SHARE * len(ids)):
+        return
+    sample_id = int(ids[holders[0]])
+    part, line = index.find(sample_id)
+    number = part.lines.table["media_hashes"][line].as_py().index(int(commonest))
+    name = read_sample(index, sample_id).media[number].name
+    warnings.warn(
+        f"One image is in {len(holders):,} of {len(ids):,} samples, which must all go to one side "
+        f"of the split: {name}, image {number + 1} of {index.place(sample_id)}. If it is a "
+        "placeholder, leave it out of those records, for instance with a layout function.",
+        VlmpackWarning,
+        4,
+    )
 
 
 def _check_outcome(

@@ -35,6 +35,7 @@ class LoadOptions:
     num_workers: int = 2
     prefetch: int | None = None
     on_error: OnError = "raise"
+    max_bad_fraction: float = 0.5
     padding: Padding | None = None
     varlen: bool | None = None
     pixels: Literal["fast", "exact"] = "fast"
@@ -44,7 +45,7 @@ class LoadOptions:
     check_ranks: bool = True
 
     def __post_init__(self) -> None:
-        BadRecordPolicy(self.on_error)
+        BadRecordPolicy(self.on_error, self.max_bad_fraction)
         if not isinstance(self.num_workers, int) or self.num_workers < 0:
             raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
         if self.prefetch is not None and self.prefetch < 1:
@@ -70,6 +71,7 @@ class BatchJob(Generic[P]):
     label_tokens: int
     position: P
     is_last: bool
+    with_media: int  # how many of the samples have something to decode
 
 
 class Assembler:

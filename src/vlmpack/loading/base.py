@@ -4,7 +4,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import closing, contextmanager
 from functools import cached_property, partial
 from threading import Event
 from typing import Any, Generic
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vlmpack.batch import Batch
+from vlmpack.data.bad_records import BadRecordPolicy, SkipCeiling
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
@@ -214,8 +215,6 @@ class BaseLoader(ABC, Generic[P]):
         try:
             with closing(self._batches(running)) as batches:
                 for job, batch in batches:
-                    for entry in batch.skipped:
-                        logger.warning("Left out sample %d: %s", entry.id, entry.reason)
                     running.meter.delivered(batch)
                     self._position = self._passes.advance(running, job.position, job.is_last)
                     if job.is_last:  # a loop may stop at the last batch without asking again
@@ -226,17 +225,32 @@ class BaseLoader(ABC, Generic[P]):
         finally:
             self._position = self._passes.leave(running) or self._position
 
+    @contextmanager
     def _prefetch(
         self, jobs: Iterable[BatchJob[P]], running: Pass[P]
-    ) -> AbstractContextManager[Iterator[tuple[BatchJob[P], Batch]]]:
-        return prefetch(
+    ) -> Iterator[Iterator[tuple[BatchJob[P], Batch]]]:
+        options = self.options
+        policy = BadRecordPolicy(options.on_error, options.max_bad_fraction)
+        with prefetch(
             partial(self._make_batch, self._assembler, running.meter),
             jobs,
             running.meter,
-            workers=self.options.num_workers,
-            depth=self.options.depth,
+            workers=options.num_workers,
+            depth=options.depth,
             stop=running.stop,
-        )
+        ) as made:
+            yield map(partial(self._noted, SkipCeiling(policy, self._skip_log.overview)), made)
+
+    def _noted(
+        self, ceiling: SkipCeiling, made: tuple[BatchJob[P], Batch]
+    ) -> tuple[BatchJob[P], Batch]:
+        job, batch = made
+        for entry in batch.skipped:
+            logger.warning("Left out sample %d: %s", entry.id, entry.reason)
+        self._skip_log.add(batch.skipped)
+        samples = sum(map(len, job.rows))
+        ceiling.check(samples, job.with_media, len(batch.skipped), is_last=job.is_last)
+        return made
 
     @staticmethod
     def _make_batch(

@@ -72,7 +72,11 @@ def check_state(state: Any, kind: str, own_identity: Mapping[str, Any]) -> None:
         )
     if state.get("kind") != kind:
         raise ResumeError(f"The state was saved by a {state.get('kind')}, and this is a {kind}.")
-    if changed := differences(state["identity"], own_identity):
+    refuse_changes(kind, state["identity"], own_identity)
+
+
+def refuse_changes(kind: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    if changed := differences(saved, own):
         raise ResumeError(
             f"Cannot resume: the saved state and this {kind} differ in {changed}. Samples would be "
             "lost or repeated. Restore what changed, or begin a new epoch without the state."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer
 
 from vlmpack.errors import SettingsError
@@ -100,7 +101,15 @@ def _configure(processor: Any, kwargs: Mapping[str, Any]) -> None:
                 + ", ".join(["chat_template", *sorted(image_keys)])
             )
     if image_processor is not None and changes:
-        processor.image_processor = image_processor.from_dict(image_processor.to_dict() | changes)
+        try:
+            changed = image_processor.from_dict(image_processor.to_dict() | changes)
+            changed(Image.new("RGB", (64, 64)))  # it checks most values only when called
+        except Exception as error:  # transformers raises many types for a bad value
+            raise SettingsError(
+                f"processor_kwargs: {type(image_processor).__name__} cannot use {changes} "
+                f"({error}); see its documentation for the values that it takes"
+            ) from error
+        processor.image_processor = changed
         # Some processors override their image processor's settings on every call.
         overrides = getattr(processor, "images_kwargs", {})
         processor.images_kwargs = {key: changes.get(key, old) for key, old in overrides.items()}

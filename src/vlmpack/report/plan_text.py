@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vlmpack.audit.findings import counted
+from vlmpack.errors import printable
 from vlmpack.planning import PlanSummary
 
 _SOURCES_SHOWN = 8
@@ -16,7 +17,7 @@ def print_summary(summary: PlanSummary, console: Console) -> None:
     table.add_column(style="bold", no_wrap=True)
     table.add_column()
     for label, text in _lines(summary):
-        table.add_row(label, Text(text, style="yellow" if label == "left out" else ""))
+        table.add_row(label, Text(printable(text), style="yellow" if label == "left out" else ""))
     console.print(table)
 
 

@@ -115,6 +115,17 @@ class ReadOptions:
     def storage(self) -> Storage:
         return Storage(self.storage_options)
 
+    def facts(self) -> dict[str, str]:
+        """The options given that shape the samples, in words that are equal on every machine."""
+        facts = {}
+        for option in dataclasses.fields(self):
+            value = getattr(self, option.name)
+            if value != option.default and option.name not in (*_NOT_IN_KEY, "image_root"):
+                is_function = callable(value)  # whose repr holds an address
+                name = getattr(value, "__name__", type(value).__name__)
+                facts[f"{option.name} option"] = name if is_function else repr(value)
+        return facts
+
     def key(self) -> str | None:
         """A digest of all that shapes the samples. None if the layout function has no hash."""
         return self._key

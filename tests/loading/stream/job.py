@@ -104,6 +104,7 @@ def stream_scenarios(folder, rank):
         "worker fails": lambda: facts(stream(held * 5, transform=transform)),
         "one rank leaves": lambda: facts(islice(stream(held * 5), 1 if rank == 1 else None)),
         "other seed": lambda: facts(stream(held, seed=rank)),
+        "other columns": lambda: facts(stream(held, columns={"system": f"preamble{rank}"})),
         "one source is short": lambda: facts(stream(iter(held[: 60 - rank]))),
         "held at exit": hold_until_exit,
         "divided already": lambda: facts(stream(iter(held[rank::3]))),

@@ -79,6 +79,7 @@ def test_a_rank_that_leaves_alone_is_named(outcome):
     ("name", "message"),
     [
         ("other seed", "differ in seed"),
+        ("other columns", "differ in columns option"),
         ("divided already", "same record"),
         ("one source is short", "same records"),
         ("rows: other workers", "num_workers"),

@@ -480,6 +480,7 @@ class TestResume:
             ({"seed": 1}, "seed"),
             ({"eval_fraction": 0.1}, "eval_fraction"),
             ({"source": RECORDS[1:]}, "data"),
+            ({"columns": {"system": "preamble"}}, "columns option"),
         ],
     )
     def test_a_state_of_other_settings_is_refused(self, change, message):

@@ -183,15 +183,16 @@ class Loader(BaseLoader[PlanPosition]):
         with closing(shards), self._prefetch(self._jobs(start), running) as made:
             for job, batch in made:
                 shards.reached(job.position.consumed)
-                self._skip_log.add(batch.skipped)
                 yield job, batch
 
     def _jobs(self, start: PlanPosition) -> Iterator[BatchJob[PlanPosition]]:
         plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
         for number in range(start.consumed, plan.batches):
             step, turn = divmod(number, grad_accum)
+            rows = plan.rows(self.rank, number)
             yield BatchJob(
-                rows=plan.rows(self.rank, number),
+                rows=rows,
+                with_media=sum(int(np.count_nonzero(index.images[row])) for row in rows),
                 fetch=partial(read_item, index),
                 step=start.steps_before_plan + step,
                 ends_step=turn + 1 == grad_accum,

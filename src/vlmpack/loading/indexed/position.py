@@ -46,6 +46,8 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
     try:
         epoch, fingerprint = index(state["epoch"]), state["plan"]
         *done, last = (Progress(*map(int, progress)) for progress in state["stretches"])
+        if epoch < 0 or any(min(each[:3]) < 1 or min(each) < 0 for each in (*done, last)):
+            raise ValueError("a count is out of range")
     except (KeyError, TypeError, ValueError) as error:
         raise ResumeError(
             f"The state is damaged ({error!r}). Use an earlier checkpoint."

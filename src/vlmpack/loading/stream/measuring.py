@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from vlmpack.data.bad_records import BadRecordPolicy, is_fault
+from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import decode_measured
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Measurer
@@ -26,9 +26,6 @@ from vlmpack.sources import Locator
 
 PIECE_BITS = 52  # A later piece of a divided conversation has its number above its record's id.
 STRADDLES = "images on both sides of the split"
-
-# A stream cannot wait for its end to judge a source, nor judge it by its first few records.
-_ENOUGH_RECORDS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,14 +135,14 @@ class StreamMeasurer:
         return Item(encoded=held.encoded, media=media)
 
     def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
-        if is_all or records >= _ENOUGH_RECORDS:
+        if is_all or records >= ENOUGH_RECORDS:
             self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
 
     def warn(self, *, at_end: bool) -> None:
         self.skipped.warn("Left out", "the stream's .skipped", again=at_end)
         self.shortened.warn("Shortened", "the stream's .shortened", again=at_end)
         tally = self.notices
-        lacks_images = not tally.images and tally.samples >= (1 if at_end else _ENOUGH_RECORDS)
+        lacks_images = not tally.images and tally.samples >= (1 if at_end else ENOUGH_RECORDS)
         tally.warn(self.measurer.no_images(tally.samples) if lacks_images else ())
 
     def report(self, measured: MeasuredRecords) -> None:

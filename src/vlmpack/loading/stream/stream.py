@@ -17,7 +17,7 @@ from vlmpack.loading.assembly import BatchJob, LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
-from vlmpack.loading.state import NextPass, identity
+from vlmpack.loading.state import NextPass, identity, refuse_changes
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
 from vlmpack.loading.stream.source import open_stream_source
@@ -72,7 +72,7 @@ class Stream(BaseLoader[StreamPosition]):
         self.window = whole_number("window", window, 1)
         self._policy = BadRecordPolicy(on_error, max_bad_fraction)
         self._split = Split(**splitting)
-        load_options = LoadOptions(on_error=on_error, **loading)
+        load_options = LoadOptions(on_error=on_error, max_bad_fraction=max_bad_fraction, **loading)
         measurer = measurer_for(processor, reading | encoding)
         super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
         settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
@@ -145,19 +145,23 @@ class Stream(BaseLoader[StreamPosition]):
         return StreamPosition(epoch=epoch)
 
     def _save(self, position: StreamPosition) -> dict[str, Any]:
-        return save(position, self._identity, self.settings)
+        reading = self._measurer.options.facts()
+        return save(position, self._identity, self.settings) | {"reading": reading}
 
     def _restore(self, state: Mapping[str, Any]) -> StreamPosition:
-        return restore(state, self._identity, self.settings)
+        position = restore(state, self._identity, self.settings)
+        reading = state.get("reading")  # which states from 0.1.0 lack
+        if isinstance(reading, Mapping):
+            refuse_changes("Stream", reading, self._measurer.options.facts())
+        return position
 
     def _facts(self, start: StreamPosition) -> dict[str, Any]:
         state = self._save(start)
-        return {**state.pop("identity"), **state}
+        return {**state.pop("identity"), **state.pop("reading"), **state}
 
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
-        delivered = unreadable = 0
         self._records.notices.restart()
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
@@ -174,10 +178,6 @@ class Stream(BaseLoader[StreamPosition]):
             for job, batch in made:
                 if running.rendezvous is not None:
                     running.rendezvous.check()
-                self._skip_log.add(batch.skipped)
-                delivered += sum(map(len, job.rows))
-                unreadable += len(batch.skipped)
-                self._records.check_bad(unreadable, delivered)
                 self._records.warn(at_end=job.is_last)
                 yield job, batch
         self._records.warn(at_end=True)
@@ -231,6 +231,7 @@ class Stream(BaseLoader[StreamPosition]):
                         yield BatchJob(
                             rows=[[sample.id for sample in row] for row in rows],
                             fetch=partial(self._records.decode, samples),
+                            with_media=sum(sample.images > 0 for sample in samples.values()),
                             step=step,
                             ends_step=batches % grad_accum == 0,
                             label_tokens=label_tokens,

@@ -13,6 +13,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.planning.shuffle import permutation
 
 _ROTATION = 0x726F74  # keeps this use of the seed apart from the others
+_MOST_DRAWS = 500_000_000  # their ids alone take 4 GB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,15 @@ class Proportions:
             have = samples if self.by == "samples" else tokens
             scale = sum(have) / sum(amounts, Fraction())
             amounts = [amount * scale / own for amount, own in zip(amounts, have, strict=True)]
-        return [max(round(a * n), min(n, 1)) for a, n in zip(amounts, samples, strict=True)]
+        quotas = [max(round(a * n), min(n, 1)) for a, n in zip(amounts, samples, strict=True)]
+        if sum(quotas) > max(_MOST_DRAWS, 10 * sum(samples)):
+            at = quotas.index(max(quotas))
+            raise SettingsError(
+                f"Source {self.names[at]!r} would give an epoch over {_MOST_DRAWS:,} samples from "
+                f"its {samples[at]:,}, which is too many to plan. Lower its repeat count or "
+                "weight, and train for more epochs."
+            )
+        return quotas
 
 
 def draw(count: int, quota: int, *, seed: int, source: int, epoch: int) -> NDArray[np.int64]:
