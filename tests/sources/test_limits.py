@@ -164,7 +164,6 @@ def test_every_page_of_a_parquet_column_is_seen(tmp_path, version):
     assert unpacked - packed == column.total_uncompressed_size - column.total_compressed_size
 
 
-@pytest.mark.filterwarnings("ignore:.*holds no records")
 @pytest.mark.parametrize("kind", COLUMNAR)
 def test_damaged_headers_give_a_data_error_or_nothing(tmp_path, kind):
     table = pa.Table.from_pylist(questions(10))

@@ -50,8 +50,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind, way):
 @text_kinds
 def test_windows_1252_is_read_with_a_warning(tmp_path, kind):
     path = write(tmp_path / f"a.{kind}", clean(kind).encode("cp1252"))
-    with pytest.warns(VlmpackWarning, match="Windows-1252"):
-        assert answers(path) == ANSWERS
+    assert answers(path) == ANSWERS
+    assert any("Windows-1252" in n.message for sample in scan(path) for n in sample.notices)
 
 
 @text_kinds
@@ -69,7 +69,6 @@ def test_a_stray_byte_in_a_utf_8_file_spoils_only_its_record(tmp_path):
 
 @text_kinds
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_the_first_accent_may_come_after_a_megabyte(tmp_path, kind, encoding):
     records = [{"question": "Q" * 60_000, "answer": "a"}] * 20 + RECORDS
     path = write(tmp_path / f"a.{kind}", clean(kind, records).encode(encoding))
@@ -77,7 +76,6 @@ def test_the_first_accent_may_come_after_a_megabyte(tmp_path, kind, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_a_short_caption_in_a_tar_is_not_misjudged(tmp_path, encoding):
     captions = ["é", "Où?", "5 €", "£5", "ß", "œ", "x² ± 3°"]
     members = [(f"{i}.txt", caption.encode(encoding)) for i, caption in enumerate(captions)]

@@ -13,6 +13,7 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sources import ReadOptions, open_source, probe_image
+from vlmpack.sources.shard import scan_or_warn
 
 CONTAINERS = (
     "parquet",
@@ -110,7 +111,7 @@ def scan(source, **settings):
     """Every sample or fault of a source, having checked that `read` gives the same."""
     results = []
     for shard in open_source(source, ReadOptions(**settings)):
-        entries = list(shard.scan())
+        entries = list(scan_or_warn(shard))
         for locator, result in reversed(entries):
             if not isinstance(result, BadRecordError):
                 assert shard.read(locator) == result

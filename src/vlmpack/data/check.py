@@ -23,6 +23,7 @@ from vlmpack.progress import progress
 from vlmpack.sample import Sample
 from vlmpack.skipped import OVER_BUDGET
 from vlmpack.sources import FILTERED, Locator, ReadOptions, Shard, open_source
+from vlmpack.sources.shard import scan_or_warn
 
 _WHOLE_FILE = Locator(-1, -1, -1)
 
@@ -30,7 +31,7 @@ _WHOLE_FILE = Locator(-1, -1, -1)
 def _records(shard: Shard) -> Iterator[Record]:
     """A file that breaks off counts as one more bad record, and the next file is still checked."""
     try:
-        yield from shard.scan()
+        yield from scan_or_warn(shard)
     except DataError as error:
         yield _WHOLE_FILE, BadRecordError("broken file", str(error))
 

@@ -21,6 +21,7 @@ from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
 from vlmpack.planning.settings import whole_number
 from vlmpack.sources import ReadOptions, open_source
+from vlmpack.sources.shard import warn_of_empty
 
 
 def load(
@@ -92,11 +93,14 @@ def measurer_for(processor: Any, options: Mapping[str, Any]) -> Measurer:
 
 
 def _measured(source: Any, indexer: Indexer, policy: BadRecordPolicy) -> Dataset:
-    index = indexer.build(open_source(source, indexer.measurer.options))
+    shards = open_source(source, indexer.measurer.options)
+    index = indexer.build(shards)
     is_path = isinstance(source, str | os.PathLike)
     name = Path(source).name if is_path else type(source).__name__
     if not len(index):
         raise DataError(f"{source if is_path else 'The source'} holds no records.")
+    filled = {segment.part.shard.name for segment in index.segments}
+    warn_of_empty([shard for shard in shards if shard.name not in filled])
     data = Dataset(
         index=index,
         family=indexer.measurer.family,

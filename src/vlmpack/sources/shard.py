@@ -1,10 +1,11 @@
 """What every container looks like to the rest of the library."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, VlmpackWarning
 from vlmpack.sample import Sample
 
 
@@ -44,3 +45,19 @@ class Shard(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Make ahead of time the local copy that `read` needs, if it needs one."""
+
+
+def warn_of_empty(shards: Sequence[Shard]) -> None:
+    """Name shards that hold no records, and so have none to carry a notice."""
+    if shards:
+        others = f", and nor do {len(shards) - 1:,} other files" if shards[1:] else ""
+        warnings.warn(f"{shards[0].name} holds no records{others}.", VlmpackWarning, 2)
+
+
+def scan_or_warn(shard: Shard) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
+    """`shard.scan()`, for a caller that has no index to tell it that the shard is empty."""
+    record = None
+    for record in shard.scan():
+        yield record
+    if record is None:
+        warn_of_empty([shard])

@@ -28,6 +28,7 @@ from vlmpack.sources import Locator, ReadOptions, Shard, read_record
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.opening import open_shards_or_iterable
+from vlmpack.sources.shard import scan_or_warn, warn_of_empty
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
@@ -93,11 +94,13 @@ def _of_list(shard: ListShard, check_order: bool) -> StreamSource:
 
 def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
     def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
-        return ((shard, record) for record in shard.scan())
+        return ((shard, record) for record in scan_or_warn(shard))
 
     def scan_span(span: RowGroupSpan) -> Iterator[tuple[Shard, Record]]:
         shard = shards[span.file]
         assert isinstance(shard, ParquetShard)
+        if not span.rows:
+            warn_of_empty([shard])
         return ((shard, record) for record in shard.scan_row_groups(span.groups))
 
     def place(sample_id: int) -> str | None:

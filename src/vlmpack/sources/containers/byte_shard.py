@@ -9,7 +9,7 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
-from vlmpack.errors import BadRecordError, DataError, VlmpackError
+from vlmpack.errors import DataError, VlmpackError
 from vlmpack.sources.containers import text
 from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size
 from vlmpack.sources.options import ReadOptions
@@ -75,25 +75,6 @@ class ByteShard(FileShard):
                     f"{self.name} is not valid {encoding}: {error}. Pass the right encoding."
                 ) from None
 
-    def _text(self, data: bytes) -> str:
-        """Decode a record, or a file in an archive. A wrong encoding spoils only that record."""
-        try:
-            decoded = self._decode(data)
-        except UnicodeError as error:
-            raise BadRecordError(
-                "wrong encoding",
-                f"{error}. Pass the file's encoding, such as encoding='cp1252' or 'gb18030'.",
-            ) from None
-        if decoded.guessed:
-            self._reader.warn(
-                f"{self.name} is not UTF-8, and is read as Windows-1252. Pass "
-                "encoding='cp1252' to confirm that, or the encoding it is in."
-            )
-        return decoded.text
-
-    def _decode(self, data: bytes) -> text.Decoded:
-        return text.decode_file(data, self._options.encoding)
-
 
 class TextShard(ByteShard):
     """One encoding holds for the whole file. UTF-16 or a named encoding is converted to UTF-8."""
@@ -116,10 +97,11 @@ class TextShard(ByteShard):
         with closing(self._chunks()) as chunks:
             return self._open_text(chunks).head
 
-    def _decode(self, data: bytes) -> text.Decoded:
+    def _text(self, data: bytes) -> text.Decoded:
         if self._only_utf_8 is None:
             self._head()
-        return text.decode(data, only_utf_8=bool(self._only_utf_8))
+        with text.as_bad_record():
+            return text.decode(data, only_utf_8=bool(self._only_utf_8))
 
 
 def decompressed(stream: BinaryIO, name: str, options: ReadOptions) -> Iterator[bytes]:

@@ -67,7 +67,8 @@ class CsvShard(TextShard):
 
     def _sample(self, raw: bytes) -> Sample:
         names, _, delimiter, padded, width = header = self._header
-        text = self._text(raw).replace("\r\n", "\n").replace("\r", "\n")
+        decoded = self._text(raw)
+        text = decoded.text.replace("\r\n", "\n").replace("\r", "\n")
         try:
             cells = next(csv_table.parser([text], header, self._options.max_record_bytes))
         except csv.Error as error:
@@ -88,7 +89,7 @@ class CsvShard(TextShard):
                 f"any cell that holds {delimiter!r} or a line break, or pass the right delimiter.",
             )
         record = {name: self._value(name, cell) for name, cell in zip(names, cells, strict=False)}
-        return self._reader.sample(record)
+        return self._reader.sample(record, notices=decoded.notices)
 
     def _value(self, name: str, cell: str) -> Any:
         if not cell.startswith(("[", "{")):

@@ -74,7 +74,6 @@ class FileShard(Shard):
     def _scan(
         self, entries: Iterator[tuple[Locator, Any]]
     ) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
-        locator = None
         for locator, raw in entries:
             try:
                 result = raw if isinstance(raw, BadRecordError) else self._sample(raw)
@@ -83,8 +82,6 @@ class FileShard(Shard):
             if isinstance(result, BadRecordError):
                 result = result.at(self.place(locator))
             yield locator, result
-        if locator is None:
-            self._reader.warn(f"{self.name} holds no records.")
         self._options.storage.check_unchanged(self._file)
 
     def read(self, locator: Locator) -> Sample:

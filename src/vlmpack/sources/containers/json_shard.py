@@ -130,7 +130,8 @@ class JsonShard(TextShard):
         try:
             record = orjson.loads(raw)
         except orjson.JSONDecodeError:
-            return self._reader.sample(parse_json(self._text(raw)))
+            decoded = self._text(raw)
+            return self._reader.sample(parse_json(decoded.text), notices=decoded.notices)
         return self._reader.sample(record, raw)
 
 

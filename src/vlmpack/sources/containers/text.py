@@ -6,21 +6,46 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import charset_normalizer
+
+from vlmpack.errors import BadRecordError
+from vlmpack.notices import Notice
 
 UTF_8 = ("utf-8", "utf-8-sig")
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 # Bytes that Windows-1252 would garble: a run of high bytes, as in other scripts, or a UTF-8 accent.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xff")
+_GUESSED = Notice(
+    "",
+    "Text that is not UTF-8 is read as Windows-1252. Pass encoding='cp1252' to confirm that, or "
+    "the encoding it is in.",
+)
 
 
 class Decoded(NamedTuple):
     text: str
     guessed: bool  # it was read as Windows-1252, which the user should confirm
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [_GUESSED] if self.guessed else []
+
+
+@contextmanager
+def as_bad_record() -> Iterator[None]:
+    """A wrong encoding spoils only the record that is being decoded."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise BadRecordError(
+            "wrong encoding",
+            f"{error}. Pass the file's encoding, such as encoding='cp1252' or 'gb18030'.",
+        ) from None
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
