@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
@@ -23,6 +23,7 @@ from vlmpack.sources import ImageInfo, ReadOptions, file_stamp
 from vlmpack.sources.media.images import inspect_image
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.shard import Locator, Shard
+from vlmpack.threads import ThreadPool
 
 Record = tuple[Locator, Sample | BadRecordError]
 
@@ -177,7 +178,7 @@ class Measurer:
     def table(self, records: Iterator[Record]) -> pa.Table:
         lines: list[Measurement] = []
         # The tokenizer releases the GIL, so one group is tokenised while the next is read.
-        with ThreadPoolExecutor(2, thread_name_prefix="vlmpack-measure") as pool:
+        with ThreadPool(2, "vlmpack-measure") as pool:
             pending: deque[Future[list[Measurement]]] = deque()
             while group := list(islice(records, GROUP_RECORDS)):
                 pending.append(pool.submit(self.lines, group))

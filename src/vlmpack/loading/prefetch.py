@@ -1,22 +1,19 @@
 """Work ahead of a consumer on other threads, in order and in bounded memory."""
 
-import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, TypeVar
-from weakref import WeakSet
+from functools import partial
+from typing import TypeVar
 
 from vlmpack.errors import Stopped
 from vlmpack.loading.stats import Meter
+from vlmpack.threads import StoppableThread, ThreadPool, stop_threads
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-# A source that is stuck in its own code cannot be interrupted, and must not hang the caller too.
-_PATIENCE_SECONDS = 30.0
 
 
 @contextmanager
@@ -40,8 +37,7 @@ def prefetch(
         yield _timed(map(work, jobs), meter, lambda: 0)
         return
     with ExitStack() as stack:
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="vlmpack-worker")
-        stack.callback(pool.shutdown, cancel_futures=True)
+        pool = stack.enter_context(ThreadPool(workers, "vlmpack-worker"))
         submitted = (pool.submit(work, job) for job in jobs)
         futures = stack.enter_context(closing(Background(submitted, ahead=depth, stop=stop)))
         results = map(Future.result, futures)
@@ -72,10 +68,9 @@ class Background(Iterator[Result]):
         self._made = threading.Semaphore(0)
         self._items: deque[Result] = deque()
         self._end: BaseException = Stopped()
-        self._thread = threading.Thread(
-            target=self._produce, args=(items,), name="vlmpack-producer", daemon=True
+        self._thread = StoppableThread(
+            partial(self._produce, items), "vlmpack-producer", stop, self._room.release
         )
-        _running.add(self)
         self._thread.start()
 
     def _produce(self, items: Generator[Result, None, None]) -> None:
@@ -101,17 +96,4 @@ class Background(Iterator[Result]):
         return list(self._items.copy())
 
     def close(self) -> None:
-        self._stop.set()
-        self._room.release()
-        if self._thread is not threading.current_thread():  # the collector runs on any thread
-            self._thread.join(_PATIENCE_SECONDS)
-
-
-_running: WeakSet[Background[Any]] = WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """A thread that is inside native code when the interpreter ends aborts the process."""
-    for background in list(_running):
-        background.close()
+        stop_threads([self._thread])

@@ -5,7 +5,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vlmpack.errors import DataError, SettingsError, VlmpackError
@@ -19,6 +18,7 @@ from vlmpack.sources.discover import choose_split, find_files, kind_of
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
 from vlmpack.sources.storage.files import FileInfo, is_url
+from vlmpack.threads import ThreadPool
 
 _SHARD_TYPES: dict[str, type[FileShard]] = {
     "parquet": ParquetShard,
@@ -95,7 +95,7 @@ def _open_names(names: list[Any], options: ReadOptions) -> list[Shard]:
         raise SettingsError(f"{repeated[0]} is named twice. To repeat data, use vlmpack.mix.")
     if not any(map(is_url, paths)):
         return [_open_file(path, options) for path in paths]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+    with ThreadPool(_PARALLEL_REQUESTS, "vlmpack-open") as pool:
         return list(pool.map(lambda path: _open_file(path, options), paths))
 
 

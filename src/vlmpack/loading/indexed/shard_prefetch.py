@@ -1,7 +1,6 @@
 """Make the local copies of shards before the batches that need them are due."""
 
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from vlmpack.data.schedule import Schedule
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.progress import progress
 from vlmpack.sources import Shard
+from vlmpack.threads import ThreadPool
 
 _DOWNLOADS = 2
 
@@ -34,7 +34,7 @@ class ShardPrefetcher:
     """For a local plan: fetches a rank's shards in the background, one window ahead."""
 
     def __init__(self, schedule: Schedule, plan: EpochPlan, rank: int, start: int) -> None:
-        self._pool = ThreadPoolExecutor(_DOWNLOADS, thread_name_prefix="vlmpack-fetch")
+        self._pool = ThreadPool(_DOWNLOADS, "vlmpack-fetch")
         self._waiting: deque[tuple[int, Shard]] = deque()
         window, index = schedule.locality.shard_window, schedule.data.index
         if not window or plan.plan is None:
@@ -56,4 +56,4 @@ class ShardPrefetcher:
             self._pool.submit(self._waiting.popleft()[1].prepare)
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown()

@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +28,7 @@ from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.opening import open_shards_or_iterable
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
+from vlmpack.threads import ThreadPool
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
@@ -135,7 +135,7 @@ def _row_group_rows(shards: Sequence[Shard]) -> list[list[int]]:
     parquet = [shard for shard in shards if isinstance(shard, ParquetShard)]
     if len(parquet) < len(shards) or sum(shard.remote for shard in shards) > _MAX_REMOTE_FOOTERS:
         return []
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+    with ThreadPool(_PARALLEL_REQUESTS, "vlmpack-open") as pool:
         return list(pool.map(ParquetShard.row_group_rows, parquet))
 
 
