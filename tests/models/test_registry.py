@@ -217,6 +217,54 @@ def test_a_registered_family_that_miscounts_is_refused(kits):
         family_for(kits("llava").processor)
 
 
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [
+        ("qwen2-vl", "max_pixels", 64),
+        ("qwen3-vl", "min_pixels", 200),
+        ("gemma3", "size", 16),
+        ("idefics3", "do_image_splitting", False),
+    ],
+)
+def test_a_setting_assigned_after_construction_is_followed(kits, name, setting, value):
+    processor = copy.deepcopy(kits(name).processor)
+    setattr(processor.image_processor, setting, value)
+    family = family_for(processor)
+    assert changed(family, kits(name).family) == {"image settings"}
+    for sample in (chats.ask(chats.image(*size), "What?") for size in [(9, 8), (300, 200)]):
+        batch = family.collate([chats.items(family, [sample])])
+        expected = chats.processed(processor, sample)
+        assert torch.equal(batch["input_ids"], expected["input_ids"])
+        assert batch["pixel_values"].numel() == expected["pixel_values"].numel()
+
+
+def test_a_built_in_family_is_refused_where_only_large_images_differ(kits, monkeypatch):
+    resize = tf.Qwen2VLImageProcessor.resize
+
+    def lopsided(self, images, *args, **kwargs):
+        return resize(self, images[..., :400, :], *args, **kwargs)
+
+    processor = kits("qwen2-vl").processor
+    monkeypatch.setattr(tf.Qwen2VLImageProcessor, "resize", lopsided)
+    with pytest.raises(UnsupportedModelError, match="4200 x 4100"):
+        family_for(processor)
+
+
+def test_a_processor_that_needs_tensors_gets_the_general_adapter():
+    marks = ["<IMG_START>", "<IMG_ATOM>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
+    processor = tf.Ovis2Processor(
+        tf.Ovis2ImageProcessor(size={"height": 16, "width": 16}),
+        tiny.tokenizer_with("<|im_end|>", "<|im_start|>", "<image>", *marks),
+        chat_template=tiny.chatml("<image>"),
+        image_seq_length=4,
+    )
+    with pytest.warns(VlmpackWarning, match="Ovis2Processor"):
+        family = family_for(processor)
+    sample = chats.ask(chats.image(50, 20), "What?")
+    batch = family.collate([chats.items(family, [sample])])
+    assert torch.equal(batch["input_ids"], chats.processed(processor, sample)["input_ids"])
+
+
 def test_the_demo_model_is_repeatable_and_leaves_the_global_generator_alone():
     state = torch.random.get_rng_state()
     processor, model = tiny_idefics3(["a red square"] * 2)

@@ -153,6 +153,10 @@ class Family:
         finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
         return [next(finished) if isinstance(draft, MarkedText) else draft for draft in drafts]
 
+    def rendering(self, sample: Sample) -> str:
+        """The chat template's text, with a placeholder for each media part."""
+        return self._encoder.template.render(sample.turns).text
+
     def notices(self, sample: Sample) -> list[Notice]:
         """What `encode` does with this sample's text that the user may not expect."""
         return self._encoder.notices(sample)

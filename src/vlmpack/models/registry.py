@@ -84,9 +84,16 @@ def _with_images(processor: Any, options: EncodeOptions) -> ProcessorFamily:
             "its tokens; for text alone, pass its tokenizer"
         )
     chosen = _REGISTERED.get(name) or _BUILT_IN.get(name)
-    if chosen is None or not chosen.follows(processor):
-        chosen = GeneralFamily
-    family = chosen(processor, options)
-    if chosen is not _BUILT_IN.get(name):
+    try:
+        if chosen is None or not chosen.follows(processor):
+            chosen = GeneralFamily
+        family = chosen(processor, options)
         family.check_tokens()
+    except (KeyError, TypeError, AttributeError) as error:
+        if name in _REGISTERED:  # the user's own code, whose traceback they need
+            raise
+        raise UnsupportedModelError(
+            f"a setting of this {name} has a form that cannot be used ({error!r}). If you changed "
+            "the processor after loading it, pass the change in processor_kwargs"
+        ) from error
     return family

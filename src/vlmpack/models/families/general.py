@@ -31,6 +31,7 @@ _EDGE = "|"  # text around the placeholder, so that decoding keeps the image's o
 class GeneralFamily(ProcessorFamily):
     name = "general"
     vision_reads_varlen = True
+    extreme_sizes = ()  # the layouts come from the processor itself
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         kind = type(processor).__name__

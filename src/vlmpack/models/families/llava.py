@@ -29,6 +29,7 @@ class LlavaFamily(TiledFamily):
     name = "llava"
     vision_reads_varlen = True
     image_processors = ("CLIPImageProcessor", "LlavaImageProcessor", "SiglipImageProcessor")
+    extreme_sizes = (ImageSize(9, 8), ImageSize(900, 100))  # no limit depends on the area
 
     @classmethod
     def follows(cls, processor: Any) -> bool:

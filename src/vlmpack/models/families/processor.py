@@ -3,34 +3,37 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
+from transformers.image_processing_utils import get_size_dict
 
-from vlmpack.errors import BadRecordError, UnsupportedModelError
-from vlmpack.models.encoding.image_layout import Picture, Pixels, grey
+from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.encoding.image_layout import Picture, Pixels
+from vlmpack.models.families.self_check import EXTREME_SIZES, compare_with_processor
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
+from vlmpack.sample import ImageSize
 
-_TRIALS: tuple[list[ImageSize], ...] = (
-    [],
-    [ImageSize(300, 170)],
-    [ImageSize(90, 250), ImageSize(64, 64)],
-)
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
 
 def settings_of(processor: Any) -> dict[str, Any]:
     """The image processor's settings, with those that the processor overrides when it calls it."""
-    return {**processor.image_processor.to_dict(), **getattr(processor, "images_kwargs", {})}
+    settings = {**processor.image_processor.to_dict(), **getattr(processor, "images_kwargs", {})}
+    for name in ("size", "crop_size"):
+        # A number or a pair that was assigned after construction. Calls read it in this way.
+        if isinstance(settings.get(name), int | tuple | list):
+            square = name != "size" or getattr(processor.image_processor, "default_to_square", True)
+            settings[name] = get_size_dict(settings[name], default_to_square=square)
+    return settings
 
 
 class ProcessorFamily(Family):
     """A family whose tokens and pixels must equal those of `self.processor`."""
 
     image_processors: tuple[str, ...] = ()  # the classes that the family follows; () for any
+    extreme_sizes: Sequence[ImageSize] = EXTREME_SIZES  # for `check_tokens`
 
     def __init__(
         self, processor: Any, options: EncodeOptions, *, image_token: str | None = None
@@ -73,27 +76,8 @@ class ProcessorFamily(Family):
 
     def check_tokens(self) -> None:
         """Raise UnsupportedModelError unless a few trial samples get the processor's own ids."""
-        answer = Turn(role="assistant", parts=("Grey.",))
-        for sizes in _TRIALS:
-            question = Turn(role="user", parts=(*[ImageRef(name="trial")] * len(sizes), "What?"))
-            (encoded,) = self.encode([Sample(turns=(question, answer))], [sizes])
-            if isinstance(encoded, BadRecordError):
-                found = str(encoded)
-            else:
-                text = self._encoder.template.render([question, answer]).text
-                bos = self.tokenizer.bos_token
-                expected = self.processor(
-                    text=[text],
-                    images=[[Image.fromarray(grey(size)) for size in sizes]] if sizes else None,
-                    add_special_tokens=not (bos and text.startswith(bos)),
-                )["input_ids"][0]
-                if np.array_equal(expected, encoded.ids.repeat(encoded.repeats)):
-                    continue
-                found = f"its {encoded.tokens} ids differ from the processor's {len(expected)}"
-            raise UnsupportedModelError(
-                f"{type(self).__name__} doesn't fit {type(self.processor).__name__} on a trial "
-                f"with {len(sizes)} images: {found}. Register a family whose layout does"
-            )
+        is_known = bool(self.image_processors)
+        compare_with_processor(self, self.processor, self.extreme_sizes, is_known=is_known)
 
     def resize(self, image: Pixels, height: int, width: int) -> Pixels:
         """Resize as the processor does. PIL and PyTorch can differ by a grey level on line art."""

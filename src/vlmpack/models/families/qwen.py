@@ -32,6 +32,10 @@ class QwenFamily(ProcessorFamily):
         super().__init__(processor, options)
         self._patch: int = self.settings["patch_size"]
         self._merge: int = self.settings["merge_size"]
+        # The constructor moves these two into `size`. Assigned later, they override it.
+        for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            if self.settings.get(name) is not None:
+                self.settings["size"] = {**self.settings["size"], edge: self.settings[name]}
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         # Importing this takes seconds, which users of other families shouldn't wait for.
