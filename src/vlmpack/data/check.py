@@ -4,7 +4,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from vlmpack.data.recipe import read_recipe
 from vlmpack.data.schedule import apply_budgets
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index.index import Note
-from vlmpack.index.measure import GROUP_RECORDS, Measurer, Record, probe
+from vlmpack.index.measure import Measurer, Record, probe, take_group
 from vlmpack.index.table import Measurement
 from vlmpack.models import Family
 from vlmpack.notices import Notice, merged
@@ -105,7 +104,7 @@ class Checker:
         with progress("Checking", "records") as advance:
             for shard, options in self._shards(source):
                 scan = _records(shard)
-                while group := list(islice(scan, GROUP_RECORDS)):
+                while group := take_group(scan):
                     if self.family is None:
                         lines = [probe(record, options) for record in group]
                     else:

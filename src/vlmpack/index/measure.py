@@ -1,24 +1,24 @@
 """Measure records from their text and media headers, with no decoding, and shorten long ones."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Literal
+from typing import TypeVar
 
 import pyarrow as pa
 import xxhash
 
 from vlmpack.cache import digest
-from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.errors import BadRecordError
+from vlmpack.index.shortening import Exchanges, Shortening
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.notices import Notice, merged
-from vlmpack.sample import IMAGE, MediaRef, Sample, Turn
+from vlmpack.sample import IMAGE, MediaRef, MediaSize, Sample
 from vlmpack.sources import ImageInfo, ReadOptions, file_stamp
 from vlmpack.sources.media.images import inspect_image
 from vlmpack.sources.records.fields import tidy
@@ -26,9 +26,13 @@ from vlmpack.sources.shard import Locator, Shard
 from vlmpack.threads import ThreadPool
 
 Record = tuple[Locator, Sample | BadRecordError]
+Held = TypeVar("Held")
 
 # Records tokenised together. Few, because each may hold megabytes of embedded images.
 GROUP_RECORDS = 64
+_GROUP_CHARACTERS = 1 << 19
+_RUNS_HELD = 1 << 21  # before they go into a table, where they take a third of the room
+_TOO_LONG = "text too long"
 _Probe = tuple[ImageInfo, list[Notice]]
 Probed = dict[MediaRef, tuple[int, _Probe | BadRecordError]]  # each file's stamp and header
 _PROBES: dict[str, Callable[..., _Probe]] = {IMAGE: inspect_image}
@@ -101,54 +105,33 @@ def _header(part: MediaRef, options: ReadOptions) -> _Probe | BadRecordError:
         return error.at("")  # a copy, whose traceback does not keep the file's bytes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shortening:
-    """What to do with a conversation over a limit: keep its start, or keep all of it in pieces."""
-
-    overlong: Literal["cut", "divide"]
-    max_tokens: int
-    max_images: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.overlong not in ("cut", "divide"):
-            raise SettingsError(f'overlong must be "cut" or "divide", not {self.overlong!r}.')
-        if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
-            raise SettingsError(
-                f"overlong={self.overlong!r} needs the length to shorten to, but max_tokens is "
-                f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
-            )
-
-    def allows(self, encoded: Encoded) -> bool:
-        few_images = self.max_images is None or encoded.images <= self.max_images
-        return few_images and encoded.tokens <= self.max_tokens
+def text_bytes(sample: Sample) -> int:
+    """The size of a sample's text in UTF-8."""
+    texts = (part for turn in sample.turns for part in turn.parts if isinstance(part, str))
+    return sum(len(t) if t.isascii() else len(t.encode(errors="surrogatepass")) for t in texts)
 
 
-def divide(sample: Sample, fits: Callable[[Sample], bool]) -> list[Sample]:
-    """The fewest runs of whole exchanges that fit. An exchange that never fits stands alone.
+def take_group(records: Iterator[Held], most: int = GROUP_RECORDS) -> list[Held]:
+    """The next records to measure together, which are fewer where their texts are long."""
+    group, length = [], 0
+    for record in islice(records, most):
+        group.append(record)
+        length += _characters(record)
+        if length > _GROUP_CHARACTERS:
+            break
+    return group
 
-    Each piece repeats the system prompt and all earlier media, since its answers may be about
-    them. So a piece's media are always a prefix of the whole conversation's.
-    """
-    turns = sample.turns
-    start = next(i for i, turn in enumerate(turns) if turn.role != "system")
-    system = turns[:start]
-    ends = [
-        i + 1
-        for i, turn in enumerate(turns)
-        if turn.role == "assistant" and (i + 1 == len(turns) or turns[i + 1].role != "assistant")
-    ]
 
-    def piece(end: int) -> Sample:
-        earlier = Sample(turns=turns[len(system) : start]).media
-        opening: Turn = replace(turns[start], parts=(*earlier, *turns[start].parts))
-        return Sample(turns=(*system, opening, *turns[start + 1 : end]))
-
-    pieces = []
-    while ends:
-        taken = max(1, bisect_left(ends, True, key=lambda end: not fits(piece(end))))
-        pieces.append(piece(ends[taken - 1]))
-        start, ends = ends[taken - 1], ends[taken:]
-    return pieces
+def _characters(value: object, depth: int = 6) -> int:
+    """Roughly how much text a record holds, whether or not it has been read into a sample."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Sample):
+        return text_bytes(value)
+    values = list(value.values()) if isinstance(value, dict) else value
+    if not (depth and values.__class__ is not Locator and isinstance(values, list | tuple)):
+        return 0
+    return sum(_characters(each, depth - 1) for each in values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,16 +159,31 @@ class Measurer:
         return [Notice("", message, records=records)]
 
     def table(self, records: Iterator[Record]) -> pa.Table:
+        tables: list[pa.Table] = []
         lines: list[Measurement] = []
+        runs = 0
+        for group in self._measured_groups(records):
+            lines += group
+            runs += sum(len(line.encoded.ids) for line in group if line.encoded)
+            if runs > _RUNS_HELD:
+                tables.append(to_table(_notices_counted(lines)))
+                lines, runs = [], 0
+        return pa.concat_tables([*tables, to_table(_notices_counted(lines))])
+
+    def _measured_groups(self, records: Iterator[Record]) -> Iterator[list[Measurement]]:
         # The tokenizer releases the GIL, so one group is tokenised while the next is read.
         with ThreadPool(2, "vlmpack-measure") as pool:
             pending: deque[Future[list[Measurement]]] = deque()
-            while group := list(islice(records, GROUP_RECORDS)):
+            while group := take_group(records):
+                if _characters(group) > _GROUP_CHARACTERS:  # two at once would double the memory
+                    while pending:
+                        yield pending.popleft().result()
+                    yield self.lines(group)
+                    continue
                 pending.append(pool.submit(self.lines, group))
                 if len(pending) > 2:
-                    lines += pending.popleft().result()
-            lines += [line for future in pending for line in future.result()]
-        return to_table(_notices_counted(lines))
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
 
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
@@ -196,57 +194,84 @@ class Measurer:
             for i, (_, sample) in enumerate(records)
             if isinstance(sample, Sample) and probed[i].cause is None
         }
-        results = self.family.encode(list(sound.values()), [probed[i].media_sizes for i in sound])
+        results = self._encode(list(sound.values()), [probed[i].media_sizes for i in sound])
         encoded = dict(zip(sound, results, strict=True))
         lines = []
         for i, line in enumerate(probed):
             lines += self._finish(line, sound[i], encoded[i]) if i in sound else [line]
         return lines
 
+    def _encode(
+        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
+    ) -> list[Encoded | BadRecordError]:
+        """`Family.encode`, except that too long a text never reaches the tokenizer."""
+        lengths, limit = list(map(text_bytes, samples)), self.options.max_text_bytes
+        short = [at for at, length in enumerate(lengths) if length <= limit]
+        found = iter(self.family.encode([samples[at] for at in short], [sizes[at] for at in short]))
+        return [next(found) if length <= limit else _too_long(length, limit) for length in lengths]
+
     def _finish(
         self, line: Measurement, sample: Sample, result: Encoded | BadRecordError
     ) -> list[Measurement]:
-        if isinstance(result, BadRecordError):
+        shortening = self.shortening
+        if isinstance(result, BadRecordError) and not (shortening and result.cause == _TOO_LONG):
             return [_bad(line, result)]
         if spelt_out := self.family.notices(sample):
             line = replace(line, notices=_unsettled([*line.notices, *spelt_out], self.options))
-        if self.shortening is None or self.shortening.allows(result):
-            return [replace(line, encoded=result)]
-        return self._shorten(replace(line, encoded=result), sample, self.shortening)
+        if shortening and not _fits(result, shortening):
+            return self._shorten(line, sample, shortening) or [_with(line, result)]
+        return [_with(line, result)]
 
     def _shorten(
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
+        """The lines of a conversation's pieces, or none if it cannot be parted."""
+
         def encode(piece: Sample) -> Encoded | BadRecordError:
-            return self.family.encode([piece], [whole.media_sizes[: len(piece.media)]])[0]
+            return self._encode([piece], [whole.media_sizes[: len(piece.media)]])[0]
 
         def fits(piece: Sample) -> bool:
             # A piece with its loss switched off is still measured by its length.
-            result = encode(Sample(turns=tuple(replace(t, weight=1) for t in piece.turns)))
-            return isinstance(result, BadRecordError) or shortening.allows(result)
+            turns = tuple(t if t.trainable else replace(t, weight=1) for t in piece.turns)
+            return _fits(encode(Sample(turns=turns)), shortening)
 
-        pieces = divide(sample, fits)
-        if len(pieces) < 2:
-            return [whole]
-        if shortening.overlong == "cut":
-            pieces = pieces[:1]
-            note = f"kept the first {len(pieces[0].turns)} of {len(sample.turns)} turns"
+        exchanges = Exchanges(sample, fits)
+        if len(exchanges) < 2:
+            return []
+        # With "last", a piece without the last answer would have nothing to train on.
+        keeps_end = self.family.options.train_on == "last"
+        if keeps_end or shortening.overlong == "cut":
+            pieces = [exchanges.ending() if keeps_end else next(exchanges.pieces())]
+            kept = f"{'last' if keeps_end else 'first'} {len(pieces[0].turns)}"
+            cause, note = "cut", f"kept the {kept} of {len(sample.turns)} turns"
         else:
-            note = f"into {len(pieces)} pieces"
+            pieces = list(exchanges.pieces())
+            cause, note = "divided", f"into {len(pieces)} pieces"
+        if len(pieces[0].turns) == exchanges.turns:
+            return []
         lines = []
         for number, piece in enumerate(pieces):
-            result = encode(piece)
-            sizes = whole.media_sizes[: len(piece.media)]
-            line = replace(whole, piece=number, media_sizes=sizes)
-            line = replace(line, notices=()) if number else line
-            if isinstance(result, BadRecordError):
-                lines.append(_bad(line, result))
-            elif number:
-                lines.append(replace(line, encoded=result))
-            else:
-                cause = "cut" if shortening.overlong == "cut" else "divided"
-                lines.append(replace(line, encoded=result, cause=cause, detail=note))
+            line = replace(whole, piece=number, media_sizes=whole.media_sizes[: len(piece.media)])
+            line = replace(line, notices=()) if number else replace(line, cause=cause, detail=note)
+            lines.append(_with(line, encode(piece)))
         return lines
+
+
+def _too_long(length: int, limit: int) -> BadRecordError:
+    return BadRecordError(
+        _TOO_LONG,
+        f"it has {length:,} bytes of text, over {limit:,}. Part a conversation with overlong, or "
+        "raise max_text_bytes: measuring takes about 150 times a text's size in memory.",
+    )
+
+
+def _fits(result: Encoded | BadRecordError, shortening: Shortening) -> bool:
+    """Other faults than length are reported when the piece is measured."""
+    return shortening.allows(result) if isinstance(result, Encoded) else result.cause != _TOO_LONG
+
+
+def _with(line: Measurement, result: Encoded | BadRecordError) -> Measurement:
+    return replace(line, encoded=result) if isinstance(result, Encoded) else _bad(line, result)
 
 
 def _notices_counted(lines: list[Measurement]) -> list[Measurement]:

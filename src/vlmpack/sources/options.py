@@ -47,6 +47,7 @@ class ReadOptions:
     image_bits: int | None = None
     max_image_pixels: int = 100_000_000
     max_record_bytes: int = 256 << 20
+    max_text_bytes: int = 2 << 20
     max_depth: int = 64
     max_unpacked_bytes: int = 256 << 30
     shard_cache_gb: float | None = None
@@ -90,7 +91,8 @@ class ReadOptions:
             self._set("encoding", codecs.lookup(self.encoding).name)
 
     def _check_numbers(self) -> None:
-        for name in ("max_image_pixels", "max_record_bytes", "max_depth", "max_unpacked_bytes"):
+        sizes = ("max_image_pixels", "max_record_bytes", "max_text_bytes", "max_unpacked_bytes")
+        for name in (*sizes, "max_depth"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise SettingsError(f"{name} must be a positive integer, not {value!r}.")

@@ -4,11 +4,12 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from vlmpack.index.measure import take_group
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.stream.readers import RawRecord, ReadOffset
 from vlmpack.notices import Notice
@@ -165,12 +166,11 @@ class PartitionPacker:
         fresh: list[MeasuredSample] = []
         room = max(window.size - window.weigh(self._carried), 1)
         while room > 0 and not self.ended:
+            records = take_group(chain(self._next, self._records), min(room, window.group))
             # One record more than is used tells whether this window is the last.
-            wanted = min(room, window.group)
-            records = [*self._next, *islice(self._records, wanted + 1 - len(self._next))]
-            self._next = records[wanted:]
+            self._next = list(islice(self._records, 1))
             self.ended = not self._next
-            entries = self._admit(records[:wanted]) if records else []
+            entries = self._admit(records) if records else []
             room -= window.weigh(entries)
             fresh += entries
         return fresh

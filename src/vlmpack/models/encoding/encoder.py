@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import itemgetter
@@ -22,6 +22,8 @@ from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.sample import Sample, Turn
+
+_BATCH_CHARACTERS = 1 << 18  # the tokenizer takes about 150 bytes of memory for each
 
 
 class MarkedText(NamedTuple):
@@ -125,12 +127,13 @@ class Encoder:
 
     def finish(self, drafts: Sequence[MarkedText]) -> list[Encoded | BadRecordError]:
         results: list[Encoded | BadRecordError] = []
-        encodings = self._tokenizer.tokenize([draft.text for draft in drafts])
-        for draft, encoding in zip(drafts, encodings, strict=True):
-            try:
-                results.append(self._labelled(draft, encoding))
-            except BadRecordError as error:
-                results.append(error)
+        for batch in _batches(drafts):
+            encodings = self._tokenizer.tokenize([draft.text for draft in batch])
+            for draft, encoding in zip(batch, encodings, strict=True):
+                try:
+                    results.append(self._labelled(draft, encoding))
+                except BadRecordError as error:
+                    results.append(error.at(""))  # a copy, whose traceback keeps no encodings
         return results
 
     def media_alone(self, layout: ImageLayout) -> Encoded:
@@ -269,6 +272,20 @@ class Encoder:
             f"with train_on={self._train_on!r} no answer is left that has text and has its loss "
             "switched on; add an answer, or use train_on='all'",
         )
+
+
+def _batches(drafts: Sequence[MarkedText]) -> Iterator[list[MarkedText]]:
+    """Runs of texts that are short enough to tokenise at once. A longer text is alone."""
+    batch: list[MarkedText] = []
+    length = 0
+    for draft in drafts:
+        length += len(draft.text)
+        if batch and length > _BATCH_CHARACTERS:
+            yield batch
+            batch, length = [], len(draft.text)
+        batch.append(draft)
+    if batch:
+        yield batch
 
 
 def _frame_of(backend: Any, text: str) -> tuple[list[int], list[int]]:
