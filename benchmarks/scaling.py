@@ -61,8 +61,11 @@ def start_one_rank(sizes, settings, args):
 
     import vlmpack
     from vlmpack.data.ids import Ids
-    from vlmpack.index.index import Index, IndexedShard, IndexSegment, sizes_path
-    from vlmpack.index.table import SIZES_SCHEMA, write_tables
+    from vlmpack.index import Measurer
+    from vlmpack.index.index import Index, IndexSegment, sizes_path
+    from vlmpack.index.indexed_shard import IndexedShard
+    from vlmpack.index.stored import write_tables
+    from vlmpack.index.table import SIZES_SCHEMA
     from vlmpack.models import family_for
     from vlmpack.models.tiny import tiny_idefics3
     from vlmpack.sources import ReadOptions, open_source
@@ -70,8 +73,9 @@ def start_one_rank(sizes, settings, args):
     options, family = ReadOptions(), family_for(tiny_idefics3()[0])
     (shard,) = open_source([{"question": "?", "answer": "!"}], options)
     each = args.samples // args.shards
+    measurer = Measurer(family=family, options=options)
     segments = [
-        IndexSegment(IndexedShard(shard, options, Path(f"{n}")), 0, each)
+        IndexSegment(IndexedShard(shard, measurer, Path(f"{n}")), 0, each)
         for n in range(args.shards)
     ]
     generator = np.random.default_rng(0)
@@ -107,7 +111,6 @@ def start_one_rank(sizes, settings, args):
 def open_shards(sizes, settings, args):
     """A second `load` of real files, which is the part of start-up that `start` leaves out."""
     import vlmpack
-    from vlmpack.index.index import _open
     from vlmpack.models.tiny import tiny_idefics3
 
     processor = tiny_idefics3()[0]
@@ -117,7 +120,6 @@ def open_shards(sizes, settings, args):
             lines = (line % (shard, n) for n in range(args.samples // args.shards))
             Path(folder, f"{shard:06}.jsonl").write_text("".join(lines))
         vlmpack.load(folder, processor)
-        _open.cache_clear()
         began = time.perf_counter()
         data = vlmpack.load(folder, processor)
         print(

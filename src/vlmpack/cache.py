@@ -1,21 +1,51 @@
-"""Where cached files live, and how they are written so that a reader never sees half of one."""
+"""Where cached files live, and how they are written so that a half or damaged one is never used."""
 
+import getpass
+import io
+import logging
 import os
-import uuid
+import re
+import secrets
+import socket
+import struct
+import tempfile
+import time
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import orjson
 import platformdirs
+import psutil
 import xxhash
 
 from vlmpack.errors import VlmpackError
 
+UNFINISHED = "unfinished"  # the subfolder for files that are being written
+# Whether a writer on another machine is alive cannot be seen, so it is given this long.
+ABANDONED_AFTER_SECONDS = 3600
+_WRITER = re.compile(r"\.([0-9a-f]{16})([0-9a-f]{8})[0-9a-f]{8}\.partial$")
+
+_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 16 << 10
+_FOOTER = struct.Struct("QQQ")  # the content's length, the number of blocks, a checksum of both
+
 
 class CacheError(VlmpackError, OSError):
     """The cache cannot be written."""
+
+
+class DamagedCacheError(CacheError):
+    """A cached file does not match its checksums. Whoever catches this makes the file again."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is damaged, even after it was made again. Check that disk, or set "
+            "VLMPACK_CACHE to another folder."
+        )
 
 
 def cache_url() -> str | None:
@@ -25,14 +55,50 @@ def cache_url() -> str | None:
 
 
 def cache_folder(kind: str) -> Path:
-    """The local folder for one kind of cached file, created if need be."""
-    setting = None if cache_url() else os.environ.get("VLMPACK_CACHE")
-    root = setting or platformdirs.user_cache_dir("vlmpack")
-    folder = Path(root).expanduser() / kind
+    """The writable local folder for one kind of cached file, created if need be."""
+    root = _root()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        (root / kind).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise _cannot_write(folder, error) from error
+        if _setting() and not os.path.isdir(root):
+            raise _cannot_write(root / kind, error) from error
+    if os.access(root / kind, os.W_OK):
+        return root / kind
+    folder = _spare_root(root) / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cache_path(kind: str, name: str) -> Path:
+    """A path that can be read and replaced. A read-only cache's file is reached through a link."""
+    path, original = cache_folder(kind) / name, _root() / kind / name
+    if path != original and not path.exists() and os.path.exists(original):
+        with suppress(FileExistsError):
+            path.symlink_to(original.absolute())
+    return path
+
+
+def _setting() -> str | None:
+    return None if cache_url() else os.environ.get("VLMPACK_CACHE")
+
+
+def _root() -> Path:
+    return Path(_setting() or platformdirs.user_cache_dir("vlmpack")).expanduser()
+
+
+@cache
+def _spare_root(read_only: Path) -> Path:
+    """A private temporary folder, which a user's processes on one machine share."""
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    try:
+        folder = Path(tempfile.gettempdir(), f"vlmpack-{user}")
+        folder.mkdir(0o700, exist_ok=True)
+        if isinstance(user, int) and folder.lstat().st_uid != user:
+            folder = Path(tempfile.mkdtemp(prefix="vlmpack-"))
+    except OSError as error:
+        raise _cannot_write(read_only, error) from error
+    folder /= digest(str(read_only.absolute()))[:16]
+    logging.getLogger("vlmpack").warning("%s is read-only; new files go to %s.", read_only, folder)
     return folder
 
 
@@ -41,11 +107,25 @@ def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
 
 
+def this_machine() -> str:
+    """Equal for the processes that can see each other's ids, which containers cannot."""
+    namespace = "/proc/self/ns/pid"
+    container = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    return digest([socket.gethostname(), container])[:16]
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears under `path` whole or not at all."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+def atomic_write(path: Path, within: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that appears under `path` whole or not at all.
+
+    Until then it lies in a subfolder of `within`, by default the file's own folder.
+    """
+    folder = (within or path.parent) / UNFINISHED
+    writer = f"{this_machine()}{os.getpid():08x}{secrets.token_hex(4)}"
+    partial = folder / f"{path.name}.{writer}.partial"
     try:
+        folder.mkdir(exist_ok=True)
+        remove_abandoned(folder)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -59,8 +139,150 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def remove_abandoned(folder: Path) -> None:
+    """Remove what killed writers left. Locks cannot tell, as they may be local to each node."""
+    for path in folder.glob("*.partial"):
+        with suppress(OSError):
+            writer = _WRITER.search(path.name)
+            if writer and writer[1] == this_machine():
+                abandoned = not _is_running(int(writer[2], 16))
+            else:
+                idle = time.time() - path.stat().st_mtime
+                abandoned = not writer or idle > ABANDONED_AFTER_SECONDS
+            if abandoned:
+                path.unlink()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
 def _cannot_write(path: Path, error: OSError) -> CacheError:
-    return CacheError(
-        f"cannot write {path}: {error.strerror or error}. "
-        "Free some space there, or set VLMPACK_CACHE to a writable folder."
-    )
+    remedy = "Free some space there, or set VLMPACK_CACHE to a writable folder."
+    if isinstance(error, FileNotFoundError):
+        remedy = "Something removed it meanwhile. Leave the cache alone while a job runs."
+    return CacheError(f"cannot write {path}: {error.strerror or error}. {remedy}")
+
+
+class ChecksumWriter:
+    """Writes to a file, and keeps a checksum for each block.
+
+    Blocks end where writes end, so that reading a record back reads little else. A checksum also
+    covers the file's name and the block's position, so sound bytes in a wrong place fail too.
+    """
+
+    closed = False  # Arrow asks
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._seed = file, _seed(path)
+        self._bounds, self._sums = array("Q", [0]), array("Q")
+        self._pending = bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        view = memoryview(data)
+        for start in range(0, len(view), _MAX_BLOCK_BYTES):
+            self._pending += view[start : start + _MAX_BLOCK_BYTES]
+            if len(self._pending) >= _MIN_BLOCK_BYTES:
+                self._end_block()
+
+    def _end_block(self) -> None:
+        self._sums.append(xxhash.xxh3_64_intdigest(self._pending, self._seed + self._bounds[-1]))
+        self._bounds.append(self._bounds[-1] + len(self._pending))
+        self._pending.clear()
+
+    def checksums(self) -> bytes:
+        """What `Checksums` reads, to be stored after the content or in a file beside it."""
+        self._end_block()
+        footer = _footer(self._bounds[-1], len(self._sums), self._seed)
+        return self._bounds.tobytes() + self._sums.tobytes() + footer
+
+
+class Checksums:
+    """Checks any range of a file by its own blocks. `stored` ends with the writer's checksums."""
+
+    def __init__(self, path: Path, stored: bytes | memoryview) -> None:
+        self.path, self._seed = path, _seed(path)
+        footer = bytes(stored[-_FOOTER.size :])
+        size, count, _ = _FOOTER.unpack(footer.rjust(_FOOTER.size))
+        start = len(stored) - _FOOTER.size - 8 * (2 * count + 1)
+        if footer != _footer(size, count, self._seed) or start < 0:
+            raise DamagedCacheError(path)
+        table = memoryview(stored)[start : -_FOOTER.size].cast("B").cast("Q")
+        self.size: int = size
+        self.count: int = count
+        self._bounds, self._sums = table[: count + 1], table[count + 1 :]
+
+    def blocks(self, start: int, end: int) -> range:
+        """The blocks that hold a range which is not empty."""
+        found = range(bisect_right(self._bounds, start) - 1, bisect_left(self._bounds, end))
+        if not 0 <= found.start < found.stop <= self.count:
+            raise DamagedCacheError(self.path)
+        return found
+
+    def span(self, blocks: range) -> tuple[int, int]:
+        start, end = self._bounds[blocks.start], self._bounds[blocks.stop]
+        if not start <= end <= min(self.size, start + 2 * _MAX_BLOCK_BYTES * len(blocks)):
+            raise DamagedCacheError(self.path)
+        return start, end
+
+    def check(self, blocks: range, content: memoryview, offset: int = 0) -> None:
+        """`content` holds the file from `offset` on, at least to the end of these blocks."""
+        for block in blocks:
+            start, end = self._bounds[block], self._bounds[block + 1]
+            found = xxhash.xxh3_64_intdigest(
+                content[start - offset : end - offset], self._seed + start
+            )
+            if found != self._sums[block]:
+                raise DamagedCacheError(self.path)
+
+
+def _seed(path: Path) -> int:
+    return xxhash.xxh3_64_intdigest(os.fsencode(f"{path.parent.name}/{path.name}")) >> 1
+
+
+def _footer(size: int, count: int, seed: int) -> bytes:
+    return _FOOTER.pack(size, count, xxhash.xxh3_64_intdigest(b"%d %d" % (size, count), seed))
+
+
+@contextmanager
+def checked_write(path: Path, within: Path | None = None) -> Iterator[ChecksumWriter]:
+    """`atomic_write`, with checksums after the content."""
+    with atomic_write(path, within) as file:
+        yield (writer := ChecksumWriter(file, path))
+        file.write(writer.checksums())
+
+
+def quick_write(path: Path, stored: bytes) -> None:
+    """Write in place, with no wait for the disk: for a small file that shows its own damage."""
+    try:
+        path.unlink(missing_ok=True)  # it may be a link into a read-only cache
+        path.write_bytes(stored)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def write_json(path: Path, value: object) -> None:
+    """Keep a small value whose loss costs only time."""
+    writer = ChecksumWriter(file := io.BytesIO(), path)
+    writer.write(orjson.dumps(value))
+    quick_write(path, file.getvalue() + writer.checksums())
+
+
+def read_json(path: Path) -> Any:
+    return orjson.loads(checked_read(path) or b"null")
+
+
+def checked_read(path: Path) -> bytes | None:
+    """The content of a small file. None where it is absent or damaged."""
+    try:
+        stored = path.read_bytes()
+        checksums = Checksums(path, stored)
+        if checksums.size:
+            checksums.check(checksums.blocks(0, checksums.size), memoryview(stored))
+    except OSError:
+        return None
+    return stored[: checksums.size]

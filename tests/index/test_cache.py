@@ -21,7 +21,8 @@ from support.s3 import s3, s3_server  # noqa: F401
 import vlmpack
 from vlmpack.cache import CacheError
 from vlmpack.index import Measurer, sharing
-from vlmpack.index.table import FORMAT_VERSION, read_table, write_tables
+from vlmpack.index.stored import read_table, write_tables
+from vlmpack.index.table import FORMAT_VERSION
 from vlmpack.sources.storage.network import ATTEMPTS
 
 pytestmark = pytest.mark.usefixtures("cache")

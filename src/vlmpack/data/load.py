@@ -35,6 +35,7 @@ def load(
     max_images: int | None = None,
     num_workers: int | None = None,
     ray_address: str | None = None,
+    check_images: bool = True,
     **options: Any,
 ) -> Dataset:
     """Measure `source` for `processor`, or take the measurements from the cache.
@@ -45,6 +46,7 @@ def load(
     Bad records are listed in `.skipped` with one warning, unless more than `max_bad_fraction` of a
     source is bad or `on_error="raise"`. With `overlong`, conversations over `max_tokens` or
     `max_images` are cut or divided between exchanges. `num_workers` processes share the measuring.
+    `check_images=False` takes cached measurements without looking at the image files again.
     """
     policy = BadRecordPolicy(on_error, max_bad_fraction)
     if num_workers is not None:
@@ -66,6 +68,7 @@ def load(
             measurer=replace(measurer, options=replace(measurer.options, **read_options)),
             num_workers=num_workers,
             ray_address=ray_address,
+            check_images=check_images,
             stop_at_bad=on_error == "raise",
         )
         return _measured(source, indexer, policy)

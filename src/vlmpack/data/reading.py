@@ -14,7 +14,7 @@ from vlmpack.sources import ReadOptions, decode_image
 
 def read_sample(index: Index, sample_id: int) -> Sample:
     part, line = index.find(sample_id)
-    return part.shard.read(part.lines.locator(line))
+    return part.unchanged_sample(line)
 
 
 def read_item(index: Index, sample_id: int) -> Item:
@@ -23,11 +23,10 @@ def read_item(index: Index, sample_id: int) -> Item:
     sizes = lines.media_sizes(line)
     media = []
     if sizes:
-        locator = lines.locator(line)
         try:
-            media = decode_measured(part.shard.read(locator).media, sizes, part.options)
+            media = decode_measured(part.unchanged_media(line, sizes), sizes, part.options)
         except BadRecordError as error:
-            raise error.at(part.shard.place(locator)) from error
+            raise error.at(part.shard.place(lines.locator(line))) from error
     return Item(encoded=lines.encoded(line), media=media)
 
 

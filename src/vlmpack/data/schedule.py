@@ -12,7 +12,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.epoch_plan import EpochPlan, IdArray
 from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
-from vlmpack.index.index import IndexedShard
+from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Sizes, Store
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw

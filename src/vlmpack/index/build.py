@@ -1,39 +1,42 @@
 """Get a source's index: from the cache where it is current, by measuring where it is not."""
 
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
-from vlmpack.cache import CacheError, digest
+from vlmpack.cache import UNFINISHED, DamagedCacheError, cache_folder, digest, remove_abandoned
 from vlmpack.errors import BadRecordError
-from vlmpack.index.index import Index, IndexedShard
+from vlmpack.index.changes import outdated
+from vlmpack.index.index import Index
+from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.measure import Measurer
+from vlmpack.index.node import once_a_node
 from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.sharing import (
+    INDEX_FOLDER,
     MeasureJob,
     OnChunk,
     chunks,
+    discard_if_damaged,
     index_path,
     is_stored,
     joined,
     measure_together,
 )
-from vlmpack.index.table import read_table
 from vlmpack.progress import progress
-from vlmpack.sample import ImageRef
-from vlmpack.sources import FILTERED, ReadOptions, file_stamp
-from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources import FILTERED
 from vlmpack.sources.shard import Locator, Shard
 
 # A worker process takes seconds to import its libraries, so each gets at least this much data.
 BYTES_PER_WORKER = 64 << 20
 MAX_AUTOMATIC_WORKERS = 16
-UNREACHABLE = "unreachable image"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,27 +47,67 @@ class Indexer:
     num_workers: int | None = None
     ray_address: str | None = None
     stop_at_bad: bool = False
+    check_images: bool = True
 
     def build(self, shards: Sequence[Shard]) -> Index:
-        keys = self.measurer.keys(shards)
-        paths = {i: index_path(key) for i, key in enumerate(keys) if key is not None}
-        self._ensure([MeasureJob(shards[i], path) for i, path in paths.items()])
-        # Stored files never change, as a running job may have them mapped. If an image file
-        # has been replaced, the shard is measured again into a second file.
-        options = self.measurer.options
-        renewed = {i: new for i, path in paths.items() if (new := _renewed_path(path, options))}
-        self._ensure([MeasureJob(shards[i], path) for i, path in renewed.items()])
-        paths |= renewed
-        parts = [
-            IndexedShard(shard, options, paths[i] if i in paths else self._measure_in_memory(shard))
-            for i, shard in enumerate(shards)
-        ]
-        return Index.of_source(parts)
+        keys = {i: key for i, key in enumerate(self.measurer.keys(shards)) if key is not None}
+        cached = self._from_cache([shards[i] for i in keys], list(keys.values())) if keys else []
+        parts = dict(zip(keys, cached, strict=True))
+        return Index.of_source(
+            [
+                parts.get(i) or IndexedShard(shard, self.measurer, self._measure_in_memory(shard))
+                for i, shard in enumerate(shards)
+            ]
+        )
 
-    def _ensure(self, jobs: Sequence[MeasureJob]) -> None:
-        missing = [job for job in jobs if not is_stored(job.path)]
-        if not missing:
-            return
+    def _from_cache(self, shards: Sequence[Shard], keys: Sequence[str]) -> list[IndexedShard]:
+        """A shard whose records have changed is measured into the next of its numbered files.
+
+        The earlier files stay, as a running job may need them.
+        """
+        for kind in (INDEX_FOLDER, "shards", "solutions"):
+            remove_abandoned(cache_folder(kind) / UNFINISHED)
+
+        def opened(numbers: Mapping[int, int]) -> dict[int, IndexedShard]:
+            jobs = {i: MeasureJob(shards[i], _numbered(keys[i], n)) for i, n in numbers.items()}
+            return dict(zip(jobs, self._open(list(jobs.values())), strict=True))
+
+        numbers = dict(enumerate(map(_latest_number, keys)))
+        parts = opened(numbers)
+
+        def current_numbers() -> list[int]:
+            found, unchecked = dict(numbers), parts
+            while unchecked:
+                stale = outdated(unchecked, check_images=self.check_images)
+                found |= {i: found[i] + 1 for i in stale}
+                # What a remote cache has under the next number may be out of date too.
+                fetched = [i for i in stale if is_stored(_numbered(keys[i], found[i]))]
+                unchecked = opened({i: found[i] for i in fetched})
+            return list(found.values())
+
+        current = once_a_node(digest([keys, self.check_images]), current_numbers)
+        parts |= opened({i: number for i, number in enumerate(current) if number != numbers[i]})
+        return list(parts.values())
+
+    def _open(self, jobs: Sequence[MeasureJob]) -> list[IndexedShard]:
+        def attempt(job: MeasureJob) -> IndexedShard | None:
+            return IndexedShard.open(job, self.measurer)
+
+        found = [attempt(job) if is_stored(job.path) else None for job in jobs]
+        missing = [job for job, part in zip(jobs, found, strict=True) if part is None]
+        for job in missing:
+            if job.path.exists():
+                discard_if_damaged(job.path)
+        if missing:
+            self._measure(missing)
+        parts = []
+        for job, part in zip(jobs, found, strict=True):
+            if (part := part or attempt(job)) is None:
+                raise DamagedCacheError(job.path)
+            parts.append(part)
+        return parts
+
+    def _measure(self, missing: Sequence[MeasureJob]) -> None:
         with progress("Measuring", "records") as advance:
 
             def on_chunk(shard: Shard, table: pa.Table) -> None:
@@ -90,7 +133,12 @@ class Indexer:
         # Unlike multiprocessing, loky needs no __main__ guard in the user's script.
         from loky import ProcessPoolExecutor
 
-        pool = ProcessPoolExecutor(others, env={"TOKENIZERS_PARALLELISM": "false"})
+        pool = ProcessPoolExecutor(
+            others,
+            initializer=_end_with,
+            initargs=(os.getpid(),),
+            env={"TOKENIZERS_PARALLELISM": "false"},
+        )
         try:
             for _ in range(others):
                 pool.submit(measure_together, jobs, self.measurer, lambda shard, table: None)
@@ -128,27 +176,20 @@ class Indexer:
                 raise BadRecordError(bad["cause"], bad["detail"], place)
 
 
-def _renewed_path(path: Path, options: ReadOptions) -> Path | None:
-    """Where the measurements belong if an image file has changed since those at `path`."""
-    table = read_table(path)
-    if table is None:
-        raise CacheError(f"{path} cannot be read back. Set VLMPACK_CACHE to another folder.")
-    changed = False
-    current = xxhash.xxh3_128()
-    for batch in table.select(["media_paths", "media_stamps", "cause"]).to_batches():
-        files = batch["media_paths"].flatten().to_pylist()
-        stamps = {file: file_stamp(file, options) for file in set(files)}
-        # A web address has no stamp, so one that was down is asked again.
-        was_down = batch["media_paths"].filter(pc.equal(batch["cause"], UNREACHABLE))
-        stamps |= {url: 1 for url in set(was_down.flatten().to_pylist()) if _is_up(url, options)}
-        found = [stamps[file] for file in files]
-        changed |= found != batch["media_stamps"].flatten().to_pylist()
-        current.update(repr(found).encode())
-    return index_path(digest([path.name, current.hexdigest()])) if changed else None
+def _numbered(key: str, number: int) -> Path:
+    return index_path(f"{key}-{number}")
 
 
-def _is_up(url: str, options: ReadOptions) -> bool:
-    try:
-        return bool(image_bytes(ImageRef(name=url, path=url), options))
-    except BadRecordError:
-        return False
+def _latest_number(key: str) -> int:
+    return next(number for number in count() if not _numbered(key, number + 1).exists())
+
+
+def _end_with(parent: int) -> None:
+    """Make this worker exit when its parent does, which a killed parent cannot see to."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="vlmpack-parent", daemon=True).start()

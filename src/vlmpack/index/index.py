@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,33 +15,13 @@ import pyarrow.compute as pc
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from vlmpack.cache import CacheError, digest
+from vlmpack.cache import DamagedCacheError, digest
+from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.sharing import index_path
-from vlmpack.index.table import COLUMNS, SIZES_SCHEMA, Lines, read_table, write_tables
+from vlmpack.index.stored import read_table, write_tables
+from vlmpack.index.table import COLUMNS, SIZES_SCHEMA
 from vlmpack.notices import Notice, merged
-from vlmpack.sources import ReadOptions
-from vlmpack.sources.shard import Locator, Shard
-
-
-@dataclass(frozen=True, eq=False)
-class IndexedShard:
-    """A shard with its measurements, in the cache or in memory."""
-
-    shard: Shard
-    options: ReadOptions
-    stored: Path | pa.Table
-
-    @property
-    def lines(self) -> Lines:
-        return _open(self.stored) if isinstance(self.stored, Path) else Lines(self.stored)
-
-
-@lru_cache(maxsize=4096)
-def _open(path: Path) -> Lines:
-    table = read_table(path)
-    if table is None:
-        raise CacheError(f"{path} was removed or damaged while in use. Load the data again.")
-    return Lines(table)
+from vlmpack.sources.shard import Locator
 
 
 class IndexSegment(NamedTuple):
@@ -52,8 +31,9 @@ class IndexSegment(NamedTuple):
     first_line: int
     length: int
 
-    def table(self) -> pa.Table:
-        return self.part.lines.table.slice(self.first_line, self.length)
+    def table(self, *names: str) -> pa.Table:
+        """These columns, or else all."""
+        return self.part.lines.select(*names).slice(self.first_line, self.length)
 
 
 class Note(NamedTuple):
@@ -86,7 +66,7 @@ class Index:
         """Records take their positions as ids; later pieces of divided ones come after them all."""
         records, pieces = [], []
         for part in parts:
-            table = part.lines.table
+            table = part.lines.select("piece")
             later = pc.sum(pc.greater(table["piece"], 0), min_count=0).as_py()
             records.append(IndexSegment(part, 0, len(table) - later))
             pieces.append(IndexSegment(part, len(table) - later, later))
@@ -125,9 +105,9 @@ class Index:
     def _filled(self, name: str, *more: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
         """The id, place and values of each sample that has a value in a mostly empty column."""
         for start, segment in zip(self.starts, self.segments, strict=False):
-            table = segment.table().select(["locator", name, *more])
-            if table[name].null_count == len(table):
+            if segment.table(name)[name].null_count == segment.length:
                 continue
+            table = segment.table("locator", name, *more)
             filled = np.flatnonzero(table[name].is_valid().to_numpy())
             for line, found in zip(filled.tolist(), table.take(filled).to_pylist(), strict=True):
                 yield start + line, segment.part.shard.place(Locator(*found["locator"])), found
@@ -136,7 +116,7 @@ class Index:
         """One pair for each media part of each sample: the sample's id and the part's hash."""
         owners, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
         for start, segment in zip(self.starts, self.segments, strict=False):
-            column = segment.table()["media_hashes"]
+            column = segment.table("media_hashes")["media_hashes"]
             counts = pc.list_value_length(column).to_numpy()
             owners.append(np.repeat(np.arange(start, start + segment.length), counts))
             hashes.append(pc.list_flatten(column).to_numpy())
@@ -145,7 +125,7 @@ class Index:
 
 def sizes_path(segments: Sequence[IndexSegment]) -> Path | None:
     """Where the segments' joined sizes are cached. None unless all of them are."""
-    names = [(s.part.stored.name, *s[1:]) for s in segments if isinstance(s.part.stored, Path)]
+    names = [(s.part.digest, *s[1:]) for s in segments if isinstance(s.part.stored, Path)]
     return index_path(f"sizes-{digest(names)}") if 0 < len(names) == len(segments) else None
 
 
@@ -153,7 +133,7 @@ def _joined_sizes(segments: Sequence[IndexSegment]) -> pa.Table:
     """The size columns of all segments, in one file that the processes of a node map and share."""
 
     def join() -> pa.Table:
-        tables = [segment.table().select(SIZES_SCHEMA.names) for segment in segments]
+        tables = [segment.table(*SIZES_SCHEMA.names) for segment in segments]
         return pa.concat_tables([SIZES_SCHEMA.empty_table(), *tables]).combine_chunks()
 
     if (path := sizes_path(segments)) is None:
@@ -161,6 +141,9 @@ def _joined_sizes(segments: Sequence[IndexSegment]) -> pa.Table:
     if (table := read_table(path)) is not None:
         return table
     with FileLock(path.with_suffix(".lock")):
-        if read_table(path) is None:
+        if (table := read_table(path)) is None:
             write_tables(path, SIZES_SCHEMA, [join()])
-    return _open(path).table
+            table = read_table(path)
+    if table is None:
+        raise DamagedCacheError(path)
+    return table

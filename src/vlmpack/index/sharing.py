@@ -2,7 +2,8 @@
 
 Processes coordinate only through file locks, which the system frees when one is killed. Each first
 claims whole shards. When none is left, it joins an unfinished shard and claims chunks of that.
-Finished chunks are stored, so a killed run loses only those in progress.
+Finished chunks are stored, so a killed run loses only those in progress. Where locks are local to
+each node, work may be done twice, but the result is the same.
 """
 
 import shutil
@@ -17,9 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
-from vlmpack.cache import cache_folder
+from vlmpack.cache import CacheError, cache_path
 from vlmpack.index.measure import Measurer, Record
-from vlmpack.index.table import FORMAT_VERSION, SCHEMA, read_table, write_tables
+from vlmpack.index.stored import read_table, write_tables
+from vlmpack.index.table import FORMAT_VERSION, SCHEMA
 from vlmpack.mirror import fetch, publish
 from vlmpack.sources.shard import Shard
 
@@ -30,18 +32,25 @@ MAX_JOINERS = 15
 OnChunk = Callable[[Shard, pa.Table], None]
 
 
+INDEX_FOLDER = f"index/v{FORMAT_VERSION}"
+
+
 def index_path(key: str) -> Path:
-    return cache_folder(f"index/v{FORMAT_VERSION}") / f"{key}.arrow"
+    return cache_path(INDEX_FOLDER, f"{key}.arrow")
 
 
 def is_stored(path: Path) -> bool:
-    """Whether a sound file is in the cache, after fetching it if need be. A damaged one goes."""
-    if not (path.exists() or fetch(path)):
-        return False
-    if read_table(path) is None:
+    """Whether the file is in the local cache, after fetching a sound one if need be."""
+    if not path.exists() and fetch(path) and read_table(path) is None:
         path.unlink(missing_ok=True)
-        return False
-    return True
+    return path.exists()
+
+
+def discard_if_damaged(path: Path) -> None:
+    """Under the lock, so that a file which another process has just made again is kept."""
+    with FileLock(path.with_suffix(".lock")):
+        if read_table(path) is None:
+            path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -104,40 +113,49 @@ def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool)
         job.chunk_folder.mkdir(exist_ok=True)
         if job.shard.remote:
             job.shard.prepare()  # one download then serves both measuring and the first epoch
-        tables = _finished_chunks(job, _measure_free_chunks(job, measurer, on_chunk))
-        while tables is None:
-            tables = _finished_chunks(job, _measure_free_chunks(job, measurer, on_chunk))
-        write_tables(job.path, SCHEMA, [joined(tables)])
-        publish(job.path)
+        with _until_stored(job):
+            while not job.path.exists():
+                total = _measure_free_chunks(job, measurer, on_chunk)
+                if total is not None and (tables := _finished_chunks(job, total)) is not None:
+                    write_tables(job.path, SCHEMA, [joined(tables)])
+                    publish(job.path)
         shutil.rmtree(job.chunk_folder, ignore_errors=True)
-        for partial in job.path.parent.glob(f"{job.path.name}.*.partial"):
-            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _until_stored(job: MeasureJob) -> Iterator[None]:
+    """Whoever stores the file removes the chunk folder, which ends everyone else's work."""
+    try:
+        yield
+    except (CacheError, FileNotFoundError):
+        if not job.path.exists():
+            raise
 
 
 def _join(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> None:
     for slot in range(MAX_JOINERS):
         if job.path.exists():
             return
-        # The leader removes the chunk folder when it is done, which ends a joiner's work.
-        with suppress(FileNotFoundError), _claim(job.lock(f"joiner{slot}"), wait=False) as claimed:
+        lock = job.lock(f"joiner{slot}")
+        with suppress(FileNotFoundError), _until_stored(job), _claim(lock, wait=False) as claimed:
             if claimed:
                 _measure_free_chunks(job, measurer, on_chunk)
                 return
 
 
-def _measure_free_chunks(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> int:
-    """Measure each chunk that nobody else has taken. Returns the number of chunks passed."""
+def _measure_free_chunks(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk) -> int | None:
+    """Measure the free chunks. Returns the number of all, or None if the file is stored."""
     numbers = count()
     for chunk, number in zip(chunks(job.shard), numbers, strict=False):
         path = job.chunk_path(number)
         if job.path.exists():
-            break
+            return None
         if path.exists():
             continue
         with _claim(job.lock(str(number)), wait=False) as claimed:
             if claimed and not path.exists() and not job.path.exists():
                 table = measurer.table(chunk)
-                write_tables(path, SCHEMA, [table])
+                write_tables(path, SCHEMA, [table], within=job.path.parent)
                 on_chunk(job.shard, table)
     return next(numbers)
 

@@ -1,18 +1,15 @@
-"""The stored form of a shard's measurements: a memory-mapped Arrow file, one line a sample."""
+"""The columns of a shard's measurements, which have one line a sample."""
 
 import json
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from itertools import accumulate, chain, islice
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from vlmpack.cache import atomic_write
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
@@ -146,59 +143,3 @@ def to_table(lines: Sequence[Measurement]) -> pa.Table:
         owners = lines if hasattr(Measurement, name) else encoded
         columns[name] = [column.pack(getattr(owner, name)) for owner in owners]
     return pa.table(columns, schema=SCHEMA)
-
-
-class Lines:
-    """Look-ups by line number in the numeric columns of a shard's table."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self.table = table
-        self._batches = [batch for batch in table.to_batches() if len(batch)]
-        self._starts = list(accumulate(map(len, self._batches), initial=0))
-        self._readers: dict[int, dict[str, Callable[[int], Any]]] = {}
-
-    def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:
-        number = bisect_right(self._starts, line) - 1
-        readers, at = self._readers.setdefault(number, {}), line - self._starts[number]
-        found = {}
-        for name in names:
-            if name not in readers:
-                readers[name] = _reader(self._batches[number][name], COLUMNS[name].unpack)
-            found[name] = readers[name](at)
-        return found
-
-    def locator(self, line: int) -> Locator:
-        return Locator(*self.values(line, ["locator"])["locator"].tolist())
-
-    def media_sizes(self, line: int) -> list[MediaSize]:
-        return list(self.values(line, ["media_sizes"])["media_sizes"])
-
-    def encoded(self, line: int) -> Encoded:
-        return Encoded(**self.values(line, Encoded.__dataclass_fields__))
-
-
-def _reader(array: pa.Array, unpack: Callable[[Any], Any]) -> Callable[[int], Any]:
-    """Reads a column through NumPy views, which are far quicker to index than Arrow's arrays."""
-    if pa.types.is_list(array.type):
-        offsets, values = array.offsets.to_numpy().data, array.values.to_numpy()
-        return lambda at: unpack(values[offsets[at] : offsets[at + 1]])
-    is_nested = pa.types.is_fixed_size_list(array.type)
-    values = array.flatten().to_numpy().reshape(len(array), -1) if is_nested else array.to_numpy()
-    return lambda at: unpack(values[at])
-
-
-def write_tables(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    with atomic_write(path) as file, pa.ipc.new_file(file, schema) as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-def read_table(path: Path) -> pa.Table | None:
-    """Map a stored table. None where it is absent, damaged or of another format version."""
-    try:
-        with pa.memory_map(str(path)) as file:
-            table = pa.ipc.open_file(file).read_all()
-        table.validate()
-    except (OSError, pa.ArrowException):
-        return None
-    return table if table.schema.metadata == METADATA else None

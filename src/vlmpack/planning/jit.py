@@ -1,4 +1,4 @@
-"""Numba decorators for the planner's loops, and the array types that they take."""
+"""Numba decorators for all compiled loops, and the array types that the planner's take."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
@@ -14,16 +14,22 @@ Flags: TypeAlias = NDArray[np.bool_]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def compiled(function: _Function) -> _Function:
-    """Compile on first use, and cache the machine code on disk.
+def compiled(function: _Function, **options: Any) -> _Function:
+    """Compile on first use, and cache the machine code on disk where that is possible.
 
     Each combination of dtypes compiles again, so callers pass int32 for arrays that grow with the
     samples and int64 for the rest.
     """
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
-        return cast(_Function, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
+        return cast(_Function, numba.njit(function, cache=True, **options))
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
-        return cast(_Function, numba.njit(function, nogil=True, error_model="numpy"))
+        return cast(_Function, numba.njit(function, **options))
+
+
+def inlined(function: _Function) -> _Function:
+    """`compiled`, and copied into each compiled caller."""
+    return compiled(function, inline="always")
 
 
 def helper(function: _Function) -> _Function:

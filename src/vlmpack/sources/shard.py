@@ -22,6 +22,7 @@ class Shard(ABC):
 
     name: str
     remote: bool = False
+    runs_user_code: bool = False  # its samples can then change while its key stays the same
     size_bytes: int = 0  # as stored; 0 for Python objects
 
     @abstractmethod
@@ -42,6 +43,10 @@ class Shard(ABC):
     @abstractmethod
     def place(self, locator: Locator) -> str:
         """The file and position for a message, such as "train.jsonl, line 12"."""
+
+    def is_prepared(self) -> bool:
+        """Whether `read` can start without making a local copy."""
+        return True
 
     def prepare(self) -> None:  # noqa: B027
         """Make ahead of time the local copy that `read` needs, if it needs one."""

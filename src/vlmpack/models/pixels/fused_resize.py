@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from PIL.Image import Resampling
 
 from vlmpack.models.encoding.image_layout import Pixels
 from vlmpack.models.pixels.image_ops import compact, resize
+from vlmpack.planning.jit import compiled, inlined
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
@@ -103,7 +104,7 @@ def _as_one_step(ends: Indices, windows: Indices, weights: Floats) -> Steps:
     return np.array([0, len(windows)]), windows, weights
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _multiply(
     inner: Indices, inner_weights: Floats, outer: Indices, outer_weights: Floats
 ) -> tuple[Indices, Floats]:
@@ -133,7 +134,7 @@ def _multiply(
     return windows, weights
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _fill_filters(
     length: int, windows: Indices, weights: Floats, table: NDArray[np.float64]
 ) -> None:
@@ -213,7 +214,7 @@ def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> 
     return types.none(target, index, source, index, index), generate
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _resample_lines(
     image: Pixels, result: Pixels, ends: Indices, windows: Indices, weights: Floats
 ) -> None:
@@ -256,13 +257,13 @@ def _resample_lines(
                 _copy(out, 3 * (x * lines + top), strip, x * _LANES, 3 * height)
 
 
-@njit(nogil=True, cache=True, inline="always")
+@inlined
 def _probe(number: int, height: int, width: int) -> tuple[int, int]:
     """A pixel to sample. Golden-ratio steps cover the image evenly and follow no grid in it."""
     return number * height // _PROBES, (number * 40503 & 0xFFFF) * width >> 16
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _sharp_corners(image: Pixels) -> float:
     """The mean strength of hard slanted edges."""
     height, width = image.shape[0] - 1, image.shape[1] - 1
@@ -280,7 +281,7 @@ def _sharp_corners(image: Pixels) -> float:
     return total / _PROBES
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _clipped_ringing(image: Pixels) -> float:
     """An estimate of the mean overshoot past black or white."""
     height, width = image.shape[0] - 1, image.shape[1] - 1

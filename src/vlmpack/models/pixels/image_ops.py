@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
 from vlmpack.models.encoding.image_layout import Pixels
 from vlmpack.models.options import CollateOptions
+from vlmpack.planning.jit import compiled, inlined
 
 RESIZE_MODES: dict[int, str] = {
     Resampling.BILINEAR: "bilinear",
@@ -122,7 +122,7 @@ def _lines(canvas: Pixels) -> Pixels:
     return compact(canvas).reshape(len(canvas), -1)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _write_tiles(
     lines: Pixels, out: NDArray[Any], mean: NDArray[np.float32], std: NDArray[np.float32]
 ) -> None:
@@ -136,7 +136,7 @@ def _write_tiles(
                 _write_channel(line[channel:], target, mean[channel], std[channel])
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _write_patches(
     lines: Pixels,
     out: NDArray[Any],
@@ -169,7 +169,7 @@ def _write_patches(
                         copy[x] = first[x]
 
 
-@njit(nogil=True, cache=True, error_model="numpy", inline="always")
+@inlined
 def _write_channel(line: Pixels, target: NDArray[Any], mean: np.float32, std: np.float32) -> None:
     for x in range(len(target)):
         target[x] = (np.float32(line[3 * x]) - mean) / std

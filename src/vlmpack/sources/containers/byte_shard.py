@@ -53,8 +53,8 @@ class ByteShard(FileShard):
     def _chunks(self) -> Generator[bytes, None, None]:
         """The unpacked bytes, from the local copy if that saves a download."""
         if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
-            handle, offset = self._handle(), 0
-            while chunk := handle.read(offset, CHUNK_BYTES):
+            offset = 0
+            while chunk := self._repairing(lambda: self._handle().read(offset, CHUNK_BYTES)):  # noqa: B023
                 offset += len(chunk)
                 yield chunk
         else:

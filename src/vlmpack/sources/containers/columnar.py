@@ -26,6 +26,7 @@ from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size
 from vlmpack.sources.shard import Locator
 from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.files import BLOCK_BYTES, MAX_PRELOAD_BYTES, preload
+from vlmpack.sources.storage.handles import Handle
 
 _BATCH_BYTES = 4 << 20
 _MAX_BATCH_ROWS = 64
@@ -39,8 +40,7 @@ _LARGE_BLOCK_RATIO = 16
 class ColumnarShard(FileShard):
     """A locator's offset is the row number."""
 
-    _table_offset: int | None = None
-    _row_count = 0
+    _counted_rows: int | None = None
 
     @abstractmethod
     def _batches(self, stream: BinaryIO) -> Iterator[pa.RecordBatch]: ...
@@ -106,9 +106,9 @@ class ColumnarShard(FileShard):
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
-            self._find_table()
-            for row in range(self._row_count):
-                yield Locator(row, 0, row), self._fetch(Locator(row, 0, row))
+            for row in range(self._repairing(lambda: self._row_count(self._handle()))):
+                locator = Locator(row, 0, row)
+                yield locator, self._repairing(partial(self._fetch, locator))
         else:
             for row, record in enumerate(self._rows(self._batches)):
                 yield Locator(row, 0, row), record
@@ -121,16 +121,14 @@ class ColumnarShard(FileShard):
             yield packed
         yield offsets.tobytes() + struct.pack("q", len(offsets) - 1)
 
-    def _find_table(self) -> int:
-        if self._table_offset is None:
-            handle = self._handle()
-            end = os.fstat(handle.descriptor).st_size - 8
-            (self._row_count,) = struct.unpack("q", handle.read(end, 8))
-            self._table_offset = end - 8 * (self._row_count + 1)
-        return self._table_offset
+    def _row_count(self, copy: Handle) -> int:
+        if self._counted_rows is None:
+            self._counted_rows = int(struct.unpack("q", copy.read(copy.size - 8, 8))[0])
+        return self._counted_rows
 
     def _fetch(self, locator: Locator) -> Any:
-        table, handle = self._find_table(), self._handle()
+        handle = self._handle()
+        table = handle.size - 8 * (self._row_count(handle) + 2)
         start, end = struct.unpack("qq", handle.read(table + 8 * locator.offset, 16))
         record = _unpack(handle.read(start, end - start))
         return BadRecordError(*record) if isinstance(record, tuple) else record

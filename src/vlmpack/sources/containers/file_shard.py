@@ -6,16 +6,18 @@ import time
 import uuid
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from vlmpack.cache import digest
+from vlmpack.cache import DamagedCacheError, digest
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.sample import Sample
 from vlmpack.sources.options import READER_VERSION, ReadOptions
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
 from vlmpack.sources.storage import shard_cache
+from vlmpack.sources.storage.edits import EditWatch
 from vlmpack.sources.storage.files import FileInfo, is_url
 from vlmpack.sources.storage.handles import Handle, Pool
 
@@ -23,6 +25,9 @@ from vlmpack.sources.storage.handles import Handle, Pool
 MAX_RATIO = 900
 RATIO_APPLIES_FROM_BYTES = 512 << 20
 _TOUCH_EVERY_SECONDS = 1.0
+_REPAIRS = 3  # another node may replace the same copy meanwhile
+
+T = TypeVar("T")
 
 _handles: Pool[Handle] = Pool()
 
@@ -33,17 +38,26 @@ class FileShard(Shard):
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
         self.name = file.path
         self.remote = is_url(file.path)
+        self.runs_user_code = callable(options.layout)
         self.size_bytes = file.size
         self._file = file
         self._options = options
         self._reader = RecordReader(options, os.path.dirname(file.path))
         self._copies_made = 0
-        limits = options.max_record_bytes, options.max_unpacked_bytes
+        self._watch = None if self.remote else EditWatch(file.path)
         # Where a server tells no version, nothing kept from an earlier run can be trusted.
-        version = file.version or uuid.uuid4().hex
-        self._copy_key = digest(
-            repr((READER_VERSION, sys.version_info[:2], file, version, options.encoding, limits))
-        )
+        self._edition = None if self._watch else file.version or uuid.uuid4().hex
+
+    def _content_name(self) -> str:
+        if self._watch and self._edition is None:
+            self._edition = self._watch.edition()
+        return repr((self._file, self._edition))
+
+    @cached_property
+    def _copy_key(self) -> str:
+        options = self._options
+        reading = options.encoding, options.max_record_bytes, options.max_unpacked_bytes
+        return digest([READER_VERSION, sys.version_info[:2], self._content_name(), repr(reading)])
 
     @abstractmethod
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
@@ -66,7 +80,7 @@ class FileShard(Shard):
         options = self._options.key()
         if options is None or not self._file.version:
             return None
-        return digest([type(self).__name__, repr(self._file), options])
+        return digest([type(self).__name__, self._content_name(), options])
 
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
         return self._scan(self._entries())
@@ -74,6 +88,7 @@ class FileShard(Shard):
     def _scan(
         self, entries: Iterator[tuple[Locator, Any]]
     ) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
+        self._check_local()
         for locator, raw in entries:
             try:
                 result = raw if isinstance(raw, BadRecordError) else self._sample(raw)
@@ -82,21 +97,31 @@ class FileShard(Shard):
             if isinstance(result, BadRecordError):
                 result = result.at(self.place(locator))
             yield locator, result
+        self._check_unchanged()
+
+    def _check_local(self) -> None:
+        if self._watch:
+            self._watch.check()
+
+    def _check_unchanged(self) -> None:
         self._options.storage.check_unchanged(self._file)
+        self._check_local()
 
     def read(self, locator: Locator) -> Sample:
         try:
             try:
-                raw = self._fetch(locator)
+                raw = self._repairing(partial(self._fetch, locator))
             finally:
-                if not self.remote:  # a remote file is checked while its copy is made
-                    self._options.storage.check_unchanged(self._file)
+                self._check_local()  # a remote file is checked while its copy is made
             return self._sample(raw)
         except BadRecordError as error:
             raise error.at(self.place(locator)) from None
 
     def place(self, locator: Locator) -> str:
         return f"{self.name}, line {locator.line}"
+
+    def is_prepared(self) -> bool:
+        return not self._needs_copy() or shard_cache.copy_path(self._copy_key).exists()
 
     def prepare(self) -> None:
         if self._needs_copy():
@@ -105,7 +130,7 @@ class FileShard(Shard):
     def _handle(self) -> Handle:
         """The file itself, or its copy, open for reading at any offset."""
         if not self._needs_copy():
-            return _handles.get(self._copy_key, lambda: Handle(os.open(self.name, os.O_RDONLY)))
+            return _handles.get(repr(self._file), lambda: Handle(os.open(self.name, os.O_RDONLY)))
         handle = _handles.get(self._copy_key, self._open_copy)
         now = time.monotonic()
         if now - handle.checked_at > _TOUCH_EVERY_SECONDS:
@@ -113,13 +138,24 @@ class FileShard(Shard):
             shard_cache.touch(handle.descriptor)
         return handle
 
-    def _open_copy(self) -> Handle:
+    def _repairing(self, read: Callable[[], T]) -> T:
+        """Call `read`, and again on a new copy if it finds the present one damaged."""
+        for _ in range(_REPAIRS):
+            handle = self._handle()
+            try:
+                return read()
+            except DamagedCacheError:
+                _handles.put(self._copy_key, self._open_copy(damaged=handle))
+        return read()
+
+    def _open_copy(self, damaged: Handle | None = None) -> Handle:
         descriptor, made = shard_cache.open_copy(
-            self._copy_key, self._bounded_copy(), self._options.shard_cache_gb
+            self._copy_key, self._bounded_copy(), self._options.shard_cache_gb, damaged
         )
-        handle = Handle(descriptor)
+        handle = shard_cache.CopyHandle(descriptor, shard_cache.copy_path(self._copy_key))
         # An evicted copy gives its disk space back only once it is closed.
         _handles.drop(lambda other: os.fstat(other.descriptor).st_nlink == 0)
+        made = made and damaged is None
         self._copies_made += made
         if made and self._copies_made == 3:
             warnings.warn(
@@ -138,7 +174,7 @@ class FileShard(Shard):
             if total > max(self._options.max_unpacked_bytes, self.size_bytes):
                 raise _too_large_unpacked(self.name, self._options)
             yield chunk
-        self._options.storage.check_unchanged(self._file)
+        self._check_unchanged()
 
 
 def _too_large_unpacked(name: str, options: ReadOptions) -> DataError:

@@ -8,10 +8,10 @@ from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import Sample
 from vlmpack.sources.containers.arrow_rows import RowConverter
-from vlmpack.sources.media.image_bytes import file_stamp
 from vlmpack.sources.options import ReadOptions, function_key
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
+from vlmpack.sources.storage.edits import EditWatch
 
 _SCAN_ROWS = 32
 
@@ -22,6 +22,7 @@ class ListShard(Shard):
     def __init__(self, records: Sequence[Any], options: ReadOptions, name: str = "list") -> None:
         self.name = name
         self.length = len(records)
+        self.runs_user_code = callable(options.layout) or not isinstance(records, list | tuple)
         self._records = records
         self._options = options
         self._folder = os.getcwd()
@@ -62,6 +63,7 @@ class DatasetShard(ListShard):
         self._dataset = dataset
         self.size_bytes = int(dataset.data.nbytes)
         self._transform = dataset.format["format_kwargs"].get("transform")
+        self.runs_user_code = callable(options.layout) or bool(self._transform)
         self._converter = RowConverter(dataset.features.arrow_schema)
 
     def key(self) -> str | None:
@@ -69,7 +71,8 @@ class DatasetShard(ListShard):
         transform = function_key(self._transform) if self._transform else ""
         if options is None or transform is None:
             return None
-        stamps = [file_stamp(file["filename"]) for file in self._dataset.cache_files]
+        paths = [file["filename"] for file in self._dataset.cache_files]
+        stamps = [os.path.exists(path) and EditWatch(path).edition() for path in paths]
         return digest([self._dataset._fingerprint, stamps, transform, options, self._folder])
 
     def _all(self) -> Iterator[Any]:

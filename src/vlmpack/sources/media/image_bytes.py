@@ -24,7 +24,8 @@ def file_stamp(path: str, options: ReadOptions | None = None) -> int:
     """
     try:
         if not is_url(path):
-            version = local_version(os.stat(path))
+            status = os.stat(path)
+            version = f"{local_version(status)}:{status.st_ctime_ns}"
         elif options is None or is_web(path):
             return 0
         else:
@@ -33,10 +34,20 @@ def file_stamp(path: str, options: ReadOptions | None = None) -> int:
         raise
     except (OSError, ValueError):
         return 0
+    return _stamp(version)
+
+
+def listed_stamps(folder: str, options: ReadOptions) -> dict[str, int]:
+    """`file_stamp` for all the files of a remote folder, with no request for each."""
+    return {file.path: _stamp(repr(file)) for file in options.storage.files_in(folder)}
+
+
+def _stamp(version: str) -> int:
     return xxhash.xxh3_64_intdigest(version.encode()) >> 1 | 1
 
 
-def image_bytes(ref: ImageRef, options: ReadOptions) -> bytes:
+def image_bytes(ref: ImageRef, options: ReadOptions, known_hash: int | None = None) -> bytes:
+    """With `known_hash`, a remote file that still has that hash costs one request."""
     if ref.data is not None:
         return ref.data
     path = ref.path or ""
@@ -46,6 +57,10 @@ def image_bytes(ref: ImageRef, options: ReadOptions) -> bytes:
         check_url(ref, options)
         if is_web(path) and not (ref.trusted and options.storage_options):
             return _read_web(ref, path, options)
+        if known_hash is not None:
+            data = options.storage.read_unchecked(path, options.max_record_bytes)
+            if xxhash.xxh3_64_intdigest(data) == known_hash:
+                return data
         file = options.storage.stat(path)
         _check_size(path, file.size, options)
         return options.storage.read_range(file, 0, file.size)

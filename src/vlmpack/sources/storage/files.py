@@ -39,9 +39,14 @@ def absolute(path: str) -> str:
 
 
 def local_version(status: os.stat_result) -> str:
-    # ctime catches a rewrite that keeps the size and restores mtime. The device number is left
-    # out because it differs between the nodes that share a network disk.
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+    # Left out are the ctime, which chmod moves too, and the device number, which differs between
+    # the nodes that share a network disk.
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
+
+
+def _remote_file(url: str, details: Mapping[str, Any]) -> FileInfo:
+    version = next((details[name] for name in _VERSION_FIELDS if details.get(name)), "")
+    return FileInfo(url, int(details["size"]), str(version))
 
 
 def changed(path: str) -> DataError:
@@ -81,8 +86,22 @@ class Storage:
             raise IsADirectoryError(errno.EISDIR, "it is a folder", path)
         if details["size"] is None:
             raise DataError(f"{path}: the server does not give the file's size. Download it first.")
-        version = next((details[name] for name in _VERSION_FIELDS if details.get(name)), "")
-        return FileInfo(path, int(details["size"]), str(version))
+        return _remote_file(path, details)
+
+    def files_in(self, folder: str) -> list[FileInfo]:
+        """What `stat` gives for each file of a remote folder, from one listing."""
+        system, inner = self._locate(folder)
+        system.invalidate_cache(inner)
+        return [
+            _remote_file(f"{folder}/{details['name'].rpartition('/')[2]}", details)
+            for details in retry(folder, lambda: system.ls(inner, detail=True))
+            if details["type"] == "file" and details["size"] is not None
+        ]
+
+    def read_unchecked(self, url: str, limit: int) -> bytes:
+        """A remote file's first bytes in one request, for a caller that knows their hash."""
+        system, inner = self._locate(url)
+        return bytes(retry(url, lambda: system.cat_file(inner, start=0, end=limit)))
 
     def glob(self, pattern: str) -> list[str]:
         """The files that match, sorted. `**` reaches into folders."""

@@ -19,6 +19,10 @@ class Handle:
         self.descriptor = descriptor
         self.checked_at = time.monotonic()
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
     def read(self, offset: int, length: int) -> bytes:
         data = os.pread(self.descriptor, length, offset)
         while len(data) < length and (
@@ -34,7 +38,8 @@ class Handle:
 class Pool(Generic[T]):
     """The most recently used values. It takes no lock, so a fork cannot inherit a held one."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = MAX_OPEN_FILES) -> None:
+        self._capacity = capacity
         self._values: OrderedDict[str, T] = OrderedDict()
 
     def get(self, key: str, make: Callable[[], T]) -> T:
@@ -42,8 +47,11 @@ class Pool(Generic[T]):
             self._values.move_to_end(key)
             return self._values[key]
         except KeyError:
-            value = self._values[key] = make()
-        while len(self._values) > MAX_OPEN_FILES:
+            return self.put(key, make())
+
+    def put(self, key: str, value: T) -> T:
+        self._values[key] = value
+        while len(self._values) > self._capacity:
             with suppress(KeyError):
                 self._values.popitem(last=False)
         return value

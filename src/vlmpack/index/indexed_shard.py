@@ -1,0 +1,156 @@
+"""A shard with its measurements, which gives out nothing that is damaged or out of date."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import xxhash
+
+from vlmpack.cache import DamagedCacheError
+from vlmpack.errors import BadRecordError, DataError
+from vlmpack.index.measure import Measurer, content_hash
+from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
+from vlmpack.index.stored import CheckedTable, open_table
+from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.sample import ImageRef, MediaRef, MediaSize, Sample
+from vlmpack.sources import ReadOptions, probe_image
+from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources.shard import Locator, Shard
+from vlmpack.sources.storage.handles import Pool
+
+T = TypeVar("T")
+
+_REPAIRS = 2
+_READS_TO_SEE_CHANCE = 24
+# A mapped file needs no descriptor, but Linux allows a process about 65,000 mappings.
+_tables: Pool[CheckedTable] = Pool(32768)
+
+
+@dataclass(frozen=True, eq=False)
+class IndexedShard:
+    """The measurements are in the cache or in memory. `digest` is that of a cached file's sizes."""
+
+    shard: Shard
+    measurer: Measurer
+    stored: Path | pa.Table
+    digest: str = ""
+
+    @classmethod
+    def open(cls, job: MeasureJob, measurer: Measurer) -> IndexedShard | None:
+        if (table := open_table(job.path)) is None:
+            return None
+        _tables.put(f"{job.path} {table.digest}", table)
+        return cls(job.shard, measurer, job.path, table.digest)
+
+    @property
+    def options(self) -> ReadOptions:
+        return self.measurer.options
+
+    @property
+    def lines(self) -> Lines:
+        return Lines(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexedShard, (self.shard, self.measurer, self.stored, self.digest)
+
+    def look_up(self, read: Callable[[CheckedTable], T]) -> T:
+        """Call `read`, and again on new measurements if it finds the stored ones damaged."""
+        if not isinstance(path := self.stored, Path):
+            return read(self._in_memory)
+        key = f"{path} {self.digest}"
+        for _ in range(_REPAIRS):
+            try:
+                return read(_tables.get(key, lambda: self._reopen(path)))
+            except DamagedCacheError:
+                discard_if_damaged(path)
+                measure_together([MeasureJob(self.shard, path)], self.measurer, lambda *_: None)
+                _tables.put(key, self._reopen(path))
+        return read(_tables.get(key, lambda: self._reopen(path)))
+
+    @cached_property
+    def _in_memory(self) -> CheckedTable:
+        return CheckedTable(self.stored)
+
+    def _reopen(self, path: Path) -> CheckedTable:
+        if (table := open_table(path)) is None:
+            raise DamagedCacheError(path)
+        if table.digest != self.digest:
+            raise DataError(
+                f"{self.shard.name} had to be measured again, and its samples have changed since "
+                "they were loaded. Load the data again."
+            )
+        return table
+
+    def unchanged_sample(self, line: int) -> Sample:
+        """A line's record, if its text is still what was measured."""
+        found = self.lines.values(line, ["locator", "hash", "media_hashes"])
+        locator, hashes = Locator(*found["locator"].tolist()), found["media_hashes"].tolist()
+        sample = self.shard.read(locator)
+        if len(sample.media) == len(hashes) and content_hash(sample, hashes) == found["hash"]:
+            return sample
+        if self.is_random(locator):
+            return sample
+        raise BadRecordError(
+            "record changed",
+            "it is no longer what was measured, because the file or what the layout function "
+            "uses was edited. Load the data again. If this comes back, empty the cache.",
+            self.shard.place(locator),
+        )
+
+    def unchanged_media(self, line: int, sizes: Sequence[MediaSize]) -> list[MediaRef]:
+        """A line's first media with their bytes read, if those are still what was measured."""
+        hashes = self.lines.values(line, ["media_hashes"])["media_hashes"].tolist()
+        media = list(self.unchanged_sample(line).media[: len(sizes)])
+        for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
+            if not isinstance(part, ImageRef) or part.pil is not None:
+                continue
+            data = image_bytes(part, self.options, measured)
+            media[at] = loaded = replace(part, data=data, path=None)
+            if xxhash.xxh3_64_intdigest(data) == measured:
+                continue
+            if not self.is_random(self.lines.locator(line)):
+                now, change = probe_image(loaded, self.options).size, "has other content than"
+                if now != size:
+                    change = "is {}x{}, but was {}x{}".format(*now, *size)
+                detail = f"{part.name} {change} when measured. Load the data again."
+                raise BadRecordError("image changed", detail)
+        return media
+
+    def is_random(self, locator: Locator) -> bool:
+        """Whether the user's code gives this record differently from one read to the next."""
+        return self.shard.runs_user_code and any(
+            self._turns(locator) != self._turns(locator) for _ in range(_READS_TO_SEE_CHANCE)
+        )
+
+    def _turns(self, locator: Locator) -> object:
+        try:
+            return self.shard.read(locator).turns
+        except BadRecordError as error:
+            return error.cause
+
+
+class Lines:
+    """Look-ups in a shard's measurements, by column or by line number."""
+
+    def __init__(self, part: IndexedShard) -> None:
+        self._look_up = part.look_up
+
+    def select(self, *names: str) -> pa.Table:
+        return self._look_up(lambda table: table.select(names))
+
+    def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:
+        return self._look_up(lambda table: table.values(line, names))
+
+    def locator(self, line: int) -> Locator:
+        return Locator(*self.values(line, ["locator"])["locator"].tolist())
+
+    def media_sizes(self, line: int) -> list[MediaSize]:
+        return list(self.values(line, ["media_sizes"])["media_sizes"])
+
+    def encoded(self, line: int) -> Encoded:
+        return Encoded(**self.values(line, Encoded.__dataclass_fields__))

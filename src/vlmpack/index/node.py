@@ -1,0 +1,38 @@
+"""Let one of a node's ranks do a piece of work for all of them."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+
+import psutil
+from filelock import FileLock
+
+from vlmpack.cache import cache_path, read_json, this_machine, write_json
+
+_KEPT_SECONDS = 600
+_used: set[str] = set()
+
+
+def once_a_node(key: str, work: Callable[[], list[int]]) -> list[int]:
+    """What `work` gives, or what it just gave another rank.
+
+    A result serves each process once, and only those that were running when the work began. So a
+    later job, or a later call in this one, never gets an old answer.
+    """
+    if int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1) < 2:
+        return work()
+    path = cache_path("checks", f"{key}-{this_machine()}")
+    with FileLock(path.with_suffix(".lock")):
+        last = read_json(path)
+        if not (
+            last
+            and last["id"] not in _used
+            and [os.getpid(), psutil.Process().create_time()] in last["running"]
+            and time.time() - last["ended"] < _KEPT_SECONDS
+        ):
+            running = [[p.pid, p.info["create_time"]] for p in psutil.process_iter(["create_time"])]
+            last = {"id": uuid.uuid4().hex, "running": running, "result": work()}
+            write_json(path, last | {"ended": time.time()})
+    _used.add(last["id"])
+    return list(last["result"])
