@@ -1,8 +1,9 @@
 """Render a conversation with an unmodified chat template, and find the answers in the result.
 
-Each sample is rendered once. Its texts are located with a skeleton: a cached rendering of the same
-roles and parts, with a numbered slot for each text. If the template rewrote a text, the turn is
-rendered again with a slot in its place, and the two renderings are compared.
+A sample's texts are located with a skeleton: a cached rendering of the same roles and parts, with a
+numbered slot for each text. If the template only copies texts, filling the slots is the rendering.
+Otherwise the sample is rendered once. If that rewrote a text, the turn is rendered again with a
+slot in its place, and the two renderings are compared.
 """
 
 import re
@@ -15,6 +16,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
+from vlmpack.models.encoding.template_analysis import TextUse
 from vlmpack.models.memo import Memo
 from vlmpack.sample import MediaRef, Turn
 
@@ -33,6 +35,7 @@ class _Skeleton(NamedTuple):
     literals: list[str]
     slots: list[int]  # between each two literals, the number of a text
     turn_of: list[int]  # for each text, its turn
+    is_exact: bool  # whether filling the slots gives the rendering
 
 
 class ChatTemplate:
@@ -55,6 +58,7 @@ class ChatTemplate:
         self._takes_parts = takes_parts
         if SLOT not in self._probe([question, answer]):
             self._takes_parts = not takes_parts
+        self._use = TextUse(source, takes_parts=self._takes_parts)
         beginning, found, ending = self._probe([question, answer]).partition(SLOT)
         self.example = f"{beginning}Yes.{ending}"
         if not found:
@@ -84,11 +88,13 @@ class ChatTemplate:
         """Each turn has at least one part."""
         shape = tuple((message.role, *map(_kind, message.parts)) for message in messages)
         skeleton = self._skeletons.get(shape, lambda: self._skeleton(messages))
-        text = self._apply(messages)
         texts = [part for message in messages for part in message.parts if isinstance(part, str)]
-        turns = _fill(skeleton, texts, text) or _fill(skeleton, [t.strip() for t in texts], text)
-        if turns is None:
-            turns = self._by_difference(messages, text)
+        text, turns = _filled(skeleton, texts)
+        is_trimmed = self._use.trims and not all(each and each == each.strip() for each in texts)
+        if (is_trimmed or not skeleton.is_exact) and (rendered := self._apply(messages)) != text:
+            text, turns = _filled(skeleton, [each.strip() for each in texts])
+            if rendered != text:
+                text, turns = rendered, self._by_difference(messages, rendered)
         answers: dict[int, CharRange] = {}
         previous = 0
         for turn, (start, end) in sorted(turns.items(), key=lambda item: item[1]):
@@ -115,8 +121,11 @@ class ChatTemplate:
                     slots[at] = f"{SLOT}{len(turn_of)}{SLOT}"
                     turn_of.append(turn)
             slotted.append(replace(message, parts=tuple(slots)))
-        pieces = _SLOTS.split(self._apply(slotted))
-        skeleton = _Skeleton(pieces[::2], [int(slot) for slot in pieces[1::2]], turn_of)
+        text = self._apply(slotted)
+        pieces = _SLOTS.split(text)
+        # A template that prints a whole message or part writes its text as `repr` does.
+        is_exact = self._use.copies and repr(SLOT)[2:-1] not in text
+        skeleton = _Skeleton(pieces[::2], [int(slot) for slot in pieces[1::2]], turn_of, is_exact)
         for slot, turn in enumerate(turn_of):
             if slot not in skeleton.slots:
                 raise _dropped(messages, turn)
@@ -190,8 +199,8 @@ def _kind(part: str | MediaRef) -> str:
     return "text" if isinstance(part, str) else part.kind
 
 
-def _fill(skeleton: _Skeleton, texts: Sequence[str], text: str) -> dict[int, CharRange] | None:
-    """Each turn's span, if `text` is the skeleton with `texts` in its slots."""
+def _filled(skeleton: _Skeleton, texts: Sequence[str]) -> tuple[str, dict[int, CharRange]]:
+    """The skeleton with `texts` in its slots, and each turn's span in that."""
     pieces = [skeleton.literals[0]]
     position = len(pieces[0])
     turns: dict[int, CharRange] = {}
@@ -200,7 +209,7 @@ def _fill(skeleton: _Skeleton, texts: Sequence[str], text: str) -> dict[int, Cha
         turns[turn] = (turns[turn][0] if turn in turns else position, end)
         pieces += (texts[slot], literal)
         position = end + len(literal)
-    return turns if "".join(pieces) == text else None
+    return "".join(pieces), turns
 
 
 def _shared_start(one: str, other: str) -> int:

@@ -7,7 +7,9 @@ reads the sample's as ordinary text. No step changes a length, so character offs
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,11 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from vlmpack.errors import BadRecordError
+from vlmpack.models.encoding.token_widths import TokenWidths
 
 SLOT = "\U0010f000"  # stands for a sample's text when the template is probed
 _FIRST_STAND_IN = ord(SLOT) + 1
+_LONG_TEXT = 1 << 16  # characters
 _UNUSABLE = re.compile("[\ud800-\udfff\U0010f000-\U0010f0ff]")
 
 
@@ -59,6 +63,7 @@ class GuardedTokenizer:
             if token.content in control and real_id != tokenizer.unk_token_id:
                 self._real_ids[real_id] = -1
         self._real_ids[own_ids] = list(respelled)
+        self._widths = TokenWidths(self._backend, size)
 
     def escape(self, texts: Sequence[str]) -> Sequence[str]:
         """One turn's texts with control tokens escaped, even those that span two texts."""
@@ -79,6 +84,10 @@ class GuardedTokenizer:
         ends = np.cumsum([len(text) for text in texts]).tolist()
         return ["".join(characters[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
 
+    def is_plain(self, text: str) -> bool:
+        """Whether `escape` would leave every part of `text` as it is."""
+        return not self._forbidden.search(text) and (text.isascii() or not _UNUSABLE.search(text))
+
     def spelt_out(self, text: str) -> list[str]:
         """The control tokens that `escape` turns into ordinary text."""
         return self._forbidden.findall(text)
@@ -88,17 +97,39 @@ class GuardedTokenizer:
         return self._either_spelling.sub(self._other_spelling, rendering)
 
     def tokenize(self, texts: Sequence[str]) -> list[Encoding]:
-        if len(texts) == 1:  # a batch starts the tokenizer's thread pool
-            return [self._backend.encode(texts[0])]
-        return list(self._backend.encode_batch(texts))
+        """Encodings for `ids` and `located`. They may lack offsets."""
+        backend = self._backend
+        if len(texts) == 1 and len(texts[0]) < _LONG_TEXT:  # a batch starts a thread pool
+            return [backend.encode(texts[0])]
+        encode = backend.encode_batch_fast if self._widths.apply else backend.encode_batch
+        return list(encode(texts))
+
+    def located(
+        self, text: str, encoding: Encoding, spans: Sequence[tuple[int, int]]
+    ) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
+        """The model's ids for `text`, and the range of tokens that touch each span of it."""
+        own = np.array(encoding.ids, np.int32)
+        ids = self._real(own)
+        if self._widths.apply:
+            if (ranges := self._widths.token_ranges(text, own, spans)) is not None:
+                return ids, ranges
+            encoding = self._backend.encode(text)
+        offsets = encoding.offsets
+        firsts = [bisect_right(offsets, start, key=itemgetter(1)) for start, _ in spans]
+        lasts = [bisect_left(offsets, end, key=itemgetter(0)) for _, end in spans]
+        return ids, list(zip(firsts, lasts, strict=True))
 
     def ids(self, encoding: Encoding) -> NDArray[np.int32]:
         """The model's ids for a result of `tokenize`."""
-        ids: NDArray[np.int32] = self._real_ids[encoding.ids]
-        if (ids < 0).any():
+        return self._real(np.array(encoding.ids, np.int32))
+
+    def _real(self, own: NDArray[np.int32]) -> NDArray[np.int32]:
+        ids = self._real_ids.take(own)
+        if len(ids) and ids[at := ids.argmin()] < 0:
+            token = self._backend.id_to_token(own[at])
             raise BadRecordError(
                 "control token in text",
-                f"this tokenizer cannot spell {encoding.tokens[ids.argmin()]!r} as ordinary text; "
+                f"this tokenizer cannot spell {token!r} as ordinary text; "
                 "remove it, or name it in allow_special_tokens",
             )
         return ids

@@ -1,11 +1,9 @@
 """Conversations and media layouts to token ids and loss weights."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +87,10 @@ class Encoder:
         self._alone: Memo[ImageLayout, Encoded] = Memo()
 
     def draft(self, sample: Sample, layouts: Sequence[ImageLayout]) -> MarkedText:
-        text, answers = self.template.render([self._escaped(turn) for turn in sample.turns])
+        turns = sample.turns
+        if not (self._is_plain(sample) and all(turn.parts for turn in turns)):
+            turns = tuple(map(self._escaped, turns))
+        text, answers = self.template.render(turns)
         marks = self._marks(sample.turns, answers, len(text))
         pieces = self._any_placeholder.split(text)
         expected = [self._placeholders[layout.kind] for layout in layouts]
@@ -115,6 +116,8 @@ class Encoder:
 
     def notices(self, sample: Sample) -> list[Notice]:
         """One for each control token in the sample's text, which is encoded as characters."""
+        if self._is_plain(sample):
+            return []
         found = (token for turn in sample.turns for token in self._tokenizer.spelt_out(turn.text))
         notices = []
         for token in dict.fromkeys(found):
@@ -187,6 +190,11 @@ class Encoder:
 
         return self._tiles.get(layout, compute)
 
+    def _is_plain(self, sample: Sample) -> bool:
+        """Whether no text needs escaping. One search of them all is quicker than one of each."""
+        texts = [part for turn in sample.turns for part in turn.parts if isinstance(part, str)]
+        return self._tokenizer.is_plain("".join(texts))
+
     def _escaped(self, turn: Turn) -> Turn:
         given = turn.parts or ("",)
         texts = iter(self._tokenizer.escape([part for part in given if isinstance(part, str)]))
@@ -206,12 +214,11 @@ class Encoder:
         return [(answers[turn], turns[turn].weight) for turn in chosen]
 
     def _labelled(self, draft: MarkedText, encoding: Encoding) -> Encoded:
-        ids = self._tokenizer.ids(encoding)
+        spans = [span for span, _ in draft.marks]
+        ids, ranges = self._tokenizer.located(draft.text, encoding, spans)
         weights = np.zeros(len(ids), np.float32)
-        offsets = encoding.offsets
-        for (start, end), weight in draft.marks:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            weights[first : bisect_left(offsets, end, key=itemgetter(0))] = weight
+        for (first, last), (_, weight) in zip(ranges, draft.marks, strict=True):
+            weights[first:last] = weight
         ids, weights = self._with_tiles(ids, weights, draft.layouts)
         before, after = self._frame
         if (before or after) and not (self._bos and draft.text.startswith(self._bos)):
@@ -219,7 +226,7 @@ class Encoder:
             weights = np.pad(weights, (len(before), len(after)))
         weights[:1] = 0
         encoded = self._encoded(ids, weights, draft.layouts)
-        if not encoded.weights.any():
+        if not np.count_nonzero(encoded.weights):
             raise self._nothing_to_train_on()
         return encoded
 
@@ -230,16 +237,19 @@ class Encoder:
         if all(len(layout.runs) == 1 for layout in layouts):
             return ids, weights
         places = self._places(ids, len(layouts))
-        pieces, start, widths = [], 0, np.ones(len(ids), np.intp)
+        id_pieces, weight_pieces, start = [], [], 0
         for place, layout in zip(places.tolist(), layouts, strict=True):
             tiles = self._tile_ids(layout)
-            pieces += [ids[start:place], tiles]
-            start, widths[place] = place + 1, len(tiles)
-        return np.concatenate([*pieces, ids[start:]]), weights.repeat(widths)
+            id_pieces += [ids[start:place], tiles]
+            weight_pieces += [weights[start:place], weights[place : place + 1].repeat(len(tiles))]
+            start = place + 1
+        ids = np.concatenate([*id_pieces, ids[start:]])
+        return ids, np.concatenate([*weight_pieces, weights[start:]])
 
     def _media_places(self, ids: NDArray[np.int32]) -> NDArray[np.intp]:
         is_media = [ids == token_id for token_id in self.token_ids.values()] or [ids < 0]
-        return np.flatnonzero(reduce(np.logical_or, is_media))
+        found: NDArray[np.bool_] = reduce(np.logical_or, is_media)
+        return found.nonzero()[0]
 
     def _places(self, ids: NDArray[np.int32], expected: int) -> NDArray[np.intp]:
         places = self._media_places(ids)
