@@ -12,8 +12,9 @@ from vlmpack.data.reading import decode_measured
 from vlmpack.data.recipe import read_recipe
 from vlmpack.data.schedule import apply_budgets
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
+from vlmpack.index.groups import take_group
 from vlmpack.index.index import Note
-from vlmpack.index.measure import Measurer, Record, probe, take_group
+from vlmpack.index.measure import Measurer, Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.models import Family
 from vlmpack.notices import Notice, merged

@@ -61,7 +61,9 @@ def load(
             'load uses max_tokens and max_images only with overlong="cut" or "divide". '
             "The budgets of a row belong to the Loader."
         )
-    measurer = replace(measurer_for(processor, options), shortening=shortening)
+    measurer = replace(
+        measurer_for(processor, options), shortening=shortening, files_remembered=1 << 18
+    )
 
     def load_one(source: Any, read_options: Mapping[str, Any]) -> Dataset:
         indexer = Indexer(

@@ -4,19 +4,19 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import islice
-from typing import TypeVar
+from functools import cached_property, partial
 
 import pyarrow as pa
 import xxhash
 
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
+from vlmpack.index.groups import is_long, take_group, text_bytes
 from vlmpack.index.shortening import Exchanges, Shortening
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.models.memo import Memo
 from vlmpack.notices import Notice, merged
 from vlmpack.sample import IMAGE, MediaRef, MediaSize, Sample
 from vlmpack.sources import ImageInfo, ReadOptions, file_stamp
@@ -26,15 +26,12 @@ from vlmpack.sources.shard import Locator, Shard
 from vlmpack.threads import ThreadPool
 
 Record = tuple[Locator, Sample | BadRecordError]
-Held = TypeVar("Held")
 
-# Records tokenised together. Few, because each may hold megabytes of embedded images.
-GROUP_RECORDS = 64
-_GROUP_CHARACTERS = 1 << 19
 _RUNS_HELD = 1 << 21  # before they go into a table, where they take a third of the room
 _TOO_LONG = "text too long"
 _Probe = tuple[ImageInfo, list[Notice]]
 Probed = dict[MediaRef, tuple[int, _Probe | BadRecordError]]  # each file's stamp and header
+Headers = Memo[tuple[int, int], _Probe]  # by a reference's hash and its file's stamp
 _PROBES: dict[str, Callable[..., _Probe]] = {IMAGE: inspect_image}
 
 
@@ -52,10 +49,16 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
     return state.intdigest()
 
 
-def probe(record: Record, options: ReadOptions, known: Probed | None = None) -> Measurement:
+def probe(
+    record: Record,
+    options: ReadOptions,
+    known: Probed | None = None,
+    earlier: Headers | None = None,
+) -> Measurement:
     """The measurements that need no processor.
 
     `known` keeps what was found of each file, as neighbouring records often share an image.
+    `earlier` spares reading a file again for as long as its stamp stays the same.
     """
     locator, sample = record
     if isinstance(sample, BadRecordError):
@@ -68,7 +71,8 @@ def probe(record: Record, options: ReadOptions, known: Probed | None = None) -> 
             continue
         if part not in known:
             # Stamped before reading, so that a file replaced in between is noticed next time.
-            known[part] = file_stamp(part.path, options), _header(part, options)
+            stamp = file_stamp(part.path, options)
+            known[part] = stamp, _header(part, options, stamp, earlier)
         stamp, header = known[part]
         paths.append(part.path)
         stamps.append(stamp)
@@ -98,40 +102,14 @@ def _unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
     return [n for n in reversed(once.values()) if not (n.name and tidy(n.name) in ignored)]
 
 
-def _header(part: MediaRef, options: ReadOptions) -> _Probe | BadRecordError:
+def _header(
+    part: MediaRef, options: ReadOptions, stamp: int = 0, earlier: Headers | None = None
+) -> _Probe | BadRecordError:
+    read = partial(_PROBES[part.kind], part, options)
     try:
-        return _PROBES[part.kind](part, options)
+        return earlier.get((hash(part), stamp), read) if earlier and stamp else read()
     except BadRecordError as error:
         return error.at("")  # a copy, whose traceback does not keep the file's bytes
-
-
-def text_bytes(sample: Sample) -> int:
-    """The size of a sample's text in UTF-8."""
-    texts = (part for turn in sample.turns for part in turn.parts if isinstance(part, str))
-    return sum(len(t) if t.isascii() else len(t.encode(errors="surrogatepass")) for t in texts)
-
-
-def take_group(records: Iterator[Held], most: int = GROUP_RECORDS) -> list[Held]:
-    """The next records to measure together, which are fewer where their texts are long."""
-    group, length = [], 0
-    for record in islice(records, most):
-        group.append(record)
-        length += _characters(record)
-        if length > _GROUP_CHARACTERS:
-            break
-    return group
-
-
-def _characters(value: object, depth: int = 6) -> int:
-    """Roughly how much text a record holds, whether or not it has been read into a sample."""
-    if isinstance(value, str):
-        return len(value)
-    if isinstance(value, Sample):
-        return text_bytes(value)
-    values = list(value.values()) if isinstance(value, dict) else value
-    if not (depth and values.__class__ is not Locator and isinstance(values, list | tuple)):
-        return 0
-    return sum(_characters(each, depth - 1) for each in values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +119,11 @@ class Measurer:
     family: Family
     options: ReadOptions
     shortening: Shortening | None = None
+    files_remembered: int = 1 << 12  # images whose headers are kept, at about 400 bytes each
+
+    @cached_property
+    def _headers(self) -> Headers:
+        return Memo(self.files_remembered)
 
     def keys(self, shards: Sequence[Shard]) -> list[str | None]:
         """Each shard's name in the cache, or None where it cannot be cached."""
@@ -175,7 +158,7 @@ class Measurer:
         with ThreadPool(2, "vlmpack-measure") as pool:
             pending: deque[Future[list[Measurement]]] = deque()
             while group := take_group(records):
-                if _characters(group) > _GROUP_CHARACTERS:  # two at once would double the memory
+                if is_long(group):  # two at once would double the memory
                     while pending:
                         yield pending.popleft().result()
                     yield self.lines(group)
@@ -188,7 +171,7 @@ class Measurer:
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
         known: Probed = {}
-        probed = [probe(record, self.options, known) for record in records]
+        probed = [probe(record, self.options, known, self._headers) for record in records]
         sound = {
             i: sample
             for i, (_, sample) in enumerate(records)

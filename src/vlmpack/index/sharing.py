@@ -83,11 +83,11 @@ def measure_together(jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: O
 
 
 def chunks(shard: Shard) -> Iterator[Iterator[Record]]:
-    """The shard's records in chunks. Whatever the caller leaves of a chunk is skipped."""
-    records = shard.scan()
-    for first in records:
-        chunk = chain([first], islice(records, CHUNK_RECORDS - 1))
-        yield chunk
+    """The shard's records in chunks. Whatever the caller leaves of a chunk is skipped unread."""
+    readers = shard.scan_lazily()
+    for first in readers:
+        chunk = chain([first], islice(readers, CHUNK_RECORDS - 1))
+        yield (read() for read in chunk)
         deque(chunk, maxlen=0)
 
 

@@ -2,7 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError, VlmpackWarning
@@ -35,6 +36,10 @@ class Shard(ABC):
     @abstractmethod
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
         """Every record in order, in bounded memory. A bad one keeps its position."""
+
+    def scan_lazily(self) -> Iterator[Callable[[], tuple[Locator, Sample | BadRecordError]]]:
+        """`scan`, as a function for each record. A file parses only those that are called."""
+        return (partial(lambda found: found, record) for record in self.scan())
 
     @abstractmethod
     def read(self, locator: Locator) -> Sample:

@@ -12,7 +12,7 @@ from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.data.load import measurer_for
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.index import Shortening
-from vlmpack.index.measure import GROUP_RECORDS
+from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.loading.assembly import BatchJob, LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.passes import Pass

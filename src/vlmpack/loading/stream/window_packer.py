@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vlmpack.index.measure import take_group
+from vlmpack.index.groups import take_group
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.stream.readers import RawRecord, ReadOffset
 from vlmpack.notices import Notice

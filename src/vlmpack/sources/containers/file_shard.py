@@ -85,19 +85,30 @@ class FileShard(Shard):
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
         return self._scan(self._entries())
 
+    def scan_lazily(self) -> Iterator[Callable[[], tuple[Locator, Sample | BadRecordError]]]:
+        return self._readers(self._entries())
+
     def _scan(
         self, entries: Iterator[tuple[Locator, Any]]
     ) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
+        return (read() for read in self._readers(entries))
+
+    def _readers(
+        self, entries: Iterator[tuple[Locator, Any]]
+    ) -> Iterator[Callable[[], tuple[Locator, Sample | BadRecordError]]]:
         self._check_local()
         for locator, raw in entries:
-            try:
-                result = raw if isinstance(raw, BadRecordError) else self._sample(raw)
-            except BadRecordError as error:
-                result = error
-            if isinstance(result, BadRecordError):
-                result = result.at(self.place(locator))
-            yield locator, result
+            yield partial(self._record, locator, raw)
         self._check_unchanged()
+
+    def _record(self, locator: Locator, raw: Any) -> tuple[Locator, Sample | BadRecordError]:
+        try:
+            result = raw if isinstance(raw, BadRecordError) else self._sample(raw)
+        except BadRecordError as error:
+            result = error
+        if isinstance(result, BadRecordError):
+            result = result.at(self.place(locator))
+        return locator, result
 
     def _check_local(self) -> None:
         if self._watch:
