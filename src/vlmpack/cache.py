@@ -28,6 +28,8 @@ from vlmpack.errors import VlmpackError
 UNFINISHED = "unfinished"  # the subfolder for files that are being written
 # Whether a writer on another machine is alive cannot be seen, so it is given this long.
 ABANDONED_AFTER_SECONDS = 3600
+# How often a damaged file is made again, as another node may be replacing it at the same time.
+REPAIRS = 3
 _WRITER = re.compile(r"\.([0-9a-f]{16})([0-9a-f]{8})[0-9a-f]{8}\.partial$")
 
 _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 16 << 10

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from support.containers import container_bytes
 from support.data import contents, processor, records, write_llava
+from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.cache import checked_read, checked_write
@@ -72,6 +73,21 @@ def test_no_flipped_bit_goes_unseen(tmp_path):
         path.write_bytes(flipped(sound, at))
         assert checked_read(path) in (None, b"some content")
         assert at >= len(b"some content") or checked_read(path) is None
+
+
+def test_a_remote_cache_s_damaged_index_is_replaced(tmp_path, s3, monkeypatch):  # noqa: F811
+    def load_on(node):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / node))
+        return contents(vlmpack.load(path, processor()))
+
+    monkeypatch.setenv("VLMPACK_CACHE", s3.url("cache"))
+    path = write_llava(tmp_path, 3)
+    expected = load_on("first")
+    (index,) = tmp_path.rglob("*-0.arrow")
+    key, sound = f"cache/{sharing.INDEX_FOLDER}/{index.name}", index.read_bytes()
+    s3.put(key, zeroed(sound, None))
+    assert load_on("second") == expected
+    assert s3.get(key) == sound
 
 
 def test_a_damaged_solution_is_solved_again(cache):

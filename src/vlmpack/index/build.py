@@ -11,7 +11,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vlmpack.cache import UNFINISHED, DamagedCacheError, cache_folder, digest, remove_abandoned
+from vlmpack.cache import (
+    REPAIRS,
+    UNFINISHED,
+    DamagedCacheError,
+    cache_folder,
+    digest,
+    remove_abandoned,
+)
 from vlmpack.errors import BadRecordError
 from vlmpack.index.changes import outdated
 from vlmpack.index.index import Index
@@ -90,22 +97,21 @@ class Indexer:
         return list(parts.values())
 
     def _open(self, jobs: Sequence[MeasureJob]) -> list[IndexedShard]:
-        def attempt(job: MeasureJob) -> IndexedShard | None:
-            return IndexedShard.open(job, self.measurer)
-
-        found = [attempt(job) if is_stored(job.path) else None for job in jobs]
-        missing = [job for job, part in zip(jobs, found, strict=True) if part is None]
-        for job in missing:
-            if job.path.exists():
-                discard_if_damaged(job.path)
-        if missing:
+        parts: dict[Path, IndexedShard] = {}
+        for attempt in count():
+            for job in jobs:
+                if job.path in parts or not is_stored(job.path):
+                    continue
+                if part := IndexedShard.open(job, self.measurer):
+                    parts[job.path] = part
+                else:
+                    discard_if_damaged(job.path)
+            if not (missing := [job for job in jobs if job.path not in parts]):
+                break
+            if attempt == REPAIRS:
+                raise DamagedCacheError(missing[0].path)
             self._measure(missing)
-        parts = []
-        for job, part in zip(jobs, found, strict=True):
-            if (part := part or attempt(job)) is None:
-                raise DamagedCacheError(job.path)
-            parts.append(part)
-        return parts
+        return [parts[job.path] for job in jobs]
 
     def _measure(self, missing: Sequence[MeasureJob]) -> None:
         with progress("Measuring", "records") as advance:

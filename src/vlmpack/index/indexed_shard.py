@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import xxhash
 
-from vlmpack.cache import DamagedCacheError
+from vlmpack.cache import REPAIRS, DamagedCacheError
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.index.measure import Measurer, content_hash
 from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
@@ -25,7 +25,6 @@ from vlmpack.sources.storage.handles import Pool
 
 T = TypeVar("T")
 
-_REPAIRS = 2
 _READS_TO_SEE_CHANCE = 24
 # A mapped file needs no descriptor, but Linux allows a process about 65,000 mappings.
 _tables: Pool[CheckedTable] = Pool(32768)
@@ -63,7 +62,7 @@ class IndexedShard:
         if not isinstance(path := self.stored, Path):
             return read(self._in_memory)
         key = f"{path} {self.digest}"
-        for _ in range(_REPAIRS):
+        for _ in range(REPAIRS):
             try:
                 return read(_tables.get(key, lambda: self._reopen(path)))
             except DamagedCacheError:

@@ -118,8 +118,8 @@ def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool)
                 total = _measure_free_chunks(job, measurer, on_chunk)
                 if total is not None and (tables := _finished_chunks(job, total)) is not None:
                     write_tables(job.path, SCHEMA, [joined(tables)])
-                    publish(job.path)
         shutil.rmtree(job.chunk_folder, ignore_errors=True)
+        publish(job.path)
 
 
 @contextmanager

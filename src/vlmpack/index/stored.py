@@ -75,8 +75,9 @@ class CheckedTable:
             return self._table
         table = self._table.select(names)
         for column in table.columns:
-            for array in column.chunks if column.null_count < len(column) else ():
-                self._check(array.buffers())
+            for array in column.chunks:
+                # Where all values are null, only the bitmap that says so is read.
+                self._check(array.buffers()[: 1 if array.null_count == len(array) else None])
         return table
 
     def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from vlmpack.cache import DamagedCacheError, digest
+from vlmpack.cache import REPAIRS, DamagedCacheError, digest
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.sample import Sample
 from vlmpack.sources.options import READER_VERSION, ReadOptions
@@ -25,7 +25,6 @@ from vlmpack.sources.storage.handles import Handle, Pool
 MAX_RATIO = 900
 RATIO_APPLIES_FROM_BYTES = 512 << 20
 _TOUCH_EVERY_SECONDS = 1.0
-_REPAIRS = 3  # another node may replace the same copy meanwhile
 
 T = TypeVar("T")
 
@@ -151,7 +150,7 @@ class FileShard(Shard):
 
     def _repairing(self, read: Callable[[], T]) -> T:
         """Call `read`, and again on a new copy if it finds the present one damaged."""
-        for _ in range(_REPAIRS):
+        for _ in range(REPAIRS):
             handle = self._handle()
             try:
                 return read()
