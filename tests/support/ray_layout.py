@@ -3,12 +3,15 @@
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 
 def logged(record):
     folder = Path(record["folder"])
-    if record["first"]:
+    # A load also reads some records again, to see whether this function has changed.
+    is_check = any(frame.f_code.co_name == "outdated" for frame, _ in traceback.walk_stack(None))
+    if record["first"] and not is_check:
         with (folder / "measured.log").open("a") as log:
             log.write(f"{record['shard']}\n")
         if (order := folder / f"kill-{record['shard']}").exists():
