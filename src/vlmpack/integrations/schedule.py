@@ -9,7 +9,7 @@ from vlmpack.loading.indexed.loader import Loader
 def count_steps(loader: Loader, epochs: float) -> int:
     """Optimizer steps in the first `epochs` epochs: the length of a learning-rate schedule.
 
-    `epochs * len(loader)` is not it for a mixture or `strategy="greedy"`, whose epochs differ.
+    `epochs * len(loader)` is not it for a mixture, whose epochs can differ in length.
     """
     if not 0 <= epochs < math.inf:
         raise SettingsError(f"epochs must be 0 or more, not {epochs!r}.")

@@ -117,7 +117,9 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
     if origin.fixed_images:
         text += _OWN_MODEL
     else:
-        text += _call("model = AutoModelForImageTextToText.from_pretrained", processor)
+        load = "model = AutoModelForImageTextToText.from_pretrained"
+        text += "# In bfloat16, most of AdamW's updates would be rounded away.\n"
+        text += _call(load, processor, dtype=_Code("torch.float32"))
         text += "model.to(device).train()\n"
         if is_distributed:
             wrap = "model = torch.nn.parallel.DistributedDataParallel"
