@@ -62,16 +62,16 @@ def _compare_strategies(data: Dataset, picture: Path, console: Console) -> list[
     plot_rows({name: (p.planner.sizes, p.plan) for name, p in previews.items()}, picture)
     summaries = [preview.summary() for preview in previews.values()]
     table = Table("strategy")
-    for heading in ("rows", "steps", "padding", "left out"):
+    for heading in ("packed rows", "rows", "steps", "padding", "left out"):
         table.add_column(heading, justify="right")
     for s in summaries:
-        table.add_row(
-            s.strategy, str(s.packed_rows), str(s.steps), f"{s.padding:.1%}", str(s.left_out)
-        )
+        figures = (s.packed_rows, s.rows, s.steps, f"{s.padding:.1%}", s.left_out)
+        table.add_row(s.strategy, *map(str, figures))
     console.print(table)
     console.print(
         f"A row holds {SETTINGS.max_tokens} tokens and {SETTINGS.max_images} tiles, and a step "
-        f"{SETTINGS.batch_size} rows. No packing has fewer than {summaries[-1].lower_bound} rows."
+        f"{SETTINGS.batch_size} rows. No packing has fewer than {summaries[-1].lower_bound} rows. "
+        '"rows", here and in the picture, includes those added to fill the last step.'
     )
     return [summary.to_dict() for summary in summaries]
 
