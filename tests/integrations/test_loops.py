@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin
 from support import data as tiny
 from support.training import MAX_TOKENS, check_gradients, loss_alone, sparse_data
 
@@ -99,3 +99,18 @@ def test_a_missing_extra_names_its_install_command(name, package, extra, monkeyp
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         getattr(vlmpack, name)
+
+
+def test_a_deepspeed_configuration_shapes_the_loader(data, monkeypatch):
+    config = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": 2,
+        "tensor_parallel": {"autotp_size": 2},
+        "zero_optimization": {"stage": 1},
+    }
+    plugin, accelerator = DeepSpeedPlugin(hf_ds_config=config), Accelerator(cpu=True)
+    for name, value in {"deepspeed_plugin": plugin, "num_processes": 4, "process_index": 3}.items():
+        monkeypatch.setattr(Accelerator, name, value)
+    loader = vlmpack.AcceleratedLoader(accelerator, data, MAX_TOKENS, batch_size=3)
+    assert (loader.rank, loader.world_size, loader.settings.grad_accum) == (1, 2, 2)
+    assert plugin.get_value("train_micro_batch_size_per_gpu") == 3

@@ -25,11 +25,16 @@ class AcceleratedLoader(Loader):
     """
 
     def __init__(self, accelerator: Any, data: Dataset, max_tokens: int, **options: Any) -> None:
-        ranks = data_ranks(accelerator)
-        given = {
+        plugin = accelerator.deepspeed_plugin
+        deepspeed = plugin.deepspeed_config if plugin is not None else {}
+        ranks = data_ranks(accelerator, deepspeed.get("tensor_parallel", {}).get("autotp_size"))
+        grad_accum = deepspeed.get("gradient_accumulation_steps")  # `prepare` prefers this one
+        if not isinstance(grad_accum, int):
+            grad_accum = accelerator.gradient_accumulation_steps
+        given: dict[str, Any] = {
             "rank": ranks.rank,
             "world_size": ranks.world_size,
-            "grad_accum": accelerator.gradient_accumulation_steps,
+            "grad_accum": grad_accum,
         }
         for name, value in given.items():
             if options.get(name, value) != value:
@@ -38,6 +43,9 @@ class AcceleratedLoader(Loader):
                     f"Leave {name} out: it is taken from the Accelerator."
                 )
         super().__init__(data, max_tokens, **options | given)
+        # `prepare` fills this in only from a torch DataLoader.
+        if deepspeed.get("train_micro_batch_size_per_gpu") == "auto":
+            deepspeed["train_micro_batch_size_per_gpu"] = self.settings.batch_size
         self._accelerator = accelerator
         accelerator.register_for_checkpointing(self)
 
