@@ -23,7 +23,7 @@ parser.add_argument(
     action="store_true",
     help="let SmolVLM cut each image into up to 17 tiles: raise both budgets, and use a GPU",
 )
-parser.add_argument("--out", help="a folder to save the model in")
+parser.add_argument("--out", help="a folder to save the model and its processor in")
 args = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -48,3 +48,4 @@ for batch in islice(loader, args.steps or None):
 print(loader.stats())
 if args.out:
     model.save_pretrained(args.out)
+    data.processor.save_pretrained(args.out)

@@ -17,7 +17,7 @@ accelerator = Accelerator(
     cpu=not torch.cuda.is_available(),
     kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
 )
-model, _, train, val = load_model_and_data(flags)
+model, train, val = load_model_and_data(flags)
 options = budgets(flags) | {"batch_size": flags.batch_size}
 loader = vlmpack.AcceleratedLoader(accelerator, train, **options)
 eval_loader = vlmpack.Loader(val, rank=loader.rank, world_size=loader.world_size, **options)

@@ -15,7 +15,7 @@ import vlmpack
 
 flags = parse_flags(__doc__)
 device = join_job()
-model, _, train, val = load_model_and_data(flags)
+model, train, val = load_model_and_data(flags)
 options = budgets(flags) | {"batch_size": flags.batch_size}
 loader = vlmpack.Loader(train, grad_accum=flags.grad_accum, **options)
 eval_loader = vlmpack.Loader(val, **options)

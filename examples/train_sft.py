@@ -10,7 +10,7 @@ import vlmpack
 
 flags = parse_flags(__doc__)
 args = SFTConfig(**training_arguments(flags))
-model, processor, train, val = load_model_and_data(flags)
+model, train, val = load_model_and_data(flags)
 
 with vlmpack.Recorder(flags.out / "logs") as recorder:
     trainer = vlmpack.SFTTrainer(
@@ -18,7 +18,6 @@ with vlmpack.Recorder(flags.out / "logs") as recorder:
         args,
         train_dataset=train,
         eval_dataset=val,
-        processing_class=processor,
         recorder=recorder,
         **budgets(flags),
     )

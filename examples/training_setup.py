@@ -33,7 +33,7 @@ def parse_flags(description):
 
 
 def load_model_and_data(flags):
-    """The model, its processor, and the data's train and eval sides."""
+    """The model, and the data's train and eval sides."""
     processor = transformers.AutoProcessor.from_pretrained(flags.model)
     data = vlmpack.load(flags.data, processor, image_root=flags.image_root)
     auto_model = transformers.AutoModelForCausalLM
@@ -41,7 +41,7 @@ def load_model_and_data(flags):
         auto_model = transformers.AutoModelForImageTextToText
     model = auto_model.from_pretrained(flags.model, dtype=torch.float32).train()
     data.family.check_model(model.config)
-    return model, processor, *data.split(flags.eval_fraction)
+    return model, *data.split(flags.eval_fraction)
 
 
 def budgets(flags):

@@ -6,8 +6,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import data as tiny
-from support.training import EXAMPLES, MAX_TOKENS, run_example, run_trainer, sparse_data, watching
+from support import data as tiny, kits
+from support.training import (
+    EXAMPLES,
+    MAX_TOKENS,
+    make_trainer,
+    run_example,
+    run_trainer,
+    sparse_data,
+    watching,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -76,6 +84,9 @@ def two_ranks(folder):
     for kind in ("trainer", "sft"):
         yield (kind, "sparse"), strict_trainer(kind, folder, sparse_data())
         yield (kind, "fragile"), strict_trainer(kind, folder, fragile, on_error="skip")
+    for family in ("qwen2-vl", "llava"):
+        trainer = make_trainer("trainer", kits.model(family), folder, max_tokens=200)
+        yield (family, "predictions"), trainer.predict(kits.data(family))[:2]
 
 
 def one_rank(folder):

@@ -127,3 +127,25 @@ def test_the_stock_trainers_fail_on_vlmpack_data_before_any_step(wrap, make, dat
     assert trainer.state.global_step == 0
     with pytest.raises(TypeError):
         stock("sft", trainer_class=trl.SFTTrainer)
+
+
+def test_the_options_for_large_data_reach_the_loader(make):
+    locality = make(shard_window=2, ranks_per_node=1).train_loader.schedule.locality
+    assert locality.shard_window == 2
+
+
+def test_a_whole_step_is_made_ahead_unless_prefetch_is_given(make, data):
+    arguments = {"gradient_accumulation_steps": 16}
+    ready = {"train_dataset": vlmpack.Loader(data, MAX_TOKENS, grad_accum=16), "max_tokens": None}
+    for keywords, depth in [({}, 16), (ready, 16), ({"prefetch": 3}, 3)]:
+        assert make("trainer", arguments, **keywords).train_loader.options.depth == depth
+
+
+def test_generating_from_packed_rows_is_refused(data, tmp_path):
+    packing = type("Packing", (vlmpack.PackingMixin, transformers.Seq2SeqTrainer), {})
+    args = transformers.Seq2SeqTrainingArguments(tmp_path, predict_with_generate=True, use_cpu=True)
+    make = partial(packing, tiny.model(), args, eval_dataset=data, max_tokens=MAX_TOKENS)
+    assert make().evaluate()["eval_loss"] > 0
+    for attempt in (partial(make().predict, data), partial(make, compute_metrics=dict)):
+        with pytest.raises(vlmpack.SettingsError, match="predict_with_generate"):
+            attempt()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import data as tiny, tiny as families
+from support import data as tiny, kits, tiny as families
 from support.training import (
     ONE_STEP,
     both,
@@ -11,6 +11,7 @@ from support.training import (
     check_gradients,
     ids_of,
     loss_alone,
+    loss_of_predictions,
 )
 
 import vlmpack
@@ -129,3 +130,38 @@ def test_sft_metrics_weigh_tokens_alike_and_count_no_padding(train, data):
         entropies.append(torch.distributions.Categorical(logits=logits).entropy())
     assert last["eval_entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-6)
     assert last["eval_num_tokens"] == last["num_input_tokens_seen"] == data.index.tokens.sum()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava", "internvl", "qwen2.5-vl", "gemma3"])
+def test_predictions_are_the_logits_alone(family, make):
+    data, model = kits.data(family), kits.model(family)
+    trainer = make(model=model, train_dataset=data, processing_class=None, max_tokens=200)
+    logits, labels, _ = trainer.predict(data)
+    expected = loss_alone(model, data, data.ids).item()
+    assert loss_of_predictions(logits, labels) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen2-vl", "llava"])
+def test_two_ranks_gather_the_logits_of_all_samples(family, two_ranks):
+    expected = loss_alone(kits.model(family), kits.data(family), kits.data(family).ids).item()
+    for logits, labels in two_ranks[family, "predictions"]:
+        assert loss_of_predictions(logits, labels) == pytest.approx(expected, rel=1e-5)
+
+
+def test_sft_counts_each_token_once_under_grid_positions(train):
+    data, model = kits.data("qwen2-vl"), kits.model("qwen2-vl")
+    run = train("sft", model=model, train_dataset=data, processing_class=None)
+    assert run.history[-1]["num_tokens"] == data.index.tokens.sum()
+
+
+def test_sft_gives_each_eval_set_its_own_metrics(make, data):
+    sets = {"a": data.select([0, 1]), "b": data.select([2, 3, 4])}
+    trainer = make("sft", eval_dataset=sets)
+    with pytest.warns(FutureWarning, match="return_outputs"):
+        assert "test_entropy" in trainer.predict(data).metrics
+    together = trainer.evaluate()
+    assert together["eval_a_entropy"] != together["eval_b_entropy"]
+    for name, held_out in sets.items():
+        alone = trainer.evaluate(held_out)
+        for metric in ("entropy", "mean_token_accuracy"):
+            assert together[f"eval_{name}_{metric}"] == alone[f"eval_{metric}"]

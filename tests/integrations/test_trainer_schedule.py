@@ -135,3 +135,20 @@ def test_a_checkpoint_of_other_settings_or_without_a_position_is_refused(train, 
         train("trainer", resume=checkpoint)
     again = train("trainer", {"max_steps": 2, "ignore_data_skip": True}, resume=checkpoint)
     assert again.batches == first.batches
+
+
+@pytest.mark.parametrize("moment", ["on_step_begin", "on_substep_end", "on_optimizer_step"])
+def test_a_just_in_time_checkpoint_holds_the_position_of_its_weights(moment, train, make, tmp_path):
+    def request(self, args, state, control, **_):  # as SIGTERM does, after a wait
+        if state.global_step == 1:
+            jit = next(c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+            jit.jit_manager.is_checkpoint_requested = True
+
+    arguments = {"gradient_accumulation_steps": 2, "max_steps": 3}
+    whole = train("trainer", arguments)
+    callback = type("Request", (transformers.TrainerCallback,), {moment: request})()
+    trainer = make("trainer", arguments | {"enable_jit_checkpoint": True}, callbacks=[callback])
+    trainer.train()
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    rest = train("trainer", arguments, resume=checkpoint)
+    torch.testing.assert_close(rest.weights, whole.weights, rtol=0, atol=0)

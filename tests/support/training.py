@@ -198,3 +198,9 @@ def check_eval_loss(run, model, data):
     with torch.no_grad():
         expected = float(loss_alone(model.eval(), data, data.ids))
     assert abs(run.eval_loss - expected) < 2e-6 * expected
+
+
+def loss_of_predictions(logits, labels):
+    """Cross-entropy per label token, from what `Trainer.predict` returns."""
+    logits, labels = torch.as_tensor(logits[:, :-1]), torch.as_tensor(labels[:, 1:])
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).item()

@@ -21,6 +21,7 @@ from vlmpack.data.splitting import eval_mask
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning, printable
 from vlmpack.index import Index
 from vlmpack.models import CollateOptions, Family
+from vlmpack.models.pretrained import own_processor
 from vlmpack.notices import Notice
 from vlmpack.planning import Sizes
 from vlmpack.planning.epoch.mixture import Proportions
@@ -53,6 +54,11 @@ class Dataset:
             "A vlmpack Dataset is not read by index, which would train on it unpacked and shard it "
             "twice. Give it to vlmpack.Loader or vlmpack.Trainer, or look at one .sample(id)."
         )
+
+    @property
+    def processor(self) -> Any:
+        """A copy of the processor in use, with `processor_kwargs` applied. Save it with a model."""
+        return own_processor(self.family.made_from, {})
 
     @property
     def skipped(self) -> list[Skipped]:

@@ -64,6 +64,7 @@ class Family:
         tokenizer.backend_tokenizer.no_padding()
         tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer = tokenizer
+        self.made_from = tokenizer if processor is None else processor
         self.options = options
         self.image_token = image_token
         self._placeholder = placeholder or image_token

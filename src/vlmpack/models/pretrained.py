@@ -110,6 +110,19 @@ def _configure(processor: Any, kwargs: Mapping[str, Any]) -> None:
                 f"({error}); see its documentation for the values that it takes"
             ) from error
         processor.image_processor = changed
-        # Some processors override their image processor's settings on every call.
-        overrides = getattr(processor, "images_kwargs", {})
-        processor.images_kwargs = {key: changes.get(key, old) for key, old in overrides.items()}
+    if getattr(processor, "images_kwargs", None):
+        _change_overrides(processor, changes)
+
+
+def _change_overrides(processor: Any, changes: Mapping[str, Any]) -> None:
+    """Some processors override their image processor's settings on every call.
+
+    transformers doesn't save those overrides. It does save the tokenizer's arguments, and prefers
+    them, so changed values are kept there too.
+    """
+    saved, defaults = processor.tokenizer.init_kwargs, getattr(type(processor), "images_kwargs", {})
+    processor.images_kwargs = dict(processor.images_kwargs)
+    for key, old in processor.images_kwargs.items():
+        processor.images_kwargs[key] = value = changes.get(key, saved.get(key, old))
+        if key in saved or value != defaults.get(key):
+            saved[key] = value

@@ -6,6 +6,7 @@ import torch
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
+from vlmpack.models.attention.isolation import check_adapters
 from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
@@ -69,11 +70,22 @@ def unsupported_reason(runner: Runner, family: Family) -> str | None:
     """Why the family would refuse this model by its configuration, if it would."""
     config = getattr(runner.model, "config", None)
     try:
+        check_adapters(runner.model)
         if hasattr(config, "get_text_config"):
             family.check_model(config)
     except UnsupportedModelError as error:
         return f"{str(error).rstrip('.')}."
     return None
+
+
+def adapter_faults(runner: Runner) -> list[FailedCheck]:
+    """From the configuration, as an untrained adapter may not move the logits yet."""
+    try:
+        check_adapters(runner.model)
+    except UnsupportedModelError as error:
+        evidence = "The model's adapter takes each row to be one sample."
+        return [FailedCheck(fault="leak", evidence=evidence, remedy=f"{error}.")]
+    return []
 
 
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:

@@ -51,7 +51,7 @@ def verify(
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise SettingsError(f"tolerance must be a number above 0, not {tolerance!r}.")
     runner, family = Runner(model), loader.data.family
-    findings: list[FailedCheck] = []
+    findings = causes.adapter_faults(runner)
     measurements: list[LogitChanges] = []
     reasons: dict[str, int] = {}
     with runner.evaluating():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sized
 from dataclasses import fields, replace
+from inspect import signature
 from typing import Any
 
 from vlmpack.data.dataset import Dataset
@@ -21,9 +22,11 @@ _SET_BY = {
     "seed": "data_seed, or else seed",
     "rank": "the launcher",
     "world_size": "the launcher",
+    "group": "the launcher",
 }
 _FIELDS = {field.name for kind in (PlanSettings, LoadOptions) for field in fields(kind)}
-LOADER_OPTIONS = frozenset({*_FIELDS, *_SET_BY, "dummy_image"} - {"dummy_tokens"})
+_PARAMETERS = signature(Loader).parameters.keys() - {"data", "options"}
+LOADER_OPTIONS = frozenset((_FIELDS | _PARAMETERS) - {"dummy_tokens"})
 
 
 def check_data(name: str, data: object) -> None:
@@ -63,7 +66,8 @@ class Loaders:
             "grad_accum": args.gradient_accumulation_steps,
         }
         if isinstance(data, Dataset):
-            return self._made("train", data, self._settings() | shape)
+            loader = self._made("train", data, self._settings() | shape)
+            return loader if self._options.get("prefetch") else _a_step_ahead(loader)
         if not isinstance(data, Sized) and args.max_steps <= 0:
             raise SettingsError(
                 "A stream has no length, so the learning-rate schedule needs max_steps. Set it, "
@@ -74,10 +78,13 @@ class Loaders:
                 f"train_dataset is packed already, which {', '.join(self._options)} cannot change. "
                 "Give them where it is made, or give the trainer a Dataset."
             )
+        self._checked("train_dataset", data, shape)
+        if data.options.prefetch is None:
+            _a_step_ahead(data)
         settings = vars(data.settings) | vars(data.options)
         inherited = (LOADER_OPTIONS & _FIELDS) - _SET_BY.keys()
         self._inherited = {name: settings[name] for name in inherited}
-        return self._checked("train_dataset", data, shape)
+        return data
 
     def eval(self, data: Data) -> Batches:
         """Each sample once and as it is: a mixture's weights and `transform` are for training."""
@@ -124,6 +131,13 @@ class Loaders:
                     "the Dataset and max_tokens."
                 )
         return loader
+
+
+def _a_step_ahead(loader: Batches) -> Batches:
+    """Trainer fetches all the batches of a step at once, and waits for those that are not ready."""
+    if loader.options.num_workers and loader.options.depth < loader.settings.grad_accum:
+        loader.options = replace(loader.options, prefetch=loader.settings.grad_accum)
+    return loader
 
 
 def _refuse_unsafe(args: Any, ranks: Ranks) -> None:

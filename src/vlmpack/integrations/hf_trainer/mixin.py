@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
@@ -18,10 +19,14 @@ from vlmpack.integrations.hf_trainer.loaders import (
     check_data,
     check_unrestored,
 )
+from vlmpack.integrations.hf_trainer.overrides import check_base
+from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
+from vlmpack.integrations.hf_trainer.processors import check_processor, processor_of, save_whole
 from vlmpack.integrations.hf_trainer.resuming import Resuming
 from vlmpack.integrations.loss import TokenMean, count_labels, summed_loss
 from vlmpack.integrations.parallel import data_ranks
 from vlmpack.models import Family
+from vlmpack.models.attention.isolation import check_adapters
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
 
@@ -29,15 +34,17 @@ from vlmpack.integrations.hf_trainer.dataloaders import EvalDataLoader, TrainerD
 
 BatchHook = Callable[[Batch, str], object]
 
-# Were one of these renamed, its override would never run, and resuming would go wrong silently.
-_PRIVATE_HOOKS = (
-    "_get_num_items_in_batch",
-    "_init_training_state",
-    "_inner_training_loop",
-    "_run_epoch",
-    "_save_checkpoint",
-    "get_resumed_dataloader",
-    "loss_is_scaled_for_ga",
+_PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
+# Trainer gathers every output as a prediction. These have no value for each token, and a batch may
+# lack them or have them in any shape.
+_NOT_PREDICTIONS = (
+    "cache",
+    "image_hidden_states",
+    "image_outputs",
+    "past_key_values",
+    "rope_deltas",
+    "video_hidden_states",
+    "video_outputs",
 )
 
 
@@ -47,7 +54,7 @@ class PackingMixin(Resuming):
     `train_dataset` and `eval_dataset` are vlmpack Datasets, packed by `max_tokens` and the other
     Loader options given as keywords, or ready Loaders or streams.
     `on_batch(batch, split)` gets each batch once the model has run on it, with "train" or "eval",
-    and `recorder` logs it then.
+    and `recorder` logs it then. The model is saved with the processor of `train_dataset`.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     """
@@ -66,12 +73,7 @@ class PackingMixin(Resuming):
         recorder: Recorder | None = None,
         **keywords: Any,
     ) -> None:
-        base = super(Resuming, self)
-        if missing := [name for name in _PRIVATE_HOOKS if not hasattr(base, name)]:
-            raise SettingsError(
-                f"{type(self).__name__} has no base class with {', '.join(missing)}. List "
-                "PackingMixin before a Trainer class, and use transformers 5.27 or later."
-            )
+        check_base(type(self), used=("_get_output_dir", "get_tp_size", "loss_is_scaled_for_ga"))
         if data_collator is not None:
             raise SettingsError(
                 "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
@@ -101,18 +103,47 @@ class PackingMixin(Resuming):
             self.get_train_dataloader()  # whatever is wrong shows now, not an epoch later
         for data in eval_sets:
             self.get_eval_dataloader(data)
+        if eval_sets and self.compute_metrics is not None:
+            self._refuse_generation()
 
     def _stand_in(self) -> Any:
         """What the base class gets as `train_dataset` while it is set up."""
         return None
 
     def _check(self, family: Family) -> None:
+        check_adapters(self.model)
         if (config := getattr(self.model, "config", None)) is not None:
             family.check_model(config)
         if self.label_smoother is not None:
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not family.shift_labels
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
+
+    def _refuse_generation(self, loss_only: bool | None = None) -> None:
+        loss_only = self.args.prediction_loss_only if loss_only is None else loss_only
+        if getattr(self.args, "predict_with_generate", False) and not loss_only:
+            raise SettingsError(
+                "predict_with_generate would generate once for each packed row, answers included, "
+                "and not once for each sample. Turn it off, and call generate on the prompts "
+                "yourself: data.conversation(id) has each sample's turns."
+            )
+
+    @override
+    def train(self, *given: Any, **keywords: Any) -> Any:
+        # DeepSpeed and FSDP can keep float32 copies, and so can optimizers other than PyTorch's.
+        is_plain = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        is_default = self.optimizer is None and self.args.optim in _PLAIN_OPTIMIZERS
+        if (is_plain or is_default) and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            rate = self.optimizer.defaults["lr"] if is_plain else self.args.learning_rate
+            warn_if_updates_vanish(self.model, rate)
+        return super().train(*given, **keywords)
+
+    @override
+    def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
+        super().save_model(output_dir, *rest, **keywords)
+        if self.args.should_save and self.train_dataset is not None:
+            folder = output_dir or self.args.output_dir
+            save_whole(self.processing_class, self.train_dataset.family, folder)
 
     # Data
 
@@ -121,19 +152,29 @@ class PackingMixin(Resuming):
         """The Loader that `train` uses, with its `skipped`, `stats()` and `samples_in_step()`."""
         return self._loaders.train(self.train_dataset)  # type: ignore[arg-type]
 
+    @override
     def get_train_dataloader(self) -> TrainerDataLoader:
-        self._check(self.train_loader.family)
+        family = self.train_loader.family
+        self._check(family)
+        if self.processing_class is None:
+            self.processing_class: Any = processor_of(family)
+            self.callback_handler.processing_class = self.processing_class
+        else:
+            check_processor(self.processing_class, family)
         return TrainerDataLoader(self.train_loader, partial(self._started, "train"))
 
+    @override
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
         self._check(loader.family)
         return EvalDataLoader(loader, partial(self._started, "eval"))
 
+    @override
     def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
         return self.get_eval_dataloader(test_dataset)
 
+    @override
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
             inputs = dict(inputs.to(self.args.device))
@@ -154,6 +195,7 @@ class PackingMixin(Resuming):
         counts = self.accelerator.gather(torch.as_tensor(own, device=self.args.device).reshape(1))
         return int(counts.sum()) * self._loaders.ranks.world_size // len(counts)
 
+    @override
     def _track_num_input_tokens(self, inputs: Batch) -> None:
         if self.args.include_num_input_tokens_seen == "non_padding":
             self.state.num_input_tokens_seen += self._total(sum(map(sum, inputs.sample_lengths)))
@@ -162,6 +204,7 @@ class PackingMixin(Resuming):
 
     # The loss
 
+    @override
     def _get_num_items_in_batch(self, batch_samples: Sequence[Any], device: Any) -> int | None:
         """The step's label tokens. Evaluation passes plain dicts, and wants each batch's mean."""
         if not batch_samples or not isinstance(batch_samples[0], Batch):
@@ -186,11 +229,13 @@ class PackingMixin(Resuming):
         loss = summed_loss(result[0] if return_outputs else result, labels) * scale
         return (loss, result[1]) if return_outputs else loss
 
+    @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._consumed(inputs, "train")
         return loss
 
+    @override
     def prediction_step(self, model: Any, inputs: Batch, *rest: Any, **keywords: Any) -> Any:
         loss, logits, labels = super().prediction_step(model, inputs, *rest, **keywords)
         if loss is not None:
@@ -198,6 +243,7 @@ class PackingMixin(Resuming):
         self._consumed(inputs, "eval")
         return loss, logits, labels
 
+    @override
     def evaluation_loop(
         self,
         dataloader: TrainerDataLoader,
@@ -206,6 +252,11 @@ class PackingMixin(Resuming):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        self._refuse_generation(prediction_loss_only)
+        if ignore_keys is None:
+            config = getattr(self.model, "config", None)
+            ignore_keys = getattr(config, "keys_to_ignore_at_inference", [])
+        ignore_keys = [*ignore_keys, *_NOT_PREDICTIONS]
         self._eval_loss = TokenMean()
         output = super().evaluation_loop(
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix

@@ -8,6 +8,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import override
+
 from vlmpack.batch import Batch
 from vlmpack.errors import ResumeError
 from vlmpack.integrations.hf_trainer.loaders import Batches
@@ -25,8 +27,9 @@ class Resuming(_Trainer):  # type: ignore[misc]
     """Needs `train_loader` and `recorder`."""
 
     _first_step = 0
-    _position: dict[str, Any]
+    _positions: dict[int, dict[str, Any]]  # by `global_step`
 
+    @override
     def _inner_training_loop(
         self, batch_size: int | None = None, resume_from_checkpoint: str | None = None, **rest: Any
     ) -> Any:
@@ -43,7 +46,7 @@ class Resuming(_Trainer):  # type: ignore[misc]
                 _restore(loader, checkpoint / STATE_NAME)
             if self.recorder is not None:
                 self.recorder.resume(self._first_step)
-        self._position = loader.state_dict()
+        self._positions = {self._first_step: loader.state_dict()}
         return super()._inner_training_loop(
             batch_size=batch_size, resume_from_checkpoint=resume_from_checkpoint, **rest
         )
@@ -56,6 +59,7 @@ class Resuming(_Trainer):  # type: ignore[misc]
         done = start.steps_begun
         return done, done + start.batches // self.train_loader.settings.grad_accum
 
+    @override
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         loader, per_epoch = self.train_loader, self._place_in_epoch()[1]
         rows = loader.settings.rows_per_step
@@ -74,6 +78,7 @@ class Resuming(_Trainer):  # type: ignore[misc]
         batches = per_epoch * loader.settings.grad_accum
         return epochs, per_epoch, samples, in_all, rows, batches, max_steps
 
+    @override
     def _init_training_state(self, max_steps: int, per_epoch: int, *rest: Any) -> tuple[int, int]:
         super()._init_training_state(max_steps, per_epoch, *rest)
         if self.args.max_steps > 0:
@@ -81,9 +86,11 @@ class Resuming(_Trainer):  # type: ignore[misc]
         loader = self.train_loader
         return loader.epoch, self._place_in_epoch()[0] * loader.settings.grad_accum
 
+    @override
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # the restored loader starts at the right batch
 
+    @override
     def _run_epoch(self, *, epoch: int, **rest: Any) -> None:
         loader = self.train_loader
         loader.set_epoch(epoch)
@@ -95,18 +102,27 @@ class Resuming(_Trainer):  # type: ignore[misc]
         finally:
             loader.close()
 
+    @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)
         if inputs.ends_step:
             # Trainer draws a whole step ahead, and may be stopped before it has trained on it.
-            self._position = self.train_loader.state_dict()
+            # A just-in-time checkpoint can also be saved before the optimizer has taken this step.
+            step = self.state.global_step
+            self._positions = {step: self._position(), step + 1: self.train_loader.state_dict()}
         return loss
 
+    def _position(self) -> dict[str, Any]:
+        """After the last batch that is in the weights."""
+        steps = (step for step in self._positions if step <= self.state.global_step)
+        return self._positions[max(steps)]
+
+    @override
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:  # first, so that no finished checkpoint is without it
             folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_NAME).write_text(json.dumps(self._position))
+            (folder / STATE_NAME).write_text(json.dumps(self._position()))
         super()._save_checkpoint(model, trial)
 
 

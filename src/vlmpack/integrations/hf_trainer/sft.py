@@ -4,10 +4,14 @@ from copy import copy
 from typing import Any
 
 import datasets
+from typing_extensions import override
 
 from vlmpack.batch import Batch
+from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
+from vlmpack.integrations.hf_trainer.overrides import refuse_missing
+from vlmpack.integrations.hf_trainer.processors import processor_of
 from vlmpack.integrations.loss import count_labels
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models import Family
@@ -38,14 +42,23 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             )
         self._assistant_only = getattr(args, "assistant_only_loss", False)
         self._tokens_in_means = {"train": 0, "eval": 0}
+        self._tokens_trained = 0
+        train = more[1] if len(more) > 1 else keywords.get("train_dataset")
+        processor = more[3] if len(more) > 3 else keywords.get("processing_class")
+        if processor is None and isinstance(train, Dataset | BaseLoader):
+            processor = processor_of(train.family)  # TRL would load the model's original one
+            if len(more) > 3:
+                more = (*more[:3], processor, *more[4:])
+            else:
+                keywords["processing_class"] = processor
         if isinstance(args, sft_config.SFTConfig):
-            train = more[1] if len(more) > 1 else keywords.get("train_dataset")
             if not isinstance(train, BaseLoader):
                 keywords = _loader_options(args, keywords.get("max_tokens")) | keywords
             if any(getattr(args, name) for name in _DONE_BY_VLMPACK):
                 args = copy(args)
                 vars(args).update(dict.fromkeys(_DONE_BY_VLMPACK, False))
         super().__init__(model, args, *more, **keywords)
+        refuse_missing(type(self), {"_metrics", "_total_train_tokens"} - vars(self).keys())
 
     def _stand_in(self) -> Any:
         # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
@@ -55,9 +68,11 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         ]
         return datasets.Dataset.from_list([{"messages": chat}])
 
+    @override
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
 
+    @override
     def _reject_skip_prepare_without_labels(self, *_: Any, **__: Any) -> None:
         """Every batch has labels."""
 
@@ -77,7 +92,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             )
 
     def _consumed(self, batch: Batch, split: str) -> None:
-        """Correct TRL's metrics, which weigh batches alike and count padding as tokens."""
+        """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""
         metrics = self._metrics[split]
         labels = self._total(count_labels(batch["labels"]))
         means = [metrics[name] for name in _TOKEN_MEANS if metrics.get(name)]
@@ -87,10 +102,28 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
         self._tokens_in_means[split] = earlier + labels
         if split == "train" and "num_tokens" in metrics:
-            padding = batch["input_ids"].numel() - sum(map(sum, batch.sample_lengths))
-            self._total_train_tokens -= self._total(padding)
-            metrics["num_tokens"] = [self._total_train_tokens]
+            self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
+            self._total_train_tokens = self._tokens_trained
+            metrics["num_tokens"] = [self._tokens_trained]
         super()._consumed(batch, split)
+
+    @override
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Name TRL's metrics for their set. TRL calls all "eval", and keeps those of `predict`."""
+        output = super().evaluation_loop(
+            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        )
+        for name, values in self._metrics["eval"].items():
+            output.metrics[f"{metric_key_prefix}_{name}"] = sum(values) / len(values)
+        self._metrics["eval"].clear()
+        return output
 
 
 def _loader_options(args: Any, max_tokens: int | None) -> dict[str, Any]:

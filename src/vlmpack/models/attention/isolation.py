@@ -42,6 +42,22 @@ def check_isolation(config: Any) -> None:
         )
 
 
+def check_adapters(model: Any) -> None:
+    """Raise UnsupportedModelError for a PEFT method that takes each row to be one sample."""
+    for module in getattr(model, "modules", tuple)():
+        for config in getattr(module, "peft_config", {}).values():
+            if getattr(config, "is_prompt_learning", False):
+                reason = "its tokens go before the whole row, whose samples then see each other"
+            elif getattr(config, "alora_invocation_tokens", None):
+                reason = "it is switched on once in a row, not once in each sample"
+            else:
+                continue
+            raise UnsupportedModelError(
+                f"a model with PEFT's {type(config).__name__} cannot be packed: {reason}. Use "
+                "plain LoRA, or train it on unpacked batches made by its own processor"
+            )
+
+
 def check_positions(config: Any, *, grid: bool) -> None:
     """Raise UnsupportedModelError unless the model takes M-RoPE positions just when `grid`."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}

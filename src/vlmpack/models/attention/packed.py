@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.block_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
-from vlmpack.models.attention.isolation import check_isolation
+from vlmpack.models.attention.isolation import check_adapters, check_isolation
 
 PACKED_SDPA = "vlmpack_sdpa"
 PACKED_EAGER = "vlmpack_eager"
@@ -34,6 +34,7 @@ def use_packed_attention(model: Model) -> Model:
             "chosen. Use the loader's varlen=True, and cu_seq_lens_q in your own attention."
         )
     check_isolation(decoder.config)
+    check_adapters(model)
     AttentionInterface.register(PACKED_SDPA, _packed_sdpa)
     AttentionInterface.register(PACKED_EAGER, _packed_eager)
     AttentionMaskInterface.register(PACKED_SDPA, blocks_or_sdpa_mask)

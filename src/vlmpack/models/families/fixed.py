@@ -66,6 +66,7 @@ class FixedFamily(Family):
 
     def __init__(self, processor: FixedImageProcessor, options: EncodeOptions) -> None:
         super().__init__(processor.tokenizer, options, image_token=processor.image_token)
+        self.made_from = processor
         self.shift_labels = processor.shift_labels
         self._side = processor.image_size
         self._resample = _FILTERS[processor.resample]

@@ -1,0 +1,91 @@
+"""Make sure that a model is saved with the processor that prepared its training data."""
+
+import json
+from typing import Any
+
+from vlmpack.errors import SettingsError
+from vlmpack.models import Family
+from vlmpack.models.families.fixed import FixedImageProcessor
+from vlmpack.models.pretrained import own_processor
+
+_TRIAL_TEXT = "Is Café № 12 OPEN?\n\n  Yes."
+_SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token")
+_IGNORED = {"auto_map", "image_processor_type", "processor_class", "video_processor"}
+
+
+def processor_of(family: Family) -> Any:
+    """A copy of what transformers can save: a FixedImageProcessor gives its tokenizer."""
+    is_fixed = isinstance(family.made_from, FixedImageProcessor)
+    return own_processor(family.tokenizer if is_fixed else family.made_from, {})
+
+
+def check_processor(given: Any, family: Family) -> None:
+    """`given` must equal the family's processor, or its tokenizer or image processor."""
+    if differences := _differences(given, family):
+        raise SettingsError(
+            "processing_class differs from the processor that train_dataset was loaded with, in: "
+            f"{', '.join(differences)}. The saved model would get other inputs than it was "
+            "trained on. Leave processing_class out, or make your changes before vlmpack.load."
+        )
+
+
+def save_whole(given: Any, family: Family, folder: str) -> None:
+    """Save the whole processor where Trainer, which saves `given`, has saved only a part."""
+    if _is_whole(given, family):
+        return
+    processor = processor_of(family)
+    # These may have been set since `load`, by the user or by TRL.
+    special = {role: token for role in _SPECIAL_ROLES if (token := getattr(given, role, None))}
+    getattr(processor, "tokenizer", processor).add_special_tokens(special)
+    processor.save_pretrained(folder)
+
+
+def _is_whole(given: Any, family: Family) -> bool:
+    return hasattr(given, "image_processor") or family.made_from is family.tokenizer
+
+
+def _differences(given: Any, family: Family) -> list[str]:
+    trained = family.made_from
+    tokenizer = getattr(given, "tokenizer", given)
+    is_whole, found = _is_whole(given, family), []
+    if hasattr(tokenizer, "get_vocab"):
+        if not _same_tokens(tokenizer, family.tokenizer, is_whole=is_whole):
+            found.append("tokenizer")
+        if is_whole and _template(given) != _template(trained):
+            found.append("chat template")
+    if not hasattr(trained, "image_processor"):
+        return found
+    if hasattr(given, "image_processor"):
+        theirs, ours = _settings(own_processor(given, {})), _settings(trained)
+    elif hasattr(given, "preprocess"):
+        theirs, ours = _plain(given.to_dict()), _plain(trained.image_processor.to_dict())
+    else:
+        return found
+    return found + sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))
+
+
+def _same_tokens(given: Any, trained: Any, *, is_whole: bool) -> bool:
+    """A padding token may be new, and a bare tokenizer may lack the tokens that processors add."""
+    theirs, ours = given.get_vocab(), trained.get_vocab()
+    different = {token for token, _ in theirs.items() ^ ours.items()}
+    if not is_whole:
+        different -= trained.get_added_vocab().keys() - theirs.keys()
+    different -= {given.pad_token} - ours.keys()
+    return not different and given.encode(_TRIAL_TEXT) == trained.encode(_TRIAL_TEXT)
+
+
+def _template(processor: Any) -> Any:
+    tokenizer = getattr(processor, "tokenizer", processor)
+    return getattr(processor, "chat_template", None) or getattr(tokenizer, "chat_template", None)
+
+
+def _settings(processor: Any) -> dict[str, Any]:
+    own = processor.to_dict()
+    images = own.pop("image_processor")
+    return _plain(own | images | getattr(processor, "images_kwargs", {}))
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """As they are after saving and loading, which turns tuples into lists."""
+    loaded = json.loads(json.dumps(settings, default=str))
+    return {name: value for name, value in loaded.items() if name.lstrip("_") not in _IGNORED}

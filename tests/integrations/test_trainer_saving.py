@@ -1,0 +1,107 @@
+"""The processor that the trainers save, and the models and base classes that they refuse."""
+
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from PIL import Image
+from support import data as tiny, kits, tiny as families
+from support.training import SAVING, both
+
+import vlmpack
+
+
+def ids_by(processor):
+    chat = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Red."}]},
+    ]
+    text = processor.apply_chat_template(chat)
+    return list(processor(text=[text], images=[[Image.new("RGB", (90, 30))]])["input_ids"][0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "change", "part"),
+    [
+        ("trainer", "idefics3", {"do_image_splitting": False}, None),
+        ("sft", "idefics3", {"do_image_splitting": False}, None),
+        ("sft", "qwen2-vl", {"size": {"shortest_edge": 64, "longest_edge": 256}}, "tokenizer"),
+        ("trainer", "internvl", {"crop_to_patches": False}, "tokenizer"),
+    ],
+)
+def test_the_processor_that_was_trained_with_is_saved(kind, family, change, part, make, tmp_path):
+    original, model = families.build(family)
+    change = change | {"chat_template": "Be brief. " + original.chat_template}
+    data = vlmpack.load(kits.records(), original, processor_kwargs=change)
+    given = {"train_dataset": data, "processing_class": part and getattr(original, part)}
+    trainer = make(kind, SAVING | {"max_steps": 1}, model=model, **given)
+    trainer.train()
+    trainer.save_model(str(tmp_path / "final"))
+    assert len(ids_by(data.processor)) < len(ids_by(original))
+    for folder in ("checkpoint-1", "final"):
+        saved = transformers.AutoProcessor.from_pretrained(tmp_path / folder)
+        assert saved.chat_template == change["chat_template"]
+        assert ids_by(saved) == ids_by(data.processor)
+    assert (vlmpack.load(kits.records(), saved).index.tokens == data.index.tokens).all()
+    make(kind, model=model, train_dataset=data, processing_class=saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda p: setattr(p, "chat_template", "." + p.chat_template), "chat template"),
+        (lambda p: setattr(p.image_processor, "image_mean", [0.1] * 3), "image_mean"),
+        (lambda p: setattr(p, "image_seq_len", 9), "image_seq_len"),
+        (lambda p: p.tokenizer.add_tokens(["<box>"]), "tokenizer"),
+    ],
+)
+def test_another_processor_is_refused(change, named, make):
+    processor, model = families.build("idefics3")
+    given = {"model": model, "train_dataset": kits.data("idefics3"), "processing_class": processor}
+    processor.tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    trainer = make(**given)
+    change(processor)
+    for attempt in (trainer.train, lambda: make(**given)):
+        with pytest.raises(vlmpack.SettingsError, match=f"in: {named}"):
+            attempt()
+
+
+def test_changing_a_datasets_processor_does_not_change_the_dataset(data):
+    data.processor.image_processor.do_normalize = False
+    assert data.processor.image_processor.do_normalize
+
+
+def test_weights_that_would_round_updates_away_are_named(train):
+    arguments = {"max_steps": 1, "learning_rate": 1e-6}
+    with pytest.warns(vlmpack.VlmpackWarning, match="dtype=torch.float32"):
+        train("trainer", arguments, model=tiny.model().to(torch.bfloat16))
+
+
+@both
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_adapters_that_go_before_the_row_are_refused(kind, method, make):
+    config = method(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(kits.model("text"), config)
+    given = {"train_dataset": kits.data("text"), "processing_class": None}
+    if kind == "sft":
+        given |= {"model": kits.model("text"), "peft_config": config}
+    with pytest.raises(vlmpack.UnsupportedModelError, match=method.__name__):
+        make(kind, **{"model": model} | given)
+    with pytest.raises(vlmpack.UnsupportedModelError, match=method.__name__):
+        vlmpack.use_packed_attention(model)
+
+
+def test_a_base_class_without_a_method_that_is_overridden_is_refused(make, monkeypatch):
+    classes = vlmpack.SFTTrainer.__mro__
+    ours = {name for cls in classes if "vlmpack" in cls.__module__ for name in vars(cls)}
+    overridden = {name for name in ours & {*dir(trl.SFTTrainer)} if not name.startswith("__")}
+    assert {"_prepare_dataset", "_prepare_inputs", "_run_epoch"} <= overridden
+    model = tiny.model()
+    for name in {*overridden, "_get_output_dir"}:
+        with monkeypatch.context() as patch:
+            for base in trl.SFTTrainer.__mro__:
+                if name in vars(base):
+                    patch.delattr(base, name)
+            with pytest.raises(vlmpack.SettingsError, match=f"no base class with {name}"):
+                vlmpack.SFTTrainer(model)
