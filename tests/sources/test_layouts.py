@@ -195,7 +195,7 @@ def test_a_field_that_changes_training_is_refused_until_it_is_ignored_by_name(ex
         ({"messages": [{"role": "narrator", "content": "x"}]}, "unknown role"),
         ({"messages": [{"role": "user", "body": "Q"}]}, "missing text"),
         ({"messages": "hello"}, "wrong type"),
-        ({"question": "Q", "answer": {"x": 1}}, "wrong type"),
+        ({"question": "Q", "answer": {"x": b"bytes"}}, "wrong type"),
         ({"question": "Q", "answer": "\ud83d"}, "broken text"),
         ({"q": "Q", "a": "A"}, "unknown layout"),
         ({"image": A, "text": "Q?", "answer": "A"}, "unknown layout"),

@@ -62,7 +62,14 @@ class SourceFlags:
     encoding: Annotated[str | None, _reading("The text encoding, if not detected.")] = None
     delimiter: Annotated[str | None, _reading("The CSV delimiter, if not detected.")] = None
     caption_prompt: Annotated[str | None, _reading("The prompt for caption tables.")] = None
-    answers: Annotated[str | None, _reading("For answer lists: majority, first or all.")] = None
+    answers: Annotated[str | None, _reading("For lists: majority, first, all or json.")] = None
+    join_choices: Annotated[
+        bool, _reading("Add the hint and the choices to the question.", "--join-choices")
+    ] = False
+    markers: Annotated[_Words, _reading("More text that stands for an image.")] = None
+    numbered_markers: Annotated[
+        bool, _reading("Put the second image at <image2>, and so on.", "--numbered-markers")
+    ] = False
     min_rating: Annotated[float | None, _reading("Keep turns rated at least this.")] = None
     ignore_fields: Annotated[_Words, _reading("A field to pass over knowingly.")] = None
     option: Annotated[

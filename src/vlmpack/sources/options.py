@@ -13,7 +13,17 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import SettingsError
 from vlmpack.sample import Sample
-from vlmpack.sources.records.fields import FIELD_NAMES, LAYOUT_NAMES, MESSAGE_FIELDS, ROLES, tidy
+from vlmpack.sources.records.fields import (
+    CHOICE_FIELDS,
+    FIELD_NAMES,
+    LAYOUT_NAMES,
+    MESSAGE_FIELDS,
+    PATH_IN_MARKER,
+    ROLES,
+    SEVERAL_COLUMNS,
+    SWITCH_FIELDS,
+    tidy,
+)
 from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples or locators.
@@ -21,7 +31,7 @@ READER_VERSION = 3
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
-_ANSWER_RULES = ("majority", "first", "all")
+_ANSWER_RULES = ("majority", "first", "all", "json")
 _NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only")
 
 
@@ -30,7 +40,7 @@ class ReadOptions:
     """Options for reading a source. docs/data-formats.md describes each one."""
 
     layout: str | LayoutFunction | None = None
-    columns: Mapping[str, str] | None = None
+    columns: Mapping[str, str | Sequence[str]] | None = None
     roles: Mapping[str, str] | None = None
     image_root: str | os.PathLike[str] | None = None
     allow_urls: bool = False
@@ -41,6 +51,10 @@ class ReadOptions:
     delimiter: str | None = None
     caption_prompt: str = ""
     answers: str | None = None
+    join_choices: bool = False
+    answer_index: int | None = None
+    markers: Sequence[str] = ()
+    numbered_markers: bool = False
     min_rating: float | Mapping[str, float] | None = None
     ignore_fields: Sequence[str] = ()
     text_only: bool = False
@@ -69,11 +83,20 @@ class ReadOptions:
             _require_one_of("answers", self.answers, _ANSWER_RULES)
         self._set("columns", _checked_columns(self.columns))
         self._set("roles", _checked_roles(self.roles))
+        self._set("markers", _checked_markers(self.markers))
+        self._check_choices()
         self._check_text_settings()
         self._check_numbers()
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
+
+    def _check_choices(self) -> None:
+        if self.answer_index not in (None, 0, 1):
+            raise SettingsError(f"answer_index must be 0 or 1, not {self.answer_index!r}.")
+        joined = self.join_choices or "choices" in self.named_columns
+        if not joined and (self.answer_index is not None or "hint" in self.named_columns):
+            raise SettingsError("answer_index and a 'hint' in columns need join_choices=True.")
 
     def _check_text_settings(self) -> None:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -116,6 +139,15 @@ class ReadOptions:
     @cached_property
     def storage(self) -> Storage:
         return Storage(self.storage_options)
+
+    @cached_property
+    def named_columns(self) -> dict[str, tuple[str, ...]]:
+        """`columns` by standard names, each with the user's one or more fields."""
+        named: dict[str, tuple[str, ...]] = {}
+        for ours, theirs in (self.columns or {}).items():
+            name = FIELD_NAMES.get(ours, ours)
+            named[name] = (*named.get(name, ()), *([theirs] if isinstance(theirs, str) else theirs))
+        return named
 
     def facts(self) -> dict[str, str]:
         """The options given that shape the samples, in words that are equal on every machine."""
@@ -173,16 +205,42 @@ def _checked_pairs(name: str, pairs: object, example: str) -> dict[str, str]:
     return {tidy(key): tidy(value) for key, value in sorted(pairs.items())}
 
 
-def _checked_columns(columns: object) -> dict[str, str] | None:
+def _checked_columns(columns: object) -> dict[str, str | Sequence[str]] | None:
     if not columns:
         return None
+    lists: dict[str, Sequence[str]] = {}
+    if isinstance(columns, Mapping):
+        lists = {k: v for k, v in columns.items() if v and isinstance(v, list | tuple)}
+        columns = {ours: theirs for ours, theirs in columns.items() if ours not in lists}
     pairs = _checked_pairs("columns", columns, "{'question': 'my_column'}")
-    known = {*FIELD_NAMES, *MESSAGE_FIELDS}
+    known = {*FIELD_NAMES, *CHOICE_FIELDS, *MESSAGE_FIELDS, *SWITCH_FIELDS}
     if not known.issuperset(pairs) and known.issuperset(pairs.values()):
-        return {ours: theirs for theirs, ours in pairs.items()}  # only one way round makes sense
+        pairs = {ours: theirs for theirs, ours in pairs.items()}  # only one way round makes sense
     for ours in pairs:
         _require_one_of("each key of columns", ours, sorted(known))
-    return pairs
+    for ours, theirs in lists.items():
+        several = FIELD_NAMES.get(tidy(ours), tidy(ours)) in SEVERAL_COLUMNS
+        if not several or not all(isinstance(name, str) for name in theirs):
+            raise SettingsError(
+                f"columns can list several names for {', '.join(SEVERAL_COLUMNS)} only, as in "
+                f"{{'image': ['before', 'after']}}, not {{{ours!r}: {theirs!r}}}."
+            )
+    return {**pairs, **{tidy(ours): tuple(map(tidy, lists[ours])) for ours in sorted(lists)}}
+
+
+def _checked_markers(markers: object) -> tuple[str, ...]:
+    texts = [markers] if isinstance(markers, str) else markers or ()
+    if not isinstance(texts, Sequence) or not all(map(_is_marker, texts)):
+        raise SettingsError(
+            "markers must be a list of texts, such as ['<ImageHere>', '<img>{path}</img>'], with "
+            f"text on both sides of any {PATH_IN_MARKER}, not {markers!r}."
+        )
+    return tuple(sorted(set(texts)))
+
+
+def _is_marker(text: object) -> bool:
+    sides = text.split(PATH_IN_MARKER) if isinstance(text, str) else [""]
+    return len(sides) <= 2 and all(side.strip() for side in sides)
 
 
 def _checked_roles(roles: object) -> dict[str, str] | None:

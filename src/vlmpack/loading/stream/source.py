@@ -23,10 +23,11 @@ from vlmpack.loading.stream.readers import (
     ShardedReader,
 )
 from vlmpack.loading.stream.row_groups import RowGroupSpan, cut, is_worth_cutting
-from vlmpack.sources import Locator, ReadOptions, Shard, read_record
+from vlmpack.sources import Locator, ReadOptions, Shard
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.opening import open_shards_or_iterable
+from vlmpack.sources.records.reader import read_quietly
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
 from vlmpack.threads import ThreadPool
 
@@ -142,7 +143,7 @@ def _row_group_rows(shards: Sequence[Shard]) -> list[list[int]]:
 def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> StreamSource:
     def read(value: Any) -> Record:
         try:
-            return Locator(0, 0, 0), read_record(value, options)
+            return Locator(0, 0, 0), read_quietly(value, options)
         except BadRecordError as error:
             return Locator(0, 0, 0), error
 

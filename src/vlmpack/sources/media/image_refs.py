@@ -13,7 +13,9 @@ from PIL import Image
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.options import ReadOptions
+from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
+from vlmpack.sources.records.training_fields import media_not_supported
 from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
@@ -21,7 +23,20 @@ from vlmpack.sources.storage.network import is_web
 # Plain stores only: other fsspec schemes, and chains of them, write caches or run templates.
 _URL_SCHEMES = ("http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}\Z")
-_LOCATION_KEYS = ("path", "url", "image_url", "image", "src")
+# The keys of an image object in `datasets`, OpenAI, Anthropic, Gemini and Bedrock.
+_NAMES = Names(
+    {
+        "bytes": ("bytes", "data", "base64", "b64_json"),
+        "location": (
+            *("path", "url", "image_url", "image", "src"),
+            *("source", "s3location", "uri", "file_uri", "fileuri"),
+        ),
+        "media_type": ("media_type", "mime_type", "mimetype"),
+    }
+)
+_MAX_PATH_CHARACTERS = 1000
+_ITEMS_LOOKED_AT = 8
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*")
 _DOTTED_EXTENSIONS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 _EMBEDDED = "embedded image"
 
@@ -35,18 +50,19 @@ class ImageFinder:
         self._root = root.rstrip("/") + "/"
         self._remote = is_url(root)
 
-    def all(self, value: object) -> list[ImageRef]:
+    def all(self, value: object, account: Account, path: str) -> list[ImageRef]:
         """The images of a field that holds none, one or a list."""
         items = as_list(value)
         if items is None:
-            return [] if is_blank(value) else [self.one(value)]
-        return [self.one(item) for item in items]
+            return [] if is_blank(value) else [self.one(value, account, path)]
+        return [self.one(item, account, f"{path}[]") for item in items]
 
-    def one(self, value: object) -> ImageRef:
+    def one(self, value: object, account: Account, path: str) -> ImageRef:
+        """`path` is that of the field, under which an object's keys are accounted for."""
         if isinstance(value, str) and value.strip():
             return self._from_text(value.strip())
         if isinstance(value, Mapping):
-            return self._from_mapping(value)
+            return self._from_object(account.open(value, _NAMES, "image", path))
         if isinstance(value, bytes | bytearray | memoryview):
             return ImageRef(name=_EMBEDDED, data=bytes(value))
         if isinstance(value, Image.Image):
@@ -58,22 +74,32 @@ class ImageFinder:
         if isinstance(value, np.ndarray) and _is_picture(value):
             return ImageRef(name="array", pil=Image.fromarray(value))
         if is_blank(value):
-            raise BadRecordError("missing image", "an image is null or empty. Remove it.")
+            raise BadRecordError(
+                "missing image",
+                "an image is null or empty. Fill it in, or remove it if no text refers to it.",
+            )
         raise wrong_type("an image", "a path, bytes or a PIL image", value)
 
-    def _from_mapping(self, value: Mapping[str, object]) -> ImageRef:
-        data = value.get("bytes")
-        if data:
-            name = str(value.get("path") or _EMBEDDED)
+    def _from_object(self, image: Fields) -> ImageRef:
+        if str(image.get("media_type")).startswith(("video/", "audio/")):
+            raise media_not_supported(repr(image.prefix[:-1]))
+        data = image.get("bytes")
+        if "bytes" in image and not (isinstance(data, bytes) and not data):
+            image.take("bytes", "image")
+            name = str(image.values.get("path") or _EMBEDDED)
+            if "path" in image.rest:
+                image.take_key("path", "metadata")
             if isinstance(data, bytes):
                 return ImageRef(name=name, data=data)
             if isinstance(data, str):
-                return ImageRef(name=name, data=_from_base64(data))
-            return self.one(data)
-        for key in _LOCATION_KEYS:
-            if not is_blank(value.get(key)):
-                return self.one(value[key])
-        raise BadRecordError("missing image", f"{brief(value)} has neither bytes nor a path.")
+                body = data.partition(",")[2] if data.startswith("data:") else data
+                return ImageRef(name=name, data=_from_base64(body))
+            return self.one(data, image.account, image.path("bytes"))
+        if "location" in image:
+            return self.one(image.take("location", "image"), image.account, image.path("location"))
+        raise BadRecordError(
+            "missing image", f"{brief(image.values)} has neither bytes nor a path."
+        )
 
     def _from_text(self, text: str) -> ImageRef:
         if text[:5].lower() == "data:" and "," in text:
@@ -107,16 +133,33 @@ class ImageFinder:
 
 
 def looks_like_image(value: object) -> bool:
-    first = (as_list(value) or [value])[0]
-    if isinstance(first, Mapping):
-        return bool(first.get("bytes")) or looks_like_image(first.get("path"))
-    if isinstance(first, str):
-        return first.startswith("data:image/") or (
-            len(first) < 1000 and first.rstrip().lower().endswith(_DOTTED_EXTENSIONS)
+    """Whether a value is an image in any form, or holds one at any depth."""
+    if isinstance(value, str):
+        if value.startswith("data:image/") or _BARE_BASE64.match(value):
+            return True
+        if len(value) >= _MAX_PATH_CHARACTERS:
+            return False
+        path = re.split("[?#]", value)[0] if is_url(value) else value
+        return (
+            path.rstrip().lower().removesuffix('"]').removesuffix("']").endswith(_DOTTED_EXTENSIONS)
         )
-    if isinstance(first, bytes):
-        return first.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF"))
-    return isinstance(first, Image.Image)
+    if isinstance(value, bytes):
+        return value.startswith(_SIGNATURES)
+    if isinstance(value, Mapping):
+        data = value.get("bytes")
+        embedded = isinstance(data, bytes | str) and bool(data)
+        return embedded or any(map(looks_like_image, value.values()))
+    if isinstance(value, os.PathLike):
+        return looks_like_image(os.fsdecode(value))
+    if (items := as_list(value)) is not None:
+        return any(map(looks_like_image, items[:_ITEMS_LOOKED_AT]))
+    is_array = isinstance(value, np.ndarray) and _is_picture(value)
+    return is_array or isinstance(value, Image.Image | ImageRef)
+
+
+def is_location(value: object) -> bool:
+    """Whether a value could be a path or a URL, and does not itself hold an image's bytes."""
+    return isinstance(value, str) and not (value.startswith("data:") or _BARE_BASE64.match(value))
 
 
 def check_url(ref: ImageRef, options: ReadOptions) -> None:

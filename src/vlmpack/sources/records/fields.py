@@ -6,12 +6,12 @@ import unicodedata
 # Each field's standard name, and its aliases. If a record has several, the earliest here wins.
 ALIASES = {
     "texts": ("texts",),
-    "messages": ("messages", "conversations", "conversation"),
+    "messages": ("messages", "conversations", "conversation", "contents"),
     "images": (
         *("images", "image", "file_name", "file_names", "image_path", "image_paths", "image_file"),
         *("image_url", "image_urls", "img", "img_path", "filename", "filepath", "file_path"),
     ),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
     "history": ("history",),
     "question": ("question", "query", "prompt", "instruction", "questions", "problem"),
     "input": ("input",),
@@ -23,14 +23,28 @@ ALIASES = {
 }
 FIELD_NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
 
-MESSAGE_FIELDS = {"role": ("role", "from"), "content": ("content", "value", "text")}
+# These are read only with join_choices.
+CHOICE_FIELDS = {"choices": ("choices", "options"), "hint": ("hint",)}
+# For these, `columns` may list several fields, which are all read.
+SEVERAL_COLUMNS = ("images", "input", "choices")
+
+MESSAGE_FIELDS = {"role": ("role", "from"), "content": ("content", "value", "text", "parts")}
+# More ways in which a turn switches its loss: on where "training" is true, off where "masked" is.
+SWITCH_FIELDS = {
+    "training": ("training", "trainable", "compute_loss", "loss_mask", "step_loss_mask"),
+    "masked": ("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss"),
+}
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
-TOOL_ROLES = ("tool", "function", "function_call", "observation", "tool_call", "tool_response")
+# Each role of tool use, and the ordinary role on the same side: the model writes only the calls.
+TOOL_ROLES = {
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response"), "user"),
+}
 
 # A layout name narrows detection to these shapes, each named for the field that marks it.
 ALL_SHAPES = ("messages", "texts", "question", "caption")
@@ -43,22 +57,13 @@ LAYOUT_NAMES = {
     "webdataset": ALL_SHAPES,
 }
 
-MEDIA_FIELDS = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
-
-# Other trainers act on these fields, so ignoring them would silently change what is trained.
-UNSUPPORTED_FIELDS = (
-    *("tools", "functions", "tool_calls", "function_call", "objects", "max_pixels", "min_pixels"),
-    *("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag"),
-    *("reasoning_content", "thinking", "chat_template_kwargs", "resized_height", "resized_width"),
-)
-# These switch a turn's loss on or off. Any value but 0 and 1 is a weight, which is unsupported.
-LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
 # Why the user's own settings leave a record out. Such records do not count as bad.
 RATED_TOO_LOW = "rated too low"
 LEFT_OUT_BY_FUNCTION = "left out by the layout function"
 FILTERED = frozenset((RATED_TOO_LOW, LEFT_OUT_BY_FUNCTION))
-# Often part of the question, but each dataset formats them differently, so they are not added.
-CHOICE_FIELDS = ("choices", "options")
+
+# In a marker, this stands for the path of an image.
+PATH_IN_MARKER = "{path}"
 
 IMAGE_EXTENSIONS = (
     *("jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm"),

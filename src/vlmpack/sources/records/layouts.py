@@ -1,47 +1,61 @@
 """Every known layout has one of four shapes: messages, texts, question or caption."""
 
-import numbers
-import warnings
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from vlmpack.errors import BadRecordError, VlmpackWarning
-from vlmpack.sample import MediaRef
+from vlmpack.errors import BadRecordError
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.fields import CHOICE_FIELDS, RATED_TOO_LOW, tidy
-from vlmpack.sources.records.messages import MessageReader, entries
-from vlmpack.sources.records.turns import LEFT_OUT, MARKER, DraftTurn, split_markers
-from vlmpack.sources.records.values import as_list, as_text, is_blank, wrong_type
-
-_ANSWER_KEYS = ("answer", "text", "caption", "raw")
-_PLAIN_PAIR = frozenset(("user", "assistant", "source"))
+from vlmpack.sources.records.account import Account, Fields
+from vlmpack.sources.records.answers import answer_texts, lists_answer
+from vlmpack.sources.records.choices import join_choices
+from vlmpack.sources.records.markers import Markers
+from vlmpack.sources.records.messages import MessageReader
+from vlmpack.sources.records.ratings import rated_well
+from vlmpack.sources.records.turns import LEFT_OUT, DraftPart, DraftTurn
+from vlmpack.sources.records.values import (
+    as_list,
+    as_plain_text,
+    brief,
+    entries,
+    is_blank,
+    wrong_type,
+)
 
 
 class Shapes:
-    """One method per shape, from a record with standard field names to draft turns."""
+    """One method per shape, which takes the record's fields and returns draft turns."""
 
-    def __init__(self, options: ReadOptions, messages: MessageReader) -> None:
+    def __init__(self, options: ReadOptions, messages: MessageReader, markers: Markers) -> None:
         self._options = options
         self._messages = messages
-        self._warned: set[str] = set()
+        self._parts = messages.parts
+        self._markers = markers
 
-    def messages(self, record: Mapping[str, Any]) -> list[DraftTurn]:
-        drafts = self._messages.drafts(record["messages"], "the conversation")
+    def messages(self, record: Fields) -> list[DraftTurn]:
+        drafts = self._conversation(record, "messages", "turns")
         if drafts and drafts[-1].role == "user" and "answer" in record:
-            drafts += self._answers(record["answer"])[:1]
+            drafts += self._completion(record)
+        history = record.get("history")
+        # A plain text under this name, such as a patient's history, is left to be named.
+        if history is None or (isinstance(history, str) and not history.lstrip().startswith("[")):
+            return drafts
+        earlier = self._history(record)
+        start = int(bool(drafts) and drafts[0].role == "system")
+        if start and earlier[:1] == drafts[:1]:
+            del earlier[0]
+        end = start + len(earlier)
+        if drafts[start:end] != earlier or end == len(drafts):  # unless the messages include it
+            drafts[start:start] = earlier
         return drafts
 
-    def texts(self, record: Mapping[str, Any]) -> list[DraftTurn]:
-        pairs = entries(record["texts"], "'texts'")
-        keep = self._rated_well(record, len(pairs))
+    def texts(self, record: Fields) -> list[DraftTurn]:
+        account, path = record.account, record.path("texts")
+        pairs = entries(record.take("texts", "turns"), "'texts'")
+        keep = rated_well(record, len(pairs), self._options.min_rating)
         drafts: list[DraftTurn] = []
-        waiting: list[str | MediaRef | None] = []  # dropped turns' images, for the next turn
+        waiting: list[DraftPart] = []  # dropped turns' images, for the next turn
         for pair, kept in zip(pairs, keep, strict=True):
-            if isinstance(pair, dict) and pair.keys() <= _PLAIN_PAIR and "assistant" in pair:
-                exchange = self._messages.exchange(pair)
-            else:
-                exchange = self._messages.drafts([pair], "'texts'")
+            exchange = self._messages.drafts([pair], account, path)
             if len(exchange) > 1 and exchange[0].role == "system":
                 system = exchange.pop(0)
                 drafts += [] if system in drafts else [system]
@@ -50,131 +64,124 @@ class Shapes:
                 waiting = []
                 drafts += exchange
             elif exchange:
-                waiting += [p for p in split_markers(exchange[0].parts) if not isinstance(p, str)]
+                parts = self._markers.split(exchange[0].parts, account)
+                waiting += [part for part in parts if not isinstance(part, str)]
         return [*drafts, DraftTurn(LEFT_OUT, waiting)] if waiting else drafts
 
-    def question(self, record: Mapping[str, Any]) -> list[DraftTurn]:
-        question, answer = record.get("question"), record.get("answer")
-        drafts = self._history(record.get("history"))
-        if _is_messages(question):
-            prompt = self._messages.drafts(question, "the prompt")
+    def question(self, record: Fields) -> list[DraftTurn]:
+        account, path = record.account, record.path("question")
+        drafts = self._history(record)
+        if self._messages.holds_messages(record.get("question")):
+            prompt = self._conversation(record, "question", "turns with no loss")
             for draft in prompt:  # only the completion is trained on
                 draft.weight = float(draft.role != "assistant")
-            return drafts + prompt + self._answers(answer)[: None if _is_messages(answer) else 1]
+            return drafts + prompt + self._completion(record)
+        question, answer = record.take("question", "question"), self._take_answer(record)
         questions = as_list(question)
         if questions and not any(isinstance(item, Mapping) for item in questions):
-            answers = as_list(answer) or [answer]
-            if len(questions) > 1 and len(answers) != len(questions):
-                raise wrong_type("the answers", f"a list of {len(questions)}", answer)
-            for one, reply in zip(questions, answers if questions[1:] else [answer], strict=True):
-                drafts += self._exchanges(self._messages.parts(one, "the question"), reply)
-            return drafts
-        for name in CHOICE_FIELDS:
-            if not is_blank(record.get(name)) and name not in self._options.ignore_fields:
-                self.warn(
-                    f"The field {name!r} is not added to the question. Add it with a layout "
-                    f"function, or pass ignore_fields=[{name!r}] if it is not needed."
-                )
-        parts = self._messages.parts(question, "the question")
-        if "input" in record:  # Alpaca's second half of the question
-            more = as_text(record["input"], "'input'")
+            if len(questions) > 1:
+                return drafts + self._several(record, questions, answer)
+            question = questions[0]
+        parts = self._parts.prompt(question, account, path, "the question")
+        inputs = record.keys.get("input", []) if "input" in record else []
+        more = [  # Alpaca's second half of the question
+            as_plain_text(record.take_key(key, "added to the question"), repr(key))
+            for key in (inputs if "input" in self._options.named_columns else inputs[:1])
+            if not is_blank(record.values[key])
+        ]
+        lines, answer = join_choices(record, answer, self._options)
+        if more or lines:
             last = parts.pop() if parts and isinstance(parts[-1], str) else ""
-            parts.append(f"{last}\n{more}" if last else more)
-        return drafts + self._exchanges(parts, answer)
+            parts.append("\n".join(filter(None, (str(last), *more, *lines))))
+        return drafts + self._exchanges(parts, answer, account, record.path("answer"))
 
-    def caption(self, record: Mapping[str, Any]) -> list[DraftTurn]:
+    def caption(self, record: Fields) -> list[DraftTurn]:
         if "images" not in record:
             raise BadRecordError(
                 "missing image",
                 "it has a caption and no image. Name the image field with columns={'image': ...}.",
             )
-        return self._exchanges([self._options.caption_prompt], record.get("caption"))
+        caption, path = record.take("caption", "answer"), record.path("caption")
+        prompt: list[DraftPart] = [self._options.caption_prompt]
+        return self._exchanges(prompt, caption, record.account, path, caption=True)
 
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, VlmpackWarning, stacklevel=1)
+    def add_system(self, record: Fields, drafts: list[DraftTurn]) -> None:
+        """A system field that differs from the conversation's own system turn is left over."""
+        account, path = record.account, record.path("system")
+        if not drafts or drafts[0].role != "system":
+            value = record.take("system", "system prompt")
+            drafts.insert(0, DraftTurn("system", self._parts.prompt(value, account, path, path)))
+        elif isinstance(text := record.get("system"), str) and drafts[0].parts == [text]:
+            record.take("system", "repeats the system turn")
 
-    def _exchanges(self, question: list[Any], answer: object) -> list[DraftTurn]:
-        if _is_messages(answer):
-            return [DraftTurn("user", question), *self._answers(answer)]
-        drafts: list[DraftTurn] = []
-        for reply in self._answers(answer):
-            drafts += (DraftTurn("user", question), reply)
-            question = ["".join(p for p in question if isinstance(p, str)).replace(MARKER, "")]
+    def _conversation(self, record: Fields, name: str, use: str) -> list[DraftTurn]:
+        return self._messages.drafts(record.take(name, use), record.account, record.path(name))
+
+    def _take_answer(self, record: Fields) -> Any:
+        answer = record.take("answer", "answer")
+        if self._options.answers in (None, "majority"):
+            for key in record.keys.get("answer", ()):
+                annotations = record.rest.get(key)
+                if str(key).lower() == "answers" and lists_answer(annotations, answer):
+                    record.take_key(key, "metadata")
+        return answer
+
+    def _completion(self, record: Fields) -> list[DraftTurn]:
+        """The answer to a list of messages, which cannot be asked again for a second answer."""
+        if self._messages.holds_messages(record.get("answer")):
+            return self._conversation(record, "answer", "turns")
+        answer, path = self._take_answer(record), record.path("answer")
+        texts = answer_texts(answer, record.account, path, self._options.answers)
+        if len(texts) > 1:
+            record.account.notice(
+                "",
+                "A list of messages takes only the first of several answers. Pass answers='first' "
+                "or 'majority'.",
+                brief(texts),
+            )
+        return [DraftTurn("assistant", [texts[0]])]
+
+    def _several(self, record: Fields, questions: list[Any], answer: object) -> list[DraftTurn]:
+        answers = as_list(answer) or [answer]
+        if len(answers) != len(questions):
+            raise wrong_type("the answers", f"a list of {len(questions)}", answer)
+        account, drafts = record.account, []
+        for question, reply in zip(questions, answers, strict=True):
+            parts = self._parts.prompt(question, account, record.path("question"), "the question")
+            drafts += self._exchanges(parts, reply, account, record.path("answer"))
         return drafts
 
-    def _answers(self, answer: object) -> list[DraftTurn]:
-        if _is_messages(answer):
-            return self._messages.drafts(answer, "the completion")
-        if isinstance(answer, Mapping):
-            answer = _answer_in(answer)
-        items = as_list(answer)
-        if items is None:
-            return [DraftTurn("assistant", [as_text(answer, "the answer")])]
-        texts = (as_text(_answer_in(item), "each answer") for item in items)
-        votes = Counter(text for text in texts if text.strip())
-        rule = self._options.answers
-        if len(votes) > 1 and rule is None:
-            self.warn(
-                "Some records list several answers or captions, and only the most frequent (or "
-                "the first) is trained on. Choose with answers='majority', 'first' or 'all'."
-            )
-        if rule == "all":
-            chosen = list(votes)
-        else:
-            chosen = list(votes)[:1] if rule == "first" else [t for t, _ in votes.most_common(1)]
-        return [DraftTurn("assistant", [text]) for text in chosen or [""]]
+    def _exchanges(
+        self,
+        question: list[DraftPart],
+        answer: object,
+        account: Account,
+        path: str,
+        *,
+        caption: bool = False,
+    ) -> list[DraftTurn]:
+        if not isinstance(answer, str) and self._messages.holds_messages(answer):
+            return [DraftTurn("user", question), *self._messages.drafts(answer, account, path)]
+        first, *others = answer_texts(answer, account, path, self._options.answers, caption=caption)
+        drafts = [DraftTurn("user", question), DraftTurn("assistant", [first])]
+        for text in others:
+            words = self._markers.removed("".join(p for p in question if isinstance(p, str)))
+            drafts += (DraftTurn("user", [words]), DraftTurn("assistant", [text]))
+        return drafts
 
-    def _history(self, history: object) -> list[DraftTurn]:
+    def _history(self, record: Fields) -> list[DraftTurn]:
+        if "history" not in record:
+            return []
+        account, path = record.account, record.path("history")
         drafts: list[DraftTurn] = []
-        for item in [] if history is None else entries(history, "'history'"):
+        for item in entries(record.take("history", "earlier turns"), "'history'"):
             pair = as_list(item)
             if pair is None:
-                drafts += self._messages.drafts([item], "'history'")
+                drafts += self._messages.drafts([item], account, path)
             elif len(pair) == 2:
-                drafts += self._messages.exchange({"user": pair[0], "assistant": pair[1]})
+                asked = self._parts.prompt(pair[0], account, f"{path}[][0]", "the user turn")
+                answer = self._parts.answer(pair[1], account, f"{path}[][1]")
+                drafts += (DraftTurn("user", asked), DraftTurn("assistant", answer))
             else:
                 raise wrong_type("each item of 'history'", "a question and an answer", item)
         return drafts
-
-    def _rated_well(self, record: Mapping[str, Any], count: int) -> list[bool]:
-        """Which exchanges reach min_rating. One with no rating is kept."""
-        keep = [True] * count
-        wanted = self._options.min_rating
-        rated = [name for name in record if name.endswith("_ratings")]
-        for name in rated:
-            if name in self._options.ignore_fields:
-                continue
-            if wanted is None:
-                self.warn(
-                    "The data rates its turns, and all are trained on whatever their rating. "
-                    "Pass min_rating to leave out poor ones, or min_rating=0 to keep all."
-                )
-                break
-            floor = wanted.get(name) if isinstance(wanted, Mapping) else wanted
-            if not floor:
-                continue
-            ratings = entries(record[name], repr(name))
-            if len(ratings) != count or not all(
-                rating is None or isinstance(rating, numbers.Real) for rating in ratings
-            ):
-                raise wrong_type(repr(name), f"a list of {count} numbers or nulls", ratings)
-            keep = [k and (is_blank(r) or r >= floor) for k, r in zip(keep, ratings, strict=True)]
-        if isinstance(wanted, Mapping) and rated and (absent := sorted(wanted.keys() - record)):
-            self.warn(f"min_rating names {absent}, which some rated records lack. They are kept.")
-        if count and not any(keep):
-            raise BadRecordError(RATED_TOO_LOW, "none of its turns reaches min_rating.")
-        return keep
-
-
-def _is_messages(value: object) -> bool:
-    first = (as_list(value) or [value])[0]
-    return isinstance(first, Mapping) and any(tidy(key) in ("role", "from") for key in first)
-
-
-def _answer_in(item: object) -> object:
-    """VQAv2 and COCO wrap each answer in an object."""
-    if isinstance(item, Mapping):
-        return next((item[key] for key in _ANSWER_KEYS if key in item), item)
-    return item

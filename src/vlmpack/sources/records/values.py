@@ -1,19 +1,26 @@
 """Field values as text, spelled as they were typed."""
 
+import ast
 import json
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import orjson
 
 from vlmpack.errors import BadRecordError
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 _BRIEF.maxlevel = 2
+_MAX_LITERAL_CHARACTERS = 1 << 20
+# NumPy prints ['a' 'b'], which Python would read as ['ab'].
+_NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
 
 
 class UnspelledNumberError(Exception):
@@ -43,7 +50,7 @@ def respell(value: Any, raw_json: str | bytes | None = None) -> Any:
 
 def brief(value: object) -> str:
     """A value for a message, cut to a readable length."""
-    return _BRIEF.repr(value)
+    return _BRIEF.repr(value[:200] if isinstance(value, bytes) else value)
 
 
 def is_blank(value: object) -> bool:
@@ -55,6 +62,16 @@ def is_blank(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size == 0
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_empty(value: object) -> bool:
+    """Like `is_blank`, but also for a collection of blanks, and for a table's "[]" and "{}"."""
+    if isinstance(value, str):
+        return len(value) < 100 and value.strip() in ("", "[]", "{}")
+    if isinstance(value, dict):
+        return all(map(is_empty, value.values()))
+    items = as_list(value)
+    return is_blank(value) if items is None else all(map(is_empty, items))
 
 
 def as_list(value: object) -> list[Any] | None:
@@ -84,11 +101,67 @@ def as_text(value: object, what: str) -> str:
         return value.text
     if isinstance(value, float):
         raise UnspelledNumberError
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
     if isinstance(value, numbers.Number):
         return str(value)
     raise wrong_type(what, "text", value)
+
+
+def as_json(value: object, what: str) -> str:
+    """As `json.dumps` writes it, but with numbers as they were typed and letters unescaped."""
+    if isinstance(value, str):
+        return json.dumps(as_text(value, what), ensure_ascii=False)
+    if isinstance(value, Mapping):
+        pairs = (f"{as_json(str(key), what)}: {as_json(item, what)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    items = as_list(value)
+    if items is None:
+        return as_text(value, what) or "null"
+    return f"[{', '.join(as_json(item, what) for item in items)}]"
+
+
+def as_plain_text(value: object, what: str) -> str:
+    """Text as it is, and a list or an object as JSON."""
+    structured = isinstance(value, Mapping) or as_list(value) is not None
+    return as_json(value, what) if structured else as_text(value, what)
+
+
+def parse_collection(cell: str, name: str) -> Any:
+    """The list or object that a table's cell holds as JSON or as Python. Other text is returned."""
+    if not cell.startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return respell(None, cell)
+    if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell)  # how pandas saves a list; it runs no code
+    if cell.startswith("{") or not cell.rstrip().endswith("]"):
+        return cell
+    raise BadRecordError(
+        "broken JSON", f"the cell {brief(cell)} of {name!r} is not a list. Write it as JSON."
+    )
+
+
+def entries(value: object, what: str) -> list[Any]:
+    """`value` as a list. A table may hold it as JSON text, or as a dict of equal-length lists."""
+    if isinstance(value, list):
+        return value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = orjson.loads(value)
+        except orjson.JSONDecodeError as error:
+            raise BadRecordError("broken JSON", f"{what} holds broken JSON: {error}.") from None
+    if isinstance(value, Mapping):
+        columns = [as_list(column) for column in value.values()]
+        lists = [column for column in columns if column is not None]
+        if len(lists) < len(columns) or len({len(column) for column in lists}) != 1:
+            return [value]
+        return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
+    items = as_list(value)
+    if items is None:
+        raise wrong_type(what, "a list", value)
+    return items
 
 
 def wrong_type(what: str, wanted: str, value: object) -> BadRecordError:

@@ -6,7 +6,7 @@ from typing import Any
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.records.fields import FIELD_NAMES, IMAGE_EXTENSIONS, natural, tidy
-from vlmpack.sources.records.messages import media_not_supported
+from vlmpack.sources.records.training_fields import media_not_supported
 from vlmpack.sources.records.values import as_list
 
 KEY = "__key__"
@@ -31,13 +31,14 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
                 ImageRef(name=f"{key}.{suffix}", data=value) if isinstance(value, bytes) else value
             )
         elif extension == "json" and isinstance(value, Mapping):
-            record.update(value)
+            for name, item in value.items():
+                _put(record, name, item)
         elif extension == "json":
-            record[stem or "messages"] = value
+            _put(record, stem or "messages", value)
         elif extension in ("txt", "text") and isinstance(value, str):
-            record[stem or "txt"] = value.rstrip("\r\n")
+            _put(record, stem or "txt", value.rstrip("\r\n"))
         else:
-            record[suffix] = value
+            _put(record, suffix, value)
     if not images:
         return record
     if record.keys() <= {KEY, "__url__"}:
@@ -63,7 +64,17 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
             )
         names = [str(path).replace("\\", "/").rpartition("/")[2] for path in paths]
         record["images"] = [images[n] for n in (names if set(names) == set(images) else images)]
+    else:  # an image that the record does not name is left to be reported
+        attached = {id(by_name[name]) for name in used}
+        record |= {suffix: image for suffix, image in images.items() if id(image) not in attached}
     return record
+
+
+def _put(record: dict[str, Any], name: str, value: Any) -> None:
+    """Of two members with the same field, the later is read and the earlier is reported."""
+    if name in record and str(record[name]).strip() != str(value).strip():
+        _put(record, f"earlier_{name}", record[name])
+    record[name] = value
 
 
 def _attach(field: str, value: Any, images: Mapping[str, Any], used: list[str]) -> Any:

@@ -1,0 +1,158 @@
+"""A turn's content: text, or parts as OpenAI, TRL, Anthropic, Gemini and Bedrock write them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
+from vlmpack.sources.options import ReadOptions
+from vlmpack.sources.records.account import Account, Fields, Names
+from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
+from vlmpack.sources.records.markers import MARKER
+from vlmpack.sources.records.training_fields import MEDIA_FIELDS, loss_switch, media_not_supported
+from vlmpack.sources.records.turns import DraftPart, Slot
+from vlmpack.sources.records.values import as_json, as_list, as_plain_text, as_text, brief, is_blank
+from vlmpack.sources.storage.files import is_url
+
+TEXT = "text of a turn"
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoningcontent", "thought")
+_TOOL_USE = (
+    *("tool_use", "tool_result", "tool_call", "tooluse", "toolresult", "function_call"),
+    *("function_response", "functioncall", "functionresponse"),
+)
+_TEXT_KEYS = ("text", "value", "content")
+_BLOB_KEYS = ("inline_data", "inlinedata", "file_data", "filedata")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "value", *_BLOB_KEYS)
+# These have other meanings too, so they count only where they look like an image.
+_LOOSE_IMAGE_KEYS = ("source", "content", "data", "src", "file", "image_path", "bytes", "uri")
+_TYPES = frozenset((*_TEXT_TYPES, *_IMAGE_TYPES, *_REASONING, *_TOOL_USE, *MEDIA_FIELDS, "refusal"))
+# All that a part with no type may hold. In an answer, an object with more is data.
+_BARE_KEYS = frozenset(
+    ("text", "image", "image_url", *_BLOB_KEYS, *_TOOL_USE, "reasoningcontent", "cachepoint")
+)
+
+
+class PartReader:
+    def __init__(self, options: ReadOptions, finder: ImageFinder) -> None:
+        self._finder = finder
+        self._ignored = frozenset(options.ignore_fields)
+        # Ignoring a record's "text" or "source" must not empty its parts.
+        essential = ("type", "parts", *_TEXT_KEYS, *_IMAGE_KEYS, *_LOOSE_IMAGE_KEYS, *_REASONING)
+        self._names = Names(SWITCH_FIELDS, self._ignored.difference(essential))
+
+    def prompt(self, content: object, account: Account, path: str, what: str) -> list[DraftPart]:
+        """The content of a user or system turn."""
+        if isinstance(content, str):
+            return [as_text(content, what)]
+        if isinstance(content, Mapping):
+            if "parts" not in content:
+                return self._parts([content], account, path, what)
+            wrapper = account.open(content, self._names, "part", path)  # Gemini's system prompt
+            wrapper.take("role", "role")
+            return self.prompt(wrapper.take("parts", TEXT), account, f"{path}.parts", what)
+        items = as_list(content)
+        if items is None:
+            return [as_text(content, what)]
+        if not all(item is None or isinstance(item, str | Mapping) for item in items):
+            return [as_json(items, what)]
+        if sum(isinstance(item, str) and item.strip() != MARKER for item in items) > 1:
+            account.notice(
+                f"{path}[]",
+                f"The strings in the list {path!r} are joined with nothing between them. To join "
+                "them in another way, use a layout function.",
+                brief(items),
+            )
+        return self._parts(items, account, f"{path}[]", what)
+
+    def answer(self, content: object, account: Account, path: str) -> list[DraftPart]:
+        """The content of an assistant turn. A list or object that is not parts is data."""
+        what = "the assistant turn"
+        if isinstance(content, str):
+            return [as_text(content, what)]
+        items = [content] if isinstance(content, Mapping) else as_list(content)
+        if items is None:
+            return [as_text(content, what)]
+        objects = [item for item in items if isinstance(item, Mapping)]
+        typed = any(tidy(item.get("type")) in _TYPES for item in objects)
+        if typed or path.endswith(".parts") or (objects and all(map(_is_bare_part, objects))):
+            inner = path if isinstance(content, Mapping) else f"{path}[]"
+            return self._parts(items, account, inner, what)
+        account.uses[path] = "answer, as JSON"
+        return [as_json(content, what)]
+
+    def _parts(self, items: list[Any], account: Account, path: str, what: str) -> list[DraftPart]:
+        parts: list[DraftPart] = []
+        for item in items:
+            if isinstance(item, Mapping):
+                part = self._part(account.open(item, self._names, "part", path), what)
+            else:
+                part = as_text(item, what)
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            else:
+                parts.append(part)
+        return parts
+
+    def _part(self, part: Fields, what: str) -> DraftPart:
+        kind = tidy(part.take("type", "kind of a part") or "")
+        if kind in MEDIA_FIELDS:
+            raise media_not_supported(f"a part of {what}")
+        if reasoning := next((name for name in _REASONING if name == kind or part.get(name)), None):
+            if reasoning not in self._ignored:
+                raise BadRecordError(
+                    "unsupported field",
+                    f"{what} has a part with reasoning, which is not supported. To train on the "
+                    f"rest, pass ignore_fields=[{reasoning!r}].",
+                )
+            if kind not in _TEXT_TYPES:
+                for key in list(part.rest):
+                    part.take_key(key, "ignored")
+                return ""
+        if loss_switch(part) is False:
+            raise BadRecordError(
+                "unsupported field",
+                f"a part of {what} switches the loss off. Only a whole turn can be switched off.",
+            )
+        # In Arrow every part has the keys of all parts, with nulls for those it lacks.
+        if kind in _TEXT_TYPES or (not kind and part.get("text") is not None):
+            name = next((name for name in _TEXT_KEYS if part.get(name) is not None), "text")
+            return as_plain_text(part.take(name, TEXT), what)
+        key = _image_key(part)
+        if key is not None and (not kind or kind in _IMAGE_TYPES):
+            return self._finder.one(part.take(key, "image"), part.account, part.path(key))
+        if kind in _IMAGE_TYPES:
+            for name in _TEXT_KEYS:
+                if isinstance(part.get(name), str) and part.get(name) == MARKER:
+                    part.take(name, "marker")
+            index = part.get("index")
+            return Slot(part.take("index", "image number") if isinstance(index, int) else None)
+        if not kind and "cachepoint" in part:
+            return ""
+        raise BadRecordError(
+            "unsupported field",
+            f"{what} has the part {brief(part.values)}, which is not text or an image. A layout "
+            "function can write it as text.",
+        )
+
+
+def _image_key(part: Fields) -> str | None:
+    for name in _IMAGE_KEYS:
+        if name in part and not (isinstance(part.get(name), str) and part.get(name) == MARKER):
+            return name
+    for name in _LOOSE_IMAGE_KEYS:
+        value = part.get(name)
+        if name in part and (
+            isinstance(value, Mapping)
+            or looks_like_image(value)
+            or (is_location(value) and is_url(value))
+        ):
+            return name
+    return None
+
+
+def _is_bare_part(item: Mapping[str, Any]) -> bool:
+    held = {tidy(key) for key, value in item.items() if not is_blank(value) or key == "text"}
+    return bool(held) and held <= _BARE_KEYS

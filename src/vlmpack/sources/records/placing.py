@@ -1,0 +1,105 @@
+"""From drafts with markers in their text to turns with their images in place."""
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import ImageRef, MediaRef, Sample, Turn
+from vlmpack.sources.records.account import PASSED_OVER, Account
+from vlmpack.sources.records.markers import MARKER, Markers
+from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn, Slot
+from vlmpack.sources.records.values import brief
+
+
+def place_images(
+    drafts: list[DraftTurn], images: list[ImageRef], account: Account, *, numbered: bool
+) -> tuple[tuple[Turn, ...], int]:
+    """Fill the slots. Other images go first in the first user turn, and their count is returned."""
+    slots = [part for draft in drafts for part in draft.parts if isinstance(part, Slot)]
+    order = _order(slots, len(images), account, numbered=numbered)
+    placed = iter(order)
+    turns = []
+    for draft in drafts:
+        parts = [images[next(placed)] if isinstance(p, Slot) else p for p in draft.parts if p != ""]
+        turns.append(Turn(role=draft.role, parts=tuple(parts), weight=draft.weight))
+    if turns and turns[-1].role == LEFT_OUT:
+        turns.pop()
+    used = set(order)
+    if len(used) == len(images) or (not slots and _already_inline(turns, images)):
+        return tuple(turns), 0
+    _prepend_images(turns, tuple(image for i, image in enumerate(images) if i not in used))
+    return tuple(turns), len(images) - len(used)
+
+
+def take_marked_images(drafts: list[DraftTurn]) -> list[ImageRef]:
+    """Take the image parts out of each turn that also has a marker for every one of them."""
+    images: list[ImageRef] = []
+    for draft in drafts:
+        own = [part for part in draft.parts if isinstance(part, ImageRef)]
+        if own and len(own) == sum(isinstance(p, Slot) and p.in_text for p in draft.parts):
+            draft.parts = [part for part in draft.parts if not isinstance(part, MediaRef)]
+            images += own
+    return images
+
+
+def check_answer_markers(
+    drafts: list[DraftTurn], unplaced: int, markers: Markers, account: Account, *, listed: bool
+) -> None:
+    """Refuse a record whose images are used up only if the markers in its answers count."""
+    found = list(markers.in_answers(drafts))
+    if len(found) != unplaced:
+        return
+    text = found[0].string
+    # Beside a lone image, which often has no marker, one within a sentence may be just a word.
+    if not listed and text[: found[0].start()].strip() and text[found[0].end() :].strip():
+        account.notice(
+            MARKER,
+            "An answer has a marker, which is trained on as text, and the image is put in the "
+            "question. If the image belongs to the answer, leave the record out.",
+            brief(text),
+        )
+        return
+    raise BadRecordError(
+        "image in an answer",
+        f"{unplaced} image(s) have a marker only in an answer, {brief(text)}, and only text can be "
+        f"trained on. If they belong to a question, move their {MARKER} markers there.",
+    )
+
+
+def _order(slots: list[Slot], count: int, account: Account, *, numbered: bool) -> list[int]:
+    """Which image each slot gets: the one with its number, or else the next that has no number."""
+    if not numbered:
+        order = list(range(len(slots)))
+        if any(slot.number not in (None, position) for position, slot in enumerate(slots)):
+            account.notice(
+                "index",
+                "Image parts are filled in order, though their 'index' gives another. To follow "
+                "it, counted from 0, pass numbered_markers=True.",
+                brief([slot.number for slot in slots]),
+            )
+    else:
+        first = 0 if Slot(0, in_text=True) in slots else 1
+        wanted = [None if s.number is None else s.number - first * s.in_text for s in slots]
+        free = (i for i in range(count + len(slots)) if i not in wanted)
+        order = [next(free) if index is None else index for index in wanted]
+    if order and not 0 <= min(order) <= max(order) < count:
+        unread = [path for path, use in account.uses.items() if use == PASSED_OVER]
+        raise BadRecordError(
+            "marker mismatch",
+            f"it has {len(slots)} {MARKER} marker(s) or image slot(s)"
+            f"{f', numbered up to {max(order) + 1}' * numbered}, and {count} image(s) to fill "
+            f"them. {f'These fields were not read: {brief(unread)}. ' * bool(unread)}Add the "
+            "missing images, or list the fields that hold them with columns={'image': [...]}.",
+        )
+    return order
+
+
+def _already_inline(turns: list[Turn], images: list[ImageRef]) -> bool:
+    """Some files name each image twice, in the message and in a column."""
+    return images == Sample(turns=tuple(turns)).images
+
+
+def _prepend_images(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:
+    for position, turn in enumerate(turns):
+        if turn.role == "user":
+            turns[position] = Turn(role="user", parts=images + turn.parts)
+            return
+    after_system = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    turns.insert(after_system, Turn(role="user", parts=images))

@@ -1,0 +1,48 @@
+"""FineVision rates each exchange from 1 to 5 in several ways, and `min_rating` filters by that."""
+
+import numbers
+from collections.abc import Mapping
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.fields import RATED_TOO_LOW
+from vlmpack.sources.records.values import as_list, brief, entries, is_blank, wrong_type
+
+_LOWEST = 1
+
+
+def rating_names(record: Fields) -> list[str]:
+    return [name for name in record.keys if name.endswith("_ratings")]
+
+
+def rated_well(
+    record: Fields, count: int, wanted: float | Mapping[str, float] | None
+) -> list[bool]:
+    """Which of `count` exchanges reach the `wanted` rating. One with no rating is kept."""
+    keep = [True] * count
+    rated = [name for name in rating_names(record) if name in record]
+    for name in rated:
+        floor = wanted.get(name) if isinstance(wanted, Mapping) else wanted
+        value = record.take(name, "filters turns" if floor else "metadata")
+        if wanted is None and _LOWEST in (as_list(value) or ()):
+            record.account.notice(
+                name,
+                f"Turns with the lowest of the {name!r} are trained on. Pass min_rating to leave "
+                "out poor ones, or min_rating=0 to keep all.",
+                brief(value),
+            )
+        if not floor:
+            continue
+        ratings = entries(value, repr(name))
+        if len(ratings) != count or not all(
+            rating is None or isinstance(rating, numbers.Real) for rating in ratings
+        ):
+            raise wrong_type(repr(name), f"a list of {count} numbers or nulls", ratings)
+        keep = [k and (is_blank(r) or r >= floor) for k, r in zip(keep, ratings, strict=True)]
+    if isinstance(wanted, Mapping) and rated and (absent := sorted(wanted.keys() - rated)):
+        record.account.notice(
+            "", f"min_rating names {absent}, which some rated records lack. They are kept."
+        )
+    if count and not any(keep):
+        raise BadRecordError(RATED_TOO_LOW, "none of its turns reaches min_rating.")
+    return keep

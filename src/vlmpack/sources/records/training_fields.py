@@ -1,0 +1,159 @@
+"""Fields that other trainers act on. Each is honoured, or its record is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
+from vlmpack.sources.records.values import as_list, brief, is_empty
+
+MEDIA_FIELDS = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
+_SWITCH = "switches the loss"
+
+# Any value but 0 and 1 is a weight, which is unsupported.
+_LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
+_SWITCHES: dict[object, bool] = {
+    **dict.fromkeys((1, "1", "1.0", "true", "default"), True),
+    **dict.fromkeys((0, "0", "0.0", "false"), False),
+}
+_VERDICTS = {"true": True, "false": False}
+_WITHOUT = "To train without it, pass ignore_fields=[{name!r}]."
+_REMEDIES = {
+    **dict.fromkeys(("max_pixels", "min_pixels", "resized_height", "resized_width"), (
+        "If no answer gives positions in the resized image, pass ignore_fields=[{name!r}] to use "
+        "the processor's own sizes."
+    )),
+    **dict.fromkeys(("tools", "functions"), (
+        "A layout function can write it into the system prompt. If no answer calls a tool, pass "
+        "ignore_fields=[{name!r}]."
+    )),
+    **dict.fromkeys(("tool_calls", "function_call"), (
+        "A layout function can write the call into the answer as text."
+    )),
+    **dict.fromkeys(_LOSS_FIELDS, (
+        "A layout function can set it to 0 or 1. If it is 0 nowhere in the data, pass "
+        "ignore_fields=[{name!r}] to weigh all answers alike."
+    )),
+    "chosen": (
+        "To train on the chosen answer alone, pass columns={{'answer': 'chosen'}} and "
+        "ignore_fields=['rejected']."
+    ),
+    **dict.fromkeys(("rejected", "rejected_response", "rejected_messages"), _WITHOUT),
+    **dict.fromkeys(("reasoning_content", "thinking", "chat_template_kwargs", "objects"), _WITHOUT),
+}  # fmt: skip
+# As a record's column, "reasoning" is often a note on the answer, so there it is only named.
+_TURN_REMEDIES = {
+    **_REMEDIES,
+    "reasoning": _WITHOUT,
+    "train_detail": "Only a whole turn can be switched off. Split it with a layout function.",
+}
+_WATCHED = frozenset((*MEDIA_FIELDS, *_REMEDIES, "kto_tag"))
+_WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS, "mask"))
+_PLACEHOLDERS = ("<bbox>", "<ref-object>")
+
+
+def loss_switch(fields: Fields, text: object = None) -> bool | None:
+    """Whether the fields switch the loss on or off, if they do. `text` is their turn's content."""
+    watched = _WATCHED if fields.kind == "record" else _WATCHED_IN_TURNS
+    if watched.isdisjoint(fields.keys):
+        return None
+    switches = []
+    for name in sorted(watched.intersection(fields.keys)):
+        value = fields.get(name)
+        if name not in fields or (isinstance(value, str) and is_empty(value)):
+            continue
+        if name in MEDIA_FIELDS:
+            raise media_not_supported(f"the field {name!r}")
+        switch = _spans_switch(value, text) if name == "train_detail" else _as_switch(value)
+        if name == "kto_tag":
+            _check_verdict(fields, name, bad=not switch)
+        elif name in ("mask", *SWITCH_FIELDS):
+            if switch is None or (name == "mask" and not isinstance(value, bool)):
+                continue  # left to be named
+            if name == "mask":
+                fields.account.notice(
+                    "",
+                    "A turn whose 'mask' is true is taken to have no loss. Confirm that with "
+                    "columns={'masked': 'mask'}, or reverse it with columns={'training': 'mask'}.",
+                )
+            fields.take(name, _SWITCH)
+            switches.append(switch == (name == "training"))
+        elif switch is not None and name in (*_LOSS_FIELDS, "train_detail"):
+            fields.take(name, _SWITCH)
+            switches.append(switch)
+        else:
+            raise BadRecordError(
+                "unsupported field",
+                f"{name!r} is {brief(value)}, which changes training in a way that is not "
+                f"supported. {_TURN_REMEDIES[name].format(name=name)}",
+            )
+    return all(switches) if switches else None
+
+
+def check_label(record: Fields, shape: str) -> None:
+    """Beside a completion or messages, 'label' is KTO's verdict. Any other is left to be named."""
+    if {"completion", "messages"}.isdisjoint(map(tidy, record.values)):
+        return
+    label = record.get("label")
+    # Beside messages, a label of 0 or 1 may be a class id, so only true and false are verdicts.
+    if isinstance(label, bool | str):
+        verdict = _VERDICTS.get(str(label).lower())
+    else:
+        verdict = None if shape == "messages" else _as_switch(label)
+    if verdict is not None:
+        _check_verdict(record, "label", bad=not verdict)
+
+
+def _check_verdict(fields: Fields, name: str, *, bad: bool) -> None:
+    """KTO data marks each answer as good or bad."""
+    if bad:
+        raise BadRecordError(
+            "unsupported field",
+            f"{name!r} marks the answer as a bad one, which must not be learnt. To leave such "
+            "records out on purpose, return None for them from a layout function.",
+        )
+    fields.take(name, "marks the answer as good")
+
+
+def check_placeholders(record: Mapping[str, Any]) -> None:
+    """ms-swift fills placeholders in the text from 'objects', so ignoring that is no remedy."""
+    if is_empty(record.get("objects")):
+        return
+    text = repr([value for value in record.values() if not isinstance(value, bytes)])
+    for placeholder in _PLACEHOLDERS:
+        if placeholder in text and placeholder.replace("<", "</") not in text:
+            raise BadRecordError(
+                "unsupported field",
+                f"its text has {placeholder}, which stands for a value in 'objects'. Models "
+                "write these differently, so fill them in, and remove 'objects', with a layout "
+                "function.",
+            )
+
+
+def media_not_supported(where: str) -> BadRecordError:
+    return BadRecordError(
+        "video or audio not supported", f"{where} holds video or audio. Only images can be read."
+    )
+
+
+def _as_switch(value: object) -> bool | None:
+    if isinstance(value, str):
+        return _SWITCHES.get(tidy(value))
+    return _SWITCHES.get(value) if isinstance(value, int | float) else None
+
+
+def _spans_switch(value: object, text: object) -> bool | None:
+    """Axolotl trains on the spans that say so. None unless that is all of the turn, or nothing."""
+    spans = as_list(value) or [value]
+    if not all(isinstance(span, Mapping) and "train" in span for span in spans):
+        return None
+    if not any(span["train"] for span in spans):
+        return False
+    reached = 0
+    for span in spans:
+        begin, end = span.get("begin_offset"), span.get("end_offset")
+        if not span["train"] or begin != reached or not isinstance(end, int):
+            return None
+        reached = end + 1
+    return True if isinstance(text, str) and reached >= len(text) else None

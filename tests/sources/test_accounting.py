@@ -1,0 +1,349 @@
+"""Every field is used or named, and the advice that names it can be followed."""
+
+import ast
+import base64
+import re
+
+import pytest
+from support.containers import outline, picture
+
+from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.records.reader import RecordReader
+
+A, B = picture(8), picture(9)
+BASE64 = base64.b64encode(A).decode()
+ASKED = {"image": A, "question": "Q", "answer": "A"}
+PLAIN = [("user", 8, "Q"), ("assistant", "A")]
+
+
+def read(record, **settings):
+    return RecordReader(ReadOptions(**settings), "/data").sample(record)
+
+
+def chat(*contents, **more):
+    roles = ("user", "assistant") * len(contents)
+    return {
+        "messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)],
+        **more,
+    }
+
+
+def complaint(record, **settings):
+    try:
+        return " ".join(notice.message for notice in read(record, **settings).notices)
+    except BadRecordError as error:
+        return error.detail
+
+
+def advised(record):
+    """The record, read with the first option that its notice or error gives."""
+    name, value = re.search(r"(\w+)=(\{.*?\}|\[.*?'\]|True|'\w+')", complaint(record)).groups()
+    sample = read(record, **{name: ast.literal_eval(value)})
+    assert not sample.notices
+    return outline(sample)
+
+
+PAIR = {"user": "Q", "assistant": "A"}
+LLAVA = [{"from": "human", "value": "<image>\nQ"}, {"from": "gpt", "value": "A"}]
+VOTES = [{"answer": a, "answer_confidence": "yes", "answer_id": i} for i, a in enumerate("AAB")]
+CLEAN = {
+    "cauldron": {"images": [{"bytes": A, "path": None}], "texts": [PAIR | {"source": "TQA"}]},
+    "finevision": {
+        "images": [A],
+        "texts": [PAIR],
+        "source": "x",
+        "relevance_ratings": [4],
+        "relevance_min": 4,
+    },
+    "llava": {"id": "7", "image": A, "conversations": LLAVA, "model": "", "data_source": "x"},
+    "vqav2": {
+        "question_type": "what", "answer_type": "other", "image_id": 1, "question_id": 2,
+        "image": A, "question": "Q", "multiple_choice_answer": "A", "answers": VOTES,
+    },
+    "coco": {
+        "image": A, "file_name": "1.jpg", "filepath": "val2014", "caption": "A", "license": 3,
+        "coco_url": "http://h/1.jpg", "date_captured": "2013", "height": 6, "cocoid": 1,
+    },
+    "img2dataset": {
+        "__key__": "1", "png": A, "txt": "A\n",
+        "json": {
+            "caption": "A",
+            "url": "http://h/a.jpg?w=1",
+            "key": "1",
+            "status": "success",
+            "error_message": None,
+            "original_width": 8,
+            "exif": "{}",
+            "sha256": "ab",
+        },
+    },
+    "openai": chat(
+        [
+            {
+                "type": "image_url",
+                "image_url": {"url": f"data:image/png;base64,{BASE64}", "detail": "auto"},
+            },
+            "Q",
+        ],
+        "A",
+    ),
+    "anthropic": chat(
+        [
+            {
+                "type": "image",
+                "source": {"type": "base64", "media_type": "image/png", "data": BASE64},
+            },
+            {"type": "text", "text": "Q", "cache_control": {"type": "ephemeral"}},
+        ],
+        [{"type": "text", "text": "A"}],
+    ),
+    "gemini": {
+        "contents": [
+            {"parts": [{"inlineData": {"mimeType": "image/png", "data": BASE64}}, {"text": "Q"}]},
+            {"role": "model", "parts": [{"text": "A"}]},
+        ]
+    },
+    "bedrock": chat(
+        [{"image": {"format": "png", "source": {"bytes": BASE64}}}, {"text": "Q"}],
+        [{"text": "A"}],
+        schemaVersion="bedrock-conversation-2024",
+    ),
+    "a bare list": chat([{"type": "image", "content": A}, "Q"], "A")["messages"],
+}
+
+
+@pytest.mark.parametrize("layout", CLEAN)
+def test_a_clean_record_gives_no_notice(layout):
+    sample = read(CLEAN[layout], caption_prompt="Q")
+    assert (outline(sample), sample.notices) == (PLAIN, ())
+
+
+@pytest.mark.parametrize(
+    "system",
+    [{"system_instruction": {"parts": [{"text": "S"}]}}, {"system": [{"text": "S"}]}],
+)
+def test_a_system_prompt_may_be_blocks(system):
+    assert outline(read(CLEAN["gemini"] | system)) == [("system", "S"), *PLAIN]
+
+
+def test_each_field_has_a_use():
+    sample = read(CLEAN["llava"] | {"hint": "H", "note": "N"}, ignore_fields=["note"])
+    assert dict(sample.uses) == {
+        "conversations": "turns", "image": "image", "hint": "passed over", "note": "ignored",
+        "conversations[].from": "role", "conversations[].value": "text of a turn",
+        "id": "metadata", "model": "empty", "data_source": "metadata",
+    }
+
+
+@pytest.mark.parametrize(
+    ("record", "path"),
+    [
+        (ASKED | {"solution": "Because."}, "solution"),
+        (ASKED | {"Answer": "B"}, "Answer"),
+        (ASKED | {"contents": "A passage."}, "contents"),
+        (ASKED | {"task": "Open the camera app."}, "task"),
+        (ASKED | {"extra": {"id": 1, "table": "a|b"}}, "extra"),
+        (ASKED | {"meta": {"depth": B}}, "meta"),
+        (ASKED | {"image": {"bytes": A, "crop": [0, 0, 2, 2]}}, "image.crop"),
+        (ASKED | {"image": "a.png", "img": "b.png"}, "img"),
+        ({"image_id": 4, "question": "Q", "answer": "A"}, "image_id"),
+        ({"texts": [PAIR | {"context": "C"}]}, "texts[].context"),
+        (chat([{"type": "text", "text": "Q", "ocr": "O"}], "A"), "messages[].content[].ocr"),
+        (chat("Q", "A", history="Smokes."), "history"),
+        (
+            {
+                "conversations": [{"from": "system", "value": "S"}, *LLAVA],
+                "image": A,
+                "system": "T",
+            },
+            "system",
+        ),
+        ({"__key__": "1", "a.png": A, "b.png": B, "json": ASKED | {"image": "a.png"}}, "b.png"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_read_is_named_until_it_is_ignored(record, path):
+    sample = read(record)
+    (notice,) = sample.notices
+    assert repr(path) in notice.message
+    assert notice.example
+    assert dict(sample.uses)[path] == "passed over"
+    if path != "Answer":  # names are compared without their case
+        assert not read(record, ignore_fields=[notice.name]).notices
+
+
+def test_ignoring_a_column_leaves_the_parts_of_the_same_name():
+    sample = read(CLEAN["anthropic"] | {"text": "T"}, ignore_fields=["text", "source"])
+    assert outline(sample) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("record", "asked"),
+    [
+        (ASKED | {"depth": B}, (8, 9, "Q")),
+        (ASKED | {"image_2": B}, (8, 9, "Q")),
+        ({"left": A, "right": B, "question": "Q", "answer": "A"}, (8, 9, "Q")),
+        ({"png_text": BASE64, "question": "Q", "answer": "A"}, (8, "Q")),
+        (ASKED | {"input": "I", "table": [[1, 2.5]]}, (8, "Q\nI\n[[1, 2.5]]")),
+        (ASKED | {"hint": "H", "A": "x", "B": "y", "C": ""}, (8, "Q\nH\nA. x\nB. y")),
+        (ASKED | {"options": "['x', 'y']"}, (8, "Q\nA. x\nB. y")),
+        (ASKED | {"choices": {"text": ["x"], "label": ["A"]}}, (8, "Q\nA. x")),
+        (chat("<image 2> or <image 1>?", "A", images=[A, B]), (9, " or ", 8, "?")),
+        (chat("<|image_0|>\nQ<|image_1|>", "A", images=[A, B]), (8, "Q", 9)),
+        (chat([{"type": "image", "index": i} for i in (1, 0)], "A", images=[A, B]), (9, 8)),
+        (chat("Q<Img><ImageHere></Img>", "A", image=A), ("Q", 8)),
+        (chat("Q<|vision_start|><|image_pad|><|vision_end|>", "A", image=A), ("Q", 8)),
+        (chat("Q[IMG][IMG]", "A", images=[A, B]), ("Q", 8, 9)),
+        (chat([{"type": "image", "image": A}, "Q<IMG_CONTEXT>"], "A"), ("Q", 8)),
+    ],
+)
+def test_the_advice_puts_what_was_named_in_the_question(record, asked):
+    assert advised(record) == [("user", *asked), ("assistant", "A")]
+
+
+@pytest.mark.parametrize(
+    "text", ["<img>{}</img>", "![]({})", '<img src="{}">', "<image>{}</image>"]
+)
+def test_a_path_in_the_text_is_read_on_request(tmp_path, text):
+    (tmp_path / "a.png").write_bytes(A)
+    assert advised(chat(text.format(tmp_path / "a.png") + "\nQ", "A")) == PLAIN
+    assert outline(read(chat(f"<|vision_start|>{tmp_path}/a.png<|vision_end|>Q", "A"))) == PLAIN
+    assert "names an image file" in complaint(chat("Describe photos/a.png", "A"))
+    assert not complaint(chat("Is a.png a <div> if x[0] < {1}?", "A"))
+
+
+def test_an_image_that_only_an_answer_marks_spoils_its_record():
+    for record in (
+        chat("Draw.", "So: <image>", image=A),
+        chat("<image>", "a <image> b", images=[A, B]),
+    ):
+        assert "only in an answer" in complaint(record)
+    assert not complaint(chat("<image>", "The tag <image>", images=[A]))
+
+
+def test_history_comes_before_the_messages_and_takes_its_own_images():
+    record = chat("<image>Q2", "A2", history=[["<image>Q", "A"]], images=[A, B], system="S")
+    assert outline(read(record)) == [
+        ("system", "S"),
+        *PLAIN,
+        ("user", 9, "Q2"),
+        ("assistant", "A2"),
+    ]
+    assert len(read(chat("Q", "A", "Q2", "A2", history=[["Q", "A"]])).turns) == 4
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"masked": True},
+        {"training": False},
+        {"loss_mask": 0},
+        {"mask": True},
+        {"train_detail": [{"begin_offset": 0, "end_offset": 0, "train": False}]},
+    ],
+    ids=str,
+)
+def test_a_mask_switches_a_turn_off(switch):
+    record = chat("Q", "B", "Q", "A")
+    record["messages"][1] |= switch
+    assert [turn.weight for turn in read(record).turns[1::2]] == [0, 1]
+
+
+def test_a_mask_of_another_name_is_named_and_part_of_a_turn_is_refused():
+    record = chat("Q", "Bad", "Q", "A")
+    record["messages"][1]["learn"] = False
+    assert advised(record)[1] == ("assistant (no loss)", "Bad")
+    record["messages"][1]["train_detail"] = [{"begin_offset": 0, "end_offset": 1, "train": True}]
+    assert "whole turn" in complaint(record)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "A", "reasoning": "R"},
+        {
+            "content": [
+                {"type": "thinking", "thinking": "R", "signature": "s"},
+                {"type": "text", "text": "A"},
+            ]
+        },
+        {"parts": [{"text": "R", "thought": True}, {"text": "A"}]},
+    ],
+)
+def test_reasoning_is_refused_and_never_becomes_the_answer(answer):
+    record = chat("Q", image=A)
+    record["messages"].append({"role": "assistant", **answer})
+    assert advised(record) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ([5, 40, 40, 7.5], "[5, 40, 40, 7.5]"),
+        (["fig", "mûre"], '["fig", "mûre"]'),
+        ({"text": "STOP", "box": [1, 2]}, '{"text": "STOP", "box": [1, 2]}'),
+        ({"answer": "B", "sure": True}, '{"answer": "B", "sure": true}'),
+        ([{"type": "click", "at": None}], '[{"type": "click", "at": null}]'),
+        ({"from": "a", "to": "b"}, '{"from": "a", "to": "b"}'),
+    ],
+)
+def test_a_structured_answer_is_trained_on_as_its_json(value, text):
+    for record in (
+        chat("Q", value),
+        ASKED | {"answer": value},
+        {"texts": [PAIR | {"assistant": value}]},
+    ):
+        assert read(record).turns[1].text == text
+
+
+def test_annotators_are_told_from_a_list_and_the_option_overrules_that():
+    for record in (ASKED | {"answer": ["A", "a", "A"]}, {"question": "Q", "answers": ["A", "B"]}):
+        assert read(record).turns[1].text == "A"
+        assert "answers='json'" in complaint(record)
+        assert read(record, answers="json").turns[1].text.startswith('["A", ')
+    assert read(ASKED | {"answer": [4, 4, 9]}, answers="majority").turns[1].text == "[4, 4, 9]"
+
+
+def test_an_answer_given_as_an_index_becomes_its_letter():
+    def answer(value, choices=("x", "y"), **settings):
+        record = ASKED | {"choices": list(choices), "answer": value}
+        return read(record, join_choices=True, **settings).turns[1].text
+
+    assert [answer(1), answer("0"), answer("y"), answer(1, answer_index=1)] == ["B", "A", "y", "A"]
+    assert [answer(1, (1, 5)), answer(1, "15"), answer("1", "15", answer_index=0)] == [
+        "1",
+        "B",
+        "B",
+    ]
+    assert "answer_index" in complaint(ASKED | {"choices": ["x"], "answer": 0}, join_choices=True)
+    with pytest.raises(BadRecordError, match="counted from 0"):
+        answer(2)
+
+
+def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
+    boxed = chat("Find <ref-object>", "<bbox>", objects={"ref": ["cat"], "bbox": [[1, 2, 3, 4]]})
+    for settings in ({}, {"ignore_fields": ["objects"]}):
+        with pytest.raises(BadRecordError, match="layout function") as caught:
+            read(boxed, **settings)
+        assert "ignore_fields" not in str(caught.value)
+    assert "bad one" in complaint(chat("Q", "A", kto_tag=False))
+    assert not complaint(chat("Q", "A", kto_tag=True))
+    pair = {"image": A, "prompt": "Q", "chosen": "A", "rejected": "B"}
+    assert "columns={'answer': 'chosen'} and ignore_fields=['rejected']" in complaint(pair)
+    assert outline(read(pair, columns={"answer": "chosen"}, ignore_fields=["rejected"])) == PLAIN
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"markers": [""]},
+        {"markers": ["{path}"]},
+        {"columns": {"answer": ["a", "b"]}},
+        {"answer_index": 1},
+    ],
+    ids=str,
+)
+def test_an_option_that_cannot_work_is_refused_by_name(settings):
+    with pytest.raises(SettingsError, match=next(iter(settings))):
+        ReadOptions(**settings)
