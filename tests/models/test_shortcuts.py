@@ -6,7 +6,7 @@ import warnings
 import pytest
 import transformers as tf
 from support import tiny
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.models.encoding.chat_template import ChatTemplate
@@ -80,3 +80,27 @@ def test_spans_get_the_tokens_that_the_tokenizers_offsets_give(normalizer):
         for (start, end), (first, last) in zip(spans, ranges, strict=True):
             touching = [at for at, (a, b) in enumerate(expected.offsets) if b > start and a < end]
             assert list(range(first, last)) == touching
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen", "unsplit", "phrase"])
+def test_words_are_tokenised_apart_only_where_the_ids_stay_the_same(kind):
+    generator = random.Random(0)
+    words = ["it", "'s", " ", " ", "  ", "\n", "\t", "\u00a0", "!", "12", "猫", "\u0301", "<end>"]
+    texts = ["".join(generator.choices(words, k=generator.randrange(12))) for _ in range(600)]
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # Trained unsplit, so that it has merges across every boundary.
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    if kind == "qwen":
+        qwen = tf.Qwen2Tokenizer().backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = qwen.normalizer, qwen.pre_tokenizer
+    elif kind != "unsplit":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.add_tokens(["<end>", "it 12" if kind == "phrase" else "  "])
+    guarded = GuardedTokenizer(tf.PreTrainedTokenizerFast(tokenizer_object=backend), ["<end>"], [])
+    assert (guarded._words is not None) == (kind in ("gpt2", "qwen"))
+    for batch in (texts[:300], texts[300:]):
+        found = guarded.tokenize(list(map(guarded.respell, batch)))
+        assert [guarded.ids(each).tolist() for each in found] == [
+            backend.encode(t).ids for t in batch
+        ]

@@ -244,7 +244,7 @@ def _too_long(length: int, limit: int) -> BadRecordError:
     return BadRecordError(
         _TOO_LONG,
         f"it has {length:,} bytes of text, over {limit:,}. Part a conversation with overlong, or "
-        "raise max_text_bytes: measuring takes about 150 times a text's size in memory.",
+        "raise max_text_bytes: measuring can take 150 times a text's size in memory.",
     )
 
 

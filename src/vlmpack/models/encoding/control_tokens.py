@@ -10,7 +10,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 from vlmpack.errors import BadRecordError
 from vlmpack.models.encoding.token_widths import TokenWidths
+from vlmpack.models.encoding.word_cache import WordCache, splits_at_spaces
 
 SLOT = "\U0010f000"  # stands for a sample's text when the template is probed
 _FIRST_STAND_IN = ord(SLOT) + 1
@@ -29,6 +30,17 @@ def any_of(tokens: Iterable[str]) -> str:
     """A pattern for the longest of `tokens` at a position."""
     ordered = sorted(tokens, key=lambda token: (-len(token), token))
     return "|".join(map(re.escape, ordered)) or "(?!)"
+
+
+class Tokens(NamedTuple):
+    """A text's ids in the guarded tokenizer's numbering, with its offsets if they were made."""
+
+    own: NDArray[np.int32]
+    encoding: Encoding | None = None
+
+
+def _with_offsets(encoding: Encoding) -> Tokens:
+    return Tokens(np.array(encoding.ids, np.int32), encoding)
 
 
 class GuardedTokenizer:
@@ -64,6 +76,8 @@ class GuardedTokenizer:
                 self._real_ids[real_id] = -1
         self._real_ids[own_ids] = list(respelled)
         self._widths = TokenWidths(self._backend, size)
+        by_words = self._widths.apply and splits_at_spaces(self._backend)
+        self._words = WordCache(self._backend) if by_words else None
 
     def escape(self, texts: Sequence[str]) -> Sequence[str]:
         """One turn's texts with control tokens escaped, even those that span two texts."""
@@ -96,22 +110,25 @@ class GuardedTokenizer:
         """A rendering, or a part that begins and ends between tokens, ready for `tokenize`."""
         return self._either_spelling.sub(self._other_spelling, rendering)
 
-    def tokenize(self, texts: Sequence[str]) -> list[Encoding]:
-        """Encodings for `ids` and `located`. They may lack offsets."""
+    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+        """What `ids` and `located` need, in the quickest way that is exact for this tokenizer."""
+        if self._words:
+            return [Tokens(own) for own in self._words.tokenize(texts)]
         backend = self._backend
         if len(texts) == 1 and len(texts[0]) < _LONG_TEXT:  # a batch starts a thread pool
-            return [backend.encode(texts[0])]
-        encode = backend.encode_batch_fast if self._widths.apply else backend.encode_batch
-        return list(encode(texts))
+            return [_with_offsets(backend.encode(texts[0]))]
+        if self._widths.apply:
+            encodings = backend.encode_batch_fast(texts)
+            return [Tokens(np.array(encoding.ids, np.int32)) for encoding in encodings]
+        return list(map(_with_offsets, backend.encode_batch(texts)))
 
     def located(
-        self, text: str, encoding: Encoding, spans: Sequence[tuple[int, int]]
+        self, text: str, tokens: Tokens, spans: Sequence[tuple[int, int]]
     ) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
         """The model's ids for `text`, and the range of tokens that touch each span of it."""
-        own = np.array(encoding.ids, np.int32)
-        ids = self._real(own)
-        if self._widths.apply:
-            if (ranges := self._widths.token_ranges(text, own, spans)) is not None:
+        ids, encoding = self.ids(tokens), tokens.encoding
+        if encoding is None:
+            if (ranges := self._widths.token_ranges(text, tokens.own, spans)) is not None:
                 return ids, ranges
             encoding = self._backend.encode(text)
         offsets = encoding.offsets
@@ -119,14 +136,11 @@ class GuardedTokenizer:
         lasts = [bisect_left(offsets, end, key=itemgetter(0)) for _, end in spans]
         return ids, list(zip(firsts, lasts, strict=True))
 
-    def ids(self, encoding: Encoding) -> NDArray[np.int32]:
+    def ids(self, tokens: Tokens) -> NDArray[np.int32]:
         """The model's ids for a result of `tokenize`."""
-        return self._real(np.array(encoding.ids, np.int32))
-
-    def _real(self, own: NDArray[np.int32]) -> NDArray[np.int32]:
-        ids = self._real_ids.take(own)
+        ids = self._real_ids.take(tokens.own)
         if len(ids) and ids[at := ids.argmin()] < 0:
-            token = self._backend.id_to_token(own[at])
+            token = self._backend.id_to_token(tokens.own[at])
             raise BadRecordError(
                 "control token in text",
                 f"this tokenizer cannot spell {token!r} as ordinary text; "
@@ -136,7 +150,7 @@ class GuardedTokenizer:
 
     def agrees(self, backend: Tokenizer, rendering: str) -> bool:
         """Whether a rendering gets the original's ids, and each control token its own spelling."""
-        found = self._real_ids[self.tokenize([self.respell(rendering)])[0].ids].tolist()
+        found = self._real_ids[self.tokenize([self.respell(rendering)])[0].own].tolist()
         normalizer = backend.normalizer
         erased = normalizer is not None and SLOT not in normalizer.normalize_str(SLOT)
         exposed = any(token.normalized for token in backend.get_added_tokens_decoder().values())

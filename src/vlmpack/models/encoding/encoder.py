@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Encoding
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate
-from vlmpack.models.encoding.control_tokens import GuardedTokenizer, any_of
+from vlmpack.models.encoding.control_tokens import GuardedTokenizer, Tokens, any_of
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.memo import Memo
@@ -131,12 +130,12 @@ class Encoder:
     def finish(self, drafts: Sequence[MarkedText]) -> list[Encoded | BadRecordError]:
         results: list[Encoded | BadRecordError] = []
         for batch in _batches(drafts):
-            encodings = self._tokenizer.tokenize([draft.text for draft in batch])
-            for draft, encoding in zip(batch, encodings, strict=True):
+            tokenized = self._tokenizer.tokenize([draft.text for draft in batch])
+            for draft, tokens in zip(batch, tokenized, strict=True):
                 try:
-                    results.append(self._labelled(draft, encoding))
+                    results.append(self._labelled(draft, tokens))
                 except BadRecordError as error:
-                    results.append(error.at(""))  # a copy, whose traceback keeps no encodings
+                    results.append(error.at(""))  # a copy, whose traceback keeps no tokens
         return results
 
     def media_alone(self, layout: ImageLayout) -> Encoded:
@@ -213,9 +212,9 @@ class Encoder:
             raise self._nothing_to_train_on()
         return [(answers[turn], turns[turn].weight) for turn in chosen]
 
-    def _labelled(self, draft: MarkedText, encoding: Encoding) -> Encoded:
+    def _labelled(self, draft: MarkedText, tokens: Tokens) -> Encoded:
         spans = [span for span, _ in draft.marks]
-        ids, ranges = self._tokenizer.located(draft.text, encoding, spans)
+        ids, ranges = self._tokenizer.located(draft.text, tokens, spans)
         weights = np.zeros(len(ids), np.float32)
         for (first, last), (_, weight) in zip(ranges, draft.marks, strict=True):
             weights[first:last] = weight

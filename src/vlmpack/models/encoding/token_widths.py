@@ -20,9 +20,9 @@ class TokenWidths:
 
     def __init__(self, backend: Tokenizer, size: int) -> None:
         self._backend = backend
-        normalizers = {step["type"] for step in _steps(backend.normalizer, "normalizers")}
+        normalizers = {step["type"] for step in steps_of(backend.normalizer, "normalizers")}
         self._composes = bool(normalizers)
-        steps, model = _steps(backend.pre_tokenizer, "pretokenizers"), backend.model
+        steps, model = steps_of(backend.pre_tokenizer, "pretokenizers"), backend.model
         added = backend.get_added_tokens_decoder()
         others = [step for step in steps if step["type"] not in ("Split", "Digits")]
         self.apply = (
@@ -74,7 +74,7 @@ def _byte_offsets(text: str, positions: Sequence[int]) -> list[int]:
     return [found[position] for position in positions]
 
 
-def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
+def steps_of(stage: Any, key: str) -> list[dict[str, Any]]:
     """The settings of a normalizer or pre-tokenizer, or of each one in a sequence of them."""
     if stage is None:
         return []
