@@ -75,7 +75,7 @@ def test_the_code_for_sizes_makes_the_same_plan_and_a_loader(report, tmp_path):
 )
 def test_credentials_are_left_to_the_environment(url):
     origin = LoadArguments(
-        source=url, processor="m", options={"storage_options": {"secret": "hush"}}
+        source=url, processor="m", options={"storage_options": {"secret": "hush"}, "token": "hush"}
     )
     code = script(origin, PlanSettings(max_tokens=8))
     compile(code, "train.py", "exec")

@@ -101,6 +101,8 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
     options = dict(origin.options)
     if "storage_options" in options:
         options["storage_options"] = _Code('json.loads(os.environ["STORAGE_OPTIONS"])')
+    if "token" in options:
+        options["token"] = _Code('os.environ["HF_TOKEN"]')
     loader = _changed(settings) | dict(origin.loading)
     is_distributed = loader.pop("world_size", None) is not None
 

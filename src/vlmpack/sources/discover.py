@@ -4,12 +4,21 @@ import glob
 import os
 import re
 import warnings
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import orjson
 
 from vlmpack.errors import DataError, VlmpackWarning
+from vlmpack.notices import Notice
+from vlmpack.sample import Sample
+from vlmpack.sources.containers.coco_shards import form_of
+from vlmpack.sources.containers.json_shard import JsonShard
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
+from vlmpack.sources.sidecars import Pairing, is_about_the_set, is_image, is_sidecar, pair, unread
+from vlmpack.sources.splits import choose_split, of_split
 from vlmpack.sources.storage.files import absolute, is_url
 from vlmpack.sources.storage.network import is_web
 
@@ -20,17 +29,26 @@ KINDS = {
     "tar": ("tar", "tgz"),
     "json": ("jsonl", "json", "ndjson", "jsonlines"),
     "csv": ("csv", "tsv"),
+    "xlsx": ("xlsx", "xlsm"),
 }
 _KIND_OF_EXTENSION = {extension: kind for kind, names in KINDS.items() for extension in names}
 _EXTENSION = re.compile(r"\.(\w+?)(?:\.gz|\.bz2|\.xz)?$")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval"), "test"),
-}
 _METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl|parquet)$", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_metadata|_delta_log/|_temporary/)")
+# The files that COCO ships beside its captions, and those that hold all their splits themselves.
+_COCO_SHAPES = re.compile(r"(^|/)(instances|person_keypoints|stuff|panoptic|image_info)_\w+20\d\d")
+_OWN_SPLITS = re.compile(r"(^|/)dataset_(coco|flickr)\w*\.json")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+
+
+class Found(NamedTuple):
+    """What a name stands for: data files, or images with their sidecar files."""
+
+    files: Sequence[str] = ()
+    paired: Pairing | None = None
+    notices: Sequence[Notice] = ()
+    images: Sequence[str] = ()  # in a local image folder, where its metadata file should list them
 
 
 def kind_of(path: str) -> str | None:
@@ -39,96 +57,147 @@ def kind_of(path: str) -> str | None:
     return _KIND_OF_EXTENSION.get(match[1]) if match else None
 
 
-def find_files(name: str, options: ReadOptions) -> list[str]:
-    """The data files that `name` stands for. Empty if there is no such file or folder."""
+def find_files(name: str, options: ReadOptions) -> Found | None:
+    """What `name` stands for. None if there is no such file or folder."""
     path = absolute(name)
     exists = not is_url(path) and os.path.lexists(path)
     if not exists and (numbers := _RANGE.search(path)):
         before, after = path[: numbers.start()], path[numbers.end() :]
         span = range(int(numbers[1]), int(numbers[2]) + 1)
-        return [f"{before}{number:0{len(numbers[1])}}{after}" for number in span]
+        files = [f"{before}{number:0{len(numbers[1])}}{after}" for number in span]
+        return Found(files) if files else None
     if is_web(path):
-        return [path]
+        return Found([path])
     if not exists and glob.has_magic(path):
-        return sorted(options.storage.glob(path), key=natural)
+        files = sorted(options.storage.glob(path), key=natural)
+        if images := [file for file in files if is_image(file)]:
+            return _of_images(name, images, options)
+        return Found(files) if files else None
     if is_url(path):
-        return [path] if kind_of(path) else _in_folder(path.rstrip("/"), options) or [path]
+        return (None if kind_of(path) else _in_folder(path.rstrip("/"), options)) or Found([path])
     if os.path.isdir(path):
         return _in_folder(path, options)
-    return [path] if exists else []
+    return Found([path]) if exists else None
 
 
-def _in_folder(folder: str, options: ReadOptions) -> list[str]:
+def files_beside(path: str, options: ReadOptions) -> list[str]:
+    return [] if is_web(path) else options.storage.glob(f"{glob.escape(os.path.dirname(path))}/*")
+
+
+def _of_images(pattern: str, images: list[str], options: ReadOptions) -> Found:
+    one_a_folder = {os.path.dirname(image): image for image in images}.values()
+    beside = [path for image in one_a_folder for path in files_beside(image, options)]
+    paired = pair([*images, *(path for path in beside if not is_image(path))])
+    if not paired.groups:
+        raise DataError(f"{pattern} matches images, and none has a .txt or .json file beside it.")
+    return Found(paired=paired._replace(lone_others=[]))
+
+
+def _in_folder(folder: str, options: ReadOptions) -> Found | None:
     if options.subset:
         folder = f"{folder}/{options.subset}"
     names = _names_under(folder, options)
     if "state.json" in names and "dataset_info.json" in names:
-        return _saved_dataset(folder, options)
+        return Found(_saved_dataset(folder, options))
     if "dataset_dict.json" in names:
         splits = [name.split("/")[0] for name in names if name.endswith("/state.json")]
-        return _saved_dataset(f"{folder}/{choose_split(folder, splits, options.split)}", options)
-    data = [name for name in names if kind_of(name) and os.path.basename(name) not in _NOT_DATA]
+        split = choose_split(folder, splits, options.split)
+        return Found(_saved_dataset(f"{folder}/{split}", options))
+    names = [name for name in names if os.path.basename(name) not in _NOT_DATA]
+    data = [name for name in names if kind_of(name)]
+    groups = pair(names).groups
+    sidecars = {name for files in groups.values() for name in files if is_sidecar(name)}
+    if _are_the_data(folder, sidecars, data, options):
+        kept = set(of_split(folder, sorted({*map(os.path.dirname, groups)}), options.split))
+        left = {*map(os.path.dirname, groups)} - kept
+        return Found(
+            paired=pair([f"{folder}/{n}" for n in names if os.path.dirname(n) not in left])
+        )
     if not data:
         if is_url(folder) and not names:
-            return []
+            return None
         raise DataError(
-            f"{folder} holds no data file (.parquet, .arrow, .tar, .json, .jsonl, .csv or .tsv). "
-            "A folder of images needs a metadata.csv or metadata.jsonl with a file_name column."
+            f"{folder} holds no data file (.parquet, .arrow, .tar, .json, .jsonl, .csv, .tsv or "
+            ".xlsx). A folder of images needs a .txt or .json file beside each, or a metadata.csv "
+            "or metadata.jsonl with a file_name column."
         )
+    chosen = _data_files(folder, data, options)
+    message = (
+        "Files beside the images are not read, since the folder has a data file. To read them "
+        "in its place, give a glob of the images, such as folder/*.jpg."
+    )
+    notices = unread("sidecars", message, sidecars.difference(data))
+    tops = tuple(f"{folder}/{n}".rpartition("/")[0] + "/" for n in chosen if _METADATA.search(n))
+    paths = (f"{folder}/{name}" for name in names if tops and not is_url(folder) and is_image(name))
+    images = [path for path in paths if path.startswith(tops)]
+    return Found([f"{folder}/{name}" for name in chosen], notices=notices, images=images)
+
+
+def _are_the_data(folder: str, sidecars: set[str], data: list[str], options: ReadOptions) -> bool:
+    """Whether a folder's sidecar files are its records, and need the images that they lie by."""
+    others = [name for name in data if name not in sidecars and not is_about_the_set(name)]
+    if not sidecars or not all(map(is_sidecar, others)):
+        return False
+    jsons = sorted(sidecars.intersection(data))
+    homes = {*map(os.path.dirname, jsons)}
+    # Among many JSON sidecars, a few have lost their image. Any other JSON may be the data file.
+    strays = len(others) < len(jsons) and homes.issuperset(map(os.path.dirname, others))
+    if not strays and any(_first_samples(f"{folder}/{n}", options) != [] for n in others):
+        return False
+    if len(jsons) < len(sidecars):
+        return True
+    if len(jsons) == 1 and len(_first_samples(f"{folder}/{jsons[0]}", options) or ()) > 1:
+        return False  # such as train.json, with a preview in train.png
+    return not all(_names_its_images(f"{folder}/{name}", options) for name in jsons)
+
+
+def _first_samples(path: str, options: ReadOptions) -> list[Sample] | None:
+    """The sound ones among a JSON file's first records. None if it is to be opened otherwise."""
+    try:
+        shard = JsonShard(options.storage.stat(path), options)
+        if form_of(shard):
+            return None
+        return [found for _, found in islice(shard.scan(), 100) if isinstance(found, Sample)]
+    except (OSError, DataError):
+        return None
+
+
+def _names_its_images(path: str, options: ReadOptions) -> bool:
+    """Such JSON is an ordinary data file, which may hold many records."""
+    paths = [part.path for sample in _first_samples(path, options) or () for part in sample.media]
+    return bool(paths) and all(not p or is_url(p) or os.path.isfile(p) for p in paths)
+
+
+def _data_files(folder: str, data: list[str], options: ReadOptions) -> list[str]:
     # A metadata file is the data of an image folder, unless there are shards beside it.
     has_shards = any(
         kind_of(name) in ("parquet", "arrow", "tar") and not _METADATA.search(name) for name in data
     )
     metadata = [] if has_shards else [name for name in data if _METADATA.search(name)]
-    best = min((kind_of(name) or "" for name in metadata or data), key=list(KINDS).index)
-    chosen = [name for name in metadata or data if kind_of(name) == best]
+    wanted = metadata or [name for name in data if not _COCO_SHAPES.search(name)] or data
+    best = min((kind_of(name) or "" for name in wanted), key=list(KINDS).index)
+    chosen = [name for name in wanted if kind_of(name) == best]
     if others := sorted({*data} - {*chosen}):
-        _warn(
+        warnings.warn(
             f"{folder}: reading {chosen[0]} and files like it, and not {len(others)} other(s) such "
-            f"as {others[0]}. To choose otherwise, give a glob or a list of files."
+            f"as {others[0]}. To choose otherwise, give a glob or a list of files.",
+            VlmpackWarning,
+            stacklevel=1,
         )
-    return [f"{folder}/{name}" for name in sorted(_of_split(folder, chosen, options), key=natural)]
+    if all(map(_OWN_SPLITS.search, chosen)):
+        return sorted(chosen, key=natural)
+    return sorted(of_split(folder, chosen, options.split), key=natural)
 
 
 def _names_under(folder: str, options: ReadOptions) -> list[str]:
     if is_url(folder):
         names = [url[len(folder) + 1 :] for url in options.storage.glob(f"{folder}/**")]
     else:
-        paths = glob.iglob("**", root_dir=folder, recursive=True)
-        names = [p for p in paths if kind_of(p) and not os.path.isdir(f"{folder}/{p}")]
-    hidden = re.compile(r"(^|/)(\.|__MACOSX/|_metadata|_delta_log/|_temporary/)")
-    return [name for name in names if not hidden.search(name)]
-
-
-def _of_split(folder: str, names: list[str], options: ReadOptions) -> list[str]:
-    """Keep test files out of training where the file or folder names tell them apart."""
-    known = dict(_SPLITS)
-    if options.split:
-        known.setdefault(options.split.lower(), options.split)
-    splits: dict[str, list[str]] = {}
-    for name in names:
-        words = re.findall(r"[a-z]+", name.lower()) + re.split(r"[/.-]", name.lower())
-        splits.setdefault(next((known[w] for w in words if w in known), ""), []).append(name)
-    if options.split is None:
-        if len(splits) == 1 or splits.keys() <= {"", "train"}:
-            return names
-        splits["train"] = splits.get("train", []) + splits.pop("", [])
-        if not splits["train"]:
-            del splits["train"]
-    wanted = options.split and known[options.split.lower()]
-    return splits[choose_split(folder, [split for split in splits if split], wanted)]
-
-
-def choose_split(name: str, splits: list[str], wanted: str | None) -> str:
-    if wanted is None and len(splits) == 1:
-        return splits[0]
-    if (wanted or "train") not in splits:
-        raise DataError(
-            f"{name} has no split {wanted or 'train'!r}. Pass split, as one of {sorted(splits)}."
-        )
-    if wanted is None:
-        _warn(f"{name} has the splits {sorted(splits)}. Reading 'train'; choose with split.")
-    return wanted or "train"
+        names = []
+        for parent, folders, files in os.walk(folder, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            names += [os.path.join(parent, file)[len(folder) :].lstrip("/") for file in files]
+    return [name for name in names if not _HIDDEN.search(name)]
 
 
 def _saved_dataset(folder: str, options: ReadOptions) -> list[str]:
@@ -137,7 +206,3 @@ def _saved_dataset(folder: str, options: ReadOptions) -> list[str]:
         return [f"{folder}/{os.path.basename(file['filename'])}" for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{folder}/state.json is damaged ({error}). Save the set again.") from None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, VlmpackWarning, stacklevel=1)

@@ -32,7 +32,7 @@ READER_VERSION = 3
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
 _ANSWER_RULES = ("majority", "first", "all", "json")
-_NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only")
+_NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only", "token")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class ReadOptions:
     allow_urls: bool = False
     split: str | None = None
     subset: str | None = None
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     encoding: str | None = None
     delimiter: str | None = None
@@ -99,6 +101,9 @@ class ReadOptions:
             raise SettingsError("answer_index and a 'hint' in columns need join_choices=True.")
 
     def _check_text_settings(self) -> None:
+        for name in ("revision", "token"):
+            if not isinstance(getattr(self, name), str | None):
+                raise SettingsError(f"{name} must be text, in quotes.")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise SettingsError(
                 f"delimiter must be one character, such as ';' or 'tab', not {self.delimiter!r}."

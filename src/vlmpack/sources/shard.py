@@ -3,10 +3,12 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError, VlmpackWarning
+from vlmpack.notices import Notice
 from vlmpack.sample import Sample
 
 
@@ -55,6 +57,11 @@ class Shard(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Make ahead of time the local copy that `read` needs, if it needs one."""
+
+
+def with_notices(sample: Sample, notices: Sequence[Notice]) -> Sample:
+    """Notices about a whole file go on each of its records, since any one may be left out."""
+    return replace(sample, notices=(*sample.notices, *notices)) if notices else sample
 
 
 def warn_of_empty(shards: Sequence[Shard]) -> None:

@@ -26,6 +26,7 @@ from vlmpack.loading.stream.row_groups import RowGroupSpan, cut, is_worth_cuttin
 from vlmpack.sources import Locator, ReadOptions, Shard
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
+from vlmpack.sources.containers.zipped_images import with_zipped_images
 from vlmpack.sources.opening import open_shards_or_iterable
 from vlmpack.sources.records.reader import read_quietly
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
@@ -143,6 +144,7 @@ def _row_group_rows(shards: Sequence[Shard]) -> list[list[int]]:
 def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> StreamSource:
     def read(value: Any) -> Record:
         try:
+            value = with_zipped_images(value, options) if is_dataset else value
             return Locator(0, 0, 0), read_quietly(value, options)
         except BadRecordError as error:
             return Locator(0, 0, 0), error
@@ -154,7 +156,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         )
 
     name, scans = "the source", None
-    if is_streaming_set(source):
+    if is_dataset := is_streaming_set(source):
         with suppress(ValueError):  # raised where the columns' types are unknown
             source = source.decode(False)  # images stay encoded, and hash as they do in `load`
         name, scans = "the dataset", shard_scans(source)

@@ -7,6 +7,8 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
+from vlmpack.sources.containers.table_rows import distinct
+
 
 class RowConverter:
     """Gives class labels their names and parses JSON columns, as the `datasets` metadata says."""
@@ -23,6 +25,7 @@ class RowConverter:
                     self._labels[name] = list(feature["names"])
                 elif b'"_type":"Json"' in orjson.dumps(feature):
                     self._json[name] = feature
+        self._names = distinct(schema.names) if len({*schema.names}) < len(schema) else None
         self._as_text = [
             position
             for position, column in enumerate(schema)
@@ -38,6 +41,8 @@ class RowConverter:
         for position in self._short_floats:  # by way of text, or 0.1 would be 0.10000000149
             widened = batch.column(position).cast(pa.string()).cast(pa.float64())
             batch = batch.set_column(position, batch.schema.names[position], widened)
+        if self._names:
+            batch = batch.rename_columns(self._names)
         rows: list[dict[str, Any]] = batch.to_pylist()
         for name, labels in self._labels.items():
             for row in rows:

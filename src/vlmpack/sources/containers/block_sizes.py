@@ -14,6 +14,8 @@ _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 # Fields of parquet.thrift's PageHeader, and where each kind of data page counts its values.
 _KIND, _UNPACKED, _PACKED = (1,), (2,), (3,)
 _VALUES = {0: (5, 1), 3: (8, 1)}
+# Thrift's types of a fixed size: a boolean in a list, a byte, a double and a UUID.
+_FIXED_BYTES = {1: 1, 2: 1, 3: 1, 7: 8, 13: 16}
 
 
 class Block(NamedTuple):
@@ -160,7 +162,7 @@ class _Table(NamedTuple):
 
 
 class _Thrift:
-    """As much of Thrift's compact encoding as page headers use. IndexError asks for more bytes."""
+    """Thrift's compact encoding, as far as its integers. IndexError asks for more bytes."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -175,14 +177,38 @@ class _Thrift:
             field = field + step if step else self._signed()
             if kind in (4, 5, 6):
                 found[*path, field] = self._signed()
-            elif kind == 8:
-                length = self._unsigned()
-                self.position += length
             elif kind == 12 and len(path) < _MAX_NESTING:
                 found |= self.numbers((*path, field))
             elif kind not in (1, 2):  # true and false
-                raise ValueError("A page header holds a field of an unknown type.")
+                self._skip(kind, path)
         return found
+
+    def _skip(self, kind: int, path: tuple[int, ...]) -> None:
+        """Pass over a value of any type, since later writers may add fields."""
+        if len(path) >= _MAX_NESTING:
+            raise ValueError("A page header is nested too deeply.")
+        inner = (*path, 0)
+        if kind in _FIXED_BYTES or kind == 8:
+            length = self._unsigned() if kind == 8 else _FIXED_BYTES[kind]
+            self.position += length
+            if self.position > len(self._data):
+                raise IndexError
+        elif kind in (4, 5, 6):
+            self._unsigned()
+        elif kind in (9, 10):  # a list or a set
+            size, item = divmod(self._byte(), 16)
+            for _ in range(self._unsigned() if size == 15 else size):
+                self._skip(item, inner)
+        elif kind == 11:  # a map
+            size = self._unsigned()
+            kinds = divmod(self._byte(), 16) if size else ()
+            for _ in range(size):
+                for item in kinds:
+                    self._skip(item, inner)
+        elif kind == 12:
+            self.numbers(inner)
+        else:
+            raise ValueError("A page header holds a field of an unknown type.")
 
     def _byte(self) -> int:
         self.position += 1

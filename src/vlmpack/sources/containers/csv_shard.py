@@ -1,31 +1,18 @@
 """Records from a CSV or TSV table. Every cell stays text."""
 
-import ast
 import csv
-import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
-from vlmpack.sources.containers import csv_table
+from vlmpack.sources.containers import csv_table, table_rows
 from vlmpack.sources.containers.byte_shard import TextShard, as_file
 from vlmpack.sources.containers.csv_table import CsvHeader
 from vlmpack.sources.containers.file_shard import too_large_record
-from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.records.values import brief, respell
+from vlmpack.sources.records.values import brief
 from vlmpack.sources.shard import Locator
-
-# Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
-_LIST_FIELDS = ("images", "messages", "texts", "history")
-_LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
-_MESSAGE_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
-_MAX_LITERAL_CHARACTERS = 1 << 20
-# NumPy prints ['a' 'b'], which Python would read as ['ab'].
-_NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
 
 
 class CsvShard(TextShard):
@@ -36,24 +23,21 @@ class CsvShard(TextShard):
     def _find_header(self, head: bytes) -> CsvHeader:
         if not head.strip():
             return CsvHeader([], 0, ",", padded=False, width=0)
-        header = csv_table.find_header(head, self._options.delimiter, self._names_fields)
+        header = csv_table.find_header(
+            head, self._options.delimiter, partial(table_rows.is_header, self._reader)
+        )
         if header is None:
             raise DataError(
                 f"{self.name}: found no header row with two or more columns in the first "
                 f"{csv_table.HEADER_WITHIN_LINES} lines. Add one, such as image,question,answer, "
                 "or pass the file's delimiter and encoding."
             )
-        for name, count in Counter(map(tidy, header.names)).items():
-            if count > 1 and self._reader.field_of(name):
-                raise DataError(
-                    f"{self.name}, line {header.line}: the header has {name!r} {count} times, so "
-                    "it is unclear which to read. Rename or remove the others."
-                )
+        table_rows.check_header(self._reader, header.names, f"{self.name}, line {header.line}")
         return header
 
-    def _names_fields(self, cells: list[str]) -> bool:
-        known = set(map(self._reader.field_of, cells)) - {None}
-        return len(known) > 1 or bool(known & {"messages", "texts"})
+    @cached_property
+    def _names(self) -> list[str]:
+        return table_rows.distinct(self._header.names[: self._header.width])
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         head, chunks, start = self._open_text(self._chunks())
@@ -88,22 +72,5 @@ class CsvShard(TextShard):
                 f"it has {len(cells)} and the header has {width}. Put quotes round "
                 f"any cell that holds {delimiter!r} or a line break, or pass the right delimiter.",
             )
-        record = {name: self._value(name, cell) for name, cell in zip(names, cells, strict=False)}
+        record = table_rows.record_of(self._reader, self._names, cells)
         return self._reader.sample(record, notices=decoded.notices)
-
-    def _value(self, name: str, cell: str) -> Any:
-        if not cell.startswith(("[", "{")):
-            return cell
-        listed = self._reader.field_of(name) in _LIST_FIELDS or tidy(name).endswith(_LIST_COLUMNS)
-        if not listed and not _MESSAGE_LIST.match(cell):
-            return cell
-        with suppress(ValueError, RecursionError):
-            return respell(None, cell)
-        if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(cell)  # how pandas saves a list; it runs no code
-        if cell.startswith("{") or not cell.rstrip().endswith("]"):
-            return cell
-        raise BadRecordError(
-            "broken JSON", f"the cell {brief(cell)} of {name!r} is not a list. Write it as JSON."
-        )

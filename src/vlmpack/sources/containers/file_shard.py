@@ -6,16 +6,17 @@ import time
 import uuid
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from vlmpack.cache import REPAIRS, DamagedCacheError, digest
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
+from vlmpack.notices import Notice
 from vlmpack.sample import Sample
 from vlmpack.sources.options import READER_VERSION, ReadOptions
 from vlmpack.sources.records.reader import RecordReader
-from vlmpack.sources.shard import Locator, Shard
+from vlmpack.sources.shard import Locator, Shard, with_notices
 from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.edits import EditWatch
 from vlmpack.sources.storage.files import FileInfo, is_url
@@ -34,6 +35,8 @@ _handles: Pool[Handle] = Pool()
 class FileShard(Shard):
     """A subclass says where its records lie (`_entries`) and how one is read (`_sample`)."""
 
+    folder_notices: Sequence[Notice] = ()  # of what lies unread beside the file
+
     def __init__(self, file: FileInfo, options: ReadOptions) -> None:
         self.name = file.path
         self.remote = is_url(file.path)
@@ -42,6 +45,7 @@ class FileShard(Shard):
         self._file = file
         self._options = options
         self._reader = RecordReader(options, os.path.dirname(file.path))
+        self._file_notices: list[Notice] = []
         self._copies_made = 0
         self._watch = None if self.remote else EditWatch(file.path)
         # Where a server tells no version, nothing kept from an earlier run can be trusted.
@@ -79,7 +83,9 @@ class FileShard(Shard):
         options = self._options.key()
         if options is None or not self._file.version:
             return None
-        return digest([type(self).__name__, self._content_name(), options])
+        return digest(
+            [type(self).__name__, self._content_name(), options, repr(self.folder_notices)]
+        )
 
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
         return self._scan(self._entries())
@@ -106,8 +112,8 @@ class FileShard(Shard):
         except BadRecordError as error:
             result = error
         if isinstance(result, BadRecordError):
-            result = result.at(self.place(locator))
-        return locator, result
+            return locator, result.at(self.place(locator))
+        return locator, with_notices(result, [*self.folder_notices, *self._file_notices])
 
     def _check_local(self) -> None:
         if self._watch:
@@ -116,6 +122,10 @@ class FileShard(Shard):
     def _check_unchanged(self) -> None:
         self._options.storage.check_unchanged(self._file)
         self._check_local()
+
+    def _note(self, *notices: Notice) -> None:
+        """Say something of the whole file. It goes on each record that is scanned from now on."""
+        self._file_notices += [notice for notice in notices if notice not in self._file_notices]
 
     def read(self, locator: Locator) -> Sample:
         try:

@@ -4,7 +4,7 @@ It follows only strings and brackets. Each record is then parsed, and so checked
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -32,17 +32,28 @@ class ScannedRecord(NamedTuple):
     line: int
     raw: bytes
     depth: int  # of the nesting inside it
+    key: str = ""  # the top-level key that it lies under
+    listed: bool = False  # it is an item of an array
 
 
 class JsonScanner:
     """Yields the values inside arrays, however those are nested, and bare top-level values.
 
-    With `keyed`, a top-level object is a collection too, and its values are yielded.
+    With `keyed`, a top-level object is a collection too, and its values are yielded. An array
+    whose first object passes `is_message` is one value, a conversation.
     """
 
     def __init__(
-        self, chunks: Iterator[bytes], *, keyed: bool, max_bytes: int, max_depth: int
+        self,
+        chunks: Iterator[bytes],
+        *,
+        keyed: bool,
+        max_bytes: int,
+        max_depth: int,
+        is_message: Callable[[bytes], bool] = lambda _: False,
     ) -> None:
+        self._is_message = is_message
+        self._key = ""
         self._chunks = chunks
         self._keyed = keyed
         self._max_bytes = max_bytes
@@ -64,20 +75,33 @@ class JsonScanner:
                 continue
             if closers and closers[-1] == _CLOSERS[_OPEN_OBJECT]:
                 byte = self._skip_key(byte)
-            if byte == _OPEN_ARRAY or (byte == _OPEN_OBJECT and self._keyed and not closers):
+            is_list = byte == _OPEN_ARRAY and not self._opens_conversation()
+            if is_list or (byte == _OPEN_OBJECT and self._keyed and not closers):
                 closers.append(_CLOSERS[byte])
                 self._position += 1
                 if len(closers) > self._max_depth:
                     raise self._broken(f"it is nested over max_depth ({self._max_depth}) deep")
             else:
-                yield self._value(byte)
+                yield self._value(byte, listed=closers[-1:] == [_CLOSERS[_OPEN_ARRAY]])
         if closers:
             raise self._broken(f"the text ends before its closing {chr(closers[-1])}")
+
+    def _opens_conversation(self) -> bool:
+        try:
+            at = self._run(_SPACE, self._position + 1)
+            while at == len(self._buffer) and self._fill():
+                at = self._run(_SPACE, at)
+            if self._buffer[at : at + 1] != b"{":
+                return False
+            return self._is_message(bytes(self._buffer[at : self._object_end(at)[0]]))
+        except JsonStructureError:  # it is met again, at its own line
+            return False
 
     def _skip_key(self, byte: int) -> int:
         if byte != _QUOTE:
             raise self._broken("a key in double quotes should come here")
         key = self._value(byte).raw
+        self._key = key[1:-1].decode(errors="replace")
         if len(self.keys) < 100:
             self.keys.append(key[1:-1][:100])
         if self._next_byte() != _COLON:
@@ -101,9 +125,9 @@ class JsonScanner:
             if not self._fill():
                 return None
 
-    def _value(self, byte: int) -> ScannedRecord:
+    def _value(self, byte: int, *, listed: bool = False) -> ScannedRecord:
         start, depth = self._position, 0
-        if byte == _OPEN_OBJECT:
+        if byte in _CLOSERS:
             end, depth = self._object_end(start)
         elif byte == _QUOTE:
             end = self._string_end(start + 1)
@@ -116,11 +140,17 @@ class JsonScanner:
         self._count_lines()
         self._position = end
         return ScannedRecord(
-            self._dropped + start, self._line, bytes(self._buffer[start:end]), depth
+            self._dropped + start,
+            self._line,
+            bytes(self._buffer[start:end]),
+            depth,
+            self._key,
+            listed,
         )
 
     def _object_end(self, at: int) -> tuple[int, int]:
         buffer = self._buffer
+        closer = _CLOSERS[buffer[at]]
         depth = deepest = 0
         while True:
             at = self._run(_TO_BRACKET, at)
@@ -136,7 +166,7 @@ class JsonScanner:
                     if depth > self._max_depth + _DEPTH_FOLLOWED:
                         raise self._broken(f"it is nested over max_depth ({self._max_depth}) deep")
                 elif not depth:
-                    if buffer[at - 1] != _CLOSERS[_OPEN_OBJECT]:
+                    if buffer[at - 1] != closer:
                         raise self._broken("the record that starts here lacks a closing bracket")
                     return at, deepest
 

@@ -10,7 +10,9 @@ from typing import Any
 import orjson
 
 from vlmpack.errors import BadRecordError, DataError
+from vlmpack.notices import Notice
 from vlmpack.sample import Sample
+from vlmpack.sources.containers import json_keys, table_rows
 from vlmpack.sources.containers.byte_shard import TextShard, as_file
 from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.containers.json_scanner import (
@@ -20,11 +22,14 @@ from vlmpack.sources.containers.json_scanner import (
     nests_deeper,
 )
 from vlmpack.sources.containers.text import lines
+from vlmpack.sources.records.fields import MESSAGE_FIELDS, ROLES, TOOL_ROLES, tidy
 from vlmpack.sources.records.values import respell
 from vlmpack.sources.shard import Locator
 
 Entries = Iterator[tuple[Locator, bytes | BadRecordError]]
 
+_TOP_BYTES = 1 << 16
+_TABLE_NAMES = frozenset(("images", "questions"))  # which are fields of a record too
 _NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines)\b[^/]*$", re.IGNORECASE)
 _OPENS_WITH_A_COLLECTION = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*[\[{]')
 
@@ -43,9 +48,90 @@ class JsonShard(TextShard):
         if not keyed and self._is_lines(head):
             yield from self._lines(chunks, offset)
             return
-        try:
-            for span in self._scanner(chunks, keyed=keyed):
+        left_out = self._keys_left_out(head) if keyed else ()
+        for span in self._spans(chunks, keyed=keyed):
+            if span.key not in left_out:
                 yield self._entry(span, offset, span.line)
+
+    def keyed_spans(self) -> Iterator[ScannedRecord]:
+        """The values of the file's top-level object, with the items of its lists one by one."""
+        yield from self._spans(self._open_text(self._chunks()).chunks, keyed=True)
+        self._check_unchanged()
+
+    def parse(self, span: ScannedRecord) -> tuple[dict[str, Any], list[Notice]]:
+        """An entry of a table that other entries refer to, so that a fault spoils the file."""
+        try:
+            decoded = self._text(span.raw)
+            entry = json.loads(decoded.text, parse_float=str)  # numbers stay as typed
+        except (BadRecordError, ValueError, RecursionError) as error:
+            raise DataError(f"{self.name}, line {span.line}: {error}") from None
+        if not isinstance(entry, dict):
+            raise DataError(f"{self.name}, line {span.line}: {span.key!r} must list objects.")
+        return entry, decoded.notices
+
+    def first_entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The first object of each top-level list that starts near the top of the file."""
+        spans, seen = self._top, set()
+        if any(self._reader.field_of(key) for key in {s.key for s in spans} - _TABLE_NAMES):
+            return  # the object is a record itself
+        for span in spans:
+            if span.listed and span.key not in seen:
+                seen.add(span.key)
+                yield span.key, _loose_object(span.raw)
+
+    def top_level_text(self, key: str) -> str:
+        return next((s.raw.decode(errors="replace") for s in self._top if s.key == key), "")
+
+    @property
+    def _top(self) -> list[ScannedRecord]:
+        if _NAMED_AS_LINES.search(self.name):
+            return []
+        with self._options.storage.open(self._file, buffered=False) as stream:
+            head = stream.read(_TOP_BYTES).removeprefix(codecs.BOM_UTF8)
+        if not head.lstrip().startswith((b"{", b"[")) or b"\0" in head:  # compressed, or UTF-16
+            with suppress(DataError):  # scanning the file reports it
+                head = self._head()[:_TOP_BYTES]
+        return self._head_spans(head) if head.lstrip().startswith(b"{") else []
+
+    def _head_spans(self, head: bytes) -> list[ScannedRecord]:
+        spans: list[ScannedRecord] = []
+        with suppress(JsonStructureError):
+            spans.extend(self._scanner(iter([head]), keyed=True))
+        return spans
+
+    def _keys_left_out(self, head: bytes) -> set[str]:
+        """Only an object that holds lists or metadata is gone through twice, to see its keys."""
+        spans = self._head_spans(head)
+        if not any(span.listed or json_keys.is_about_the_records(span.key) for span in spans):
+            return set()
+        keys, notices = json_keys.keys_left_out(
+            self.name, self.keyed_spans(), self._may_be_record, self._options.split
+        )
+        self._note(*notices)
+        return keys
+
+    def _may_be_record(self, span: ScannedRecord) -> bool:
+        """An object in a list counts even with no known field, to be reported as a bad record."""
+        if not span.raw.startswith(b"{"):
+            return span.raw.startswith(b"[")
+        is_metadata = json_keys.is_about_the_records(span.key)
+        if not is_metadata and (span.listed or callable(self._options.layout)):
+            return True
+        fields = [*map(self._reader.field_of, _loose_object(span.raw))]
+        return table_rows.is_header(self._reader, [*filter(None, fields)])
+
+    def _is_message(self, raw: bytes) -> bool:
+        """Whether an object has a known role, and not the fields of a whole record."""
+        options, entry = self._options, _loose_object(raw)
+        if {"messages", "texts", "question"} & {*map(self._reader.field_of, entry)}:
+            return False
+        names = (*MESSAGE_FIELDS["role"], (options.columns or {}).get("role"))
+        roles = {tidy(value) for key, value in entry.items() if tidy(key) in names}
+        return not roles.isdisjoint((*ROLES, *TOOL_ROLES, *(options.roles or ())))
+
+    def _spans(self, chunks: Iterator[bytes], *, keyed: bool) -> Iterator[ScannedRecord]:
+        try:
+            yield from self._scanner(chunks, keyed=keyed)
         except JsonStructureError as error:
             raise DataError(
                 f"{self.name}, line {error.line}: broken JSON: {error.reason}. The records after "
@@ -55,7 +141,11 @@ class JsonShard(TextShard):
     def _scanner(self, chunks: Iterator[bytes], *, keyed: bool) -> JsonScanner:
         options = self._options
         return JsonScanner(
-            chunks, keyed=keyed, max_bytes=options.max_record_bytes, max_depth=options.max_depth
+            chunks,
+            keyed=keyed,
+            max_bytes=options.max_record_bytes,
+            max_depth=options.max_depth,
+            is_message=self._is_message,
         )
 
     def _is_lines(self, head: bytes) -> bool:
@@ -106,7 +196,7 @@ class JsonShard(TextShard):
                 yield Locator(start, len(line), number), line
 
     def _nested(self, line: bytes) -> list[ScannedRecord]:
-        """The records of a line that is a list of them. Any other list is one bad record."""
+        """The records of a line that lists them, or its one conversation. Else it is bad."""
         spans = []
         with suppress(JsonStructureError):
             for span in self._scanner(iter([line]), keyed=False):
@@ -133,6 +223,15 @@ class JsonShard(TextShard):
             decoded = self._text(raw)
             return self._reader.sample(parse_json(decoded.text), notices=decoded.notices)
         return self._reader.sample(record, raw)
+
+
+def _loose_object(raw: bytes) -> dict[str, Any]:
+    """An object's fields, to tell what it is. Its faults are reported when it is read."""
+    try:
+        found = json.loads(raw.decode(errors="replace"), strict=False)
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
 
 
 def parse_json(text: str) -> Any:

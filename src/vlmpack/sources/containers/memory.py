@@ -8,6 +8,7 @@ from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import Sample
 from vlmpack.sources.containers.arrow_rows import RowConverter
+from vlmpack.sources.containers.zipped_images import with_zipped_images
 from vlmpack.sources.options import ReadOptions, function_key
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
@@ -35,18 +36,21 @@ class ListShard(Shard):
         for position, record in enumerate(self._all()):
             locator = Locator(position, 0, position)
             try:
-                yield locator, self._reader.sample(record)
+                yield locator, self._sample(record)
             except BadRecordError as error:
                 yield locator, error.at(self.place(locator))
 
     def read(self, locator: Locator) -> Sample:
         try:
-            return self._reader.sample(self._one(locator.offset))
+            return self._sample(self._one(locator.offset))
         except BadRecordError as error:
             raise error.at(self.place(locator)) from None
 
     def place(self, locator: Locator) -> str:
         return f"{self.name}, record {locator.offset}"
+
+    def _sample(self, record: Any) -> Sample:
+        return self._reader.sample(record)
 
     def _all(self) -> Iterator[Any]:
         return map(self._one, range(self.length))
@@ -65,6 +69,7 @@ class DatasetShard(ListShard):
         self._transform = dataset.format["format_kwargs"].get("transform")
         self.runs_user_code = callable(options.layout) or bool(self._transform)
         self._converter = RowConverter(dataset.features.arrow_schema)
+        self._has_images = "Image(" in repr(dataset.features)
 
     def key(self) -> str | None:
         options = self._options.key()
@@ -74,6 +79,11 @@ class DatasetShard(ListShard):
         paths = [file["filename"] for file in self._dataset.cache_files]
         stamps = [os.path.exists(path) and EditWatch(path).edition() for path in paths]
         return digest([self._dataset._fingerprint, stamps, transform, options, self._folder])
+
+    def _sample(self, record: Any) -> Sample:
+        if self._has_images:
+            record = with_zipped_images(record, self._options)
+        return super()._sample(record)
 
     def _all(self) -> Iterator[Any]:
         if self._transform or self._dataset._indices is not None:

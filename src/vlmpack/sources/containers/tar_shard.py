@@ -20,6 +20,7 @@ from vlmpack.sources.containers.json_shard import parse_json, too_deep
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.webdataset import KEY
 from vlmpack.sources.shard import Locator
+from vlmpack.sources.sidecars import is_about_the_set
 
 _MAX_HEADER_BYTES = 1 << 20
 _KEY_AND_SUFFIX = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
@@ -134,6 +135,10 @@ class TarShard(ByteShard):
         # Names with no extension, or that start with a dot (macOS's ._ files), are no sample's.
         match = _KEY_AND_SUFFIX.fullmatch(header.name)
         if not match or header.isdir():
+            name = header.name.rpartition("/")[2]
+            if not (header.isdir() or name.startswith(".") or self._file_notices):
+                message = "Files with no extension in a tar belong to no sample, and are not read."
+                self._note(*([] if is_about_the_set(name) else [Notice("unpaired", message, name)]))
             return None
         return TarMember(match[1], match[2], start, end, fault or data)
 

@@ -1,0 +1,70 @@
+"""A table's header and cells as a record, whether the table is CSV or a workbook."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from vlmpack.errors import BadRecordError, DataError
+from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.reader import RecordReader
+from vlmpack.sources.records.values import brief, respell
+
+# Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
+_LIST_FIELDS = ("images", "messages", "texts", "history")
+_LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
+_MESSAGE_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
+_MAX_LITERAL_CHARACTERS = 1 << 20
+# NumPy prints ['a' 'b'], which Python would read as ['ab'].
+_NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
+
+
+def is_header(reader: RecordReader, cells: Sequence[str]) -> bool:
+    known = set(map(reader.field_of, cells)) - {None}
+    return len(known) > 1 or bool(known & {"messages", "texts"})
+
+
+def check_header(reader: RecordReader, names: Sequence[str], place: str) -> None:
+    for name, count in Counter(map(tidy, names)).items():
+        if count > 1 and reader.field_of(name):
+            raise DataError(
+                f"{place}: the header has {name!r} {count} times, so it is unclear which to "
+                "read. Rename or remove the others."
+            )
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Names under which no column hides another. Of those that share a name, the last keeps it."""
+    last = {name: at for at, name in enumerate(names)}
+    return [
+        name if name and last[name] == at else f"{name or 'unnamed'} (column {at + 1})"
+        for at, name in enumerate(names)
+    ]
+
+
+def record_of(reader: RecordReader, names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
+    """`names` are `distinct`. The row numbers that pandas writes under no name are left out."""
+    record = {name: _value(reader, name, cell) for name, cell in zip(names, cells, strict=False)}
+    if names[0] == "unnamed (column 1)" and cells[0].isdigit():
+        del record[names[0]]
+    return record
+
+
+def _value(reader: RecordReader, name: str, cell: str) -> Any:
+    if not cell.startswith(("[", "{")):
+        return cell
+    listed = reader.field_of(name) in _LIST_FIELDS or tidy(name).endswith(_LIST_COLUMNS)
+    if not listed and not _MESSAGE_LIST.match(cell):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return respell(None, cell)
+    if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell)  # how pandas saves a list; it runs no code
+    if cell.startswith("{") or not cell.rstrip().endswith("]"):
+        return cell
+    raise BadRecordError(
+        "broken JSON", f"the cell {brief(cell)} of {name!r} is not a list. Write it as JSON."
+    )
