@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from vlmpack.cache import atomic_write, cache_folder, cache_url
+from vlmpack.cache import CacheError, atomic_write, cache_folder, cache_url
 from vlmpack.errors import VlmpackWarning
 from vlmpack.sources.storage.files import Storage
 
@@ -16,6 +16,8 @@ def fetch(path: Path) -> bool:
         content = Storage().read_bytes(url)
     except FileNotFoundError:
         return False
+    except PermissionError as error:
+        raise CacheError(f"cannot read the cache that VLMPACK_CACHE names. {error}") from error
     with atomic_write(path) as file:
         file.write(content)
     return True
@@ -27,6 +29,11 @@ def publish(path: Path) -> None:
         return
     try:
         Storage().write_bytes(url, path.read_bytes())
+    except FileNotFoundError as error:
+        raise CacheError(
+            f"cannot write to {cache_url()}: its bucket does not exist. Create the bucket, or "
+            "correct VLMPACK_CACHE."
+        ) from error
     except PermissionError:
         message = f"{cache_url()} is read-only, so what is measured here stays on this machine."
         warnings.warn(message, VlmpackWarning, 1)

@@ -50,7 +50,11 @@ class _Forwarder(BaseHTTPRequestHandler):
         if fault in ("drop", "stall"):
             self.close_connection = True
             return
-        if fault == "throttle":
+        if isinstance(fault, tuple):
+            status, code, headers = fault
+            data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            headers = headers | {"Content-Length": len(data)}
+        elif fault == "throttle":
             status, headers, data = 503, {"Content-Length": len(_SLOW_DOWN)}, _SLOW_DOWN
         else:
             status, headers, data = s3.direct(self.command, self.path, body, self.headers)
@@ -87,6 +91,7 @@ class S3:
         self._faults = deque()
         self._lock = threading.Lock()
         self.released = threading.Event()
+        self.refuse = lambda method, path: None  # or a status, an error code and headers
         self.bytes_sent = 0
         self.requests = []  # (method, path) of each one that reached the proxy
         self.bucket = f"test-{uuid.uuid4().hex}"
@@ -133,7 +138,7 @@ class S3:
         with self._lock:
             self.requests.append((method, path))
             if not self._faults or self._faults[0][0] != method:
-                return None
+                return self.refuse(method, path)
             fault = self._faults.popleft()[1]
         return fault() if callable(fault) else fault
 

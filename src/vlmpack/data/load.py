@@ -21,6 +21,7 @@ from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
 from vlmpack.planning.settings import whole_number
 from vlmpack.sources import ReadOptions, open_source
+from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import warn_of_empty
 
 
@@ -67,7 +68,7 @@ def load(
 
     def load_one(source: Any, read_options: Mapping[str, Any]) -> Dataset:
         indexer = Indexer(
-            measurer=replace(measurer, options=replace(measurer.options, **read_options)),
+            measurer=replace(measurer, options=with_changes(measurer.options, read_options)),
             num_workers=num_workers,
             ray_address=ray_address,
             check_images=check_images,

@@ -10,6 +10,8 @@ from vlmpack.index import Index
 from vlmpack.models.encoding.encoded import DecodedMedia, Item
 from vlmpack.sample import IMAGE, ImageRef, ImageSize, MediaRef, MediaSize, Sample
 from vlmpack.sources import ReadOptions, decode_image
+from vlmpack.sources.media.access import ImageUnavailableError
+from vlmpack.sources.media.image_bytes import check_access
 
 
 def read_sample(index: Index, sample_id: int) -> Sample:
@@ -45,7 +47,11 @@ def decode_measured(
 
 
 def _decode_image(image: ImageRef, size: ImageSize, options: ReadOptions) -> NDArray[np.uint8]:
-    pixels = decode_image(image, options)
+    try:
+        pixels = decode_image(image, options)
+    except ImageUnavailableError as error:
+        check_access(image, error, options, was_measured=True)
+        raise
     height, width = pixels.shape[:2]
     if (width, height) != size:
         raise BadRecordError(

@@ -63,6 +63,8 @@ def _small_json(name: str, options: ReadOptions) -> Any:
         if options.storage.stat(name).size > _MAX_META_BYTES:
             return None
         data = options.storage.read_bytes(name)
+    except PermissionError:
+        return None
     except VlmpackError:
         raise
     except (OSError, ValueError):

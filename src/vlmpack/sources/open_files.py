@@ -81,6 +81,8 @@ def _for_each(
     def call(path: str) -> _T:
         try:
             return function(path, options)
+        except PermissionError as error:
+            raise _cannot_open(path, error) from None
         except VlmpackError:
             raise
         except OSError as error:
@@ -211,4 +213,5 @@ def _sniff(file: FileInfo, options: ReadOptions) -> str:
 
 
 def _cannot_open(path: str, error: OSError) -> DataError:
-    return DataError(f"cannot open {path}: {error.strerror or error}.")
+    reason = error.strerror or str(error).removeprefix(f"{path}: ").rstrip(".")
+    return DataError(f"cannot open {path}: {reason}.")

@@ -13,6 +13,7 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import SettingsError
 from vlmpack.sample import Sample
+from vlmpack.sources.media.access import RecentImages
 from vlmpack.sources.records.fields import (
     CHOICE_FIELDS,
     FIELD_NAMES,
@@ -143,7 +144,11 @@ class ReadOptions:
 
     @cached_property
     def storage(self) -> Storage:
-        return Storage(self.storage_options)
+        return Storage(self.storage_options, self.shard_cache_gb)
+
+    @cached_property
+    def recent_images(self) -> RecentImages:
+        return RecentImages()
 
     @cached_property
     def named_columns(self) -> dict[str, tuple[str, ...]]:
@@ -181,6 +186,14 @@ class ReadOptions:
             if values["layout"] is None:
                 return None
         return digest([READER_VERSION, repr(values)])
+
+
+def with_changes(options: ReadOptions, changes: Mapping[str, Any]) -> ReadOptions:
+    """Other options for the same job, which read a hub repository at the same commit."""
+    changed = dataclasses.replace(options, **changes)
+    if not changes.keys() & {"storage_options", "shard_cache_gb"}:
+        vars(changed)["storage"] = options.storage
+    return changed
 
 
 def function_key(function: Callable[..., Any]) -> str | None:

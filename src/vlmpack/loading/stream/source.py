@@ -51,7 +51,7 @@ class StreamSource:
 def open_stream_source(
     source: Any, options: ReadOptions, *, check_order: bool, world_size: int
 ) -> StreamSource:
-    if read_recipe(source) is not None:
+    if read_recipe(source, options) is not None:
         raise SettingsError(
             f"{source} describes a mixture, whose proportions need every source counted first. "
             "Use vlmpack.load and vlmpack.Loader, or stream the files that it names."

@@ -3,18 +3,25 @@
 import errno
 import os
 import stat
+from contextlib import suppress
+from functools import partial
 
 import xxhash
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.sample import ImageRef
+from vlmpack.sources.media.access import MISSING, ImageUnavailableError
 from vlmpack.sources.media.image_refs import check_url
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.storage.files import is_url, local_version
-from vlmpack.sources.storage.network import StorageError, download, is_web
+from vlmpack.sources.storage.network import AccessDeniedError, StorageError, download, is_web
+from vlmpack.threads import pause
 
 # These are faults of the machine, not of the image, so they stop the run and skip no record.
-_MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
+_MACHINE_FAULTS = (
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO),
+    *(errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT),  # a lost mount
+)
 
 
 def file_stamp(path: str, options: ReadOptions | None = None) -> int:
@@ -30,6 +37,8 @@ def file_stamp(path: str, options: ReadOptions | None = None) -> int:
             return 0
         else:
             version = repr(options.storage.stat(path))
+    except AccessDeniedError:
+        return 0
     except StorageError:
         raise
     except (OSError, ValueError):
@@ -46,34 +55,58 @@ def _stamp(version: str) -> int:
     return xxhash.xxh3_64_intdigest(version.encode()) >> 1 | 1
 
 
-def image_bytes(ref: ImageRef, options: ReadOptions, known_hash: int | None = None) -> bytes:
-    """With `known_hash`, a remote file that still has that hash costs one request."""
+def image_bytes(ref: ImageRef, options: ReadOptions) -> bytes:
     if ref.data is not None:
         return ref.data
+    try:
+        data = _read(ref, options)
+    except ImageUnavailableError as error:
+        check_access(ref, error, options, was_measured=False)
+        raise
+    options.recent_images.add(ref)
+    pause()  # a thread that was left behind in the read must not go on to decode
+    return data
+
+
+def check_access(
+    ref: ImageRef, error: ImageUnavailableError, options: ReadOptions, *, was_measured: bool
+) -> None:
+    """Raise StorageError if the fault lies with the image's folder or store."""
+
+    def is_readable(other: ImageRef) -> bool:
+        with suppress(BadRecordError):
+            return bool(_read(other, options))
+        return False
+
+    options.recent_images.check(ref, error, is_readable, was_measured=was_measured)
+
+
+def _read(ref: ImageRef, options: ReadOptions) -> bytes:
     path = ref.path or ""
     try:
         if not is_url(path):
             return _read_local(path, options)
         check_url(ref, options)
+        check_size = partial(_check_size, path, options=options)
         if is_web(path) and not (ref.trusted and options.storage_options):
-            return _read_web(ref, path, options)
-        if known_hash is not None:
-            data = options.storage.read_unchecked(path, options.max_record_bytes)
-            if xxhash.xxh3_64_intdigest(data) == known_hash:
-                return data
-        file = options.storage.stat(path)
-        _check_size(path, file.size, options)
-        return options.storage.read_range(file, 0, file.size)
+            return download(path, check_size)  # storage_options may hold another host's secrets
+        return options.storage.read_whole(path, check_size, options.max_record_bytes)
     except (FileNotFoundError, NotADirectoryError):
         remedy = "Check the record, and image_root (by default the data file's folder)."
-        raise BadRecordError("missing image", f"{path} does not exist. {remedy}") from None
-    except (StorageError, BadRecordError):
+        raise ImageUnavailableError(MISSING, f"{path} does not exist. {remedy}") from None
+    except AccessDeniedError as error:
+        raise ImageUnavailableError("unreadable image", str(error)) from None
+    except StorageError as error:
+        if is_web(path) and not ref.trusted:  # dead links are common
+            raise ImageUnavailableError("unreachable image", str(error)) from None
+        raise
+    except VlmpackError:
         raise
     except (OSError, UnicodeError) as error:
+        detail = f"{path[:300]!r}: {getattr(error, 'strerror', None) or error}."
         if getattr(error, "errno", None) in _MACHINE_FAULTS:
-            raise
-        reason = getattr(error, "strerror", None) or error
-        raise BadRecordError("unreadable image", f"{path[:300]!r}: {reason}.") from None
+            raise StorageError(f"{detail} Check this machine and the images' disk.") from error
+        raise ImageUnavailableError("unreadable image", detail) from None
 
 
 def _read_local(path: str, options: ReadOptions) -> bytes:
@@ -91,16 +124,6 @@ def _read_local(path: str, options: ReadOptions) -> bytes:
         return data
     finally:
         os.close(descriptor)
-
-
-def _read_web(ref: ImageRef, url: str, options: ReadOptions) -> bytes:
-    """A plain GET. It sends no storage_options, which may hold secrets meant for another host."""
-    try:
-        return download(url, lambda size: _check_size(url, size, options))
-    except StorageError as error:
-        if ref.trusted:
-            raise
-        raise BadRecordError("unreachable image", str(error)) from None  # dead links are common
 
 
 def _check_size(path: str, size: int, options: ReadOptions) -> None:

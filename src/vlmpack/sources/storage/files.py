@@ -6,17 +6,23 @@ import io
 import os
 import re
 import stat
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
-from vlmpack.errors import DataError, SettingsError
-from vlmpack.sources.storage.network import is_web, retry, s3_config, web_timeout
+from vlmpack.cache import digest
+from vlmpack.errors import DataError
+from vlmpack.sources.storage import kept
+from vlmpack.sources.storage.hub import HubStore, is_hub_repository
+from vlmpack.sources.storage.network import is_s3, is_web, retry, status_of
+from vlmpack.sources.storage.stores import Reply, S3Store, Store, WebStore
+from vlmpack.threads import pause
 
 BLOCK_BYTES = 8 << 20
 MAX_PRELOAD_BYTES = 128 << 20
 
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
-_INSTALL_S3 = 'in vlmpack\'s folder, run: pip install ".[s3]"'
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime", "created")
 
 
@@ -44,16 +50,16 @@ def local_version(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
 
 
-def _remote_file(url: str, details: Mapping[str, Any]) -> FileInfo:
-    version = next((details[name] for name in _VERSION_FIELDS if details.get(name)), "")
-    return FileInfo(url, int(details["size"]), str(version))
-
-
 def changed(path: str) -> DataError:
     return DataError(
         f"{path} changed or was removed after it was opened, so its samples are no longer the "
         "ones that were planned. Leave data files alone during a run, and load the data again."
     )
+
+
+def _remote_file(url: str, details: Mapping[str, Any]) -> FileInfo:
+    version = next((details[name] for name in _VERSION_FIELDS if details.get(name)), "")
+    return FileInfo(url, int(details["size"]), str(version))
 
 
 class Storage:
@@ -63,8 +69,13 @@ class Storage:
     remote failure is retried with back-off, then raised as StorageError.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, options: Mapping[str, Any] | None = None, cache_gb: float | None = None
+    ) -> None:
         self._options = dict(options or {})
+        self._hub = HubStore(self._options)
+        self._cache_gb = cache_gb
+        self.job = uuid.uuid4().hex  # tells this job's kept bytes from an earlier job's
 
     def stat(self, path: str) -> FileInfo:
         """The current size and version, never a cached one. A folder raises IsADirectoryError."""
@@ -75,13 +86,7 @@ class Storage:
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "it is a pipe or a device, not a file", path)
             return FileInfo(path, status.st_size, local_version(status))
-        system, inner = self._locate(path)
-
-        def ask() -> Any:
-            system.invalidate_cache(inner)  # on some file systems this makes a request too
-            return system.info(inner)
-
-        details = retry(path, ask)
+        details = retry(path, lambda: self._store(path).info(path))
         if details["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "it is a folder", path)
         if details["size"] is None:
@@ -90,32 +95,21 @@ class Storage:
 
     def files_in(self, folder: str) -> list[FileInfo]:
         """What `stat` gives for each file of a remote folder, from one listing."""
-        system, inner = self._locate(folder)
-        system.invalidate_cache(inner)
         return [
-            _remote_file(f"{folder}/{details['name'].rpartition('/')[2]}", details)
-            for details in retry(folder, lambda: system.ls(inner, detail=True))
+            _remote_file(f"{folder}/{name}", details)
+            for name, details in retry(folder, lambda: self._store(folder).ls(folder)).items()
             if details["type"] == "file" and details["size"] is not None
         ]
-
-    def read_unchecked(self, url: str, limit: int) -> bytes:
-        """A remote file's first bytes in one request, for a caller that knows their hash."""
-        system, inner = self._locate(url)
-        return bytes(retry(url, lambda: system.cat_file(inner, start=0, end=limit)))
 
     def glob(self, pattern: str) -> list[str]:
         """The files that match, sorted. `**` reaches into folders."""
         if not is_url(pattern):
             return sorted(p for p in glob.glob(pattern, recursive=True) if not os.path.isdir(p))
-        system, inner = self._locate(pattern)
-        system.invalidate_cache()
-        found = retry(pattern, lambda: system.glob(inner, detail=True))
-        files = [name for name, details in found.items() if details["type"] != "directory"]
-        # Results lack the scheme, and sometimes the host or a `::` suffix. Put those back.
-        before, matched, after = pattern.rpartition(inner)
-        if matched:
-            return sorted(f"{before}{name}{after}" for name in files)
-        return sorted(system.unstrip_protocol(name) for name in files)
+        try:
+            found = retry(pattern, lambda: self._store(pattern).glob(pattern))
+        except FileNotFoundError:
+            return []
+        return sorted(url for url, details in found.items() if details["type"] != "directory")
 
     def check_unchanged(self, file: FileInfo) -> None:
         try:
@@ -130,20 +124,64 @@ class Storage:
         end = min(start + length, file.size)
         if end <= start:
             return b""
-        system, inner = self._locate(file.path)
-
-        def fetch() -> bytes:
-            try:
-                data: bytes = system.cat_file(inner, start=start, end=end)
-            finally:
-                self.check_unchanged(file)  # afterwards, to catch a change during the read
-            if len(data) == file.size:
-                return data[start:end]  # a server that ignores ranges sends everything
-            if len(data) != end - start:
-                raise OSError(f"short read: {len(data)} of {end - start} bytes")
+        name = self._copy_name(file)
+        if (data := kept.read_copy(name, start, end)) is not None:
             return data
 
+        def fetch() -> bytes:
+            with self._get(file, start, end) as reply:
+                if reply.is_whole and end - start < file.size:
+                    # The server ignores ranges, and would send the whole file for each one.
+                    chunks = self._checked(file, reply, file.size)
+                    return kept.make_copy(name, chunks, self._cache_gb).read(start, end - start)
+                return b"".join(self._checked(file, reply, end - start))
+
         return retry(file.path, fetch)
+
+    def read_whole(self, url: str, check_size: Callable[[int], None], limit: int) -> bytes:
+        """A remote file, such as an image. `check_size` must refuse a size over `limit`."""
+        if is_s3(url):  # one request, whose reply gives the size
+
+            def fetch() -> bytes:
+                with self._store(url).get(url, 0, limit + 1) as reply:
+                    check_size(reply.file_size or 0)
+                    return b"".join(_exactly(reply.chunks, reply.file_size))
+
+            return retry(url, fetch)
+        file = self.stat(url)
+        check_size(file.size)
+        if not is_hub_repository(url):
+            return self.read_range(file, 0, file.size)
+        # The hub limits requests, so an image is kept from its measuring for the epochs.
+        name = self._copy_name(file)
+        if (data := kept.read_copy(name, 0, file.size)) is None:
+            data = self.read_range(file, 0, file.size)
+            kept.make_copy(name, [data], self._cache_gb)
+        return data
+
+    def _copy_name(self, file: FileInfo) -> str:
+        # Where a server tells no version, nothing kept from an earlier job can be trusted.
+        return digest(["as stored", repr(file), file.version or self.job])
+
+    @contextmanager
+    def _get(self, file: FileInfo, start: int, end: int) -> Iterator[Reply]:
+        try:
+            with self._store(file.path).get(file.path, start, end) as reply:
+                yield reply
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) or status_of(error) in (404, 410, 416):
+                raise changed(file.path) from None
+            raise
+
+    def _checked(self, file: FileInfo, reply: Reply, length: int) -> Iterator[bytes]:
+        """The reply's chunks, if they are as many bytes as expected and from the same version."""
+        try:
+            yield from _exactly(reply.chunks, length)
+        except ConnectionError:
+            self.check_unchanged(file)  # which would explain another length
+            raise
+        if reply.etag != file.version:
+            self.check_unchanged(file)  # afterwards, to catch a change during the read
 
     def open(self, file: FileInfo, *, buffered: bool = True) -> BinaryIO:
         """A seekable reader. Unbuffered, a remote one fetches only the bytes asked for."""
@@ -160,27 +198,25 @@ class Storage:
 
     def write_bytes(self, url: str, data: bytes) -> None:
         """Store one remote object. Object stores write it atomically."""
-        system, inner = self._locate(url)
-        retry(url, lambda: system.pipe_file(inner, data))
+        retry(url, lambda: self._store(url).put(url, data))
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
+    def _store(self, url: str) -> Store:
+        if is_hub_repository(url):
+            return self._hub
+        kind = S3Store if is_s3(url) else WebStore if is_web(url) else Store
+        return kind(self._options)
 
-        scheme = url.partition("://")[0].lower()
-        options = dict(self._options)
-        try:
-            if scheme in ("s3", "s3a"):
-                options["config_kwargs"] = s3_config() | options.get("config_kwargs", {})
-            elif is_web(url):
-                given = options.get("client_kwargs", {})
-                options["client_kwargs"] = {"timeout": web_timeout()} | given
-            system, inner = url_to_fs(url, **options)
-        except ImportError as error:
-            remedy = _INSTALL_S3 if scheme in ("s3", "s3a") else str(error)
-            raise SettingsError(f"{url} needs a package that is missing: {remedy}") from error
-        except (ValueError, TypeError) as error:
-            raise SettingsError(f"{url}: {error}. Check the URL and storage_options.") from error
-        return system, inner
+
+def _exactly(chunks: Iterator[bytes], length: int | None) -> Iterator[bytes]:
+    total = 0
+    for chunk in chunks:
+        total += len(chunk)
+        if length is not None and total > length:
+            raise ConnectionError(f"the reply holds more than the {length} bytes expected")
+        pause()
+        yield chunk
+    if length is not None and total < length:
+        raise ConnectionError(f"short read: {total} of {length} bytes")
 
 
 def preload(stream: BinaryIO, start: int, length: int) -> None:
@@ -200,8 +236,20 @@ class _RangeReader(io.RawIOBase):
 
     def hold(self, start: int, length: int) -> None:
         self._held = memoryview(b"")  # free the previous range before fetching the next
-        self._held = memoryview(self._storage.read_range(self._file, start, length))
+        self._held = memoryview(self._read(start, length))
         self._held_from = start
+
+    def _read(self, start: int, length: int) -> bytes:
+        file, key = self._file, (self._storage.job, self._file)
+        end = min(start + length, file.size)
+        tail = kept.tail(key)
+        tail_start = file.size - len(tail)
+        data = self._storage.read_range(file, start, min(end, tail_start) - start)
+        if end > tail_start:
+            data += tail[max(start - tail_start, 0) : end - tail_start]
+        if end == file.size and data and not tail:
+            kept.keep_tail(key, data)
+        return data
 
     def readable(self) -> bool:
         return True
@@ -220,7 +268,7 @@ class _RangeReader(io.RawIOBase):
             data = self._held[start : start + len(buffer)]
         else:
             length = min(len(buffer), BLOCK_BYTES)
-            data = self._storage.read_range(self._file, self._position, length)
+            data = self._read(self._position, length)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -1,85 +1,186 @@
 """Time-outs and retries for every remote request, and downloads that carry no credentials."""
 
 import errno
-from collections.abc import Callable
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from functools import partial
 from random import SystemRandom
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+from tenacity import RetryCallState, Retrying, retry_if_exception
 
-from vlmpack.errors import VlmpackError
+from vlmpack.errors import Stopped, VlmpackError
+from vlmpack.threads import pause
 
 ATTEMPTS = 6
 FIRST_WAIT_SECONDS = 0.25
+MAX_WAIT_SECONDS = 360  # for one request, in all; the hub counts calls over five minutes
 TIMEOUT_SECONDS = 60
+THROTTLED = (429, 503)
 
-_ALREADY_CLEAR = (VlmpackError, IsADirectoryError, PermissionError)
+_ALREADY_CLEAR = (VlmpackError, IsADirectoryError, Stopped)
+_NOTABLE_WAIT_SECONDS = 10
+# S3's codes for credentials that open nothing, whichever object was asked for.
+_BAD_CREDENTIALS = (
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+)
 
 T = TypeVar("T")
 
 
 class StorageError(VlmpackError, OSError):
-    """A remote store kept failing. It says nothing about the data, so no record is skipped."""
+    """A store or disk is out of reach. It says nothing about the data, so no record is skipped."""
+
+
+class AccessDeniedError(StorageError, PermissionError):
+    """A store refused one file."""
+
+
+class _Refusal(NamedTuple):
+    """What a server said, taken from whichever client library raised the error."""
+
+    status: int = 0
+    headers: Mapping[str, str] = {}
+    code: str = ""
 
 
 def is_web(path: str) -> bool:
     return path[:8].lower().startswith(("http://", "https://"))
 
 
+def is_s3(path: str) -> bool:
+    return path[:6].lower().startswith(("s3://", "s3a://"))
+
+
 def retry(url: str, request: Callable[[], T]) -> T:
     """Call `request` until it works, or fails in a way that another attempt would not change."""
     attempts = Retrying(
-        retry=retry_if_exception(lambda error: _is_transient(url, error)),
-        stop=stop_after_attempt(ATTEMPTS),
-        wait=_back_off,
+        retry=retry_if_exception(_is_transient),
+        stop=_has_tried_enough,
+        wait=partial(_wait, url),
+        sleep=partial(_sleep, url),
         reraise=True,
     )
     try:
+        pause()
         return attempts(request)
     except _ALREADY_CLEAR:
         raise
     except Exception as error:  # every client library has its own family of errors
-        cause, status = _cause_and_status(url, error)
-        if isinstance(cause, FileNotFoundError) or status in (404, 410):
-            raise FileNotFoundError(errno.ENOENT, "it does not exist", url) from error
-        if status in (401, 403):
-            raise PermissionError(errno.EACCES, f"access denied ({status})", url) from error
-        # aiohttp's own text quotes the URL after redirects, which may hold a signature.
-        detail = f"{status} {getattr(cause, 'message', '')}" if status and is_web(url) else cause
-        raise StorageError(
-            f"{url}: gave up after {attempts.statistics['attempt_number']} attempt(s): "
-            f"{type(cause).__name__}: {detail}. "
-            "Check the connection, the credentials and storage_options."
-        ) from error
+        raise _explained(url, error, attempts.statistics["attempt_number"]) from error
 
 
-def _is_transient(url: str, error: BaseException) -> bool:
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind an error, or 0."""
+    return _refusal(error).status
+
+
+def _refusal(error: BaseException | None) -> _Refusal:
+    while error is not None:  # file systems wrap their clients' errors
+        reply: Any = getattr(error, "response", None)
+        if isinstance(reply, dict) and "ResponseMetadata" in reply:  # botocore
+            meta, code = reply["ResponseMetadata"], reply.get("Error", {}).get("Code", "")
+            return _Refusal(meta.get("HTTPStatusCode", 0), meta.get("HTTPHeaders", {}), code)
+        if hasattr(reply, "status_code"):  # the hub's client
+            return _Refusal(reply.status_code, reply.headers, reply.headers.get("x-error-code", ""))
+        if isinstance(status := getattr(error, "status", None), int):  # aiohttp
+            return _Refusal(status, getattr(error, "headers", None) or {})
+        error = error.__cause__
+    return _Refusal()
+
+
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, _ALREADY_CLEAR) or not isinstance(error, Exception):
         return False
-    cause, status = _cause_and_status(url, error)
-    if isinstance(cause, FileNotFoundError | TypeError) or "Credentials" in type(cause).__name__:
-        return False
-    return not 400 <= status < 500 or status in (408, 429)
+    status, _, code = _refusal(error)
+    if status:
+        return not 400 <= status < 500 or status in (408, 429) or code == "RequestTimeout"
+    cause = _cause(error)
+    is_final = isinstance(cause, FileNotFoundError | PermissionError | TypeError)
+    return not (is_final or "Credentials" in type(cause).__name__)
 
 
-def _back_off(state: RetryCallState) -> float:
+def _asked_wait(error: BaseException | None) -> float:
+    """The seconds that the server asks for in Retry-After, or the hub in RateLimit. Else 0."""
+    headers = _refusal(error).headers
+    value = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    if date := parsedate_tz(value):
+        sent = parsedate_tz(headers.get("date", ""))  # its clock may differ from this machine's
+        return max(mktime_tz(date) - (mktime_tz(sent) if sent else time.time()), 0)
+    used_up = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return float(used_up[1]) if used_up else 0
+
+
+def _wait(url: str, state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
     # Jitter spreads out ranks that were throttled together. Tenacity's own would draw from the
     # global generator, and so change a seeded run.
-    return FIRST_WAIT_SECONDS * 2.0 ** (state.attempt_number - 1) * SystemRandom().uniform(0.5, 1.5)
+    seconds = FIRST_WAIT_SECONDS * 2.0 ** (state.attempt_number - 1)
+    if _refusal(error).status in THROTTLED and not is_web(url):
+        seconds *= 4  # an object store takes a while to adapt to a job's rate of requests
+    return _asked_wait(error) + seconds * SystemRandom().uniform(0.5, 1.5)
 
 
-def _cause_and_status(url: str, error: BaseException) -> tuple[BaseException, int]:
-    """The underlying error, and its HTTP status or 0."""
-    # fsspec wraps any failed HTTP look-up in a FileNotFoundError.
-    cause = error.__cause__ if is_web(url) and error.__cause__ else error
-    status = getattr(cause, "status", None)
-    return cause, status if isinstance(status, int) else 0
+def _has_tried_enough(state: RetryCallState) -> bool:
+    too_long = state.idle_for + state.upcoming_sleep > MAX_WAIT_SECONDS
+    return too_long or state.attempt_number >= ATTEMPTS
 
 
-def s3_config() -> dict[str, Any]:
-    waits = {"connect_timeout": TIMEOUT_SECONDS, "read_timeout": TIMEOUT_SECONDS}
-    return waits | {"retries": {"total_max_attempts": 1}}  # s3fs retries, and so does `retry`
+def _sleep(url: str, seconds: float) -> None:
+    if seconds > _NOTABLE_WAIT_SECONDS:
+        name = url.partition("?")[0]
+        logging.getLogger("vlmpack").warning("Waiting %.0f s to ask for %r again.", seconds, name)
+    pause(seconds)
+
+
+def _explained(url: str, error: Exception, attempts: int) -> OSError:
+    status, _, code = _refusal(error)
+    cause = _cause(error)
+    if code in _BAD_CREDENTIALS:
+        return StorageError(f"{url}: the store refuses the credentials ({code}). Renew them.")
+    if code == "RevisionNotFound":
+        return FileNotFoundError(errno.ENOENT, "the repository has no such revision", url)
+    if status in (404, 410) or (isinstance(cause, FileNotFoundError) and not status):
+        return FileNotFoundError(errno.ENOENT, "it does not exist", url)
+    if status in (401, 403) or isinstance(cause, PermissionError):
+        return AccessDeniedError(f"{url}: access denied ({status or cause}). {_remedy(url, code)}")
+    # A client's own text quotes the URL after redirects, which may hold a signature.
+    detail = f"{status} {code or getattr(cause, 'message', '')}".strip() if status else cause
+    advice = "Check the connection, the credentials and storage_options."
+    if asked := _asked_wait(error):
+        advice = (
+            f"The server asks to wait {asked:.0f} s, and a request waits at most "
+            f"{MAX_WAIT_SECONDS} s in all. Try again later."
+        )
+    return StorageError(
+        f"{url}: gave up after {attempts} attempt(s): {type(cause).__name__}: {detail}. {advice}"
+    )
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports any failed HTTP look-up as a file that was not found."""
+    return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+
+
+def _remedy(url: str, code: str) -> str:
+    log_in = "log in with `hf auth login`, set HF_TOKEN, or pass storage_options={'token': ...}."
+    if code == "GatedRepo":
+        return f"The repository is gated. Ask for access on its page on the hub, and {log_in}"
+    if "hf://" in url:
+        return f"Check the repository's name. For a private one, {log_in}"
+    if is_web(url):
+        return "If the address is signed, it may have expired. Else the server may want a login."
+    return "Check that the credentials, from the environment or storage_options, allow this."
 
 
 def web_timeout() -> Any:
