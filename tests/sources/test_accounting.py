@@ -58,15 +58,30 @@ CLEAN = {
     },
     "llava": {"id": "7", "image": A, "conversations": LLAVA, "model": "", "data_source": "x"},
     "vqav2": {
-        "question_type": "what", "answer_type": "other", "image_id": 1, "question_id": 2,
-        "image": A, "question": "Q", "multiple_choice_answer": "A", "answers": VOTES,
+        "question_type": "what",
+        "answer_type": "other",
+        "image_id": 1,
+        "question_id": 2,
+        "image": A,
+        "question": "Q",
+        "multiple_choice_answer": "A",
+        "answers": VOTES,
     },
     "coco": {
-        "image": A, "file_name": "1.jpg", "filepath": "val2014", "caption": "A", "license": 3,
-        "coco_url": "http://h/1.jpg", "date_captured": "2013", "height": 6, "cocoid": 1,
+        "image": A,
+        "file_name": "1.jpg",
+        "filepath": "val2014",
+        "caption": "A",
+        "license": 3,
+        "coco_url": "http://h/1.jpg",
+        "date_captured": "2013",
+        "height": 6,
+        "cocoid": 1,
     },
     "img2dataset": {
-        "__key__": "1", "png": A, "txt": "A\n",
+        "__key__": "1",
+        "png": A,
+        "txt": "A\n",
         "json": {
             "caption": "A",
             "url": "http://h/a.jpg?w=1",
@@ -130,9 +145,15 @@ def test_a_system_prompt_may_be_blocks(system):
 def test_each_field_has_a_use():
     sample = read(CLEAN["llava"] | {"hint": "H", "note": "N"}, ignore_fields=["note"])
     assert dict(sample.uses) == {
-        "conversations": "turns", "image": "image", "hint": "passed over", "note": "ignored",
-        "conversations[].from": "role", "conversations[].value": "text of a turn",
-        "id": "metadata", "model": "empty", "data_source": "metadata",
+        "conversations": "turns",
+        "image": "image",
+        "hint": "passed over",
+        "note": "ignored",
+        "conversations[].from": "role",
+        "conversations[].value": "text of a turn",
+        "id": "metadata",
+        "model": "empty",
+        "data_source": "metadata",
     }
 
 
