@@ -14,7 +14,8 @@ from support.data import processor
 import vlmpack
 from vlmpack import Batch, Turn
 from vlmpack.batch import sample_lengths_in
-from vlmpack.index.table import Lines, Measurement, to_table
+from vlmpack.index.indexed_shard import IndexedShard
+from vlmpack.index.table import Measurement, to_table
 from vlmpack.models import CollateOptions, Encoded, EncodeOptions, Family, ImageLayout, Item
 from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.encoding.encoded import DecodedMedia
@@ -81,7 +82,7 @@ def test_the_index_gives_back_what_it_stored(samples):
         )
         sizes = [ImageSize(at, side) for side in range(at - 1)]
         lines.append(Measurement(locator=Locator(at, 2, 3), encoded=encoded, media_sizes=sizes))
-    stored = Lines(to_table(lines))
+    stored = IndexedShard(None, None, to_table(lines)).lines
     assert stored.encoded(0).tokens == 0
     for at, line in enumerate(lines[1:], 1):
         assert stored.locator(at) == line.locator

@@ -108,7 +108,7 @@ class IndexedShard:
         for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
             if not isinstance(part, ImageRef) or part.pil is not None:
                 continue
-            data = image_bytes(part, self.options)
+            data = image_bytes(part, self.options, was_measured=True)
             media[at] = loaded = replace(part, data=data, path=None)
             if xxhash.xxh3_64_intdigest(data) == measured:
                 continue

@@ -103,7 +103,8 @@ def _configure(processor: Any, kwargs: Mapping[str, Any]) -> None:
     if image_processor is not None and changes:
         try:
             changed = image_processor.from_dict(image_processor.to_dict() | changes)
-            changed(Image.new("RGB", (64, 64)))  # it checks most values only when called
+            overrides = {**getattr(processor, "images_kwargs", {}), **changes}
+            changed(Image.new("RGB", (64, 64)), **overrides)  # most values are checked only now
         except Exception as error:  # transformers raises many types for a bad value
             raise SettingsError(
                 f"processor_kwargs: {type(image_processor).__name__} cannot use {changes} "

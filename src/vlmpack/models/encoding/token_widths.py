@@ -60,6 +60,8 @@ class TokenWidths:
         widths = self._widths.take(ids)
         if np.count_nonzero(widths) == len(widths):
             return widths
+        if not self._widths.flags.writeable:  # as Ray unpickles it
+            self._widths = self._widths.copy()
         for new in set(ids[widths == 0].tolist()):  # the vocabulary has a character for each byte
             self._widths[new] = len(self._backend.id_to_token(new) or "")
         return self._widths.take(ids)

@@ -55,13 +55,13 @@ def _stamp(version: str) -> int:
     return xxhash.xxh3_64_intdigest(version.encode()) >> 1 | 1
 
 
-def image_bytes(ref: ImageRef, options: ReadOptions) -> bytes:
+def image_bytes(ref: ImageRef, options: ReadOptions, *, was_measured: bool = False) -> bytes:
     if ref.data is not None:
         return ref.data
     try:
         data = _read(ref, options)
     except ImageUnavailableError as error:
-        check_access(ref, error, options, was_measured=False)
+        check_access(ref, error, options, was_measured=was_measured)
         raise
     options.recent_images.add(ref)
     pause()  # a thread that was left behind in the read must not go on to decode

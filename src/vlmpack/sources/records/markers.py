@@ -106,7 +106,7 @@ class Markers:
     def _name_path(self, match: re.Match[str], account: Account, *, has_images: bool) -> None:
         marker = f"{match[1]}{PATH_IN_MARKER}{match[3]}"
         advice = f"To read it, pass markers=[{marker!r}]."
-        if match[1] == "<img>" and not has_images and tidy(marker) not in self._ignored:
+        if match[1] in ("<img>", MARKER) and not has_images and tidy(marker) not in self._ignored:
             raise BadRecordError(
                 "image not read", f"{brief(match[0])} names an image inside the text. {advice}"
             )

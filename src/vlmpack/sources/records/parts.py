@@ -120,9 +120,9 @@ class PartReader:
         if kind in _TEXT_TYPES or (not kind and part.get("text") is not None):
             name = next((name for name in _TEXT_KEYS if part.get(name) is not None), "text")
             return as_plain_text(part.take(name, TEXT), what)
-        key = _image_key(part)
-        if key is not None and (not kind or kind in _IMAGE_TYPES):
-            return self._finder.one(part.take(key, "image"), part.account, part.path(key))
+        held = _image_key(part)
+        if held is not None and (not kind or kind in _IMAGE_TYPES):
+            return self._finder.one(part.take(held, "image"), part.account, part.path(held))
         if kind in _IMAGE_TYPES:
             for name in _TEXT_KEYS:
                 if isinstance(part.get(name), str) and part.get(name) == MARKER:

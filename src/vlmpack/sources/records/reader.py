@@ -118,8 +118,13 @@ class RecordReader:
         if webdataset.KEY in values:
             values = webdataset.flatten(values, tuple(self._options.ignore_fields))
         account = Account()
-        record = account.open(values, self._names, "record")
-        check_placeholders(values)
+        try:
+            return self._read_fields(account.open(values, self._names, "record")), account
+        finally:
+            account.opened.clear()  # a cycle, which would keep the record until a collection
+
+    def _read_fields(self, record: Fields) -> tuple[Turn, ...]:
+        check_placeholders(record.values)
         if loss_switch(record) is False:
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
         if "messages" in record.keys and tidy(record.key("messages")) == "contents":
@@ -128,7 +133,7 @@ class RecordReader:
         if "label" in record.keys:
             check_label(record, shape)
         if self._options.min_rating and not (shape == "texts" and rating_names(record)):
-            account.notice(
+            record.account.notice(
                 "",
                 "min_rating filters 'texts' by its *_ratings fields. Some records have neither, "
                 "or only one of the two, and are kept whole.",
@@ -138,7 +143,7 @@ class RecordReader:
             self._shapes.add_system(record, drafts)
         if self._named:
             self._name_fallbacks(record)
-        return self._turns(record, drafts, shape), account
+        return self._turns(record, drafts, shape)
 
     def _keep_only_gemini_contents(self, record: Fields) -> None:
         """Other data has a passage under "contents"."""

@@ -165,7 +165,7 @@ class HubStore(Store):
     @contextmanager
     def _request(self, address: str, headers: dict[str, str]) -> Iterator[Any]:
         from huggingface_hub import get_session, hf_raise_for_status
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         headers = build_hf_headers(token=self._api().token) | headers
         seconds = network.TIMEOUT_SECONDS
