@@ -84,7 +84,7 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     imported = {distribution(providers[module][0]) for module in outside}
     extras = [line for extra, lines in EXTRAS.items() if extra != "dev" for line in lines]
     declared = set(map(distribution, [*PROJECT["dependencies"], *extras]))
-    loaded_by_libraries = {"s3fs", "torchvision"}
+    loaded_by_libraries = {"defusedxml", "s3fs", "torchvision"}
     assert imported | loaded_by_libraries == declared
 
 
