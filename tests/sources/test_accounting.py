@@ -124,6 +124,7 @@ CLEAN = {
         [{"text": "A"}],
         schemaVersion="bedrock-conversation-2024",
     ),
+    "a part's own key": chat([{"type": "image", "image_base64": BASE64}, "Q"], "A"),
     "a bare list": chat([{"type": "image", "content": A}, "Q"], "A")["messages"],
 }
 
@@ -164,6 +165,12 @@ def test_each_field_has_a_use():
         (ASKED | {"Answer": "B"}, "Answer"),
         (ASKED | {"contents": "A passage."}, "contents"),
         (ASKED | {"task": "Open the camera app."}, "task"),
+        (ASKED | {"task": "open the camera app"}, "task"),
+        (ASKED | {"source": ["It rained all day long."]}, "source"),
+        (ASKED | {"source": "下了一整天的雨。"}, "source"),
+        (ASKED | {"metadata": {"options": ["x", "y"]}}, "metadata"),
+        ({"messages": [PAIR | {"metadata": {"train": False}}]}, "messages[].metadata"),
+        ({"messages": [PAIR | {"type": "thinking"}]}, "messages[].type"),
         (ASKED | {"extra": {"id": 1, "table": "a|b"}}, "extra"),
         (ASKED | {"meta": {"depth": B}}, "meta"),
         (ASKED | {"image": {"bytes": A, "crop": [0, 0, 2, 2]}}, "image.crop"),
@@ -194,6 +201,12 @@ def test_what_is_not_read_is_named_until_it_is_ignored(record, path):
         assert not read(record, ignore_fields=[notice.name]).notices
 
 
+def test_an_empty_question_is_named():
+    assert "question is empty" in complaint(ASKED | {"question": None})
+    assert not complaint(ASKED | {"question": " "}, ignore_fields=["empty_question"])
+    assert not complaint(ASKED | {"question": "", "input": "I"})
+
+
 def test_ignoring_a_column_leaves_the_parts_of_the_same_name():
     sample = read(CLEAN["anthropic"] | {"text": "T"}, ignore_fields=["text", "source"])
     assert outline(sample) == PLAIN
@@ -215,6 +228,18 @@ def test_ignoring_a_column_leaves_the_parts_of_the_same_name():
         (chat([{"type": "image", "index": i} for i in (1, 0)], "A", images=[A, B]), (9, 8)),
         (chat("Q<Img><ImageHere></Img>", "A", image=A), ("Q", 8)),
         (chat("Q<|vision_start|><|image_pad|><|vision_end|>", "A", image=A), ("Q", 8)),
+        *(
+            (chat(f"Q{marker}", "A", image=A), ("Q", 8))
+            for marker in (
+                *("<image/>", "< image >", "<<IMG>>", "<图片>", "&lt;image&gt;", "<image: 1>"),
+                *("{image_1}", "<im_start><im_patch><im_end>", "<|img|><|imgpad|><|endofimg|>"),
+                "<|begin_of_image|><|image|><|end_of_image|>",
+                "<|vision_bos|><|IMAGE|><|vision_eos|>",
+                "<|media_start|>image<|media_content|><|media_pad|><|media_end|>",
+            )
+        ),
+        (ASKED | {"option1": "x", "option2": "y"}, (8, "Q\nA. x\nB. y")),
+        (ASKED | {"candidates": ["x", "y"]}, (8, "Q\nA. x\nB. y")),
         (chat("Q[IMG][IMG]", "A", images=[A, B]), ("Q", 8, 9)),
         (chat([{"type": "image", "image": A}, "Q<IMG_CONTEXT>"], "A"), ("Q", 8)),
     ],
@@ -241,6 +266,13 @@ def test_an_image_that_only_an_answer_marks_spoils_its_record():
     ):
         assert "only in an answer" in complaint(record)
     assert not complaint(chat("<image>", "The tag <image>", images=[A]))
+
+
+def test_another_trainer_s_marker_in_an_answer_is_named_and_markup_is_not():
+    for answer in ("<ImageHere>", "So: <image 1>", "<img>out/b.png</img>"):
+        assert "An answer has" in complaint(chat("Draw.", answer, image=A))
+    page = '<picture><img src="b.png"></picture><video></video>![](b.png) <title>b.png</title>'
+    assert not complaint(chat("Write the page.", page, image=A))
 
 
 def test_history_comes_before_the_messages_and_takes_its_own_images():
@@ -306,6 +338,7 @@ def test_reasoning_is_refused_and_never_becomes_the_answer(answer):
         ({"text": "STOP", "box": [1, 2]}, '{"text": "STOP", "box": [1, 2]}'),
         ({"answer": "B", "sure": True}, '{"answer": "B", "sure": true}'),
         ([{"type": "click", "at": None}], '[{"type": "click", "at": null}]'),
+        ([{"type": "text", "bbox": [1, 2]}], '[{"type": "text", "bbox": [1, 2]}]'),
         ({"from": "a", "to": "b"}, '{"from": "a", "to": "b"}'),
     ],
 )
@@ -324,6 +357,8 @@ def test_annotators_are_told_from_a_list_and_the_option_overrules_that():
         assert "answers='json'" in complaint(record)
         assert read(record, answers="json").turns[1].text.startswith('["A", ')
     assert read(ASKED | {"answer": [4, 4, 9]}, answers="majority").turns[1].text == "[4, 4, 9]"
+    assert read({"problem": "Q", "solution": ["A", "A"]}).turns[1].text == '["A", "A"]'
+    assert "joined with nothing" in complaint(chat("Q", [{"text": "STOP"}, {"text": "GO"}]))
 
 
 def test_an_answer_given_as_an_index_becomes_its_letter():
@@ -348,6 +383,10 @@ def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
         with pytest.raises(BadRecordError, match="layout function") as caught:
             read(boxed, **settings)
         assert "ignore_fields" not in str(caught.value)
+    for key in ("label", "rationale", "gt_answer", "sample_weight"):  # never put in the question
+        assert complaint(ASKED | {key: "B"}).endswith("A layout function can use it.")
+    pictures = ASKED | {"choices": ["x.png", "y.png"]}
+    assert "seems to be an image" in complaint(pictures, join_choices=True)
     assert "bad one" in complaint(chat("Q", "A", kto_tag=False))
     assert not complaint(chat("Q", "A", kto_tag=True))
     pair = {"image": A, "prompt": "Q", "chosen": "A", "rejected": "B"}

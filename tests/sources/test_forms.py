@@ -234,6 +234,16 @@ def test_a_workbook_reads_as_typed(tmp_path):
         scan(write(path, b"question,answer"))
 
 
+@pytest.mark.parametrize(("cells", "named"), [("A1:C1", False), ("A3:A4", True), ("A3:A30", True)])
+def test_cells_merged_across_rows_are_named_and_a_merged_title_is_not(tmp_path, cells, named):
+    book = openpyxl.Workbook()
+    for row in (["Quiz"], ["image", "question", "answer"], ["a.png", "Q", "A"], ["", "R", "B"]):
+        book.active.append(row)
+    book.active.merge_cells(cells)
+    book.save(path := tmp_path / "a.xlsx")
+    assert (cells in noticed(path)) == named
+
+
 def test_columns_and_members_that_would_be_hidden_are_named(tmp_path):
     path = write(tmp_path / "a.csv", ",question,,answer,\n0,Q,,A,\n")
     assert answers(path) == ["A"] and not noticed(path)

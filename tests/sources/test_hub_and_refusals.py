@@ -112,6 +112,27 @@ def test_a_web_file_is_fetched_once_with_or_without_ranges(
     assert hub.bytes_sent < 1.1 * len(data)
 
 
+@pytest.mark.parametrize("whole", [False, True], ids=["a file with no ranges", "a hub image"])
+@pytest.mark.parametrize("damaged", ["*.copy", "*.sums"])
+def test_damaged_kept_bytes_are_fetched_again_once(hub, cache, whole, damaged):
+    hub.commit({"a.png": (data := pictures(1)[0])})
+    hub.serves_ranges = False
+    storage = files.Storage(hub.options if whole else None)
+
+    def fetches():
+        before = hub.bytes_sent
+        if whole:
+            assert storage.read_whole(hub.url("a.png"), int, len(data)) == data
+        else:
+            assert storage.read_range(storage.stat(hub.web_url("a.png")), 5, 90) == data[5:95]
+        return (hub.bytes_sent - before) // len(data)
+
+    assert [fetches(), fetches()] == [1, 0]
+    (path,) = cache.rglob(damaged)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert [fetches(), fetches()] == [1, 0]
+
+
 @pytest.mark.parametrize("form", ["seconds", "date"])
 @pytest.mark.parametrize("request_for", ["api", "tree", "resolve", "web", "s3 HEAD", "s3 GET"])
 def test_retry_after_is_waited_for(hub, s3, cache, waits, form, request_for):

@@ -127,7 +127,8 @@ def _with_tables_joined(
             if other is None or other.path in taken:
                 raise DataError(
                     f"{path} holds only VQA's {form}. Pass one question file and its annotation "
-                    "file together, as a list."
+                    "file together, as a list. Each must be plain JSON, whose entries have "
+                    "question_id, image_id, and a question or answers."
                 )
             taken |= {path, other.path}
             pair = (shard._file, other) if form == "questions" else (other, shard._file)

@@ -27,8 +27,8 @@ from vlmpack.sources.records.fields import (
 )
 from vlmpack.sources.storage.files import Storage, absolute
 
-# Raise this when the same file would give other samples or locators.
-READER_VERSION = 3
+# Raise this when the same file would give other samples, locators or notices.
+READER_VERSION = 4
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 

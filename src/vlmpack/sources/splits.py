@@ -17,7 +17,8 @@ SPLITS = {
 
 
 def standard_split(name: str) -> str:
-    return SPLITS.get(name.lower(), name.lower())
+    word = name.strip().lower()
+    return SPLITS.get(word, word)
 
 
 def of_split(folder: str, names: list[str], wanted: str | None) -> list[str]:

@@ -1,24 +1,19 @@
 """A table's header and cells as a record, whether the table is CSV or a workbook."""
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-from vlmpack.errors import BadRecordError, DataError
+from vlmpack.errors import DataError
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.reader import RecordReader
-from vlmpack.sources.records.values import brief, respell
+from vlmpack.sources.records.values import parse_collection
 
 # Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
 _LIST_FIELDS = ("images", "messages", "texts", "history")
 _LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
 _MESSAGE_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
-_MAX_LITERAL_CHARACTERS = 1 << 20
-# NumPy prints ['a' 'b'], which Python would read as ['ab'].
-_NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
 
 
 def is_header(reader: RecordReader, cells: Sequence[str]) -> bool:
@@ -56,15 +51,4 @@ def _value(reader: RecordReader, name: str, cell: str) -> Any:
     if not cell.startswith(("[", "{")):
         return cell
     listed = reader.field_of(name) in _LIST_FIELDS or tidy(name).endswith(_LIST_COLUMNS)
-    if not listed and not _MESSAGE_LIST.match(cell):
-        return cell
-    with suppress(ValueError, RecursionError):
-        return respell(None, cell)
-    if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell)  # how pandas saves a list; it runs no code
-    if cell.startswith("{") or not cell.rstrip().endswith("]"):
-        return cell
-    raise BadRecordError(
-        "broken JSON", f"the cell {brief(cell)} of {name!r} is not a list. Write it as JSON."
-    )
+    return parse_collection(cell, name) if listed or _MESSAGE_LIST.match(cell) else cell

@@ -25,6 +25,7 @@ _UNSURE = "__unsure__"
 _PICTURES = Notice(
     "pictures", "Pictures placed in a workbook are not read. Give their paths in an image column."
 )
+_MERGED_ROWS = re.compile(rb"""mergeCell ref=["']([A-Z]+([0-9]+):[A-Z]+(?!\2\b)[0-9]+)["']""")
 
 
 class XlsxShard(ConvertedShard):
@@ -79,11 +80,12 @@ class XlsxShard(ConvertedShard):
             ) from None
         try:
             with self._options.storage.open(self._file) as stream:
-                members = zipfile.ZipFile(stream).infolist()
+                members = (archive := zipfile.ZipFile(stream)).infolist()
                 unpacked = sum(member.file_size for member in members)
                 check_unpacked_size(self.name, unpacked, self.size_bytes, self._options)
                 if any(member.filename.startswith("xl/media/") for member in members):
                     self._note(_PICTURES)
+                self._note(*islice(_merged_rows(archive), 1))
                 with closing(
                     openpyxl.load_workbook(stream, read_only=True, data_only=True)
                 ) as book:
@@ -120,6 +122,22 @@ class XlsxShard(ConvertedShard):
     def _has_header(self, sheet: Any) -> bool:
         rows = islice(sheet.iter_rows(values_only=True), HEADER_WITHIN_LINES)
         return any(table_rows.is_header(self._reader, list(map(str, row))) for row in rows)
+
+
+def _merged_rows(archive: zipfile.ZipFile) -> Iterator[Notice]:
+    """openpyxl tells of merged cells only when it holds a whole sheet in memory."""
+    message = (
+        "Cells are merged across rows, and only the first row has their value. Unmerge them, and "
+        "fill in each row."
+    )
+    for name in archive.namelist():
+        if name.startswith("xl/worksheets/"):
+            with archive.open(name) as file:
+                text = b""
+                while chunk := file.read(1 << 20):
+                    text = text[-100:] + chunk
+                    for match in _MERGED_ROWS.finditer(text):
+                        yield Notice("merged", message, match[1].decode())
 
 
 def _typed(cell: Any) -> tuple[str, bool]:

@@ -16,6 +16,7 @@ _NAMES = Names({"text": _TEXT_KEYS})
 # Only an annotation has these, as in VQAv2, SQuAD and Karpathy's splits.
 _ANNOTATION_KEYS = frozenset(("answer_id", "answer_confidence", "answer_start", "sentid"))
 _MAX_ANNOTATORS = 20
+_ONE_AUTHOR = ("solution", "output", "response", "completion")  # never a list of votes
 _NOT_WORDS = re.compile(r"\W+")
 
 
@@ -36,7 +37,8 @@ def answer_texts(
     given = [item for item in items if not is_blank(item)]
     if rule != "json" and not any(map(_is_collection, given)):
         words = all(isinstance(item, str) for item in given)
-        if (words and (plural or rule or _agree(given))) or (plural and _repeats(given)):
+        voted = words and (plural or rule or _agree(given, path))
+        if voted or (plural and _repeats(given)):
             return _chosen(given, account, path, rule)
         if words:
             account.notice(
@@ -112,9 +114,9 @@ def _repeats(items: list[Any]) -> bool:
     return len(items) == 1 or len(set(map(str, items))) < len(items)
 
 
-def _agree(texts: list[str]) -> bool:
+def _agree(texts: list[str], path: str) -> bool:
     """Annotators repeat or reword one another, as in "cat" and "A cat". A list's items do not."""
-    if len(texts) > _MAX_ANNOTATORS:
+    if len(texts) > (1 if tidy(path) in _ONE_AUTHOR else _MAX_ANNOTATORS):
         return False
     words = [f" {_NOT_WORDS.sub(' ', text.casefold()).strip()} " for text in texts]
     return len(texts) < 2 or any(one in other for one, other in permutations(words, 2))

@@ -82,8 +82,13 @@ def _labelled(value: object) -> dict[str, Any]:
 
 
 def _line(label: str, choice: object) -> str:
-    if not isinstance(choice, str) and looks_like_image(choice):
-        raise wrong_type("each choice", "text", choice)
+    # A sentence that ends in a file's name is text.
+    if looks_like_image(choice) and not (isinstance(choice, str) and " " in choice.strip()):
+        raise BadRecordError(
+            "image not read",
+            f"the choice {brief(choice)} seems to be an image. A layout function can move it to "
+            "'images', with an <image> marker in its place.",
+        )
     text = as_plain_text(choice, "each choice")
     has_label = text.startswith((f"{label}. ", f"{label}) ", f"({label})", f"{label}: "))
     return text if has_label else f"{label}. {text}"

@@ -93,6 +93,10 @@ class Shapes:
         if more or lines:
             last = parts.pop() if parts and isinstance(parts[-1], str) else ""
             parts.append("\n".join(filter(None, (str(last), *more, *lines))))
+        elif is_blank(question):
+            account.notice(
+                "empty_question", "A question is empty, so its answer follows the image alone."
+            )
         return drafts + self._exchanges(parts, answer, account, record.path("answer"))
 
     def caption(self, record: Fields) -> list[DraftTurn]:

@@ -18,6 +18,17 @@ _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 _IMAGE_ID = re.compile(r"(image|img|photo|picture|coco)_?(id|ids|idx|index|name)|(image_)?url")
 _MAX_LABEL_CHARACTERS = 200
 _LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution")
+_INSTRUCTIONS = ("task", "detail", "format")  # labels in some sets, and orders in others
+_CHANGES_TRAINING = re.compile(
+    r"^(train|training|trainable|hint|choices|options)$|mask|loss|reason"
+)
+_KIND_OF_TURN = re.compile(r"think|thought|reason|analysis|tool|function")
+_CHOICE = re.compile(r"(option|choice|candidate)(s|_?[0-9]+|_[a-z])")
+# Added to the question, these would give the answer away, or are not text for a model.
+_NOT_FOR_QUESTION = re.compile(
+    r"answer|label|target|truth|correct|solution|explanation|rationale|reason|thought|weight|loss"
+    r"|mask|score|reward|video|audio|(^|_)(gt|gold|cot)($|_)"
+)
 _BY_FUNCTION = "A layout function can add it to the conversation."
 
 
@@ -28,7 +39,8 @@ def name_leftovers(
     for fields in account.opened:
         for key, value in fields.rest.items():
             path = f"{fields.prefix}{key}"
-            if use := _harmless_use(key, value, options, images):
+            use = _harmless_use(key, value, options, images)
+            if use and not (use == "metadata" and _marks_special_turn(fields, key)):
                 account.uses.setdefault(path, use)
                 continue
             if not looks_like_image(value):
@@ -57,6 +69,12 @@ def _harmless_use(
     return "metadata" if _describes(key, value, images) else None
 
 
+def _marks_special_turn(fields: Fields, key: Any) -> bool:
+    """A message of the type "thinking" or "tool_call" is not an ordinary answer."""
+    is_type = fields.kind == "message" and tidy(key).endswith("type")
+    return is_type and bool(_KIND_OF_TURN.search(tidy(fields.values[key])))
+
+
 def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     """Whether a field is mere metadata, going by its name and by what it holds."""
     known = is_metadata(key)
@@ -67,7 +85,7 @@ def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
         return all(
             is_empty(item)
             or _describes(name, item, images)
-            or (known and tidy(name) not in FIELD_NAMES and not looks_like_image(item))
+            or (known and not _would_be_read(name) and not looks_like_image(item))
             for name, item in value.items()
         )
     if not known:
@@ -75,14 +93,21 @@ def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
         return FIELD_NAMES.get(tidy(key)) == "images" and _names_images(key, value, images)
     if not images and _IMAGE_ID.fullmatch(tidy(key)):
         return tidy(key) == "url"
-    return not _is_prose(value) or bool(_LONG_METADATA.search(tidy(key)))
+    return not _is_prose(key, value) or bool(_LONG_METADATA.search(tidy(key)))
 
 
-def _is_prose(value: object) -> bool:
+def _would_be_read(key: Any) -> bool:
+    return tidy(key) in FIELD_NAMES or bool(_CHANGES_TRAINING.search(tidy(key)))
+
+
+def _is_prose(key: Any, value: object) -> bool:
     """A sentence or a passage is not a label, whatever its field is called."""
-    if not isinstance(value, str) or value.count(" ") < 3:
-        return False
-    return len(value) > _MAX_LABEL_CHARACTERS or value.rstrip().endswith((".", "?", "!"))
+    if not isinstance(value, str):
+        return any(_is_prose(key, item) for item in as_list(value) or ())
+    if value.count(" ") < 3:  # Chinese and Japanese have no spaces
+        return value.endswith(("\u3002", "\uff1f", "\uff01"))
+    is_long = len(value) > _MAX_LABEL_CHARACTERS
+    return is_long or value.rstrip().endswith((".", "?", "!")) or tidy(key) in _INSTRUCTIONS
 
 
 def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
@@ -91,7 +116,7 @@ def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     if not images or len(places) > len(images) or not all(map(is_location, places)):
         return False
     if {_stem(place) for place in places} <= {_stem(image.name) for image in images}:
-        return is_metadata(key) or FIELD_NAMES.get(tidy(key)) == "images"
+        return is_metadata(key) or FIELD_NAMES.get(tidy(key)) == "images" or tidy(key) == "file"
     name = tidy(key)
     if is_metadata(key):
         is_id = name.endswith(("id", "key")) or all(map(is_url, places))
@@ -149,6 +174,11 @@ def _advice(
             return _BY_FUNCTION
         return f"To read it in place of {fields.key(name)!r}, pass columns={{{name!r}: {key!r}}}."
     one_question = isinstance(fields.get("question") or "", str)
+    if _NOT_FOR_QUESTION.search(tidy(key)):
+        return "A layout function can use it."
+    if shape == "question" and one_question and _CHOICE.fullmatch(tidy(key)):
+        keys = [other for other in fields.values if _CHOICE.fullmatch(tidy(other))]
+        return f"To add the choices to the question, pass columns={{'choices': {keys!r}}}."
     if shape == "question" and one_question and name != "answer":
         read = [other for other in fields.keys.get("input", ()) if other not in fields.rest]
         named = [*read, key] if read else key

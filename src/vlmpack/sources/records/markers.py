@@ -16,16 +16,22 @@ from vlmpack.sources.storage.files import is_url
 MARKER = "<image>"
 
 _BUILT_IN = (MARKER, f"<|vision_start|>{PATH_IN_MARKER}<|vision_end|>")
-_NUMBER = r"(?:image|img|picture)[ _-]?([0-9]{1,4})"
-_NUMBERED = re.compile(rf"(?i:<\|?{_NUMBER}\|?>|\[{_NUMBER}\])")
-_MEDIA_WORD = r"(?:image|img|vision|picture|photo|media|video|audio)"
-_TAG = rf"<[|/_]{{0,2}}(?:[a-z]{{1,12}}[_-]){{0,3}}{_MEDIA_WORD}[\w-]{{0,20}}\|?>"
+_NUMBER = r"(?:image|img|picture|pic|图片|图像)[ _:#-]{0,2}([0-9]{1,4})"
+_NUMBERED = re.compile(rf"(?i:<\|?{_NUMBER}\|?>|\[{_NUMBER}\]|\{{\{{?{_NUMBER}\}}\}}?)")
+_MEDIA_WORD = r"(?:image|img|vision|picture|pic\b|photo|media|video|audio|im_patch|图片|图像)"
+_TAG = rf"< ?[|/_]{{0,2}}(?:[a-z]{{1,12}}[_-]|endof){{0,3}}{_MEDIA_WORD}[\w-]{{0,20}} ?[|/]?>"
+# Tags that open and close an image. With those between them, they make one marker.
+_OPENING = rf"<img>|<\|img\|>|<im_start>|(?=<[|\w]{{0,20}}(?:start|begin|bos)){_TAG}"
+_CLOSING = rf"</img>|<im_end>|(?=<[|\w]{{0,20}}(?:end|eos)){_TAG}"
 _FOREIGN = re.compile(
-    rf"(?:<img>|<\|vision_start\|>|<start_of_image>)(?:{_TAG}){{1,4096}}?"
-    rf"(?:</img>|<\|vision_end\|>|<end_of_image>)|\(<image>\./</image>\)|<image></image>"
-    rf"|{_TAG}|\[(?:image|img)\]|\{{\{{?image\}}\}}?",
+    r"(?=[<(\[{&])(?:"  # which passes over other text quickly
+    rf"(?:{_OPENING})(?:image)?(?:{_TAG}){{1,4096}}?(?:{_CLOSING})"
+    rf"|\(<image>\./</image>\)|<image></image>|&lt;image&gt;"
+    rf"|<{_TAG}>|{_TAG}|\[(?:image|img)\]|\{{\{{?image\}}\}}?)",
     re.IGNORECASE,
 )
+# An answer may be a web page, a drawing or a document's markup, which has tags of these names.
+_MARKUP = re.compile(r"</?[a-z]+ ?/?>|[\[{&].*")
 _TAGGED_PATH = re.compile(
     r"""(<\|?\w{1,20}\|?>|!\[[^\]\n]{0,80}\]\(|<img src=["'])([^<>\n"')]{1,1000})"""
     r"""(<[|/]\w{1,20}\|?>|\)|["'] ?/?>)"""
@@ -84,7 +90,8 @@ class Markers:
         """Name what stays in a prompt as text, though it seems to stand for an image."""
         if not has_images:
             _name_bare_path(text, account)
-        if text.count("<") == text.count(MARKER) and "[" not in text and "{" not in text:
+        has_brackets = "[" in text or "{" in text or "&lt;" in text
+        if text.count("<") == text.count(MARKER) and not has_brackets:
             return
         text = self._bare.sub(lambda match: MARKER * (match[0] == MARKER), text)
         for match in _TAGGED_PATH.finditer(text):
@@ -103,6 +110,27 @@ class Markers:
             if match[0] != MARKER:
                 account.notice(match[0], _foreign_message(match[0]), brief(text))
 
+    def name_in_answer(self, text: str, account: Account, *, unplaced: bool) -> None:
+        """Name an image's path in an answer, and a marker there if some image has no place."""
+        if "<" not in text:
+            return
+        names = [
+            (f"{match[1]}{PATH_IN_MARKER}{match[3]}", match[0])
+            for match in _TAGGED_PATH.finditer(text)
+            if _FOREIGN.fullmatch(match[1]) and looks_like_image(match[2])
+        ]
+        if unplaced and not names:
+            found = (*_NUMBERED.finditer(text), *_FOREIGN.finditer(text))
+            tags = (match[0] for match in found if not _MARKUP.fullmatch(match[0]))
+            names = [(re.sub("[0-9]+", "1", tag), text) for tag in tags]
+        for name, example in names:
+            account.notice(
+                name,
+                f"An answer has {name!r}, which is trained on as text. If it stands for an image, "
+                "leave the record out: a model cannot be trained to write one.",
+                brief(example),
+            )
+
     def _name_path(self, match: re.Match[str], account: Account, *, has_images: bool) -> None:
         marker = f"{match[1]}{PATH_IN_MARKER}{match[3]}"
         advice = f"To read it, pass markers=[{marker!r}]."
@@ -116,7 +144,7 @@ class Markers:
 
 def _foreign_message(marker: str) -> str:
     start = f"{marker!r} looks like another trainer's marker, and stays in the prompt as text."
-    is_half = marker.count("<") == 1 and re.search("(?i)start|end|begin|^</", marker)
+    is_half = marker.count("<") == 1 and re.search("(?i)start|end|begin|[be]os|^</", marker)
     if is_half or re.search("(?i)video|audio", marker):
         return f"{start} A layout function can remove it."
     return f"{start} If it stands for an image, pass markers=[{marker!r}]."

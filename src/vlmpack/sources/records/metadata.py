@@ -18,6 +18,7 @@ _WHOLE_NAMES = """
     dataset_name source_name source_file model model_name created created_at updated_at
     date_captured year task tag tags domain subject subfield topic level grade difficulty
     url urls uri link coco_url flickr_url source_url original_url page_url license_url path
+    flickr_original_url flickr_300k_url set_name data_path question_tokens human_or_machine
     image_name img_name width_list height_list num_tokens num_images format image_format mimetype
     status error_message exif nsfw punsafe pwatermark aesthetic aesthetic_score clip_score
     similarity_score clip_b32_similarity_score clip_l14_similarity_score face_bboxes

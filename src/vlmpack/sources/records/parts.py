@@ -1,5 +1,6 @@
 """A turn's content: text, or parts as OpenAI, TRL, Anthropic, Gemini and Bedrock write them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from vlmpack.sources.storage.files import is_url
 TEXT = "text of a turn"
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_TYPES = ("image", "image_url", "input_image", "image_path", "image_file", "image_base64")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoningcontent", "thought")
 _TOOL_USE = (
     *("tool_use", "tool_result", "tool_call", "tooluse", "toolresult", "function_call"),
@@ -33,6 +34,7 @@ _TYPES = frozenset((*_TEXT_TYPES, *_IMAGE_TYPES, *_REASONING, *_TOOL_USE, *MEDIA
 _BARE_KEYS = frozenset(
     ("text", "image", "image_url", *_BLOB_KEYS, *_TOOL_USE, "reasoningcontent", "cachepoint")
 )
+_POSITION = re.compile(r"box|^(x|y|x[01]|y[01]|rect|points?|poly|polygon|position|coord\w*)$")
 
 
 class PartReader:
@@ -77,7 +79,20 @@ class PartReader:
             return [as_text(content, what)]
         objects = [item for item in items if isinstance(item, Mapping)]
         typed = any(tidy(item.get("type")) in _TYPES for item in objects)
-        if typed or path.endswith(".parts") or (objects and all(map(_is_bare_part, objects))):
+        bare = bool(objects) and all(map(_is_bare_part, objects))
+        if path.endswith(".parts") or bare or (typed and not any(map(_has_position, objects))):
+            if (
+                bare
+                and not path.endswith(".parts")
+                and sum(bool(o.get("text")) for o in objects) > 1
+            ):
+                account.notice(
+                    f"{path}[]",
+                    f"The objects in the answer {path!r} are taken for parts, and their texts are "
+                    "joined with nothing between them. If they are data, a layout function can "
+                    "write them as JSON.",
+                    brief(items),
+                )
             inner = path if isinstance(content, Mapping) else f"{path}[]"
             return self._parts(items, account, inner, what)
         account.uses[path] = "answer, as JSON"
@@ -150,7 +165,14 @@ def _image_key(part: Fields) -> str | None:
             or (is_location(value) and is_url(value))
         ):
             return name
+    if tidy(part.get("type")) in _IMAGE_TYPES:
+        return next((name for name in part.keys if looks_like_image(part.get(name))), None)
     return None
+
+
+def _has_position(item: Mapping[str, Any]) -> bool:
+    """A page's regions have types such as "text" and "image" too, but no part has a position."""
+    return any(_POSITION.search(tidy(key)) and not is_blank(item[key]) for key in item)
 
 
 def _is_bare_part(item: Mapping[str, Any]) -> bool:

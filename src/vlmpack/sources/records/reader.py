@@ -193,6 +193,9 @@ class RecordReader:
         if unplaced:
             listed = len(images) > 1 or as_list(record.get("images")) is not None
             placing.check_answer_markers(drafts, unplaced, markers, account, listed=listed)
+        for turn in turns:
+            if turn.role == "assistant":
+                markers.name_in_answer(turn.text, account, unplaced=bool(unplaced))
         return turns
 
 

@@ -14,8 +14,8 @@ _SWITCH = "switches the loss"
 # Any value but 0 and 1 is a weight, which is unsupported.
 _LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
 _SWITCHES: dict[object, bool] = {
-    **dict.fromkeys((1, "1", "1.0", "true", "default"), True),
-    **dict.fromkeys((0, "0", "0.0", "false"), False),
+    **dict.fromkeys((1, "1", "1.0", "true", "yes", "default"), True),
+    **dict.fromkeys((0, "0", "0.0", "false", "no"), False),
 }
 _VERDICTS = {"true": True, "false": False}
 _WITHOUT = "To train without it, pass ignore_fields=[{name!r}]."

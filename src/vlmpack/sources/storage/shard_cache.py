@@ -152,7 +152,7 @@ class _Evictor:
                 self._evict(keep, limit_gb)
 
     def _list(self) -> None:
-        remove_abandoned(self._folder)  # where earlier versions wrote
+        remove_abandoned(self._folder)  # 0.1.0 left its half-written copies here
         copies, total = [], 0
         for entry in [*os.scandir(self._folder), *os.scandir(self._folder / UNFINISHED)]:
             if entry.name.endswith((".copy", ".partial")) and not entry.is_symlink():
