@@ -4,8 +4,10 @@ python benchmarks/growth.py shards --size 2000
 python benchmarks/growth.py images --size 5000 --ranks 4
 python benchmarks/growth.py remote --size 100
 python benchmarks/growth.py warm --size 20000
+python benchmarks/growth.py hub --size 12
 
-`remote` runs an S3 server on loopback, which needs the development extras.
+`remote` runs an S3 server on loopback, and `hub` the tests' stand-in for the Hugging Face hub. Both
+need the development extras.
 """
 
 import argparse
@@ -19,6 +21,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +33,7 @@ import vlmpack
 from vlmpack.models.tiny import tiny_idefics3
 
 MAX_TOKENS = 1024
+TESTS = Path(__file__).parents[1] / "tests"
 
 
 def png(number):
@@ -119,8 +123,6 @@ def images(folder, size, processor, args):
 def remote(folder, size, processor, args):
     """Images in a bucket, with one record each."""
     from moto.server import ThreadedMotoServer
-
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from support.s3 import HOST, S3
 
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": HOST}
@@ -141,6 +143,42 @@ def remote(folder, size, processor, args):
     server.stop()
 
 
+def hub(folder, size, processor, args):
+    """Shards of about 1 MB on the hub, and one file of that total on a server with no ranges."""
+    from support.containers import captioned, picture
+    from support.hub import guarded_hub
+
+    def epoch(reader, url, **options):
+        if reader == "stream":
+            return vlmpack.stream(url, processor, MAX_TOKENS, **options)
+        return vlmpack.Loader(vlmpack.load(url, processor, num_workers=0, **options), MAX_TOKENS)
+
+    pictures = [picture(290, 290, seed=n) for n in range(4 * size)]
+    for kind, reader, on_hub in product(("parquet", "tar"), ("load", "stream"), (True, False)):
+        step = 4 if on_hub else len(pictures)
+        stored = {
+            f"data/{n}.{kind}": captioned(kind, pictures[n : n + step])
+            for n in range(0, len(pictures), step)
+        }
+        with guarded_hub() as server, tempfile.TemporaryDirectory() as os.environ["VLMPACK_CACHE"]:
+            server.commit(stored)
+            server.serves_ranges = on_hub
+            if on_hub:
+                batches = epoch(
+                    reader, server.url(f"data/*.{kind}"), storage_options=server.options
+                )
+            else:
+                batches = epoch(reader, server.web_url(f"data/0.{kind}"))
+            samples = sum(len(row) for batch in batches for row in batch.sample_ids)
+        total = sum(map(len, stored.values()))
+        title = f"{'hf://' if on_hub else 'no ranges'}, {kind}, {reader}"
+        print(
+            f"  {title:30} {samples:,} samples, {total / 1e6:.1f} MB, "
+            f"{server.api_calls} API calls, {server.bytes_sent / total:.3f} times the bytes",
+            flush=True,
+        )
+
+
 def warm(folder, size, processor, args):
     """Text only, so that the index is all there is to check."""
     (path := folder / "train.jsonl").write_bytes(jsonl(size, 0, "Yes. " * 40))
@@ -151,7 +189,7 @@ def warm(folder, size, processor, args):
         next(iter(vlmpack.Loader(data, MAX_TOKENS)))
 
 
-CASES = {case.__name__: case for case in (shards, images, remote, warm)}
+CASES = {case.__name__: case for case in (shards, images, remote, hub, warm)}
 
 
 def main():
@@ -162,6 +200,7 @@ def main():
     parser.add_argument("--size", type=int, default=100, help="shards, images or records")
     parser.add_argument("--ranks", type=int, default=4)
     args = parser.parse_args()
+    sys.path.insert(0, str(TESTS))  # for the servers in tests/support
     processor = tiny_idefics3()[0]
     # Imports and compiling are paid once, before anything is timed.
     record = {"image": png(0), "question": "?", "answer": "Yes."}

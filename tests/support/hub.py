@@ -13,6 +13,7 @@ import json
 import re
 import threading
 from collections import deque
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from posixpath import dirname
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -166,22 +167,22 @@ class Hub:
         self._server.server_close()
 
 
-@pytest.fixture
-def hub(monkeypatch):
-    """The hub's client points at it too, so that no test can reach the real one."""
+@contextmanager
+def guarded_hub():
+    """A stand-in that the hub's client points at, and a client that refuses any other host."""
     from huggingface_hub import constants, set_client_factory
     from huggingface_hub.utils._http import default_client_factory
 
     def stay_on_loopback(request):
         if request.url.host != HOST:
-            pytest.fail(f"a test was about to ask {request.url.host}")
+            pytest.fail(f"the hub's client was about to ask {request.url.host}")
 
     def guarded_client():
         client = default_client_factory()
         client.event_hooks["request"].insert(0, stay_on_loopback)
         return client
 
-    server = Hub()
+    server, monkeypatch = Hub(), pytest.MonkeyPatch()
     set_client_factory(guarded_client)
     # The client derived this from its endpoint when it was imported.
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.endpoint)
@@ -195,6 +196,15 @@ def hub(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0.001)
-    yield server
-    set_client_factory(default_client_factory)
-    server.close()
+    try:
+        yield server
+    finally:
+        set_client_factory(default_client_factory)
+        monkeypatch.undo()
+        server.close()
+
+
+@pytest.fixture
+def hub():
+    with guarded_hub() as server:
+        yield server
