@@ -58,7 +58,7 @@ class SourceFlags:
     image_root: Annotated[str | None, _reading("The folder that image paths start from.")] = None
     allow_urls: Annotated[bool, _reading("Fetch images given as URLs.", "--allow-urls")] = False
     split: Annotated[str | None, _reading("The split of a hub or saved dataset.")] = None
-    subset: Annotated[str | None, _reading("The subset of a hub dataset, or a sheet.")] = None
+    subset: Annotated[str | None, _reading("A hub subset, a sheet, or catalogue entries.")] = None
     revision: Annotated[str | None, _reading("A hub dataset's branch, tag or commit.")] = None
     encoding: Annotated[str | None, _reading("The text encoding, if not detected.")] = None
     delimiter: Annotated[str | None, _reading("The CSV delimiter, if not detected.")] = None

@@ -116,10 +116,9 @@ class Checker:
 
     def _shards(self, source: Any) -> Iterator[tuple[Shard, ReadOptions]]:
         recipe = read_recipe(source, self.options)
-        parts = [(i.path, i.options) for i in recipe.ingredients.values()] if recipe else []
-        for part, overrides in parts or [(source, {})]:
-            options = replace(self.options, **overrides)
-            for shard in open_source(part, options):
+        for part in recipe.ingredients.values() if recipe else [None]:
+            options = replace(self.options, **(part.options if part else {}))
+            for shard in open_source(part.source(options) if part else source, options):
                 yield shard, options
 
     def _faults(

@@ -12,7 +12,6 @@ import numpy as np
 from vlmpack.data.bad_records import BadRecordPolicy, OnError, causes_of, is_fault, warn_left_out
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
-from vlmpack.data.mixture import mix
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
@@ -66,9 +65,9 @@ def load(
         measurer_for(processor, options), shortening=shortening, files_remembered=1 << 18
     )
 
-    def load_one(source: Any, read_options: Mapping[str, Any]) -> Dataset:
+    def load_one(source: Any, read_options: ReadOptions) -> Dataset:
         indexer = Indexer(
-            measurer=replace(measurer, options=with_changes(measurer.options, read_options)),
+            measurer=replace(measurer, options=read_options),
             num_workers=num_workers,
             ray_address=ray_address,
             check_images=check_images,
@@ -77,10 +76,13 @@ def load(
         return _measured(source, indexer, policy)
 
     if (recipe := read_recipe(source, measurer.options)) is None:
-        data = load_one(source, {})
+        data = load_one(source, measurer.options)
     else:
-        sources = {name: load_one(i.path, i.options) for name, i in recipe.ingredients.items()}
-        data = mix(sources, recipe.weights, by=recipe.by, repeats=recipe.repeats)
+        sources = {}
+        for name, ingredient in recipe.ingredients.items():
+            read_options = with_changes(measurer.options, ingredient.options)
+            sources[name] = load_one(ingredient.source(read_options), read_options)
+        data = recipe.mixed(sources)
     warn_left_out(data.skipped, len(data.index), "data.skipped")
     notices = data.notices
     if len(data) and not data.index.images.any():

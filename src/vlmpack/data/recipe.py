@@ -1,25 +1,42 @@
-"""Files that describe a mixture: vlmpack's YAML recipe and InternVL's meta file."""
+"""Files that describe a mixture: vlmpack's YAML recipe, InternVL's and LLaMA-Factory's."""
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
-from vlmpack.data.mixture import distinct
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.mixture import distinct, mix
 from vlmpack.errors import DataError
+from vlmpack.planning.shuffle import permutation
 from vlmpack.sources import ReadOptions, read_internvl_meta
+from vlmpack.sources.dataset_info import read_dataset_info
+from vlmpack.sources.opening import from_hub
 
 MAX_RECIPE_BYTES = 4 << 20
 _ENTRY_KEYS = ("path", "name", "weight", "repeat")
+_SUBSAMPLE = 0x737562  # keeps this shuffle apart from the others
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ingredient:
+    """One source. With `hub`, it is loaded by `datasets.load_dataset`, with those arguments too.
+
+    `num_samples` or `fraction` keeps that many of its samples, the same ones in every epoch.
+    """
+
     path: str
     options: dict[str, Any] = field(default_factory=dict)
+    hub: dict[str, Any] | None = None
+    num_samples: int | None = None
+    fraction: float = 1.0
+
+    def source(self, options: ReadOptions) -> Any:
+        return self.path if self.hub is None else from_hub(self.path, options, **self.hub)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +46,30 @@ class Recipe:
     repeats: dict[str, float] | None = None
     by: Literal["samples", "tokens"] = "samples"
 
+    def mixed(self, measured: Mapping[str, Dataset]) -> Dataset:
+        sources, repeats = dict(measured), dict(self.repeats or {})
+        for name, data in measured.items():
+            ingredient = self.ingredients[name]
+            wanted = ingredient.num_samples or max(int(ingredient.fraction * len(data)), 1)
+            if wanted < len(data):
+                chosen = permutation(len(data), _SUBSAMPLE)[:wanted]
+                sources[name] = data.select(data.ids.array[chosen])
+            elif wanted > len(data) > 0:
+                repeats[name] = wanted / len(data)
+        return mix(sources, self.weights, by=self.by, repeats=repeats or None)
+
 
 def read_recipe(source: object, options: ReadOptions | None = None) -> Recipe | None:
     """The mixture that `source` describes, or None where it is data."""
+    if isinstance(source, Recipe):
+        return source
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(source).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return _from_yaml(path)
+    if entries := read_dataset_info(path, options or ReadOptions()):
+        return Recipe(ingredients={name: Ingredient(**e._asdict()) for name, e in entries.items()})
     if (
         path.suffix.lower() == ".json"
         and path.is_file()

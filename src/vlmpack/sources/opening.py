@@ -37,7 +37,7 @@ def open_shards_or_iterable(source: Any, options: ReadOptions, *, streaming: boo
         source = source[0]
     name = "dataset"
     if isinstance(source, str) and _is_hub_name(source) and not find(source, options):
-        name, source = source, _from_hub(source, options, streaming=streaming)
+        name, source = source, from_hub(source, options, streaming=streaming)
     datasets = sys.modules.get("datasets")  # if it is not imported, this is none of its objects
     if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
         title = "the dataset" if name == "dataset" else name
@@ -73,12 +73,12 @@ def _is_hub_name(name: str) -> bool:
     )
 
 
-def _from_hub(name: str, options: ReadOptions, *, streaming: bool) -> Any:
+def from_hub(name: str, options: ReadOptions, *, streaming: bool = False, **more: Any) -> Any:
     import datasets
 
     try:
         given = {"streaming": streaming, "revision": options.revision, "token": options.token}
-        how = {key: value for key, value in given.items() if value}
+        how = {key: value for key, value in (given | more).items() if value}
         return datasets.load_dataset(name, options.subset, split=options.split, **how)
     except Exception as error:  # datasets and the hub client raise many unrelated types
         reason = str(error).replace(options.token, "***") if options.token else error

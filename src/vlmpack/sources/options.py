@@ -42,6 +42,7 @@ class ReadOptions:
 
     layout: str | LayoutFunction | None = None
     columns: Mapping[str, str | Sequence[str]] | None = None
+    only_columns: bool = False
     roles: Mapping[str, str] | None = None
     image_root: str | os.PathLike[str] | None = None
     allow_urls: bool = False

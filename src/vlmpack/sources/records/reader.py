@@ -42,7 +42,8 @@ class RecordReader:
         self._shapes = Shapes(options, self._messages, self._markers)
         aliases = {**fields.ALIASES, **fields.CHOICE_FIELDS}
         self._named = {k: theirs for k, theirs in options.named_columns.items() if k in aliases}
-        self._names = Names(aliases, options.ignore_fields, self._named)
+        unread = (*options.ignore_fields, *(fields.FIELD_NAMES if options.only_columns else ()))
+        self._names = Names(aliases, unread, self._named)
         self._detector = Detector(options, self._named)
 
     def field_of(self, name: object) -> str | None:

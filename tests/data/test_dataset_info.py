@@ -1,0 +1,162 @@
+"""LLaMA-Factory's dataset_info.json, read as a recipe."""
+
+import json
+from collections import Counter
+
+import pytest
+from support import data as tiny
+
+import vlmpack
+from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+
+pytestmark = pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
+FILE = {"file_name": "a.jsonl"}
+
+
+def alpaca(count, first=0):
+    return [{"instruction": f"Q{n}", "input": "", "output": "red"} for n in range(first, count)]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(entries, records=None, **options):
+        tiny.write_jsonl(tmp_path / "a.jsonl", records or alpaca(10))
+        path = tmp_path / "dataset_info.json"
+        path.write_text(json.dumps(entries))
+        return vlmpack.load(path, tiny.processor(), text_only=True, num_workers=0, **options)
+
+    return load
+
+
+def turns(data, sample_id=0):
+    return [(turn.role, turn.text) for turn in data.conversation(sample_id).turns]
+
+
+def questions(data):
+    return [turns(data, sample_id)[0][1] for sample_id in data.ids]
+
+
+def test_alpaca_has_default_columns(load):
+    data = load({"a": FILE}, [{"instruction": "Add", "input": "1 and 2", "output": "3"}])
+    assert turns(data) == [("user", "Add\n1 and 2"), ("assistant", "3")]
+
+
+def test_alpaca_with_its_own_columns(load):
+    columns = {"prompt": "p", "query": "q", "response": "r", "system": "s", "history": "h"}
+    record = {"p": "Add", "q": "1", "r": "2", "s": "Be brief", "h": [["Hi", "Hello"]]}
+    assert turns(load({"a": FILE | {"columns": columns}}, [record])) == [
+        *(("system", "Be brief"), ("user", "Hi"), ("assistant", "Hello")),
+        *(("user", "Add\n1"), ("assistant", "2")),
+    ]
+
+
+@pytest.mark.parametrize("field", ["input", "system"])
+def test_a_field_that_the_columns_leave_out_is_named_and_not_read(load, field):
+    entries = {"a": FILE | {"columns": {"prompt": "instruction", "response": "output"}}}
+    records = [{"instruction": "Add", "output": "3", field: "one and two"}]
+    with pytest.warns(VlmpackWarning, match=f"'{field}' is not trained on"):
+        assert turns(load(entries, records)) == [("user", "Add"), ("assistant", "3")]
+    assert "one and two" in turns(load(entries, records, columns={field: field}))[0][1]
+
+
+def test_an_image_that_the_columns_leave_out_makes_its_record_bad(load):
+    with pytest.raises(DataError, match="image not read"):
+        load({"a": FILE}, [alpaca(1)[0] | {"images": ["0.png"]}], on_error="raise")
+
+
+def test_sharegpt_with_tags_and_a_media_folder(load, tmp_path):
+    tags = {"role_tag": "who", "content_tag": "said", "user_tag": "u", "assistant_tag": "human"}
+    columns = {"messages": "log", "images": "pics"}
+    entry = {"file_name": "sets/b.jsonl", "formatting": "sharegpt", "columns": columns}
+    entries = {"b": entry | {"tags": tags | {"system_tag": "s", "function_tag": "call"}}}
+    log = [("s", "Be brief"), ("u", "<image>What?"), ("human", "red")]
+    record = {"log": [{"who": who, "said": said} for who, said in log], "pics": ["0.png"]}
+    for folder in ("sets", "media"):
+        (tmp_path / folder).mkdir()
+    tiny.write_jsonl(tmp_path / "sets/b.jsonl", [record])
+    for folder, options in ((tmp_path, {}), (media := tmp_path / "media", {"image_root": media})):
+        (folder / "0.png").write_bytes(tiny.image_bytes(0))
+        data = load(entries, **options)
+        assert turns(data) == [("system", "Be brief"), ("user", "What?"), ("assistant", "red")]
+        assert [image.path for image in data.conversation(0).media] == [str(folder / "0.png")]
+
+
+def test_subset_chooses_entries_and_a_folder_is_read_whole(load, tmp_path):
+    (tmp_path / "b[1]").mkdir()
+    tiny.write_jsonl(tmp_path / "b[1]/test.jsonl", alpaca(21, 20))
+    tiny.write_jsonl(tmp_path / "b[1]/train.jsonl", alpaca(31, 30))
+    entries = {"a": FILE, "b": {"file_name": "b[1]"}, "pairs": FILE | {"ranking": True}}
+    data = load(entries, alpaca(1), subset="b, a")
+    assert questions(data) == ["Q20", "Q30", "Q0"]
+    assert data.sources == (("b", 0), ("a", 2))
+    with pytest.raises(SettingsError, match=r"has 3 entries.*subset=.*a, b, pairs"):
+        load(entries)
+    with pytest.raises(SettingsError, match=r"no entry 'pair'.*: pairs\."):
+        load(entries, subset="a,pair")
+    with pytest.raises(SettingsError, match="Leave split and layout out"):
+        load(entries, subset="a", split="test")
+
+
+def test_a_hub_entry_gets_its_subset_split_and_folder(load, tmp_path, command_line):
+    repository = tmp_path / "repository"  # `datasets` reads a folder as it does a hub repository
+    for number, name in enumerate(("x/train", "x/test", "y/train", "y/test")):
+        (repository / name).parent.mkdir(parents=True, exist_ok=True)
+        tiny.write_jsonl(repository / f"{name}.jsonl", alpaca(number + 1, number))
+    configs = [{"config_name": name, "data_dir": name} for name in "xy"]
+    hub = {"hf_hub_url": str(repository), "ms_hub_url": "other/hub", **FILE}
+    assert questions(load({"a": hub | {"folder": "y"}})) == ["Q2"]
+    (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert questions(load({"a": hub | {"subset": "y", "split": "test"}})) == ["Q3"]
+    status, out, _ = command_line("check", str(tmp_path / "dataset_info.json"), "--json")
+    assert (status, json.loads(out)["records"]) == (0, 1)
+
+
+@pytest.mark.parametrize(("wanted", "times"), [(4, {1: 4}), (10, {1: 10}), (23, {2: 7, 3: 3})])
+def test_num_samples_is_what_an_epoch_holds(load, wanted, times):
+    data = load({"a": FILE | {"num_samples": wanted}})
+    loader = vlmpack.Loader(data, max_tokens=256, num_workers=0)
+    assert Counter(Counter(tiny.ids_in(loader)).values()) == times
+    assert len(data) == min(wanted, 10)
+    assert wanted >= 10 or list(data.ids) != list(range(wanted))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (FILE | {"ranking": True}, "has ranking, and preference data is not"),
+        *(
+            (FILE | {"columns": {name: "x"}}, f"has {name}, and")
+            for name in ("tools", "videos", "audios", "kto_tag", "chosen")
+        ),
+        *((FILE | {key: "x/y"}, f"{key} is not") for key in ("ms_hub_url", "script_url")),
+        (FILE | {"columns": {"prompt": "text"}}, "pre-training is not supported"),
+        (FILE | {"columns": {"prompt": 3}}, "each of its columns must be text"),
+        (FILE | {"columns": ["prompt"]}, "columns must be an object"),
+        (FILE | {"formatting": "chat"}, "formatting must be alpaca or"),
+        (FILE | {"split": "train[:5]"}, "a file has no split"),
+        (FILE | {"num_samples": 0}, "1 or more"),
+        (FILE | {"num_samples": "5"}, "a whole number"),
+        ({"file_name": "gone.json"}, "there is no .*gone.json"),
+        ("a.jsonl", "needs a file_name"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(load, entry, message):
+    with pytest.raises(DataError, match=f"dataset_info.json, entry 'b': .*{message}"):
+        load({"a": FILE, "b": entry}, subset="b")
+
+
+def test_keys_with_no_effect_are_named(load):
+    entry = {"formatting": "openai", "columns": {"image": "x"}, "tags": {"role": "x"}}
+    told = "not used: file_sha1, columns.image, tags.role, the 'detailed thinking off' .*, folder"
+    with pytest.warns(VlmpackWarning, match=told):
+        load({"a": FILE | entry | {"file_sha1": "0", "folder": "x"}}, [tiny.llava_record("Q")])
+
+
+def test_broken_json_is_explained_and_a_stream_refuses_the_file(load, tmp_path):
+    load({"a": FILE})
+    path = tmp_path / "dataset_info.json"
+    with pytest.raises(SettingsError, match="describes a mixture"):
+        vlmpack.stream(path, tiny.processor(), max_tokens=256)
+    path.write_text('{"a": {"file_name": "a.jsonl",}}')
+    with pytest.raises(DataError, match=r"cannot read it as JSON.*line 1"):
+        vlmpack.load(path, tiny.processor())
