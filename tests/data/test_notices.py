@@ -69,6 +69,8 @@ def test_check_prints_notices_and_fails_on_them_only_if_strict(path, command_lin
     status, output, _ = command_line(*check, "--strict", "--json")
     assert (status, [notice["records"] for notice in json.loads(output)["notices"]]) == (1, [4])
     assert command_line(*check, "--strict", "--ignore-fields", "<end_of_utterance>")[0] == 0
+    write_jsonl(path, [llava_record("<image>?", "", "a.png")])  # bad, but not for want of an image
+    assert json.loads(command_line(*check, "--json")[1])["notices"] == []
 
 
 def test_the_advice_on_a_grounding_token_makes_it_one_token():

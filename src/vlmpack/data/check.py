@@ -75,7 +75,7 @@ class Checker:
     def _scan(self, source: Any) -> CheckResult:
         result, sized = CheckResult(), []
         first_with_hash: dict[int, int] = {}
-        has_images = False
+        has_images, readable = False, 0
         for shard, sample, line, faults in self._lines(source):
             first = first_with_hash.setdefault(line.hash, result.records)
             if line.cause is None and first != result.records:
@@ -88,13 +88,14 @@ class Checker:
             if isinstance(sample, Sample):
                 result.uses.update(list(dict.fromkeys(sample.uses)))
                 has_images |= bool(sample.media)
+                readable += 1
             if self.budgets is not None and (encoded := line.encoded) is not None:
                 sizes = encoded.tokens, encoded.images, encoded.image_tokens
                 sized.append(_Sized(result.records, shard, line.locator, sizes))
             result.records += 1
-        if self.family is not None and not has_images:
+        if self.family is not None and readable and not has_images:
             measurer = Measurer(family=self.family, options=self.options)
-            result.notices += measurer.no_images(result.records)
+            result.notices += measurer.no_images(readable)
         result.faults = sorted([*result.faults, *self._over_budget(sized)], key=lambda n: n.id)
         return result
 
