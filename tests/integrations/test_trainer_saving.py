@@ -96,9 +96,10 @@ def test_a_base_class_without_a_method_that_is_overridden_is_refused(make, monke
     classes = vlmpack.SFTTrainer.__mro__
     ours = {name for cls in classes if "vlmpack" in cls.__module__ for name in vars(cls)}
     overridden = {name for name in ours & {*dir(trl.SFTTrainer)} if not name.startswith("__")}
-    assert {"_prepare_dataset", "_prepare_inputs", "_run_epoch"} <= overridden
+    overridden = {name for name in overridden if callable(getattr(trl.SFTTrainer, name))}
+    assert {"_prepare_dataset", "_prepare_inputs", "get_batch_samples"} <= overridden
     model = tiny.model()
-    for name in {*overridden, "_get_output_dir"}:
+    for name in {*overridden, "get_tp_size"}:
         with monkeypatch.context() as patch:
             for base in trl.SFTTrainer.__mro__:
                 if name in vars(base):

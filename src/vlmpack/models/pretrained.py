@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer
 
+from vlmpack.compat import image_overrides
 from vlmpack.errors import SettingsError
 
 _HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
@@ -103,7 +104,7 @@ def _configure(processor: Any, kwargs: Mapping[str, Any]) -> None:
     if image_processor is not None and changes:
         try:
             changed = image_processor.from_dict(image_processor.to_dict() | changes)
-            overrides = {**getattr(processor, "images_kwargs", {}), **changes}
+            overrides = {**image_overrides(processor), **changes}
             changed(Image.new("RGB", (64, 64)), **overrides)  # most values are checked only now
         except Exception as error:  # transformers raises many types for a bad value
             raise SettingsError(
@@ -111,7 +112,7 @@ def _configure(processor: Any, kwargs: Mapping[str, Any]) -> None:
                 f"({error}); see its documentation for the values that it takes"
             ) from error
         processor.image_processor = changed
-    if getattr(processor, "images_kwargs", None):
+    if image_overrides(processor):
         _change_overrides(processor, changes)
 
 
@@ -121,8 +122,8 @@ def _change_overrides(processor: Any, changes: Mapping[str, Any]) -> None:
     transformers doesn't save those overrides. It does save the tokenizer's arguments, and prefers
     them, so changed values are kept there too.
     """
-    saved, defaults = processor.tokenizer.init_kwargs, getattr(type(processor), "images_kwargs", {})
-    processor.images_kwargs = dict(processor.images_kwargs)
+    saved, defaults = processor.tokenizer.init_kwargs, image_overrides(type(processor))
+    processor.images_kwargs = dict(image_overrides(processor))
     for key, old in processor.images_kwargs.items():
         processor.images_kwargs[key] = value = changes.get(key, saved.get(key, old))
         if key in saved or value != defaults.get(key):

@@ -136,9 +136,9 @@ def _checked(given: object, place: str) -> dict[str, Any]:
     found = {name: _UNSUPPORTED[name] for name in entry.get("columns", ()) if name in _UNSUPPORTED}
     if entry.get("ranking"):
         found = {"ranking": "preference data"}
-    for name, kind in found.items():
+    for name, what in found.items():
         raise DataError(
-            f"{place}: it has {name}, and {kind} is not supported. Leave it out of subset."
+            f"{place}: it has {name}, and {what} is not supported. Leave it out of subset."
         )
     return entry
 

@@ -74,8 +74,13 @@ def _is_hub_name(name: str) -> bool:
 
 
 def from_hub(name: str, options: ReadOptions, *, streaming: bool = False, **more: Any) -> Any:
-    import datasets
-
+    try:
+        import datasets
+    except ImportError as error:
+        raise DataError(
+            f"{name} is not a local file or folder, and reading a set by its name on the Hugging "
+            'Face hub needs datasets. In vlmpack\'s folder, run: pip install ".[datasets]"'
+        ) from error
     try:
         given = {"streaming": streaming, "revision": options.revision, "token": options.token}
         how = {key: value for key, value in (given | more).items() if value}

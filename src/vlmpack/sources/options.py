@@ -5,13 +5,14 @@ import dataclasses
 import inspect
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from vlmpack.cache import digest
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.sample import Sample
 from vlmpack.sources.media.access import RecentImages
 from vlmpack.sources.records.fields import (
@@ -199,7 +200,16 @@ def with_changes(options: ReadOptions, changes: Mapping[str, Any]) -> ReadOption
 
 def function_key(function: Callable[..., Any]) -> str | None:
     """A hash of a function's code and of the values it refers to."""
-    from datasets.fingerprint import Hasher
+    try:
+        from datasets.fingerprint import Hasher
+    except ImportError:
+        warnings.warn(
+            "Data with a layout function is measured again on every load, as telling whether the "
+            'function changed needs datasets. In vlmpack\'s folder, run: pip install ".[datasets]"',
+            VlmpackWarning,
+            stacklevel=1,
+        )
+        return None
 
     # Pickling names an importable function and leaves its body out, so an edit would go unseen.
     inner = getattr(function, "func", function)

@@ -27,6 +27,27 @@ class TrainerDataLoader:
         return batches
 
 
+class TrainDataLoader(TrainerDataLoader):
+    """Trainer stops at an empty epoch, which a stream that resumes at an epoch's end begins with.
+
+    `if_empty` is then called, and says whether it has moved the loader on to the next epoch.
+    """
+
+    def __init__(
+        self, loader: Batches, on_start: Callable[[Batches], None], if_empty: Callable[[], bool]
+    ) -> None:
+        super().__init__(loader, on_start)
+        self._if_empty = if_empty
+
+    def __iter__(self) -> Iterator[Batch]:
+        is_empty = True
+        for batch in super().__iter__():
+            is_empty = False
+            yield batch
+        if is_empty and self._if_empty():
+            yield from super().__iter__()
+
+
 class EvalDataLoader(TrainerDataLoader, DataLoaderStateMixin):  # type: ignore[misc]
     """Tells accelerate which batch is the last, as `batch_eval_metrics` needs to know."""
 

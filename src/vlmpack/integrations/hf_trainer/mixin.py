@@ -1,6 +1,7 @@
 """`vlmpack.PackingMixin`: what turns a transformers Trainer into one that trains on packed rows."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,9 @@ from vlmpack.integrations.hf_trainer.loaders import (
     check_data,
     check_unrestored,
 )
-from vlmpack.integrations.hf_trainer.overrides import check_base
+from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
 from vlmpack.integrations.hf_trainer.processors import check_processor, processor_of, save_whole
-from vlmpack.integrations.hf_trainer.resuming import Resuming
 from vlmpack.integrations.loss import TokenMean, count_labels, summed_loss
 from vlmpack.integrations.parallel import data_ranks
 from vlmpack.models import Family
@@ -30,7 +30,12 @@ from vlmpack.models.attention.isolation import check_adapters
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
 
-from vlmpack.integrations.hf_trainer.dataloaders import EvalDataLoader, TrainerDataLoader  # noqa: E402
+from vlmpack.integrations.hf_trainer.dataloaders import (  # noqa: E402
+    EvalDataLoader,
+    TrainDataLoader,
+    TrainerDataLoader,
+)
+from vlmpack.integrations.hf_trainer.resuming import Resuming  # noqa: E402
 
 BatchHook = Callable[[Batch, str], object]
 
@@ -59,7 +64,11 @@ class PackingMixin(Resuming):
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     """
 
+    eval_dataset: Any
     loss_is_scaled_for_ga = True
+    _is_evaluating = False
+    _unchecked_loss: torch.Tensor | None = None
+    _scale_is_checked = False
 
     def __init__(
         self,
@@ -73,7 +82,7 @@ class PackingMixin(Resuming):
         recorder: Recorder | None = None,
         **keywords: Any,
     ) -> None:
-        check_base(type(self), used=("_get_output_dir", "get_tp_size", "loss_is_scaled_for_ga"))
+        check_base(type(self), used=("get_tp_size",))
         if data_collator is not None:
             raise SettingsError(
                 "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
@@ -88,8 +97,10 @@ class PackingMixin(Resuming):
             check_unrestored(train_dataset)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
 
-        super().__init__(model, args, None, self._stand_in(), eval_dataset, *more, **keywords)
-        self.train_dataset = train_dataset
+        stand_in = self._stand_in()
+        held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
+        super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.on_batch = on_batch
         self.recorder = recorder
         ranks = data_ranks(self.accelerator, self.get_tp_size())
@@ -107,7 +118,7 @@ class PackingMixin(Resuming):
             self._refuse_generation()
 
     def _stand_in(self) -> Any:
-        """What the base class gets as `train_dataset` while it is set up."""
+        """What the base class gets in place of the data while it is set up."""
         return None
 
     def _check(self, family: Family) -> None:
@@ -161,7 +172,7 @@ class PackingMixin(Resuming):
             self.callback_handler.processing_class = self.processing_class
         else:
             check_processor(self.processing_class, family)
-        return TrainerDataLoader(self.train_loader, partial(self._started, "train"))
+        return TrainDataLoader(self.train_loader, partial(self._started, "train"), self._if_empty)
 
     @override
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
@@ -205,13 +216,16 @@ class PackingMixin(Resuming):
     # The loss
 
     @override
-    def _get_num_items_in_batch(self, batch_samples: Sequence[Any], device: Any) -> int | None:
-        """The step's label tokens. Evaluation passes plain dicts, and wants each batch's mean."""
-        if not batch_samples or not isinstance(batch_samples[0], Batch):
-            return None
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
+    ) -> tuple[list[Batch], int | None]:
+        """A step's batches, and its label tokens on all ranks."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not batches:
+            return batches, None
         if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
-            return self._total(sum(int(count_labels(batch["labels"])) for batch in batch_samples))
-        return batch_samples[0].num_label_tokens
+            return batches, self._total(sum(int(count_labels(each["labels"])) for each in batches))
+        return batches, batches[0].num_label_tokens
 
     def _weighted_loss(
         self,
@@ -223,21 +237,38 @@ class PackingMixin(Resuming):
     ) -> Any:
         labels = inputs["labels"]  # `compute_mean` may pop them
         result = compute_mean(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
-        if num_items_in_batch is None:
+        if num_items_in_batch is None or self._is_evaluating:
             return result
         scale = self._loaders.ranks.world_size / max(num_items_in_batch, 1)
         loss = summed_loss(result[0] if return_outputs else result, labels) * scale
+        self._unchecked_loss = None if self._scale_is_checked else loss.detach().clone()
         return (loss, result[1]) if return_outputs else loss
 
     @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+        # Trainer's documented sign that the loss is this batch's share of the step's already.
+        self.model_accepts_loss_kwargs = True
         loss = super().training_step(model, inputs, num_items_in_batch)
+        self._check_scale(loss)
         self._consumed(inputs, "train")
         return loss
 
+    def _check_scale(self, used: torch.Tensor) -> None:
+        """Once, that Trainer has not divided the loss by the number of batches as well."""
+        given, self._unchecked_loss = self._unchecked_loss, None
+        if given is not None and given != 0:
+            self._scale_is_checked = True
+            batches = self.args.gradient_accumulation_steps
+            if batches > 1 and math.isclose(used * batches / given, 1, rel_tol=1e-2):
+                raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
+
     @override
     def prediction_step(self, model: Any, inputs: Batch, *rest: Any, **keywords: Any) -> Any:
-        loss, logits, labels = super().prediction_step(model, inputs, *rest, **keywords)
+        self._is_evaluating = True  # which wants each batch's mean
+        try:
+            loss, logits, labels = super().prediction_step(model, inputs, *rest, **keywords)
+        finally:
+            self._is_evaluating = False
         if loss is not None:
             self._eval_loss.add(loss, inputs["labels"])
         self._consumed(inputs, "eval")

@@ -1,26 +1,55 @@
-"""Refuse a base class that lacks what the trainers override or call.
+"""Refuse a base class whose methods are not those that the trainers override.
 
-Were a method renamed, its override would never run, and training would go wrong silently.
+Were a method renamed, its override would never run, and were its arguments changed, they would be
+taken for each other. Either would make training go wrong silently.
 """
 
 from collections.abc import Iterable
+from inspect import signature
+from typing import Any
 
 from vlmpack.errors import SettingsError
 
 
 def check_base(trainer_class: type, used: Iterable[str]) -> None:
-    """The base classes must have `used`, and each method that vlmpack marks with `@override`."""
+    """The bases must have `used`, and each method marked `@override` with the same arguments."""
     classes = trainer_class.__mro__
     ours = [cls for cls in classes if cls.__module__.startswith("vlmpack.")]
-    bases = classes[classes.index(ours[-1]) + 1 :]
-    members = (member for cls in ours for member in vars(cls).items())
-    needed = {*used, *(name for name, value in members if hasattr(value, "__override__"))}
-    refuse_missing(trainer_class, needed - {name for base in bases for name in vars(base)})
+    # From the root down, so that the library's own definition is the one found.
+    bases = classes[: classes.index(ours[-1]) : -1]
 
+    def original(name: str) -> Any:
+        return next((vars(base)[name] for base in bases if name in vars(base)), None)
 
-def refuse_missing(trainer_class: type, missing: set[str]) -> None:
-    if missing:
+    methods = [item for cls in ours for item in vars(cls).items() if _is_override(item[1])]
+    if missing := {name for name in (*used, *dict(methods)) if original(name) is None}:
         raise SettingsError(
             f"{trainer_class.__name__} has no base class with {', '.join(sorted(missing))}. List "
-            "PackingMixin before a Trainer class, and use transformers 5.27 and TRL 1.20."
+            f"PackingMixin before a Trainer class. {_REMEDY}"
         )
+    for name, method in methods:
+        if not _fits(method, original(name)):
+            raise unexpected(f"{name} takes ({', '.join(signature(original(name)).parameters)})")
+
+
+def unexpected(finding: str) -> SettingsError:
+    return SettingsError(f"This Trainer is not one that vlmpack can drive: {finding}. {_REMEDY}")
+
+
+_REMEDY = "Use versions of transformers and TRL from vlmpack's docs/versions.md."
+
+
+def _is_override(member: Any) -> bool:
+    return callable(member) and hasattr(member, "__override__")
+
+
+def _fits(ours: Any, theirs: Any) -> bool:
+    """Our named arguments are their first ones, and we pass on any others."""
+    (own, takes_more), (wanted, _) = _arguments(ours), _arguments(theirs)
+    return own == (wanted[: len(own)] if takes_more else wanted)
+
+
+def _arguments(method: Any) -> tuple[list[str], bool]:
+    every = signature(method).parameters.values()
+    named = [each.name for each in every if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return named, any(each.kind is each.VAR_KEYWORD for each in every)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from vlmpack.compat import image_overrides
 from vlmpack.errors import SettingsError
 from vlmpack.models import Family
 from vlmpack.models.families.fixed import FixedImageProcessor
@@ -82,7 +83,7 @@ def _template(processor: Any) -> Any:
 def _settings(processor: Any) -> dict[str, Any]:
     own = processor.to_dict()
     images = own.pop("image_processor")
-    return _plain(own | images | getattr(processor, "images_kwargs", {}))
+    return _plain(own | images | image_overrides(processor))
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The half of `PackingMixin` that makes Trainer follow the loader's epochs and position.
 
-Trainer works both out from the step count, taking all epochs and steps to be of one size.
+Trainer works both out from the step count, taking all epochs and steps to be of one size. So it is
+told that an epoch may last the whole run and that no batch is to be skipped, and a callback ends
+each epoch where the loader's ends.
 """
 
 import json
@@ -8,122 +10,185 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import override
 
 from vlmpack.batch import Batch
 from vlmpack.errors import ResumeError
 from vlmpack.integrations.hf_trainer.loaders import Batches
+from vlmpack.integrations.hf_trainer.overrides import unexpected
 from vlmpack.integrations.schedule import steps_left
+from vlmpack.loading.indexed.loader import Loader
 
 STATE_NAME = "vlmpack_state.json"
 
 if TYPE_CHECKING:
-    _Trainer = Any
+    _Trainer = _Callback = Any
 else:
-    _Trainer = object
+    _Trainer, _Callback = object, TrainerCallback
 
 
-class Resuming(_Trainer):  # type: ignore[misc]
+class FollowLoader(_Callback):  # type: ignore[misc,valid-type]
+    """Keeps one run's epochs and positions. It comes first, so other callbacks see its values."""
+
+    def __init__(self, loader: Batches, args: Any, first_step: int) -> None:
+        self.loader = loader
+        self.first_step = first_step
+        self.ignore_data_skip = args.ignore_data_skip
+        self._epoch = loader.epoch
+        self._positions = {first_step: loader.state_dict()}  # by `global_step`
+        self._saved_at: int | None = None
+        self._begin_epoch(args, first_step)
+        if args.max_steps > 0:
+            self.max_steps: int = args.max_steps
+            self._epochs = math.ceil(self.max_steps / self.steps_in_epoch)
+        else:
+            assert isinstance(loader, Loader)  # a stream without max_steps has been refused
+            self.max_steps = first_step + steps_left(loader, args.num_train_epochs)
+            self._epochs = math.ceil(args.num_train_epochs)
+
+    def _begin_epoch(self, args: Any, step: int) -> None:
+        """Note the steps done in this epoch and the steps in all. For a stream, bounds on them."""
+        start = self.loader.next_pass()
+        self._has_length = start.batches is not None
+        if start.batches is None:
+            self._done, self.steps_in_epoch = step if step == self.first_step else 0, args.max_steps
+        else:
+            self._done = start.steps_begun
+            self.steps_in_epoch = self._done + start.batches // self.loader.settings.grad_accum
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        args.ignore_data_skip = self.ignore_data_skip
+        if (state.global_step, state.max_steps) != (self.first_step, self.max_steps):
+            raise unexpected(
+                f"it would run steps {state.global_step} to {state.max_steps}, and the loader "
+                f"{self.first_step} to {self.max_steps}. To resume, pass resume_from_checkpoint "
+                "to this trainer's own train()"
+            )
+        state.num_train_epochs = self._epochs
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.loader.set_epoch(self._epoch)
+        self._begin_epoch(args, state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._done += 1
+        state.epoch = self._epoch + self._done / self.steps_in_epoch
+        if self._has_length and self._done == self.steps_in_epoch:
+            control.should_epoch_stop = True
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.loader.close()
+        self._epoch += 1
+        was_stopped = control.should_epoch_stop or control.should_training_stop
+        if self._has_length and self._done < self.steps_in_epoch and not was_stopped:
+            raise unexpected(f"it ended an epoch of {self.steps_in_epoch} steps at {self._done}")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save and self._saved_at != state.global_step:  # `save_model` was bypassed
+            self.save(Path(args.output_dir, f"checkpoint-{state.global_step}"), state.global_step)
+
+    def next_epoch(self) -> None:
+        self._epoch, self._done = self._epoch + 1, 0
+        self.loader.set_epoch(self._epoch)
+
+    def note_step(self, step: int) -> None:
+        """The model has run on the last batch of the step that follows `step`."""
+        # Trainer draws a whole step ahead, and may be stopped before it has trained on it.
+        # A just-in-time checkpoint can also be saved before the optimizer has taken this step.
+        self._positions = {step: self._position(step), step + 1: self.loader.state_dict()}
+
+    def save(self, folder: Path, step: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / STATE_NAME).write_text(json.dumps(self._position(step)))
+        self._saved_at = step
+
+    def _position(self, step: int) -> dict[str, Any]:
+        """After the last batch that is in the weights."""
+        return self._positions[max(known for known in self._positions if known <= step)]
+
+
+class Resuming(_Trainer):  # type: ignore[misc,valid-type]
     """Needs `train_loader` and `recorder`."""
 
-    _first_step = 0
-    _positions: dict[int, dict[str, Any]]  # by `global_step`
+    _resumed_from: Any = None
+    _follower: FollowLoader | None = None  # of the latest run
 
     @override
-    def _inner_training_loop(
-        self, batch_size: int | None = None, resume_from_checkpoint: str | None = None, **rest: Any
-    ) -> Any:
-        loader, self._first_step = self.train_loader, 0
-        if resume_from_checkpoint is None:
-            loader.rewind(0)
-        else:
-            checkpoint = Path(resume_from_checkpoint)
-            saved = json.loads((checkpoint / "trainer_state.json").read_text())
-            self._first_step = saved["global_step"]
-            if self.args.ignore_data_skip:
-                loader.rewind(int(saved["epoch"] or 0))
-            else:
-                _restore(loader, checkpoint / STATE_NAME)
-            if self.recorder is not None:
-                self.recorder.resume(self._first_step)
-        self._positions = {self._first_step: loader.state_dict()}
-        return super()._inner_training_loop(
-            batch_size=batch_size, resume_from_checkpoint=resume_from_checkpoint, **rest
-        )
-
-    def _place_in_epoch(self) -> tuple[int, int]:
-        """Steps done in this epoch and steps in all. For a stream, bounds on them."""
-        start = self.train_loader.next_pass()
-        if start.batches is None:
-            return self._first_step, self.args.max_steps
-        done = start.steps_begun
-        return done, done + start.batches // self.train_loader.settings.grad_accum
+    def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
+        self._resumed_from = resume_from_checkpoint
+        try:
+            if rest:
+                return super().train(resume_from_checkpoint, *rest, **keywords)
+            return super().train(resume_from_checkpoint=resume_from_checkpoint, **keywords)
+        finally:
+            if self._follower and self._follower in self.callback_handler.callbacks:
+                self.remove_callback(self._follower)
+                self.args.ignore_data_skip = self._follower.ignore_data_skip
+                self._follower.loader.close()
 
     @override
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        loader, per_epoch = self.train_loader, self._place_in_epoch()[1]
-        rows = loader.settings.rows_per_step
+        loader = self.train_loader
+        self._follower = run = FollowLoader(loader, args, self._place(loader, args))
+        self.callback_handler.callbacks.insert(0, run)
+        args.ignore_data_skip = True  # until training begins; the loader is in its place already
+        rows, expected = loader.settings.rows_per_step, loader.epoch_samples().get("expected")
         # For a stream, Trainer's rate of samples can only be one of rows.
-        samples = rows * per_epoch if dataloader.dataset is None else len(dataloader.dataset)
+        samples = rows * run.steps_in_epoch if expected is None else len(expected)
         if args.max_steps > 0:
-            max_steps = args.max_steps
             # Epochs differ in length, so this is only a bound: the step count ends the run.
-            epochs = loader.epoch + 1 + max_steps
-            in_all = samples * max_steps / per_epoch
+            epochs = run.max_steps + 1
+            in_all = samples * run.max_steps / run.steps_in_epoch
         else:
-            max_steps = self._first_step + steps_left(loader, args.num_train_epochs)
-            epochs = math.ceil(args.num_train_epochs)
+            epochs = math.ceil(args.num_train_epochs) - loader.epoch
             in_all = samples * args.num_train_epochs
-        epochs = epochs if max_steps > self._first_step else 0
-        batches = per_epoch * loader.settings.grad_accum
-        return epochs, per_epoch, samples, in_all, rows, batches, max_steps
+        epochs = epochs if run.max_steps > run.first_step else 0
+        longest = max(run.max_steps, 1)
+        batches = longest * loader.settings.grad_accum
+        return epochs, longest, samples, in_all, rows, batches, run.max_steps
 
-    @override
-    def _init_training_state(self, max_steps: int, per_epoch: int, *rest: Any) -> tuple[int, int]:
-        super()._init_training_state(max_steps, per_epoch, *rest)
-        if self.args.max_steps > 0:
-            self.state.num_train_epochs = math.ceil(max_steps / per_epoch)
-        loader = self.train_loader
-        return loader.epoch, self._place_in_epoch()[0] * loader.settings.grad_accum
+    def _if_empty(self) -> bool:
+        run = self._follower
+        if run is None or not self.is_in_train or not 0 < run.first_step == self.state.global_step:
+            return False
+        run.next_epoch()
+        return True
 
-    @override
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # the restored loader starts at the right batch
-
-    @override
-    def _run_epoch(self, *, epoch: int, **rest: Any) -> None:
-        loader = self.train_loader
-        loader.set_epoch(epoch)
-        _, steps = self._place_in_epoch()
-        rest["num_update_steps_per_epoch"] = steps
-        rest["steps_in_epoch"] = steps * loader.settings.grad_accum
-        try:
-            super()._run_epoch(epoch=epoch, **rest)
-        finally:
-            loader.close()
+    def _place(self, loader: Batches, args: Any) -> int:
+        """Put the loader where the run starts, and give the steps taken before."""
+        if not self._resumed_from:
+            loader.rewind(0)
+            return 0
+        is_last = self._resumed_from is True
+        checkpoint = Path(get_last_checkpoint(args.output_dir) if is_last else self._resumed_from)
+        saved = json.loads((checkpoint / "trainer_state.json").read_text())
+        if args.ignore_data_skip:
+            loader.rewind(int(saved["epoch"] or 0))
+        else:
+            _restore(loader, checkpoint / STATE_NAME)
+        if self.recorder is not None:
+            self.recorder.resume(saved["global_step"])
+        return int(saved["global_step"])
 
     @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+        run = self._follower if self.is_in_train else None
+        if run and inputs.ends_step != self.accelerator.sync_gradients:
+            raise unexpected(f"its optimizer steps are not the loader's, at batch {inputs.index}")
         loss = super().training_step(model, inputs, num_items_in_batch)
-        if inputs.ends_step:
-            # Trainer draws a whole step ahead, and may be stopped before it has trained on it.
-            # A just-in-time checkpoint can also be saved before the optimizer has taken this step.
-            step = self.state.global_step
-            self._positions = {step: self._position(), step + 1: self.train_loader.state_dict()}
+        if run and inputs.ends_step:
+            run.note_step(self.state.global_step)
         return loss
 
-    def _position(self) -> dict[str, Any]:
-        """After the last batch that is in the weights."""
-        steps = (step for step in self._positions if step <= self.state.global_step)
-        return self._positions[max(steps)]
-
     @override
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.args.should_save:  # first, so that no finished checkpoint is without it
-            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_NAME).write_text(json.dumps(self._position()))
-        super()._save_checkpoint(model, trial)
+    def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
+        # Trainer begins a checkpoint with this call, so no finished one is without the position.
+        folder, step = Path(output_dir or ""), self.state.global_step
+        if self._follower and self.args.should_save and folder.name == f"checkpoint-{step}":
+            self._follower.save(folder, step)
+        super().save_model(output_dir, *rest, **keywords)
 
 
 def _restore(loader: Batches, file: Path) -> None:

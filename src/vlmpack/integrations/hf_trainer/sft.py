@@ -3,14 +3,13 @@
 from copy import copy
 from typing import Any
 
-import datasets
 from typing_extensions import override
 
 from vlmpack.batch import Batch
 from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
-from vlmpack.integrations.hf_trainer.overrides import refuse_missing
+from vlmpack.integrations.hf_trainer.overrides import unexpected
 from vlmpack.integrations.hf_trainer.processors import processor_of
 from vlmpack.integrations.loss import count_labels
 from vlmpack.loading.base import BaseLoader
@@ -18,6 +17,7 @@ from vlmpack.models import Family
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
 
+import datasets  # noqa: E402
 from trl.trainer import sft_config, sft_trainer  # noqa: E402
 
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
@@ -33,6 +33,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     """
 
     args: Any
+    data_collator: Any
 
     def __init__(self, model: Any, args: Any = None, *more: Any, **keywords: Any) -> None:
         if keywords.get("formatting_func") or getattr(args, "chat_template_path", None):
@@ -58,7 +59,9 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
                 args = copy(args)
                 vars(args).update(dict.fromkeys(_DONE_BY_VLMPACK, False))
         super().__init__(model, args, *more, **keywords)
-        refuse_missing(type(self), {"_metrics", "_total_train_tokens"} - vars(self).keys())
+        self.data_collator = None  # unused, and with its own TRL would look into each eval set
+        if set(getattr(self, "_metrics", ())) != {"train", "eval"}:
+            raise unexpected("it keeps no metrics for each of train and eval")
 
     def _stand_in(self) -> Any:
         # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
@@ -71,10 +74,6 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     @override
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
-
-    @override
-    def _reject_skip_prepare_without_labels(self, *_: Any, **__: Any) -> None:
-        """Every batch has labels."""
 
     def _check(self, family: Family) -> None:
         super()._check(family)
@@ -101,9 +100,9 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         for values in means:
             values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
         self._tokens_in_means[split] = earlier + labels
-        if split == "train" and "num_tokens" in metrics:
-            self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
-            self._total_train_tokens = self._tokens_trained
+        if "num_tokens" in metrics:
+            if split == "train":
+                self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
             metrics["num_tokens"] = [self._tokens_trained]
         super()._consumed(batch, split)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmpack.compat import image_text
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -68,7 +69,7 @@ class Gemma3Family(TiledFamily):
         return {"token_type_ids": types.astype(np.int64), "position_ids": positions}
 
     def _layout_with(self, crops: int) -> ImageLayout:
-        text = self.processor.replace_image_token({"num_crops": [crops]}, 0)
+        text = image_text(self.processor, {"num_crops": [crops]})
         return ImageLayout(parts=parts_of(text, self.image_token), tiles=crops + 1)
 
     def _crops(self, image: Pixels) -> list[Pixels]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vlmpack.compat import image_text
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -61,7 +62,7 @@ class Idefics3Family(TiledFamily):
 
     def _resize_in_turn(self, image: Pixels, shapes: Sequence[tuple[int, int]]) -> Pixels:
         if not self.uses_pil:
-            return resize_chain(image, shapes, self.settings["resample"])
+            return resize_chain(image, shapes, self.resample)
         for shape in shapes:
             image = self.resize(image, *shape)
         return image
@@ -92,6 +93,6 @@ class Idefics3Family(TiledFamily):
         return _UNTILED if rows == columns == 1 else (rows, columns)
 
     def _grid_layout(self, rows: int, columns: int) -> ImageLayout:
-        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        text = image_text(self.processor, {"rows": [[rows]], "cols": [[columns]]})
         parts = parts_of(text, self.image_token)
         return ImageLayout(parts=parts, tiles=rows * columns + 1, grid=(rows, columns))

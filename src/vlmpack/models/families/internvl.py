@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from vlmpack.compat import image_text
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -38,6 +39,6 @@ class InternVLFamily(TiledFamily):
 
     def _grid_layout(self, rows: int, columns: int) -> ImageLayout:
         tiles = rows * columns + (rows * columns > 1)
-        text = self.processor.replace_image_token({"num_patches": [tiles]}, 0)
+        text = image_text(self.processor, {"num_patches": [tiles]})
         parts = parts_of(text, self.image_token)
         return ImageLayout(parts=parts, tiles=tiles, grid=(rows, columns))

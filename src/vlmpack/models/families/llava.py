@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmpack.compat import image_text
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -54,7 +55,7 @@ class LlavaFamily(TiledFamily):
         if height * width > _LARGEST_CANVAS:
             raise ValueError(f"it would first be enlarged to {width} x {height}")
         tile = np.empty((3, *self.tile_shape), np.uint8)
-        text = self.processor.replace_image_token({"pixel_values": [tile]}, 0)
+        text = image_text(self.processor, {"pixel_values": [tile]})
         return ImageLayout(parts=parts_of(text, self.image_token))
 
     def canvases(self, picture: Picture) -> Iterable[Pixels]:
@@ -104,7 +105,7 @@ class LlavaNextFamily(TiledFamily):
             "pixel_values": np.empty((1, 1, 0, side, side)),
             "batch_num_images": [1 if alone else 2],
         }
-        parts = parts_of(self.processor.replace_image_token(inputs, 0), self.image_token)
+        parts = parts_of(image_text(self.processor, inputs), self.image_token)
         return ImageLayout(parts=parts, tiles=rows * columns + 1, grid=(rows, columns))
 
     def dummy(self) -> Picture:

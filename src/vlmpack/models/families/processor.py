@@ -1,12 +1,14 @@
 """The bases of families that have a transformers processor, with or without tiles."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 
+from vlmpack.compat import image_overrides, torchvision_filter
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.encoding.image_layout import Picture, Pixels
 from vlmpack.models.families.self_check import EXTREME_SIZES, compare_with_processor
@@ -20,7 +22,7 @@ _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "vi
 
 def settings_of(processor: Any) -> dict[str, Any]:
     """The image processor's settings, with those that the processor overrides when it calls it."""
-    settings = {**processor.image_processor.to_dict(), **getattr(processor, "images_kwargs", {})}
+    settings = {**processor.image_processor.to_dict(), **image_overrides(processor)}
     for name in ("size", "crop_size"):
         # A number or a pair that was assigned after construction. Calls read it in this way.
         if isinstance(settings.get(name), int | tuple | list):
@@ -79,10 +81,16 @@ class ProcessorFamily(Family):
         is_known = bool(self.image_processors)
         compare_with_processor(self, self.processor, self.extreme_sizes, is_known=is_known)
 
+    @cached_property
+    def resample(self) -> int:
+        """The filter that the processor really resizes with."""
+        asked: int = self.settings["resample"]
+        return asked if self.uses_pil else torchvision_filter(asked)
+
     def resize(self, image: Pixels, height: int, width: int) -> Pixels:
         """Resize as the processor does. PIL and PyTorch can differ by a grey level on line art."""
         function = image_ops.resize_with_pil if self.uses_pil else image_ops.resize
-        return function(image, height, width, self.settings["resample"])
+        return function(image, height, width, self.resample)
 
     def is_exact(self, picture: Picture, options: CollateOptions) -> bool:
         """Whether to call the processor. A dummy may be smaller than anything that it makes."""
@@ -90,7 +98,7 @@ class ProcessorFamily(Family):
 
     def process(self, samples: Sequence[Sequence[Pixels]], *, uint8: bool = False) -> Any:
         """The image processor's own output for each sample's images."""
-        kwargs = {**getattr(self.processor, "images_kwargs", {}), "return_tensors": "pt"}
+        kwargs = {**image_overrides(self.processor), "return_tensors": "pt"}
         if uint8:
             kwargs.update(do_rescale=False, do_normalize=False)
         images = [[Image.fromarray(pixels) for pixels in sample] for sample in samples]

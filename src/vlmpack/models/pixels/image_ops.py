@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.Image import Resampling
 
+from vlmpack.compat import torch_has_lanczos
 from vlmpack.models.encoding.image_layout import Pixels
 from vlmpack.models.options import CollateOptions
 from vlmpack.planning.jit import compiled, inlined
@@ -67,6 +68,8 @@ def resize(image: Pixels, height: int, width: int, resample: int) -> Pixels:
     image = compact(image)
     if image.shape[:2] == (height, width):
         return image
+    if resample == Resampling.LANCZOS and not torch_has_lanczos():
+        return resize_with_pil(image, height, width, resample)
     # A batch of one in channels-last order is what PyTorch's SIMD kernel takes without copying.
     batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(

@@ -6,9 +6,9 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple, cast
 
-import imagecodecs
 import numpy as np
 import simplejpeg
 import xxhash
@@ -118,10 +118,19 @@ def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
         except ValueError as error:
             if "premature end" in str(error).lower():  # Pillow may fill the rest with grey
                 raise _truncated(ref) from None
-    else:
-        with suppress(imagecodecs.SpngError):
-            pixels = imagecodecs.spng_decode(data)
+    elif codecs := _imagecodecs():
+        with suppress(codecs.SpngError):
+            pixels = codecs.spng_decode(data)
     return cast("NDArray[np.uint8] | None", pixels)
+
+
+@cache
+def _imagecodecs() -> Any:
+    try:
+        import imagecodecs
+    except ImportError:  # Pillow gives the same pixels. For speed: pip install ".[png]"
+        return None
+    return imagecodecs if imagecodecs.SPNG.available else None
 
 
 def _open(data: bytes) -> Image.Image:

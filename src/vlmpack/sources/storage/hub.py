@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from posixpath import dirname, join, split
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import orjson
 
@@ -24,6 +24,12 @@ from vlmpack.sources.storage.stores import CHUNK_BYTES, Reply, Store, range_head
 
 # Images may lie in thousands of folders, and one call lists a thousand files from any of them.
 _FOLDERS_LISTED_SINGLY = 3
+# huggingface_hub 1.5 has no parser that works without a request.
+_URI = re.compile(
+    r"hf://(?:(dataset|model|space|kernel)s/|(?!(?:dataset|model|space|kernel)s?/))([^/@]+/[^/@]+)"
+    r"(?:@(refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?(?:/(.*))?",
+    re.DOTALL,
+)
 
 _listing = threading.Lock()  # so that threads that want the same folder ask for it once
 os.register_at_fork(after_in_child=lambda: globals().update(_listing=threading.Lock()))
@@ -31,6 +37,21 @@ os.register_at_fork(after_in_child=lambda: globals().update(_listing=threading.L
 
 def is_hub_repository(url: str) -> bool:
     return url.startswith("hf://") and not url.startswith("hf://buckets/") and "::" not in url
+
+
+class HubUri(NamedTuple):
+    type: str
+    id: str
+    revision: str | None
+    path_in_repo: str
+    text: str
+
+
+def parse_uri(url: str) -> HubUri:
+    if not (found := _URI.fullmatch(url.rstrip("/"))):
+        raise SettingsError(f"{url} names no repository. Write it as hf://datasets/org/name/path.")
+    kind, name, revision, path = found.groups()
+    return HubUri(kind or "model", name, revision and unquote(revision), path or "", found[0])
 
 
 @dataclass
@@ -113,13 +134,8 @@ class HubStore(Store):
         options = {**conf.get("hf", {}), **self._options.get("hf", {}), **self._options}
         return HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
 
-    def _pinned(self, url: str) -> tuple[Any, _Commit]:
-        from huggingface_hub import parse_hf_uri
-
-        try:
-            uri = parse_hf_uri(url.rstrip("/"))
-        except ValueError as error:
-            raise SettingsError(f"{error} Write it as hf://datasets/org/name/path.") from None
+    def _pinned(self, url: str) -> tuple[HubUri, _Commit]:
+        uri = parse_uri(url)
         key = uri.type, uri.id, uri.revision
         if key not in self._commits:
             with _listing:
@@ -134,7 +150,7 @@ class HubStore(Store):
                     self._commits[key] = _Commit(repository.sha)
         return uri, self._commits[key]
 
-    def _list(self, uri: Any, commit: _Commit, folder: str, *, recursive: bool) -> None:
+    def _list(self, uri: HubUri, commit: _Commit, folder: str, *, recursive: bool) -> None:
         with _listing:
             if commit.has_listed(folder, recursive=recursive):
                 return
@@ -145,7 +161,7 @@ class HubStore(Store):
             tree = f"{self._api().endpoint}/api/{uri.type}s/{uri.id}/tree/{commit.sha}{inside}"
             address: str | None = f"{tree}?recursive={str(recursive).lower()}&expand=false"
             while address:
-                entries, address = network.retry(uri.to_uri(), partial(self._page, address))
+                entries, address = network.retry(uri.text, partial(self._page, address))
                 for entry in entries:
                     parent, name = split(entry["path"])
                     facts = (entry["size"], entry["oid"]) if entry["type"] == "file" else None

@@ -1,0 +1,91 @@
+"""Every difference between the supported versions of transformers and torch.
+
+Each function asks the installed library what it has or does, never for its version number.
+"""
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from inspect import signature
+from typing import Any, get_args
+
+import torch
+from PIL.Image import Resampling
+
+
+def image_overrides(processor: Any) -> Mapping[str, Any]:
+    """The settings that a processor, or its class, gives its image processor on every call."""
+    if hasattr(processor, "images_kwargs"):
+        return processor.images_kwargs or {}
+    kind = processor if isinstance(processor, type) else type(processor)
+    # Before transformers 5.27 they are the defaults of the type of the call's keywords.
+    for base in kind.__mro__:
+        if base.__module__.startswith("transformers.models."):
+            keywords = signature(base.__call__).parameters.get("kwargs")
+            declared = get_args(keywords.annotation) if keywords else ()
+            for own in (*declared, getattr(base, "valid_processor_kwargs", None)):
+                if found := getattr(own, "_defaults", {}).get("images_kwargs"):
+                    return dict(found)
+    return {}
+
+
+def image_text(processor: Any, outputs: dict[str, Any]) -> str:
+    """What a processor writes for one image, given these outputs of its image processor."""
+    if hasattr(processor, "replace_image_token"):
+        return str(processor.replace_image_token(outputs, 0))
+    # transformers 5.6 has this only inside the call, which needs the pixels.
+    token = str(processor.image_token)
+    match outputs:
+        case {"num_crops": [crops]}:  # Gemma 3
+            one = str(processor.full_image_sequence)
+            lead = f"Here is the original image {one} and here are some crops to help you see"
+            return " ".join([lead, "better", *[one] * crops]) if crops else one
+        case {"rows": [[rows]], "cols": [[columns]]}:  # Idefics3 and SmolVLM
+            write = sys.modules[processor.__call__.__module__].get_image_prompt_string
+            whole = getattr(processor, "global_image_tag", None) or processor.global_image_token
+            marks = (processor.fake_image_token, token, whole)
+            return str(write(rows, columns, processor.image_seq_len, *marks))
+        case {"num_patches": [tiles]}:  # InternVL
+            run = token * processor.image_seq_length * tiles
+            return f"{processor.start_image_token}{run}{processor.end_image_token}"
+    height, width = outputs["pixel_values"][0].shape[-2:]
+    count: int
+    if "image_sizes" not in outputs:  # LLaVA
+        patches = (height // processor.patch_size) * (width // processor.patch_size)
+        count = patches + processor.num_additional_image_tokens
+    elif outputs["batch_num_images"] != [1] and hasattr(processor, "num_image_tokens"):
+        count = processor.num_image_tokens + 1  # one of OneVision's several images, and a newline
+    else:
+        count = processor._get_number_of_features(*outputs["image_sizes"][0], height, width)
+    count -= processor.vision_feature_select_strategy == "default"
+    return token * count
+
+
+@cache
+def torch_has_lanczos() -> bool:
+    """It has from 2.12 on."""
+    image = torch.zeros(1, 3, 2, 2, dtype=torch.uint8, device="cpu")
+    try:
+        torch.nn.functional.interpolate(image, (3, 3), mode="lanczos", antialias=True)
+    except (ValueError, NotImplementedError):
+        return False
+    return True
+
+
+@cache
+def torchvision_filter(resample: int) -> int:
+    """The filter that transformers' torchvision backend uses when it is asked for `resample`.
+
+    With transformers 5.6, or torchvision before 0.27, bicubic stands in for Lanczos.
+    """
+    if resample != Resampling.LANCZOS:
+        return resample
+    from transformers.image_processing_backends import TorchvisionBackend
+    from transformers.image_utils import SizeDict
+
+    stripes = torch.tensor([[[60, 200, 60, 60, 200, 200]]], dtype=torch.uint8, device="cpu")
+    lanczos, bicubic = (
+        TorchvisionBackend().resize(stripes, SizeDict(height=1, width=16), resample=each)
+        for each in (Resampling.LANCZOS, Resampling.BICUBIC)
+    )
+    return Resampling.BICUBIC if torch.equal(lanczos, bicubic) else resample
