@@ -49,7 +49,6 @@ def image_text(processor: Any, outputs: dict[str, Any]) -> str:
             run = token * processor.image_seq_length * tiles
             return f"{processor.start_image_token}{run}{processor.end_image_token}"
     height, width = outputs["pixel_values"][0].shape[-2:]
-    count: int
     if "image_sizes" not in outputs:  # LLaVA
         patches = (height // processor.patch_size) * (width // processor.patch_size)
         count = patches + processor.num_additional_image_tokens
@@ -58,7 +57,7 @@ def image_text(processor: Any, outputs: dict[str, Any]) -> str:
     else:
         count = processor._get_number_of_features(*outputs["image_sizes"][0], height, width)
     count -= processor.vision_feature_select_strategy == "default"
-    return token * count
+    return token * int(count)
 
 
 @cache
