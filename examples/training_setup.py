@@ -1,4 +1,4 @@
-"""The flags and the loading that the five train_*.py examples share."""
+"""The flags and the loading that the train_*.py examples share."""
 
 import argparse
 import atexit

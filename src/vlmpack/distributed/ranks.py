@@ -63,6 +63,9 @@ def launched_as(group: Any = None) -> tuple[int, int]:
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if rank is None and world_size in (None, "1"):
         return 0, 1
+    # Lightning's launcher sets no RANK. Its trainer gives a loader the ranks later.
+    if rank is None and sys.modules.keys() & {"lightning", "pytorch_lightning"}:
+        return 0, 1
     try:
         return int(rank or ""), int(world_size or "")
     except ValueError:

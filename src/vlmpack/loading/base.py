@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Any, Generic
@@ -19,6 +20,7 @@ from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.lightning import LightningPasses, calling_loop
 from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog
@@ -39,6 +41,7 @@ class BaseLoader(ABC, Generic[P]):
     out of a pickle, so that a copy takes its rank from the process that first uses it.
     """
 
+    _asked: PlanSettings  # `settings`, before the ranks and the data have had their say
     _epoch = 0
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
@@ -163,6 +166,8 @@ class BaseLoader(ABC, Generic[P]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
+        if loop := calling_loop(self):
+            return self._save(self._lightning.saved_position(loop))
         self._passes.warn_if_unclear()
         return self._save(self._position)
 
@@ -178,9 +183,21 @@ class BaseLoader(ABC, Generic[P]):
         self._epoch, self._position, self._finished = position.epoch, position, False
         self._moves += 1
 
+    def _plan_again(self, ranks: Ranks, grad_accum: int) -> None:
+        """Go to the epoch's start as another rank, or with another step."""
+        self.close()
+        self.__dict__ = self._portable() | {"ranks": ranks, "_pickled": {}, "_finished": False}
+        self._asked = replace(self._asked, grad_accum=grad_accum)
+        self._prepare()
+
     # Passes
 
     def __iter__(self) -> Iterator[Batch]:
+        if loop := calling_loop(self):
+            return self._lightning.begin(self, loop)
+        return self._begin_pass()
+
+    def _begin_pass(self) -> Generator[Batch, None, None]:
         self._refuse_workers()
         self.ranks.check_current()
         start, stop = self._next_start, Event()
@@ -288,6 +305,10 @@ class BaseLoader(ABC, Generic[P]):
     def _passes(self) -> OpenPasses[P]:
         return OpenPasses()
 
+    @cached_property
+    def _lightning(self) -> LightningPasses[P]:
+        return LightningPasses()
+
     @property
     def skipped(self) -> list[Skipped]:
         """What this rank has left out so far, by id. The list is kept on disk until asked for."""
@@ -303,17 +324,20 @@ class BaseLoader(ABC, Generic[P]):
         for batches in list(self._passes.generators):
             batches.close()
 
+    def _portable(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
     def __getstate__(self) -> dict[str, Any]:
         if self._given_ranks[2] is not None:
             raise SettingsError(
                 f"This {type(self).__name__} has a process group, which cannot be pickled. Pass "
                 "rank and world_size in place of group, or make it in the process that uses it."
             )
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if not isinstance(getattr(type(self), name, None), cached_property)
-        }
+        kept = self._portable()
         self.ranks.check_current()
         restored = self._restored and self._save(self._restored)
         state = {"position": self._save(self._position), "restored": restored}

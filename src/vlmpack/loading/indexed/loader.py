@@ -146,15 +146,15 @@ class Loader(BaseLoader[PlanPosition]):
             "expected": self.schedule.epoch_ids(self.epoch),
         }
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _begin_pass(self) -> Generator[Batch, None, None]:
         if self.data.proportions is not None and self._finished:
             warnings.warn(
                 f"Epoch {self.epoch} of a mixture is being repeated, so a down-weighted source "
                 "shows the same samples again. Call loader.set_epoch(epoch) before each pass.",
                 VlmpackWarning,
-                2,
+                3,
             )
-        return super().__iter__()
+        return super()._begin_pass()
 
     def _start_of(self, epoch: int) -> PlanPosition:
         return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))

@@ -1,0 +1,92 @@
+"""Compare `vlmpack.Trainer` on a sharded model with each sample alone in one process."""
+
+import torch
+import torch.distributed as dist
+from support import data as tiny
+from support.training import MAX_TOKENS, loss_alone
+from transformers import AutoModelForImageTextToText, TrainingArguments
+
+import vlmpack
+
+RATE, MOMENTUM = 0.1, 0.5
+
+
+def train(folder, data, arguments, resume=None):
+    """Two epochs of two batches a step. Gives the trainer, and every rank's batches."""
+    args = TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=1,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        optim="sgd",  # unlike Adam, it shows a wrong scale
+        optim_args=f"momentum={MOMENTUM}",
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        save_steps=1,
+        disable_tqdm=True,
+        accelerator_config={"use_configured_state": True},
+        **arguments,
+    )
+    own, everyones = [], [None] * dist.get_world_size()
+
+    def note(batch, split):
+        if split == "train":
+            own.append((batch.epoch, batch.step, tiny.ids_in([batch])))
+
+    trainer = vlmpack.Trainer(
+        tiny.model(), args, train_dataset=data, max_tokens=MAX_TOKENS, on_batch=note
+    )
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    trainer.save_model(str(folder / "final"))
+    dist.all_gather_object(everyones, own)
+    return trainer, sorted(batch for batches in everyones for batch in batches)
+
+
+def saved_weights(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder / "final").state_dict()
+
+
+def largest_difference(weights, others):
+    return max(float((weight - others[name]).abs().max()) for name, weight in weights.items())
+
+
+def check_sharded(folder, is_sharded, arguments):
+    """Every rank calls this. `arguments()` gives the TrainingArguments that shard the model."""
+    data = tiny.dataset(14, images=(0, 0, 0, 1))
+    trainer, batches = train(folder / "whole", data, arguments())
+    assert is_sharded(trainer)
+    eval_loss = trainer.evaluate(data)["eval_loss"]
+    steps = {}
+    for epoch, step, ids in batches:
+        steps.setdefault((epoch, step), []).append(ids)
+    for epoch in range(2):
+        assert sorted(i for e, _, ids in batches if e == epoch for i in ids) == list(data.ids)
+    kinds = [{bool(data.index.images[ids].any()) for ids in step} for step in steps.values()]
+    assert {True, False} in kinds  # some step has batches with and without an image
+
+    model = tiny.model()
+    optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
+    for step in steps.values():
+        loss_alone(model, data, [i for ids in step for i in ids]).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    weights = saved_weights(folder / "whole")
+    moved = largest_difference(weights, tiny.model().state_dict())
+    difference = largest_difference(weights, model.state_dict())
+    assert difference < 1e-4 * moved, (difference, moved)
+    with torch.no_grad():
+        assert abs(eval_loss / float(loss_alone(model.eval(), data, data.ids)) - 1) < 1e-5
+
+    per_epoch = len(steps) // 2
+    assert per_epoch > 1
+    for done in (1, per_epoch):
+        checkpoint = folder / "whole" / f"checkpoint-{done}"
+        _, rest = train(folder / f"from-{done}", data, arguments(), checkpoint)
+        assert rest == [batch for batch in batches if batch[:2] in list(steps)[done:]]
+        assert largest_difference(saved_weights(folder / f"from-{done}"), weights) == 0
+    return (
+        f"{len(steps)} steps moved weights by up to {moved:.1e}, to within {difference:.1e} of one "
+        "process. Resuming within and between epochs is exact."
+    )
