@@ -16,6 +16,7 @@ from vlmpack.batch import Batch
 from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.errors import SettingsError
 from vlmpack.loading.base import BaseLoader
+from vlmpack.models.calling import Forward, caller, fields_of
 from vlmpack.models.row_tensors import IGNORE_INDEX
 
 
@@ -80,8 +81,14 @@ def eval_loss(
     *,
     device: torch.device | str | None = None,
     recorder: Recorder | None = None,
+    forward: Forward | None = None,
 ) -> float:
-    """The mean loss of every label token of one pass, over all ranks. Every rank must call it."""
+    """The mean loss of every label token of one pass, over all ranks. Every rank must call it.
+
+    `forward(model, batch)` calls a model that does not take a batch's names as keywords, and
+    returns the batch's mean loss, alone or with the logits.
+    """
+    call = caller(forward)
     device = device or next(model.parameters()).device
     mean = TokenMean()
     modes = {module: module.training for module in model.modules()}
@@ -89,7 +96,7 @@ def eval_loss(
     try:
         with torch.no_grad():
             for batch in recorder.watch(loader, split="eval") if recorder else loader:
-                mean.add(_loss_in(model(**batch.to(device))), batch["labels"])
+                mean.add(_loss_in(call(model, batch.to(device))), batch["labels"])
     finally:
         for module, training in modes.items():
             module.training = training
@@ -97,4 +104,6 @@ def eval_loss(
 
 
 def _loss_in(output: Any) -> Any:
-    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(output, Mapping | tuple | list):
+        return fields_of(output).get("loss")
+    return getattr(output, "loss", output)

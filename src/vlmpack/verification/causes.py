@@ -39,6 +39,11 @@ def leak_remedy(
 ) -> str:
     if (refusal := unsupported_reason(runner, family)) is not None:
         return refusal
+    if runner.has_own_forward:
+        return (
+            "Make forward and the model's attention follow position_ids: a token may attend only "
+            "to its own sample, which starts at the latest position 0."
+        )
     mask = batch.get("attention_mask")
     if mask is not None:
         return (
@@ -86,6 +91,15 @@ def adapter_faults(runner: Runner) -> list[FailedCheck]:
         evidence = "The model's adapter takes each row to be one sample."
         return [FailedCheck(fault="leak", evidence=evidence, remedy=f"{error}.")]
     return []
+
+
+def lone_failure_remedy(runner: Runner) -> str:
+    if runner.has_own_forward:
+        return "Let forward do without position_ids and labels, and for text without pixel_values."
+    return (
+        "Use the processor that belongs to the model. If the model has arguments of its own, pass "
+        "forward, a function of the model and a batch."
+    )
 
 
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:

@@ -12,6 +12,7 @@ from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
+from vlmpack.models.calling import Forward
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
@@ -30,6 +31,7 @@ def verify(
     batches: int = 2,
     prepare: Callable[[Batch], ModelInputs] | None = None,
     tolerance: float | None = None,
+    forward: Forward | None = None,
 ) -> Verification:
     """Check that `model` gives each sample of a packed batch what it gives that sample alone.
 
@@ -40,6 +42,9 @@ def verify(
     `prepare` is whatever your loop does to a batch between `batch.to(device)` and the model.
     `tolerance` replaces the one measured from rounding noise. The model, the loader and the random
     state are left as they were, and no other rank is waited for.
+
+    `forward(model, batch)` calls a model that does not take a batch's names as keywords, and
+    returns logits, or logits and the loss. A sample alone has no `position_ids` and no `labels`.
     """
     if not isinstance(loader, Loader):
         raise SettingsError(
@@ -50,7 +55,7 @@ def verify(
         raise SettingsError(f"batches must be 1 or more, not {batches!r}.")
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise SettingsError(f"tolerance must be a number above 0, not {tolerance!r}.")
-    runner, family = Runner(model), loader.data.family
+    runner, family = Runner(model, forward), loader.data.family
     findings = causes.adapter_faults(runner)
     measurements: list[LogitChanges] = []
     reasons: dict[str, int] = {}
@@ -115,10 +120,7 @@ def _examine(
     try:
         alone = {s: runner.alone(s.alone) for s in with_batch_pixels(samples, batch)}
     except UnsupportedModelError as error:
-        remedy = (
-            causes.unsupported_reason(runner, family)
-            or "Use the processor that belongs to the model."
-        )
+        remedy = causes.unsupported_reason(runner, family) or causes.lone_failure_remedy(runner)
         raise UnsupportedModelError(f"A sample fails even alone. {error}\n{remedy}") from error
     for sample, output in alone.items():
         if not output.finite:

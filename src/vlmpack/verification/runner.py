@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models.attention.packed import find_decoder
+from vlmpack.models.calling import Forward, caller, fields_of
 from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import ModelInputs
 
@@ -43,7 +44,7 @@ class Output:
 class Runner:
     """Calls a model without the wrappers that would wait for other ranks or compile again."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, forward: Forward | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise SettingsError(f"verify needs a torch.nn.Module, not a {type(model).__name__}.")
         while (inner := _unwrap(model)) is not None:
@@ -63,6 +64,8 @@ class Runner:
         decoder = find_decoder(model)
         self.attention = str(decoder.config._attn_implementation) if decoder else "own attention"
         self._parameters = inspect.signature(model.forward).parameters
+        self._call, self.has_own_forward = caller(forward), forward is not None
+        self._vocabulary: int | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -102,10 +105,10 @@ class Runner:
     def alone(self, arguments: ModelInputs, *, jitter: bool = False) -> Output:
         """Run one sample with the model's own positions. `jitter` adds noise of rounding's size."""
         given = {**arguments, "use_cache": False}
-        wants = self._parameters
+        wants = {} if self.has_own_forward else self._parameters
         if "position_ids" in wants and wants["position_ids"].default is inspect.Parameter.empty:
             given.setdefault("position_ids", torch.arange(given["input_ids"].shape[1])[None])
-        if not any(each.kind is each.VAR_KEYWORD for each in wants.values()):
+        if "input_ids" in wants and not any(p.kind is p.VAR_KEYWORD for p in wants.values()):
             given = {name: value for name, value in given.items() if name in wants}
         with ExitStack() as hooks:
             if jitter:
@@ -139,20 +142,27 @@ class Runner:
                     hook = module.register_forward_pre_hook(note_positions, with_kwargs=True)
                     hooks.enter_context(hook)
             try:
-                returned = self.model(**{k: self._to_device(v) for k, v in arguments.items()})
+                given = {name: self._to_device(value) for name, value in arguments.items()}
+                returned = self._call(self.model, given)
             except Exception as error:  # a model can raise anything
                 raise UnsupportedModelError(
                     f"{type(self.model).__name__} raised {type(error).__name__} on {rows} x "
                     f"{length} tokens with the arguments {', '.join(arguments)}: {error}"
                 ) from error
 
-        fields = _fields_of(returned)
+        fields = fields_of(returned)
         if fields.get("logits") is None:
             raise SettingsError(
                 f"{type(self.model).__name__} returns no logits of rows x length x vocabulary. "
                 "Verify the model with its language-model head."
             )
         logits = fields["logits"][:, -length:]  # prompt tuning puts tokens of its own in front
+        self._vocabulary = self._vocabulary or logits.shape[-1]
+        if logits.shape[-1] != self._vocabulary:
+            raise SettingsError(
+                f"{type(self.model).__name__} returned {self._vocabulary} values a token, and then "
+                f"{logits.shape[-1]}. Pass a forward that returns logits with or without labels."
+            )
         kept = logits[..., :: -(-logits.shape[-1] // _KEPT_LOGITS)].float().cpu().movedim(-1, 0)
         # A mixture-of-experts model adds `aux_loss` to its loss, so that loss cannot be checked.
         loss = fields.get("loss") if fields.get("aux_loss") is None else None
@@ -192,17 +202,6 @@ def _is_sharded(model: nn.Module) -> bool:
     kinds = {type(each).__name__ for each in (*model.modules(), *model.parameters())}
     zero3 = any(hasattr(weight, "ds_id") for weight in model.parameters())
     return zero3 or bool(kinds & {"DTensor", "FullyShardedDataParallel"})
-
-
-def _fields_of(returned: Any) -> Mapping[str, Any]:
-    """Named outputs, also for a custom model that returns logits, or logits and a loss."""
-    if isinstance(returned, Mapping):
-        return returned
-    if hasattr(returned, "logits"):
-        return {"logits": returned.logits, "loss": getattr(returned, "loss", None)}
-    values = returned if isinstance(returned, tuple | list) else [returned]
-    by_axes = {value.ndim: value for value in reversed(values) if torch.is_tensor(value)}
-    return {"logits": by_axes.get(3), "loss": by_axes.get(0)}
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor | None) -> tuple[float, int]:
