@@ -7,6 +7,7 @@ each epoch where the loader's ends.
 
 import json
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from vlmpack.batch import Batch
 from vlmpack.errors import ResumeError
 from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.hf_trainer.overrides import unexpected
+from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
 from vlmpack.integrations.schedule import steps_left
 from vlmpack.loading.indexed.loader import Loader
 
@@ -114,19 +116,35 @@ class Resuming(_Trainer):  # type: ignore[misc,valid-type]
 
     _resumed_from: Any = None
     _follower: FollowLoader | None = None  # of the latest run
+    _hooks: ExitStack | None = None  # while `train` runs
 
     @override
     def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
         self._resumed_from = resume_from_checkpoint
+        self._hooks = hooks = ExitStack()
+        self._accept_saved_names(self.model)
         try:
             if rest:
                 return super().train(resume_from_checkpoint, *rest, **keywords)
             return super().train(resume_from_checkpoint=resume_from_checkpoint, **keywords)
         finally:
+            self._hooks = None
+            hooks.close()
             if self._follower and self._follower in self.callback_handler.callbacks:
                 self.remove_callback(self._follower)
                 self.args.ignore_data_skip = self._follower.ignore_data_skip
                 self._follower.loader.close()
+
+    @override
+    def call_model_init(self, *given: Any, **keywords: Any) -> Any:
+        model = super().call_model_init(*given, **keywords)
+        self._accept_saved_names(model)
+        return model
+
+    def _accept_saved_names(self, model: Any) -> None:
+        # DeepSpeed and FSDP resume from files of their own.
+        if self._hooks is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            self._hooks.enter_context(accepting_saved_names(model))
 
     @override
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
