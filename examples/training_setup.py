@@ -1,4 +1,4 @@
-"""The flags and the loading that the train_*.py examples share."""
+"""The flags and the loading that the training examples share."""
 
 import argparse
 import atexit
@@ -27,6 +27,7 @@ def parse_flags(description):
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--eval-fraction", type=float, default=0.1)
     parser.add_argument("--save-steps", type=int, default=500)
+    parser.add_argument("--logging-steps", type=int, default=10)
     parser.add_argument("--out", type=Path, default=Path("run"), help="for checkpoints and logs")
     parser.add_argument("--resume", help="a checkpoint-N folder of an earlier run")
     return parser.parse_args()
@@ -58,6 +59,7 @@ def training_arguments(flags):
         "learning_rate": flags.learning_rate,
         "eval_strategy": "epoch",
         "save_steps": flags.save_steps,
+        "logging_steps": flags.logging_steps,
         "use_cpu": not torch.cuda.is_available(),
         "bf16": torch.cuda.is_available(),
     }

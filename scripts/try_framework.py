@@ -24,6 +24,7 @@ LARGE = ("torch", "triton", "nvidia-", "cuda-")
 REPORTED = ("torch", "transformers", "accelerate", "peft", "trl", "datasets", "numpy", "pillow")
 # Several of these frameworks report usage or look for updates unless told not to.
 QUIET = {
+    "AWS_EC2_METADATA_DISABLED": "true",
     "AXOLOTL_DO_NOT_TRACK": "1",
     "DO_NOT_TRACK": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
@@ -45,7 +46,7 @@ class Framework:
 FRAMEWORKS = {
     "axolotl": Framework(("axolotl==0.21.0",), python="3.12"),
     "llamafactory": Framework(("llamafactory==0.9.5",)),
-    "swift": Framework(("ms-swift==4.6.0",)),
+    "swift": Framework(("ms-swift==4.6.0", "qwen-vl-utils", "torchvision")),
     "unsloth": Framework(("unsloth==2026.10.9",), trains=False),  # it needs a GPU
 }
 

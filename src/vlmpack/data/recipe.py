@@ -29,14 +29,14 @@ class Ingredient:
     `num_samples` or `fraction` keeps that many of its samples, the same ones in every epoch.
     """
 
-    path: str
+    path: str | list[str]
     options: dict[str, Any] = field(default_factory=dict)
     hub: dict[str, Any] | None = None
     num_samples: int | None = None
     fraction: float = 1.0
 
     def source(self, options: ReadOptions) -> Any:
-        return self.path if self.hub is None else from_hub(self.path, options, **self.hub)
+        return self.path if self.hub is None else from_hub(str(self.path), options, **self.hub)
 
 
 @dataclass(frozen=True, kw_only=True)
