@@ -22,7 +22,8 @@ class Batch(Mapping[str, Any]):
     """A mapping of model arguments only, so that `model(**batch.to(device))` works.
 
     `sample_ids` and `sample_lengths` list each row's samples in order; a filler row has none.
-    `segments` say where they lie, and `weights` holds the loss weight of each label.
+    `segments` say where they lie: a shared prefix is a segment that several others continue.
+    `weights` holds the loss weight of each label.
     `num_label_tokens` counts over the whole step and all ranks: divide a summed loss by it.
     `step` counts optimizer steps and `index` this rank's batches, both from the epoch's start.
     """
@@ -58,6 +59,10 @@ class Batch(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.arguments)
 
+    @property
+    def shares_prefix(self) -> bool:
+        return any(segment.parent is not None for row in self.segments for segment in row)
+
     def to(self, device: torch.device | str | int, dtype: torch.dtype | None = None) -> Batch:
         """The batch on `device`, with uint8 pixels normalised there and floats cast to `dtype`.
 
@@ -89,6 +94,20 @@ def sample_lengths_in(row: Sequence[Segment]) -> list[int]:
     """A sample ends with each segment that none continues."""
     parents = {segment.parent for segment in row}
     return [span.stop for at, span in enumerate(position_ranges(row)) if at not in parents]
+
+
+def sample_places(row: Sequence[Segment]) -> list[torch.Tensor]:
+    """Where in the row each sample's tokens are, its shared prefix included.
+
+    >>> sample_places([Segment(0, 2), Segment(2, 3, parent=0), Segment(3, 5, parent=0)])
+    [tensor([0, 1, 2]), tensor([0, 1, 3, 4])]
+    """
+    paths: list[torch.Tensor] = []
+    for start, end, parent in row:
+        own = torch.arange(start, end)
+        paths.append(own if parent is None else torch.cat([paths[parent], own]))
+    parents = {segment.parent for segment in row}
+    return [path for at, path in enumerate(paths) if at not in parents]
 
 
 def check_weights(weights: NDArray[np.float32]) -> None:

@@ -44,8 +44,6 @@ def test_rows_and_batches_refuse_what_training_would_ignore(kits):
     encoded = chats.encode(family, chats.ask("Why?"))
     with pytest.raises(vlmpack.BadRecordError, match=r"weight is 0\.5"):
         family.collate([[Item(encoded=replace(encoded, weights=encoded.weights / 2))]])
-    with pytest.raises(vlmpack.SettingsError, match="several segments"):
-        family.collate([[Item(encoded=replace(encoded, forks=((3, 0), (5, 0))))]])
     batch = measured.batch("text")
     with pytest.raises(vlmpack.BadRecordError, match=r"weight is 2\.0"):
         replace(batch, weights=batch.weights * 2)

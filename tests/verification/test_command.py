@@ -24,6 +24,7 @@ def saved(name, folder, model=None):
         ("text", "", "sdpa", "float32"),
         ("idefics3", "--attn-implementation eager --dtype bfloat16", "eager", "bfloat16"),
         ("qwen3-vl", "--attn-implementation packed --batch-size 2", "vlmpack_sdpa", "float32"),
+        ("qwen2-vl", "--share-prefix --logits labels", "vlmpack_sdpa", "float32"),
         ("gemma3", "--padding none --device cpu --batches 2", "sdpa", "float32"),
     ],
 )

@@ -67,7 +67,7 @@ def test_a_restored_position_is_kept_even_at_the_end_of_an_epoch():
 def test_uint8_pixels_filler_rows_and_padding_free_batches_pass(name, monkeypatch):
     assert vlmpack.verify(kits.model(name), kits.loader(name, 2, padding="none", uint8=True))
     loader, rows = kits.loader(name, uint8=True, varlen=True), [[0, 1], [], [2, 3]]
-    monkeypatch.setattr(EpochPlan, "rows", lambda *_: rows)
+    monkeypatch.setattr(EpochPlan, "rows", lambda *_: [[[i] for i in row] for row in rows])
     result = vlmpack.verify(kits.model(name), loader)
     assert result, result
     assert result.measurements[0].sample_ids == rows
@@ -76,7 +76,7 @@ def test_uint8_pixels_filler_rows_and_padding_free_batches_pass(name, monkeypatc
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "gemma3"])
 def test_a_batch_with_a_dummy_image_passes(name, monkeypatch):
     loader = kits.loader(name)
-    monkeypatch.setattr(EpochPlan, "rows", lambda *_: [[1, 3]])
+    monkeypatch.setattr(EpochPlan, "rows", lambda *_: [[[1], [3]]])
     assert "pixel_values" in next(iter(loader))
     result = vlmpack.verify(kits.model(name), loader)
     assert result, result

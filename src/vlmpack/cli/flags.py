@@ -131,16 +131,22 @@ class BudgetFlags:
     max_image_tokens: Annotated[_Number, _budget("Image tokens in a row.")] = None
     max_sample_tokens: Annotated[_Number, _budget("Leave out longer samples.")] = None
     max_sample_images: Annotated[_Number, _budget("Leave out samples with more images.")] = None
+    share_prefix: Annotated[
+        bool, _budget("Compute what samples begin with once a group.", "--share-prefix")
+    ] = False
+    max_group_size: Annotated[_Number, _budget("The same, with this many samples at most.")] = None
 
     def settings(self) -> "PlanSettings":
         from vlmpack.planning import PlanSettings
 
         if self.max_tokens is None:
             raise SettingsError("Give --max-tokens, the length of a row, such as 4096.")
-        return PlanSettings(**self._setting_values())
+        return PlanSettings(**self.setting_values())
 
-    def _setting_values(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def setting_values(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        most = values.pop("max_group_size")
+        return values | {"share_prefix": self.share_prefix if most is None else most}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,12 +162,13 @@ class PlanFlags(BudgetFlags):
         _Words, _step("The weight of tokens, attention or images in a row's cost.", **_pairs)
     ] = None
 
-    def _setting_values(self) -> dict[str, Any]:
+    def setting_values(self) -> dict[str, Any]:
         from vlmpack.options import sort_options
         from vlmpack.planning import CostWeights
 
         pairs = _parse_pairs("cost_weights", self.cost_weights or [], typed=True)
-        return vars(self) | {"cost_weights": CostWeights(**sort_options(pairs, CostWeights)[0])}
+        weights = CostWeights(**sort_options(pairs, CostWeights)[0])
+        return super().setting_values() | {"cost_weights": weights}
 
 
 def _parse_pairs(name: str, words: list[str], *, typed: bool) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def plan(
         say(f"Saved {plot}")
     if as_json:
         skipped = [asdict(entry) for entry in preview.left_out()]
-        extras = {"fingerprint": preview.plan.fingerprint, "skipped": skipped}
+        extras = {"fingerprint": preview.epoch_plan.fingerprint, "skipped": skipped}
         print_json(summary.to_dict() | extras | answers)
         return
 
@@ -75,7 +75,7 @@ def _write_assignments(preview: "Preview", path: Path) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    columns = preview.plan.assignments()
+    columns = preview.epoch_plan.assignments()
     columns["sample"] = preview.ids[columns["sample"]].astype("int64")
     table = pa.table(
         {name: columns[name] for name in ("sample", "step", "rank", "row")},

@@ -23,6 +23,7 @@ def verify(
         bool | None, typer.Option(help="Add FlashAttention's cu_seq_lens to batches.")
     ] = None,
     padding: Annotated[str | None, typer.Option(help="max_tokens, longest or none.")] = None,
+    logits: Annotated[str | None, typer.Option(help="all or labels.")] = None,
     batches: Annotated[int, typer.Option(min=1, help="Batches to compare.")] = 1,
     tolerance: Annotated[float | None, typer.Option(help="Default: from rounding noise.")] = None,
     as_json: JsonFlag = False,
@@ -38,15 +39,17 @@ def verify(
     from vlmpack.loading.indexed.loader import Loader
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
+    if shares := bool(budgets.setting_values()["share_prefix"]):
+        attn_implementation = attn_implementation or "packed"
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
     flags, rows = replace(flags, processor=flags.processor or model), batch_size * batches
     has_images = loaded.config.get_text_config() is not loaded.config
-    records: Any = source or generated_records(images=has_images, rows=rows)
+    records: Any = source or generated_records(images=has_images, rows=rows, share_prefix=shares)
     data = flags.load(records, budgets)
     if budgets.max_tokens is None:
         data, length = short_selection(data, rows)
         budgets = replace(budgets, max_tokens=length)
-    given = {**vars(budgets), "varlen": varlen, "padding": padding}
+    given = {**budgets.setting_values(), "varlen": varlen, "padding": padding, "logits": logits}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     loader = Loader(data, batch_size=batch_size, rank=0, world_size=1, **options)
     say(f"Comparing packed with alone, in batches of {batch_size} x {budgets.max_tokens} tokens.")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,11 +17,13 @@ from vlmpack.planning import (
     Planner,
     PlanSettings,
     PlanSummary,
+    Rows,
     Sizes,
     suggest_budgets,
     summarize,
 )
 from vlmpack.planning.epoch.local_plan import LocalPlan
+from vlmpack.planning.stats.sharing import Sharing, measure_sharing
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:
@@ -29,22 +32,33 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Preview:
-    """`ids` gives the sample id at each position of the planner's sizes."""
+    """`ids` and `sizes` describe the epoch's samples. The planner packs them, or their groups."""
 
+    settings: PlanSettings
+    sizes: Sizes
     planner: Planner
-    plan: Plan
-    ids: np.ndarray
+    epoch_plan: EpochPlan
     over_budget: LeftOut
     left_out_by_cause: dict[str, int]
     left_out: Callable[[], Iterator[Skipped]]
     data: "Dataset | None" = None
+    sharing: Sharing | None = None
 
     @property
-    def epoch_plan(self) -> EpochPlan:
-        return EpochPlan(self.ids, self.plan)
+    def ids(self) -> np.ndarray:
+        return self.epoch_plan.ids
+
+    @property
+    def plan(self) -> Plan:
+        return cast(Plan, self.epoch_plan.plan)  # a whole epoch is never empty
+
+    @cached_property
+    def sample_rows(self) -> Rows:
+        """The plan's rows, as positions in `ids`."""
+        return self.plan.rows.expanded(self.epoch_plan.groups)
 
     def summary(self, *, suggest: bool = False) -> PlanSummary:
-        summary = summarize(self.planner, self.plan)
+        summary = summarize(self.planner, self.plan, (self.sizes, self.sample_rows))
         if isinstance(self.plan, LocalPlan):
             rows = self.plan.packed_rows
             summary = replace(summary, packed_rows=rows, gap=rows / summary.lower_bound - 1)
@@ -53,6 +67,7 @@ class Preview:
             left_out=sum(self.left_out_by_cause.values()),
             left_out_by_cause=self.left_out_by_cause,
             suggestions=suggest_budgets(self.planner, self.over_budget) if suggest else (),
+            sharing=self.sharing,
         )
 
 
@@ -60,9 +75,10 @@ def preview_sizes(sizes: Sizes, settings: PlanSettings, epoch: int = 0) -> Previ
     planner = Planner(sizes, settings, cached_solution)
     over = planner.left_out
     return Preview(
+        settings=settings,
+        sizes=sizes,
         planner=planner,
-        plan=planner.plan(epoch),
-        ids=np.arange(len(sizes), dtype=np.int32),
+        epoch_plan=EpochPlan(np.arange(len(sizes), dtype=np.int32), planner.plan(epoch)),
         over_budget=over,
         left_out_by_cause=dict(over.counts),
         left_out=lambda: (Skipped(int(i), over.reason(i), OVER_BUDGET) for i in over.positions),
@@ -76,13 +92,22 @@ def preview_data(
     from vlmpack.data.schedule import Schedule
 
     schedule = Schedule(data, settings, **choices)
-    planned = schedule.plan(epoch)
-    planner = schedule.planner(planned.ids, schedule.settings)
+    planned, settings = schedule.plan(epoch), schedule.settings
+    sizes, is_on = schedule.sizes(planned.ids), bool(settings.share_prefix)
+    sharing = settings if is_on else replace(settings, share_prefix=True, strategy="optimal")
+    is_local = isinstance(planned.plan, LocalPlan)
+    groups = schedule.groups(planned.ids, sharing, is_local=is_local)
+    if is_local and is_on:
+        planner = Planner(groups.sizes, settings.for_groups(), cached_solution)
+    else:
+        planner, _ = schedule.planner(planned.ids, settings)
     bad_records = Counter(entry.cause for entry in data.skipped)
     return Preview(
+        settings=settings,
+        sizes=sizes,
         planner=planner,
-        plan=cast(Plan, planned.plan),  # a whole epoch is never empty
-        ids=planned.ids,
+        epoch_plan=planned,
+        sharing=measure_sharing(sizes, groups, is_on=is_on),
         over_budget=schedule.left_out,
         left_out_by_cause=dict(bad_records + Counter(schedule.left_out.counts)),
         left_out=lambda: chain(data.skipped, schedule.skipped),

@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.epoch_plan import EpochPlan, IdArray
 from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
 from vlmpack.index.indexed_shard import IndexedShard
-from vlmpack.planning import LeftOut, Planner, PlanSettings, Sizes, Store
+from vlmpack.planning import LeftOut, Planner, PlanSettings, Rows, Sizes, Store
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
+from vlmpack.planning.jit import Ints
+from vlmpack.planning.prefix_groups import Groups, find_groups
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
@@ -72,7 +73,7 @@ class Schedule:
         )
         ids = data.ids.array
         self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
-        self._planners: dict[PlanSettings, Planner] = {}
+        self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
 
     @cached_property
     def skipped(self) -> list[Skipped]:
@@ -108,14 +109,33 @@ class Schedule:
             ids = self._plan(ids, epoch, progress).unseen_after(progress.batches)
         return self._plan(ids, epoch, shape or self.shape)
 
-    def planner(self, ids: IdArray, settings: PlanSettings) -> Planner:
-        if ids is not self.ids:
-            return Planner(self._sizes(ids), settings, self._store)
-        if settings not in self._planners:
-            self._planners = {settings: Planner(self._sizes(ids), settings, self._store)}
-        return self._planners[settings]
+    def planner(self, ids: IdArray, settings: PlanSettings) -> tuple[Planner, Rows | None]:
+        """The planner for these samples, with the groups that it packs if prefixes are shared."""
+        if ids is self.ids and settings in self._planners:
+            return self._planners[settings]
+        groups, sizes = self._items(ids, settings, is_local=False)
+        found = Planner(sizes, settings.for_groups(), self._store), groups
+        if ids is self.ids:
+            self._planners = {settings: found}
+        return found
 
-    def _sizes(self, ids: IdArray) -> Sizes:
+    def groups(self, ids: IdArray, settings: PlanSettings, *, is_local: bool) -> Groups:
+        """A mixture's repeats of one sample stay apart, and so do a local plan's shards."""
+        apart = None
+        if is_local:
+            apart = self._shard_visits(ids)
+        elif self.data.proportions is not None:
+            apart = _earlier_repeats(ids)
+        return find_groups(self.data.index.prefixes(), ids, self.sizes(ids), settings, apart)
+
+    def _items(
+        self, ids: IdArray, settings: PlanSettings, *, is_local: bool
+    ) -> tuple[Rows | None, Sizes]:
+        if settings.share_prefix:
+            return self.groups(ids, settings, is_local=is_local)
+        return None, self.sizes(ids)
+
+    def sizes(self, ids: IdArray) -> Sizes:
         return self.data.sizes(None if ids is self.data.ids.array else ids)
 
     def _plan(self, ids: IdArray, epoch: int, shape: Progress) -> EpochPlan:
@@ -128,19 +148,24 @@ class Schedule:
             grad_accum=shape.grad_accum,
         )
         if not shape.shard_window:
-            return EpochPlan(ids, self.planner(ids, settings).plan(epoch))
+            planner, groups = self.planner(ids, settings)
+            return EpochPlan(ids, planner.plan(epoch), groups)
+        groups, sizes = self._items(ids, settings, is_local=True)
+        visits = self._shard_visits(ids)
+        if groups is not None:
+            visits = visits[groups.members[groups.offsets[:-1]]]
         plan = LocalPlan(
-            self._sizes(ids),
-            self._shard_visits(ids),
-            settings,
+            sizes,
+            visits,
+            settings.for_groups(),
             shard_window=shape.shard_window,
             ranks_per_node=shape.ranks_per_node,
             epoch=epoch,
             store=self._store,
         )
-        return EpochPlan(ids, plan)
+        return EpochPlan(ids, plan, groups)
 
-    def _shard_visits(self, ids: IdArray) -> NDArray[np.integer[Any]]:
+    def _shard_visits(self, ids: IdArray) -> Ints:
         """Each sample's shard. A repeat counts as another one, to come at another time."""
         index = self.data.index
         numbers: dict[IndexedShard, int] = {}
@@ -148,7 +173,11 @@ class Schedule:
         shard = np.array(of_segment, np.int32)[index.segment_of(ids)]
         if self.data.proportions is None:
             return shard
-        order = np.argsort(ids, kind="stable")
-        earlier = np.empty(len(ids), np.int64)
-        earlier[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
-        return earlier * len(numbers) + shard
+        return _earlier_repeats(ids) * len(numbers) + shard
+
+
+def _earlier_repeats(ids: IdArray) -> Ints:
+    order = np.argsort(ids, kind="stable")
+    earlier = np.empty(len(ids), np.int64)
+    earlier[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    return earlier

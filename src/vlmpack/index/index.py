@@ -21,6 +21,8 @@ from vlmpack.index.sharing import index_path
 from vlmpack.index.stored import read_table, write_tables
 from vlmpack.index.table import COLUMNS, SIZES_SCHEMA
 from vlmpack.notices import Notice, merged
+from vlmpack.planning.jit import offsets_of
+from vlmpack.planning.prefix_groups import Prefixes
 from vlmpack.sources.shard import Locator
 
 
@@ -114,13 +116,18 @@ class Index:
 
     def media_hashes(self) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
         """One pair for each media part of each sample: the sample's id and the part's hash."""
-        owners, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
-        for start, segment in zip(self.starts, self.segments, strict=False):
-            column = segment.table("media_hashes")["media_hashes"]
-            counts = pc.list_value_length(column).to_numpy()
-            owners.append(np.repeat(np.arange(start, start + segment.length), counts))
-            hashes.append(pc.list_flatten(column).to_numpy())
-        return np.concatenate(owners), np.concatenate(hashes)
+        counts, hashes = self._lists("media_hashes")
+        return np.repeat(np.arange(len(self)), counts), hashes
+
+    def prefixes(self) -> Prefixes:
+        counts, words = self._lists("prefixes")
+        return Prefixes(offsets_of(counts), words)
+
+    def _lists(self, name: str) -> tuple[NDArray[np.int32], NDArray[np.uint64]]:
+        """The length of each sample's list in a column, and all their values."""
+        arrays = [array for segment in self.segments for array in segment.table(name)[name].chunks]
+        column = pa.chunked_array(arrays, COLUMNS[name].type)
+        return pc.list_value_length(column).to_numpy(), pc.list_flatten(column).to_numpy()
 
 
 def sizes_path(segments: Sequence[IndexSegment]) -> Path | None:

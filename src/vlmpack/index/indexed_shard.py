@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -101,12 +101,17 @@ class IndexedShard:
             self.shard.place(locator),
         )
 
-    def unchanged_media(self, line: int, sizes: Sequence[MediaSize]) -> list[MediaRef]:
-        """A line's first media with their bytes read, if those are still what was measured."""
-        hashes = self.lines.values(line, ["media_hashes"])["media_hashes"].tolist()
+    def unchanged_media(
+        self, line: int, sizes: Sequence[MediaSize], known: Container[int] = ()
+    ) -> list[MediaRef]:
+        """A line's first media with their bytes read, if those are still what was measured.
+
+        Those whose hash is `known` are not read.
+        """
+        hashes = self.lines.media_hashes(line)
         media = list(self.unchanged_sample(line).media[: len(sizes)])
         for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
-            if not isinstance(part, ImageRef) or part.pil is not None:
+            if not isinstance(part, ImageRef) or part.pil is not None or measured in known:
                 continue
             data = image_bytes(part, self.options, was_measured=True)
             media[at] = loaded = replace(part, data=data, path=None)
@@ -147,6 +152,9 @@ class Lines:
 
     def locator(self, line: int) -> Locator:
         return Locator(*self.values(line, ["locator"])["locator"].tolist())
+
+    def media_hashes(self, line: int) -> list[int]:
+        return list(self.values(line, ["media_hashes"])["media_hashes"].tolist())
 
     def media_sizes(self, line: int) -> list[MediaSize]:
         return list(self.values(line, ["media_sizes"])["media_sizes"])

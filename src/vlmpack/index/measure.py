@@ -202,8 +202,8 @@ class Measurer:
         if spelt_out := self.family.notices(sample):
             line = replace(line, notices=_unsettled([*line.notices, *spelt_out], self.options))
         if shortening and not _fits(result, shortening):
-            return self._shorten(line, sample, shortening) or [_with(line, result)]
-        return [_with(line, result)]
+            return self._shorten(line, sample, shortening) or [self._with(line, result)]
+        return [self._with(line, result)]
 
     def _shorten(
         self, whole: Measurement, sample: Sample, shortening: Shortening
@@ -236,8 +236,14 @@ class Measurer:
         for number, piece in enumerate(pieces):
             line = replace(whole, piece=number, media_sizes=whole.media_sizes[: len(piece.media)])
             line = replace(line, notices=()) if number else replace(line, cause=cause, detail=note)
-            lines.append(_with(line, encode(piece)))
+            lines.append(self._with(line, encode(piece)))
         return lines
+
+    def _with(self, line: Measurement, result: Encoded | BadRecordError) -> Measurement:
+        if not isinstance(result, Encoded):
+            return _bad(line, result)
+        prefixes = self.family.cut_points(result, line.media_sizes, line.media_hashes)
+        return replace(line, encoded=result, prefixes=prefixes)
 
 
 def _too_long(length: int, limit: int) -> BadRecordError:
@@ -251,10 +257,6 @@ def _too_long(length: int, limit: int) -> BadRecordError:
 def _fits(result: Encoded | BadRecordError, shortening: Shortening) -> bool:
     """Other faults than length are reported when the piece is measured."""
     return shortening.allows(result) if isinstance(result, Encoded) else result.cause != _TOO_LONG
-
-
-def _with(line: Measurement, result: Encoded | BadRecordError) -> Measurement:
-    return replace(line, encoded=result) if isinstance(result, Encoded) else _bad(line, result)
 
 
 def _notices_counted(lines: list[Measurement]) -> list[Measurement]:

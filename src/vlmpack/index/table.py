@@ -15,7 +15,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 Int32s = NDArray[np.int32]
@@ -37,6 +37,7 @@ class Measurement:
     media_sizes: Sequence[MediaSize] = ()
     media_paths: Sequence[str] = ()
     media_stamps: Sequence[int] = ()
+    prefixes: Sequence[int] = ()
     cause: str | None = None
     detail: str | None = None
     notices: Sequence[Notice] = ()
@@ -119,6 +120,7 @@ COLUMNS = {
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
     "media_paths": Column(pa.list_(pa.string())),
     "media_stamps": Column(pa.list_(pa.uint64())),
+    "prefixes": Column(pa.list_(pa.uint64())),  # the words of `Prefixes`
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),

@@ -11,13 +11,15 @@ from PIL import Image
 
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy, OnError
+from vlmpack.data.reading import Decoded
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.options import Logits
 from vlmpack.planning import PlanSettings
-from vlmpack.planning.settings import UNPACKED
+from vlmpack.planning.settings import UNPACKED, whole_number
 from vlmpack.skipped import Skipped
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
@@ -30,6 +32,7 @@ class LoadOptions:
 
     `transform(image, generator)` gets a PIL image and a NumPy generator seeded by the seed, epoch
     and sample, and returns an image of the same size. `prefetch` bounds the batches held ahead.
+    With `logits="labels"`, a batch asks the model for logits only where they predict a label.
     """
 
     num_workers: int = 2
@@ -43,6 +46,8 @@ class LoadOptions:
     pin_memory: bool | None = None
     transform: Transform | None = None
     check_ranks: bool = True
+    logits: Logits = "all"
+    pad_to_multiple_of: int | None = None
 
     def __post_init__(self) -> None:
         BadRecordPolicy(self.on_error, self.max_bad_fraction)
@@ -50,6 +55,8 @@ class LoadOptions:
             raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
         if self.prefetch is not None and self.prefetch < 1:
             raise SettingsError(f"prefetch must be 1 or more, not {self.prefetch!r}.")
+        if self.pad_to_multiple_of is not None:
+            whole_number("pad_to_multiple_of", self.pad_to_multiple_of, 1)
         if self.padding not in (None, "max_tokens", "longest", "none"):
             raise SettingsError(
                 f'padding must be "max_tokens", "longest" or "none", not {self.padding!r}.'
@@ -62,10 +69,10 @@ class LoadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob(Generic[P]):
-    """One batch to make: `rows` of sample ids, and the `position` once it is handed out."""
+    """One batch to make: `rows` of groups of ids, and the `position` once it is handed out."""
 
-    rows: Sequence[Sequence[int]]
-    fetch: Callable[[int], Item]
+    rows: Sequence[Sequence[Sequence[int]]]
+    fetch: Callable[[int, Decoded], Item]
     step: int
     ends_step: bool
     label_tokens: int
@@ -78,6 +85,15 @@ class Assembler:
     """Makes batches. Safe to call from several threads."""
 
     def __init__(self, family: Family, settings: PlanSettings, options: LoadOptions) -> None:
+        multiple = options.pad_to_multiple_of or 1
+        if over := settings.max_tokens % multiple:
+            raise SettingsError(
+                f"Padding to a multiple of {multiple} could take a row over max_tokens="
+                f"{settings.max_tokens}. Set max_tokens to a multiple too, such as "
+                f"{settings.max_tokens - over + multiple}."
+            )
+        if settings.share_prefix:
+            family.check_sharing()
         self._family = family
         self._options = options
         self._policy = BadRecordPolicy(options.on_error)
@@ -96,6 +112,8 @@ class Assembler:
             padding_free=padding == "none",
             varlen=shares_rows if options.varlen is None else options.varlen,
             dummy_image=settings.dummy_tokens > 0,
+            logits=options.logits,
+            pad_to_multiple_of=multiple,
         )
         family.warm_up(self._collate)
 
@@ -107,7 +125,10 @@ class Assembler:
         if (transform := self._options.transform) is not None:
             with meter.stage("transform"):
                 loaded = [
-                    [(i, self._transformed(item, transform, epoch, i)) for i, item in row]
+                    [
+                        (ids, self._transformed(item, transform, epoch, min(ids)))
+                        for ids, item in row
+                    ]
                     for row in loaded
                 ]
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
@@ -124,15 +145,21 @@ class Assembler:
             )
 
     def _fetch_row(
-        self, row: Sequence[int], fetch: Callable[[int], Item], skipped: list[Skipped]
-    ) -> list[tuple[int, Item]]:
-        loaded = []
-        for sample_id in row:
-            try:
-                loaded.append((sample_id, fetch(sample_id)))
-            except BadRecordError as error:
-                skipped.append(self._policy.skip(sample_id, error))
-        return loaded
+        self,
+        row: Sequence[Sequence[int]],
+        fetch: Callable[[int, Decoded], Item],
+        skipped: list[Skipped],
+    ) -> list[tuple[list[int], Item]]:
+        trees = []
+        for group in row:
+            loaded, decoded = [], Decoded()
+            for sample_id in group:
+                try:
+                    loaded.append((sample_id, fetch(sample_id, decoded)))
+                except BadRecordError as error:
+                    skipped.append(self._policy.skip(sample_id, error))
+            trees += self._family.join(loaded)
+        return trees
 
     def _transformed(self, item: Item, transform: Transform, epoch: int, sample_id: int) -> Item:
         generator = np.random.default_rng([self._seed, epoch, sample_id])
@@ -147,4 +174,4 @@ class Assembler:
                     f"{sample_id}. Return a PIL image of the same size: the plan depends on it."
                 )
             images.append(np.array(after.convert("RGB")))
-        return Item(encoded=item.encoded, images=images)
+        return Item(encoded=item.encoded, images=images, media_counts=item.media_counts)

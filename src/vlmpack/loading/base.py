@@ -265,7 +265,7 @@ class BaseLoader(ABC, Generic[P]):
         for entry in batch.skipped:
             logger.warning("Left out sample %d: %s", entry.id, entry.reason)
         self._skip_log.add(batch.skipped)
-        samples = sum(map(len, job.rows))
+        samples = sum(len(group) for row in job.rows for group in row)
         ceiling.check(samples, job.with_media, len(batch.skipped), is_last=job.is_last)
         return made
 

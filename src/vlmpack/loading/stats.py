@@ -76,7 +76,7 @@ class Meter:
     def delivered(self, batch: Batch) -> None:
         self._batches += 1
         self._samples += sum(map(len, batch.sample_ids))
-        self._tokens += sum(map(sum, batch.sample_lengths))
+        self._tokens += sum(row[-1].end for row in batch.segments if row)
         self._slots += batch["input_ids"].numel()
 
     def trained(self) -> None:

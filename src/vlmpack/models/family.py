@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,19 @@ from vlmpack.batch import Batch, check_weights, sample_lengths_in
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.attention.isolation import check_isolation, check_positions
+from vlmpack.models.attention.tree import TreePositions
 from vlmpack.models.encoding.chat_template import template_of
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
+from vlmpack.models.encoding.prefixes import cut_points, join_samples
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.models.row_tensors import RowArrays, assemble_rows
+from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
 from vlmpack.notices import Notice
-from vlmpack.sample import IMAGE, ImageSize, MediaSize, Sample
+from vlmpack.sample import IMAGE, SIZE_TYPES, ImageSize, MediaSize, Sample
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
 _VARLEN_WARNING = (
@@ -32,6 +35,7 @@ _VARLEN_WARNING = (
     "then cut in the wrong places. If you use it, do so for the text alone: "
     "attn_implementation={'text_config': 'flash_attention_2', 'vision_config': 'sdpa'}"
 )
+_KINDS = {size_type: kind for kind, size_type in SIZE_TYPES.items()}
 
 
 class Family:
@@ -43,6 +47,7 @@ class Family:
 
     name = "text"
     grid_positions = False  # whether `token_arguments` gives M-RoPE positions
+    follows_forks = False  # whether a `token_arguments` of its own is right for shared prefixes
     shift_labels = False
     vision_reads_varlen = False  # whether the model hands cu_seq_lens to its vision tower too
     normalization: Normalization = UNCHANGED
@@ -154,6 +159,30 @@ class Family:
         finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
         return [next(finished) if isinstance(draft, MarkedText) else draft for draft in drafts]
 
+    def cut_points(
+        self, encoded: Encoded, sizes: Sequence[MediaSize], hashes: Sequence[int]
+    ) -> list[int]:
+        """Digests of a sample's beginnings, by which others that begin alike are found."""
+        layouts = self._layouts_of([_KINDS[type(size)] for size in sizes], sizes)
+        return cut_points(encoded, self._encoder.media_spans(encoded, layouts), hashes)
+
+    def check_sharing(self) -> None:
+        if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:
+            raise UnsupportedModelError(
+                f"{type(self).__name__}.token_arguments may take a tree for one sample; make it "
+                "follow rows.segments and set follows_forks = True, or leave share_prefix out"
+            )
+
+    def join(self, group: Sequence[tuple[int, Item]]) -> list[tuple[list[int], Item]]:
+        """A group's samples as trees, each with its ids. Shared media must be the same objects."""
+        if len(group) < 2:
+            return [([sample_id], item) for sample_id, item in group]
+        spanned = []
+        for sample_id, item in group:
+            layouts = [picture.layout for own in self.pictures(item) for picture in own]
+            spanned.append((sample_id, item, self._encoder.media_spans(item.encoded, layouts)))
+        return list(join_samples(spanned))
+
     def rendering(self, sample: Sample) -> str:
         """The chat template's text, with a placeholder for each media part."""
         return self._encoder.template.render(sample.turns).text
@@ -182,13 +211,18 @@ class Family:
             "use_cache": False,
             **self.token_arguments(laid, [picture for sample in samples for picture in sample]),
         }
-        if options.varlen or options.padding_free:
+        if laid.has_forks:
+            positions = _tensor(arguments["position_ids"], CollateOptions())
+            arguments["position_ids"] = positions.as_subclass(TreePositions)
+        elif options.varlen or options.padding_free:
             if samples and self.vision_reads_varlen:
                 warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=2)
             offsets = laid.cu_seq_lens
             longest = int(np.diff(offsets).max())
             arguments.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
             arguments.update(max_length_q=longest, max_length_k=longest)
+        if options.logits == "labels":
+            arguments.update(label_logits(laid.labels))
         if not laid.weights.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
@@ -200,13 +234,13 @@ class Family:
 
     def batch(
         self,
-        rows: Sequence[Sequence[tuple[int, Item]]],
+        rows: Sequence[Sequence[tuple[int | list[int], Item]]],
         *,
         length: int | None,
         options: CollateOptions,
         **fields: Any,
     ) -> Batch:
-        """`collate` for rows of sample ids with their items. `fields` are the Batch's others."""
+        """`collate` for rows of items with their samples' ids. `fields` are the Batch's others."""
         items = [[item for _, item in row] for row in rows]
         arguments = self.collate(items, length=length, options=options)
         if options.padding_free:
@@ -219,7 +253,7 @@ class Family:
         weights = np.pad(laid.weights, [(0, 0), (0, max(width - laid.weights.shape[1], 0))])
         return Batch(
             arguments=arguments,
-            sample_ids=[[sample_id for sample_id, _ in row] for row in rows],
+            sample_ids=[[int(i) for ids, _ in row for i in np.atleast_1d(ids)] for row in rows],
             sample_lengths=list(map(sample_lengths_in, laid.segments)),
             segments=laid.segments,
             weights=_tensor(self._as_targets(weights[:, :width]), options),
@@ -253,11 +287,8 @@ class Family:
             raise SettingsError("a batch needs at least one row; an empty row is a filler")
         tokens = [[item.encoded for item in row] for row in rows]
         if any(encoded.forks for row in tokens for encoded in row):
-            raise SettingsError(
-                "a sample has several segments, but attention would not follow their parents; "
-                "give each branch as a sample of its own"
-            )
-        samples = [pictures for row in rows for item in row if (pictures := self._pictures(item))]
+            self.check_sharing()
+        samples = [pictures for row in rows for item in row for pictures in self.pictures(item)]
         if options.padding_free:
             tokens, length = [[encoded for row in tokens for encoded in row]], None
         if options.dummy_image and self.image_token and not samples:
@@ -265,7 +296,9 @@ class Family:
             min(tokens, key=lambda row: sum(each.tokens for each in row)).append(encoded)
             samples = [[picture]]
         expanded = [[encoded.expanded() for encoded in row] for row in tokens]
-        laid = assemble_rows(expanded, pad_id=self.pad_token_id, length=length)
+        laid = assemble_rows(
+            expanded, pad_id=self.pad_token_id, length=length, multiple=options.pad_to_multiple_of
+        )
         check_weights(laid.weights)
         return laid, samples
 
@@ -280,11 +313,14 @@ class Family:
         pairs = zip(kinds, sizes, strict=True)
         return [layout(kind, tuple(size), kinds.count(kind) == 1) for kind, size in pairs]
 
-    def _pictures(self, item: Item) -> list[Picture]:
+    def pictures(self, item: Item) -> list[list[Picture]]:
+        """An item's pictures, in one list for each sample or for the samples that share some."""
         if not (item.media or item.encoded.images or item.encoded.image_tokens):
             return []
         sizes = [self.media_adapters()[kind].size_of(pixels) for kind, pixels in item.media]
-        layouts = self._layouts_of([part.kind for part in item.media], sizes)
+        kinds = [part.kind for part in item.media]
+        parts = [slice(*edges) for edges in pairwise(accumulate(item.media_counts, initial=0))]
+        layouts = [each for part in parts for each in self._layouts_of(kinds[part], sizes[part])]
         if not self._encoder.matches(item.encoded, layouts):
             found = ", ".join(" x ".join(map(str, size)) for size in sizes) or "none"
             raise BadRecordError(
@@ -293,7 +329,8 @@ class Family:
                 f"({found}); index the data again, and keep image transforms from changing sizes",
             )
         pairs = zip(item.media, layouts, strict=True)
-        return [Picture(pixels=part.pixels, layout=layout) for part, layout in pairs]
+        pictures = [Picture(pixels=part.pixels, layout=layout) for part, layout in pairs]
+        return [pictures[part] for part in parts]
 
 
 def _digest(value: Any) -> str:

@@ -8,6 +8,7 @@ from vlmpack.errors import SettingsError
 
 TrainOn = Literal["assistant", "last", "all"]
 PixelMode = Literal["fast", "exact"]
+Logits = Literal["all", "labels"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,8 @@ class CollateOptions:
 
     `uint8` leaves pixels for `Family.normalize`. `varlen` adds FlashAttention's boundaries, and
     `padding_free` also joins the rows into one. `dummy_image` gives a batch with no image a
-    loss-free one, so that every rank runs the vision tower.
+    loss-free one, so that every rank runs the vision tower. With `logits="labels"`, the model is
+    asked for logits only where they predict a label.
     """
 
     pixels: PixelMode = "fast"
@@ -44,8 +46,11 @@ class CollateOptions:
     padding_free: bool = False
     varlen: bool = False
     dummy_image: bool = False
+    logits: Logits = "all"
+    pad_to_multiple_of: int = 1
 
     def __post_init__(self) -> None:
+        _check_choice("logits", self.logits, get_args(Logits))
         _check_choice("pixels", self.pixels, get_args(PixelMode))
 
 

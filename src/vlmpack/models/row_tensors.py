@@ -11,6 +11,7 @@ from vlmpack.errors import DataError, SettingsError
 from vlmpack.sample import Segment, position_ranges
 
 IGNORE_INDEX = -100
+LABEL_LOGITS = ("logits_to_keep", "shift_labels")
 _PADDING_SEGMENT = 256
 
 
@@ -26,7 +27,7 @@ class RowSample(NamedTuple):
 class RowArrays:
     """Arrays of rows x length, and each row's segments, which its padding follows.
 
-    Positions restart at every sample, and in the padding.
+    Positions restart at every sample and in the padding, and a branch's continue from its fork.
     """
 
     input_ids: NDArray[np.int64]
@@ -44,6 +45,15 @@ class RowArrays:
         ]
 
     @property
+    def has_forks(self) -> bool:
+        return any(parent is not None for row in self.segments for *_, parent in row)
+
+    def end_of_descendants(self, place: int) -> int:
+        """Where the tokens that follow on from this one end, in the rows laid end to end."""
+        positions = self.position_ids.ravel()
+        return place + 1 + int(np.append(positions[place + 1 :] <= positions[place], True).argmax())
+
+    @property
     def cu_seq_lens(self) -> NDArray[np.int32]:
         """Offsets of all samples and padding, in the rows laid end to end."""
         starts = np.flatnonzero(self.position_ids.ravel() == 0)
@@ -51,9 +61,13 @@ class RowArrays:
 
 
 def assemble_rows(
-    rows: Sequence[Sequence[RowSample]], *, pad_id: int, length: int | None = None
+    rows: Sequence[Sequence[RowSample]],
+    *,
+    pad_id: int,
+    length: int | None = None,
+    multiple: int = 1,
 ) -> RowArrays:
-    """Join each row's samples, and pad to `length` or to the longest row.
+    """Join each row's samples, and pad to `length`, or else to a `multiple` that holds them.
 
     A segment's first token gets no loss, so that no sample is made to predict the next.
 
@@ -64,7 +78,7 @@ def assemble_rows(
     segments = [_segments(row) for row in rows]
     longest_row = max(map(_end, segments), default=0)
     if length is None:
-        length = longest_row or 2  # one input and one target
+        length = -(-(longest_row or 2) // multiple) * multiple  # one input and one target
     if longest_row > length:
         raise SettingsError(f"a row of {longest_row} tokens doesn't fit in a length of {length}")
 
@@ -89,6 +103,18 @@ def assemble_rows(
         position_ids=position_ids,
         segments=segments,
     )
+
+
+def label_logits(labels: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
+    """Arguments that make a model run its output layer only where some row predicts a label.
+
+    >>> label_logits(np.array([[-100, -100, 7, -100, 8]]))
+    {'logits_to_keep': array([1, 3]), 'shift_labels': array([[7, 8]])}
+    """
+    targets = np.roll(labels, -1, axis=1)  # a first token never has a label
+    kept = np.flatnonzero((targets != IGNORE_INDEX).any(axis=0))
+    kept = kept if len(kept) else np.zeros(1, np.int64)  # so that the layer has a gradient
+    return {"logits_to_keep": kept, "shift_labels": np.ascontiguousarray(targets[:, kept])}
 
 
 def _segments(row: Sequence[RowSample]) -> list[Segment]:

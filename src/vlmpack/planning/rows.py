@@ -76,6 +76,13 @@ class Rows(Sequence[list[int]]):
         _gather(self.members, self.offsets[rows], offsets, members)
         return Rows(members, offsets)
 
+    def expanded(self, groups: "Rows | None") -> "Rows":
+        """Where the members are positions in `groups`, the rows of those groups' own members."""
+        if groups is None:
+            return self
+        taken = groups.take(self.members)
+        return Rows(taken.members, taken.offsets[self.offsets])
+
     def with_fillers(self, total: int) -> "Rows":
         """These rows, followed by enough empty filler rows to make `total`."""
         if total == len(self):

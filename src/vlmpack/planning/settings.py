@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vlmpack.errors import SettingsError
 from vlmpack.planning.sizes import LARGEST
@@ -50,7 +50,7 @@ class PlanSettings:
     """Budgets, the shape of a step, and how rows are made and ordered.
 
     A row with no image may fill only `max_tokens - dummy_tokens`, which leaves room for the
-    dummy image that the loader adds to it.
+    dummy image that the loader adds to it. `share_prefix` is True, or the most samples in a group.
     """
 
     max_tokens: int
@@ -67,6 +67,7 @@ class PlanSettings:
     shuffle: bool = True
     cost_weights: CostWeights = field(default_factory=CostWeights)
     dummy_tokens: int = 0
+    share_prefix: bool | int | None = None
 
     def __post_init__(self) -> None:
         for name, least in (_LEAST | _LEAST_IF_SET).items():
@@ -77,6 +78,7 @@ class PlanSettings:
             raise SettingsError(
                 f"there is no strategy {self.strategy!r}: choose from {', '.join(STRATEGIES)}"
             )
+        self._check_sharing()
         if not isinstance(self.cost_weights, CostWeights):
             raise SettingsError(
                 "cost_weights must be CostWeights(tokens=..., attention=..., images=...), "
@@ -87,6 +89,23 @@ class PlanSettings:
                 f"a step of {self.rows_per_step:,} rows is too large: "
                 "lower world_size, grad_accum or batch_size"
             )
+
+    def _check_sharing(self) -> None:
+        most = self.share_prefix
+        if most is not None and most is not True:
+            most = 1 if most is False else whole_number("share_prefix", most, 1)
+            object.__setattr__(self, "share_prefix", most if most > 1 else None)
+        if self.share_prefix and self.strategy in UNPACKED:
+            raise SettingsError(
+                f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
+                "allows only one: leave out one of the two"
+            )
+
+    def for_groups(self) -> "PlanSettings":
+        """The settings for packing the groups that were made of samples within all limits."""
+        if not self.share_prefix:
+            return self
+        return replace(self, share_prefix=None, max_sample_tokens=None, max_sample_images=None)
 
     @property
     def rows_per_rank(self) -> int:

@@ -9,7 +9,7 @@ from vlmpack.errors import DataError
 from vlmpack.planning.jit import Flags, Ints
 
 LARGEST = 2**31 - 1
-_COLUMNS = ("tokens", "images", "image_tokens", "source")
+_COLUMNS = ("tokens", "images", "image_tokens", "attention_tokens", "source")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -17,12 +17,14 @@ class Sizes:
     """One entry per sample in each array. Arrays are not copied, and may be read-only.
 
     `tokens` is a sample's whole length, its `image_tokens` included. `source` holds positions in
-    `source_names`.
+    `source_names`. Where an entry is a group with shared prefixes, `attention_tokens` is the length
+    of a plain sample whose attention costs as much.
     """
 
     tokens: Ints
     images: Ints | None = None
     image_tokens: Ints | None = None
+    attention_tokens: Ints | None = None
     source: Ints | None = None
     source_names: tuple[str, ...] = ()
 

@@ -46,17 +46,19 @@ class StrategyComparison:
 
 def compare(preview: Preview, summary: PlanSummary, epoch: int) -> StrategyComparison:
     """Plan the other strategies, one at a time so that only one more plan is in memory."""
-    whole, settings = preview.planner, preview.planner.settings
-    sizes = _samples_to_plan(preview)
-    outcomes, rows = {}, {}
+    settings, outcomes, rows = preview.planner.settings, {}, {}
+    items = samples = _to_plan(preview.planner.sizes, preview.plan.rows.members)
+    if preview.epoch_plan.groups is not None:  # a row of one sample shares nothing
+        samples = _to_plan(preview.sizes, preview.sample_rows.members)
     with progress("Comparing", "strategies", len(STRATEGIES)) as advance:
         for strategy in STRATEGIES:
-            planner, plan = whole, preview.plan
+            planner, plan = preview.planner, preview.plan
             if strategy != settings.strategy:
+                sizes = samples if strategy in UNPACKED else items
                 planner = Planner(sizes, replace(settings, strategy=strategy), cached_solution)
                 plan = planner.plan(epoch)
             widths = row_widths(planner.sizes, plan)
-            outcomes[strategy] = _outcome(planner, plan, widths, whole, summary)
+            outcomes[strategy] = _outcome(planner, plan, widths, preview.planner, summary)
             order = plan.table.ravel()
             rows[strategy] = [
                 row_parts(planner.sizes, plan.rows.array(order[place]), int(widths[place]))
@@ -72,8 +74,7 @@ def evenly_spaced(total: int, most: int) -> Ints:
     return np.arange(count) * total // max(count, 1)
 
 
-def _samples_to_plan(preview: Preview) -> Sizes:
-    sizes, members = preview.planner.sizes, preview.plan.rows.members
+def _to_plan(sizes: Sizes, members: Ints) -> Sizes:
     if len(members) > PLANNED_IN_FULL:
         drawn = np.random.default_rng(0).choice(len(members), DRAWN, replace=False)
         return sizes.take(np.sort(members[drawn]))
@@ -86,15 +87,18 @@ def _outcome(
     settings, kinds = planner.settings, planner.kinds
     rows = summary.packed_rows if planner is whole else planner.packed_rows
     steps, positions = plan.steps, int(widths.sum())
-    is_estimate = kinds.samples < summary.samples
+    count, tokens = whole.kinds.samples, summary.tokens
+    if settings.strategy in UNPACKED and summary.sharing is not None:
+        count, tokens = summary.samples, summary.sharing.tokens_unshared
+    is_estimate = kinds.samples < count
     if is_estimate:
         # Scaling by the binding budget removes most of the sampling error.
         scaled = rows * whole.kinds.least_rows() // kinds.least_rows()
-        rows = min(max(scaled, summary.lower_bound), summary.samples)
+        rows = min(max(scaled, summary.lower_bound), count)
         if settings.strategy in UNPACKED:
-            rows = summary.samples
+            rows = count
         steps = -(-rows // settings.rows_per_step)
-        padded = positions * summary.tokens // max(int(kinds.totals()[0]), 1)
+        padded = positions * tokens // max(int(kinds.totals()[0]), 1)
         full = steps * settings.rows_per_step * settings.max_tokens
         positions = min(padded, full) if settings.strategy == "pad" else full
     idle = summary.idle_tokens
@@ -104,7 +108,7 @@ def _outcome(
         strategy=settings.strategy,
         packed_rows=rows,
         steps=steps,
-        padding=1 - summary.tokens / positions if positions else 0.0,
+        padding=1 - tokens / positions if positions else 0.0,
         gap=rows / summary.lower_bound - 1,
         idle_tokens=idle,
         positions=positions,

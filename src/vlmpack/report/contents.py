@@ -58,7 +58,7 @@ class Report:
 def gather(preview: Preview, origin: LoadArguments, *, suggest: bool = True) -> Report:
     """Measure the chosen plan in full, and compare the other strategies with it."""
     planner, data = preview.planner, preview.data
-    settings = planner.settings
+    settings = preview.settings
     summary = preview.summary(suggest=suggest)
     # A dataset's planner has only the samples that fit, with a mixture's repeats.
     measured, over, shown = planner.sizes, planner.left_out, []
@@ -76,7 +76,7 @@ def gather(preview: Preview, origin: LoadArguments, *, suggest: bool = True) -> 
         histograms=histograms(measured, over.positions, settings),
         coverage=coverage(measured.tokens, settings.max_tokens),
         loads=loads(planner.sizes, preview.plan, summary),
-        sources=sources(planner.sizes, preview.plan.rows.members),
+        sources=sources(preview.sizes, preview.sample_rows.members),
         left_out_examples=_bad_records(preview) + _over_budget(preview, over),
         shortened=0 if data is None else len(data.shortened),
         is_local=isinstance(preview.plan, LocalPlan),

@@ -51,6 +51,8 @@ def _lines(summary: PlanSummary) -> list[tuple[str, str]]:
         ("lower bound", f"{counted(summary.lower_bound, 'row')} ({gap})"),
         ("budgets", "\n".join(budgets)),
     ]
+    if summary.sharing is not None:
+        lines.append(("sharing", str(summary.sharing)))
     if len(summary.source_shares) > 1:
         largest = sorted(summary.source_shares.items(), key=lambda item: -item[1])
         shown = [f"{name} {share:.1%}" for name, share in largest[:_SOURCES_SHOWN]]

@@ -7,6 +7,7 @@ import torch
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
 from vlmpack.models.attention.isolation import check_adapters
+from vlmpack.models.attention.tree import TreePositions
 from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
@@ -28,8 +29,7 @@ def first_without_restart(batch: ModelInputs, samples: Sequence[BatchSample]) ->
     text = positions[0] if positions.ndim == 3 else positions
     is_start = text.diff(prepend=text[:, :1]) != 1
     for sample in samples:
-        first, *others = sample.part_of(is_start).tolist()
-        if not first or any(others):
+        if not sample.part_of(is_start)[0] or (sample.part_of(text).diff() != 1).any():
             return sample
     return None
 
@@ -104,6 +104,12 @@ def lone_failure_remedy(runner: Runner) -> str:
 
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
+    if isinstance(batch.get("position_ids"), TreePositions) and "vlmpack" not in runner.attention:
+        return "Shared prefixes need model = vlmpack.use_packed_attention(model)."
+    if "logits_to_keep" in batch:
+        return (
+            'This model does not take logits_to_keep and shift_labels. Leave out logits="labels".'
+        )
     if "flash" in runner.attention and "cu_seq_lens_q" in batch and "pixel_values" in batch:
         return _FLASH_TOWER
     return f"{_PASS_ALL} If memory ran out, verify with a smaller max_tokens."
@@ -123,7 +129,7 @@ def explain_difference(
                     return FailedCheck(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
     with_images = [sample for sample in samples if "pixel_values" in sample.alone]
     # Where the samples with images are also the later ones of their rows, either may be the cause.
-    later = [sample for sample in samples if sample.span.start]
+    later = [sample for sample in samples if sample.places[-1] >= len(sample.places)]
     if list(wrong) == later and later != with_images:
         return FailedCheck(
             fault="positions",

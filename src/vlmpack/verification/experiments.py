@@ -101,7 +101,9 @@ class Trial:
         for rewritten, watched in ((evens, odds), (odds, evens)):
             ids = self._batch["input_ids"].clone()
             for sample in rewritten:
-                sample.part_of(ids).copy_(self._rewritten(sample.part_of(ids)))
+                ids[sample.row, sample.places] = self._rewritten(sample.part_of(ids))
+            for sample in watched:  # which keeps the prefix that it shares
+                ids[sample.row, sample.places] = sample.part_of(self._batch["input_ids"])
             logits = self._runner.rerun({**self._batch, "input_ids": ids}, self._packed).logits
             for sample in watched:
                 leaks[sample] = distance(*map(sample.part_of, (logits, self._packed.logits)))
@@ -168,7 +170,8 @@ class Trial:
         sample, positions = self._worst, self._batch.get("position_ids")
         if positions is None:
             return None
-        given = {**sample.alone, "position_ids": sample.part_of(positions).unsqueeze(-2)}
+        own = sample.part_of(positions).as_subclass(torch.Tensor)
+        given = {**sample.alone, "position_ids": own.unsqueeze(-2)}
         moved = self._from_alone(sample, self._runner.alone(given).logits[:, 0])
         if moved > self._tolerance:
             return (

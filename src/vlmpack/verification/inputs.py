@@ -85,9 +85,16 @@ def _pixels_by_sample(
         pixels = sample.alone["pixel_values"]
         if pixels[_real_tiles(pixels, count)].numel() != count:
             return []
-    if sum(counts) != found.numel():
+    added = [count - each.shared_pixels for each, count in zip(with_images, counts, strict=True)]
+    image_shapes = {sample.unpacked["pixel_values"].shape[-2:] for sample in with_images}
+    is_padded = found.ndim > 2 and image_shapes != {found.shape[-2:]}
+    if is_padded or sum(added) != found.numel():
         return []
-    return list(zip(with_images, found.float().flatten().cpu().split(counts), strict=True))
+    pairs, values = [], torch.empty(0)
+    for sample, own in zip(with_images, found.float().flatten().cpu().split(added), strict=True):
+        values = torch.cat([values[: sample.shared_pixels], own])
+        pairs.append((sample, values))
+    return pairs
 
 
 def _real_tiles(pixels: torch.Tensor, count: int) -> Any:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 from PIL import Image
 
-from vlmpack.batch import Batch
+from vlmpack.batch import Batch, sample_places
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
+from vlmpack.models import CollateOptions
 from vlmpack.sample import Sample
 
 ModelInputs = Mapping[str, Any]
@@ -24,36 +26,54 @@ class BatchSample:
     `alone` has no positions, so the model makes its own. It is the processor's output, unless
     `without_processor` says why that is unavailable. `unpacked` is vlmpack's own output for the
     sample in a row by itself. `conversation` is None if the sample was cut or divided.
+    `places` are its tokens' in the row. Its first `shared_pixels` pixel values are those of the
+    sample before it.
     """
 
     id: int
     row: int
-    span: slice
+    places: torch.Tensor
+    shared_pixels: int
     alone: ModelInputs
     unpacked: ModelInputs
     conversation: Sample | None
     without_processor: str | None
 
     def part_of(self, per_token: torch.Tensor) -> torch.Tensor:
-        """This sample's slice of a tensor whose last two axes are rows and length."""
-        return per_token[..., self.row if per_token.shape[-2] > 1 else 0, self.span]
+        """This sample's part of a tensor whose last two axes are rows and length."""
+        return per_token[..., self.row if per_token.shape[-2] > 1 else 0, self.places]
 
 
 def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
     for row, (ids, segments) in enumerate(zip(batch.sample_ids, batch.segments, strict=True)):
-        for sample_id, (start, end, _) in zip(ids, segments, strict=True):
+        seen = 0
+        for sample_id, places in zip(ids, sample_places(segments), strict=True):
+            shared, seen = int((places < seen).sum()), int(places[-1]) + 1
             unpacked = data.sample(sample_id)
             conversation = None if _is_shortened(data, sample_id) else data.conversation(sample_id)
             alone, reason = _from_processor(data, sample_id, conversation, unpacked)
             yield BatchSample(
                 id=sample_id,
                 row=row,
-                span=slice(start, end),
+                places=places,
+                shared_pixels=_pixels_in(data, sample_id, unpacked["input_ids"][0, :shared]),
                 alone=alone or {k: v for k, v in unpacked.items() if k not in _FOR_PACKING},
                 unpacked=unpacked,
                 conversation=conversation,
                 without_processor=reason,
             )
+
+
+def _pixels_in(data: Dataset, sample_id: int, prefix: torch.Tensor) -> int:
+    """How many pixel values belong to the images in a sample's first tokens."""
+    family = data.family
+    if not (image_tokens := prefix.tolist().count(family.image_token_id)):
+        return 0
+    (pictures,) = family.pictures(read_item(data.index, sample_id))
+    ends = accumulate(sum(picture.layout.runs) for picture in pictures)
+    within = pictures[: sum(end <= image_tokens for end in ends)]
+    pixels = family.image_arguments([within], CollateOptions()).get("pixel_values")
+    return pixels.numel() if isinstance(pixels, torch.Tensor) else 0
 
 
 def _is_shortened(data: Dataset, sample_id: int) -> bool:

@@ -13,6 +13,7 @@ from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.calling import Forward
+from vlmpack.models.row_tensors import LABEL_LOGITS
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
@@ -75,6 +76,8 @@ def verify(
         f"Sample {sample_id} was compared with vlmpack's own lone row, because {reason}."
         for reason, sample_id in reasons.items()
     ]
+    if loader.settings.share_prefix and not any(batch.shares_prefix for batch in chosen):
+        notes.append("No prefix is shared in this rank's first batches, so that was not tested.")
     if loader.options.transform is not None:
         notes.append("The loader's image transform was left out.")
     first_of: dict[Fault, FailedCheck] = {}
@@ -108,6 +111,8 @@ def _examine(
     batch: ModelInputs,
     tolerance: float | None,
 ) -> tuple[list[FailedCheck], Trial | None]:
+    # Samples are compared at every token, and the batch as it was given only by its loss.
+    given, batch = batch, {name: v for name, v in batch.items() if name not in LABEL_LOGITS}
     if found := list(token_faults(samples, batch, family.tokenizer)):
         return found, None  # with other tokens, everything else would differ too
     wrong_labels = list(label_faults(samples, batch, family))
@@ -131,14 +136,17 @@ def _examine(
                 FailedCheck(fault="inconclusive", evidence=evidence, remedy=remedy),
             ], None
 
+    tried: ModelInputs = batch
     try:
         packed = runner.run(batch, targets_of(batch, family))
+        if not wrong_labels and any(name in given for name in LABEL_LOGITS):
+            packed = replace(packed, loss=runner.run(tried := given).loss)
         failure = None if packed.finite else "its logits hold NaN or infinity."
     except UnsupportedModelError as error:
         failure = str(error)
     if failure is not None:
         evidence = f"Each sample runs alone, but the batch doesn't: {failure}"
-        remedy = causes.failure_remedy(batch, runner)
+        remedy = causes.failure_remedy(tried, runner)
         return [*found, FailedCheck(fault="mismatch", evidence=evidence, remedy=remedy)], None
     trial = Trial(runner, family, batch, packed, alone, tolerance)
     return [*found, *loss_faults(packed, batch, runner.precision), *trial.findings()], trial
@@ -149,20 +157,19 @@ def _shares_a_row(batch: Batch) -> bool:
 
 
 def _peek(loader: Loader, count: int) -> list[Batch]:
-    """Early batches of the epoch, preferring those where samples share a row.
+    """Early batches of the epoch, preferring those where samples share a prefix, or else a row.
 
     This neither moves the loader nor waits for other ranks.
     """
-    shared: list[Batch] = []
-    others: list[Batch] = []
+    best = 2 if loader.settings.share_prefix else 1
+    by_merit: list[list[Batch]] = [[], [], []]
     # A transform is left out because the processor's pixels are those of the untouched image.
     for batch in islice(
         loader.peek(replace(loader.options, transform=None)), count + _FURTHER_BATCHES
     ):
-        if _shares_a_row(batch):
-            shared.append(batch)
-        elif any(batch.sample_ids) and len(others) < count:
-            others.append(batch)
-        if len(shared) == count:
+        alike = by_merit[_shares_a_row(batch) + batch.shares_prefix]
+        if any(batch.sample_ids) and len(alike) < count:
+            alike.append(batch)
+        if len(by_merit[best]) == count:
             break
-    return shared or others
+    return (by_merit[2] + by_merit[1])[:count] or by_merit[0]

@@ -44,7 +44,9 @@ def load_model(name: str, *, attention: str | None, dtype: str, device: str | No
     return use_packed_attention(model) if attention == "packed" else model
 
 
-def generated_records(*, images: bool, rows: int) -> list[dict[str, Any]]:
+def generated_records(
+    *, images: bool, rows: int, share_prefix: bool = False
+) -> list[dict[str, Any]]:
     """Enough for `rows` short rows: two samples with an image, and the others text."""
     count = _SAMPLES_PER_ROW * max(rows, 1)
     records = demo_records(count + 20)
@@ -54,6 +56,9 @@ def generated_records(*, images: bool, rows: int) -> list[dict[str, Any]]:
         for record, size in zip(with_images, _STRIPS, strict=False)
     ]
     texts = [{"images": [], "texts": record["texts"][:2]} for record in records[20:]]
+    if share_prefix:  # another answer to the first sample's prompt
+        first = (strips or texts)[0]
+        texts.insert(0, first | {"texts": [first["texts"][0] | {"assistant": "I can't tell."}]})
     return [*strips, *texts][:count]
 
 

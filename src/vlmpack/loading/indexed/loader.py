@@ -190,9 +190,10 @@ class Loader(BaseLoader[PlanPosition]):
         for number in range(start.consumed, plan.batches):
             step, turn = divmod(number, grad_accum)
             rows = plan.rows(self.rank, number)
+            ids = [sample_id for row in rows for group in row for sample_id in group]
             yield BatchJob(
                 rows=rows,
-                with_media=sum(int(np.count_nonzero(index.images[row])) for row in rows),
+                with_media=int(np.count_nonzero(index.images[ids])),
                 fetch=partial(read_item, index),
                 step=start.steps_before_plan + step,
                 ends_step=turn + 1 == grad_accum,

@@ -41,11 +41,11 @@ class ShardPrefetcher:
             return
         size = schedule.settings.batch_size
         rows = plan.plan.rows.take(plan.plan.table[:, rank].ravel()[start * size :])
-        ids = plan.ids[rows.members]
+        ids, row_of = plan.ids_in(rows)
         illustrated = index.images[ids] > 0
         segments, first = np.unique(index.segment_of(ids[illustrated]), return_index=True)
         order = np.argsort(first)
-        needed_at = (start + rows.owners()[illustrated][first[order]] // size).tolist()
+        needed_at = (start + row_of[illustrated][first[order]] // size).tolist()
         shards = [index.segments[segment].part.shard for segment in segments[order]]
         self._waiting.extend(zip([start] * window + needed_at, shards, strict=False))
         self.reached(start - 1)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
-from vlmpack.data.reading import decode_measured
+from vlmpack.data.reading import Decoded, decode_measured
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
@@ -61,6 +61,7 @@ class _Undecoded:
     encoded: Encoded
     media: Sequence[MediaRef]
     sizes: Sequence[MediaSize]
+    hashes: Sequence[int]
 
 
 class NoticeTally:
@@ -125,11 +126,15 @@ class StreamMeasurer:
         line = probe(record, self.measurer.options)
         return line.cause is not None or "eval" in self.split.sides(line)
 
-    def decode(self, samples: Mapping[int, MeasuredSample], sample_id: int) -> Item:
+    def decode(
+        self, samples: Mapping[int, MeasuredSample], sample_id: int, decoded: Decoded
+    ) -> Item:
         entry = samples[sample_id]
         held: _Undecoded = entry.payload
         try:
-            media = decode_measured(held.media, held.sizes, self.measurer.options)
+            media = decode_measured(
+                held.media, held.sizes, self.measurer.options, held.hashes, decoded
+            )
         except BadRecordError as error:
             raise error.at(entry.place) from error
         return Item(encoded=held.encoded, media=media)
@@ -161,8 +166,11 @@ def _entry(
         image_tokens=encoded.image_tokens,
         label_tokens=encoded.label_tokens,
         hash=line.hash,
+        prefixes=line.prefixes,
         place=place,
-        payload=_Undecoded(encoded=encoded, media=sample.media, sizes=line.media_sizes),
+        payload=_Undecoded(
+            encoded=encoded, media=sample.media, sizes=line.media_sizes, hashes=line.media_hashes
+        ),
     )
 
 

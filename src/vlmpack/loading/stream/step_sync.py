@@ -132,7 +132,8 @@ class StepSync:
             point = list(packer.resume_point())
             rows[rank] = self._arranged(packer.take(steps * each), step)
             labels = np.array([sum(e.label_tokens for e in row) for row in rows[rank]], np.int64)
-            content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in rows[rank]])
+            samples = [[sample for entry in row for sample in entry.samples] for row in rows[rank]]
+            content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in samples])
             summaries.append([labels.reshape(steps, each).sum(axis=1).tolist(), point, content])
         label_tokens, resume_points, digest = self._gather(summaries, _totals)
         return StepGroup(

@@ -227,9 +227,9 @@ class Stream(BaseLoader[StreamPosition]):
                 for batches in range(step * grad_accum + 1, (step + 1) * grad_accum + 1):
                     rows = [waiting.popleft() for _ in range(self.settings.batch_size)]
                     if batches > start.batches:
-                        samples = {sample.id: sample for row in rows for sample in row}
+                        samples = {s.id: s for row in rows for entry in row for s in entry.samples}
                         yield BatchJob(
-                            rows=[[sample.id for sample in row] for row in rows],
+                            rows=[[[s.id for s in e.samples] for e in row] for row in rows],
                             fetch=partial(self._records.decode, samples),
                             with_media=sum(sample.images > 0 for sample in samples.values()),
                             step=step,

@@ -13,7 +13,8 @@ from vlmpack.index.groups import take_group
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.stream.readers import RawRecord, ReadOffset
 from vlmpack.notices import Notice
-from vlmpack.planning import PlanSettings, Sizes, WindowPacker
+from vlmpack.planning import LeftOut, PlanSettings, Sizes, WindowPacker
+from vlmpack.planning.prefix_groups import Prefixes, find_groups
 from vlmpack.planning.shuffle import mix, permutation
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
@@ -24,7 +25,7 @@ _REFILL_DIVISOR = 4  # The next window is packed when under a quarter of one is 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MeasuredSample:
-    """A measured sample. `payload` is whatever its row will be made from."""
+    """A measured sample, or a group of `members`. `payload` is what a row will be made from."""
 
     id: int
     tokens: int
@@ -34,6 +35,13 @@ class MeasuredSample:
     hash: int = 0
     place: str = ""
     payload: Any = None
+    prefixes: Sequence[int] = ()
+    attention_tokens: int = 0
+    members: Sequence["MeasuredSample"] = ()
+
+    @property
+    def samples(self) -> Sequence["MeasuredSample"]:
+        return self.members or [self]
 
 
 Row = list[MeasuredSample]
@@ -78,7 +86,9 @@ class WindowOptions:
     meter: Meter = field(default_factory=Meter)
 
     def weigh(self, entries: Sequence[MeasuredSample]) -> int:
-        return len(entries) if self.unit == "samples" else sum(entry.tokens for entry in entries)
+        if self.unit == "samples":
+            return sum(len(entry.samples) for entry in entries)
+        return sum(entry.tokens for entry in entries)
 
 
 class PartitionPacker:
@@ -99,7 +109,7 @@ class PartitionPacker:
     ) -> None:
         self._records = records
         self._window = window
-        self._packer = WindowPacker(window.settings)
+        self._packer = WindowPacker(window.settings.for_groups())
         self._key = key
         self._report = report
         self._next: list[RawRecord] = []
@@ -153,8 +163,10 @@ class PartitionPacker:
             if window.settings.shuffle:
                 fresh = [fresh[i] for i in permutation(len(fresh), seed, 0)]
             waiting = self._carried + fresh
+            if window.settings.share_prefix:
+                waiting = _grouped(waiting, window.settings)
             packed = self._packer.pack(sizes_of(waiting), seed=seed, final=self.ended or is_flushed)
-            self._carried = [waiting[i] for i in packed.carry]
+            self._carried = [sample for i in packed.carry for sample in waiting[i].samples]
             self.ready.extend([waiting[i] for i in row] for row in packed.rows)
         self._made += len(packed.rows)
         if is_flushed and not self.ended:
@@ -178,7 +190,7 @@ class PartitionPacker:
     def _admit(self, records: Sequence[RawRecord]) -> list[MeasuredSample]:
         measured = self._window.measure(records)
         entries = measured.entries
-        left_out = self._packer.left_out(sizes_of(entries))
+        left_out = LeftOut(sizes_of(entries), self._window.settings)
         for at in left_out.positions.tolist():
             reason = f"{entries[at].place}: {left_out.reason(at)}"
             measured.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
@@ -195,10 +207,30 @@ class PartitionPacker:
 
 
 def sizes_of(entries: Sequence[MeasuredSample]) -> Sizes:
-    table = np.array([(e.tokens, e.images, e.image_tokens) for e in entries], np.int64)
-    tokens, images, image_tokens = np.ascontiguousarray(table.reshape(-1, 3).T)
+    table = [(e.tokens, e.images, e.image_tokens, e.attention_tokens or e.tokens) for e in entries]
+    columns = np.ascontiguousarray(np.array(table, np.int64).reshape(-1, 4).T)
+    tokens, images, image_tokens, attention_tokens = columns
     unknown = images.any() and not image_tokens.any()
-    return Sizes(tokens=tokens, images=images, image_tokens=None if unknown else image_tokens)
+    return Sizes(
+        tokens=tokens,
+        images=images,
+        image_tokens=None if unknown else image_tokens,
+        attention_tokens=attention_tokens,
+    )
+
+
+def _grouped(samples: Sequence[MeasuredSample], settings: PlanSettings) -> list[MeasuredSample]:
+    prefixes = Prefixes.of([sample.prefixes for sample in samples])
+    groups, sizes = find_groups(prefixes, np.arange(len(samples)), sizes_of(samples), settings)
+    names = ("tokens", "images", "image_tokens", "attention_tokens")
+    columns = {name: getattr(sizes, name) for name in names if getattr(sizes, name) is not None}
+    entries = []
+    for at, positions in enumerate(groups):
+        members = [samples[position] for position in positions]
+        size: dict[str, Any] = {name: int(column[at]) for name, column in columns.items()}
+        labels = sum(member.label_tokens for member in members)
+        entries.append(replace(members[0], **size, label_tokens=labels, members=members))
+    return entries
 
 
 def _spread(rows: Sequence[Row], count: int) -> list[Row]:

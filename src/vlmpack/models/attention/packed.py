@@ -1,19 +1,26 @@
 """`vlmpack.use_packed_attention`: attend within each sample, at the sum of the samples' squares."""
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from vlmpack.errors import UnsupportedModelError
+from vlmpack.errors import UnsupportedModelError, VlmpackWarning
 from vlmpack.models.attention.block_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
 from vlmpack.models.attention.isolation import check_adapters, check_isolation
+from vlmpack.models.attention.row_kernels import States, in_one_call
+from vlmpack.models.attention.tree import Tree, TreePositions
 
 PACKED_SDPA = "vlmpack_sdpa"
 PACKED_EAGER = "vlmpack_eager"
+# Not cuDNN, which would build a plan for every length.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Attention = Callable[..., tuple[torch.Tensor, Any]]
@@ -24,6 +31,7 @@ def use_packed_attention(model: Model) -> Model:
 
         model = vlmpack.use_packed_attention(model)
 
+    It also lets the model follow the prefixes that `share_prefix` shares.
     The model is changed in place and may be wrapped by PEFT or DDP. Batches that are not packed,
     `generate`, the vision tower and what `save_pretrained` writes stay as they were.
     """
@@ -40,6 +48,13 @@ def use_packed_attention(model: Model) -> Model:
     AttentionMaskInterface.register(PACKED_SDPA, blocks_or_sdpa_mask)
     AttentionMaskInterface.register(PACKED_EAGER, blocks_or_eager_mask)
 
+    if chose_flash_attention(decoder):
+        warnings.warn(
+            f"use_packed_attention replaces the {decoder.config._attn_implementation} that this "
+            "language model was loaded with. To keep that, leave out the call and share_prefix.",
+            VlmpackWarning,
+            2,
+        )
     # PyTorch's fused kernels have neither soft-capping nor sinks.
     fused = decoder._supports_sdpa and not getattr(decoder.config, "attn_logit_softcapping", None)
     name = PACKED_SDPA if fused else PACKED_EAGER
@@ -50,7 +65,36 @@ def use_packed_attention(model: Model) -> Model:
             f"{type(decoder).__name__} doesn't take its attention from transformers' "
             "AttentionInterface, so it cannot be replaced. Keep its own, and run vlmpack.verify."
         )
+    # On the models without a head, since PEFT calls the outer one's forward with no hooks.
+    for module in model.modules():
+        is_base = isinstance(module, PreTrainedModel) and module.base_model is module
+        if is_base and _take_tree not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_take_tree, with_kwargs=True)
     return model
+
+
+def chose_flash_attention(decoder: Any) -> bool:
+    return "flash" in str(decoder.config._attn_implementation)
+
+
+def _take_tree(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Turn a sharing batch's positions into plain ones, with their tree as the attention mask."""
+    if not isinstance(kwargs.get("position_ids"), TreePositions):
+        return None
+    attention = module.config.get_text_config(decoder=True)._attn_implementation
+    return (args, _with_tree(kwargs)) if attention in (PACKED_SDPA, PACKED_EAGER) else None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _with_tree(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if kwargs.get("attention_mask") is not None:
+        raise UnsupportedModelError(
+            "A batch with shared prefixes was given an attention_mask, which cannot follow them. "
+            "Give the model the batch as the loader made it."
+        )
+    positions = torch.Tensor.as_subclass(kwargs["position_ids"], torch.Tensor)
+    tree = Tree(positions[0] if positions.ndim == 3 else positions)  # M-RoPE has the text's first
+    return kwargs | {"position_ids": positions, "attention_mask": tree}
 
 
 def find_decoder(model: torch.nn.Module) -> Any:
@@ -108,24 +152,44 @@ def _attend(
             f"{type(module).__name__} has a bias or keys that span the row, and cannot attend "
             'sample by sample. Call model.set_attn_implementation("sdpa"), and run vlmpack.verify.'
         )
-    return _each_sample(attention, module, (query, key, value), attention_mask, options), None
+    return _by_blocks(attention, module, (query, key, value), attention_mask, options), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _each_sample(
+def _by_blocks(
     attention: Attention,
     module: torch.nn.Module,
-    states: tuple[torch.Tensor, ...],
+    states: States,
     blocks: Blocks,
     options: dict[str, Any],
 ) -> torch.Tensor:
     """From (rows, heads, length, size) to (rows, length, heads, size), as transformers has it."""
+    each_block = partial(_each_block, partial(attention, module), blocks, options)
+    if attention is sdpa_attention_forward and not options.get("dropout"):
+        output = in_one_call(states, blocks, options.get("scaling"), each_block)
+        if output is not None:
+            return output
+    if not states[0].is_cuda:
+        return each_block(states)
+    with sdpa_kernel(_BACKENDS):
+        return each_block(states)
+
+
+def _each_block(
+    attention: Attention, blocks: Blocks, options: dict[str, Any], states: States
+) -> torch.Tensor:
+    queries, *others = (each.transpose(1, 2).flatten(0, 1) for each in states)
+    if blocks.key_places is not None:
+        others = [each.index_select(0, blocks.key_places.to(each.device)) for each in others]
     # The gradient of a split is one concatenation. That of each slice would be a row of zeros.
-    pieces = [each.transpose(1, 2).flatten(0, 1).split(blocks.lengths) for each in states]
+    pieces = [queries.split(blocks.lengths), *(each.split(blocks.key_lengths) for each in others)]
     outputs = []
-    for mask, *sample in zip(blocks.masks, *pieces, strict=True):
-        query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in sample)
+    for mask, *block in zip(blocks.masks, *pieces, strict=True):
+        query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in block)
+        # The causal kernel wants a query for every key.
+        past = key.shape[2] - query.shape[2] if mask is None else 0
+        query = torch.nn.functional.pad(query, (0, 0, past, 0)) if past else query
         bias = None if mask is None else mask.to(query)
-        own = options | {"is_causal": mask is None}
-        outputs.append(attention(module, query, key, value, bias, **own)[0].squeeze(0))
+        output = attention(query, key, value, bias, **options | {"is_causal": mask is None})[0]
+        outputs.append(output.squeeze(0)[past:] if past else output.squeeze(0))
     return torch.unflatten(torch.cat(outputs), 0, (len(states[0]), -1))

@@ -72,10 +72,14 @@ class DecodedMedia(NamedTuple):
 
 @dataclass(frozen=True, init=False, slots=True)
 class Item:
-    """A sample ready for a row: its tokens, and its `media` in order, or else its `images`."""
+    """A sample ready for a row: its tokens, and its `media` in order, or else its `images`.
+
+    In a tree of samples, `media_counts` divides the media between those that share none of it.
+    """
 
     encoded: Encoded
     media: Sequence[DecodedMedia]
+    media_counts: Sequence[int]
 
     def __init__(
         self,
@@ -83,11 +87,13 @@ class Item:
         encoded: Encoded,
         media: Sequence[DecodedMedia] = (),
         images: Sequence[NDArray[np.uint8]] | None = None,
+        media_counts: Sequence[int] = (),
     ) -> None:
         if images is not None:
             media = [DecodedMedia(IMAGE, pixels) for pixels in images]
         object.__setattr__(self, "encoded", encoded)
         object.__setattr__(self, "media", media)
+        object.__setattr__(self, "media_counts", media_counts or [len(media)] * bool(media))
 
     @property
     def images(self) -> list[NDArray[np.uint8]]:

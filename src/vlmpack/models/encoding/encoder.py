@@ -15,6 +15,7 @@ from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate
 from vlmpack.models.encoding.control_tokens import GuardedTokenizer, Tokens, any_of
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.models.encoding.prefixes import MediaSpan
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
@@ -164,6 +165,15 @@ class Encoder:
                 return False
             places = places[count:]
         return True
+
+    def media_spans(self, encoded: Encoded, layouts: Sequence[ImageLayout]) -> list[MediaSpan]:
+        """Where the media of these layouts lie in `encoded`, which was made for them."""
+        places, spans = self._media_places(encoded.ids).tolist() if layouts else [], []
+        for layout in layouts:
+            count = len(layout.runs)
+            spans.append(MediaSpan(places[0], places[count - 1] + 1, layout))
+            places = places[count:]
+        return spans
 
     def _outline(self, layout: ImageLayout) -> str:
         """A layout's text, with all from its first media token to its last cut down to one token.

@@ -24,6 +24,7 @@ _CROP_SETTINGS = ("min_crop_size", "max_num_crops", "min_ratio_to_activate")
 
 class Gemma3Family(TiledFamily):
     name = "gemma3"
+    follows_forks = True
     image_processors = ("Gemma3ImageProcessor",)
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
@@ -47,8 +48,10 @@ class Gemma3Family(TiledFamily):
         for the second, where a sample that restarts at 0 would get the types of the row's first.
         So each sample starts at the first position where the row's types equal its own. If there
         is none, its types are appended past the row's end. Rotary attention sees only
-        differences of position, so nothing else changes.
+        differences of position, so nothing else changes. A tree's masks are all read by index.
         """
+        if rows.has_forks:
+            return {"token_type_ids": (rows.input_ids == self.image_token_id).astype(np.int64)}
         positions = rows.position_ids.copy()
         tables = []
         for row, edges in enumerate(rows.boundaries):

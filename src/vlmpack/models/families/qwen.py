@@ -19,6 +19,7 @@ _QWEN3_5_IMAGE_TOKEN_ID = 248056
 class QwenFamily(ProcessorFamily):
     name = "qwen-vl"
     grid_positions = True
+    follows_forks = True
     image_processors = ("Qwen2VLImageProcessor",)
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
@@ -75,11 +76,11 @@ class QwenFamily(ProcessorFamily):
         text = rows.position_ids.ravel()
         positions = np.tile(text, (4, 1))
         is_image = rows.input_ids == self.image_token_id
-        places, ends = np.flatnonzero(is_image), rows.cu_seq_lens
+        places = np.flatnonzero(is_image)
         for picture in pictures:
             height, width = picture.layout.grid
             start, places = places[0], places[height * width :]
-            end, sample_end = start + height * width, ends[ends.searchsorted(start, "right")]
+            end, sample_end = start + height * width, rows.end_of_descendants(start)
             first = positions[1, start]
             positions[1:, start:end] = first + np.indices((1, height, width)).reshape(3, -1)
             # The rest of the sample carries on from the image's longer side.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vlmpack.errors import SettingsError
 from vlmpack.planning.epoch.plan import Plan
 from vlmpack.planning.epoch.repack import Recombiner, fill_last_step
 from vlmpack.planning.epoch.steps import balanced_steps
@@ -26,6 +27,11 @@ class Planner:
     """
 
     def __init__(self, sizes: Sizes, settings: PlanSettings, store: Store | None = None) -> None:
+        if settings.share_prefix:
+            raise SettingsError(
+                "share_prefix needs the samples' tokens, and sizes alone do not have them: "
+                "plan the data itself"
+            )
         self.sizes = sizes
         self.settings = settings
         self.left_out = LeftOut(sizes, settings)

@@ -10,8 +10,10 @@ from vlmpack.planning.epoch.planner import Planner
 from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import BUDGETS, DUMMY
+from vlmpack.planning.rows import Rows
 from vlmpack.planning.shuffle import permutation
 from vlmpack.planning.sizes import Sizes
+from vlmpack.planning.stats.sharing import Sharing
 from vlmpack.planning.stats.suggest import Suggestion
 
 
@@ -51,6 +53,7 @@ class PlanSummary:
     left_out: int
     left_out_by_cause: dict[str, int]
     suggestions: tuple[Suggestion, ...] = ()
+    sharing: Sharing | None = None
 
     def __repr__(self) -> str:
         return (
@@ -66,8 +69,13 @@ class PlanSummary:
         return fields | {"suggestions": list(fields["suggestions"])}
 
 
-def summarize(planner: Planner, plan: Plan) -> PlanSummary:
-    """Measure a plan. Suggestions pack several more times, and are left to `suggest_budgets`."""
+def summarize(
+    planner: Planner, plan: Plan, samples: tuple[Sizes, Rows] | None = None
+) -> PlanSummary:
+    """Measure a plan. Suggestions pack several more times, and are left to `suggest_budgets`.
+
+    Where groups were planned, `samples` has the sizes and the rows of the samples themselves.
+    """
     sizes, settings, kinds, rows = planner.sizes, planner.settings, planner.kinds, plan.rows
     tokens = int(kinds.totals()[0])
     use = {
@@ -83,13 +91,16 @@ def summarize(planner: Planner, plan: Plan) -> PlanSummary:
 
     shares: dict[str, float] = {}
     mix = shuffled_mix = None
-    if sizes.source is not None:
-        source = sizes.source[rows.members]
+    sample_sizes, sample_rows = samples or (sizes, rows)
+    if sample_sizes.source is not None:
+        source = sample_sizes.source[sample_rows.members]
         share = np.bincount(source, minlength=len(sizes.source_names)) / len(source)
         for name, part in zip(sizes.source_names, share.tolist(), strict=True):
             shares[name] = shares.get(name, 0) + part
-        mix = _mix_distance(plan, plan.table.ravel(), source, share)
-        shuffled_mix = _mix_distance(plan, permutation(len(rows), settings.seed), source, share)
+        mix, shuffled_mix = (
+            _mix_distance(sample_rows, order, settings.rows_per_step, source, share)
+            for order in (plan.table.ravel(), permutation(len(rows), settings.seed))
+        )
 
     return PlanSummary(
         strategy=settings.strategy,
@@ -98,7 +109,7 @@ def summarize(planner: Planner, plan: Plan) -> PlanSummary:
         max_image_tokens=settings.max_image_tokens,
         world_size=settings.world_size,
         rows_per_step=settings.rows_per_step,
-        samples=kinds.samples,
+        samples=len(sample_rows.members),
         tokens=tokens,
         rows=len(rows),
         packed_rows=planner.packed_rows,
@@ -136,11 +147,11 @@ def row_widths(sizes: Sizes, plan: Plan) -> Ints:
     return np.repeat(batches.max(axis=1), settings.batch_size)
 
 
-def _mix_distance(plan: Plan, order: Ints, source: Ints, share: Any) -> float:
+def _mix_distance(rows: Rows, order: Ints, rows_per_step: int, source: Ints, share: Any) -> float:
     """The steps' mean total variation distance from `share`, with the rows in `order`."""
     step_of_row = np.empty(len(order), np.int64)
-    step_of_row[order] = np.arange(len(order)) // plan.settings.rows_per_step
-    step = np.repeat(step_of_row, plan.rows.counts())
+    step_of_row[order] = np.arange(len(order)) // rows_per_step
+    step = np.repeat(step_of_row, rows.counts())
     pairs, counts = np.unique(step * len(share) + source, return_counts=True)
     samples = np.bincount(step)
     excess = counts / samples[pairs // len(share)] - share[pairs % len(share)]

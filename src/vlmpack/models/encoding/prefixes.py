@@ -1,0 +1,144 @@
+"""The beginnings that samples can share, and the tree that a group of samples becomes.
+
+No position that predicts a label is shared, so each label is predicted within its own branch and
+the loss stays what it was. An image is shared whole or not at all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
+from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.planning.prefix_groups import packed_size
+
+_RUNS_BETWEEN_CUTS = 32
+_CUTS_AFTER_MEDIA = (0, 1, 4)  # a closing token usually follows, and then a question's first words
+
+
+class MediaSpan(NamedTuple):
+    """The runs `start:end` of a sample, from a media part's first token to its last."""
+
+    start: int
+    end: int
+    layout: ImageLayout
+
+
+def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan]) -> int:
+    limit = max(int(encoded.trained.argmax()) - 1, 0)
+    return next((start for start, end, _ in spans if start < limit < end), limit)
+
+
+def cut_points(encoded: Encoded, spans: Sequence[MediaSpan], hashes: Sequence[int]) -> list[int]:
+    """A sample's words in `Prefixes`. All but the last cut depend only on what precedes them."""
+    limit = shareable_runs(encoded, spans)
+    cuts = {limit, *range(_RUNS_BETWEEN_CUTS, limit, _RUNS_BETWEEN_CUTS)}
+    for start, end, _ in spans:
+        cuts.update(end + after for after in _CUTS_AFTER_MEDIA)
+        cuts.difference_update(range(start + 1, end))
+    ending_at = {span.end: (span.layout, each) for span, each in zip(spans, hashes, strict=False)}
+    state, ids = xxhash.xxh3_64(), encoded.ids.astype(np.int32, copy=False).tobytes()
+    words: list[int] = []
+    repeated = image_tokens = images = 0
+    for start, end in pairwise([0, *sorted(cut for cut in cuts if 0 < cut <= limit)]):
+        state.update(ids[4 * start : 4 * end])
+        if end in ending_at:
+            layout, content = ending_at[end]
+            runs = layout.runs
+            state.update(b"%a" % [content, layout.tiles, runs])
+            repeated += sum(runs) - len(runs)
+            image_tokens += sum(runs)
+            images += layout.tiles
+        if (size := packed_size(end + repeated, image_tokens, images)) is None:
+            break
+        words += state.intdigest(), size
+    return words
+
+
+@dataclass(eq=False)
+class _Branch:
+    """A sample in a tree. It adds its runs from `start` on, and others fork from it at `forks`."""
+
+    id: int
+    item: Item
+    spans: Sequence[MediaSpan]
+    key: np.ndarray
+    start: int = 0
+    parent: "_Branch | None" = None
+    forks: tuple[int, ...] = ()
+
+
+def join_samples(
+    samples: Sequence[tuple[int, Item, Sequence[MediaSpan]]],
+) -> Iterator[tuple[list[int], Item]]:
+    """The trees of these samples, each with its samples' ids in the order of its leaves.
+
+    Media is taken to be the same only where it is the same object.
+    """
+    numbers: dict[tuple[int, ImageLayout], int] = {}
+    branches = []
+    for sample_id, item, spans in samples:
+        key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
+        for (start, _, layout), part in zip(spans, item.media, strict=True):
+            key[start : start + 1] = -1 - numbers.setdefault((id(part), layout), len(numbers))
+        branches.append(_Branch(sample_id, item, spans, key))
+    branches.sort(key=lambda branch: branch.key.tobytes())  # which is a depth-first order
+
+    tree = branches[:1]
+    for before, branch in pairwise(branches):
+        length = min(len(before.key), len(branch.key))
+        branch.start = int(np.append(before.key[:length] != branch.key[:length], True).argmax())
+        if not branch.start:
+            yield _as_item(tree)
+            tree = [branch]
+            continue
+        parent = before
+        while parent.parent is not None and parent.start >= branch.start:
+            parent = parent.parent
+        branch.parent = parent
+        parent.forks = tuple(sorted({*parent.forks, branch.start}))
+        tree.append(branch)
+    if tree:
+        yield _as_item(tree)
+
+
+def _as_item(tree: Sequence[_Branch]) -> tuple[list[int], Item]:
+    if len(tree) == 1:
+        return [tree[0].id], tree[0].item
+    segments: list[tuple[int, int]] = []  # the first token and the parent of each
+    segment_ending: dict[tuple[_Branch | None, int], int] = {(None, 0): 0}
+    media: list[DecodedMedia] = []
+    media_counts: list[int] = []
+    layouts: list[ImageLayout] = []
+    tokens = 0
+    for branch in tree:
+        repeats = branch.item.encoded.repeats
+        parent = segment_ending[branch.parent, branch.start]
+        for start, end in pairwise([branch.start, *branch.forks, len(repeats)]):
+            segments.append((tokens, parent))
+            parent = segment_ending[branch, end] = len(segments) - 1
+            tokens += int(repeats[start:end].sum())
+        shared = sum(span.start < branch.start for span in branch.spans)
+        media += branch.item.media[shared:]
+        layouts += [span.layout for span in branch.spans[shared:]]
+        if shared:
+            media_counts[-1] += len(branch.spans) - shared
+        elif branch.spans:
+            media_counts.append(len(branch.spans))
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([getattr(each.item.encoded, name)[each.start :] for each in tree])
+
+    encoded = Encoded(
+        ids=joined("ids"),
+        repeats=joined("repeats"),
+        weights=joined("weights"),
+        forks=tuple(segments[1:]),
+        images=sum(layout.tiles for layout in layouts),
+        image_tokens=sum(sum(layout.runs) for layout in layouts),
+    )
+    return [each.id for each in tree], Item(encoded=encoded, media=media, media_counts=media_counts)
