@@ -1,4 +1,4 @@
-"""Per-sample attention beside the dense mask: forward and backward time, and peak memory.
+"""The dense mask, per-sample attention and `logits="labels"`: time and peak memory.
 
     python benchmarks/attention.py [--device cuda] [--tokens 2048 8192 32768] [--json]
 
@@ -20,8 +20,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from vlmpack.models.attention.packed import use_packed_attention
+from vlmpack.models.row_tensors import label_logits
 
-_VOCABULARY = 256
+CASES = ("dense mask", "per-sample", "label logits")
 _SECONDS_A_CASE = 2  # a case is repeated while it has taken less than this
 _MOST_REPEATS = 5
 
@@ -33,11 +34,14 @@ def sample_lengths(tokens: int, median: int) -> list[int]:
     return lengths
 
 
-def packed_row(lengths: list[int], device: str) -> dict:
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    ids = torch.randint(_VOCABULARY, positions.shape, generator=torch.Generator().manual_seed(0))
-    labels = ids.masked_fill(positions == 0, -100)
-    row = {"input_ids": ids, "labels": labels, "position_ids": positions}
+def packed_row(lengths: list[int], case: str, options: argparse.Namespace) -> dict:
+    device, positions = options.device, torch.cat([torch.arange(n) for n in lengths])[None]
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(options.vocabulary, positions.shape, generator=generator)
+    prompts = torch.cat([torch.arange(n) <= n * (1 - options.labels) for n in lengths])[None]
+    row = {"input_ids": ids, "labels": ids.masked_fill(prompts, -100), "position_ids": positions}
+    if case == "label logits":
+        row |= {k: torch.from_numpy(v) for k, v in label_logits(row["labels"].numpy()).items()}
     return {name: value.to(device) for name, value in row.items()} | {"use_cache": False}
 
 
@@ -65,7 +69,7 @@ def measure(attention: str, tokens: int, options: argparse.Namespace) -> dict:
     torch.manual_seed(0)
     width = options.heads * 64
     config = LlamaConfig(
-        vocab_size=_VOCABULARY,
+        vocab_size=options.vocabulary,
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=options.layers,
@@ -74,11 +78,11 @@ def measure(attention: str, tokens: int, options: argparse.Namespace) -> dict:
         max_position_embeddings=tokens,
     )
     model = LlamaForCausalLM(config).to(options.device, getattr(torch, options.dtype)).train()
-    if attention == "per-sample":
+    if attention != "dense mask":
         use_packed_attention(model)
-    step(packed_row([40, 24], options.device))
+    step(packed_row([40, 24], attention, options))
     lengths, before = sample_lengths(tokens, options.median), peak_bytes(options.device)
-    row = packed_row(lengths, options.device)
+    row = packed_row(lengths, attention, options)
     runs = [step(row)]
     peak = peak_bytes(options.device) - before
     while len(runs) < _MOST_REPEATS and sum(f + b for f, b, _ in runs) < _SECONDS_A_CASE:
@@ -104,6 +108,9 @@ def main() -> None:
     parser.add_argument("--median", type=int, default=400, help="a sample's median length")
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--heads", type=int, default=2, help="1 or an even number, each 64 wide")
+    parser.add_argument("--vocabulary", type=int, default=256)
+    parser.add_argument("--labels", type=float, default=1, help="the share of tokens with loss")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES[:2])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
@@ -111,7 +118,7 @@ def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "vlmpack.models"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        cases = [(name, n) for n in options.tokens for name in ("dense mask", "per-sample")]
+        cases = [(name, n) for n in options.tokens for name in options.cases]
         results = [pool.submit(measure, *case, options).result() for case in cases]
 
     on_gpu = torch.device(options.device).type == "cuda"

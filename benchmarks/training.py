@@ -1,94 +1,175 @@
-"""Training speed end to end: `optimal` against `pad` at its best batch size in the same memory.
+"""Training speed end to end: vlmpack against TRL's stock SFTTrainer at its best batch size.
 
-Memory is counted in token slots: no batch may hold more than --slots of them, padding included.
-On a GPU, `--device cuda --size smolvlm --slots 16384` runs SmolVLM-256M's architecture in bf16.
+Both train on the same samples for one epoch, with loss on the answers, and take the same number of
+optimizer steps. vlmpack's time includes measuring the data from an empty cache, and planning.
 """
 
+import math
+import os
+import statistics
+import tempfile
 import time
+from functools import partial
 
+import architectures
+import datasets
 import torch
 import transformers
-from workload import SMOLVLM, argument_parser, hardware, repeated
+import trl
+from torch.utils.flop_counter import FlopCounterMode
+from workload import argument_parser, chats, hardware, samples_of
 
 import vlmpack
-from vlmpack.models.tiny import seeded_model
+from vlmpack.models.tiny import tiny_tokenizer
 
 
-def build(size):
-    """SmolVLM's architecture with random weights, whole or scaled down for a CPU."""
-    config = transformers.AutoConfig.from_pretrained(SMOLVLM)
-    settings = {"do_image_splitting": False}
-    if size == "small":
-        config.text_config.update({"num_hidden_layers": 4, "hidden_size": 192, "head_dim": 64})
-        config.text_config.update({"intermediate_size": 512, "num_attention_heads": 3})
-        config.vision_config.update({"num_hidden_layers": 1, "hidden_size": 64, "patch_size": 32})
-        config.vision_config.update({"intermediate_size": 128, "num_attention_heads": 2})
-        config.scale_factor = 2
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, **settings)
-    return processor, seeded_model(transformers.Idefics3ForConditionalGeneration, config)
+def arguments(flags, kind, folder, batches, **more):
+    on_gpu = flags.device.type == "cuda"
+    return kind(
+        folder,
+        num_train_epochs=1,
+        gradient_accumulation_steps=math.ceil(batches / flags.steps),
+        learning_rate=1e-6,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        gradient_checkpointing=False,
+        dataloader_num_workers=flags.workers,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **more,
+    )
 
 
-def train(model, loader, device, dtype):
-    """Samples a second over one epoch, and the loader's statistics."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    start = time.perf_counter()
-    for batch in loader:
-        model(**batch.to(device, dtype)).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    stats = loader.stats()
-    return stats.samples / (time.perf_counter() - start), stats
+def stock(flags, model, processor, records, batch_size, by_length, folder):
+    model.set_attn_implementation("sdpa")
+    order = {"train_sampling_strategy": "group_by_length"} if by_length else {}
+    config = arguments(
+        flags,
+        trl.SFTConfig,
+        folder,
+        math.ceil(len(records) / batch_size),
+        per_device_train_batch_size=batch_size,
+        max_length=None,
+        **order,
+    )
+    return trl.SFTTrainer(model, config, train_dataset=records, processing_class=processor)
+
+
+def packed(flags, model, processor, samples, max_tokens, share_prefix, folder):
+    os.environ["VLMPACK_CACHE"] = folder
+    data = vlmpack.load(samples, processor)
+    options = {"max_tokens": max_tokens, "share_prefix": share_prefix}
+    rows = len(vlmpack.Loader(data, **options))
+    config = arguments(
+        flags, transformers.TrainingArguments, folder, rows, per_device_train_batch_size=1
+    )
+    return vlmpack.Trainer(model, config, train_dataset=data, **options)
+
+
+def seconds_for(make_trainer, flags):
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        trainer = make_trainer(folder)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+        if flags.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+def as_records(found, lengths):
+    """TRL's prompts and completions, with the lengths that grouping by length needs."""
+    rows = [
+        {
+            "prompt": messages[:-1],
+            "completion": messages[-1:],
+            "images": [{"bytes": image, "path": None} for image in images],
+            "length": int(length),
+        }
+        for (messages, images), length in zip(found, lengths, strict=True)
+    ]
+    return datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+
+
+def predicted_gain(model, data, max_tokens):
+    """By the operations in the linear layers, which grow with the tokens and the patches."""
+
+    def operations(share_prefix):
+        loader = vlmpack.Loader(data, max_tokens, share_prefix=share_prefix, logits="labels")
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            for batch in loader:
+                model(**batch.to(model.device))
+        linear = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.convolution)
+        return sum(counter.get_flop_counts()["Global"].get(each, 0) for each in linear)
+
+    vlmpack.use_packed_attention(model)
+    return operations(False) / operations(True)
+
+
+def parse_flags():
+    parser = argument_parser(__doc__)
+    parser.set_defaults(samples=80, runs=1)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--model", choices=architectures.NAMES, default="small-smolvlm")
+    parser.add_argument("--shrink", type=int, default=4, help="for qwen: 1 is the 3B model")
+    parser.add_argument("--tiled", action="store_true", help="for SmolVLM")
+    parser.add_argument("--offline", action="store_true", help="for qwen: train a tokenizer here")
+    parser.add_argument("--max-tokens", type=int, nargs="+", default=[1024])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--steps", type=int, default=2, help="optimizer steps in the epoch")
+    return parser.parse_args()
 
 
 def main():
-    parser = argument_parser(__doc__)
-    parser.set_defaults(samples=160, runs=1)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--size", choices=["small", "smolvlm"], default="small")
-    parser.add_argument("--slots", type=int, default=2048)
-    args = parser.parse_args()
-    on_gpu = args.device.type == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    processor, model = build(args.size)
-    model.to(args.device, dtype).train()
-    print(torch.cuda.get_device_name(args.device) if on_gpu else hardware(), dtype)
+    flags = parse_flags()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    every, tokenizer = samples_of(flags.data), None
+    if flags.offline:
+        texts = [turn.text for sample in every for turn in sample.turns]
+        tokenizer = tiny_tokenizer(texts, ["<|im_end|>", "<|im_start|>"])
+    shape = {"shrink": flags.shrink, "tiled": flags.tiled, "tokenizer": tokenizer}
+    processor, model = architectures.build(flags.model, **shape)
+    model.to(flags.device)
+    print(torch.cuda.get_device_name() if flags.device.type == "cuda" else hardware())
 
-    with repeated(args.data, args.samples) as source:
-        data = vlmpack.load(**source, processor=processor)
-        order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).tolist()
-        data = data.select(data.ids[i] for i in order[: args.samples])
-        longest = int(data.index.tokens[data.ids].max())
+    data = vlmpack.load(every, processor)
+    data = data.select(data.ids.array[data.index.tokens[data.ids] <= min(flags.max_tokens) - 100])
+    if flags.samples < len(data):
+        _, data = data.split(eval_size=flags.samples)  # at random, with an image's samples together
+    found = chats(flags.data, 1)
+    records = as_records([found[i] for i in data.ids], data.index.tokens[data.ids])
+    samples = [every[i] for i in data.ids]
 
-        def run(label, samples=data, **settings):
-            loader = vlmpack.Loader(samples, num_workers=args.workers, uint8=on_gpu, **settings)
-            runs = [train(model, loader, args.device, dtype) for _ in range(args.runs)]
-            speed, stats = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
-            print(
-                f"{label:18} {speed:8.2f} samples a second, {stats.padding:5.1%} padding, "
-                f"{stats.blocked_fraction:5.1%} waiting for data",
-                flush=True,
-            )
-            return speed, stats.padding
-
-        run("warm-up", data.select(data.ids[:16]), max_tokens=args.slots)
-        most = args.slots // longest
-        sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
-        padded = {
-            size: run(f"pad, batch of {size}", max_tokens=longest, strategy="pad", batch_size=size)
-            for size in sizes
-        }
-        vlmpack.use_packed_attention(model)
-        speed, padding = run("optimal", max_tokens=args.slots)
-
-    best = max(padded, key=padded.get)
-    for name, size in (("its best", best), ("its largest", most)):
-        gain, predicted = speed / padded[size][0], (1 - padding) / (1 - padded[size][1])
-        print(
-            f"against pad at {name} batch size, {size}: {gain:.2f}x, where the saved padding "
-            f"predicts {predicted:.2f}x ({gain / predicted:.0%} of that)"
+    stock_on = partial(stock, flags, model, processor)
+    packed_on = partial(packed, flags, model, processor)
+    baselines = {
+        f"SFTTrainer, batches of {size}{', by length' * by_length}": partial(
+            stock_on, records, size, by_length
         )
+        for size in flags.batch_sizes
+        for by_length in {False, size > 1}
+    }
+    ours = {
+        f"vlmpack, rows of {tokens:,}{', sharing' * on}": partial(packed_on, samples, tokens, on)
+        for tokens in flags.max_tokens
+        for on in (False, True)
+    }
+    seconds_for(partial(stock_on, records.select([0]), 1, False), flags)  # to warm up
+    seconds_for(partial(packed_on, samples[:2], flags.max_tokens[0], True), flags)
+    times = {name: [] for name in baselines | ours}
+    for _ in range(flags.runs):  # in turns, to share the machine's noise
+        for name, make_trainer in (baselines | ours).items():
+            times[name].append(seconds_for(make_trainer, flags))
+    rates = {name: len(data) / statistics.median(each) for name, each in times.items()}
+    best = max(rates[name] for name in baselines)
+    print(f"{len(data)} samples, of {data.index.tokens[data.ids].mean():.0f} tokens on average")
+    for name, rate in rates.items():
+        spread = f"{min(times[name]):.1f} to {max(times[name]):.1f} s"
+        print(f"{name:38} {rate:8.2f} samples a second, {rate / best:5.2f}x  ({spread})")
+    gain = predicted_gain(model, data, max(flags.max_tokens))
+    print(f"The saved tokens and patches predict {gain:.2f}x from sharing.")
 
 
 if __name__ == "__main__":

@@ -89,9 +89,9 @@ def smolvlm(*, tiled):
     return transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=tiled)
 
 
-def qwen():
-    """Qwen2.5-VL's processor classes at their defaults, around SmolLM2's tokenizer."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+def qwen(tokenizer=None):
+    """Qwen2.5-VL's processor classes at their defaults, around SmolLM2's tokenizer or another."""
+    tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(SMOLLM)
     vision = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer.add_tokens(vision, special_tokens=True)
     return transformers.Qwen2_5_VLProcessor(

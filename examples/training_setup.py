@@ -21,6 +21,7 @@ def parse_flags(description):
     parser.add_argument("--image-root", help="the folder that image paths start from")
     parser.add_argument("--max-tokens", type=int, default=4096)
     parser.add_argument("--max-images", type=int)
+    parser.add_argument("--share-prefix", action="store_true")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=1)
@@ -42,11 +43,11 @@ def load_model_and_data(flags):
         auto_model = transformers.AutoModelForImageTextToText
     model = auto_model.from_pretrained(flags.model, dtype=torch.float32).train()
     data.family.check_model(model.config)
-    return model, *data.split(flags.eval_fraction)
+    return vlmpack.use_packed_attention(model), *data.split(flags.eval_fraction)
 
 
 def budgets(flags):
-    return {"max_tokens": flags.max_tokens, "max_images": flags.max_images}
+    return {name: vars(flags)[name] for name in ("max_tokens", "max_images", "share_prefix")}
 
 
 def training_arguments(flags):

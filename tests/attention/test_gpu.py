@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import kits, tiny
+from support import kits, sharing, tiny
 from transformers.utils import is_flash_attn_2_available
 
 import vlmpack
+from vlmpack.models.attention import row_kernels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -58,3 +59,21 @@ def test_uint8_batches_are_pinned_and_normalised_on_the_device(name):
     assert moved.is_cuda
     torch.testing.assert_close(moved.cpu(), floats["pixel_values"])
     assert vlmpack.verify(kits.model(name).cuda(), kits.loader(name, uint8=True))
+
+
+@pytest.mark.parametrize("name", ["text", "idefics3", "qwen2.5-vl", "gemma3"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_shared_prefixes_equal_alone(name, dtype):
+    model = vlmpack.use_packed_attention(kits.model(name).to("cuda", dtype))
+    assert vlmpack.verify(model, sharing.loader(name, 2, logits="labels"))
+
+
+@pytest.mark.parametrize(("share_prefix", "kernel"), [(False, "varlen"), (True, "flex")])
+def test_a_row_takes_one_call(share_prefix, kernel, monkeypatch):
+    monkeypatch.setattr(row_kernels, "_usable", {})
+    model = vlmpack.use_packed_attention(kits.model("text").to("cuda", torch.bfloat16).train())
+    (batch,) = sharing.loader("text", share_prefix=share_prefix)
+    model(**batch.to("cuda")).loss.backward()
+    assert [(case[0].__name__, works) for case, works in row_kernels._usable.items()] == [
+        (kernel, True)
+    ]

@@ -102,7 +102,7 @@ def test_other_attention_formulas_are_kept(prefix, settings, found_blocks):
     batch = text_batch([1, 12, 3, 8], [24], [2, 21, 1])
     found = logits_and_gradients(vlmpack.use_packed_attention(packed), batch)
     torch.testing.assert_close(found, logits_and_gradients(dense, batch), atol=1e-4, rtol=1e-3)
-    assert found_blocks[0].lengths == (1, 12, 3, 8, 24, 2, 21, 1)
+    assert found_blocks[0].lengths == [1, 12, 3, 8, 24, 2, 21, 1]
 
 
 def test_fused_attention_refuses_soft_capping_that_it_would_drop():

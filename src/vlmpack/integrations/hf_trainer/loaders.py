@@ -48,13 +48,16 @@ def check_unrestored(data: Data) -> None:
 class Loaders:
     """The training loader of one trainer, and a loader for each set that it evaluates."""
 
-    def __init__(self, args: Any, ranks: Ranks, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, args: Any, ranks: Ranks, options: Mapping[str, Any], label_logits: bool
+    ) -> None:
         _refuse_unsafe(args, ranks)
         for name in options.keys() & _SET_BY.keys():
             raise SettingsError(f"Leave {name} out: in a trainer it comes from {_SET_BY[name]}.")
         self.ranks = ranks
         self._args = args
         self._options = dict(options)
+        self._logits = "labels" if label_logits else "all"
         self._inherited: dict[str, Any] = {}
         self._latest: dict[object, tuple[Dataset, dict[str, Any], Loader]] = {}
 
@@ -100,6 +103,7 @@ class Loaders:
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "shuffle": args.train_sampling_strategy != "sequential",
             "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
+            "logits": self._logits,
             "rank": self.ranks.rank,
             "world_size": self.ranks.world_size,
         }

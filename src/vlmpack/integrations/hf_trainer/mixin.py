@@ -12,6 +12,7 @@ from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
+from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.loaders import (
     LOADER_OPTIONS,
     Batches,
@@ -60,13 +61,15 @@ class PackingMixin(Resuming):
     Loader options given as keywords, or ready Loaders or streams.
     `on_batch(batch, split)` gets each batch once the model has run on it, with "train" or "eval",
     and `recorder` logs it then. The model is saved with the processor of `train_dataset`.
+    A model with sdpa or eager attention gets `use_packed_attention`, unless `packed_attention` is
+    false.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     """
 
     eval_dataset: Any
     loss_is_scaled_for_ga = True
-    _is_evaluating = False
+    _is_evaluating = _is_predicting = False
     _unchecked_loss: torch.Tensor | None = None
     _scale_is_checked = False
 
@@ -80,6 +83,7 @@ class PackingMixin(Resuming):
         *more: Any,
         on_batch: BatchHook | None = None,
         recorder: Recorder | None = None,
+        packed_attention: bool = True,
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
@@ -104,7 +108,8 @@ class PackingMixin(Resuming):
         self.on_batch = on_batch
         self.recorder = recorder
         ranks = data_ranks(self.accelerator, self.get_tp_size())
-        self._loaders = Loaders(self.args, ranks, options)
+        self._packed_attention = packed_attention
+        self._loaders = Loaders(self.args, ranks, options, speedups.needs_only_label_logits(self))
         self._eval_loss = TokenMean()
         # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
         self.compute_loss: Any = partial(self._weighted_loss, self.compute_loss)
@@ -129,6 +134,10 @@ class PackingMixin(Resuming):
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not family.shift_labels
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
+
+    def _choose_attention(self, loader: Batches) -> None:
+        if self._packed_attention:
+            speedups.choose_attention(self.model, share_prefix=bool(loader.settings.share_prefix))
 
     def _refuse_generation(self, loss_only: bool | None = None) -> None:
         loss_only = self.args.prediction_loss_only if loss_only is None else loss_only
@@ -167,6 +176,7 @@ class PackingMixin(Resuming):
     def get_train_dataloader(self) -> TrainerDataLoader:
         family = self.train_loader.family
         self._check(family)
+        self._choose_attention(self.train_loader)
         if self.processing_class is None:
             self.processing_class: Any = processor_of(family)
             self.callback_handler.processing_class = self.processing_class
@@ -179,6 +189,7 @@ class PackingMixin(Resuming):
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
         self._check(loader.family)
+        self._choose_attention(loader)
         return EvalDataLoader(loader, partial(self._started, "eval"))
 
     @override
@@ -188,8 +199,12 @@ class PackingMixin(Resuming):
     @override
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
-            inputs = dict(inputs.to(self.args.device))
+            inputs = self._for_loss(dict(inputs.to(self.args.device)))
         return super()._prepare_inputs(inputs)
+
+    def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
+        return choose(inputs)
 
     def _started(self, split: str, loader: Batches) -> None:
         if self.recorder is not None:
@@ -263,12 +278,17 @@ class PackingMixin(Resuming):
                 raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
 
     @override
-    def prediction_step(self, model: Any, inputs: Batch, *rest: Any, **keywords: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: Batch, prediction_loss_only: bool, *rest: Any, **keywords: Any
+    ) -> Any:
         self._is_evaluating = True  # which wants each batch's mean
+        self._is_predicting = not prediction_loss_only
         try:
-            loss, logits, labels = super().prediction_step(model, inputs, *rest, **keywords)
+            loss, logits, labels = super().prediction_step(
+                model, inputs, prediction_loss_only, *rest, **keywords
+            )
         finally:
-            self._is_evaluating = False
+            self._is_evaluating = self._is_predicting = False
         if loss is not None:
             self._eval_loss.add(loss, inputs["labels"])
         self._consumed(inputs, "eval")

@@ -11,6 +11,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
 from vlmpack.integrations.hf_trainer.overrides import unexpected
 from vlmpack.integrations.hf_trainer.processors import processor_of
+from vlmpack.integrations.hf_trainer.speedups import with_all_logits
 from vlmpack.integrations.loss import count_labels
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models import Family
@@ -89,6 +90,9 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
                 "assistant_only_loss or completion_only_loss disagrees with the data, loaded with "
                 f"train_on={train_on!r}. Choose the labels in vlmpack.load, and leave both unset."
             )
+
+    def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return with_all_logits(inputs)  # TRL's loss chooses the positions itself
 
     def _consumed(self, batch: Batch, split: str) -> None:
         """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""

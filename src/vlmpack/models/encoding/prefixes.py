@@ -60,7 +60,7 @@ def cut_points(encoded: Encoded, spans: Sequence[MediaSpan], hashes: Sequence[in
 
 
 @dataclass(eq=False)
-class _Branch:
+class _Leaf:
     """A sample in a tree. It adds its runs from `start` on, and others fork from it at `forks`."""
 
     id: int
@@ -68,7 +68,7 @@ class _Branch:
     spans: Sequence[MediaSpan]
     key: np.ndarray
     start: int = 0
-    parent: "_Branch | None" = None
+    parent: "_Leaf | None" = None
     forks: tuple[int, ...] = ()
 
 
@@ -85,7 +85,7 @@ def join_samples(
         key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
         for (start, _, layout), part in zip(spans, item.media, strict=True):
             key[start : start + 1] = -1 - numbers.setdefault((id(part), layout), len(numbers))
-        branches.append(_Branch(sample_id, item, spans, key))
+        branches.append(_Leaf(sample_id, item, spans, key))
     branches.sort(key=lambda branch: branch.key.tobytes())  # which is a depth-first order
 
     tree = branches[:1]
@@ -106,11 +106,11 @@ def join_samples(
         yield _as_item(tree)
 
 
-def _as_item(tree: Sequence[_Branch]) -> tuple[list[int], Item]:
+def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
     if len(tree) == 1:
         return [tree[0].id], tree[0].item
     segments: list[tuple[int, int]] = []  # the first token and the parent of each
-    segment_ending: dict[tuple[_Branch | None, int], int] = {(None, 0): 0}
+    segment_ending: dict[tuple[_Leaf | None, int], int] = {(None, 0): 0}
     media: list[DecodedMedia] = []
     media_counts: list[int] = []
     layouts: list[ImageLayout] = []

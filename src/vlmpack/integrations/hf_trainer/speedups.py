@@ -1,0 +1,66 @@
+"""What a trainer switches on by itself: per-sample attention, and logits for the labels alone."""
+
+from contextlib import suppress
+from inspect import signature
+from typing import Any
+
+import torch
+import transformers
+
+from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.models.attention.packed import (
+    chose_flash_attention,
+    find_decoder,
+    use_packed_attention,
+)
+from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
+
+_DENSE = ("sdpa", "eager")
+
+
+def choose_attention(model: Any, *, share_prefix: bool) -> None:
+    """Replace an attention that needs the dense mask. Only shared prefixes insist on it."""
+    decoder = find_decoder(model)
+    if share_prefix:
+        if decoder is not None and chose_flash_attention(decoder):
+            raise SettingsError(
+                "FlashAttention cannot follow shared prefixes. Load the language model with "
+                'attn_implementation="sdpa", or leave share_prefix out.'
+            )
+        use_packed_attention(model)
+    elif decoder is not None and decoder.config._attn_implementation in _DENSE:
+        with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
+            use_packed_attention(model)
+
+
+def needs_only_label_logits(trainer: Any) -> bool:
+    """Whether both the model and the loss are transformers' own, and nothing else reads logits."""
+    model = trainer.model
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    forward = type(model).forward
+    return (
+        type(trainer).compute_loss is transformers.Trainer.compute_loss
+        and type(model).__module__.startswith("transformers.models.")
+        and forward.__module__.startswith("transformers.models.")
+        and "logits_to_keep" in signature(forward).parameters
+        and trainer.compute_loss_func is None
+        and not trainer.args.use_liger_kernel
+    )
+
+
+def with_all_logits(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name not in LABEL_LOGITS}
+
+
+def with_kept_labels(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Labels that match the kept logits in the usual way, since not every loss takes shift_labels.
+
+    The loss drops the last logits and the first label, so one of each is added.
+    """
+    if "shift_labels" not in inputs:
+        return inputs
+    pad = torch.nn.functional.pad
+    return with_all_logits(inputs) | {
+        "logits_to_keep": pad(inputs["logits_to_keep"], (0, 1)),
+        "labels": pad(inputs["shift_labels"], (1, 0), value=IGNORE_INDEX),
+    }

@@ -1,0 +1,67 @@
+"""The trainers choose per-sample attention and few logits, and follow shared prefixes."""
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from support import data as tiny, kits, sharing
+from support.training import ONE_STEP, both, check_eval_loss, check_gradients, ids_of
+
+import vlmpack
+from vlmpack.models.attention.packed import find_decoder
+
+
+def attention_of(trainer):
+    return find_decoder(trainer.model).config._attn_implementation
+
+
+@both
+@pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "gemma3"])
+def test_shared_prefixes_give_exact_gradients_and_evaluation(kind, name, train):
+    data, shared = sharing.dataset(name), []
+    run = train(
+        kind,
+        ONE_STEP | {"per_device_train_batch_size": 2},
+        model=kits.model(name),
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=kits.processor(name),
+        max_tokens=600,
+        share_prefix=True,
+        logits="labels",
+        transform=lambda image, _: shared.append(1) or image,
+    )
+    assert ids_of([run]) == list(data.ids)
+    assert len(shared) < 13  # the images that the samples name
+    check_gradients(run.gradients, kits.model(name), data, data.ids)
+    check_eval_loss(run, kits.model(name), data)
+
+
+@both
+def test_per_sample_attention_is_the_default_and_flash_attention_stays(kind, make):
+    assert attention_of(make(kind)) == "vlmpack_sdpa"
+    assert attention_of(make(kind, packed_attention=False)) == "sdpa"
+    model = tiny.model()
+    find_decoder(model).config._attn_implementation_internal = "flash_attention_2"
+    assert attention_of(make(kind, model=model)) == "flash_attention_2"
+    with pytest.raises(vlmpack.SettingsError, match="FlashAttention cannot follow"):
+        make(kind, model=model, share_prefix=True)
+
+
+def test_the_output_layer_runs_on_labels_alone_unless_something_reads_logits(make, data):
+    def widths(model=None, *, run=lambda trainer: trainer.train(), **keywords):
+        model, seen = model or tiny.model(), []
+        head = model.get_output_embeddings()
+        head.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[1]))
+        run(make("trainer", {"max_steps": 1}, model=model, **keywords))
+        return seen[0]
+
+    class Own(vlmpack.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    whole = widths(logits="all")
+    adapted = get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))
+    assert widths() == widths(adapted) < whole
+    assert widths(trainer_class=Own) == whole
+    assert widths(compute_loss_func=lambda outputs, *_, **__: outputs.logits.mean()) == whole
+    assert widths(run=lambda trainer: trainer.predict(data)) == whole
+    assert widths(run=lambda trainer: trainer.evaluate(data)) < whole
