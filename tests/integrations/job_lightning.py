@@ -25,7 +25,7 @@ if __name__ == "__main__":
     train, val = vlmpack.load(file, tiny.processor()).split(0.25)
     loaders = [vlmpack.Loader(data, 320) for data in (train, val, train)]
     streams = [vlmpack.stream(file, tiny.processor(), 320, window=8) for _ in range(2)]
-    if "LOCAL_RANK" not in os.environ:
+    if "spawn" in sys.argv[2:] and "LOCAL_RANK" not in os.environ:
         fit("spawn", "ddp_spawn", *loaders[:2])
     for name, loader, again in (("loader", *loaders[::2]), ("stream", *streams)):
         saving = ModelCheckpoint(folder / name, "{step}", every_n_train_steps=1, save_top_k=-1)

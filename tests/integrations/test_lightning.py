@@ -2,8 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import FrozenInstanceError, replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,9 +12,8 @@ from lightning.pytorch.callbacks import (
     OnExceptionCheckpoint,
 )
 from support import data as tiny
-from support.lightning import Noting, Watched, make_trainer
-from support.processes import python
-from support.training import MAX_TOKENS, check_eval_loss, check_gradients
+from support.lightning import Noting, Watched, check_two_ranks, make_trainer
+from support.training import MAX_TOKENS
 
 import vlmpack
 
@@ -214,25 +211,5 @@ def test_a_loop_inside_a_hook_is_the_users_own(new):
     assert seen == 2 * [by_hand(new(seed=5), 0)]
 
 
-def test_two_ranks_from_either_launcher(tmp_path):
-    file = tiny.write_llava(tmp_path, 20, name="data.jsonl")
-    python(Path(__file__).with_name("job_lightning.py"), tmp_path, MASTER_ADDR="127.0.0.1")
-    data = vlmpack.load(file, tiny.processor())
-    train, val = data.split(0.25)
-
-    def ranks(name):
-        return [SimpleNamespace(**torch.load(tmp_path / name / f"{r}.pt")) for r in range(2)]
-
-    def ids(runs, *where):
-        batches = [batch for run in runs for batch in run.batches]
-        return sorted(i for batch in batches if batch[: len(where)] == where for i in batch[2])
-
-    for name in ("spawn", "loader", "stream"):
-        runs = ranks(name)
-        assert ids(runs, 0) == ids(runs, 1) == list((data if name == "stream" else train).ids)
-        check_gradients(runs[1].gradients, tiny.model(), data, ids(runs, 0, 0))
-        check_eval_loss(runs[1], tiny.model(), val)
-    for name in ("loader", "stream"):
-        for whole, resumed in zip(ranks(name), ranks(f"{name}-resumed"), strict=True):
-            assert resumed.batches == whole.batches[2:]
-            torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+def test_two_ranks_with_loaders_made_before_fit(tmp_path):
+    check_two_ranks(tmp_path)

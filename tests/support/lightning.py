@@ -1,12 +1,16 @@
 """Lightning modules that note what they are given."""
 
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import lightning
 import torch
 from support import data as tiny
-from support.processes import ROOT
+from support.processes import ROOT, TESTS, python
+from support.training import check_eval_loss, check_gradients
+
+import vlmpack
 
 with patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
     from train_lightning import Finetuning
@@ -72,3 +76,28 @@ class Watched(Finetuning):
         }
         self.folder.mkdir(exist_ok=True)
         torch.save(notes, self.folder / f"{self.global_rank}.pt")
+
+
+def check_two_ranks(folder, *more):
+    """`more` may name "spawn", for the launcher that pickles the loaders."""
+    file = tiny.write_llava(folder, 20, name="data.jsonl")
+    python(TESTS / "integrations/job_lightning.py", folder, *more, MASTER_ADDR="127.0.0.1")
+    data = vlmpack.load(file, tiny.processor())
+    train, val = data.split(0.25)
+
+    def ranks(name):
+        return [SimpleNamespace(**torch.load(folder / name / f"{r}.pt")) for r in range(2)]
+
+    def ids(runs, *where):
+        batches = [batch for run in runs for batch in run.batches]
+        return sorted(i for batch in batches if batch[: len(where)] == where for i in batch[2])
+
+    for name in (*more, "loader", "stream"):
+        runs = ranks(name)
+        assert ids(runs, 0) == ids(runs, 1) == list((data if name == "stream" else train).ids)
+        check_gradients(runs[1].gradients, tiny.model(), data, ids(runs, 0, 0))
+        check_eval_loss(runs[1], tiny.model(), val)
+    for name in ("loader", "stream"):
+        for whole, resumed in zip(ranks(name), ranks(f"{name}-resumed"), strict=True):
+            assert resumed.batches == whole.batches[2:]
+            torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)

@@ -237,7 +237,9 @@ def _fields_of(batch: Batch) -> dict[str, Any]:
 def _for_transfer(batch: Batch, trainer: Any) -> Batch:
     """The model's arguments are cast on the device, after uint8 pixels have become floats."""
     cast = partial(_cast, trainer.precision_plugin, batch.normalize)
-    return _BatchInTransfer(**_fields_of(batch) | {"normalize": cast})
+    own = _fields_of(batch)
+    own["normalize"] = cast
+    return _BatchInTransfer(**own)
 
 
 def _cast(
