@@ -30,6 +30,7 @@ from vlmpack.models import (
     Family as Family,
     FixedImageProcessor as FixedImageProcessor,
     ImageLayout as ImageLayout,
+    NanoVLMProcessor as NanoVLMProcessor,
     Picture as Picture,
     ProcessorFamily as ProcessorFamily,
     TiledFamily as TiledFamily,

@@ -3,6 +3,7 @@
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.families.fixed import FixedImageProcessor
+from vlmpack.models.families.nanovlm import NanoVLMProcessor
 from vlmpack.models.families.processor import ProcessorFamily, TiledFamily
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
@@ -16,6 +17,7 @@ __all__ = [
     "FixedImageProcessor",
     "ImageLayout",
     "Item",
+    "NanoVLMProcessor",
     "Picture",
     "ProcessorFamily",
     "TiledFamily",

@@ -12,6 +12,7 @@ from vlmpack.models.families.general import GeneralFamily
 from vlmpack.models.families.idefics3 import Idefics3Family
 from vlmpack.models.families.internvl import InternVLFamily
 from vlmpack.models.families.llava import LlavaFamily, LlavaNextFamily, OneVisionFamily
+from vlmpack.models.families.nanovlm import NanoVLMFamily, NanoVLMProcessor
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.families.qwen import QwenFamily
 from vlmpack.models.family import Family
@@ -53,8 +54,10 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
     kwargs = options.processor_kwargs or {}
     if isinstance(processor, FixedImageProcessor):
         if kwargs:
-            raise SettingsError("pass FixedImageProcessor its settings, not processor_kwargs")
-        return FixedFamily(own_processor(processor, kwargs), options)
+            name = type(processor).__name__
+            raise SettingsError(f"pass {name} its settings, not processor_kwargs")
+        fixed = NanoVLMFamily if isinstance(processor, NanoVLMProcessor) else FixedFamily
+        return fixed(own_processor(processor, kwargs), options)
 
     config = find_config(processor, kwargs)
     if config is not None:  # first, as this is the reason that matters most

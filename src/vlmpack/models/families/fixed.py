@@ -1,12 +1,12 @@
-"""mmdp's and nanoVLM's recipe: every image is one square and a fixed number of tokens."""
+"""mmdp's recipe: every image is one square and a fixed number of tokens."""
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlmpack.errors import SettingsError
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
@@ -81,15 +81,20 @@ class FixedFamily(Family):
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
-        images = [picture.pixels for sample in samples for picture in sample]
-        side = self._side
-        buffer = image_ops.pixel_buffer((len(images), 3, side, side), options)
+        pictures = [picture for sample in samples for picture in sample]
+        tiles = sum(picture.layout.tiles for picture in pictures)
+        buffer = image_ops.pixel_buffer((tiles, 3, self._side, self._side), options)
         normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
-        out = buffer.numpy()
+        free = buffer.numpy()
+        for picture in pictures:
+            for canvas in self.canvases(picture, options):
+                free = free[image_ops.write_tiles(canvas, free, normalization) :]
+        return {"pixel_values": buffer}
+
+    def canvases(self, picture: Picture, options: CollateOptions) -> Iterator[Pixels]:
+        yield self.resized(picture.pixels, self._side, self._side, options)
+
+    def resized(self, image: Pixels, height: int, width: int, options: CollateOptions) -> Pixels:
         # torchvision's Resize, which the recipe uses, hands a PIL image to PIL.
         resize = image_ops.resize_with_pil if options.pixels == "exact" else image_ops.resize
-        for at, image in enumerate(images):
-            image_ops.write_tiles(
-                resize(image, side, side, self._resample), out[at:], normalization
-            )
-        return {"pixel_values": buffer}
+        return resize(image, height, width, self._resample)
