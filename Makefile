@@ -13,7 +13,7 @@ define install
 		mv .venv/installed-$(1).new .venv/installed-$(1); }
 endef
 
-.PHONY: install install-dev demo test lint snapshot check-install
+.PHONY: install install-dev demo test test-versions test-oldest lint snapshot check-install
 
 install:
 	$(call install,package,.)
@@ -26,6 +26,12 @@ demo: install
 
 test: install-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-versions: install-dev
+	$(BIN)/python scripts/other_versions.py transformers
+
+test-oldest:
+	$(PYTHON) scripts/other_versions.py oldest .venv-oldest --numprocesses 2 --dist loadfile
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -72,8 +72,10 @@ def test_transformers(arguments: list[str]) -> int:
     for version, requirements in overlays().items():
         folder = Path(sys.prefix, "overlays", version)
         install(Path(sys.executable), requirements, folder, "--no-deps", "--target", str(folder))
+        how = os.environ | {"PYTHONPATH": str(folder)}
+        check = f"import transformers as t; assert t.__version__.startswith({version!r})"
+        subprocess.run([sys.executable, "-c", check], env=how, check=True)
         with (folder / "log").open("w") as log:
-            how = os.environ | {"PYTHONPATH": str(folder), "EXPECTED_TRANSFORMERS": version}
             command = [*pytest, "-p", "no:cacheprovider", *files, *arguments]
             run = subprocess.Popen(command, cwd=ROOT, env=how, stdout=log, stderr=log)
         runs.append((version, folder / "log", run))

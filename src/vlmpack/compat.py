@@ -1,16 +1,43 @@
 """Every difference between the supported versions of transformers and torch.
 
-Each function asks the installed library what it has or does, never for its version number.
+Wherever it can be, what to do is decided by what the library has or does, and not by its number.
 """
 
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from inspect import signature
 from typing import Any, get_args
 
 import torch
 from PIL.Image import Resampling
+
+# These make their masks without `position_ids` in 5.20.1, and with them in 5.27.
+_MENDED_IN_5_27 = frozenset(
+    {"afmoe", "biogpt", "electra", "ernie", "falcon", "git", "gpt_oss", "opt", "roc_bert", "xglm"}
+)
+
+
+def transformers_is_before(major: int, minor: int) -> bool:
+    found = import_module("transformers").__version__.split(".")[:2]
+    return tuple(map(int, found)) < (major, minor)
+
+
+def types_that_leak_here() -> frozenset[str]:
+    """The model types whose packed samples see each other in this transformers, but not later."""
+    return _MENDED_IN_5_27 if transformers_is_before(5, 27) else frozenset()
+
+
+def gemma3_allows_flash_attention() -> bool:
+    """Later versions refuse it, as it drops the images' two-way attention."""
+    return transformers_is_before(5, 27)
+
+
+def token_libraries() -> dict[str, str]:
+    """The versions of the libraries whose code decides a sample's tokens."""
+    names = ("jinja2", "tokenizers", "transformers")
+    return {name: import_module(name).__version__ for name in names}
 
 
 def image_overrides(processor: Any) -> Mapping[str, Any]:
@@ -27,6 +54,12 @@ def image_overrides(processor: Any) -> Mapping[str, Any]:
                 if found := getattr(own, "_defaults", {}).get("images_kwargs"):
                     return dict(found)
     return {}
+
+
+def image_placeholder(processor: Any) -> str:
+    """What a chat template writes for an image. Gemma 3's `image_token` is not that in 5.6."""
+    is_gemma3 = any(base.__name__ == "Gemma3Processor" for base in type(processor).__mro__)
+    return str(processor.boi_token if is_gemma3 else processor.image_token)
 
 
 def image_text(processor: Any, outputs: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from support import kits, tiny
 from support.flash import use_imitated_flash
 
 import vlmpack
+from vlmpack.compat import transformers_is_before
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmpack.errors.VlmpackWarning")
 LAYOUTS = [
@@ -39,6 +40,7 @@ def test_verify_finds_that_several_rows_leak_without_varlen(monkeypatch):
     assert "varlen=True" in str(result)
 
 
+@pytest.mark.skipif(transformers_is_before(5, 27), reason="LLaVA keeps them from its tower")
 def test_verify_finds_that_llava_gives_the_texts_boundaries_to_its_vision_tower(monkeypatch):
     model = use_imitated_flash(kits.model("llava"), monkeypatch)
     result = vlmpack.verify(model, kits.loader("llava", varlen=True))
@@ -47,5 +49,9 @@ def test_verify_finds_that_llava_gives_the_texts_boundaries_to_its_vision_tower(
 
 
 def test_gemma3_refuses_flash_attention_as_it_would_lose_two_way_images(monkeypatch):
+    model = use_imitated_flash(kits.model("gemma3"), monkeypatch)
+    if transformers_is_before(5, 27):  # it loses them, alone too, but samples must stay apart
+        assert vlmpack.verify(model, kits.loader("gemma3", varlen=False)).faults == ()
+        return
     with pytest.raises(ValueError, match="cannot handle mask overlays"):
-        use_imitated_flash(kits.model("gemma3"), monkeypatch)(**kits.batch("gemma3"))
+        model(**kits.batch("gemma3"))

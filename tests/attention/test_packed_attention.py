@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmpack
+from vlmpack.compat import types_that_leak_here
 from vlmpack.models.attention import block_mask
 from vlmpack.models.tiny import seeded_model
 
@@ -98,6 +99,8 @@ def test_logits_and_gradients_equal_the_dense_masks(name, found_blocks):
 )
 def test_other_attention_formulas_are_kept(prefix, settings, found_blocks):
     dense, packed = (text_model(prefix, **settings) for _ in range(2))
+    if dense.config.model_type in types_that_leak_here():
+        pytest.skip("this transformers' model is refused")
     dense.set_attn_implementation("eager")
     batch = text_batch([1, 12, 3, 8], [24], [2, 21, 1])
     found = logits_and_gradients(vlmpack.use_packed_attention(packed), batch)

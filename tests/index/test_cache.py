@@ -3,11 +3,13 @@ import errno
 import multiprocessing
 import os
 import signal
+import sys
 import time
 
 import numpy as np
 import pytest
 from PIL import ImageFile
+from support import kits
 from support.data import (
     ids_in,
     image_bytes,
@@ -90,6 +92,24 @@ def test_a_changed_processor_is_measured_again(tmp_path, change):
     changed = copy.deepcopy(processor())
     change(changed)
     assert (vlmpack.load(path, changed).index.tokens != before.index.tokens).all()
+
+
+@pytest.mark.parametrize("library", ["transformers", "tokenizers", "jinja2"])
+def test_another_version_measures_again_and_keeps_states(tmp_path, measured, monkeypatch, library):
+    path = write_llava(tmp_path, 3)
+    before = vlmpack.load(path, processor()).fingerprint
+    monkeypatch.setattr(f"{library}.__version__", sys.modules[library].__version__ + ".post1")
+    assert vlmpack.load(path, processor()).fingerprint == before
+    assert len(measured) == 6
+
+
+def test_a_processor_whose_code_was_edited_is_measured_again(tmp_path, monkeypatch):
+    path = write_llava(tmp_path, 3)
+    llava = copy.deepcopy(kits.processor("llava-next"))
+    before = vlmpack.load(path, llava)
+    count = type(llava)._get_number_of_features
+    monkeypatch.setattr(type(llava), "_get_number_of_features", lambda *a: count(*a) + 1)
+    assert (vlmpack.load(path, llava).index.tokens == before.index.tokens + 1).all()
 
 
 def test_an_edited_file_is_measured_again(tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import transformers
+import trl
+from packaging.version import Version
 from support import data as tiny, kits, tiny as families
 from support.training import (
     ONE_STEP,
@@ -40,9 +42,15 @@ def test_the_logged_loss_is_the_mean_over_the_steps_label_tokens(kind, train, da
     assert run.history[0]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def with_logits(kind):
+    """TRL 1.14 has logits only with this loss, which is not its default."""
+    is_older = Version(trl.__version__) < Version("1.20")
+    return {"loss_type": "nll"} if kind == "sft" and is_older else {}
+
+
 @both
 def test_label_smoothing_predicts_the_next_token(kind, train, data):
-    run = train(kind, ONE_STEP | {"label_smoothing_factor": 0.2})
+    run = train(kind, ONE_STEP | with_logits(kind) | {"label_smoothing_factor": 0.2})
     check_gradients(run.gradients, tiny.model(), data, ids_of([run]), label_smoothing=0.2)
 
 
@@ -53,7 +61,7 @@ def test_a_loss_function_that_divides_by_its_count_is_exact(kind, train, data):
         total = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
         return total / num_items_in_batch
 
-    run = train(kind, ONE_STEP, compute_loss_func=loss_of, eval_dataset=data)
+    run = train(kind, ONE_STEP | with_logits(kind), compute_loss_func=loss_of, eval_dataset=data)
     check_gradients(run.gradients, tiny.model(), data, ids_of([run]))
     check_eval_loss(run, tiny.model(), data)
 
@@ -154,11 +162,11 @@ def test_sft_counts_each_token_once_under_grid_positions(train):
     assert run.history[-1]["num_tokens"] == data.index.tokens.sum()
 
 
+@pytest.mark.filterwarnings("ignore:.*return_outputs:FutureWarning")
 def test_sft_gives_each_eval_set_its_own_metrics(make, data):
     sets = {"a": data.select([0, 1]), "b": data.select([2, 3, 4])}
-    trainer = make("sft", eval_dataset=sets)
-    with pytest.warns(FutureWarning, match="return_outputs"):
-        assert "test_entropy" in trainer.predict(data).metrics
+    trainer = make("sft", with_logits("sft"), eval_dataset=sets)
+    assert "test_entropy" in trainer.predict(data).metrics
     together = trainer.evaluate()
     assert together["eval_a_entropy"] != together["eval_b_entropy"]
     for name, held_out in sets.items():

@@ -7,7 +7,7 @@ import transformers
 import trl
 from PIL import Image
 from support import data as tiny, kits, tiny as families
-from support.training import SAVING, both
+from support.training import ONE_STEP, SAVING, both
 
 import vlmpack
 
@@ -106,3 +106,34 @@ def test_a_base_class_without_a_method_that_is_overridden_is_refused(make, monke
                     patch.delattr(base, name)
             with pytest.raises(vlmpack.SettingsError, match=f"no base class with {name}"):
                 vlmpack.SFTTrainer(model)
+
+
+def test_a_base_class_whose_method_takes_other_arguments_is_refused(make, monkeypatch):
+    def swapped(self, num_batches, epoch_iterator, device): ...
+
+    monkeypatch.setattr(transformers.Trainer, "get_batch_samples", swapped)
+    with pytest.raises(vlmpack.SettingsError, match=r"get_batch_samples takes \(self, num_batches"):
+        make()
+
+
+def test_a_trainer_that_divides_the_weighted_loss_again_is_stopped(train, monkeypatch):
+    step = transformers.Trainer.training_step
+
+    def divided(self, model, inputs, num_items_in_batch=None):
+        return step(self, model, inputs, num_items_in_batch) / 3
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", divided)
+    with pytest.raises(vlmpack.SettingsError, match="divides a weighted loss"):
+        train(arguments=ONE_STEP)
+
+
+def test_a_trainer_that_draws_steps_of_another_size_is_stopped(train, monkeypatch):
+    draw = transformers.Trainer.get_batch_samples
+
+    def fewer(self, epoch_iterator, num_batches, device):
+        next(epoch_iterator)
+        return draw(self, epoch_iterator, num_batches, device)
+
+    monkeypatch.setattr(transformers.Trainer, "get_batch_samples", fewer)
+    with pytest.raises(vlmpack.SettingsError, match="steps are not the loader's"):
+        train(arguments=ONE_STEP)

@@ -14,6 +14,7 @@ from support import chats
 from support.chats import ask, image
 from transformers import DynamicCache
 
+from vlmpack.compat import transformers_is_before
 from vlmpack.errors import BadRecordError
 from vlmpack.models import CollateOptions, EncodeOptions, Item, family_for
 
@@ -181,7 +182,9 @@ def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_ki
         warnings.simplefilter("always")
         batch = family.collate(rows, options=CollateOptions(varlen=True))
     model(**batch)
-    assert set(reached) == {any("vision tower" in str(each.message) for each in caught)}
+    warned = any("vision tower" in str(each.message) for each in caught)
+    # Older models keep them from the tower, and there the warning is needless.
+    assert set(reached) == {warned} or (transformers_is_before(5, 27) and set(reached) == {False})
 
 
 @pytest.mark.parametrize("fault", ["mask", "cache", "positions"])
@@ -194,7 +197,8 @@ def test_the_comparison_fails_without_isolation(kit, fault):
     elif fault == "cache":
         batch["use_cache"] = True
         if kit.family.name == "gemma3":  # its masks are made before its cache
-            batch["cache"] = DynamicCache(config=kit.model.config)
+            name = "past_key_values" if transformers_is_before(5, 24) else "cache"
+            batch[name] = DynamicCache(config=kit.model.config)
     else:
         del batch["position_ids"]
     with torch.no_grad():
@@ -211,7 +215,8 @@ def test_loss_and_gradients_equal_those_alone(kit, attention, checkpointing, cut
     _, expected_loss = alone(kit, model, samples)
     expected = gradients(model, expected_loss)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)()
     items = chats.items(kit.family, samples)
     rows = [items[end - cut : end] for cut, end in zip(cuts, accumulate(cuts), strict=True)]
     loss = model(**kit.family.collate(rows, options=EXACT)).loss
@@ -226,7 +231,9 @@ def test_a_batch_of_fillers_has_no_loss_and_no_gradient(kit, dummy_image, paddin
     options = CollateOptions(dummy_image=dummy_image, padding_free=padding_free)
     loss = model(**kit.family.collate([[], []], options=options)).loss
     found = gradients(model, loss)
-    assert loss == 0
+    # In transformers 5.6 these two ignore `num_items_in_batch`, and only their loss is NaN.
+    may_be_nan = transformers_is_before(5, 17) and model.config.model_type in ("gemma3", "qwen3_vl")
+    assert loss == 0 or (may_be_nan and loss.isnan())
     assert found
     assert not any(gradient.any() for gradient in found.values())
 
@@ -301,6 +308,7 @@ def test_gemma3_samples_are_isolated_in_any_order(kits, order):
     assert largest_difference(packed, rows, expected) < TOLERANCE
 
 
+@pytest.mark.skipif(transformers_is_before(5, 23), reason="it reads token types by index")
 def test_gemma3_needs_more_than_restarting_positions(kits):
     # If this fails, transformers has changed, and Gemma3Family can restart every sample at 0.
     kit = kits("gemma3")

@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from support import chats, tiny
 
+from vlmpack import FixedImageProcessor
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import (
     CollateOptions,
@@ -129,31 +130,6 @@ def test_a_cross_attention_processor_is_refused():
         family_for(processor)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "reason"),
-    [
-        ("qwen3_5", {}, "linear_attention"),
-        ("jamba", {}, "linear_attention"),
-        ("lfm2", {}, "convolution"),
-        ("mllama", {}, "cross-attention"),
-        ("t5", {}, "cross-attention"),
-        ("paligemma", {}, "both ways"),
-        ("falcon", {"alibi": True}, "ALiBi"),
-        ("bloom", {}, "not made from position_ids"),
-        ("roberta", {}, "don't start at 0"),
-        ("qwen2_vl", {}, "takes M-RoPE positions"),
-    ],
-)
-def test_a_model_that_cannot_be_isolated_is_refused(kits, model_type, changes, reason):
-    with pytest.raises(UnsupportedModelError, match=reason):
-        kits("text").family.check_model(tf.AutoConfig.for_model(model_type, **changes))
-
-
-@pytest.mark.parametrize("model_type", ["gpt2", "mistral", "qwen3_moe", "phi3", "gemma3_text"])
-def test_plain_causal_models_are_accepted(kits, model_type):
-    assert kits("text").family.check_model(tf.AutoConfig.for_model(model_type)) is None
-
-
 def test_another_models_processor_is_refused(kits):
     with pytest.raises(UnsupportedModelError, match="takes plain positions"):
         kits("qwen2-vl").family.check_model(kits("llava").model.config)
@@ -248,6 +224,33 @@ def test_a_built_in_family_is_refused_where_only_large_images_differ(kits, monke
     monkeypatch.setattr(tf.Qwen2VLImageProcessor, "resize", lopsided)
     with pytest.raises(UnsupportedModelError, match="4200 x 4100"):
         family_for(processor)
+
+
+def test_internvl_is_refused_if_its_processors_own_settings_go_unseen(kits, monkeypatch):
+    processor = kits("internvl").processor
+    monkeypatch.setattr("vlmpack.models.families.processor.image_overrides", lambda _: {})
+    with pytest.raises(UnsupportedModelError, match="InternVLFamily doesn't fit"):
+        family_for(processor)
+
+
+def test_gemma_3s_trials_reach_the_default_crops(kits, monkeypatch):
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 256}
+    options = EncodeOptions(processor_kwargs=crops)
+    assert family_for(kits("gemma3").processor, options).name == "gemma3"
+    monkeypatch.setattr(registry.Gemma3Family, "_crops", lambda self, image: [])
+    with pytest.raises(UnsupportedModelError, match="1300 x 600"):
+        family_for(kits("gemma3").processor, options)
+
+
+@pytest.mark.parametrize("make", [lambda tokenizer: tokenizer, FixedImageProcessor])
+def test_a_tokenizer_that_does_more_than_its_backend_is_refused(kits, monkeypatch, make):
+    tokenizer = copy.deepcopy(kits("text").processor)
+    tokenizer.split_special_tokens = True  # which vlmpack does for the texts alone
+    family_for(make(tokenizer))
+    call = type(tokenizer).__call__
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda s, t, **k: call(s, t + "!", **k))
+    with pytest.raises(UnsupportedModelError, match="ids differ"):
+        family_for(make(tokenizer))
 
 
 def test_a_processor_that_needs_tensors_gets_the_general_adapter():

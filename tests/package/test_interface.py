@@ -60,7 +60,7 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_a_star_import_needs_no_extra():
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["accelerate", "trl", "ray", "s3fs"]))
+sys.modules.update(dict.fromkeys(["accelerate", "datasets", "imagecodecs", "trl", "ray", "s3fs"]))
 from vlmpack import *
 print(*dir())
 """

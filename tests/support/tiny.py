@@ -90,10 +90,12 @@ def _idefics(prefix: str, *, tiled: bool = True) -> tuple[Any, Any]:
     processor = getattr(tf, f"{prefix}Processor")(
         images, tokenizer, *video, image_seq_len=4, chat_template=tiny.TEMPLATE
     )
+    # In transformers 5.20, SmolVLM needs a tile's tokens to be a multiple of the patch size.
+    patch = 4 if prefix == "SmolVLM" else 8
     config = getattr(tf, f"{prefix}Config")(
-        vision_config=dict(_VISION),
+        vision_config=_VISION | {"patch_size": patch},
         text_config=text_config(tokenizer, model_type="llama"),
-        scale_factor=2,
+        scale_factor=16 // patch,
         image_token_id=processor.image_token_id,
         pad_token_id=0,
     )

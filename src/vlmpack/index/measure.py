@@ -128,7 +128,8 @@ class Measurer:
     def keys(self, shards: Sequence[Shard]) -> list[str | None]:
         """Each shard's name in the cache, or None where it cannot be cached."""
         shortening = asdict(self.shortening) if self.shortening else None
-        settings = digest([FORMAT_VERSION, self.family.fingerprint(), shortening])
+        family = [self.family.fingerprint(), self.family.code_fingerprint()]
+        settings = digest([FORMAT_VERSION, family, shortening])
         return [key and digest([settings, key]) for key in (shard.key() for shard in shards)]
 
     def no_images(self, records: int) -> list[Notice]:

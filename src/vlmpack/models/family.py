@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from vlmpack.batch import Batch, check_weights, sample_lengths_in
+from vlmpack.compat import token_libraries
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.attention.isolation import check_isolation, check_positions
@@ -140,6 +141,13 @@ class Family:
             "labels": _digest(labels),
         }
 
+    def code_fingerprint(self) -> list[Any]:
+        """What else could change tokens under the same settings, for the index's key.
+
+        Saved states leave it out, so that they resume after an upgrade that changes no size.
+        """
+        return [token_libraries()]
+
     @cached_property
     def dummy_tokens(self) -> int:
         """The room that `CollateOptions(dummy_image=True)` needs in a row."""
@@ -217,10 +225,7 @@ class Family:
         elif options.varlen or options.padding_free:
             if samples and self.vision_reads_varlen:
                 warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=2)
-            offsets = laid.cu_seq_lens
-            longest = int(np.diff(offsets).max())
-            arguments.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
-            arguments.update(max_length_q=longest, max_length_k=longest)
+            arguments.update(laid.varlen_arguments())
         if options.logits == "labels":
             arguments.update(label_logits(laid.labels))
         if not laid.weights.any():

@@ -15,6 +15,7 @@ from vlmpack.models.families.llava import LlavaFamily, LlavaNextFamily, OneVisio
 from vlmpack.models.families.nanovlm import NanoVLMFamily, NanoVLMProcessor
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.families.qwen import QwenFamily
+from vlmpack.models.families.self_check import compare_with_tokenizer
 from vlmpack.models.family import Family
 from vlmpack.models.options import EncodeOptions
 from vlmpack.models.pretrained import find_config, own_processor
@@ -57,13 +58,14 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
             name = type(processor).__name__
             raise SettingsError(f"pass {name} its settings, not processor_kwargs")
         fixed = NanoVLMFamily if isinstance(processor, NanoVLMProcessor) else FixedFamily
-        return fixed(own_processor(processor, kwargs), options)
+        return _checked(fixed(own_processor(processor, kwargs), options))
 
     config = find_config(processor, kwargs)
     if config is not None:  # first, as this is the reason that matters most
         check_isolation(config)
     own = own_processor(processor, kwargs)
-    family = _with_images(own, options) if hasattr(own, "tokenizer") else Family(own, options)
+    has_images = hasattr(own, "tokenizer")
+    family = _with_images(own, options) if has_images else _checked(Family(own, options))
     if config is not None and isinstance(processor, str | os.PathLike):
         family.check_model(config)
     elif config is not None:  # an object's image token may have been changed along with the model's
@@ -76,6 +78,11 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
             VlmpackWarning,
             stacklevel=2,
         )
+    return family
+
+
+def _checked(family: Family) -> Family:
+    compare_with_tokenizer(family)
     return family
 
 

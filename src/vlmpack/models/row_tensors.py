@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -58,6 +58,13 @@ class RowArrays:
         """Offsets of all samples and padding, in the rows laid end to end."""
         starts = np.flatnonzero(self.position_ids.ravel() == 0)
         return np.append(starts, self.position_ids.size).astype(np.int32)
+
+    def varlen_arguments(self) -> dict[str, Any]:
+        """The boundaries as FlashAttention takes them."""
+        offsets = self.cu_seq_lens
+        longest = int(np.diff(offsets).max())
+        lengths = {"max_length_q": longest, "max_length_k": longest}
+        return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, **lengths}
 
 
 def assemble_rows(

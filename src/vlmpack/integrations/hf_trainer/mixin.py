@@ -198,9 +198,11 @@ class PackingMixin(Resuming):
 
     @override
     def _prepare_inputs(self, inputs: Any) -> Any:
-        if isinstance(inputs, Batch):
-            inputs = self._for_loss(dict(inputs.to(self.args.device)))
-        return super()._prepare_inputs(inputs)
+        return super()._prepare_inputs(self._arguments(inputs))
+
+    def _arguments(self, inputs: Any) -> Any:
+        is_batch = isinstance(inputs, Batch)
+        return self._for_loss(dict(inputs.to(self.args.device))) if is_batch else inputs
 
     def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
         choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
@@ -284,8 +286,9 @@ class PackingMixin(Resuming):
         self._is_evaluating = True  # which wants each batch's mean
         self._is_predicting = not prediction_loss_only
         try:
+            arguments = self._arguments(inputs)  # some versions of TRL write into them
             loss, logits, labels = super().prediction_step(
-                model, inputs, prediction_loss_only, *rest, **keywords
+                model, arguments, prediction_loss_only, *rest, **keywords
             )
         finally:
             self._is_evaluating = self._is_predicting = False

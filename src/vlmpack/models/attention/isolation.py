@@ -1,44 +1,51 @@
 """Tell from a model's configuration whether restarting positions keeps its samples apart.
 
-Beyond the configuration's fields, this reads the source of the model that it belongs to, so that
-architectures newer than vlmpack are judged too. Nothing is imported or run.
+A configuration can show that samples would mix, but never that they won't. So a model that is
+neither refused nor of a proved type gets a warning, and `verify` has the last word on it.
 """
 
-import ast
-import sys
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+import warnings
+from typing import Any
 
-from vlmpack.errors import UnsupportedModelError
+from vlmpack.compat import types_that_leak_here
+from vlmpack.errors import UnsupportedModelError, VlmpackWarning
+from vlmpack.models.attention.model_types import (
+    GRID_POSITIONS,
+    PROVED_TEXT,
+    PROVED_WITH_IMAGES,
+    REFUSED,
+)
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention"}
-_MASK_MAKERS = {"create_causal_mask", "create_sliding_window_causal_mask"}
 _CROSS_ATTENTION = (
     "is_encoder_decoder",
     "add_cross_attention",
     "cross_attention_layers",
     "cross_layer_interval",
 )
-_EXCEPTIONS = {
-    "paligemma": "it attends both ways over the whole prompt",
-    "blt": "it hashes runs of bytes across the boundaries of samples",
-}
-
-
-class _CodeFacts(NamedTuple):
-    masks_by_position: bool
-    convolves_tokens: bool
-    has_grid_positions: bool
-    offsets_positions: bool
+_RECURRENCE = (
+    "conv1d_width",
+    "conv_kernel",
+    "conv_L_cache",
+    "linear_conv_kernel_dim",
+    "mamba_d_conv",
+)
 
 
 def check_isolation(config: Any) -> None:
-    """Raise UnsupportedModelError, with the reason, for a model whose samples would mix."""
+    """Raise UnsupportedModelError for a model whose samples would mix, and warn if they may."""
     if reason := _why_samples_mix(config):
         raise UnsupportedModelError(
             f"{config.model_type} cannot be packed: {reason}. Train it on unpacked batches made "
             "by its own processor"
+        )
+    if unproved := _unproved_part(config):
+        warnings.warn(
+            f"vlmpack has not been tested with {unproved}, whose packed samples may see each "
+            "other with no error. Before training, check it with `vlmpack verify` or "
+            "vlmpack.verify(model, loader)",
+            VlmpackWarning,
+            stacklevel=1,
         )
 
 
@@ -61,8 +68,8 @@ def check_adapters(model: Any) -> None:
 def check_positions(config: Any, *, grid: bool) -> None:
     """Raise UnsupportedModelError unless the model takes M-RoPE positions just when `grid`."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    source = _source_of(type(config).__module__)
-    if grid != ("mrope_section" in rope or (source is not None and source.has_grid_positions)):
+    is_listed = config.model_type.removesuffix("_text") in GRID_POSITIONS
+    if grid != (is_listed or "mrope_section" in rope):
         wanted, given = ("plain", "M-RoPE") if grid else ("M-RoPE", "plain")
         raise UnsupportedModelError(
             f"{config.model_type} takes {wanted} positions, but this processor's batches hold "
@@ -81,41 +88,21 @@ def _why_samples_mix(config: Any) -> str | None:
         return "it attends both ways, by masks that vlmpack doesn't set up"
     if getattr(text, "alibi", None):
         return "its ALiBi positions ignore position_ids"
-    source = _source_of(type(text).__module__)
-    if source is not None and source.convolves_tokens:
+    if any(getattr(text, field, None) for field in _RECURRENCE):
         return "its convolution or state-space layers carry state from one sample to the next"
-    if source is not None and not source.masks_by_position:
-        return "its attention mask is not made from position_ids, so samples would see each other"
-    if source is not None and source.offsets_positions:
-        return "its positions don't start at 0"
-    return _EXCEPTIONS.get(config.model_type) or _EXCEPTIONS.get(text.model_type)
+    own = {config.model_type, text.model_type}
+    if own & types_that_leak_here():
+        return "before transformers 5.27, its attention mask is not made from position_ids"
+    return next((reason for reason, types in REFUSED.items() if own & types), None)
 
 
-@cache
-def _source_of(config_module: str) -> _CodeFacts | None:
-    path = Path(getattr(sys.modules.get(config_module), "__file__", None) or "none")
-    path = path.with_name(path.name.replace("configuration_", "modeling_"))
-    if not (path.name.startswith("modeling_") and path.is_file()):
-        return None
-    text = path.read_text(encoding="utf-8")
-    calls = [
-        node
-        for definition in ast.parse(text).body
-        if "Audio" not in getattr(definition, "name", "")
-        for node in ast.walk(definition)
-        if isinstance(node, ast.Call)
-    ]
-
-    def passes_positions(call: ast.Call) -> bool:
-        names = {keyword.arg for keyword in call.keywords}
-        return "position_ids" in names or (None in names and '"position_ids"' in text)
-
-    # A model that picks its mask maker by a setting calls it `mask_function`.
-    makers = {*_MASK_MAKERS, "mask_function"}
-    masks = [call for call in calls if getattr(call.func, "id", None) in makers]
-    return _CodeFacts(
-        masks_by_position=any(map(passes_positions, masks)),
-        convolves_tokens=any(getattr(call.func, "attr", None) == "Conv1d" for call in calls),
-        has_grid_positions="def get_rope_index(" in text,
-        offsets_positions="def create_position_ids_from_input_ids(" in text,
-    )
+def _unproved_part(config: Any) -> str | None:
+    """The model, or the language model inside it, unless both are of proved types."""
+    for part in (config, config.get_text_config()):
+        kind, name = type(part), part.model_type
+        # A model's own code may take the type name of one of transformers'.
+        if not kind.__module__.startswith("transformers.models."):
+            return f"the code of {kind.__module__}.{kind.__name__}"
+        if name not in PROVED_TEXT and name.removesuffix("_text") not in PROVED_WITH_IMAGES:
+            return f"the model type {name}"
+    return None

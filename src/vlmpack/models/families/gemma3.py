@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlmpack.compat import image_text
+from vlmpack.compat import gemma3_allows_flash_attention, image_text
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -15,6 +15,7 @@ from vlmpack.models.encoding.image_layout import (
     parts_of,
 )
 from vlmpack.models.families.processor import TiledFamily
+from vlmpack.models.families.self_check import EXTREME_SIZES
 from vlmpack.models.options import EncodeOptions
 from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize
@@ -26,6 +27,7 @@ class Gemma3Family(TiledFamily):
     name = "gemma3"
     follows_forks = True
     image_processors = ("Gemma3ImageProcessor",)
+    extreme_sizes = (*EXTREME_SIZES, ImageSize(1300, 600))  # which pan-and-scan's defaults cut
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         # The processor's `image_token` is the placeholder, which here is another token.
@@ -69,7 +71,9 @@ class Gemma3Family(TiledFamily):
             tables.append(table)
         width = max(map(len, tables))
         types = np.stack([np.frombuffer(table.ljust(width, b"\0"), np.uint8) for table in tables])
-        return {"token_type_ids": types.astype(np.int64), "position_ids": positions}
+        arguments = {"token_type_ids": types.astype(np.int64), "position_ids": positions}
+        # By positions alone, FlashAttention would miss a sample that doesn't start at 0.
+        return arguments | rows.varlen_arguments() if gemma3_allows_flash_attention() else arguments
 
     def _layout_with(self, crops: int) -> ImageLayout:
         text = image_text(self.processor, {"num_crops": [crops]})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vlmpack.compat import image_placeholder
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
@@ -87,7 +88,7 @@ class GeneralFamily(ProcessorFamily):
 
 def _call(processor: Any, images: Sequence[Pixels]) -> Any:
     return processor(
-        text=[_EDGE + str(processor.image_token) * len(images) + _EDGE],
+        text=[_EDGE + image_placeholder(processor) * len(images) + _EDGE],
         images=[[Image.fromarray(image) for image in images]],
         add_special_tokens=False,
         return_tensors="pt",

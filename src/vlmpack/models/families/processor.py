@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 
-from vlmpack.compat import image_overrides, torchvision_filter
-from vlmpack.errors import UnsupportedModelError
+from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
+from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.image_layout import Picture, Pixels
-from vlmpack.models.families.self_check import EXTREME_SIZES, compare_with_processor
+from vlmpack.models.families.self_check import EXTREME_SIZES, ORDINARY_SIZES, compare_with_processor
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import ImageSize
+from vlmpack.sample import IMAGE, ImageSize
 
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
@@ -48,7 +48,7 @@ class ProcessorFamily(Family):
             processor.tokenizer,
             options,
             image_token=image_token or str(processor.image_token),
-            placeholder=str(processor.image_token),
+            placeholder=image_placeholder(processor),
             processor=processor,
         )
 
@@ -75,6 +75,17 @@ class ProcessorFamily(Family):
             for key, value in {**own, **self.settings}.items()
             if key not in _NOT_SETTINGS and not key.startswith("_") and value is not None
         }
+
+    def code_fingerprint(self) -> list[Any]:
+        """With the layouts of a few sizes, which show an edit to a family or to a processor."""
+        return [*super().code_fingerprint(), *map(self._trial_layout, ORDINARY_SIZES)]
+
+    def _trial_layout(self, size: ImageSize) -> Any:
+        try:
+            (layout,) = self._layouts_of([IMAGE], [size])
+        except BadRecordError as error:
+            return error.cause
+        return layout.parts, int(layout.tiles)
 
     def check_tokens(self) -> None:
         """Raise UnsupportedModelError unless a few trial samples get the processor's own ids."""

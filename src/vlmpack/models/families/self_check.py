@@ -1,8 +1,9 @@
 """Compare a family's token ids with its processor's, on a few trial samples."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,8 @@ from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.family import Family
 from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
 
-_ORDINARY: tuple[list[ImageSize], ...] = (
-    [],
-    [ImageSize(300, 170)],
-    [ImageSize(90, 250), ImageSize(64, 64)],
-)
+ORDINARY_SIZES = (ImageSize(300, 170), ImageSize(90, 250), ImageSize(64, 64))
+_ORDINARY: tuple[list[ImageSize], ...] = ([], [ORDINARY_SIZES[0]], [*ORDINARY_SIZES[1:]])
 # Under the least area that processors allow, over the most, and wider than their grids.
 EXTREME_SIZES = (ImageSize(9, 8), ImageSize(4200, 4100), ImageSize(2000, 100))
 # Settings that change the values of pixels and no shape, each at its quickest.
@@ -28,18 +26,44 @@ def compare_with_processor(
     family: Family, processor: Any, extremes: Sequence[ImageSize], *, is_known: bool
 ) -> None:
     """Raise UnsupportedModelError on any difference. `is_known` allows calls without pixels."""
-    for sizes in (*_ORDINARY, *([size] for size in extremes)):
+    refusable = [[size] for size in extremes]
+    _compare(family, processor, _ORDINARY, refusable, partial(_ids, processor, is_known=is_known))
+
+
+def compare_with_tokenizer(family: Family) -> None:
+    """The same for a family with no processor, whose images are written out as it lays them out."""
+
+    def ids(text: str, sizes: Sequence[ImageSize]) -> Any:
+        token = family.image_token
+        text, *rest = text.split(token) if sizes else [text]
+        for size, after in zip(sizes, rest, strict=True):
+            parts = family.layout(size, alone=len(sizes) == 1).parts
+            text += "".join(token * p if isinstance(p, int) else p for p in parts) + after
+        plain = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+        return family.tokenizer(text, **plain)["input_ids"]
+
+    _compare(family, family.tokenizer, [[]], _ORDINARY[1:] if family.image_token else [], ids)
+
+
+def _compare(
+    family: Family,
+    processor: Any,
+    required: Sequence[list[ImageSize]],
+    refusable: Sequence[list[ImageSize]],
+    ids_of: Callable[[str, Sequence[ImageSize]], Any],
+) -> None:
+    for sizes in (*required, *refusable):
         question = Turn(role="user", parts=(*[ImageRef(name="trial")] * len(sizes), "What?"))
         sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",))))
         (encoded,) = family.encode([sample], [sizes])
-        may_be_refused = sizes not in _ORDINARY
+        may_be_refused = sizes not in required
         if isinstance(encoded, BadRecordError):
             if may_be_refused or encoded.cause.endswith("by the chat template"):
                 continue  # records like this one are named as bad, so none is trained on wrongly
             found = str(encoded)
         else:
             try:
-                expected = _ids(processor, family.rendering(sample), sizes, is_known)
+                expected = ids_of(family.rendering(sample), sizes)
             except Exception as error:  # a processor can raise anything
                 if may_be_refused:
                     continue
