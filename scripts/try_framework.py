@@ -45,7 +45,12 @@ class Framework:
 
 FRAMEWORKS = {
     "axolotl": Framework(("axolotl==0.21.0",), python="3.12"),
+    "deepspeed": Framework(("deepspeed==0.20.3", "pytest")),
+    "fsdp": Framework(("accelerate", "pytest")),
+    "lightning": Framework(("lightning==2.6.6", "pytest")),
     "llamafactory": Framework(("llamafactory==0.9.5",)),
+    "nanovlm": Framework(("torchvision", "einops")),
+    "ray": Framework(("ray[train]==2.61.0", "torch", "pytest")),
     "swift": Framework(("ms-swift==4.6.0", "qwen-vl-utils", "torchvision")),
     "unsloth": Framework(("unsloth==2026.10.9",), trains=False),  # it needs a GPU
 }

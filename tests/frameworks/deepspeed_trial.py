@@ -9,17 +9,12 @@ from support.processes import torchrun
 
 
 def arguments(stage):
-    zero = {"stage": stage, "reduce_bucket_size": 10_000}
-    if stage == 3:  # by default, tensors as small as these are not sharded
-        zero["stage3_param_persistence_threshold"] = 0
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    config = {
-        "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,
-        "train_micro_batch_size_per_gpu": "auto",
-        "gradient_accumulation_steps": "auto",
-        "gradient_clipping": "auto",
-    }
+    from support.sharded import sharding
+
+    config = sharding(f"zero{stage}")["deepspeed"] | {"zero_allow_untested_optimizer": True}
+    # By default, tensors as small as these are not sharded.
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    config["zero_optimization"]["reduce_bucket_size"] = 10_000
     return {"deepspeed": config}
 
 

@@ -1,18 +1,29 @@
 """Compare `vlmpack.Trainer` on a sharded model with each sample alone in one process."""
 
+import sys
+from unittest.mock import patch
+
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from support import data as tiny
+from support.processes import ROOT
 from support.training import MAX_TOKENS, loss_alone
 from transformers import AutoModelForImageTextToText, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import vlmpack
+
+with patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
+    from train_sharded import sharding as sharding
 
 RATE, MOMENTUM = 0.1, 0.5
 
 
-def train(folder, data, arguments, resume=None):
-    """Two epochs of two batches a step. Gives the trainer, and every rank's batches."""
+def train(folder, data, is_sharded, arguments, resume=None):
+    """Two epochs of two batches a step. Gives every rank's batches, and the eval loss."""
+    tiny.model().save_pretrained(start := folder / "start")
+    dist.barrier()
     args = TrainingArguments(
         folder,
         per_device_train_batch_size=1,
@@ -35,13 +46,17 @@ def train(folder, data, arguments, resume=None):
         if split == "train":
             own.append((batch.epoch, batch.step, tiny.ids_in([batch])))
 
-    trainer = vlmpack.Trainer(
-        tiny.model(), args, train_dataset=data, max_tokens=MAX_TOKENS, on_batch=note
-    )
+    model = AutoModelForImageTextToText.from_pretrained(start)  # ZeRO-3 shards it as it loads
+    trainer = vlmpack.Trainer(model, args, train_dataset=data, max_tokens=MAX_TOKENS, on_batch=note)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.save_model(str(folder / "final"))
+    eval_loss = trainer.evaluate(data)["eval_loss"]
     dist.all_gather_object(everyones, own)
-    return trainer, sorted(batch for batches in everyones for batch in batches)
+    assert is_sharded(trainer)
+    # Both libraries keep DeepSpeed's settings for the whole process.
+    AcceleratorState._reset_state()
+    unset_hf_deepspeed_config()
+    return sorted(batch for batches in everyones for batch in batches), eval_loss
 
 
 def saved_weights(folder):
@@ -54,17 +69,15 @@ def largest_difference(weights, others):
 
 def check_sharded(folder, is_sharded, arguments):
     """Every rank calls this. `arguments()` gives the TrainingArguments that shard the model."""
-    data = tiny.dataset(14, images=(0, 0, 0, 1))
-    trainer, batches = train(folder / "whole", data, arguments())
-    assert is_sharded(trainer)
-    eval_loss = trainer.evaluate(data)["eval_loss"]
+    # With a single image, one rank has it while the other has only text.
+    records = tiny.records(36, images=(0,)) + tiny.records(1, seed=1, images=(1,))
+    data = vlmpack.load(records, tiny.processor())
+    batches, eval_loss = train(folder / "whole", data, is_sharded, arguments())
     steps = {}
     for epoch, step, ids in batches:
         steps.setdefault((epoch, step), []).append(ids)
     for epoch in range(2):
         assert sorted(i for e, _, ids in batches if e == epoch for i in ids) == list(data.ids)
-    kinds = [{bool(data.index.images[ids].any()) for ids in step} for step in steps.values()]
-    assert {True, False} in kinds  # some step has batches with and without an image
 
     model = tiny.model()
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
@@ -83,7 +96,7 @@ def check_sharded(folder, is_sharded, arguments):
     assert per_epoch > 1
     for done in (1, per_epoch):
         checkpoint = folder / "whole" / f"checkpoint-{done}"
-        _, rest = train(folder / f"from-{done}", data, arguments(), checkpoint)
+        rest, _ = train(folder / f"from-{done}", data, is_sharded, arguments(), checkpoint)
         assert rest == [batch for batch in batches if batch[:2] in list(steps)[done:]]
         assert largest_difference(saved_weights(folder / f"from-{done}"), weights) == 0
     return (
