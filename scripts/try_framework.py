@@ -49,7 +49,7 @@ FRAMEWORKS = {
     "fsdp": Framework(("accelerate", "pytest")),
     "lightning": Framework(("lightning==2.6.6", "pytest")),
     "llamafactory": Framework(("llamafactory==0.9.5",)),
-    "nanovlm": Framework(("torchvision", "einops")),
+    "nanovlm": Framework(("torchvision", "einops", "pytest")),
     "ray": Framework(("ray[train]==2.61.0", "torch", "pytest")),
     "swift": Framework(("ms-swift==4.6.0", "qwen-vl-utils", "torchvision")),
     "unsloth": Framework(("unsloth==2026.10.9",), trains=False),  # it needs a GPU

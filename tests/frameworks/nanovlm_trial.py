@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 from PIL import Image
 from support import data as tiny
@@ -73,7 +74,7 @@ def own_samples(model, records):
         record | {"images": [Image.open(io.BytesIO(each["bytes"])) for each in record["images"]]}
         for record in records
     ]
-    # Its labels rely on this default of transformers 4, and without it are all -100.
+    # Its labels rely on this default of transformers 4.
     tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, return_dict=False)
     images = get_image_processor(
         config.max_img_size, config.vit_img_size, config.resize_to_max_side_len
@@ -146,6 +147,11 @@ def check_model(records):
         loss_alone(plain, source, tiny.ids_in(step)).backward()
         for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(found.grad, expected.grad, rtol=1e-4, atol=1e-5)
+    ids = torch.ones(1, model.cfg.lm_max_position_embeddings + 1, dtype=torch.int64)
+    with pytest.raises(ValueError, match="max_tokens"):
+        forward(model, {"input_ids": ids, "position_ids": ids.cumsum(1) - 1})
+    with pytest.raises(ValueError, match="share no prefix"):
+        forward(model, {"input_ids": ids[:, :4], "position_ids": torch.tensor([[0, 1, 2, 2]])})
     prompt = data.sample(0)["input_ids"], data.sample(0)["pixel_values"]
     assert torch.equal(*(each.generate(*prompt, greedy=True) for each in (model, plain)))
     print(
