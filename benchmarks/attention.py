@@ -2,7 +2,8 @@
 
     python benchmarks/attention.py [--device cuda] [--tokens 2048 8192 32768] [--json]
 
-A small Llama gets one packed row. Each case runs in a process of its own, since a process's peak
+A small model gets one packed row, or its samples "alone".
+ Each case runs in a process of its own, since a process's peak
 memory never falls. The times include building the mask, and the rest of the model.
 """
 
@@ -17,12 +18,12 @@ from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.row_tensors import label_logits
 
-CASES = ("dense mask", "per-sample", "label logits")
+CASES = ("dense mask", "per-sample", "label logits", "alone")
 _SECONDS_A_CASE = 2  # a case is repeated while it has taken less than this
 _MOST_REPEATS = 5
 
@@ -58,17 +59,23 @@ def measure(attention: str, tokens: int, options: argparse.Namespace) -> dict:
             torch.accelerator.synchronize(options.device)
         return time.perf_counter()
 
-    def step(row: dict) -> tuple[float, float, float]:
+    def step(lengths: list[int]) -> tuple[float, float, float]:
         model.zero_grad()
+        pieces = [[n] for n in lengths] if attention == "alone" else [lengths]
+        rows = [packed_row(piece, attention, options) for piece in pieces]
         start = now()
-        loss = model(**row).loss
+        loss = sum(model(**row).loss for row in rows) / len(rows)
         middle = now()
         loss.backward()
         return middle - start, now() - middle, loss.item()
 
     torch.manual_seed(0)
     width = options.heads * 64
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        options.model,
+        head_dim=64,
+        linear_num_key_heads=options.heads // 2 or 1,
+        linear_num_value_heads=options.heads,
         vocab_size=options.vocabulary,
         hidden_size=width,
         intermediate_size=2 * width,
@@ -77,16 +84,19 @@ def measure(attention: str, tokens: int, options: argparse.Namespace) -> dict:
         num_key_value_heads=max(1, options.heads // 2),
         max_position_embeddings=tokens,
     )
-    model = LlamaForCausalLM(config).to(options.device, getattr(torch, options.dtype)).train()
-    if attention != "dense mask":
+    model = (
+        AutoModelForCausalLM.from_config(config)
+        .to(options.device, getattr(torch, options.dtype))
+        .train()
+    )
+    if attention in ("per-sample", "label logits"):
         use_packed_attention(model)
-    step(packed_row([40, 24], attention, options))
+    step([40, 24])
     lengths, before = sample_lengths(tokens, options.median), peak_bytes(options.device)
-    row = packed_row(lengths, attention, options)
-    runs = [step(row)]
+    runs = [step(lengths)]
     peak = peak_bytes(options.device) - before
     while len(runs) < _MOST_REPEATS and sum(f + b for f, b, _ in runs) < _SECONDS_A_CASE:
-        runs.append(step(row))
+        runs.append(step(lengths))
     forward, backward, loss = min(runs, key=lambda run: run[0] + run[1])
     return {
         "tokens": tokens,
@@ -106,6 +116,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 8192, 32768])
     parser.add_argument("--median", type=int, default=400, help="a sample's median length")
+    parser.add_argument("--model", default="llama", help="a model type, such as qwen3_5_text")
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--heads", type=int, default=2, help="1 or an even number, each 64 wide")
     parser.add_argument("--vocabulary", type=int, default=256)

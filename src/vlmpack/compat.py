@@ -29,7 +29,7 @@ def types_that_leak_here() -> frozenset[str]:
     return _MENDED_IN_5_27 if transformers_is_before(5, 27) else frozenset()
 
 
-def gemma3_allows_flash_attention() -> bool:
+def two_way_allows_flash_attention() -> bool:
     """Later versions refuse it, as it drops the images' two-way attention."""
     return transformers_is_before(5, 27)
 

@@ -9,6 +9,7 @@ import vlmpack
 from vlmpack.compat import transformers_is_before
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmpack.errors.VlmpackWarning")
+NO_FLASH = {*tiny.TWO_WAY, "qwen4"}
 LAYOUTS = [
     (1, {"varlen": False}),
     (1, {"varlen": True}),
@@ -17,7 +18,7 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if "gemma3" not in name])
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in NO_FLASH])
 @torch.no_grad()
 def test_flash_attention_gets_every_boundary(name, monkeypatch):
     dense = kits.model(name)

@@ -39,7 +39,7 @@ def test_it_works_under_compile():
 
 
 @pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs flash-attn")
-@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if "gemma3" not in name])
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in tiny.TWO_WAY])
 @pytest.mark.parametrize(
     ("rows", "options"), [(1, {}), (2, {"varlen": True}), (2, {"padding": "none"})]
 )

@@ -78,7 +78,7 @@ def test_flex_attention_gives_the_same_logits(name, share_prefix, kernels_on_the
     model, batch = prepared(name), batch_of(name, rows=2, share_prefix=share_prefix)
     with torch.no_grad():
         # It has no backward pass on a CPU, and so fails its trial there.
-        monkeypatch.setattr(row_kernels, "_agrees", lambda *_: True)
+        monkeypatch.setattr(row_kernels, "_error", lambda *_: 0)
         found = model(**batch).logits
         assert {case[0] for case in row_kernels._usable} == {row_kernels.flex}
         monkeypatch.setattr(row_kernels, "DEVICES", ())

@@ -27,7 +27,9 @@ def kits() -> Callable[[str], Kit]:
         processor, model = tiny.build(name)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no family covers PixtralProcessor")
-            return Kit(processor, model, family_for(processor))
+            family = family_for(processor)
+        family.check_model(model.config)
+        return Kit(processor, model, family)
 
     return kit
 

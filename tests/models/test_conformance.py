@@ -10,25 +10,38 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, example, given, settings, strategies as st
-from support import chats
+from support import chats, tiny
 from support.chats import ask, image
 from transformers import DynamicCache
 
 from vlmpack.compat import transformers_is_before
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.models import CollateOptions, EncodeOptions, Item, family_for
+from vlmpack.models.attention.packed import find_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:no family covers", "ignore:this model can hand")
 EXACT = CollateOptions(pixels="exact")
 TOLERANCE = 1e-4
+SHAPES = {
+    "image_sizes",
+    "image_grid_thw",
+    "batch_num_images",
+    "image_position_ids",
+    "spatial_shapes",
+}
 
 
 def samples_of(kit):
-    return chats.conversations(images=kit.family.image_token_id is not None)
+    samples = chats.conversations(images=kit.family.image_token_id is not None)
+    if kit.family.name == "paligemma":  # which takes one question and one answer
+        samples[-1] = chats.chat(*samples[-1].turns[-2:])
+    return samples
 
 
 def model_with(kit, attention):
     model = copy.deepcopy(kit.model)
+    if attention == "sdpa" and not find_decoder(model)._supports_sdpa:
+        pytest.skip("this model has only its eager attention")
     model.set_attn_implementation(attention)
     return model
 
@@ -99,16 +112,17 @@ def test_sizes_and_pixels_are_the_processors_for_any_shape(vision_kit, sizes):
     pixels = expected["pixel_values"]
     if pixels.ndim == 5:  # tiles, padded with zeros to the same number an image
         pixels = pixels.flatten(0, 1)[pixels.flatten(0, 1).flatten(1).any(1)]
-    assert encoded.images == (len(pixels) if pixels.ndim == 4 else len(sizes))
+    is_tiled = pixels.ndim > 2 and "image_grid_thw" not in expected
+    assert encoded.images == (len(pixels) if is_tiled else len(sizes))
     assert torch.equal(exact["pixel_values"].flatten(), pixels.flatten())
     error = (fast["pixel_values"] - exact["pixel_values"]).abs().mean().item()
     assert error * family.normalization.std.max() < 0.5
-    for key in {"image_sizes", "image_grid_thw", "batch_num_images"} & set(expected):
+    for key in SHAPES & set(expected):
         assert torch.equal(fast[key], expected[key])
 
     dummy = family.dummy().layout
     assert dummy.tiles <= encoded.images
-    assert sum(dummy.runs) <= encoded.image_tokens
+    assert sum(dummy.runs) <= encoded.image_tokens + (family.name == "pixtral")
     assert family.dummy_tokens <= encoded.tokens - chats.encode(family, ask("What?")).tokens
 
 
@@ -116,7 +130,7 @@ def test_sizes_and_pixels_are_the_processors_for_any_shape(vision_kit, sizes):
 def test_labels_are_the_answers_and_their_stop_tokens(kit, pad_is_eos):
     processor = copy.deepcopy(kit.processor)
     tokenizer = getattr(processor, "tokenizer", processor)
-    stop = tokenizer.eos_token
+    stop = "<|user|>" if kit.family.name == "glm4v" else tokenizer.eos_token
     if pad_is_eos:
         tokenizer.pad_token = stop
     family, samples = family_for(processor), samples_of(kit)
@@ -130,6 +144,11 @@ def test_labels_are_the_answers_and_their_stop_tokens(kit, pad_is_eos):
 
 
 def test_training_can_cover_the_last_turn_only_or_everything(kit):
+    if kit.family.name == "paligemma":
+        with pytest.raises(SettingsError, match="all of its prompt"):
+            family_for(kit.processor, EncodeOptions(train_on="all"))
+        assert "one question" in str(chats.try_encode(kit.family, chats.conversations()[-1]))
+        return
     sample = samples_of(kit)[-1]
     last = family_for(kit.processor, EncodeOptions(train_on="last"))
     assert (
@@ -142,7 +161,8 @@ def test_training_can_cover_the_last_turn_only_or_everything(kit):
 
 def test_text_never_becomes_a_control_token(kit):
     tokenizer = kit.family.tokenizer
-    control = tokenizer.added_tokens_decoder
+    # PaliGemma's other added tokens spell boxes and masks, which answers must be able to hold.
+    control = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     text = " ".join(token.content for token in control.values())
     plain, spelled = (chats.encode(kit.family, ask(t, answer=t)) for t in ("x", text))
     assert [i for i in spelled.ids if i in control] == [i for i in plain.ids if i in control]
@@ -177,14 +197,15 @@ def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_ki
             module.register_forward_pre_hook(
                 lambda _, args, kwargs: reached.append("cu_seq_lens_q" in kwargs), with_kwargs=True
             )
-    rows = [chats.items(family, chats.conversations())]
+    rows = [chats.items(family, samples_of(vision_kit))]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         batch = family.collate(rows, options=CollateOptions(varlen=True))
     model(**batch)
+    assert reached or family.name == "gemma3n"  # whose tower is a convolutional network
     warned = any("vision tower" in str(each.message) for each in caught)
     # Older models keep them from the tower, and there the warning is needless.
-    assert set(reached) == {warned} or (transformers_is_before(5, 27) and set(reached) == {False})
+    assert any(reached) == warned or (transformers_is_before(5, 27) and not any(reached))
 
 
 @pytest.mark.parametrize("fault", ["mask", "cache", "positions"])
@@ -196,14 +217,20 @@ def test_the_comparison_fails_without_isolation(kit, fault):
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     elif fault == "cache":
         batch["use_cache"] = True
-        if kit.family.name == "gemma3":  # its masks are made before its cache
+        if kit.family.name in ("gemma3", "gemma4", "paligemma"):  # masks come before the cache
             name = "past_key_values" if transformers_is_before(5, 24) else "cache"
             batch[name] = DynamicCache(config=kit.model.config)
     else:
         del batch["position_ids"]
     with torch.no_grad():
         expected, _ = alone(kit, kit.model, samples)
-        assert largest_difference(kit.model(**batch).logits, rows, expected) > 100 * TOLERANCE
+        if not kit.family.needs.packed_attention or fault == "positions":
+            assert largest_difference(kit.model(**batch).logits, rows, expected) > 100 * TOLERANCE
+        elif fault == "cache":  # which the hook for recurrent layers switches off
+            assert largest_difference(kit.model(**batch).logits, rows, expected) < TOLERANCE
+        else:
+            with pytest.raises(UnsupportedModelError, match="attention_mask"):
+                kit.model(**batch)
 
 
 @pytest.mark.parametrize(
@@ -248,8 +275,8 @@ def test_a_dummy_image_runs_the_vision_tower_and_changes_nothing(vision_kit, pix
     loss = model(**family.collate(rows, length=length, options=options)).loss
     torch.testing.assert_close(loss, plain)
 
-    real = family.collate([chats.items(family, chats.conversations()[:1])], options=options)
-    assert real["input_ids"].shape[1] == chats.encode(family, chats.conversations()[0]).tokens
+    real = family.collate([chats.items(family, samples_of(vision_kit)[:1])], options=options)
+    assert real["input_ids"].shape[1] == chats.encode(family, samples_of(vision_kit)[0]).tokens
     with_dummy, without = gradients(model, loss), gradients(model, plain)
     assert set(with_dummy) == set(gradients(model, model(**real).loss)) > set(without)
     assert not any(with_dummy[name].any() for name in set(with_dummy) - set(without))
@@ -258,7 +285,7 @@ def test_a_dummy_image_runs_the_vision_tower_and_changes_nothing(vision_kit, pix
 @pytest.mark.parametrize("pixels", ["fast", "exact"])
 def test_uint8_pixels_normalise_to_the_same_floats(vision_kit, pixels):
     family = vision_kit.family
-    rows = [chats.items(family, chats.conversations())]
+    rows = [chats.items(family, samples_of(vision_kit))]
     options = CollateOptions(uint8=True, pixels=pixels)
     if family.name == "general":
         with pytest.raises(ValueError, match="uint8=True needs a family"):
@@ -267,7 +294,9 @@ def test_uint8_pixels_normalise_to_the_same_floats(vision_kit, pixels):
     small = family.collate(rows, options=options)
     floats = family.collate(rows, options=CollateOptions(pixels=pixels))
     assert small["pixel_values"].dtype == torch.uint8
-    torch.testing.assert_close(family.normalize(small), floats)
+    normalised = family.normalize(small)
+    normalised["pixel_values"] *= floats["pixel_values"] != 0  # the model drops what pads images
+    torch.testing.assert_close(normalised, floats)
     assert family.normalize(floats)["pixel_values"] is floats["pixel_values"]
 
 
@@ -297,8 +326,9 @@ def test_a_family_accepts_its_own_model(kit):
 
 
 @pytest.mark.parametrize("order", list(permutations(range(4)))[::3])
-def test_gemma3_samples_are_isolated_in_any_order(kits, order):
-    kit = kits("gemma3")
+@pytest.mark.parametrize("name", sorted(tiny.TWO_WAY))
+def test_two_way_samples_are_isolated_in_any_order(kits, name, order):
+    kit = kits(name)
     samples = [samples_of(kit)[at] for at in (*order, *order[::-1])]
     items = chats.items(kit.family, samples)
     rows = [items[:2], items[2:]]

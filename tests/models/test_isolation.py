@@ -1,5 +1,6 @@
 """Which models are refused, which are proved to keep samples apart, and which get a warning."""
 
+import copy
 import warnings
 
 import pytest
@@ -41,6 +42,8 @@ def check_quietly(family, config):
 def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_type):
     tokenizer, _, family = kits("text")
     model = text_model(model_type, tokenizer)
+    family = copy.copy(family)
+    check_quietly(family, model.config)
     items = chats.items(family, [chats.ask(text) for text in ("What?", "A red square.", "No")])
     packed = family.collate([items])
     alone = [model(family.collate([[item]])["input_ids"]).logits for item in items]
@@ -59,21 +62,22 @@ def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_t
 
 def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
     tested = [kits(name) for name in tiny.VISION_FAMILIES]
-    assert {kit.model.config.model_type for kit in tested} == PROVED_WITH_IMAGES
+    assert {kit.model.config.model_type for kit in tested} == PROVED_WITH_IMAGES & {
+        *tf.CONFIG_MAPPING
+    }
     for kit in tested:
-        check_quietly(kit.family, kit.model.config)
+        check_quietly(copy.copy(kit.family), kit.model.config)
 
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "reason"),
     [
-        ("qwen3_5", {}, "linear_attention"),
         ("jamba", {}, "linear_attention|mamba|state-space"),
         ("mamba", {}, "linear_attention|mamba|state-space"),
-        ("lfm2", {}, "convolution"),
         ("mllama", {}, "cross-attention"),
         ("t5", {}, "cross-attention"),
-        ("paligemma", {}, "both ways"),
+        ("gemma", {"use_bidirectional_attention": True}, "both ways"),
+        ("llama4_text", {}, "chunked_attention"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "not made from position_ids"),
         ("roberta", {}, "don't start at 0"),
@@ -81,7 +85,7 @@ def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
     ],
 )
 def test_a_model_that_cannot_be_isolated_is_refused(kits, model_type, changes, reason):
-    with pytest.raises(UnsupportedModelError, match=reason):
+    with pytest.raises(UnsupportedModelError, match=f"({reason}).*by-length"):
         kits("text").family.check_model(tf.AutoConfig.for_model(model_type, **changes))
 
 
@@ -100,7 +104,7 @@ class OwnCode(tf.LlamaConfig):
 )
 def test_an_unproved_model_is_sent_to_verify(kits, config, named):
     with pytest.warns(VlmpackWarning, match=f"{named}.*vlmpack verify"):
-        kits("text").family.check_model(config())
+        copy.copy(kits("text").family).check_model(config())
 
 
 @pytest.mark.filterwarnings("ignore:vlmpack has not been tested")

@@ -68,6 +68,8 @@ def test_a_template_that_rewrites_earlier_turns_is_labelled_by_what_it_wrote():
 
 @pytest.mark.filterwarnings("ignore:no family covers")
 def test_every_family_labels_a_rewriting_template(vision_kit):
+    if vision_kit.family.own_template:
+        pytest.skip("it takes no chat template")
     source = vision_kit.processor.chat_template.replace(
         "part.text", "(part.text.split('</think>')[-1] if message != messages[-1] else part.text)"
     )
@@ -82,7 +84,8 @@ def test_every_family_labels_a_rewriting_template(vision_kit):
     assert (
         ids_of(family, sample) == chats.processed(family.processor, sample)["input_ids"][0].tolist()
     )
-    texts = [text.removesuffix(family.tokenizer.eos_token) for text in trained(family, sample)]
+    stop = "<|user|>" if family.name == "glm4v" else family.tokenizer.eos_token
+    texts = [text.removesuffix(stop) for text in trained(family, sample)]
     assert [text.strip() for text in texts] == ["One.", "<think>so</think>Two."]
 
 
@@ -167,10 +170,13 @@ def test_bad_records_keep_their_place_among_good_ones(kits):
     assert family.encode([], []) == []
 
 
-def test_a_template_with_no_stop_token_gets_a_warning():
-    source = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}{% endfor %}"
+def test_a_template_with_no_stop_token_gets_one_or_else_a_warning():
+    source = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }} {% endfor %}"
+    stopping = text_family(source)
+    assert trained(stopping, dialogue("a", "b", "c", "d")) == [f"b{STOP}", f"d{STOP}"]
     with pytest.warns(VlmpackWarning, match="no stop token"):
-        family = text_family(source)
+        family = text_family(source, add_stop_tokens=False)
+    assert family.fingerprint() != stopping.fingerprint()
     assert trained(family, dialogue("a", "b", "c", "d")) == ["b", "d"]
 
 

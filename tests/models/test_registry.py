@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from support import chats, tiny
+from support import chats, kits as loaded, sharing, tiny
 
+import vlmpack
 from vlmpack import FixedImageProcessor
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import (
@@ -20,7 +21,7 @@ from vlmpack.models import (
     register_family,
     registry,
 )
-from vlmpack.models.tiny import tiny_idefics3
+from vlmpack.models.tiny import seeded_model, tiny_idefics3
 
 
 @pytest.fixture(autouse=True)
@@ -114,20 +115,30 @@ def test_settings_that_a_family_does_not_follow_go_to_the_general_adapter(kits):
     assert chats.encode(family, sample).images == expected["pixel_values"].shape[1]
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("qwen2-vl", "M-RoPE"), ("gemma3", "token types"), ("llava-onevision", "with 2 images")],
-)
-def test_the_general_adapter_refuses_what_it_would_get_wrong(kits, name, reason):
-    with pytest.raises(UnsupportedModelError, match=reason):
-        family_for(kits(name).processor, EncodeOptions(processor_kwargs={"resample": 0}))
+def test_the_general_adapter_refuses_what_it_would_get_wrong(kits):
+    with pytest.raises(UnsupportedModelError, match="with 2 images"):
+        family_for(
+            kits("llava-onevision").processor, EncodeOptions(processor_kwargs={"resample": 0})
+        )
 
 
-def test_a_cross_attention_processor_is_refused():
-    tokenizer = tiny.tokenizer_with(*tiny.CHATML_TOKENS, "<|image|>", "<|python_tag|>")
-    processor = tf.MllamaProcessor(tf.MllamaImageProcessor(), tokenizer, tiny.chatml("<|image|>"))
-    with pytest.raises(UnsupportedModelError, match="cross-attention"):
-        family_for(processor)
+def test_the_first_paligemma_is_exact_too(kits):
+    processor, second, _ = kits("paligemma")
+    text = tiny.text_config(processor.tokenizer, model_type="gemma")
+    config = tf.PaliGemmaConfig(**second.config.to_dict() | {"text_config": text})
+    model = seeded_model(tf.PaliGemmaForConditionalGeneration, config, gain=1.0)
+    assert vlmpack.verify(model, loaded.loader("paligemma", 2))
+    assert vlmpack.verify(vlmpack.use_packed_attention(model), sharing.loader("paligemma"))
+
+
+def test_pixtral_keeps_the_identity_that_saved_states_know(kits, monkeypatch):
+    family = kits("pixtral").family
+    monkeypatch.delitem(registry._BUILT_IN, "PixtralProcessor")
+    with pytest.warns(VlmpackWarning, match="no family covers"):
+        general = family_for(kits("pixtral").processor)
+    assert (family.name, general.name) == ("pixtral", "general")
+    assert family.fingerprint() == general.fingerprint()
+    assert family.dummy_tokens == general.dummy_tokens
 
 
 def test_another_models_processor_is_refused(kits):
@@ -139,15 +150,11 @@ def test_another_models_processor_is_refused(kits):
 
 def test_qwen3_5_is_told_from_qwen3_vl_by_its_folder_or_its_vocabulary(kits, tmp_path):
     kits("qwen3-vl").processor.save_pretrained(tmp_path)
-    loaded = tf.AutoProcessor.from_pretrained(tmp_path)
-    tf.Qwen3_5Config().save_pretrained(tmp_path)
-    tokenizer = tf.Qwen3_5Tokenizer(vocab={"a": 0}, extra_special_tokens=["<|image_pad|>"])
-    by_hand = tf.Qwen3VLProcessor(
-        loaded.image_processor, tokenizer, loaded.video_processor, loaded.chat_template
-    )
-    for processor in (tmp_path, loaded, by_hand):
-        with pytest.raises(UnsupportedModelError, match="linear_attention"):
-            family_for(processor)
+    saved = tf.AutoProcessor.from_pretrained(tmp_path)
+    kits("qwen3.5").model.config.save_pretrained(tmp_path)
+    for processor in (tmp_path, saved, kits("qwen3.5").processor):
+        assert family_for(processor).needs.packed_attention
+    assert not kits("qwen3-vl").family.needs.packed_attention
 
 
 def test_a_tokenizer_taken_from_an_mrope_model_is_refused(kits, tmp_path):
@@ -155,7 +162,7 @@ def test_a_tokenizer_taken_from_an_mrope_model_is_refused(kits, tmp_path):
     tokenizer = tf.AutoTokenizer.from_pretrained(tmp_path)
     kits("qwen2-vl").model.config.save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModelError, match="not only its tokenizer"):
-        family_for(tokenizer)
+        family_for(tokenizer).needs.check_packing()
 
 
 def test_the_documented_family_gives_its_processors_ids_and_pixels():
@@ -292,5 +299,4 @@ def test_a_processor_may_be_assembled_around_a_text_models_tokenizer(kits, tmp_p
     assert family_for(assembled).grid_positions
 
     tf.Qwen3_5Config().save_pretrained(tmp_path)  # but a vision model's configuration counts
-    with pytest.raises(UnsupportedModelError, match="linear_attention"):
-        family_for(assembled)
+    assert family_for(assembled).needs.packed_attention

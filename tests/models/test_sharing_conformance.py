@@ -39,7 +39,8 @@ def test_logits_loss_and_gradients_equal_those_alone(name):
         (2, True, "vlmpack_sdpa", {"padding": "none", "share_prefix": 3}),
     ]:
         model = vlmpack.use_packed_attention(kits.model(name).train())
-        find_decoder(model).set_attn_implementation(attention)
+        if attention == "vlmpack_eager":
+            find_decoder(model).set_attn_implementation(attention)
         if checkpointing:
             model.activation_checkpointing_enable()
         (batch,) = sharing.loader(name, rows, **options)
@@ -55,7 +56,12 @@ def test_logits_loss_and_gradients_equal_those_alone(name):
                 torch.testing.assert_close(found[places], logits[sample_id], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", tiny.VISION_FAMILIES)
+def test_a_prompt_that_attends_both_ways_is_shared_whole_or_not_at_all():
+    (batch,) = sharing.loader("paligemma")
+    assert len(batch["pixel_values"]) == 11 - 2  # two questions are asked twice of one picture
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.VISION_FAMILIES if name != "paligemma"])
 def test_each_image_is_computed_once_and_the_plan_knows_it(name):
     data, loader = sharing.dataset(name), sharing.loader(name)
     (batch,), (unshared,) = loader, sharing.loader(name, share_prefix=False)
@@ -72,7 +78,7 @@ def test_each_image_is_computed_once_and_the_plan_knows_it(name):
 def test_a_model_that_was_not_prepared_raises(name):
     (batch,) = sharing.loader(name)
     with pytest.raises(UnsupportedModelError, match="use_packed_attention"):
-        kits.model(name)(**batch.to("cpu"))
+        tiny.build(name, stock=True)[1](**batch.to("cpu"))
 
 
 @families

@@ -89,8 +89,25 @@ def processed(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
         ]
 
     messages = [{"role": each.role, "content": content(each)} for each in sample.turns]
+    if type(processor).__name__ == "PaliGemmaProcessor":
+        return _for_paligemma(processor, sample)
+    if type(processor).__name__.startswith("Glm"):  # whose answers stop at the next user's turn
+        text = processor.apply_chat_template(messages) + "<|user|>"
+        images = [ref.pil for ref in sample.images] or None
+        return dict(processor(text=[text], images=images, return_tensors="pt"))
     return dict(
         processor.apply_chat_template(
             messages, tokenize=True, return_dict=True, return_tensors="pt"
         )
     )
+
+
+def _for_paligemma(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
+    question, answer = (each.text for each in sample.turns)
+    if not sample.images:
+        pair = f"<s>{question}\n", f"{answer}<eos>"
+        return dict(processor.tokenizer(*pair, return_token_type_ids=True, return_tensors="pt"))
+    images = [[ref.pil for ref in sample.images]]
+    text = ["<image>" * len(sample.images) + question]
+    output = processor(text=text, suffix=[answer], images=images, return_tensors="pt")
+    return {name: value for name, value in output.items() if name != "labels"}

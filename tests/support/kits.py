@@ -13,12 +13,12 @@ _SIZES = [[(70, 31)], [], [(20, 45), (64, 64)], [], [(33, 90)], []]
 _ANSWERS = ["A red square.", "4", "Non, très différents.", "It is green.", "A blue circle.", "No"]
 
 
-def records(*, images=True):
+def records(*, images=True, turns=2):
     made = []
     for number, (sizes, answer) in enumerate(zip(_SIZES, _ANSWERS, strict=True)):
         texts = [{"user": f"What is in the picture {number}?", "assistant": answer}]
         texts += [{"user": "Be brief. What is it?", "assistant": "A circle."}] * (number % 3 == 1)
-        made.append({"images": [_png(size) for size in sizes if images], "texts": texts})
+        made.append({"images": [_png(size) for size in sizes if images], "texts": texts[:turns]})
     return made
 
 
@@ -33,7 +33,8 @@ def _built(name):
     processor, model = tiny.build(name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no family covers")
-        return processor, model, vlmpack.load(records(images=name != "text"), processor)
+        made = records(images=name != "text", turns=1 if name == "paligemma" else 2)
+        return processor, model, vlmpack.load(made, processor)
 
 
 def processor(name):

@@ -17,7 +17,7 @@ def record(images, *turns):
     return {"images": pictures, "texts": texts}
 
 
-def forking_records(*, images=True):
+def forking_records(*, images=True, most_turns=2):
     # `twin` has the size of `first`, and so the same tokens, but other pixels.
     first, twin, second, third = (1, (70, 31)), (2, (70, 31)), (3, (20, 45)), (4, (64, 64))
     cases = [
@@ -33,14 +33,15 @@ def forking_records(*, images=True):
         ([first], ("How many?", "4")),
         ([], ("2 + 2?", "4")),
     ]
-    return [record(pictures if images else [], *turns) for pictures, *turns in cases]
+    return [record(pictures if images else [], *turns[:most_turns]) for pictures, *turns in cases]
 
 
 @cache
 def dataset(name):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no family covers")
-        return vlmpack.load(forking_records(images=name != "text"), kits.processor(name))
+        made = forking_records(images=name != "text", most_turns=1 if name == "paligemma" else 2)
+        return vlmpack.load(made, kits.processor(name))
 
 
 def loader(name, rows=1, **options):

@@ -151,7 +151,9 @@ class BudgetFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanFlags(BudgetFlags):
-    strategy: Annotated[str, _step("pad, pad-max, greedy, ffd, balanced or optimal.")] = "optimal"
+    strategy: Annotated[
+        str, _step("pad, pad-max, by-length, greedy, ffd, balanced or optimal.")
+    ] = "optimal"
     batch_size: Annotated[int, _step("Rows in a forward pass on one rank.")] = 1
     grad_accum: Annotated[int, _step("Forward passes in an optimizer step.")] = 1
     world_size: Annotated[int, _step("Data-parallel ranks.")] = 1

@@ -19,7 +19,7 @@ from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.options import Logits
 from vlmpack.planning import PlanSettings
-from vlmpack.planning.settings import UNPACKED, whole_number
+from vlmpack.planning.settings import BY_LENGTH, whole_number
 from vlmpack.skipped import Skipped
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
@@ -62,6 +62,9 @@ class LoadOptions:
                 f'padding must be "max_tokens", "longest" or "none", not {self.padding!r}.'
             )
 
+    def packs(self, settings: PlanSettings) -> bool:
+        return settings.is_packed or self.padding == "none"
+
     @property
     def depth(self) -> int:
         return self.prefetch or 2 * self.num_workers
@@ -92,6 +95,14 @@ class Assembler:
                 f"{settings.max_tokens}. Set max_tokens to a multiple too, such as "
                 f"{settings.max_tokens - over + multiple}."
             )
+        self._by_length = settings.strategy == BY_LENGTH
+        if self._by_length and (multiple > 1 or options.padding not in (None, "longest")):
+            raise SettingsError(
+                "The strategy 'by-length' pads a batch to its longest sample, and max_tokens "
+                "counts on that. Leave out padding and pad_to_multiple_of."
+            )
+        if is_packed := options.packs(settings):
+            family.needs.check_packing()
         if settings.share_prefix:
             family.check_sharing()
         self._family = family
@@ -104,7 +115,7 @@ class Assembler:
         # A new thread starts on GPU 0, where pinning would open a context for every rank.
         self._gpu = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else -1
         # FlashAttention reads boundaries from positions only where a batch has a single row.
-        shares_rows = settings.batch_size > 1 and settings.strategy not in UNPACKED
+        shares_rows = settings.batch_size > 1 and settings.is_packed
         self._collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
@@ -114,6 +125,7 @@ class Assembler:
             dummy_image=settings.dummy_tokens > 0,
             logits=options.logits,
             pad_to_multiple_of=multiple,
+            unpacked=not is_packed,
         )
         family.warm_up(self._collate)
 
@@ -131,6 +143,8 @@ class Assembler:
                     ]
                     for row in loaded
                 ]
+        if self._by_length:
+            loaded = [[sample] for row in loaded for sample in row] or [[]]
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
             return self._family.batch(
                 loaded,

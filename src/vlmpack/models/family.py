@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +16,7 @@ from vlmpack.batch import Batch, check_weights, sample_lengths_in
 from vlmpack.compat import token_libraries
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.adapters import MediaAdapter, adapted_layout
-from vlmpack.models.attention.isolation import check_isolation, check_positions
+from vlmpack.models.attention.isolation import ModelNeeds, needs_of
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.models.encoding.chat_template import template_of
 from vlmpack.models.encoding.encoded import Encoded, Item
@@ -26,7 +27,7 @@ from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
+from vlmpack.models.row_tensors import TOKEN_COUNTS, RowArrays, assemble_rows, label_logits
 from vlmpack.notices import Notice
 from vlmpack.sample import IMAGE, SIZE_TYPES, ImageSize, MediaSize, Sample
 
@@ -52,6 +53,13 @@ class Family:
     shift_labels = False
     vision_reads_varlen = False  # whether the model hands cu_seq_lens to its vision tower too
     normalization: Normalization = UNCHANGED
+    needs = ModelNeeds()  # of the model last checked, or as far as the processor shows them
+    refusal: str | None = None  # why no model with this processor can be packed
+    own_template: str | None = None  # in place of the processor's chat template
+    saved_as: tuple[str, str] | None = None  # the name and the class that saved states know
+    has_two_way_prompt = False  # whether every token of a prompt sees all the others
+    sees_all_images = False  # whether a row attends to the images that pad its batch
+    takes_padding_mask = True
 
     def __init__(
         self,
@@ -77,7 +85,7 @@ class Family:
         self._encoder = Encoder(
             tokenizer,
             options,
-            template=template_of(processor, tokenizer),
+            template=self.own_template or template_of(processor, tokenizer),
             adapters=self.media_adapters(),
             as_processor=processor is not None,
         )
@@ -119,22 +127,37 @@ class Family:
         size = ImageSize(8, 8)
         return dummy_picture(self.layout(size, alone=True), size)
 
-    def check_model(self, config: Any) -> None:
-        """Raise UnsupportedModelError if this family's batches would train that model wrongly."""
-        check_isolation(config)
-        check_positions(config, grid=self.grid_positions)
+    def check_model(self, config: Any, *, packed: bool = True) -> None:
+        """Raise UnsupportedModelError if this family's batches would train that model wrongly.
+
+        From then on, batches hold what that model needs.
+        """
+        needs = self._needs_of(config)
+        if packed:
+            needs.check_packing()
         expected = getattr(config, "image_token_id", None)
         if None not in (expected, self.image_token_id) and expected != self.image_token_id:
             raise UnsupportedModelError(
                 f"the model takes images at token {expected}, but the processor writes token "
                 f"{self.image_token_id}; use the processor that belongs to the model"
             )
+        self.needs = needs
+
+    def fit_to(self, config: Any) -> None:
+        """Note what a model needs, and check nothing."""
+        self.needs = self._needs_of(config)
+
+    def _needs_of(self, config: Any) -> ModelNeeds:
+        needs = needs_of(config, grid=self.grid_positions)
+        return replace(needs, refusal=self.refusal or needs.refusal)
 
     def fingerprint(self) -> dict[str, str]:
         """Named digests of all that `encode` depends on."""
         labels = [self.options.train_on, self.options.allow_special_tokens]
+        labels += filter(None, [self._encoder.template.stops.change])
+        names = self.saved_as or (self.name, type(self).__name__)
         return {
-            "model family": _digest([self.name, type(self).__name__, _ENCODING_VERSION]),
+            "model family": _digest([*names, _ENCODING_VERSION]),
             "tokenizer": self._tokenizer_digest,
             "chat template": _digest(self._encoder.template.source),
             "image settings": _digest([self.image_token, self.image_settings()]),
@@ -172,7 +195,8 @@ class Family:
     ) -> list[int]:
         """Digests of a sample's beginnings, by which others that begin alike are found."""
         layouts = self._layouts_of([_KINDS[type(size)] for size in sizes], sizes)
-        return cut_points(encoded, self._encoder.media_spans(encoded, layouts), hashes)
+        spans = self._encoder.media_spans(encoded, layouts)
+        return cut_points(encoded, spans, hashes, whole_prompt=self.has_two_way_prompt)
 
     def check_sharing(self) -> None:
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:
@@ -189,11 +213,20 @@ class Family:
         for sample_id, item in group:
             layouts = [picture.layout for own in self.pictures(item) for picture in own]
             spanned.append((sample_id, item, self._encoder.media_spans(item.encoded, layouts)))
-        return list(join_samples(spanned))
+        return list(join_samples(spanned, whole_prompt=self.has_two_way_prompt))
 
     def rendering(self, sample: Sample) -> str:
         """The chat template's text, with a placeholder for each media part."""
         return self._encoder.template.render(sample.turns).text
+
+    @property
+    def follows_template(self) -> bool:
+        """Whether `rendering` is just what `apply_chat_template` writes."""
+        return not (self.own_template or self._encoder.template.stops.added)
+
+    def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
+        """The processor's own arguments for a rendering and its images."""
+        return self.tokenizer([text], add_special_tokens=False, return_tensors="pt")
 
     def notices(self, sample: Sample) -> list[Notice]:
         """What `encode` does with this sample's text that the user may not expect."""
@@ -208,8 +241,8 @@ class Family:
     ) -> dict[str, Any]:
         """Model arguments for these rows, padded to `length` or to the longest.
 
-        There is no `attention_mask`, and `use_cache` is false: only then does transformers read
-        sample boundaries from `position_ids`.
+        Packed rows have no `attention_mask`, and `use_cache` is false: only then does transformers
+        read sample boundaries from `position_ids`.
         """
         laid, samples = self._lay_out(rows, length, options)
         arguments: dict[str, Any] = {
@@ -219,13 +252,12 @@ class Family:
             "use_cache": False,
             **self.token_arguments(laid, [picture for sample in samples for picture in sample]),
         }
-        if laid.has_forks:
-            positions = _tensor(arguments["position_ids"], CollateOptions())
-            arguments["position_ids"] = positions.as_subclass(TreePositions)
-        elif options.varlen or options.padding_free:
-            if samples and self.vision_reads_varlen:
-                warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=2)
-            arguments.update(laid.varlen_arguments())
+        if self.needs.refusal:
+            del arguments["position_ids"]  # the model knows best how to number a lone sample
+        if (options.unpacked or self.needs.refusal) and self.takes_padding_mask:
+            arguments["attention_mask"] = laid.padding_mask()
+        else:
+            arguments |= self._boundaries(laid, arguments["position_ids"], bool(samples), options)
         if options.logits == "labels":
             arguments.update(label_logits(laid.labels))
         if not laid.weights.any():
@@ -279,6 +311,21 @@ class Family:
         planes = pixels if pixels.ndim > 2 else pixels.view(len(pixels), 3, 1, -1)
         return {**arguments, "pixel_values": self.normalization.apply(planes).view(pixels.shape)}
 
+    def _boundaries(
+        self, laid: RowArrays, positions: Any, has_images: bool, options: CollateOptions
+    ) -> dict[str, Any]:
+        """What packed rows need besides their positions."""
+        found: dict[str, Any] = {}
+        if laid.has_forks or (self.needs.packed_attention and max(map(len, laid.segments)) > 1):
+            found["position_ids"] = torch.as_tensor(positions).as_subclass(TreePositions)
+        if (options.varlen or options.padding_free) and not laid.has_forks:
+            if has_images and self.vision_reads_varlen:
+                warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=3)
+            found |= laid.varlen_arguments()
+        if self.needs.token_counts:
+            found[TOKEN_COUNTS] = laid.token_counts()
+        return found
+
     @cached_property
     def _dummy(self) -> tuple[Encoded, Picture]:
         picture = self.dummy()
@@ -296,7 +343,10 @@ class Family:
         samples = [pictures for row in rows for item in row for pictures in self.pictures(item)]
         if options.padding_free:
             tokens, length = [[encoded for row in tokens for encoded in row]], None
-        if options.dummy_image and self.image_token and not samples:
+        if self.needs.refusal and any(len(row) > 1 or row[0].forks for row in tokens if row):
+            self.needs.check_packing()
+        would_be_seen = self.sees_all_images and any(tokens)
+        if options.dummy_image and self.image_token and not samples and not would_be_seen:
             encoded, picture = self._dummy
             min(tokens, key=lambda row: sum(each.tokens for each in row)).append(encoded)
             samples = [[picture]]

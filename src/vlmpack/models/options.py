@@ -17,11 +17,13 @@ class EncodeOptions:
 
     `allow_special_tokens` names the control tokens that a sample's text may produce.
     `processor_kwargs` changes the processor's settings, as in `{"do_image_splitting": False}`.
+    With `add_stop_tokens`, an answer ends with a stop token even where the template writes none.
     """
 
     train_on: TrainOn = "assistant"
     allow_special_tokens: Sequence[str] = ()
     processor_kwargs: Mapping[str, Any] | None = None
+    add_stop_tokens: bool = True
 
     def __post_init__(self) -> None:
         _check_choice("train_on", self.train_on, get_args(TrainOn))
@@ -37,7 +39,8 @@ class CollateOptions:
     `uint8` leaves pixels for `Family.normalize`. `varlen` adds FlashAttention's boundaries, and
     `padding_free` also joins the rows into one. `dummy_image` gives a batch with no image a
     loss-free one, so that every rank runs the vision tower. With `logits="labels"`, the model is
-    asked for logits only where they predict a label.
+    asked for logits only where they predict a label. `unpacked` rows hold one sample each, and get
+    the usual `attention_mask`.
     """
 
     pixels: PixelMode = "fast"
@@ -48,6 +51,7 @@ class CollateOptions:
     dummy_image: bool = False
     logits: Logits = "all"
     pad_to_multiple_of: int = 1
+    unpacked: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("logits", self.logits, get_args(Logits))

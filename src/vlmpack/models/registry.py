@@ -5,17 +5,21 @@ import warnings
 from typing import Any
 
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
-from vlmpack.models.attention.isolation import check_isolation, check_positions
 from vlmpack.models.families.fixed import FixedFamily, FixedImageProcessor
-from vlmpack.models.families.gemma3 import Gemma3Family
-from vlmpack.models.families.general import GeneralFamily
+from vlmpack.models.families.gemma3 import Gemma3Family, Gemma3nFamily
+from vlmpack.models.families.gemma4 import Gemma4Family
+from vlmpack.models.families.general import GeneralFamily, probe, why_not_packed
 from vlmpack.models.families.idefics3 import Idefics3Family
 from vlmpack.models.families.internvl import InternVLFamily
+from vlmpack.models.families.lfm2 import Lfm2Family
 from vlmpack.models.families.llava import LlavaFamily, LlavaNextFamily, OneVisionFamily
 from vlmpack.models.families.nanovlm import NanoVLMFamily, NanoVLMProcessor
+from vlmpack.models.families.paligemma import PaliGemmaFamily
+from vlmpack.models.families.pixtral import PixtralFamily
 from vlmpack.models.families.processor import ProcessorFamily
-from vlmpack.models.families.qwen import QwenFamily
+from vlmpack.models.families.qwen import Glm4vFamily, PaddleOcrFamily, QwenFamily
 from vlmpack.models.families.self_check import compare_with_tokenizer
+from vlmpack.models.families.unpacked import UnpackedFamily
 from vlmpack.models.family import Family
 from vlmpack.models.options import EncodeOptions
 from vlmpack.models.pretrained import find_config, own_processor
@@ -23,11 +27,19 @@ from vlmpack.models.pretrained import find_config, own_processor
 # By class name, so that choosing one imports none of the others' transformers modules.
 _BUILT_IN: dict[str, type[ProcessorFamily]] = {
     "Gemma3Processor": Gemma3Family,
+    "Gemma3nProcessor": Gemma3nFamily,
+    "Gemma4Processor": Gemma4Family,
+    "Glm46VProcessor": Glm4vFamily,
+    "Glm4vProcessor": Glm4vFamily,
     "Idefics3Processor": Idefics3Family,
     "InternVLProcessor": InternVLFamily,
+    "Lfm2VlProcessor": Lfm2Family,
     "LlavaNextProcessor": LlavaNextFamily,
     "LlavaOnevisionProcessor": OneVisionFamily,
     "LlavaProcessor": LlavaFamily,
+    "PaddleOCRVLProcessor": PaddleOcrFamily,
+    "PaliGemmaProcessor": PaliGemmaFamily,
+    "PixtralProcessor": PixtralFamily,
     "Qwen2VLProcessor": QwenFamily,
     "Qwen2_5_VLProcessor": QwenFamily,
     "Qwen3VLProcessor": QwenFamily,
@@ -61,16 +73,19 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
         return _checked(fixed(own_processor(processor, kwargs), options))
 
     config = find_config(processor, kwargs)
-    if config is not None:  # first, as this is the reason that matters most
-        check_isolation(config)
+    if getattr(config, "is_encoder_decoder", False):  # first, as this reason matters most
+        raise UnsupportedModelError(
+            f"{config.model_type} has an encoder and a decoder, and vlmpack's batches are for "
+            "models that continue one sequence. Train it on batches made by its own processor"
+        )
     own = own_processor(processor, kwargs)
     has_images = hasattr(own, "tokenizer")
     family = _with_images(own, options) if has_images else _checked(Family(own, options))
     if config is not None and isinstance(processor, str | os.PathLike):
-        family.check_model(config)
+        family.check_model(config, packed=False)
     elif config is not None:  # an object's image token may have been changed along with the model's
-        check_positions(config, grid=family.grid_positions)
-    if isinstance(family, GeneralFamily):
+        family.fit_to(config)
+    if type(family) is GeneralFamily:
         warnings.warn(
             f"no family covers {type(own).__name__} with these settings, so the processor itself "
             "is run on every image, and once for each image size when measuring. Run "
@@ -96,7 +111,7 @@ def _with_images(processor: Any, options: EncodeOptions) -> ProcessorFamily:
     chosen = _REGISTERED.get(name) or _BUILT_IN.get(name)
     try:
         if chosen is None or not chosen.follows(processor):
-            chosen = GeneralFamily
+            chosen = UnpackedFamily if why_not_packed(probe(processor)) else GeneralFamily
         family = chosen(processor, options)
         family.check_tokens()
     except (KeyError, TypeError, AttributeError) as error:

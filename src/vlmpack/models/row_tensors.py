@@ -12,6 +12,8 @@ from vlmpack.sample import Segment, position_ranges
 
 IGNORE_INDEX = -100
 LABEL_LOGITS = ("logits_to_keep", "shift_labels")
+VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+TOKEN_COUNTS = "token_counts"
 _PADDING_SEGMENT = 256
 
 
@@ -63,8 +65,26 @@ class RowArrays:
         """The boundaries as FlashAttention takes them."""
         offsets = self.cu_seq_lens
         longest = int(np.diff(offsets).max())
-        lengths = {"max_length_q": longest, "max_length_k": longest}
-        return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, **lengths}
+        return dict(zip(VARLEN, (offsets, offsets, longest, longest), strict=True))
+
+    def token_counts(self) -> NDArray[np.int64]:
+        """How many samples each token is in. Padding and a dummy image are in none."""
+        counts = np.zeros_like(self.input_ids)
+        for own, weights, segments in zip(counts, self.weights, self.segments, strict=True):
+            samples = [int(weights[start:end].any()) for start, end, _ in segments]
+            for at, (start, end, parent) in reversed(list(enumerate(segments))):
+                own[start:end] = samples[at]
+                if parent is not None:
+                    samples[parent] += samples[at]
+        return counts
+
+    def padding_mask(self) -> NDArray[np.int64]:
+        """For rows of one sample. A filler keeps some ones, as attention to nothing is NaN."""
+        mask = self.token_counts().clip(max=1)
+        for own, segments in zip(mask, self.segments, strict=True):
+            if not own.any():
+                own[: max(_end(segments), 1)] = 1
+        return mask
 
 
 def assemble_rows(

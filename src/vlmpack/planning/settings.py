@@ -9,6 +9,8 @@ from vlmpack.planning.sizes import LARGEST
 
 STRATEGIES = ("pad", "pad-max", "greedy", "ffd", "balanced", "optimal")
 UNPACKED = ("pad", "pad-max")
+# Its "row" is a batch of samples of like length, which the loader pads to the longest of them.
+BY_LENGTH = "by-length"
 
 _LEAST = {
     "max_tokens": 1,
@@ -74,9 +76,14 @@ class PlanSettings:
             if name in _LEAST or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
         object.__setattr__(self, "seed", whole_number("seed", self.seed))
-        if self.strategy not in STRATEGIES:
+        if self.strategy not in (known := (*STRATEGIES, BY_LENGTH)):
             raise SettingsError(
-                f"there is no strategy {self.strategy!r}: choose from {', '.join(STRATEGIES)}"
+                f"there is no strategy {self.strategy!r}: choose from {', '.join(known)}"
+            )
+        if self.strategy == BY_LENGTH and self.batch_size > 1:
+            raise SettingsError(
+                "the strategy 'by-length' puts as many samples in a batch as max_tokens allows: "
+                "set the batch size to 1, and raise max_tokens for larger batches"
             )
         self._check_sharing()
         if not isinstance(self.cost_weights, CostWeights):
@@ -95,7 +102,7 @@ class PlanSettings:
         if most is not None and most is not True:
             most = 1 if most is False else whole_number("share_prefix", most, 1)
             object.__setattr__(self, "share_prefix", most if most > 1 else None)
-        if self.share_prefix and self.strategy in UNPACKED:
+        if self.share_prefix and not self.is_packed:
             raise SettingsError(
                 f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
                 "allows only one: leave out one of the two"
@@ -106,6 +113,11 @@ class PlanSettings:
         if not self.share_prefix:
             return self
         return replace(self, share_prefix=None, max_sample_tokens=None, max_sample_images=None)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the model gets several samples in one sequence."""
+        return self.strategy not in (*UNPACKED, BY_LENGTH)
 
     @property
     def rows_per_rank(self) -> int:

@@ -50,8 +50,9 @@ def compare(preview: Preview, summary: PlanSummary, epoch: int) -> StrategyCompa
     items = samples = _to_plan(preview.planner.sizes, preview.plan.rows.members)
     if preview.epoch_plan.groups is not None:  # a row of one sample shares nothing
         samples = _to_plan(preview.sizes, preview.sample_rows.members)
-    with progress("Comparing", "strategies", len(STRATEGIES)) as advance:
-        for strategy in STRATEGIES:
+    strategies = dict.fromkeys([*STRATEGIES, settings.strategy])
+    with progress("Comparing", "strategies", len(strategies)) as advance:
+        for strategy in strategies:
             planner, plan = preview.planner, preview.plan
             if strategy != settings.strategy:
                 sizes = samples if strategy in UNPACKED else items

@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from vlmpack.audit.findings import counted
-from vlmpack.planning.settings import UNPACKED
 from vlmpack.report import row_parts
 from vlmpack.report.contents import Report
 from vlmpack.report.snippet import without_secrets
@@ -47,7 +46,7 @@ def render(report: Report) -> bytes:
         **vars(report),
         name=PurePath(source).name or source,
         outcomes=report.comparison.outcomes,
-        is_packed=report.settings.strategy not in UNPACKED,
+        is_packed=report.settings.is_packed,
         classes=_CLASSES,
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),

@@ -122,7 +122,8 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
         load = "model = AutoModelForImageTextToText.from_pretrained"
         text += "# In bfloat16, most of AdamW's updates would be rounded away.\n"
         text += _call(load, processor, dtype=_Code("torch.float32"))
-        text += "model = vlmpack.use_packed_attention(model.to(device).train())\n"
+        text += "model.to(device).train()\n"
+        text += "model = vlmpack.use_packed_attention(model)\n" * settings.is_packed
         if is_distributed:
             wrap = "model = torch.nn.parallel.DistributedDataParallel"
             text += _call(wrap, _Code("model"), find_unused_parameters=True)

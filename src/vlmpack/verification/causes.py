@@ -1,12 +1,13 @@
 """Once an experiment has shown a fault, find its likely cause and the remedy."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import torch
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
-from vlmpack.models.attention.isolation import check_adapters
+from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
@@ -67,7 +68,8 @@ def leak_remedy(
     return (
         "The batch marks its samples' boundaries, so the model or a wrapper ignores them. "
         "position_ids and use_cache=False must reach the language model, with no attention_mask "
-        "or cache made on the way, and a custom attention must use them or cu_seq_lens_q."
+        "or cache made on the way, and a custom attention must use them or cu_seq_lens_q. "
+        f"{UNPACKED_REMEDY}, if that cannot be done."
     )
 
 
@@ -77,7 +79,7 @@ def unsupported_reason(runner: Runner, family: Family) -> str | None:
     try:
         check_adapters(runner.model)
         if hasattr(config, "get_text_config"):
-            family.check_model(config)
+            copy(family).check_model(config)
     except UnsupportedModelError as error:
         return f"{str(error).rstrip('.')}."
     return None
@@ -105,7 +107,9 @@ def lone_failure_remedy(runner: Runner) -> str:
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
     if isinstance(batch.get("position_ids"), TreePositions) and "vlmpack" not in runner.attention:
-        return "Shared prefixes need model = vlmpack.use_packed_attention(model)."
+        return (
+            "Shared prefixes and recurrent layers need model = vlmpack.use_packed_attention(model)."
+        )
     if "logits_to_keep" in batch:
         return (
             'This model does not take logits_to_keep and shift_labels. Leave out logits="labels".'

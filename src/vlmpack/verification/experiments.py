@@ -104,6 +104,9 @@ class Trial:
                 ids[sample.row, sample.places] = self._rewritten(sample.part_of(ids))
             for sample in watched:  # which keeps the prefix that it shares
                 ids[sample.row, sample.places] = sample.part_of(self._batch["input_ids"])
+            if self._family.has_two_way_prompt:  # a shared prompt sees one branch's last token
+                targets = self._batch.get("labels", ids).roll(-1, 1) >= 0
+                ids = torch.where(targets, self._batch["input_ids"], ids)
             logits = self._runner.rerun({**self._batch, "input_ids": ids}, self._packed).logits
             for sample in watched:
                 leaks[sample] = distance(*map(sample.part_of, (logits, self._packed.logits)))

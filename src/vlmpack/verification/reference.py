@@ -12,11 +12,12 @@ from vlmpack.batch import Batch, sample_places
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
 from vlmpack.models import CollateOptions
+from vlmpack.models.row_tensors import TOKEN_COUNTS
 from vlmpack.sample import Sample
 
 ModelInputs = Mapping[str, Any]
 TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
-_FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch")
+_FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,7 +91,10 @@ def _from_processor(
         return None, "it was cut or divided"
     if processor is None and conversation.images:
         return None, "there is no transformers processor"
-    images = (Image.fromarray(pixels) for pixels in read_item(data.index, sample_id).images)
+    if family.own_template and "\n" in conversation.turns[-1].text:
+        return None, "its answer has several lines"
+    pictures = [Image.fromarray(pixels) for pixels in read_item(data.index, sample_id).images]
+    images = iter(pictures)
     messages = [
         {
             "role": turn.role,
@@ -99,9 +103,12 @@ def _from_processor(
         for turn in conversation.turns
     ]
     try:
-        output = (processor or family.tokenizer).apply_chat_template(
-            messages, tokenize=True, return_dict=True, return_tensors="pt"
-        )
+        if family.follows_template:
+            output = (processor or family.tokenizer).apply_chat_template(
+                messages, tokenize=True, return_dict=True, return_tensors="pt"
+            )
+        else:
+            output = family.call(family.rendering(conversation), pictures)
     except Exception as error:  # a template or a processor can raise anything
         return None, f"the processor's apply_chat_template raised {error!r}"
     if not torch.equal(output["input_ids"], unpacked["input_ids"]):

@@ -153,6 +153,9 @@ def _examine(
 
 
 def _shares_a_row(batch: Batch) -> bool:
+    """Or, where rows are padded and masked, whether samples share the batch."""
+    if "attention_mask" in batch:
+        return sum(map(len, batch.sample_ids)) > 1
     return any(len(row) > 1 for row in batch.sample_ids)
 
 

@@ -126,18 +126,20 @@ class PackingMixin(Resuming):
         """What the base class gets in place of the data while it is set up."""
         return None
 
-    def _check(self, family: Family) -> None:
-        check_adapters(self.model)
+    def _fit_model(self, loader: Batches) -> None:
+        if packed := loader.options.packs(loader.settings):
+            check_adapters(self.model)
         if (config := getattr(self.model, "config", None)) is not None:
-            family.check_model(config)
+            loader.family.check_model(config, packed=packed)
+        self._check(loader.family)
+        if self._packed_attention:
+            speedups.choose_attention(self.model, loader)
+
+    def _check(self, family: Family) -> None:
         if self.label_smoother is not None:
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not family.shift_labels
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
-
-    def _choose_attention(self, loader: Batches) -> None:
-        if self._packed_attention:
-            speedups.choose_attention(self.model, share_prefix=bool(loader.settings.share_prefix))
 
     def _refuse_generation(self, loss_only: bool | None = None) -> None:
         loss_only = self.args.prediction_loss_only if loss_only is None else loss_only
@@ -175,8 +177,7 @@ class PackingMixin(Resuming):
     @override
     def get_train_dataloader(self) -> TrainerDataLoader:
         family = self.train_loader.family
-        self._check(family)
-        self._choose_attention(self.train_loader)
+        self._fit_model(self.train_loader)
         if self.processing_class is None:
             self.processing_class: Any = processor_of(family)
             self.callback_handler.processing_class = self.processing_class
@@ -188,8 +189,7 @@ class PackingMixin(Resuming):
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
-        self._check(loader.family)
-        self._choose_attention(loader)
+        self._fit_model(loader)
         return EvalDataLoader(loader, partial(self._started, "eval"))
 
     @override

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.loading.base import BaseLoader
+from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.packed import (
     chose_flash_attention,
     find_decoder,
@@ -18,19 +20,23 @@ from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 _DENSE = ("sdpa", "eager")
 
 
-def choose_attention(model: Any, *, share_prefix: bool) -> None:
+def choose_attention(model: Any, loader: BaseLoader[Any]) -> None:
     """Replace an attention that needs the dense mask. Only shared prefixes insist on it."""
-    decoder = find_decoder(model)
-    if share_prefix:
-        if decoder is not None and chose_flash_attention(decoder):
+    decoder, needs = find_decoder(model), loader.family.needs
+    is_flash = decoder is not None and chose_flash_attention(decoder)
+    if loader.settings.share_prefix:
+        if is_flash:
             raise SettingsError(
                 "FlashAttention cannot follow shared prefixes. Load the language model with "
                 'attn_implementation="sdpa", or leave share_prefix out.'
             )
         use_packed_attention(model)
-    elif decoder is not None and decoder.config._attn_implementation in _DENSE:
-        with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
-            use_packed_attention(model)
+    elif decoder is not None and loader.options.packs(loader.settings):
+        if decoder.config._attn_implementation in _DENSE:
+            with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
+                use_packed_attention(model)
+        if needs.packed_attention or needs.token_counts:
+            add_hooks(model, decoder)
 
 
 def needs_only_label_logits(trainer: Any) -> bool:

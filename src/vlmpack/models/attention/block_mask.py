@@ -16,6 +16,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
+from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.tree import Branch, Rule, Tree
 
 _CELLS_AT_ONCE = 1 << 22
@@ -51,7 +52,7 @@ class Blocks:
         if self.lengths == self.key_lengths:
             return None
         width = self.branches[-1].end
-        places = [block.row * width + _keys_of(block) for block in self.blocks]
+        places = [block.row * width + block.path for block in self.blocks]
         return torch.as_tensor(np.concatenate(places), device=self.how.get("device"))
 
     @cached_property
@@ -84,6 +85,15 @@ class Blocks:
     def flex_mask(self) -> BlockMask:
         row, _, length, _ = self.branches[-1]
         return create_block_mask(self.rule, row + 1, None, length, length, self.how.get("device"))
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Blocks":
+        """Gemma 4 cuts its masks down to the queries whose logits are kept, even if all are."""
+        if any(each.start or each.stop is not None for each in index):
+            raise UnsupportedModelError(
+                "A packed batch cannot be cut to its last positions. Leave out logits_to_keep, or "
+                'give the loader logits="labels".'
+            )
+        return self
 
     def _rules_and_shapes(self) -> Iterator[tuple[Rule, int, int]]:
         for block, *shape in zip(self.blocks, self.lengths, self.key_lengths, strict=True):
@@ -169,16 +179,12 @@ def _alone(branch: Branch) -> int:
     return (len(branch.past) + branch.end - branch.start) ** 2
 
 
-def _keys_of(block: Branch) -> np.ndarray:
-    return np.concatenate([block.past, np.arange(block.start, block.end)])
-
-
 def _within(rule: Rule, block: Branch, device: Any) -> Rule:
     """`rule` for a block, with its queries and its keys each counted from 0."""
     row, start, _, past = block
     if not len(past):
         return lambda first, head, query, key: rule(first + row, head, query + start, key + start)
-    places = torch.as_tensor(_keys_of(block), device=device)
+    places = torch.as_tensor(block.path, device=device)
     return lambda first, head, query, key: rule(first + row, head, query + start, places[key])
 
 

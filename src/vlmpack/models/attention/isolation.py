@@ -5,6 +5,7 @@ neither refused nor of a proved type gets a warning, and `verify` has the last w
 """
 
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from vlmpack.compat import types_that_leak_here
@@ -14,8 +15,10 @@ from vlmpack.models.attention.model_types import (
     PROVED_TEXT,
     PROVED_WITH_IMAGES,
     REFUSED,
+    RUN_BY_SAMPLE,
 )
 
+UNPACKED_REMEDY = 'Train it unpacked, with strategy="by-length" or strategy="pad"'
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _CROSS_ATTENTION = (
     "is_encoder_decoder",
@@ -32,21 +35,45 @@ _RECURRENCE = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelNeeds:
+    """What a model asks of its batches."""
+
+    refusal: str | None = None  # why it cannot be packed
+    unproved: str | None = None  # the part of it that no test covers
+    packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
+    token_counts: bool = False  # whether it has a load-balancing loss
+
+    def check_packing(self) -> None:
+        """Raise UnsupportedModelError if packed samples would mix, and warn if they may."""
+        if self.refusal:
+            raise UnsupportedModelError(f"{self.refusal}. {UNPACKED_REMEDY}")
+        if self.unproved:
+            warnings.warn(
+                f"vlmpack has not been tested with {self.unproved}, whose packed samples may see "
+                "each other with no error. Before training, check it with `vlmpack verify` or "
+                "vlmpack.verify(model, loader)",
+                VlmpackWarning,
+                stacklevel=1,
+            )
+
+
+def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
+    """`grid` says whether the batches hold M-RoPE positions."""
+    text, reason = config.get_text_config(), _why_samples_mix(config)
+    takes_plain_too = text.model_type in RUN_BY_SAMPLE and not grid  # for text alone
+    if reason is None and grid is not None and not takes_plain_too:
+        reason = _other_positions(config, grid)
+    return ModelNeeds(
+        refusal=reason and f"{config.model_type} cannot be packed: {reason}",
+        unproved=_unproved_part(config),
+        packed_attention=text.model_type in RUN_BY_SAMPLE,
+        token_counts=hasattr(text, "router_aux_loss_coef"),
+    )
+
+
 def check_isolation(config: Any) -> None:
-    """Raise UnsupportedModelError for a model whose samples would mix, and warn if they may."""
-    if reason := _why_samples_mix(config):
-        raise UnsupportedModelError(
-            f"{config.model_type} cannot be packed: {reason}. Train it on unpacked batches made "
-            "by its own processor"
-        )
-    if unproved := _unproved_part(config):
-        warnings.warn(
-            f"vlmpack has not been tested with {unproved}, whose packed samples may see each "
-            "other with no error. Before training, check it with `vlmpack verify` or "
-            "vlmpack.verify(model, loader)",
-            VlmpackWarning,
-            stacklevel=1,
-        )
+    needs_of(config).check_packing()
 
 
 def check_adapters(model: Any) -> None:
@@ -61,30 +88,33 @@ def check_adapters(model: Any) -> None:
                 continue
             raise UnsupportedModelError(
                 f"a model with PEFT's {type(config).__name__} cannot be packed: {reason}. Use "
-                "plain LoRA, or train it on unpacked batches made by its own processor"
+                'plain LoRA, or train it unpacked, with strategy="by-length"'
             )
 
 
-def check_positions(config: Any, *, grid: bool) -> None:
-    """Raise UnsupportedModelError unless the model takes M-RoPE positions just when `grid`."""
+def _other_positions(config: Any, grid: bool) -> str | None:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     is_listed = config.model_type.removesuffix("_text") in GRID_POSITIONS
-    if grid != (is_listed or "mrope_section" in rope):
-        wanted, given = ("plain", "M-RoPE") if grid else ("M-RoPE", "plain")
-        raise UnsupportedModelError(
-            f"{config.model_type} takes {wanted} positions, but this processor's batches hold "
-            f"{given} ones; use the model's own processor, not only its tokenizer"
-        )
+    if grid == (is_listed or "mrope_section" in rope):
+        return None
+    wanted, given = ("plain", "M-RoPE") if grid else ("M-RoPE", "plain")
+    return (
+        f"it takes {wanted} positions, but this processor's batches hold {given} ones (packing "
+        "needs the model's own processor, not only its tokenizer)"
+    )
 
 
 def _why_samples_mix(config: Any) -> str | None:
     text = config.get_text_config()
+    if text.model_type in RUN_BY_SAMPLE or config.model_type == "paligemma":
+        return None
     layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if others := set(layers) - _MASKED_LAYERS:
         return f"its {', '.join(sorted(others))} layers would not start afresh at each sample"
     if any(getattr(part, field, None) for part in (config, text) for field in _CROSS_ATTENTION):
         return "its cross-attention layers would see the inputs of every sample in a row"
-    if getattr(text, "use_bidirectional_attention", None) or not getattr(text, "is_causal", True):
+    two_way = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if two_way or not getattr(text, "is_causal", True):
         return "it attends both ways, by masks that vlmpack doesn't set up"
     if getattr(text, "alibi", None):
         return "its ALiBi positions ignore position_ids"
@@ -103,6 +133,9 @@ def _unproved_part(config: Any) -> str | None:
         # A model's own code may take the type name of one of transformers'.
         if not kind.__module__.startswith("transformers.models."):
             return f"the code of {kind.__module__}.{kind.__name__}"
-        if name not in PROVED_TEXT and name.removesuffix("_text") not in PROVED_WITH_IMAGES:
+        if (
+            name not in PROVED_TEXT | RUN_BY_SAMPLE
+            and name.removesuffix("_text") not in PROVED_WITH_IMAGES
+        ):
             return f"the model type {name}"
     return None

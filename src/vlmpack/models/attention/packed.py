@@ -13,12 +13,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from vlmpack.errors import UnsupportedModelError, VlmpackWarning
 from vlmpack.models.attention.block_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
+from vlmpack.models.attention.hooks import PACKED_EAGER, PACKED_SDPA, add_hooks
 from vlmpack.models.attention.isolation import check_adapters, check_isolation
 from vlmpack.models.attention.row_kernels import States, in_one_call
-from vlmpack.models.attention.tree import Tree, TreePositions
 
-PACKED_SDPA = "vlmpack_sdpa"
-PACKED_EAGER = "vlmpack_eager"
 # Not cuDNN, which would build a plan for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -31,7 +29,8 @@ def use_packed_attention(model: Model) -> Model:
 
         model = vlmpack.use_packed_attention(model)
 
-    It also lets the model follow the prefixes that `share_prefix` shares.
+    It also starts recurrent layers afresh at each sample, follows shared prefixes, and keeps
+    padding out of a mixture of experts' load-balancing loss.
     The model is changed in place and may be wrapped by PEFT or DDP. Batches that are not packed,
     `generate`, the vision tower and what `save_pretrained` writes stay as they were.
     """
@@ -41,7 +40,7 @@ def use_packed_attention(model: Model) -> Model:
             f"{type(model).__name__} holds no transformers model, so its attention cannot be "
             "chosen. Use the loader's varlen=True, and cu_seq_lens_q in your own attention."
         )
-    check_isolation(decoder.config)
+    check_isolation(_transformers_models(model)[0].config)
     check_adapters(model)
     AttentionInterface.register(PACKED_SDPA, _packed_sdpa)
     AttentionInterface.register(PACKED_EAGER, _packed_eager)
@@ -65,11 +64,7 @@ def use_packed_attention(model: Model) -> Model:
             f"{type(decoder).__name__} doesn't take its attention from transformers' "
             "AttentionInterface, so it cannot be replaced. Keep its own, and run vlmpack.verify."
         )
-    # On the models without a head, since PEFT calls the outer one's forward with no hooks.
-    for module in model.modules():
-        is_base = isinstance(module, PreTrainedModel) and module.base_model is module
-        if is_base and _take_tree not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_take_tree, with_kwargs=True)
+    add_hooks(model, decoder)
     return model
 
 
@@ -77,34 +72,17 @@ def chose_flash_attention(decoder: Any) -> bool:
     return "flash" in str(decoder.config._attn_implementation)
 
 
-def _take_tree(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Turn a sharing batch's positions into plain ones, with their tree as the attention mask."""
-    if not isinstance(kwargs.get("position_ids"), TreePositions):
-        return None
-    attention = module.config.get_text_config(decoder=True)._attn_implementation
-    return (args, _with_tree(kwargs)) if attention in (PACKED_SDPA, PACKED_EAGER) else None
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_tree(kwargs: dict[str, Any]) -> dict[str, Any]:
-    if kwargs.get("attention_mask") is not None:
-        raise UnsupportedModelError(
-            "A batch with shared prefixes was given an attention_mask, which cannot follow them. "
-            "Give the model the batch as the loader made it."
-        )
-    positions = torch.Tensor.as_subclass(kwargs["position_ids"], torch.Tensor)
-    tree = Tree(positions[0] if positions.ndim == 3 else positions)  # M-RoPE has the text's first
-    return kwargs | {"position_ids": positions, "attention_mask": tree}
-
-
 def find_decoder(model: torch.nn.Module) -> Any:
     """The transformers language model inside any wrappers, or None."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    models = [module for module in modules if isinstance(module, PreTrainedModel)]
-    if not models:
+    if not (models := _transformers_models(model)):
         return None
     config = models[0].config.get_text_config(decoder=True)
     return next((each for each in models if each.config is config), models[0])
+
+
+def _transformers_models(model: torch.nn.Module) -> list[Any]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [module for module in modules if isinstance(module, PreTrainedModel)]
 
 
 def _own_formula(module: torch.nn.Module) -> Attention | None:

@@ -6,7 +6,7 @@ version. So each is first tried on real inputs, against the call for each sample
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -62,20 +62,37 @@ def in_one_call(
     for kernel in (varlen, flex) if is_plain else (flex,):
         sizes = [(each.dtype, each.shape[1], each.shape[3]) for each in states]
         case = (kernel, device, is_tree, *sizes)
-        if case not in _usable:
-            _usable[case] = _agrees(kernel, states, blocks, scale, reference)
-        if _usable[case]:
+        error = partial(_error, kernel, states, blocks, scale, reference)
+        if passes_trial(case, f"PyTorch's {kernel.__name__} kernel", error, _ALLOWED_ERROR):
             return kernel(states, blocks, scale)
     return None
 
 
-def _agrees(
+def passes_trial(
+    case: tuple[Any, ...], name: str, error: Callable[[], float], allowed: float
+) -> bool:
+    """Whether a kernel runs and its relative `error` is small. Each case is tried once."""
+    if case not in _usable:
+        try:
+            found = error()
+            problem = None if found <= allowed else f"the result differs by {found:.0%}"
+        except Exception as failure:  # a missing kernel or compiler can raise anything
+            problem = repr(failure)
+        if problem:
+            logging.getLogger("vlmpack").warning(
+                "Samples are run one at a time, not by %s: %.200s", name, problem
+            )
+        _usable[case] = not problem
+    return _usable[case]
+
+
+def _error(
     kernel: Kernel,
     states: States,
     blocks: Blocks,
     scale: float | None,
     reference: Callable[[States], torch.Tensor],
-) -> bool:
+) -> float:
     def results(attend: Callable[[States], torch.Tensor]) -> list[torch.Tensor]:
         inputs = tuple(each.detach().clone().requires_grad_() for each in states)
         output = attend(inputs)
@@ -83,16 +100,10 @@ def _agrees(
 
     # Gradient checkpointing must not count what this saves, as it does not happen again.
     unrecorded = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), unrecorded:
-            found = results(lambda inputs: kernel(inputs, blocks, scale))
-            for ours, expected in zip(found, results(reference), strict=True):
-                error = (ours - expected).float().norm() / expected.float().norm().clamp(min=1e-20)
-                if not error <= _ALLOWED_ERROR:
-                    raise ArithmeticError(f"its result differs by {error:.0%}")
-    except Exception as problem:  # a missing kernel or compiler can raise anything
-        logging.getLogger("vlmpack").warning(
-            "Attention does not use PyTorch's %s kernel here: %.200s", kernel.__name__, problem
-        )
-        return False
-    return True
+    with torch.inference_mode(False), torch.enable_grad(), unrecorded:
+        found = results(lambda inputs: kernel(inputs, blocks, scale))
+        errors = [
+            (ours - expected).float().norm() / expected.float().norm().clamp(min=1e-20)
+            for ours, expected in zip(found, results(reference), strict=True)
+        ]
+    return float(torch.stack(errors).detach().max())

@@ -19,9 +19,9 @@ Rule = Callable[..., Any]
 
 
 class TreePositions(torch.Tensor):
-    """The `position_ids` of a batch with a shared prefix. They refuse to be turned into floats.
+    """The `position_ids` of a batch that a stock model would get wrong. They refuse to be floats.
 
-    Any model does that to embed them, unless `use_packed_attention` has taken the tree from them.
+    Any model makes floats to embed them, unless `use_packed_attention` has taken the tree first.
     """
 
     @classmethod
@@ -32,9 +32,9 @@ class TreePositions(torch.Tensor):
         plain = torch.Tensor.as_subclass(result, torch.Tensor)
         if plain.is_floating_point():
             raise UnsupportedModelError(
-                "This batch shares prefixes, and this model's attention would hide each prefix "
-                "from all but its first branch. Call model = vlmpack.use_packed_attention(model), "
-                "or leave share_prefix out."
+                "This batch shares prefixes, or is packed for a model with recurrent layers, and "
+                "this model would not keep its samples apart. Call model = "
+                'vlmpack.use_packed_attention(model), or use strategy="by-length".'
             )
         return plain if plain.dtype == torch.bool else result
 
@@ -47,6 +47,10 @@ class Branch(NamedTuple):
     end: int
     past: NDArray[np.int64]
 
+    @property
+    def path(self) -> NDArray[np.int64]:
+        return np.concatenate([self.past, np.arange(self.start, self.end)])
+
 
 class Tree:
     """The trees of a batch, given to the model as its `attention_mask`.
@@ -56,6 +60,7 @@ class Tree:
     """
 
     ndim = 2
+    reached_layers = False  # whether any recurrent layer has used it
 
     def __init__(self, positions: torch.Tensor) -> None:
         self.shape = positions.shape
@@ -67,9 +72,28 @@ class Tree:
                 "longer describe its trees. Give them to the model as the loader made them."
             )
         self._starts = (steps != 1) | (self._positions == 0)
+        self.has_forks = bool(self._positions[self._starts].any())
+
+    @classmethod
+    def of_restarts(cls, positions: torch.Tensor) -> "Tree":
+        """For anyone's positions, where a sample starts at each break in the counting."""
+        places = torch.arange(positions.shape[1], device=positions.device)
+        is_start = positions.diff(prepend=positions[:, :1]) != 1
+        return cls(places - (places * is_start).cummax(1).values)
 
     def to(self, *_: Any, **__: Any) -> "Tree":
         return self
+
+    def __eq__(self, other: object) -> Any:
+        """Models ask whether a mask is all ones, and then give recurrent layers none."""
+        return torch.tensor(other == 1) if isinstance(other, int) else self is other
+
+    __hash__ = object.__hash__
+
+    @cached_property
+    def path_places(self) -> NDArray[np.int64]:
+        """Each branch's past and then its own tokens, as places in the rows laid end to end."""
+        return np.concatenate([each.row * self.shape[1] + each.path for each in self.branches])
 
     @cached_property
     def branches(self) -> list[Branch]:
@@ -79,8 +103,8 @@ class Tree:
             starts = np.flatnonzero(self._starts[row]).tolist()
             path = np.empty(0, np.int64)
             for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
-                found.append(Branch(row, start, end, past := path[: positions[start]]))
-                path = np.concatenate([past, np.arange(start, end)])
+                found.append(Branch(row, start, end, path[: positions[start]]))
+                path = found[-1].path
         return found
 
     def rule(self, whole_row: Rule, device: torch.device | str) -> Rule:

@@ -7,15 +7,15 @@ slot in its place, and the two renderings are compared.
 """
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
+from vlmpack.models.encoding.stop_tokens import Stops
 from vlmpack.models.encoding.template_analysis import TextUse
 from vlmpack.models.memo import Memo
 from vlmpack.sample import MediaRef, Turn
@@ -49,6 +49,7 @@ class ChatTemplate:
         added_tokens: Collection[str],
         placeholders: Mapping[str, str],
         takes_parts: bool,
+        add_stop_tokens: bool = True,
     ) -> None:
         self.source = source
         self._variables = dict(variables)
@@ -70,19 +71,13 @@ class ChatTemplate:
         unprompted, prompted = self._probe([question]), self._probe([question], prompt=True)
         self._prompt = prompted[_shared_start(unprompted, prompted) :]
         marks = re.compile(any_of(token for token in added_tokens if token.strip()))
-        self._stop = re.compile(rf"\s*({marks.pattern})")
-        stop = self._stop.match(ending)
-        self.stop_token = stop.group(1) if stop else None
-        if stop is None:
-            warnings.warn(
-                "the chat template writes no stop token after an answer, so training won't teach "
-                "the model to stop; pass one that does with processor_kwargs="
-                "{'chat_template': ...}",
-                VlmpackWarning,
-                stacklevel=2,
-            )
+        followed = self._probe([question, answer, question])
+        self.stops = Stops(marks, beginning, ending, followed.partition(SLOT)[2])
+        if add_stop_tokens:
+            self.stops.complete(variables.get("eos_token"))
+        self.stops.warn_if_missing()
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
-        self.framing = set(marks.findall(self._probe([question, answer, question])))
+        self.framing = set(marks.findall(followed))
 
     def render(self, messages: Sequence[Turn]) -> Rendering:
         """Each turn has at least one part."""
@@ -96,11 +91,13 @@ class ChatTemplate:
             if rendered != text:
                 text, turns = rendered, self._by_difference(messages, rendered)
         answers: dict[int, CharRange] = {}
-        previous = 0
-        for turn, (start, end) in sorted(turns.items(), key=lambda item: item[1]):
+        previous = growth = 0
+        for turn, span in sorted(turns.items(), key=lambda item: item[1]):
+            start, end = span[0] + growth, span[1] + growth
             if messages[turn].role == "assistant":
-                stop = self._stop.match(text, end) if self.stop_token else None
-                end = stop.end() if stop else end
+                length = len(text)
+                text, end = self.stops.close(text, end)
+                growth += len(text) - length
                 answers[turn] = (self._after_prompt(text, previous, start), end)
             previous = end
         return Rendering(text, answers)
@@ -108,7 +105,7 @@ class ChatTemplate:
     def _after_prompt(self, text: str, previous: int, start: int) -> int:
         """An answer's labels start right after the generation prompt, even if a space follows."""
         _, prompt, gap = text[previous:start].rpartition(self._prompt or SLOT)
-        in_another_turn = self.stop_token is not None and self.stop_token in gap
+        in_another_turn = self.stops.token is not None and self.stops.token in gap
         return start - len(gap) if prompt and not in_another_turn else start
 
     def _skeleton(self, messages: Sequence[Turn]) -> _Skeleton:
@@ -149,7 +146,7 @@ class ChatTemplate:
             if start == end and message.text.strip():
                 raise _dropped(messages, turn)
             if is_answer:
-                stop = self.stop_token
+                stop = self.stops.token
                 if stop and text.count(stop, start, end) > message.text.count(stop):
                     raise _lost(turn)
                 turns[turn] = (start, end)

@@ -60,6 +60,7 @@ class Encoder:
             added_tokens=added,
             placeholders=self._placeholders,
             takes_parts=as_processor,
+            add_stop_tokens=options.add_stop_tokens,
         )
         control = {text for text, token in added.items() if token.special and text.strip()}
         control |= set(tokenizer.all_special_tokens) & set(added)

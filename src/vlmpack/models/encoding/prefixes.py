@@ -4,7 +4,7 @@ No position that predicts a label is shared, so each label is predicted within i
 the loss stays what it was. An image is shared whole or not at all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -33,8 +33,17 @@ def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan]) -> int:
     return next((start for start, end, _ in spans if start < limit < end), limit)
 
 
-def cut_points(encoded: Encoded, spans: Sequence[MediaSpan], hashes: Sequence[int]) -> list[int]:
-    """A sample's words in `Prefixes`. All but the last cut depend only on what precedes them."""
+def cut_points(
+    encoded: Encoded,
+    spans: Sequence[MediaSpan],
+    hashes: Sequence[int],
+    *,
+    whole_prompt: bool = False,
+) -> list[int]:
+    """A sample's words in `Prefixes`. All but the last cut depend only on what precedes them.
+
+    A prompt that attends both ways is shared whole or not at all, which is `whole_prompt`.
+    """
     limit = shareable_runs(encoded, spans)
     cuts = {limit, *range(_RUNS_BETWEEN_CUTS, limit, _RUNS_BETWEEN_CUTS)}
     for start, end, _ in spans:
@@ -56,6 +65,9 @@ def cut_points(encoded: Encoded, spans: Sequence[MediaSpan], hashes: Sequence[in
         if (size := packed_size(end + repeated, image_tokens, images)) is None:
             break
         words += state.intdigest(), size
+    if whole_prompt and words:
+        state.update(ids[4 * limit : 4 * limit + 4])  # which is not shared, but is seen
+        return [state.intdigest(), words[-1]]
     return words
 
 
@@ -73,18 +85,21 @@ class _Leaf:
 
 
 def join_samples(
-    samples: Sequence[tuple[int, Item, Sequence[MediaSpan]]],
+    samples: Sequence[tuple[int, Item, Sequence[MediaSpan]]], *, whole_prompt: bool = False
 ) -> Iterator[tuple[list[int], Item]]:
     """The trees of these samples, each with its samples' ids in the order of its leaves.
 
     Media is taken to be the same only where it is the same object.
     """
-    numbers: dict[tuple[int, ImageLayout], int] = {}
+    numbers: dict[Hashable, int] = {}
     branches = []
     for sample_id, item, spans in samples:
         key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
         for (start, _, layout), part in zip(spans, item.media, strict=True):
             key[start : start + 1] = -1 - numbers.setdefault((id(part), layout), len(numbers))
+        if whole_prompt:
+            prompt = key.tobytes(), int(item.encoded.ids[len(key)])
+            key[:1] = numbers.setdefault(prompt, len(numbers))
         branches.append(_Leaf(sample_id, item, spans, key))
     branches.sort(key=lambda branch: branch.key.tobytes())  # which is a depth-first order
 

@@ -62,6 +62,7 @@ class FixedImageProcessor:
 
 class FixedFamily(Family):
     name = "fixed"
+    takes_padding_mask = False  # a custom model may have no such argument
     normalization = image_ops.Normalization.of({"do_rescale": True, "rescale_factor": 1 / 255})
 
     def __init__(self, processor: FixedImageProcessor, options: EncodeOptions) -> None:

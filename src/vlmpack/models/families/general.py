@@ -10,6 +10,7 @@ from PIL import Image
 
 from vlmpack.compat import image_placeholder
 from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -26,7 +27,7 @@ _PROBE = ImageSize(224, 224)
 _DUMMY_SIZES = (_PROBE, ImageSize(8, 8), ImageSize(224, 4), ImageSize(4, 224))
 _TEXT_KEYS = ("input_ids", "attention_mask")
 _TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
-_EDGE = "|"  # text around the placeholder, so that decoding keeps the image's own spaces
+EDGE = "|"  # text around the placeholder, so that decoding keeps the image's own spaces
 
 
 class GeneralFamily(ProcessorFamily):
@@ -35,24 +36,20 @@ class GeneralFamily(ProcessorFamily):
     extreme_sizes = ()  # the layouts come from the processor itself
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
-        kind = type(processor).__name__
-        try:
-            output = _call(processor, [grey(_PROBE)])
-        except Exception as error:  # an unknown processor can raise anything
-            raise _refusal(kind, f"it fails on a text with one image ({error!r})") from error
-        if "cross_attention_mask" in output:
-            raise _refusal(kind, "its model reads images by cross-attention, from any sample")
-        if "image_grid_thw" in output:
-            raise _refusal(kind, "its model needs grid positions (M-RoPE)")
-        if "labels" in output:
-            raise _refusal(kind, "it makes labels of its own")
-        if any(key in output and output[key].any() for key in _TYPE_KEYS):
-            raise _refusal(kind, "its model takes token types, to make masks or positions from")
-        token_id = Counter(output["input_ids"][0].tolist()).most_common(1)[0][0]
-        token = processor.tokenizer.convert_ids_to_tokens(token_id)
-        if token not in processor.tokenizer.get_added_vocab():
-            raise _refusal(kind, "it doesn't write a run of image tokens for an image")
+        kind, output = type(processor).__name__, probe(processor)
+        added = {number: text for text, number in processor.tokenizer.get_added_vocab().items()}
+        counts = Counter(added[each] for each in output["input_ids"][0].tolist() if each in added)
+        token = max(
+            counts, key=lambda each: (counts[each], each == processor.image_token), default=""
+        )
+        if counts[token] < 2 and token != processor.image_token:
+            raise _refusal(kind, "it doesn't write image tokens for an image")
         super().__init__(processor, options, image_token=token)
+        self.per_token = _per_token(output)
+        self.sees_all_images = "cross_attention_mask" in output
+        if reason := why_not_packed(output):
+            self.refusal = f"{kind} cannot be packed by the general adapter: {reason}"
+            self.needs = ModelNeeds(refusal=self.refusal)
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         try:
@@ -62,7 +59,7 @@ class GeneralFamily(ProcessorFamily):
         text = self.tokenizer.backend_tokenizer.decode(
             output["input_ids"][0].tolist(), skip_special_tokens=False
         )
-        written = text.partition(_EDGE)[2].rpartition(_EDGE)[0]
+        written = text.partition(EDGE)[2].rpartition(EDGE)[0]
         shape = getattr(output.get("pixel_values"), "shape", ())
         tiles = int(np.prod(shape[:-3]))
         return ImageLayout(parts=parts_of(written, self.image_token), tiles=tiles)
@@ -77,26 +74,64 @@ class GeneralFamily(ProcessorFamily):
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
+        self.refuse_uint8(options)
+        output = _call(self.processor, [picture.pixels for sample in samples for picture in sample])
+        return {key: value for key, value in output.items() if key not in _TEXT_KEYS + _TYPE_KEYS}
+
+    def refuse_uint8(self, options: CollateOptions) -> None:
         if options.uint8:
             raise SettingsError(
                 f"uint8=True needs a family that knows {type(self.processor).__name__}'s pixels; "
                 "leave it off, or see register_family"
             )
-        output = _call(self.processor, [picture.pixels for sample in samples for picture in sample])
-        return {key: value for key, value in output.items() if key not in _TEXT_KEYS + _TYPE_KEYS}
+
+
+def probe(processor: Any) -> Any:
+    """The processor's output for a text with one image."""
+    try:
+        return _call(processor, [grey(_PROBE)])
+    except Exception as error:  # an unknown processor can raise anything
+        reason = f"it fails on a text with one image ({error!r})"
+        raise _refusal(type(processor).__name__, reason) from error
+
+
+def why_not_packed(output: Any) -> str | None:
+    if "cross_attention_mask" in output:
+        return "its model reads images by cross-attention, from any sample"
+    if "image_grid_thw" in output:
+        return "its model needs grid positions (M-RoPE)"
+    if "labels" in output:
+        return "it makes labels of its own"
+    if any(key in output and output[key].any() for key in _TYPE_KEYS):
+        return "its model takes token types, to make masks or positions from"
+    if others := _per_token(output) - {*_TEXT_KEYS, *_TYPE_KEYS}:
+        return f"its model takes {min(others)}, which has a value for each token"
+    return None
+
+
+def _per_token(output: Any) -> set[str]:
+    shape = output["input_ids"].shape
+    found = {key for key, value in output.items() if getattr(value, "shape", ())[:2] == shape}
+    return {key for key in found if not key.startswith("pixel_")}
 
 
 def _call(processor: Any, images: Sequence[Pixels]) -> Any:
+    text = EDGE + image_placeholder(processor) * len(images) + EDGE
+    return call_with(processor, [text], [images])
+
+
+def call_with(processor: Any, texts: Sequence[str], images: Sequence[Sequence[Pixels]]) -> Any:
     return processor(
-        text=[_EDGE + image_placeholder(processor) * len(images) + _EDGE],
-        images=[[Image.fromarray(image) for image in images]],
+        text=list(texts),
+        images=[[Image.fromarray(image) for image in own] for own in images],
         add_special_tokens=False,
         return_tensors="pt",
+        padding=processor.tokenizer.pad_token is not None,  # always alike, as threads share it
     )
 
 
 def _refusal(kind: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"{kind} cannot be packed by the general adapter: {reason}. "
-        "If you know how to keep its samples apart, see register_family"
+        f"the general adapter cannot use {kind}: {reason}. To write a family for it, see "
+        "register_family"
     )

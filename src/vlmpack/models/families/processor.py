@@ -1,5 +1,6 @@
 """The bases of families that have a transformers processor, with or without tiles."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -91,6 +92,22 @@ class ProcessorFamily(Family):
         """Raise UnsupportedModelError unless a few trial samples get the processor's own ids."""
         is_known = bool(self.image_processors)
         compare_with_processor(self, self.processor, self.extreme_sizes, is_known=is_known)
+        self.tokenizer.backend_tokenizer.no_padding()  # which some processors switch on
+
+    def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
+        bos = self.tokenizer.bos_token
+        return self.processor(
+            text=[text],
+            images=[list(images)] if images else None,
+            add_special_tokens=not (bos and text.startswith(bos)),
+            return_tensors="pt",
+            **settings,
+        )
+
+    @property
+    def processor_module(self) -> Any:
+        """The image processor's module, whose functions give an image's new size."""
+        return sys.modules[type(self.processor.image_processor).__module__]
 
     @cached_property
     def resample(self) -> int:
@@ -107,9 +124,11 @@ class ProcessorFamily(Family):
         """Whether to call the processor. A dummy may be smaller than anything that it makes."""
         return options.pixels == "exact" and not picture.is_dummy
 
-    def process(self, samples: Sequence[Sequence[Pixels]], *, uint8: bool = False) -> Any:
+    def process(
+        self, samples: Sequence[Sequence[Pixels]], *, uint8: bool = False, **more: Any
+    ) -> Any:
         """The image processor's own output for each sample's images."""
-        kwargs = {**image_overrides(self.processor), "return_tensors": "pt"}
+        kwargs = {**image_overrides(self.processor), **more, "return_tensors": "pt"}
         if uint8:
             kwargs.update(do_rescale=False, do_normalize=False)
         images = [[Image.fromarray(pixels) for pixels in sample] for sample in samples]

@@ -1,11 +1,11 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: any resolution, as patches, with M-RoPE positions."""
+"""Qwen-VL and its like: any resolution, as patches, with M-RoPE positions."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
@@ -20,16 +20,14 @@ class QwenFamily(ProcessorFamily):
     name = "qwen-vl"
     grid_positions = True
     follows_forks = True
-    image_processors = ("Qwen2VLImageProcessor",)
+    image_processors: tuple[str, ...] = ("Qwen2VLImageProcessor",)
+    merges_in_blocks = True  # whether the patches of one token are consecutive
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
-        # Qwen3.5 has Qwen3-VL's processor, and only its vocabulary gives it away.
+        # Qwen3.5 and Qwen4 have Qwen3-VL's processor, and only their vocabulary gives them away.
         own_tokenizer = type(processor.tokenizer).__name__.startswith("Qwen3_5")
         if own_tokenizer or processor.image_token_id == _QWEN3_5_IMAGE_TOKEN_ID:
-            raise UnsupportedModelError(
-                "this is Qwen3.5's processor, and that model cannot be packed: its "
-                "linear_attention layers would not start afresh at each sample"
-            )
+            self.needs = ModelNeeds(packed_attention=True)
         super().__init__(processor, options)
         self._patch: int = self.settings["patch_size"]
         self._merge: int = self.settings["merge_size"]
@@ -39,15 +37,14 @@ class QwenFamily(ProcessorFamily):
                 self.settings["size"] = {**self.settings["size"], edge: self.settings[name]}
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
-        # Importing this takes seconds, which users of other families shouldn't wait for.
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
         cell, area = self._patch * self._merge, self.settings["size"]
-        height, width = smart_resize(
-            size.height, size.width, cell, area["shortest_edge"], area["longest_edge"]
-        )
+        limits = {"min_pixels": area["shortest_edge"], "max_pixels": area["longest_edge"]}
+        height, width = self.fitted(height=size.height, width=size.width, factor=cell, **limits)
         rows, columns = height // cell, width // cell
         return ImageLayout(parts=(rows * columns,), grid=(rows, columns))
+
+    def fitted(self, **sizes: int) -> Any:
+        return self.processor_module.smart_resize(**sizes)
 
     def dummy(self) -> Picture:
         return dummy_picture(ImageLayout(parts=(1,), grid=(1, 1)))
@@ -68,8 +65,10 @@ class QwenFamily(ProcessorFamily):
                 out[:] = exact.numpy().reshape(out.shape)
             else:
                 canvas = self.resize(picture.pixels, *(grid * self._patch).tolist())
-                image_ops.write_patches(canvas, out, self._merge, normalization)
-        return {"pixel_values": buffer.flatten(1), "image_grid_thw": np.insert(grids, 0, 1, axis=1)}
+                block = self._merge if self.merges_in_blocks else 1
+                image_ops.write_patches(canvas, out, block, normalization)
+        patches = buffer.flatten(1) if self.merges_in_blocks else buffer.flatten(1, 2)
+        return {"pixel_values": patches, "image_grid_thw": np.insert(grids, 0, 1, axis=1)}
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Positions of (4, rows, length): the text's, which isolate, then time, height, width."""
@@ -89,3 +88,18 @@ class QwenFamily(ProcessorFamily):
             "position_ids": positions.reshape(4, *rows.position_ids.shape),
             "mm_token_type_ids": is_image.astype(np.int64),
         }
+
+
+class Glm4vFamily(QwenFamily):
+    name = "glm4v"
+    image_processors = ("Glm4vImageProcessor", "Glm46VImageProcessor")
+
+    def fitted(self, **sizes: int) -> Any:
+        frames = self.settings["temporal_patch_size"]  # its limits count an image that often
+        return super().fitted(num_frames=frames, temporal_factor=frames, **sizes)
+
+
+class PaddleOcrFamily(QwenFamily):
+    name = "paddleocr-vl"
+    image_processors = ("PaddleOCRVLImageProcessor",)
+    merges_in_blocks = False

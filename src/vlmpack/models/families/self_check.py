@@ -27,7 +27,7 @@ def compare_with_processor(
 ) -> None:
     """Raise UnsupportedModelError on any difference. `is_known` allows calls without pixels."""
     refusable = [[size] for size in extremes]
-    _compare(family, processor, _ORDINARY, refusable, partial(_ids, processor, is_known=is_known))
+    _compare(family, processor, _ORDINARY, refusable, partial(_ids, family, is_known=is_known))
 
 
 def compare_with_tokenizer(family: Family) -> None:
@@ -80,17 +80,9 @@ def _compare(
         )
 
 
-def _ids(processor: Any, text: str, sizes: Sequence[ImageSize], is_known: bool) -> Any:
-    bos = processor.tokenizer.bos_token
-
+def _ids(family: Family, text: str, sizes: Sequence[ImageSize], is_known: bool) -> Any:
     def call(images: list[Any], **settings: Any) -> Any:
-        return processor(
-            text=[text],
-            images=[images] if images else None,
-            add_special_tokens=not (bos and text.startswith(bos)),
-            return_tensors="pt",
-            **settings,
-        )["input_ids"][0].tolist()
+        return family.call(text, images, **settings)["input_ids"][0].tolist()
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about calls that the user didn't make

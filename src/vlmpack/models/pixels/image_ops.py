@@ -1,5 +1,6 @@
 """Resize in uint8, then cut and normalise in one pass. Nothing here holds the GIL for long."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -121,6 +122,15 @@ def write_patches(
     _write_patches(_lines(canvas), out, merge, normalization.mean, normalization.std)
 
 
+def write_patch_list(canvas: Pixels, out: NDArray[Any], normalization: Normalization) -> None:
+    """Fill `out` (patches, side x side x 3) row by row, with the channels last."""
+    side = math.isqrt(out.shape[1] // 3)
+    if canvas.size != out.size or any(n % side for n in canvas.shape[:2]):
+        raise ValueError(f"a canvas of {canvas.shape} cannot be cut into patches of {out.shape}")
+    mean, std = np.tile(normalization.mean, side), np.tile(normalization.std, side)
+    _write_patch_list(_lines(canvas), out, mean, std)
+
+
 def _lines(canvas: Pixels) -> Pixels:
     return compact(canvas).reshape(len(canvas), -1)
 
@@ -170,6 +180,20 @@ def _write_patches(
                     copy = planes[patch, channel, frame]
                     for x in range(side * side):
                         copy[x] = first[x]
+
+
+@compiled
+def _write_patch_list(
+    lines: Pixels, out: NDArray[Any], mean: NDArray[np.float32], std: NDArray[np.float32]
+) -> None:
+    width = len(mean)
+    side, columns = width // 3, lines.shape[1] // width
+    for y in range(len(lines)):
+        for column in range(columns):
+            source = lines[y, column * width :]
+            target = out[y // side * columns + column, y % side * width :]
+            for x in range(width):
+                target[x] = (np.float32(source[x]) - mean[x]) / std[x]
 
 
 @inlined

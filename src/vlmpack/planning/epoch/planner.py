@@ -57,8 +57,11 @@ class Planner:
         self._packing = packing
         self._recombiner = None
         if settings.strategy not in UNPACKED:
-            self._packing = fill_last_step(packing, self.kinds, settings.rows_per_step)
-            self._recombiner = Recombiner(self._packing, self.kinds) if settings.shuffle else None
+            self._packing = fill_last_step(
+                packing, self.kinds, settings.rows_per_step, may_mix=settings.is_packed
+            )
+        if settings.is_packed and settings.shuffle:
+            self._recombiner = Recombiner(self._packing, self.kinds)
 
     def __repr__(self) -> str:
         settings = self.settings

@@ -14,7 +14,9 @@ _WORK = 400_000_000
 _EVEN_OUT_WORK = 20_000_000
 
 
-def fill_last_step(packing: KindPacking, kinds: Kinds, rows_per_step: int) -> KindPacking:
+def fill_last_step(
+    packing: KindPacking, kinds: Kinds, rows_per_step: int, *, may_mix: bool = True
+) -> KindPacking:
     """Spread samples over more rows until the last step is full, or each sample has its own row."""
     extra = min(-packing.rows % rows_per_step, kinds.samples - packing.rows)
     if extra == 0:
@@ -25,7 +27,8 @@ def fill_last_step(packing: KindPacking, kinds: Kinds, rows_per_step: int) -> Ki
     order = order[packing.patterns.counts()[order] > 1]
     taken = packing.first_rows(order, wanted)
     rows = _split_off(packing.expanded(taken), kinds, extra)
-    rows = even_out(rows, kinds, mix(0), min(4_000 * len(rows.members), 30_000_000))
+    if may_mix:
+        rows = even_out(rows, kinds, mix(0), min(4_000 * len(rows.members), 30_000_000))
     return packing.without(taken) + KindPacking.once(rows)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmpack.planning.jit import Flags, Ints, compiled, helper, offsets_of
 from vlmpack.planning.rows import Rows, join_rows
-from vlmpack.planning.settings import PlanSettings
+from vlmpack.planning.settings import BY_LENGTH, PlanSettings
 from vlmpack.planning.sizes import Sizes
 
 TOKENS, IMAGES, IMAGE_TOKENS, DUMMY = range(4)
@@ -66,7 +66,7 @@ def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[K
 
     Every sample must fit the budgets. Columns without a budget are ignored when grouping.
     """
-    images = sizes.images if settings.max_images else None
+    images = sizes.images if settings.max_images or settings.strategy == BY_LENGTH else None
     if dummy_tokens:
         present = sizes.has_image().view(np.uint8)
         images = present if images is None else np.maximum(images, present)

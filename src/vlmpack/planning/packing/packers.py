@@ -6,10 +6,11 @@ from numpy.typing import ArrayLike
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing import heuristics
+from vlmpack.planning.packing.by_length import by_length
 from vlmpack.planning.packing.kinds import KindPacking, Kinds, classify
 from vlmpack.planning.packing.optimal import optimal
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.settings import UNPACKED, PlanSettings
+from vlmpack.planning.settings import BY_LENGTH, UNPACKED, PlanSettings
 from vlmpack.planning.shuffle import group_by, permutation
 from vlmpack.planning.sizes import Sizes, whole_numbers
 
@@ -59,6 +60,8 @@ def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> KindPacking:
     """Pack by any strategy but `optimal`. `sequence` holds each sample's kind, in order."""
     if strategy in UNPACKED:
         return KindPacking.once(Rows(sequence, np.arange(len(sequence) + 1)))
+    if strategy == BY_LENGTH:
+        return by_length(kinds)
     if strategy == "greedy":
         return heuristics.greedy(kinds, sequence)
     return (

@@ -11,6 +11,7 @@ from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import BUDGETS, DUMMY
 from vlmpack.planning.rows import Rows
+from vlmpack.planning.settings import BY_LENGTH
 from vlmpack.planning.shuffle import permutation
 from vlmpack.planning.sizes import Sizes
 from vlmpack.planning.stats.sharing import Sharing
@@ -141,6 +142,11 @@ def rank_loads(plan: Plan, column: Ints) -> Ints:
 def row_widths(sizes: Sizes, plan: Plan) -> Ints:
     """The most that each row is padded to, in the order of `plan.table.ravel()`."""
     settings = plan.settings
+    if settings.strategy == BY_LENGTH:
+        longest = np.zeros(len(plan.rows), np.int64)
+        np.maximum.at(longest, plan.rows.owners(), sizes.tokens[plan.rows.members])
+        slots: Ints = (longest * plan.rows.counts())[plan.table.ravel()]
+        return slots
     if settings.strategy != "pad":
         return np.broadcast_to(np.int64(settings.max_tokens), len(plan.rows))
     batches = plan.rows.totals(sizes.tokens)[plan.table].reshape(-1, settings.batch_size)

@@ -1,0 +1,141 @@
+"""Try every image-text-to-text type of the installed transformers, and tabulate what happens.
+
+    python scripts/model_survey.py [TYPE ...] [--out docs/model-table.md]
+
+Each type is built tiny with random weights, in a process of its own. The exit status is 1 if
+vlmpack crashes on one, or accepts one on which `verify` then fails.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+import vlmpack
+from vlmpack.models.attention.isolation import needs_of
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from support import any_model, chats, kits, tiny  # type: ignore[import-not-found]
+
+REAL_WEIGHTS = {"idefics3": "SmolVLM-256M-Instruct"}
+HEADINGS = {
+    "wrong": "Faults in vlmpack",
+    "packed": "Packed, and equal to each sample alone",
+    "unpacked": 'Served unpacked, with `strategy="by-length"`, and equal to each sample alone',
+    "refused": "Refused, with this reason",
+    "not built": "Not built tiny from their defaults, and so judged by their configuration alone",
+}
+_SECONDS = 300
+
+
+def build(model_type: str) -> Any:
+    """The tests' own tiny model where there is one. The processor's output must run in it."""
+    if name := tiny.BY_TYPE.get(model_type):
+        return tiny.build(name, stock=True)
+    processor, model = any_model.build(model_type)
+    with torch.no_grad():
+        for sample in chats.conversations()[:3]:
+            model(**chats.processed(processor, sample))
+    return processor, model
+
+
+def judge(model_type: str) -> tuple[str, str]:
+    try:
+        processor, model = build(model_type)
+    except Exception as error:
+        print(f"  {model_type} was not built: {error!r:.200}", file=sys.stderr)
+        return by_configuration(model_type)
+    try:
+        data = vlmpack.load(kits.records(turns=1)[:4], processor, on_error="raise")
+        data.family.check_model(model.config, packed=False)
+    except vlmpack.VlmpackError as error:
+        return "refused", reason_in(str(error))
+    refusal, tokens = data.family.needs.refusal, int(data.index.tokens.sum())
+    shape = {"strategy": "by-length", "max_tokens": 4 * tokens} if refusal else {}
+    if not refusal and data.family.needs.packed_attention:
+        vlmpack.use_packed_attention(model)
+    loader = vlmpack.Loader(data, **{"max_tokens": tokens + 50, "num_workers": 0} | shape)
+    if not (result := vlmpack.verify(model, loader, batches=3 if refusal else 1)):
+        return "wrong", f"{'unpacked' if refusal else 'packed'}: {result.findings[0].evidence}"
+    if refusal:
+        return "unpacked", reason_in(refusal)
+    is_general = data.family.name == "general"
+    return "packed", "the general adapter" if is_general else f"the family `{data.family.name}`"
+
+
+def by_configuration(model_type: str) -> tuple[str, str]:
+    try:
+        config = transformers.AutoConfig.for_model(model_type)
+    except Exception:
+        return "not built", "it has no default configuration; run `verify`"
+    if config.is_encoder_decoder:
+        return "not built", "refused: it has an encoder and a decoder"
+    if refusal := needs_of(config).refusal:
+        return "not built", f"not packed: {reason_in(refusal)}"
+    return "not built", "unproved: a warning asks for `verify`"
+
+
+def reason_in(message: str) -> str:
+    if "ids differ" in message:
+        return "the general adapter's ids differ from the processor's on a trial sample"
+    reason = message.partition(": ")[2] or f"its processor {message.partition(' ')[2]}"
+    return reason.partition(". ")[0].partition("; ")[0].partition(" (")[0]
+
+
+def judge_safely(model_type: str) -> tuple[str, str]:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    try:
+        return judge(model_type)
+    except Exception as error:
+        return "wrong", f"{error!r:.300}"
+
+
+def page(results: dict[str, tuple[str, str]]) -> str:
+    types: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for model_type, (verdict, detail) in results.items():
+        real = f" (also {REAL_WEIGHTS[model_type]})" if model_type in REAL_WEIGHTS else ""
+        types[verdict][detail].append(f"`{model_type}`{real}")
+    lines = [
+        "# Table of models\n",
+        f"`python scripts/model_survey.py --out docs/model-table.md` writes this page. It tried "
+        f"the {len(results)}\nimage-text-to-text types of transformers {transformers.__version__}"
+        " on a CPU, tiny and with random weights.\nReal weights ran only where a checkpoint is "
+        "named. [Models](models.md) explains the terms.",
+    ]
+    for verdict in filter(types.get, HEADINGS):
+        lines += [f"\n## {HEADINGS[verdict]}\n", "| types | how or why |", "| --- | --- |"]
+        lines += [f"| {', '.join(own)} | {why} |" for why, own in sorted(types[verdict].items())]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "types", nargs="*", default=sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    )
+    parser.add_argument("--out", type=Path)
+    flags, results = parser.parse_args(), {}
+    judge_safely("llava")  # so that each fork finds the imports and the kernels ready
+    for model_type in flags.types:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            try:
+                results[model_type] = pool.apply_async(judge_safely, [model_type]).get(_SECONDS)
+            except multiprocessing.TimeoutError:
+                results[model_type] = "wrong", f"no result within {_SECONDS} s"
+        print(model_type, *results[model_type], sep=": ", flush=True)
+    if flags.out:
+        flags.out.write_text(page(results), encoding="utf-8")
+    return any(verdict == "wrong" for verdict, _ in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Labels under the chat templates that TRL ships, against what their `_training` twins mark."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support import chats, tiny
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from vlmpack.models import EncodeOptions, family_for
+
+FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+TWINS = sorted(path.stem.removesuffix("_training") for path in FOLDER.glob("*_training.jinja"))
+SAMPLE = chats.chat(
+    *chats.ask("Left?", answer="Red.").turns, *chats.ask("Up?", answer="Blue.").turns
+)
+EOS = "<eos>"
+# These are tokens in the real vocabularies. laguna's closing tag is left as text on purpose.
+_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+?>|<\w+\|>|</?s>|</?think>|<\w+_of_\w+>|\[/?INST\]")
+_THOUGHT = r"(<think>\s*)?</think>"
+
+
+def source(name):
+    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def rendered(template, **how):
+    for parts in (False, True):
+        chat = [
+            {"role": t.role, "content": [{"type": "text", "text": t.text}] if parts else t.text}
+            for t in SAMPLE.turns
+        ]
+        try:
+            (text,), spans = render_jinja_template(
+                [chat], chat_template=template, bos_token="<s>", eos_token=EOS, **how
+            )
+        except Exception:
+            continue
+        if "Red." in text:
+            return text, spans
+    pytest.skip("this template cannot render a plain chat")
+
+
+def marked_by_twin(name):
+    text, (spans,) = rendered(source(f"{name}_training"), return_assistant_tokens_mask=True)
+    marked = "".join(c if any(a <= at < b for a, b in spans) else "\0" for at, c in enumerate(text))
+    return [piece for piece in marked.split("\0") if piece]
+
+
+def trained_by_vlmpack(name):
+    texts = [rendered(source(each))[0] for each in (name, f"{name}_training")]
+    tokens = dict.fromkeys([EOS, *_TOKEN.findall(" ".join(texts))])
+    tokenizer = tiny.tokenizer_with(*tokens, chat_template=source(name))
+    family = family_for(tokenizer, EncodeOptions())
+    return chats.trained_texts(family, chats.encode(family, SAMPLE))
+
+
+def without_intended_differences(answer):
+    """`docs/models.md` lists them."""
+    answer = re.sub(rf"^\s*{_THOUGHT}", "", answer)  # an empty thought, which the prompt decides
+    answer = re.sub(rf"(?<=>)\s*{EOS}$", "", answer)  # a second stop token, after the first
+    return answer.strip()  # the line break after the stop token, which is never generated
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_answers_and_their_stops_are_those_that_the_twin_marks(name):
+    ours, theirs = trained_by_vlmpack(name), marked_by_twin(name)
+    if name.startswith("olmo3_instruct"):  # whose twin changes the last turn's stop token
+        ours[-1] = ours[-1].replace(EOS, "<|im_end|>")
+    assert [*map(without_intended_differences, ours)] == [
+        *map(without_intended_differences, theirs)
+    ]
+    assert all(re.search(r"(Red|Blue)\.\s*<[^>]+>", answer) for answer in ours)
