@@ -65,6 +65,7 @@ def main() -> int:
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": path}
     failed = []
     for name, (limit, arguments) in parts(flags.device, data).items():
+        status: int | str
         start, log = time.monotonic(), out / f"{name}.log"
         with log.open("w") as file:
             options = {"cwd": ROOT, "env": os.environ | offline, "stdout": file, "stderr": file}

@@ -7,6 +7,7 @@ vlmpack crashes on one, or accepts one on which `verify` then fails.
 """
 
 import argparse
+import logging
 import multiprocessing
 import sys
 import warnings
@@ -58,10 +59,10 @@ def judge(model_type: str) -> tuple[str, str]:
     except vlmpack.VlmpackError as error:
         return "refused", reason_in(str(error))
     refusal, tokens = data.family.needs.refusal, int(data.index.tokens.sum())
-    shape = {"strategy": "by-length", "max_tokens": 4 * tokens} if refusal else {}
+    budget, strategy = (4 * tokens, "by-length") if refusal else (tokens + 50, "optimal")
     if not refusal and data.family.needs.packed_attention:
         vlmpack.use_packed_attention(model)
-    loader = vlmpack.Loader(data, **{"max_tokens": tokens + 50, "num_workers": 0} | shape)
+    loader = vlmpack.Loader(data, budget, strategy=strategy, num_workers=0)
     if not (result := vlmpack.verify(model, loader, batches=3 if refusal else 1)):
         return "wrong", f"{'unpacked' if refusal else 'packed'}: {result.findings[0].evidence}"
     if refusal:
@@ -91,7 +92,7 @@ def reason_in(message: str) -> str:
 
 def judge_safely(model_type: str) -> tuple[str, str]:
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     torch.set_num_threads(1)
     try:
         return judge(model_type)

@@ -69,7 +69,7 @@ class BySample:
             run = self._joined
         outputs = zip(run(pieces, others), tree.branches, strict=True)
         own = [output[len(past) :] if len(past) else output for output, (*_, past) in outputs]
-        return torch.cat(own).unflatten(0, tree.shape)
+        return torch.unflatten(torch.cat(own), 0, tree.shape)
 
     def _each(self, pieces: Sequence[Piece], others: dict[str, Any]) -> Sequence[Tensor]:
         return [self._run([each[None] for each in piece], others).squeeze(0) for piece in pieces]

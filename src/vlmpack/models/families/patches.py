@@ -54,4 +54,4 @@ class PatchListFamily(ProcessorFamily):
 
 
 def patch_counts(grids: Sequence[tuple[int, int]]) -> np.ndarray:
-    return np.array(grids, np.int64).reshape(-1, 2).prod(axis=1)
+    return np.array([rows * columns for rows, columns in grids], np.int64)
