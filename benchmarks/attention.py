@@ -2,9 +2,9 @@
 
     python benchmarks/attention.py [--device cuda] [--tokens 2048 8192 32768] [--json]
 
-A small model gets one packed row, or its samples "alone".
- Each case runs in a process of its own, since a process's peak
-memory never falls. The times include building the mask, and the rest of the model.
+A small model gets one packed row, or its samples "alone". Each case runs in a process of its own,
+since a process's peak memory never falls. The times include building the mask, and the rest of the
+model.
 """
 
 import argparse

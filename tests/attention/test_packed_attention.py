@@ -84,7 +84,7 @@ def test_logits_and_gradients_equal_the_dense_masks(name, found_blocks):
         found, expected = (logits_and_gradients(model, batch) for model in (packed, dense))
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
         # Once for each kind of layer, and not again for a layer or for its recomputation.
-        assert len(found_blocks) == (2 if "gemma3" in name else 1)
+        assert len(found_blocks) == (2 if "gemma" in name else 0 if name == "qwen4" else 1)
         assert all(len(blocks.lengths) >= len(kits.data(name)) for blocks in found_blocks)
 
 

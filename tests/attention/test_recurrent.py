@@ -53,6 +53,7 @@ def test_text_models_with_the_same_layers_work_too(model_type):
     layers = _CONV if "lfm" in model_type else DELTA_RULE | INDEXER
     tokenizer = kits.processor("text")
     rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0}
+    rope = None if model_type == "lfm3" else rope  # which has one for each kind of layer
     sizes = tiny.text_config(tokenizer, rope_parameters=rope, **layers | EXPERTS)
     config = tf.AutoConfig.for_model(model_type, **sizes)
     model = seeded_model(tf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, gain=1.0).eval()

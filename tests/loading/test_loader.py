@@ -1,4 +1,5 @@
 import logging
+import sys
 import threading
 
 import numpy as np
@@ -243,6 +244,8 @@ def test_a_step_and_its_samples_can_be_looked_up_both_ways(data):
 def test_the_rank_comes_from_torchrun_s_variables(data, monkeypatch):
     expected = ids_in(vlmpack.Loader(data, **BUDGETS, rank=2, world_size=3))
     monkeypatch.setenv("WORLD_SIZE", "3")
+    for name in ("lightning", "pytorch_lightning"):  # whose launcher sets no RANK
+        monkeypatch.delitem(sys.modules, name, raising=False)
     with pytest.raises(vlmpack.SettingsError, match="RANK=None"):
         vlmpack.Loader(data, **BUDGETS)
     monkeypatch.setenv("RANK", "2")

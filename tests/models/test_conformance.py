@@ -95,13 +95,15 @@ def test_ids_equal_the_processors(kit):
 @example([(499, 2)])
 @example([(2, 499)])
 @example([(32, 33)])
+@example([(5, 261)])
 def test_sizes_and_pixels_are_the_processors_for_any_shape(vision_kit, sizes):
     family, sample = vision_kit.family, ask(*[image(*size) for size in sizes], "What?")
     encoded = chats.try_encode(family, sample)
     if isinstance(encoded, BadRecordError):
         assert encoded.cause == "image shape refused"
+        beside_another = ask(*[image(*size) for size in [*sizes, (40, 30)]], "What?")
         with pytest.raises((ValueError, RuntimeError)):
-            chats.processed(vision_kit.processor, sample)
+            chats.processed(vision_kit.processor, beside_another)
         return
     expected = chats.processed(vision_kit.processor, sample)
     rows = [chats.items(family, [sample])]

@@ -1,6 +1,7 @@
 """Choosing, refusing, registering and fingerprinting families."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
@@ -49,10 +50,11 @@ def test_the_fingerprint_names_what_changed(kits, options, name):
 
 
 def test_a_familys_tokenizer_is_a_true_copy(kit):
-    theirs = copy.deepcopy(getattr(kit.processor, "tokenizer", kit.processor).backend_tokenizer)
-    theirs.no_padding()
-    theirs.no_truncation()
-    assert kit.family.tokenizer.backend_tokenizer.to_str() == theirs.to_str()
+    def described(tokenizer):  # a processor's call sets these two
+        return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}
+
+    theirs = getattr(kit.processor, "tokenizer", kit.processor)
+    assert described(kit.family.tokenizer) == described(theirs)
 
 
 def test_a_family_is_untouched_by_later_changes_to_the_processor(kits):

@@ -76,7 +76,7 @@ def test_a_model_with_recurrent_layers_leaks_and_is_told_why():
     model = seeded_model(tf.Lfm2ForCausalLM, tf.Lfm2Config(**settings), gain=1)
     result = vlmpack.verify(model, kits.loader("text"))
     assert result.faults == ("leak",)
-    assert "lfm2 cannot be packed" in str(result)
+    assert "use_packed_attention" in str(result)
 
 
 @pytest.mark.parametrize("name", SEVERAL)
@@ -214,11 +214,12 @@ def test_gemma3_without_its_two_way_images_is_named_as_tokens():
 
 
 @pytest.mark.parametrize("strategy", ["pad", "pad-max"])
-def test_rows_of_one_sample_prove_nothing(strategy):
-    result = checked("text", rows=2, strategy=strategy)
+def test_batches_of_one_sample_prove_nothing(strategy):
+    result = checked("text", rows=1, strategy=strategy)
     assert not result
     assert result.faults == ("inconclusive",)
     assert str(result).startswith("INCONCLUSIVE")
+    assert checked("text", rows=2, strategy=strategy)
 
 
 def test_a_model_that_ignores_its_context_proves_nothing():

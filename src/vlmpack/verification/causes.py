@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from copy import copy
+from typing import Any
 
 import torch
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
-from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
+from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters, needs_of
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
@@ -17,6 +18,7 @@ POSITIONS_REMEDY = (
     "Pass the batch's position_ids to the model as they are, through every wrapper. They restart "
     "at each sample, and for Qwen-VL they are 4 x rows x length."
 )
+_PREPARE = "Shared prefixes and recurrent layers need model = vlmpack.use_packed_attention(model)."
 _PASS_ALL = "Give the model every argument of the batch as it is."
 _FLASH_TOWER = (
     "FlashAttention in the vision tower may be given the text's cu_seq_lens. Load the model with "
@@ -40,6 +42,8 @@ def leak_remedy(
 ) -> str:
     if (refusal := unsupported_reason(runner, family)) is not None:
         return refusal
+    if _has_recurrent_layers(runner) and "vlmpack" not in runner.attention:
+        return _PREPARE
     if runner.has_own_forward:
         return (
             "Make forward and the model's attention follow position_ids: a token may attend only "
@@ -71,6 +75,11 @@ def leak_remedy(
         "or cache made on the way, and a custom attention must use them or cu_seq_lens_q. "
         f"{UNPACKED_REMEDY}, if that cannot be done."
     )
+
+
+def _has_recurrent_layers(runner: Runner) -> bool:
+    config: Any = getattr(runner.model, "config", None)
+    return hasattr(config, "get_text_config") and needs_of(config).packed_attention
 
 
 def unsupported_reason(runner: Runner, family: Family) -> str | None:
@@ -107,9 +116,7 @@ def lone_failure_remedy(runner: Runner) -> str:
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
     if isinstance(batch.get("position_ids"), TreePositions) and "vlmpack" not in runner.attention:
-        return (
-            "Shared prefixes and recurrent layers need model = vlmpack.use_packed_attention(model)."
-        )
+        return _PREPARE
     if "logits_to_keep" in batch:
         return (
             'This model does not take logits_to_keep and shift_labels. Leave out logits="labels".'

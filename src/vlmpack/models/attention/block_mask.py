@@ -33,6 +33,13 @@ class Blocks:
     how: dict[str, Any]
     omit_causal: bool
 
+    ndim = 4  # with `shape`, for a model that hands its mask to another to be made again
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        row, _, length, _ = self.branches[-1]
+        return row + 1, 1, length, length
+
     @cached_property
     def blocks(self) -> list[Branch]:
         """The queries of each call to the attention. Its keys are its past and its own tokens."""
@@ -83,8 +90,8 @@ class Blocks:
 
     @cached_property
     def flex_mask(self) -> BlockMask:
-        row, _, length, _ = self.branches[-1]
-        return create_block_mask(self.rule, row + 1, None, length, length, self.how.get("device"))
+        rows, *_, length = self.shape
+        return create_block_mask(self.rule, rows, None, length, length, self.how.get("device"))
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Blocks":
         """Gemma 4 cuts its masks down to the queries whose logits are kept, even if all are."""
@@ -111,7 +118,9 @@ def blocks_or_eager_mask(**request: Any) -> Any:
 
 
 def _find_blocks(request: dict[str, Any], *, omit_causal: bool) -> Blocks | None:
-    is_ours = isinstance(request.get("attention_mask"), Tree) or _may_be_packed(request)
+    if isinstance(given := request.get("attention_mask"), Blocks):
+        return given
+    is_ours = isinstance(given, Tree) or _may_be_packed(request)
     found: Blocks | None = _blocks_of(request, omit_causal) if is_ours else None
     return found
 

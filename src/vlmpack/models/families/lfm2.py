@@ -39,6 +39,9 @@ class Lfm2Family(PatchListFamily):
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         height, width = self._whole(size)
         tokens, grid = (height // self._cell) * (width // self._cell), self._grid(size)
+        is_kept_whole = grid == _UNTILED or self.settings["use_thumbnail"]
+        if is_kept_whole and height * width > self.most_patches * self.patch_size**2:
+            raise ValueError("it is too narrow to fit the patches that the processor pads to")
         if grid == _UNTILED:
             return self._framed([tokens], 1, grid)
         parts: list[str | int] = []
