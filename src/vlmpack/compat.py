@@ -13,9 +13,10 @@ from typing import Any, get_args
 import torch
 from PIL.Image import Resampling
 
-# These make their masks without `position_ids` in 5.20.1, and with them in 5.27.
+# In 5.20.1 their masks, or PaliGemma's two-way part, ignore `position_ids`. In 5.27 they don't.
 _MENDED_IN_5_27 = frozenset(
     {"afmoe", "biogpt", "electra", "ernie", "falcon", "git", "gpt_oss", "opt", "roc_bert", "xglm"}
+    | {"paligemma"}
 )
 
 

@@ -53,5 +53,5 @@ def test_a_batch_of_fillers_gets_no_gradient_from_it(model, data):
     model.zero_grad()
     loss = model(**batch, output_router_logits=True).loss
     loss.backward()
-    assert loss.isfinite()
+    assert loss.isfinite() or tiny.ignores_loss_arguments(model)
     assert not any(weight.grad.any() for weight in model.parameters() if weight.grad is not None)

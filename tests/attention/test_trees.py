@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import kits, sharing
+from support import kits, sharing, tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -100,7 +100,7 @@ def test_a_kernel_is_used_only_if_it_passes_its_trial(
 
     monkeypatch.setattr(row_kernels, "flex", flex)
     model = prepared("text").train()
-    model.activation_checkpointing_enable()
+    tiny.enable_checkpointing(model)
     with caplog.at_level(logging.WARNING, "vlmpack"):
         loss = model(**batch_of("text")).loss
         loss.backward()

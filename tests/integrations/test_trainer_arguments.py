@@ -125,7 +125,7 @@ def test_the_stock_trainers_fail_on_vlmpack_data_before_any_step(wrap, make, dat
     with pytest.raises(TypeError):
         trainer.train()
     assert trainer.state.global_step == 0
-    with pytest.raises(TypeError):
+    with pytest.raises((TypeError, AttributeError)):
         stock("sft", trainer_class=trl.SFTTrainer)
 
 

@@ -87,7 +87,7 @@ def test_adapters_that_go_before_the_row_are_refused(kind, method, make):
     if kind == "sft":
         given |= {"model": kits.model("text"), "peft_config": config}
     with pytest.raises(vlmpack.UnsupportedModelError, match=method.__name__):
-        make(kind, **{"model": model} | given)
+        make(kind, {"gradient_checkpointing": False}, **{"model": model} | given)
     with pytest.raises(vlmpack.UnsupportedModelError, match=method.__name__):
         vlmpack.use_packed_attention(model)
 

@@ -42,7 +42,8 @@ def model_with(kit, attention):
     model = copy.deepcopy(kit.model)
     if attention == "sdpa" and not find_decoder(model)._supports_sdpa:
         pytest.skip("this model has only its eager attention")
-    model.set_attn_implementation(attention)
+    has_timm_tower = kit.family.name == "gemma3n"  # which has no choice of attention
+    (find_decoder(model) if has_timm_tower else model).set_attn_implementation(attention)
     return model
 
 
@@ -244,8 +245,7 @@ def test_loss_and_gradients_equal_those_alone(kit, attention, checkpointing, cut
     _, expected_loss = alone(kit, model, samples)
     expected = gradients(model, expected_loss)
     if checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)()
+        tiny.enable_checkpointing(model)
     items = chats.items(kit.family, samples)
     rows = [items[end - cut : end] for cut, end in zip(cuts, accumulate(cuts), strict=True)]
     loss = model(**kit.family.collate(rows, options=EXACT)).loss
@@ -260,9 +260,7 @@ def test_a_batch_of_fillers_has_no_loss_and_no_gradient(kit, dummy_image, paddin
     options = CollateOptions(dummy_image=dummy_image, padding_free=padding_free)
     loss = model(**kit.family.collate([[], []], options=options)).loss
     found = gradients(model, loss)
-    # In transformers 5.6 these two ignore `num_items_in_batch`, and only their loss is NaN.
-    may_be_nan = transformers_is_before(5, 17) and model.config.model_type in ("gemma3", "qwen3_vl")
-    assert loss == 0 or (may_be_nan and loss.isnan())
+    assert loss == 0 or (tiny.ignores_loss_arguments(model) and loss.isnan())
     assert found
     assert not any(gradient.any() for gradient in found.values())
 
@@ -319,7 +317,10 @@ def test_a_family_is_the_same_after_pickling_and_after_saving(kit, tmp_path):
     expected = kit.family.collate([chats.items(kit.family, samples_of(kit))])
     for family in (pickle.loads(pickle.dumps(kit.family)), family_for(tmp_path)):
         assert family.fingerprint() == kit.family.fingerprint()
-        torch.testing.assert_close(family.collate([chats.items(family, samples_of(kit))]), expected)
+        # transformers 5.6 loads SmolVLM's processor with PIL, whose resizing differs a little.
+        same = getattr(family, "uses_pil", None) == getattr(kit.family, "uses_pil", None)
+        found = family.collate([chats.items(family, samples_of(kit))])
+        torch.testing.assert_close(found, expected, atol=1e-5 if same else 0.3, rtol=0)
 
 
 def test_a_family_accepts_its_own_model(kit):

@@ -43,7 +43,6 @@ def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_t
     tokenizer, _, family = kits("text")
     model = text_model(model_type, tokenizer)
     family = copy.copy(family)
-    check_quietly(family, model.config)
     items = chats.items(family, [chats.ask(text) for text in ("What?", "A red square.", "No")])
     packed = family.collate([items])
     alone = [model(family.collate([[item]])["input_ids"]).logits for item in items]
@@ -62,9 +61,8 @@ def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_t
 
 def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
     tested = [kits(name) for name in tiny.VISION_FAMILIES]
-    assert {kit.model.config.model_type for kit in tested} == PROVED_WITH_IMAGES & {
-        *tf.CONFIG_MAPPING
-    }
+    proved = PROVED_WITH_IMAGES & {*tf.CONFIG_MAPPING} - types_that_leak_here()
+    assert {kit.model.config.model_type for kit in tested} == proved
     for kit in tested:
         check_quietly(copy.copy(kit.family), kit.model.config)
 

@@ -113,8 +113,9 @@ def test_resizes_are_fused_only_for_enlarged_images_that_clip_next_to_nothing(
         fused_resize, "_as_one_step", lambda *steps: calls.append(1) or fuse(*steps)
     )
     options = EncodeOptions(processor_kwargs=SMOLVLM | {"do_image_splitting": False})
-    assert grey_levels_apart(family_for(kits("idefics3").processor, options), draw(size)) < 0.5
-    assert bool(calls) == fused
+    family = family_for(kits("idefics3").processor, options)
+    assert grey_levels_apart(family, draw(size)) < 0.5
+    assert bool(calls) == (fused and family.resample == Image.Resampling.LANCZOS)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ SAMPLE = chats.chat(
 EOS = "<eos>"
 # These are tokens in the real vocabularies. laguna's closing tag is left as text on purpose.
 _TOKEN = re.compile(r"<[|\uff5c][^<>\s]+?>|<\w+\|>|</?s>|</?think>|<\w+_of_\w+>|\[/?INST\]")
+_ROLE = r"^(<\uff5cAssistant\uff5c>|<\|start\|>assistant)"
 _THOUGHT = r"(<think>\s*)?</think>"
 
 
@@ -58,6 +59,7 @@ def trained_by_vlmpack(name):
 
 def without_intended_differences(answer):
     """`docs/models.md` lists them."""
+    answer = re.sub(_ROLE, "", answer)  # the generation prompt, which older twins mark too
     answer = re.sub(rf"^\s*{_THOUGHT}", "", answer)  # an empty thought, which the prompt decides
     answer = re.sub(rf"(?<=>)\s*{EOS}$", "", answer)  # a second stop token, after the first
     return answer.strip()  # the line break after the stop token, which is never generated

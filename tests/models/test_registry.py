@@ -12,6 +12,7 @@ from support import chats, kits as loaded, sharing, tiny
 
 import vlmpack
 from vlmpack import FixedImageProcessor
+from vlmpack.compat import transformers_is_before
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import (
     CollateOptions,
@@ -124,6 +125,15 @@ def test_the_general_adapter_refuses_what_it_would_get_wrong(kits):
         )
 
 
+def test_paligemma_is_served_unpacked_and_packed_only_where_that_is_exact():
+    unpacked = loaded.loader("paligemma", strategy="by-length", padding=None)
+    assert vlmpack.verify(loaded.model("paligemma"), unpacked)
+    if "paligemma" not in tiny.FAMILIES:
+        with pytest.raises(UnsupportedModelError, match=r"before transformers 5\.27.*by-length"):
+            loaded.loader("paligemma")
+
+
+@pytest.mark.skipif("paligemma" not in tiny.FAMILIES, reason="refused in this transformers")
 def test_the_first_paligemma_is_exact_too(kits):
     processor, second, _ = kits("paligemma")
     text = tiny.text_config(processor.tokenizer, model_type="gemma")
@@ -214,6 +224,10 @@ def test_a_registered_family_that_miscounts_is_refused(kits):
 def test_a_setting_assigned_after_construction_is_followed(kits, name, setting, value):
     processor = copy.deepcopy(kits(name).processor)
     setattr(processor.image_processor, setting, value)
+    if setting.endswith("_pixels") and transformers_is_before(5, 17):  # which ignores a lone one
+        with pytest.raises(UnsupportedModelError, match="pass the change in processor_kwargs"):
+            family_for(processor)
+        return
     family = family_for(processor)
     assert changed(family, kits(name).family) == {"image settings"}
     for sample in (chats.ask(chats.image(*size), "What?") for size in [(9, 8), (300, 200)]):
@@ -229,6 +243,8 @@ def test_a_built_in_family_is_refused_where_only_large_images_differ(kits, monke
     def lopsided(self, images, *args, **kwargs):
         return resize(self, images[..., :400, :], *args, **kwargs)
 
+    if transformers_is_before(5, 17):
+        pytest.skip("the new size is chosen before this method is called")
     processor = kits("qwen2-vl").processor
     monkeypatch.setattr(tf.Qwen2VLImageProcessor, "resize", lopsided)
     with pytest.raises(UnsupportedModelError, match="4200 x 4100"):

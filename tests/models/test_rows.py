@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 from support import chats
 
+from vlmpack.compat import two_way_allows_flash_attention
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.models import CollateOptions, Encoded, FixedImageProcessor, Item, family_for
 from vlmpack.models.row_tensors import RowSample, assemble_rows
@@ -65,7 +66,8 @@ def test_varlen_arguments_are_what_flash_attention_takes(kits, name):
     items = chats.items(family, chats.conversations(images=name != "text"))
     a, b, c, d = (item.encoded.tokens for item in items)
     rows = [items[:3], items[3:]]
-    assert "cu_seq_lens_q" not in family.collate(rows)
+    always = name == "gemma3" and two_way_allows_flash_attention()
+    assert ("cu_seq_lens_q" in family.collate(rows)) == always
     for options, expected in [
         (CollateOptions(varlen=True), [a, b, c, d, a + b + c - d]),
         (CollateOptions(padding_free=True), [a, b, c, d]),

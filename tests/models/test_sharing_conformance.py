@@ -29,12 +29,16 @@ def alone(name):
     return {i: output.logits[0] for i, output in outputs.items()}, loss, gradients(model, loss)
 
 
+def logits_for(name):
+    return "all" if tiny.ignores_loss_arguments(kits.model(name)) else "labels"
+
+
 @families
 def test_logits_loss_and_gradients_equal_those_alone(name):
     logits, loss, expected = alone(name)
     for rows, checkpointing, attention, options in [
         (1, False, "vlmpack_sdpa", {}),
-        (3, True, "vlmpack_sdpa", {"logits": "labels"}),
+        (3, True, "vlmpack_sdpa", {"logits": logits_for(name)}),
         (2, False, "vlmpack_eager", {"padding": "max_tokens"}),
         (2, True, "vlmpack_sdpa", {"padding": "none", "share_prefix": 3}),
     ]:
@@ -42,13 +46,13 @@ def test_logits_loss_and_gradients_equal_those_alone(name):
         if attention == "vlmpack_eager":
             find_decoder(model).set_attn_implementation(attention)
         if checkpointing:
-            model.activation_checkpointing_enable()
+            tiny.enable_checkpointing(model)
         (batch,) = sharing.loader(name, rows, **options)
         assert batch.shares_prefix
         output = model(**batch.to("cpu"))
         torch.testing.assert_close(output.loss, loss)
         torch.testing.assert_close(gradients(model, output.loss), expected, atol=2e-5, rtol=1e-3)
-        if "logits" in options:
+        if options.get("logits") == "labels":
             assert output.logits.shape[1] < batch["input_ids"].shape[1] / 2
             continue
         for found, ids, row in zip(output.logits, batch.sample_ids, batch.segments, strict=True):
@@ -56,6 +60,7 @@ def test_logits_loss_and_gradients_equal_those_alone(name):
                 torch.testing.assert_close(found[places], logits[sample_id], atol=1e-4, rtol=0)
 
 
+@pytest.mark.skipif("paligemma" not in tiny.FAMILIES, reason="refused in this transformers")
 def test_a_prompt_that_attends_both_ways_is_shared_whole_or_not_at_all():
     (batch,) = sharing.loader("paligemma")
     assert len(batch["pixel_values"]) == 11 - 2  # two questions are asked twice of one picture
@@ -84,7 +89,7 @@ def test_a_model_that_was_not_prepared_raises(name):
 @families
 def test_verify_passes_on_trees(name):
     model = vlmpack.use_packed_attention(kits.model(name))
-    result = vlmpack.verify(model, sharing.loader(name, 2, logits="labels"))
+    result = vlmpack.verify(model, sharing.loader(name, 2, logits=logits_for(name)))
     assert result, result
     assert not any("No prefix" in note for note in result.notes)
 
@@ -93,6 +98,10 @@ def test_verify_passes_on_trees(name):
 @pytest.mark.parametrize("rows", [1, 3])
 def test_logits_for_labels_alone_give_the_same_loss_with_the_stock_attention(name, rows):
     model = kits.model(name)
+    if logits_for(name) == "all":
+        with pytest.raises(ValueError, match="batch_size"):
+            model(**kits.batch(name, rows, logits="labels"))
+        return
     with torch.no_grad():
         whole, kept = (model(**kits.batch(name, rows, logits=each)) for each in ("all", "labels"))
     torch.testing.assert_close(kept.loss, whole.loss)

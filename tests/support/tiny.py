@@ -25,6 +25,7 @@ from support.tiny_parts import (
     tokenizer_with,
 )
 
+from vlmpack.compat import transformers_is_before, types_that_leak_here
 from vlmpack.models import tiny
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.packed import find_decoder
@@ -189,12 +190,16 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Any]]] = {
     "paligemma": recent.paligemma,
 }
 _NEWER = {"qwen4": "Qwen4Config"}  # than the oldest transformers that is tested
-FAMILIES = tuple(name for name in _BUILDERS if hasattr(tf, _NEWER.get(name, "AutoConfig")))
+FAMILIES = tuple(
+    name
+    for name in _BUILDERS
+    if hasattr(tf, _NEWER.get(name, "AutoConfig")) and name not in types_that_leak_here()
+)
 VISION_FAMILIES = FAMILIES[1:]
-TWO_WAY = {"gemma3", "gemma4-two-way", "paligemma"}
+TWO_WAY = {"gemma3", "gemma4-two-way", "paligemma"} & set(FAMILIES)
 RECURRENT = {"qwen3.5", "qwen3.5-moe", "qwen4", "lfm2-vl"} & set(FAMILIES)
 _BUILDERS["mllama"] = recent.mllama
-BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama")} | {
+BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama", "paligemma")} | {
     "smolvlm": "smolvlm2",
     "glm46v": "glm4.6v",
     "gemma4": "gemma4-two-way",
@@ -210,3 +215,14 @@ def build(family_name: str, *, stock: bool = False) -> tuple[Any, Any]:
     if family_name in RECURRENT and not stock:
         add_hooks(model, find_decoder(model))
     return processor, model.eval()
+
+
+def enable_checkpointing(model):
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)()
+
+
+def ignores_loss_arguments(model):
+    """In transformers 5.6, these give their loss neither num_items_in_batch nor shift_labels."""
+    types = ("gemma3", "glm46v", "glm4v", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
+    return transformers_is_before(5, 17) and model.config.model_type in types

@@ -19,6 +19,7 @@ from vlmpack.models.attention.model_types import (
 )
 
 UNPACKED_REMEDY = 'Train it unpacked, with strategy="by-length" or strategy="pad"'
+LEAKS_HERE = "before transformers 5.27, its attention mask is not made from position_ids"
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _CROSS_ATTENTION = (
     "is_encoder_decoder",
@@ -106,6 +107,9 @@ def _other_positions(config: Any, grid: bool) -> str | None:
 
 def _why_samples_mix(config: Any) -> str | None:
     text = config.get_text_config()
+    own = {config.model_type, text.model_type}
+    if own & types_that_leak_here() and not getattr(text, "alibi", None):
+        return LEAKS_HERE
     if text.model_type in RUN_BY_SAMPLE or config.model_type == "paligemma":
         return None
     layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
@@ -120,9 +124,6 @@ def _why_samples_mix(config: Any) -> str | None:
         return "its ALiBi positions ignore position_ids"
     if any(getattr(text, field, None) for field in _RECURRENCE):
         return "its convolution or state-space layers carry state from one sample to the next"
-    own = {config.model_type, text.model_type}
-    if own & types_that_leak_here():
-        return "before transformers 5.27, its attention mask is not made from position_ids"
     return next((reason for reason, types in REFUSED.items() if own & types), None)
 
 

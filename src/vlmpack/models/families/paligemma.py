@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vlmpack.compat import types_that_leak_here
 from vlmpack.errors import SettingsError
+from vlmpack.models.attention.isolation import LEAKS_HERE, ModelNeeds
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.families.processor import TiledFamily
 from vlmpack.models.families.two_way import typed_arguments
@@ -34,6 +36,9 @@ class PaliGemmaFamily(TiledFamily):
                 "train_on='all' and chat_template"
             )
         super().__init__(processor, options)
+        if self.name in types_that_leak_here():
+            self.refusal = f"paligemma cannot be packed: {LEAKS_HERE}"
+            self.needs = ModelNeeds(refusal=self.refusal)
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         return ImageLayout(parts=(self.processor.image_seq_length,))
