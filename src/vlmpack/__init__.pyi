@@ -17,13 +17,22 @@ from vlmpack.errors import (
     VlmpackWarning as VlmpackWarning,
 )
 from vlmpack.integrations.accelerated import AcceleratedLoader as AcceleratedLoader
+from vlmpack.integrations.hf_trainer.dpo import DPOTrainer as DPOTrainer
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin as PackingMixin
 from vlmpack.integrations.hf_trainer.sft import SFTTrainer as SFTTrainer
 from vlmpack.integrations.hf_trainer.trainer import Trainer as Trainer
-from vlmpack.integrations.loss import eval_loss as eval_loss, scale_loss as scale_loss
+from vlmpack.integrations.loss import (
+    eval_loss as eval_loss,
+    mean_loss as mean_loss,
+    scale_loss as scale_loss,
+)
 from vlmpack.integrations.mmdp.collator import PackedCollator as PackedCollator
 from vlmpack.integrations.mmdp.constant_length import ConstantLengthDataset as ConstantLengthDataset
 from vlmpack.integrations.schedule import count_steps as count_steps
+from vlmpack.integrations.token_losses import (
+    pair_logprobs as pair_logprobs,
+    sample_losses as sample_losses,
+)
 from vlmpack.loading.indexed.loader import Loader as Loader
 from vlmpack.loading.stream.stream import Stream as Stream, stream as stream
 from vlmpack.models import (
@@ -40,7 +49,12 @@ from vlmpack.models import (
 from vlmpack.models.attention.packed import use_packed_attention as use_packed_attention
 from vlmpack.notices import Notice as Notice
 from vlmpack.planning import CostWeights as CostWeights, pack as pack
-from vlmpack.sample import ImageRef as ImageRef, Sample as Sample, Turn as Turn
+from vlmpack.sample import (
+    ImageRef as ImageRef,
+    Sample as Sample,
+    ToolCall as ToolCall,
+    Turn as Turn,
+)
 from vlmpack.skipped import Skipped as Skipped
 from vlmpack.verification import Verification as Verification, verify as verify
 

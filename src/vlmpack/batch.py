@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from vlmpack.sample import Segment, check_weight, position_ranges
+from vlmpack.sample import Segment, position_ranges
 from vlmpack.skipped import Skipped
 
 Arguments = dict[str, Any]
@@ -23,8 +22,13 @@ class Batch(Mapping[str, Any]):
 
     `sample_ids` and `sample_lengths` list each row's samples in order; a filler row has none.
     `segments` say where they lie: a shared prefix is a segment that several others continue.
-    `weights` holds the loss weight of each label.
-    `num_label_tokens` counts over the whole step and all ranks: divide a summed loss by it.
+    `leaves` has an entry for each segment that none continues: its sample's place in the row, and
+    which branch of that sample it ends. A preference pair has two, the chosen one first.
+    `sources` and each of `columns` have a value for each of `sample_ids`.
+
+    `weights` holds the loss weight of each label. A rejected answer has no labels, and weights
+    below 0. `num_label_tokens` and `num_samples` count over the whole step and all ranks: divide a
+    summed loss by one. So does `total_weight`, which is None where each label of the step weighs 1.
     `step` counts optimizer steps and `index` this rank's batches, both from the epoch's start.
     """
 
@@ -34,6 +38,12 @@ class Batch(Mapping[str, Any]):
     num_label_tokens: int
     segments: Sequence[list[Segment]] = ()
     weights: torch.Tensor | None = None
+    leaves: Sequence[list[tuple[int, int]]] = ()
+    labels_shifted: bool = False
+    total_weight: float | None = None
+    num_samples: int = 0
+    sources: Sequence[list[str]] = ()
+    columns: Mapping[str, list[list[Any]]] = field(default_factory=dict)
     epoch: int = 0
     step: int = 0
     index: int = 0
@@ -43,12 +53,15 @@ class Batch(Mapping[str, Any]):
 
     def __post_init__(self) -> None:
         # Lengths given without segments that fit them are those of plain samples.
-        if list(map(sample_lengths_in, self.segments)) != self.sample_lengths:
+        leaves = self.leaves or [[] for _ in self.segments]
+        if list(map(sample_lengths_in, self.segments, leaves)) != self.sample_lengths:
             edges = (accumulate(row, initial=0) for row in self.sample_lengths)
             segments = [[Segment(*pair) for pair in pairwise(row)] for row in edges]
             object.__setattr__(self, "segments", segments)
-        if self.weights is not None and self.weights.is_cpu:  # reading a GPU's would stall it
-            check_weights(self.weights.detach().float().numpy())
+            object.__setattr__(self, "leaves", ())
+        if not self.leaves:
+            plain = [[(at, 0) for at in range(len(row))] for row in self.sample_lengths]
+            object.__setattr__(self, "leaves", plain)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -90,14 +103,17 @@ class Batch(Mapping[str, Any]):
         return "\n".join(lines)
 
 
-def sample_lengths_in(row: Sequence[Segment]) -> list[int]:
-    """A sample ends with each segment that none continues."""
+def sample_lengths_in(row: Sequence[Segment], leaves: Sequence[tuple[int, int]] = ()) -> list[int]:
+    """A branch ends with each segment that none continues. A sample's length is its branches'."""
     parents = {segment.parent for segment in row}
-    return [span.stop for at, span in enumerate(position_ranges(row)) if at not in parents]
+    lengths = [span.stop for at, span in enumerate(position_ranges(row)) if at not in parents]
+    if len(leaves) != len(lengths):
+        return lengths
+    return np.bincount([at for at, _ in leaves], lengths).astype(int).tolist() if leaves else []
 
 
 def sample_places(row: Sequence[Segment]) -> list[torch.Tensor]:
-    """Where in the row each sample's tokens are, its shared prefix included.
+    """Where in the row each branch's tokens are, its shared prefix included.
 
     >>> sample_places([Segment(0, 2), Segment(2, 3, parent=0), Segment(3, 5, parent=0)])
     [tensor([0, 1, 2]), tensor([0, 1, 3, 4])]
@@ -108,11 +124,6 @@ def sample_places(row: Sequence[Segment]) -> list[torch.Tensor]:
         paths.append(own if parent is None else torch.cat([paths[parent], own]))
     parents = {segment.parent for segment in row}
     return [path for at, path in enumerate(paths) if at not in parents]
-
-
-def check_weights(weights: NDArray[np.float32]) -> None:
-    for weight in weights[(weights != 0) & (weights != 1)][:1].tolist():
-        check_weight(weight)
 
 
 def _changed(arguments: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:

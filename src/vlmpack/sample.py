@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 IMAGE = "image"  # a kind of media, named as chat templates name it
+DOCUMENT = "document"  # the role of a pre-training text, which is its sample's only turn
+ROLES = ("system", "user", "assistant", "tool", DOCUMENT)
+
+Settings = tuple[tuple[str, Any], ...]  # sorted by name
 
 
 class ImageSize(NamedTuple):
@@ -30,12 +35,16 @@ SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize}
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MediaRef:
-    """A part of a turn that is not text, before it is decoded. Each kind has a subclass."""
+    """A part of a turn that is not text, before it is decoded. Each kind has a subclass.
+
+    `settings`, such as max_pixels, take the place of the processor's for this part.
+    """
 
     kind: ClassVar[str]
     name: str
     data: bytes | None = field(default=None, repr=False)
     path: str | None = None
+    settings: Settings = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -51,16 +60,37 @@ class ImageRef(MediaRef):
     trusted: bool = False
 
 
+class ToolCall(NamedTuple):
+    """`arguments` is a JSON object, as text."""
+
+    name: str
+    arguments: str = "{}"
+    id: str = ""
+
+
+class Box(NamedTuple):
+    """Two corners or one point, in one of a sample's images: in pixels, or in shares of a side."""
+
+    values: tuple[float, ...]
+    image: int = 0
+    in_shares: bool = False
+
+
 @dataclass(frozen=True, init=False, kw_only=True, slots=True)
 class Turn:
-    """What one party says. An answer's tokens have the loss `weight`, which is 0 or 1.
+    """What one party says. An answer's tokens have the loss `weight`.
 
-    `trainable` is another way to give it, and wins where both are given.
+    `trainable` is another way to give it, and wins where both are given. An answer may have
+    `reasoning` and `tool_calls`. A tool's result may give the `name` or `call_id` of its call.
     """
 
     role: str
     parts: tuple[str | MediaRef, ...]
     weight: float = 1.0
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    name: str = ""
+    call_id: str = ""
 
     def __init__(
         self,
@@ -69,13 +99,31 @@ class Turn:
         parts: tuple[str | MediaRef, ...],
         weight: float = 1.0,
         trainable: bool | EllipsisType = ...,
+        reasoning: str = "",
+        tool_calls: tuple[ToolCall, ...] = (),
+        name: str = "",
+        call_id: str = "",
     ) -> None:
         check_weight(weight)
         if trainable is not ...:
             weight = (weight or 1.0) if trainable else 0.0
-        object.__setattr__(self, "role", role)
-        object.__setattr__(self, "parts", parts)
-        object.__setattr__(self, "weight", float(weight))
+        put = object.__setattr__
+        put(self, "role", role)
+        put(self, "parts", parts)
+        put(self, "weight", float(weight))
+        put(self, "reasoning", reasoning)
+        put(self, "tool_calls", tool_calls)
+        put(self, "name", name)
+        put(self, "call_id", call_id)
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it has nothing for a chat template but an ordinary role and its parts."""
+        return not (self.reasoning or self.tool_calls or self.role == "tool")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tool_calls or self.text.strip())
 
     @property
     def trainable(self) -> bool:
@@ -92,20 +140,59 @@ class Turn:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sample:
-    """Turns with the roles "system", "user" and "assistant", and the record they came from.
+    """Turns with one of `ROLES` each, and the record they came from.
+
+    `tools` are schemas, each as JSON text. `rejected` is the whole other conversation of a
+    preference pair. `weight` multiplies the loss of every token. `template_kwargs` is a JSON object
+    for the chat template, as text. `refs` and `boxes` fill the texts' `<ref-object:0>`, `<bbox:0>`
+    and so on. `prompts` are the wordings of the first question that epochs draw from. A document
+    that `continues` in another piece does not end with a stop token.
 
     The reader fills in `uses`, which pairs each field of the record with what became of it, and
     `notices`, for whatever it passed over or guessed.
     """
 
     turns: tuple[Turn, ...]
+    tools: tuple[str, ...] = ()
+    rejected: tuple[Turn, ...] = ()
+    weight: float = 1.0
+    template_kwargs: str = ""
+    refs: tuple[str, ...] = ()
+    boxes: tuple[Box, ...] = ()
+    prompts: tuple[str, ...] = ()
+    continues: bool = False
     record: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     uses: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
     notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def media(self) -> list[MediaRef]:
-        return [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
+        """The turns' media, and then any that only the rejected conversation has."""
+        own = [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
+        if self.rejected:
+            own += [part for turn in self.rejected for part in turn.media if part not in own]
+        return own
+
+    @property
+    def texts(self) -> list[str]:
+        """All that a chat template may be given."""
+        texts = [*self.tools, self.template_kwargs]
+        for turn in self.turns + self.rejected:
+            texts += [part for part in turn.parts if isinstance(part, str)]
+            if not turn.is_simple:
+                calls = (text for call in turn.tool_calls for text in call)
+                texts += (turn.reasoning, turn.name, turn.call_id, *calls)
+        return texts
+
+    @property
+    def is_document(self) -> bool:
+        return bool(self.turns) and self.turns[0].role == DOCUMENT
+
+    def with_prompt(self, prompt: str) -> Sample:
+        """The sample with one of `prompts` as the text of its first question."""
+        at = next(at for at, turn in enumerate(self.turns) if turn.role == "user")
+        asked = replace(self.turns[at], parts=(*self.turns[at].media, *filter(None, [prompt])))
+        return replace(self, turns=(*self.turns[:at], asked, *self.turns[at + 1 :]), prompts=())
 
     @property
     def images(self) -> list[ImageRef]:
@@ -137,9 +224,7 @@ def position_ranges(segments: Sequence[Segment]) -> list[range]:
 
 
 def check_weight(weight: float) -> None:
-    """The loss is the model's own mean over the labels, which could not apply another weight."""
-    if weight not in (0, 1):
+    if not 0 <= weight < math.inf:
         raise BadRecordError(
-            "unsupported weight",
-            f"a loss weight is {weight!r}, which training would ignore. Use 0 or 1.",
+            "unsupported weight", f"a loss weight is {weight!r}. Use a number of 0 or more."
         )

@@ -78,9 +78,9 @@ def watching():
     read_item, record = loader_module.read_item, vlmpack.Recorder.record
     clip = Accelerator.clip_grad_norm_
 
-    def reading(index, sample_id, *more):
+    def reading(index, sample_id, *more, **how):
         run.decoded.append(sample_id)
-        return read_item(index, sample_id, *more)
+        return read_item(index, sample_id, *more, **how)
 
     def recording(recorder, batch, *, split, **how):
         run.note(batch, split)

@@ -52,6 +52,18 @@ class SourceFlags:
     image_tokens: Annotated[_Number, _model("Tokens for each such square image.")] = None
     train_on: Annotated[str | None, _model("assistant (the default), last or all.")] = None
     allow_special_tokens: Annotated[_Words, _model("A special token that text may hold.")] = None
+    chat_template_kwargs: Annotated[
+        _Words, _model("A variable of the template, as enable_thinking=false.", **_pairs)
+    ] = None
+    keep_reasoning: Annotated[
+        bool, _model("Train each answer with its reasoning.", "--keep-reasoning")
+    ] = False
+    rescale_boxes: Annotated[
+        bool, _model("Rescale bbox_2d and point_2d for the model.", "--rescale-boxes")
+    ] = False
+    max_pixels: Annotated[_Number, _model("The most pixels that an image is resized to.")] = None
+    min_pixels: Annotated[_Number, _model("The fewest pixels that an image is resized to.")] = None
+    tiling: Annotated[bool | None, _model("Cut images into tiles.")] = None
     layout: Annotated[str | None, _reading("The records' layout, if not detected.")] = None
     columns: Annotated[_Words, _reading("A column's name, as question=prompt.", **_pairs)] = None
     roles: Annotated[_Words, _reading("A role's name, as customer=user.", **_pairs)] = None
@@ -62,7 +74,9 @@ class SourceFlags:
     revision: Annotated[str | None, _reading("A hub dataset's branch, tag or commit.")] = None
     encoding: Annotated[str | None, _reading("The text encoding, if not detected.")] = None
     delimiter: Annotated[str | None, _reading("The CSV delimiter, if not detected.")] = None
-    caption_prompt: Annotated[str | None, _reading("The prompt for caption tables.")] = None
+    caption_prompt: Annotated[_Words, _reading("A prompt for caption tables.")] = None
+    system: Annotated[str | None, _reading("The system prompt of samples with none.")] = None
+    loss_weight: Annotated[float | None, _reading("Multiplies every loss weight.")] = None
     answers: Annotated[str | None, _reading("For lists: majority, first, all or json.")] = None
     join_choices: Annotated[
         bool, _reading("Add the hint and the choices to the question.", "--join-choices")
@@ -80,7 +94,7 @@ class SourceFlags:
     def options(self) -> dict[str, Any]:
         """The flags that were given, as keyword arguments of `load`."""
         given = {name: value for name, value in vars(self).items() if value is not None}
-        for name in ("columns", "roles", "processor_kwargs", "option"):
+        for name in ("columns", "roles", "processor_kwargs", "chat_template_kwargs", "option"):
             if name in given:
                 given[name] = _parse_pairs(
                     name, given[name], typed=name not in ("columns", "roles")

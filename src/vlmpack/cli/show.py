@@ -52,6 +52,7 @@ def show(
     text = Text()
     for span in pieces:
         shown = printable(span.text)
+        text.append(f"{{{span.note}}}" * bool(span.note), "dim")
         text.append(f"[[{shown}]]" if span.trained else shown, "bold green" if span.trained else "")
     terminal = console()
     heading = (

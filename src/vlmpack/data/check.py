@@ -129,7 +129,8 @@ class Checker:
             return [] if line.cause in FILTERED else [(line.cause or "", line.detail or "")]
         if self.decode:
             try:
-                decode_measured(sample.media, line.media_sizes, options)
+                for part, size in zip(sample.media, line.media_sizes, strict=True):
+                    decode_measured(part, size, options)
             except BadRecordError as error:
                 return [(error.cause, error.detail)]
         return []

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from textwrap import shorten
 from typing import Any, NoReturn
 
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from vlmpack.batch import Batch
 from vlmpack.cache import digest
+from vlmpack.data.curating import SampleView, first_of_each
 from vlmpack.data.ids import Ids
 from vlmpack.data.reading import read_item, read_sample
 from vlmpack.data.splitting import eval_mask
@@ -90,6 +93,9 @@ class Dataset:
             length=None,
             options=CollateOptions(),
             num_label_tokens=item.encoded.label_tokens,
+            num_samples=1,
+            total_weight=item.encoded.label_weight or None,
+            sources=[[self.source_of(sample_id)]],
         )
 
     def conversation(self, sample_id: int) -> Sample:
@@ -107,15 +113,17 @@ class Dataset:
         eval_size: int | None = None,
         seed: int = 0,
         group_by: str | None = None,
+        near_images: bool = False,
     ) -> tuple[Dataset, Dataset]:
         """Train and eval sets that depend on the content and the seed alone.
 
         Duplicates, samples that share an image, and samples with the same value in the column
-        `group_by` stay on one side. A mixture's weights and repeats apply to the train side only.
+        `group_by` stay on one side. With `near_images`, so do those whose images only look the
+        same. A mixture's weights and repeats apply to the train side only.
         """
         ids = self.ids.array
         is_eval = eval_mask(
-            self.index, ids, eval_fraction, eval_size, seed, group_by, self.split_seeds
+            self.index, ids, eval_fraction, eval_size, seed, group_by, self.split_seeds, near_images
         )
         seeds = (*self.split_seeds, int(seed))
         train = replace(self, ids=Ids(ids[~is_eval]), is_split=True, split_seeds=seeds)
@@ -144,6 +152,27 @@ class Dataset:
                 2,
             )
         return replace(self, ids=Ids(chosen))
+
+    def filter(self, function: Callable[[SampleView], object]) -> Dataset:
+        """The samples for which `function` is true. They keep their ids.
+
+        short = data.filter(lambda sample: sample.tokens < 900 and sample["level"] != "hard")
+        """
+        views = (SampleView(self.index, i, self.source_of(i)) for i in self.ids.array.tolist())
+        kept = np.fromiter((bool(function(view)) for view in views), np.bool_, len(self))
+        return replace(self, ids=Ids(self.ids.array[kept]))
+
+    def deduplicate(self, *, near_images: bool = False) -> Dataset:
+        """The first of each set of samples with the same text and images.
+
+        With `near_images`, an image also counts as the same as a resized or recompressed copy.
+        """
+        ids = first_of_each(self.index, self.ids.array, near_images=near_images)
+        return replace(self, ids=Ids(ids))
+
+    def source_of(self, sample_id: int) -> str:
+        """The name of the source that a sample came from."""
+        return self.sources[bisect_right(self.sources, sample_id, key=itemgetter(1)) - 1][0]
 
     def _masked(self, mask: NDArray[np.bool_]) -> NDArray[np.int64]:
         ids = self.ids.array
@@ -184,6 +213,8 @@ class Dataset:
             "sizes": _digest_of(index.tokens, index.images, index.label_tokens),
             "mixture": digest(self.proportions and asdict(self.proportions)),
         }
+        if index.label_weight.any():
+            found["loss weights"] = _digest_of(index.label_weight)
         return found | self.family.fingerprint()
 
     def _known(self, sample_id: int) -> int:

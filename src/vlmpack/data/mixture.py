@@ -72,12 +72,13 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def _check_one_processor(named: Mapping[str, Dataset]) -> None:
-    (first, reference), *others = ((n, data.family.fingerprint()) for n, data in named.items())
+    (first, reference), *others = ((n, data.family.common_facts()) for n, data in named.items())
     for name, found in others:
         if differing := sorted({key for key, _ in found.items() ^ reference.items()}):
             raise SettingsError(
                 f"Sources {first!r} and {name!r} differ in {', '.join(differing)}. "
-                "Load every source of a mixture with the same processor and options."
+                "Load every source of a mixture with the same processor and options. Only limits "
+                "on pixels and tiling, and the options for reading, may differ."
             )
 
 

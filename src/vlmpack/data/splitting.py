@@ -10,6 +10,7 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
+from vlmpack.data.near_images import image_groups
 from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
@@ -29,6 +30,7 @@ def eval_mask(
     seed: int,
     group_by: str | None,
     earlier_seeds: tuple[int, ...],
+    near_images: bool,
 ) -> NDArray[np.bool_]:
     """Which of `ids` go to the eval side."""
     if (eval_fraction is None) == (eval_size is None):
@@ -38,13 +40,11 @@ def eval_mask(
             f"split needs a whole number as its seed, not {seed!r}: without one, "
             "ranks would split differently."
         )
-    position = np.full(len(index), -1, np.int64)
-    position[ids] = np.arange(len(ids))
-    owners, hashes = index.media_hashes()
-    owners = position[owners]
+    owners, hashes = index.media_hashes(ids)
     column = None if group_by is None else _column_hashes(index, ids, group_by)
-    owners, hashes = owners[owners >= 0], hashes[owners >= 0]
     _warn_of_common_image(index, ids, owners, hashes)
+    if near_images:
+        hashes = image_groups(index, ids[owners], hashes)
     names = group_names(index.hash[ids], (owners, hashes), column)
     if eval_fraction is not None:
         # The same seed would rank the groups as before, and the best ranked are gone already.

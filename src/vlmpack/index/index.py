@@ -54,6 +54,7 @@ class Index:
     images: NDArray[np.int32]
     image_tokens: NDArray[np.int32]
     label_tokens: NDArray[np.int32]
+    label_weight: NDArray[np.float32]
     hash: NDArray[np.uint64]
 
     def __init__(self, segments: Sequence[IndexSegment]) -> None:
@@ -114,10 +115,20 @@ class Index:
             for line, found in zip(filled.tolist(), table.take(filled).to_pylist(), strict=True):
                 yield start + line, segment.part.shard.place(Locator(*found["locator"])), found
 
-    def media_hashes(self) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-        """One pair for each media part of each sample: the sample's id and the part's hash."""
+    def media_hashes(
+        self, ids: NDArray[np.integer[Any]] | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        """For each media part of each sample, the sample's id or place in `ids`, and its hash."""
         counts, hashes = self._lists("media_hashes")
-        return np.repeat(np.arange(len(self)), counts), hashes
+        places = np.arange(len(self))
+        if ids is not None:
+            places[:] = -1
+            places[ids] = np.arange(len(ids))
+        owners = np.repeat(places, counts)
+        return owners[owners >= 0], hashes[owners >= 0]
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.asarray(self._joined(name).to_numpy())
 
     def prefixes(self) -> Prefixes:
         counts, words = self._lists("prefixes")
@@ -125,9 +136,12 @@ class Index:
 
     def _lists(self, name: str) -> tuple[NDArray[np.int32], NDArray[np.uint64]]:
         """The length of each sample's list in a column, and all their values."""
-        arrays = [array for segment in self.segments for array in segment.table(name)[name].chunks]
-        column = pa.chunked_array(arrays, COLUMNS[name].type)
+        column = self._joined(name)
         return pc.list_value_length(column).to_numpy(), pc.list_flatten(column).to_numpy()
+
+    def _joined(self, name: str) -> pa.ChunkedArray:
+        arrays = [array for segment in self.segments for array in segment.table(name)[name].chunks]
+        return pa.chunked_array(arrays, COLUMNS[name].type)
 
 
 def sizes_path(segments: Sequence[IndexSegment]) -> Path | None:

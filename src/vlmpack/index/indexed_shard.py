@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -102,16 +102,17 @@ class IndexedShard:
         )
 
     def unchanged_media(
-        self, line: int, sizes: Sequence[MediaSize], known: Container[int] = ()
+        self, line: int, sample: Sample, encoded: Encoded, known: Container[int] = ()
     ) -> list[MediaRef]:
-        """A line's first media with their bytes read, if those are still what was measured.
+        """A record's media, with the bytes read of those in use, if they are what was measured.
 
         Those whose hash is `known` are not read.
         """
-        hashes = self.lines.media_hashes(line)
-        media = list(self.unchanged_sample(line).media[: len(sizes)])
+        hashes, sizes = self.lines.media_hashes(line), self.lines.media_sizes(line)
+        media, used = sample.media, encoded.used(range(len(sizes)))
         for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
-            if not isinstance(part, ImageRef) or part.pil is not None or measured in known:
+            is_wanted = at in used and measured not in known
+            if not (is_wanted and isinstance(part, ImageRef) and part.pil is None):
                 continue
             data = image_bytes(part, self.options, was_measured=True)
             media[at] = loaded = replace(part, data=data, path=None)

@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.index.groups import is_long, take_group, text_bytes
-from vlmpack.index.shortening import Exchanges, Shortening
+from vlmpack.index.shortening import Exchanges, Passages, Shortening
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
@@ -37,15 +38,23 @@ _PROBES: dict[str, Callable[..., _Probe]] = {IMAGE: inspect_image}
 
 def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
     """64 bits from roles, text and media bytes: equal for duplicates in any layout or file."""
-    hashes = iter(media_hashes)
+    hashes: Iterator[int] = iter(media_hashes)
+    if sample.rejected:
+        media = sample.media
+        again = [media_hashes[media.index(part)] for turn in sample.rejected for part in turn.media]
+        hashes = iter([*media_hashes[: sum(len(turn.media) for turn in sample.turns)], *again])
     state = xxhash.xxh3_64()
-    for turn in sample.turns:
+    for turn in sample.turns + sample.rejected:
         state.update(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
         for part in turn.parts:
             if isinstance(part, str):
                 state.update(b"\xfe" + part.encode(errors="surrogatepass"))
             else:
                 state.update(b"\xff" + next(hashes).to_bytes(8, "little"))
+        if turn.reasoning or turn.tool_calls:
+            state.update(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
+    if sample.tools or sample.boxes or sample.refs:
+        state.update(b"\xfb%a" % [sample.tools, sample.refs, list(map(tuple, sample.boxes))])
     return state.intdigest()
 
 
@@ -200,50 +209,81 @@ class Measurer:
         shortening = self.shortening
         if isinstance(result, BadRecordError) and not (shortening and result.cause == _TOO_LONG):
             return [_bad(line, result)]
-        if spelt_out := self.family.notices(sample):
-            line = replace(line, notices=_unsettled([*line.notices, *spelt_out], self.options))
+        if isinstance(result, Encoded) and (found := self.family.notices(sample, line.media_sizes)):
+            line = replace(line, notices=_unsettled([*line.notices, *found], self.options))
         if shortening and not _fits(result, shortening):
-            return self._shorten(line, sample, shortening) or [self._with(line, result)]
-        return [self._with(line, result)]
+            return self._shorten(line, sample, shortening) or [self._with(line, sample, result)]
+        if sample.prompts:
+            return [self._with_longest_prompt(line, sample)]
+        return [self._with(line, sample, result)]
+
+    def _with_longest_prompt(self, line: Measurement, sample: Sample) -> Measurement:
+        """The plan leaves room for any prompt, and shares only what comes before them all."""
+        worded = list(map(sample.with_prompt, sample.prompts))
+        results = []
+        for result in self._encode(worded, [line.media_sizes] * len(worded)):
+            if isinstance(result, BadRecordError):
+                return _bad(line, result)
+            results.append(result)
+        if len({result.label_tokens for result in results}) > 1:
+            detail = "the plan counts the labels in advance. Leave out train_on='all'."
+            return _bad(line, BadRecordError("prompts change the labels", detail))
+        shortest = min(len(result.ids) for result in results)
+        differ = np.ptp([result.ids[:shortest] for result in results], axis=0) > 0
+        longest = max(results, key=lambda result: result.tokens)
+        line = replace(line, is_drawn=True)
+        return self._with(line, sample, longest, int(np.append(differ, True).argmax()))
 
     def _shorten(
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
-        """The lines of a conversation's pieces, or none if it cannot be parted."""
+        """The lines of a sample's pieces, or none if it cannot be parted."""
+        media = sample.media
 
         def encode(piece: Sample) -> Encoded | BadRecordError:
-            return self._encode([piece], [whole.media_sizes[: len(piece.media)]])[0]
+            order = list(map(media.index, piece.media))
+            (result,) = self._encode([piece], [[whole.media_sizes[at] for at in order]])
+            if isinstance(result, BadRecordError):
+                return result
+            return replace(result, media_order=tuple(result.used(order)))
 
         def fits(piece: Sample) -> bool:
             # A piece with its loss switched off is still measured by its length.
             turns = tuple(t if t.trainable else replace(t, weight=1) for t in piece.turns)
-            return _fits(encode(Sample(turns=turns)), shortening)
+            return _fits(encode(replace(piece, turns=turns)), shortening)
 
-        exchanges = Exchanges(sample, fits)
-        if len(exchanges) < 2:
+        stretches = (Passages if sample.is_document else Exchanges)(sample, fits)
+        if len(stretches) < 2 or sample.rejected:
             return []
         # With "last", a piece without the last answer would have nothing to train on.
-        keeps_end = self.family.options.train_on == "last"
+        keeps_end = self.family.options.train_on == "last" and not sample.is_document
         if keeps_end or shortening.overlong == "cut":
-            pieces = [exchanges.ending() if keeps_end else next(exchanges.pieces())]
-            kept = f"{'last' if keeps_end else 'first'} {len(pieces[0].turns)}"
-            cause, note = "cut", f"kept the {kept} of {len(sample.turns)} turns"
+            pieces = [stretches.ending() if keeps_end else next(stretches.pieces())]
+            kept = f"{'last' if keeps_end else 'first'} {stretches.share_of(pieces[0])}"
+            cause, note = "cut", f"kept the {kept}"
         else:
-            pieces = list(exchanges.pieces())
+            pieces = list(stretches.pieces())
             cause, note = "divided", f"into {len(pieces)} pieces"
-        if len(pieces[0].turns) == exchanges.turns:
+        if stretches.is_whole(pieces[0]):
             return []
         lines = []
         for number, piece in enumerate(pieces):
-            line = replace(whole, piece=number, media_sizes=whole.media_sizes[: len(piece.media)])
+            line = replace(whole, piece=number)
             line = replace(line, notices=()) if number else replace(line, cause=cause, detail=note)
-            lines.append(self._with(line, encode(piece)))
+            lines.append(self._with(line, sample, encode(piece)))
         return lines
 
-    def _with(self, line: Measurement, result: Encoded | BadRecordError) -> Measurement:
+    def _with(
+        self,
+        line: Measurement,
+        sample: Sample,
+        result: Encoded | BadRecordError,
+        fixed_runs: int | None = None,
+    ) -> Measurement:
         if not isinstance(result, Encoded):
             return _bad(line, result)
-        prefixes = self.family.cut_points(result, line.media_sizes, line.media_hashes)
+        sizes, hashes = line.media_sizes, line.media_hashes
+        prefixes = self.family.cut_points(result, sample, sizes, hashes, fixed_runs)
         return replace(line, encoded=result, prefixes=prefixes)
 
 

@@ -1,13 +1,22 @@
-"""Part a conversation that is over a limit, between its exchanges."""
+"""Part a sample that is over a limit: a conversation between exchanges, a text between images."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import chain, groupby
+from typing import Any, Literal
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import MediaRef, Sample
+
+# After each paragraph, line, sentence, word and character.
+_BREAKS = [
+    re.compile(each) for each in (r"(?<=\n\n)", r"(?<=\n)", r"(?<=[.!?\u3002])", "(?= )", "")
+]
+
+Fits = Callable[[Sample], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,29 +41,26 @@ class Shortening:
         return few_images and encoded.tokens <= self.max_tokens
 
 
-class Exchanges:
-    """A conversation's questions with their answers, and the pieces made of runs of them.
+class Stretches:
+    """A sample's stretches, and the pieces made of runs of them. One that never fits is alone."""
 
-    Each piece repeats the system prompt and all earlier media, since its answers may be about
-    them. So a piece's media are always a prefix of the whole conversation's. An exchange that
-    never fits stands alone.
-    """
-
-    def __init__(self, sample: Sample, fits: Callable[[Sample], bool]) -> None:
-        turns = self._turns = sample.turns
-        self._fits = fits
-        start = next((i for i, turn in enumerate(turns) if turn.role != "system"), 0)
-        answers = [turn.role == "assistant" for turn in turns] + [False]
-        ends = [i + 1 for i in range(len(turns)) if answers[i] and not answers[i + 1]]
-        self._edges = [start, *ends]
-        self.turns = self._edges[-1]  # up to the last answer
-        self._media = [(i, part) for i in range(start, len(turns)) for part in turns[i].media]
+    def __init__(self, sample: Sample, fits: Fits) -> None:
+        self._sample, self._fits = sample, fits
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        raise NotImplementedError
+
+    def _piece(self, first: int, last: int) -> Sample:
+        raise NotImplementedError
+
+    def share_of(self, piece: Sample) -> str:
+        return f"{len(piece.turns)} of {len(self._sample.turns)} turns"
+
+    def is_whole(self, piece: Sample) -> bool:
+        return piece == self._piece(0, len(self))
 
     def pieces(self) -> Iterator[Sample]:
-        """The fewest pieces that fit and hold every exchange."""
+        """The fewest pieces that fit and hold every stretch."""
         first = 0
         while first < len(self):
             taken = self._most_from(first)
@@ -62,19 +68,72 @@ class Exchanges:
             first += taken
 
     def ending(self) -> Sample:
-        """The last exchanges that fit."""
+        """The last stretches that fit."""
         end = len(self)
         return self._piece(end - _most(end, lambda n: self._fits(self._piece(end - n, end))), end)
 
     def _most_from(self, first: int) -> int:
         return _most(len(self) - first, lambda n: self._fits(self._piece(first, first + n)))
 
+
+class Exchanges(Stretches):
+    """A conversation's questions, each with its answer and any use of tools on the way to that.
+
+    Each piece repeats the system prompt and all earlier media, since its answers may be about them.
+    """
+
+    def __init__(self, sample: Sample, fits: Fits) -> None:
+        super().__init__(sample, fits)
+        roles = [*(turn.role for turn in sample.turns), ""]
+        start = next(i for i, role in enumerate(roles) if role != "system")
+        goes_on = ("assistant", "tool")
+        ends = [i for i in range(1, len(roles)) if roles[i - 1] == "assistant"]
+        self._edges = [start, *(i for i in ends if roles[i] not in goes_on or i == ends[-1])]
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
     def _piece(self, first: int, last: int) -> Sample:
-        turns, start = self._turns, self._edges[first]
-        earlier: list[MediaRef] = [part for at, part in self._media if at < start]
+        turns, start = self._sample.turns, self._edges[first]
+        earlier = [part for turn in turns[self._edges[0] : start] for part in turn.media]
         opening = replace(turns[start], parts=(*earlier, *turns[start].parts))
-        system = turns[: self._edges[0]]
-        return Sample(turns=(*system, opening, *turns[start + 1 : self._edges[last]]))
+        own = (*turns[: self._edges[0]], opening, *turns[start + 1 : self._edges[last]])
+        return replace(self._sample, turns=own)
+
+
+class Passages(Stretches):
+    """A document's images, each with the text after it. Text that is too long is broken up."""
+
+    def __init__(self, sample: Sample, fits: Fits) -> None:
+        super().__init__(sample, fits)
+        passages: list[tuple[str | MediaRef, ...]] = [()]
+        for part in sample.turns[0].parts:
+            if not isinstance(part, str) and passages[-1] and isinstance(passages[-1][-1], str):
+                passages.append(())
+            passages[-1] += (part,)
+        self._passages = [each for passage in passages for each in self._fitting(passage, 0)]
+
+    def __len__(self) -> int:
+        return len(self._passages)
+
+    def share_of(self, piece: Sample) -> str:
+        return f"{len(piece.turns[0].text):,} of {len(self._sample.turns[0].text):,} characters"
+
+    def _fitting(self, parts: tuple[Any, ...], level: int) -> Iterator[tuple[Any, ...]]:
+        if level == len(_BREAKS) or not isinstance(parts[-1], str) or self._fits(self._of(parts)):
+            yield parts
+            return
+        first, *others = filter(None, _BREAKS[level].split(parts[-1]))
+        for finer in ((*parts[:-1], first), *((other,) for other in others)):
+            yield from self._fitting(finer, level + 1)
+
+    def _piece(self, first: int, last: int) -> Sample:
+        runs = groupby(chain(*self._passages[first:last]), lambda part: isinstance(part, str))
+        parts = [part for is_text, run in runs for part in (["".join(run)] if is_text else run)]
+        return replace(self._of(tuple(parts)), continues=last < len(self))
+
+    def _of(self, parts: tuple[Any, ...]) -> Sample:
+        return replace(self._sample, turns=(replace(self._sample.turns[0], parts=parts),))
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:

@@ -15,7 +15,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 Int32s = NDArray[np.int32]
@@ -26,11 +26,13 @@ class Measurement:
     """What measuring found out about one sample.
 
     A bad record has a `cause` and nothing `encoded`; a shortened conversation has both.
-    `piece` is above 0 for the later pieces of a divided conversation.
+    `piece` is above 0 for the later pieces of a divided conversation. With `is_drawn`, each epoch
+    draws the sample's prompt, and `encoded` has the longest.
     """
 
     locator: Locator
     piece: int = 0
+    is_drawn: bool = False
     encoded: Encoded | None = None
     hash: int = 0
     media_hashes: Sequence[int] = ()
@@ -108,6 +110,8 @@ class Column(NamedTuple):
 
 
 _INT32S = pa.list_(pa.int32())
+_PAIRS = Column(_INT32S, lambda pairs: list(chain(*pairs)), _unpack_pairs)
+_NUMBERS = Column(_INT32S, unpack=lambda stored: tuple(stored.tolist()))
 COLUMNS = {
     "locator": Column(pa.list_(pa.int64(), 3)),
     "piece": Column(pa.int32()),
@@ -115,6 +119,8 @@ COLUMNS = {
     "images": Column(pa.int32(), unpack=int, whole=True),
     "image_tokens": Column(pa.int32(), unpack=int, whole=True),
     "label_tokens": Column(pa.int32(), whole=True),
+    "label_weight": Column(pa.float32(), whole=True),
+    "is_drawn": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "media_hashes": Column(pa.list_(pa.uint64())),
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
@@ -124,7 +130,10 @@ COLUMNS = {
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),
-    "forks": Column(_INT32S, lambda forks: list(chain(*forks)), _unpack_pairs),
+    "forks": _PAIRS,
+    "leaves": _PAIRS,
+    "media_order": _NUMBERS,
+    "media_counts": _NUMBERS,
     "notices": Column(pa.string(), _pack_notices, _unpack_notices),
     "cause": Column(pa.string()),
     # A message may quote text that is not valid Unicode.

@@ -1,7 +1,7 @@
-"""Losses in which every label token weighs the same, however samples fall into batches.
+"""Losses in which a label token weighs the same, however samples fall into batches.
 
-Both start from the mean that a model returns. Passing `num_items_in_batch` instead would be
-silently wrong for the models that ignore it.
+They start from the mean that a model returns, or from its logits where labels have weights. Passing
+`num_items_in_batch` instead would be silently wrong for the models that ignore it.
 """
 
 import math
@@ -15,32 +15,61 @@ from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.errors import SettingsError
+from vlmpack.integrations.token_losses import token_losses
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.calling import Forward, caller, fields_of
 from vlmpack.models.row_tensors import IGNORE_INDEX
 
 
-def scale_loss(loss: torch.Tensor, batch: Batch, world_size: int) -> torch.Tensor:
-    """The loss to call `backward` on, given the model's mean over this batch's label tokens.
+def scale_loss(loss: Any, batch: Batch, world_size: int) -> torch.Tensor:
+    """The loss to call `backward` on, given the model's output or its mean over the label tokens.
 
-        loss = vlmpack.scale_loss(model(**batch).loss, batch, loader.world_size)
+        loss = vlmpack.scale_loss(model(**batch), batch, loader.world_size)
 
     Summed over a step's batches and averaged over `world_size` ranks, as DDP and FSDP do, it is
-    the mean over the step's label tokens. Do not also divide by `grad_accum`.
+    the mean over the step's label tokens. Do not also divide by `grad_accum`. Loss weights and
+    `loss_reduction` need the whole output.
     """
-    return summed_loss(loss, batch["labels"]) * (world_size / max(batch.num_label_tokens, 1))
+    total = batch.num_label_tokens if batch.total_weight is None else batch.total_weight
+    return summed_loss(mean_loss(loss, batch), own_weight(batch)) * (world_size / (total or 1))
 
 
-def summed_loss(mean: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Undo a mean over label tokens. With none, the result is a 0 that gradients flow through."""
+def mean_loss(outputs: Any, batch: Batch) -> Any:
+    """The mean loss of one batch's label tokens, by their weights."""
+    if batch.total_weight is None:
+        return _loss_in(outputs)
+    if isinstance(outputs, torch.Tensor) and outputs.ndim < 3:
+        raise SettingsError(
+            "This batch has loss weights or a loss_reduction, which the model's own loss ignores. "
+            "Pass the model's whole output, as in scale_loss(model(**batch), batch, world_size)."
+        )
+    losses, weights, _ = token_losses(outputs, batch)
+    weights = weights.clamp(min=0)
+    mean = (losses * weights).sum() / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
+    own, balancing = (fields_of(outputs).get(name) for name in ("loss", "aux_loss"))
+    if own is None or not torch.is_tensor(balancing) or not len(losses):
+        return mean
+    # What the model's loss has beyond the cross-entropy shows the factor of its experts' balancing.
+    return mean + balancing * ((own - losses[weights > 0].mean()) / balancing).detach()
+
+
+def own_weight(batch: Batch) -> torch.Tensor:
+    """What `mean_loss` is a mean over."""
+    if batch.total_weight is None or batch.weights is None:
+        return count_labels(batch["labels"])
+    return batch.weights.clamp(min=0).sum()
+
+
+def summed_loss(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Undo a mean. With nothing in it, the result is a 0 that gradients flow through."""
     if not isinstance(mean, torch.Tensor) or mean.numel() != 1:
         found = list(mean.shape) if isinstance(mean, torch.Tensor) else type(mean).__name__
         raise SettingsError(
             f"The loss must be a tensor of one number, not {found}. Pass the mean over the "
             "batch's label tokens, such as model(**batch).loss."
         )
-    tokens = count_labels(labels).to(mean.device)
-    return torch.where(tokens > 0, mean.float().reshape(()), 0.0) * tokens
+    weight = weight.to(mean.device)
+    return torch.where(weight > 0, mean.float().reshape(()), 0.0) * weight
 
 
 def count_labels(labels: torch.Tensor) -> torch.Tensor:
@@ -54,13 +83,13 @@ class TokenMean:
         self._sums: list[torch.Tensor] = []
         self._tokens: list[torch.Tensor] = []
 
-    def add(self, mean: torch.Tensor, labels: torch.Tensor) -> None:
-        self._sums.append(summed_loss(mean.detach(), labels))
-        self._tokens.append(count_labels(labels))
+    def add(self, mean: torch.Tensor, weight: torch.Tensor) -> None:
+        self._sums.append(summed_loss(mean.detach(), weight))
+        self._tokens.append(weight)
 
     def over(self, ranks: Ranks) -> float:
         """Every rank must ask, and gets the same answer: NaN if there was no label token."""
-        own = (math.fsum(map(float, self._sums)), sum(map(int, self._tokens)))
+        own = (math.fsum(map(float, self._sums)), math.fsum(map(float, self._tokens)))
         totals = [own]
         if ranks.world_size > 1:
             if not is_distributed():
@@ -96,7 +125,7 @@ def eval_loss(
     try:
         with torch.no_grad():
             for batch in recorder.watch(loader, split="eval") if recorder else loader:
-                mean.add(_loss_in(call(model, batch.to(device))), batch["labels"])
+                mean.add(mean_loss(call(model, batch.to(device)), batch), own_weight(batch))
     finally:
         for module, training in modes.items():
             module.training = training

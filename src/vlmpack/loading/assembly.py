@@ -1,8 +1,9 @@
 """Turn the rows of a plan into a Batch: fetch, transform, collate."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, Literal
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from PIL import Image
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.data.reading import Decoded
-from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
+from vlmpack.loading.step_totals import POWERS, LossReduction, StepTotals
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.options import Logits
@@ -31,7 +33,9 @@ class LoadOptions:
     """How rows become tensors. None of this changes which samples a batch holds.
 
     `transform(image, generator)` gets a PIL image and a NumPy generator seeded by the seed, epoch
-    and sample, and returns an image of the same size. `prefetch` bounds the batches held ahead.
+    and sample, and returns an image that takes the same tokens. `prefetch` bounds the batches held
+    ahead. `keep_columns` names the records' columns that `batch.columns` holds. `loss_reduction`
+    weighs each label 1 ("token"), 1/n ("sample") or 1/sqrt(n) ("square") in a sample of n labels.
     With `logits="labels"`, a batch asks the model for logits only where they predict a label.
     """
 
@@ -48,8 +52,16 @@ class LoadOptions:
     check_ranks: bool = True
     logits: Logits = "all"
     pad_to_multiple_of: int | None = None
+    loss_reduction: LossReduction = "token"
+    keep_columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if self.loss_reduction not in POWERS:
+            raise SettingsError(
+                f"loss_reduction must be one of {', '.join(POWERS)}, not {self.loss_reduction!r}."
+            )
+        if isinstance(self.keep_columns, str):
+            object.__setattr__(self, "keep_columns", (self.keep_columns,))
         BadRecordPolicy(self.on_error, self.max_bad_fraction)
         if not isinstance(self.num_workers, int) or self.num_workers < 0:
             raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
@@ -76,9 +88,11 @@ class BatchJob(Generic[P]):
 
     rows: Sequence[Sequence[Sequence[int]]]
     fetch: Callable[[int, Decoded], Item]
+    source_of: Callable[[int], str]
+    record_of: Callable[[int], Mapping[str, Any]]
     step: int
     ends_step: bool
-    label_tokens: int
+    totals: StepTotals
     position: P
     is_last: bool
     with_media: int  # how many of the samples have something to decode
@@ -146,7 +160,7 @@ class Assembler:
         if self._by_length:
             loaded = [[sample] for row in loaded for sample in row] or [[]]
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
-            return self._family.batch(
+            batch = self._family.batch(
                 loaded,
                 length=self._length,
                 options=self._collate,
@@ -155,8 +169,22 @@ class Assembler:
                 step=job.step,
                 index=job.position.batches - 1,
                 ends_step=job.ends_step,
-                num_label_tokens=job.label_tokens,
+                num_label_tokens=job.totals.label_tokens,
+                num_samples=job.totals.samples,
+                total_weight=job.totals.weight if job.totals.weighted_samples else None,
             )
+        sources = [list(map(job.source_of, row)) for row in batch.sample_ids]
+        return replace(batch, sources=sources, columns=self._columns(batch, job))
+
+    def _columns(self, batch: Batch, job: BatchJob[P]) -> dict[str, list[list[Any]]]:
+        if not (names := self._options.keep_columns):
+            return {}
+        rows = [list(map(job.record_of, row)) for row in batch.sample_ids]
+        for name in names:
+            if any(rows) and not any(name in record for row in rows for record in row):
+                message = f"No record of a batch has the column {name!r}, so its values are None."
+                warnings.warn(message, VlmpackWarning, stacklevel=1)
+        return {name: [[record.get(name) for record in row] for row in rows] for name in names}
 
     def _fetch_row(
         self,
@@ -169,23 +197,34 @@ class Assembler:
             loaded, decoded = [], Decoded()
             for sample_id in group:
                 try:
-                    loaded.append((sample_id, fetch(sample_id, decoded)))
+                    loaded.append((sample_id, self._reduced(fetch(sample_id, decoded))))
                 except BadRecordError as error:
                     skipped.append(self._policy.skip(sample_id, error))
             trees += self._family.join(loaded)
         return trees
 
+    def _reduced(self, item: Item) -> Item:
+        if not (power := POWERS[self._options.loss_reduction]):
+            return item
+        weights = item.encoded.weights / np.float32(item.encoded.label_tokens**power)
+        return replace(item, encoded=replace(item.encoded, weights=weights))
+
     def _transformed(self, item: Item, transform: Transform, epoch: int, sample_id: int) -> Item:
         generator = np.random.default_rng([self._seed, epoch, sample_id])
         images: list[NDArray[np.uint8]] = []
         for pixels in item.images:
-            before = Image.fromarray(pixels)
-            after = transform(before, generator)
-            if not isinstance(after, Image.Image) or after.size != before.size:
-                found = after.size if isinstance(after, Image.Image) else type(after).__name__
+            after = transform(Image.fromarray(pixels), generator)
+            if not isinstance(after, Image.Image):
                 raise SettingsError(
-                    f"transform returned {found} for an image of size {before.size} in sample "
-                    f"{sample_id}. Return a PIL image of the same size: the plan depends on it."
+                    f"transform returned {type(after).__name__} for an image in sample "
+                    f"{sample_id}. Return a PIL image."
                 )
             images.append(np.array(after.convert("RGB")))
-        return Item(encoded=item.encoded, images=images, media_counts=item.media_counts)
+        if (changed := self._family.with_pixels(item, images)) is None:
+            was, now = ([each.shape[1::-1] for each in own] for own in (item.images, images))
+            raise SettingsError(
+                f"transform returned the sizes {now} for {was} in sample {sample_id}, which take "
+                "other tokens or tiles. The plan depends on those: return images of the same size, "
+                "or of one that the processor resizes alike."
+            )
+        return changed

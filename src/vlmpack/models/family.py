@@ -5,31 +5,30 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from vlmpack.batch import Batch, check_weights, sample_lengths_in
+from vlmpack.batch import Batch, sample_lengths_in
 from vlmpack.compat import token_libraries
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
-from vlmpack.models.adapters import MediaAdapter, adapted_layout
-from vlmpack.models.attention.isolation import ModelNeeds, needs_of
+from vlmpack.models.adapters import MediaAdapter
+from vlmpack.models.attention.isolation import UNPACKED_REMEDY, ModelNeeds, needs_of
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.models.encoding.chat_template import template_of
 from vlmpack.models.encoding.encoded import Encoded, Item
-from vlmpack.models.encoding.encoder import Encoder, MarkedText
+from vlmpack.models.encoding.encoder import Encoder
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
-from vlmpack.models.encoding.prefixes import cut_points, join_samples
+from vlmpack.models.encoding.samples import SampleEncoding
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.models.row_tensors import TOKEN_COUNTS, RowArrays, assemble_rows, label_logits
-from vlmpack.notices import Notice
-from vlmpack.sample import IMAGE, SIZE_TYPES, ImageSize, MediaSize, Sample
+from vlmpack.models.weighted_labels import guarded
+from vlmpack.sample import IMAGE, ImageSize
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
 _VARLEN_WARNING = (
@@ -37,10 +36,9 @@ _VARLEN_WARNING = (
     "then cut in the wrong places. If you use it, do so for the text alone: "
     "attn_implementation={'text_config': 'flash_attention_2', 'vision_config': 'sdpa'}"
 )
-_KINDS = {size_type: kind for kind, size_type in SIZE_TYPES.items()}
 
 
-class Family:
+class Family(SampleEncoding):
     """Encodes samples and collates rows. By itself it serves text-only causal models.
 
     A family with images overrides `layout` and `image_arguments`. It owns the tokenizer that it
@@ -57,7 +55,7 @@ class Family:
     refusal: str | None = None  # why no model with this processor can be packed
     own_template: str | None = None  # in place of the processor's chat template
     saved_as: tuple[str, str] | None = None  # the name and the class that saved states know
-    has_two_way_prompt = False  # whether every token of a prompt sees all the others
+    varying_settings: tuple[str, ...] = ()  # those in which a mixture's sources may differ
     sees_all_images = False  # whether a row attends to the images that pad its batch
     takes_padding_mask = True
 
@@ -153,16 +151,28 @@ class Family:
 
     def fingerprint(self) -> dict[str, str]:
         """Named digests of all that `encode` depends on."""
-        labels = [self.options.train_on, self.options.allow_special_tokens]
-        labels += filter(None, [self._encoder.template.stops.change])
         names = self.saved_as or (self.name, type(self).__name__)
         return {
             "model family": _digest([*names, _ENCODING_VERSION]),
             "tokenizer": self._tokenizer_digest,
             "chat template": _digest(self._encoder.template.source),
             "image settings": _digest([self.image_token, self.image_settings()]),
-            "labels": _digest(labels),
+            "labels": self._labels_digest(self.options.changes()),
         }
+
+    def common_facts(self) -> dict[str, str]:
+        """What of `fingerprint` all sources of a mixture must share."""
+        settings = {
+            k: v for k, v in self.image_settings().items() if k not in self.varying_settings
+        }
+        return self.fingerprint() | {
+            "image settings": _digest([self.image_token, settings]),
+            "labels": self._labels_digest({}),
+        }
+
+    def _labels_digest(self, changes: dict[str, Any]) -> str:
+        labels: list[Any] = [self.options.train_on, self.options.allow_special_tokens]
+        return _digest([*labels, *filter(None, [self._encoder.template.stops.change, changes])])
 
     def code_fingerprint(self) -> list[Any]:
         """What else could change tokens under the same settings, for the index's key.
@@ -176,48 +186,12 @@ class Family:
         """The room that `CollateOptions(dummy_image=True)` needs in a row."""
         return self._dummy[0].tokens if self.image_token else 0
 
-    def encode(
-        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
-    ) -> list[Encoded | BadRecordError]:
-        """Tokens and weights from text and media sizes. A bad record's error is returned."""
-        drafts: list[MarkedText | BadRecordError] = []
-        for sample, sample_sizes in zip(samples, sizes, strict=True):
-            try:
-                layouts = self._layouts_of([part.kind for part in sample.media], sample_sizes)
-                drafts.append(self._encoder.draft(sample, layouts))
-            except BadRecordError as error:
-                drafts.append(error)
-        finished = iter(self._encoder.finish([d for d in drafts if isinstance(d, MarkedText)]))
-        return [next(finished) if isinstance(draft, MarkedText) else draft for draft in drafts]
-
-    def cut_points(
-        self, encoded: Encoded, sizes: Sequence[MediaSize], hashes: Sequence[int]
-    ) -> list[int]:
-        """Digests of a sample's beginnings, by which others that begin alike are found."""
-        layouts = self._layouts_of([_KINDS[type(size)] for size in sizes], sizes)
-        spans = self._encoder.media_spans(encoded, layouts)
-        return cut_points(encoded, spans, hashes, whole_prompt=self.has_two_way_prompt)
-
     def check_sharing(self) -> None:
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:
             raise UnsupportedModelError(
                 f"{type(self).__name__}.token_arguments may take a tree for one sample; make it "
                 "follow rows.segments and set follows_forks = True, or leave share_prefix out"
             )
-
-    def join(self, group: Sequence[tuple[int, Item]]) -> list[tuple[list[int], Item]]:
-        """A group's samples as trees, each with its ids. Shared media must be the same objects."""
-        if len(group) < 2:
-            return [([sample_id], item) for sample_id, item in group]
-        spanned = []
-        for sample_id, item in group:
-            layouts = [picture.layout for own in self.pictures(item) for picture in own]
-            spanned.append((sample_id, item, self._encoder.media_spans(item.encoded, layouts)))
-        return list(join_samples(spanned, whole_prompt=self.has_two_way_prompt))
-
-    def rendering(self, sample: Sample) -> str:
-        """The chat template's text, with a placeholder for each media part."""
-        return self._encoder.template.render(sample.turns).text
 
     @property
     def follows_template(self) -> bool:
@@ -227,10 +201,6 @@ class Family:
     def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
         """The processor's own arguments for a rendering and its images."""
         return self.tokenizer([text], add_special_tokens=False, return_tensors="pt")
-
-    def notices(self, sample: Sample) -> list[Notice]:
-        """What `encode` does with this sample's text that the user may not expect."""
-        return self._encoder.notices(sample)
 
     def collate(
         self,
@@ -254,12 +224,13 @@ class Family:
         }
         if self.needs.refusal:
             del arguments["position_ids"]  # the model knows best how to number a lone sample
-        if (options.unpacked or self.needs.refusal) and self.takes_padding_mask:
+        is_lone = not any(item.encoded.forks for row in rows for item in row)
+        if (options.unpacked or self.needs.refusal) and self.takes_padding_mask and is_lone:
             arguments["attention_mask"] = laid.padding_mask()
         else:
             arguments |= self._boundaries(laid, arguments["position_ids"], bool(samples), options)
         if options.logits == "labels":
-            arguments.update(label_logits(laid.labels))
+            arguments.update(label_logits(laid.labels, laid.weights))
         if not laid.weights.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
@@ -288,10 +259,15 @@ class Family:
         laid = assemble_rows(expanded, pad_id=self.pad_token_id)
         width = arguments["input_ids"].shape[-1]
         weights = np.pad(laid.weights, [(0, 0), (0, max(width - laid.weights.shape[1], 0))])
+        leaves = [_leaves(row) for row in rows]
+        if fields.get("total_weight") is not None:
+            arguments = {k: guarded(v) if k.endswith("labels") else v for k, v in arguments.items()}
         return Batch(
             arguments=arguments,
             sample_ids=[[int(i) for ids, _ in row for i in np.atleast_1d(ids)] for row in rows],
-            sample_lengths=list(map(sample_lengths_in, laid.segments)),
+            sample_lengths=list(map(sample_lengths_in, laid.segments, leaves)),
+            leaves=leaves,
+            labels_shifted=self.shift_labels,
             segments=laid.segments,
             weights=_tensor(self._as_targets(weights[:, :width]), options),
             normalize=self.normalize if options.uint8 else None,
@@ -344,7 +320,10 @@ class Family:
         if options.padding_free:
             tokens, length = [[encoded for row in tokens for encoded in row]], None
         if self.needs.refusal and any(len(row) > 1 or row[0].forks for row in tokens if row):
-            self.needs.check_packing()
+            raise UnsupportedModelError(
+                f"{self.needs.refusal}. So it can take only one sequence in a row, and no pairs "
+                f"or keep_reasoning. {UNPACKED_REMEDY}"
+            )
         would_be_seen = self.sees_all_images and any(tokens)
         if options.dummy_image and self.image_token and not samples and not would_be_seen:
             encoded, picture = self._dummy
@@ -354,38 +333,21 @@ class Family:
         laid = assemble_rows(
             expanded, pad_id=self.pad_token_id, length=length, multiple=options.pad_to_multiple_of
         )
-        check_weights(laid.weights)
         return laid, samples
 
     def _as_targets(self, values: np.ndarray) -> np.ndarray:
         # What rolls round to the end belongs to a first token, which never has loss.
         return np.roll(values, -1, axis=1) if self.shift_labels else values
 
-    def _layouts_of(self, kinds: Sequence[str], sizes: Sequence[MediaSize]) -> list[ImageLayout]:
-        def layout(*key: Any) -> ImageLayout:
-            return self._layouts.get(key, lambda: adapted_layout(self.media_adapters(), *key))
 
-        pairs = zip(kinds, sizes, strict=True)
-        return [layout(kind, tuple(size), kinds.count(kind) == 1) for kind, size in pairs]
-
-    def pictures(self, item: Item) -> list[list[Picture]]:
-        """An item's pictures, in one list for each sample or for the samples that share some."""
-        if not (item.media or item.encoded.images or item.encoded.image_tokens):
-            return []
-        sizes = [self.media_adapters()[kind].size_of(pixels) for kind, pixels in item.media]
-        kinds = [part.kind for part in item.media]
-        parts = [slice(*edges) for edges in pairwise(accumulate(item.media_counts, initial=0))]
-        layouts = [each for part in parts for each in self._layouts_of(kinds[part], sizes[part])]
-        if not self._encoder.matches(item.encoded, layouts):
-            found = ", ".join(" x ".join(map(str, size)) for size in sizes) or "none"
-            raise BadRecordError(
-                "image size changed",
-                f"the sample's tokens were made for images of other sizes than those loaded "
-                f"({found}); index the data again, and keep image transforms from changing sizes",
-            )
-        pairs = zip(item.media, layouts, strict=True)
-        pictures = [Picture(pixels=part.pixels, layout=layout) for part, layout in pairs]
-        return [pictures[part] for part in parts]
+def _leaves(row: Sequence[tuple[int | list[int], Item]]) -> list[tuple[int, int]]:
+    leaves: list[tuple[int, int]] = []
+    first = 0
+    for ids, item in row:
+        own = item.encoded.leaves or [(at, 0) for at in range(np.size(ids))]
+        leaves += [(first + at, branch) for at, branch in own]
+        first += np.size(ids)
+    return leaves
 
 
 def _digest(value: Any) -> str:

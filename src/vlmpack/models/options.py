@@ -18,18 +18,39 @@ class EncodeOptions:
     `allow_special_tokens` names the control tokens that a sample's text may produce.
     `processor_kwargs` changes the processor's settings, as in `{"do_image_splitting": False}`.
     With `add_stop_tokens`, an answer ends with a stop token even where the template writes none.
+    With `keep_reasoning`, each answer is trained on as it was generated, even where the template
+    drops its reasoning from later turns. With `rescale_boxes`, the `bbox_2d` and `point_2d` in
+    answers go from the image's own pixels to the model's coordinates.
     """
 
     train_on: TrainOn = "assistant"
     allow_special_tokens: Sequence[str] = ()
     processor_kwargs: Mapping[str, Any] | None = None
     add_stop_tokens: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    keep_reasoning: bool = False
+    rescale_boxes: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise SettingsError(
+                "chat_template_kwargs must be a dict, such as {'enable_thinking': False}, not "
+                f"{self.chat_template_kwargs!r}"
+            )
+        if self.keep_reasoning and self.train_on == "all":
+            raise SettingsError(
+                "keep_reasoning repeats a conversation's history, which train_on='all' would train "
+                "on each time; leave one of them out"
+            )
         _check_choice("train_on", self.train_on, get_args(TrainOn))
         allowed = self.allow_special_tokens
         tokens = {allowed} if isinstance(allowed, str) else set(allowed)
         object.__setattr__(self, "allow_special_tokens", tuple(sorted(tokens)))
+
+    def changes(self) -> dict[str, Any]:
+        """The options that saved states hold only where they are set."""
+        names = ("chat_template_kwargs", "keep_reasoning", "rescale_boxes")
+        return {name: value for name in names if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,21 +125,26 @@ def assemble_rows(
         position_ids[at, used:] = counting[: length - used] % _PADDING_SEGMENT
     return RowArrays(
         input_ids=input_ids,
-        labels=np.where(weights != 0, input_ids, IGNORE_INDEX),
+        labels=np.where(weights > 0, input_ids, IGNORE_INDEX),
         weights=weights,
         position_ids=position_ids,
         segments=segments,
     )
 
 
-def label_logits(labels: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
+def label_logits(
+    labels: NDArray[np.int64], weights: NDArray[np.float32] | None = None
+) -> dict[str, NDArray[np.int64]]:
     """Arguments that make a model run its output layer only where some row predicts a label.
+
+    With `weights`, it also runs where a rejected answer is predicted.
 
     >>> label_logits(np.array([[-100, -100, 7, -100, 8]]))
     {'logits_to_keep': array([1, 3]), 'shift_labels': array([[7, 8]])}
     """
     targets = np.roll(labels, -1, axis=1)  # a first token never has a label
-    kept = np.flatnonzero((targets != IGNORE_INDEX).any(axis=0))
+    wanted = targets != IGNORE_INDEX if weights is None else np.roll(weights, -1, axis=1)
+    kept = np.flatnonzero(wanted.any(axis=0))
     kept = kept if len(kept) else np.zeros(1, np.int64)  # so that the layer has a gradient
     return {"logits_to_keep": kept, "shift_labels": np.ascontiguousarray(targets[:, kept])}
 
@@ -157,7 +162,7 @@ def _segments(row: Sequence[RowSample]) -> list[Segment]:
         start, parent = offset, None
         for fork, continued in forks:
             segments.append(Segment(start, offset + fork, parent))
-            start, parent = offset + fork, root + continued
+            start, parent = offset + fork, None if continued < 0 else root + continued
         segments.append(Segment(start, offset + shape[0], parent))
     return segments
 

@@ -71,12 +71,13 @@ def cards(data: Dataset, ids: Ints, seed: int) -> list[Card]:
 
 def _card(data: Dataset, sample_id: int, why: str) -> Card:
     part, line = data.index.find(sample_id)
-    sizes = part.lines.media_sizes(line)
+    encoded = part.lines.encoded(line)
+    sizes = encoded.used(part.lines.media_sizes(line))
     thumbnails, fault = [], ""
     try:
-        images = read_sample(data.index, sample_id).media
+        images = encoded.used(read_sample(data.index, sample_id).media)
         for image, size in zip(images, sizes[:_THUMBNAILS], strict=False):
-            picture = Image.fromarray(decode_measured([image], [size], part.options)[0].pixels)
+            picture = Image.fromarray(decode_measured(image, size, part.options))
             picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             file = io.BytesIO()
             picture.save(file, "JPEG", quality=80)
@@ -98,6 +99,8 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
 
 def _excerpts(found: list[TokenSpan]) -> Iterator[Excerpt]:
     for span in found[:_SPANS]:
+        if span.note:
+            yield Excerpt("gap", span.note)
         role = "trained" if span.trained else "given"
         text = span.text
         # A tiled image's markers would bury the question that follows them.

@@ -2,38 +2,54 @@
 
 import textwrap
 import warnings
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
+from vlmpack.sample import Sample
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_BOX_COLOUR = "#ff00aa"
 _COLUMNS, _MAX_IMAGES, _MAX_LINES, _LINE_CHARACTERS = 4, 12, 120, 105
 _LINE_INCHES, _IMAGE_INCHES, _WIDTH_INCHES = 0.19, 3.2, 9.5
-_ROLE_COLOURS = {"assistant": "#0b6b3a", "user": "#1f2933"}
+_ROLE_COLOURS = {"assistant": "#0b6b3a", "user": "#1f2933", "document": "#0b6b3a"}
 
 
 class TokenSpan(NamedTuple):
-    """Consecutive tokens that are all trained on, or all not."""
+    """Consecutive tokens that are all trained on, or all not. `note` says what is special."""
 
     text: str
     trained: bool
     tokens: int
+    weight: float = 0.0
+    note: str = ""
 
 
 def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
     """Exactly what the model is given, with each run of image tokens written once and counted."""
     part, line = data.index.find(sample_id)
     encoded = part.lines.encoded(line)
-    tokens = zip(
-        encoded.ids.tolist(), encoded.repeats.tolist(), encoded.trained.tolist(), strict=True
-    )
-    found = []
-    for trained, run in groupby(tokens, key=lambda token: token[2]):
+    starts = encoded.repeats.cumsum() - encoded.repeats
+    forks = dict(encoded.forks)
+    segments = np.searchsorted(list(forks), starts, "right").tolist()
+    parents = [-1, *forks.values()]
+    kinds = zip(segments, encoded.weights.tolist(), strict=True)
+    tokens = zip(encoded.ids.tolist(), encoded.repeats.tolist(), kinds, strict=True)
+    found, latest = [], -1
+    for (segment, weight), run in groupby(tokens, key=lambda token: token[2]):
+        notes = []
+        if forks and segment != latest:
+            parent, latest = parents[segment], segment
+            notes += [f"part {segment + 1}" + f", after part {parent + 1}" * (parent >= 0)]
+        if weight not in (0, 1):
+            notes += ["rejected" if weight < 0 else f"weight {weight:g}"]
         text, count = "", 0
         for repeats, alike in groupby(run, key=lambda token: token[1]):
             ids = [token[0] for token in alike]
@@ -42,7 +58,7 @@ def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
                 text += data.family.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             else:
                 text += "".join(f"{data.family.tokenizer.decode([i])}*{repeats}" for i in ids)
-        found.append(TokenSpan(text, trained, count))
+        found.append(TokenSpan(text, weight != 0, count, weight, ", ".join(notes)))
     return found
 
 
@@ -50,8 +66,12 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     """Save the sample's images, as the loader decodes them, above its prompts and answers."""
     from matplotlib.figure import Figure
 
-    images = read_item(data.index, sample_id).images
-    lines = _wrapped_turns(data, sample_id)
+    item, sample = read_item(data.index, sample_id), data.conversation(sample_id)
+    part, line = data.index.find(sample_id)
+    sizes = part.lines.media_sizes(line)
+    boxes = part.measurer.family.boxes(sample, sizes)
+    images = list(dict(zip(item.encoded.used(range(len(sizes))), item.images, strict=True)).items())
+    lines = _wrapped_turns(part.measurer.family.filled(sample, sizes))
     title = f"Sample {sample_id}: {data.place(sample_id)}"
     if len(images) > _MAX_IMAGES:
         title += f" (the first {_MAX_IMAGES} of {len(images)} images)"
@@ -61,9 +81,13 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     figure = Figure(figsize=(_WIDTH_INCHES, sum(heights) + 0.7), layout="constrained")
     figure.suptitle(title, fontsize=10, parse_math=False)
     grid = figure.add_gridspec(rows + 1, columns, height_ratios=heights)
-    for number, pixels in enumerate(images):
-        axes = figure.add_subplot(grid[divmod(number, columns)], xticks=[], yticks=[])
-        axes.imshow(pixels)
+    for at, (number, pixels) in enumerate(images):
+        axes = figure.add_subplot(grid[divmod(at, columns)], xticks=[], yticks=[])
+        axes.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))
+        axes.autoscale(False)
+        for box in boxes:
+            if box.image == number:
+                _draw_box(axes, np.reshape(box.values, (-1, 2)) * pixels.shape[1::-1])
         axes.set_xlabel(f"image {number + 1}: {pixels.shape[1]} x {pixels.shape[0]}", fontsize=9)
     axes = figure.add_subplot(grid[rows, :], ylim=(len(lines), 0))
     axes.axis("off")
@@ -75,6 +99,12 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     _save(figure, path)
 
 
+def _draw_box(axes: "Axes", corners: np.ndarray) -> None:
+    (left, top), (right, bottom) = corners[0], corners[-1]
+    outline = [left, right, right, left, left], [top, top, bottom, bottom, top]
+    axes.plot(*outline, color=_BOX_COLOUR, marker="o" if len(corners) == 1 else "")
+
+
 def _save(figure: "Figure", path: Path) -> None:
     with warnings.catch_warnings():
         # The font may lack some characters, but `vlmpack show` also prints the text.
@@ -82,13 +112,16 @@ def _save(figure: "Figure", path: Path) -> None:
         figure.savefig(path, dpi=110)
 
 
-def _wrapped_turns(data: Dataset, sample_id: int) -> list[tuple[str, str]]:
-    lines, images = [], 0
-    for turn in data.conversation(sample_id).turns:
-        text = f"{turn.role}: "
+def _wrapped_turns(sample: Sample) -> list[tuple[str, str]]:
+    lines, media = [], sample.media
+    pairs = zip_longest(sample.turns, sample.rejected)
+    rejected = [other for own, other in pairs if other and other != own]
+    for at, turn in enumerate((*sample.turns, *rejected)):
+        text = f"{'rejected ' * (at >= len(sample.turns))}{turn.role}: "
+        text += f"(reasoning: {turn.reasoning}) " * bool(turn.reasoning)
         for part in turn.parts:
-            images += not isinstance(part, str)
-            text += part if isinstance(part, str) else f"[image {images}] "
+            text += part if isinstance(part, str) else f"[image {media.index(part) + 1}] "
+        text += "".join(f"\ncalls {call.name}({call.arguments})" for call in turn.tool_calls)
         for paragraph in text.splitlines():
             wrapped = textwrap.wrap(paragraph, _LINE_CHARACTERS) or [""]
             lines += [(turn.role, line) for line in wrapped]

@@ -18,18 +18,20 @@ from vlmpack.sources.media.access import RecentImages
 from vlmpack.sources.records.fields import (
     CHOICE_FIELDS,
     FIELD_NAMES,
+    IMAGE_SETTINGS,
     LAYOUT_NAMES,
     MESSAGE_FIELDS,
     PATH_IN_MARKER,
     ROLES,
     SEVERAL_COLUMNS,
     SWITCH_FIELDS,
+    TOOL_ROLES,
     tidy,
 )
 from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples, locators or notices.
-READER_VERSION = 4
+READER_VERSION = 5
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
@@ -54,7 +56,12 @@ class ReadOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     encoding: str | None = None
     delimiter: str | None = None
-    caption_prompt: str = ""
+    caption_prompt: str | Sequence[str] = ""
+    system: str | None = None
+    loss_weight: float = 1.0
+    max_pixels: int | None = None
+    min_pixels: int | None = None
+    tiling: bool | None = None
     answers: str | None = None
     join_choices: bool = False
     answer_index: int | None = None
@@ -92,6 +99,7 @@ class ReadOptions:
         self._check_choices()
         self._check_text_settings()
         self._check_numbers()
+        self._check_source_settings()
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -143,6 +151,29 @@ class ReadOptions:
                 "min_rating",
                 {f"{tidy(k).removesuffix('_ratings')}_ratings": v for k, v in rating.items()},
             )
+
+    def _check_source_settings(self) -> None:
+        prompts = self.caption_prompt
+        if not isinstance(prompts, str):
+            is_list = isinstance(prompts, Sequence) and prompts
+            if not is_list or not all(isinstance(prompt, str) for prompt in prompts):
+                raise SettingsError(
+                    f"caption_prompt must be a text or a list of texts, not {prompts!r}."
+                )
+            self._set("caption_prompt", tuple(prompts) if len(prompts) > 1 else prompts[0])
+        if not isinstance(self.system, str | None):
+            raise SettingsError(f"system must be text, not {self.system!r}.")
+        if not (isinstance(self.loss_weight, int | float) and 0 < self.loss_weight < math.inf):
+            raise SettingsError(f"loss_weight must be above 0, not {self.loss_weight!r}.")
+        for name, value in self.image_settings.items():
+            if type(value) is not IMAGE_SETTINGS[name] or (name != "tiling" and value < 1):
+                wanted = "true or false" if name == "tiling" else "a positive integer"
+                raise SettingsError(f"{name} must be {wanted}, not {value!r}.")
+
+    @cached_property
+    def image_settings(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in IMAGE_SETTINGS}
+        return {name: value for name, value in given.items() if value is not None}
 
     @cached_property
     def storage(self) -> Storage:
@@ -277,5 +308,7 @@ def _checked_roles(roles: object) -> dict[str, str] | None:
         return None
     pairs = _checked_pairs("roles", roles, "{'customer': 'user'}")
     for role in pairs.values():
-        _require_one_of("each value of roles", role, sorted(set(ROLES.values())))
+        _require_one_of(
+            "each value of roles", role, sorted({*ROLES.values(), *TOOL_ROLES.values()})
+        )
     return pairs

@@ -85,7 +85,8 @@ def _text_errors(
     pairs = list(zip(ids, trained, strict=True))
     if (family.image_token_id, True) in pairs:
         yield "image tokens have labels"
-    if sample.conversation is None or train_on == "all":
+    chat = sample.conversation
+    if chat is None or train_on == "all" or chat.is_document or chat.weight < 0:
         return
     runs = [(on, [token for token, _ in run]) for on, run in groupby(pairs, lambda pair: pair[1])]
     added = tokenizer.added_tokens_decoder
@@ -95,7 +96,7 @@ def _text_errors(
 
     whole = _without_spaces(tokenizer.decode(ids))
     rest = _without_spaces(tokenizer.decode([token for token, on in pairs if on]))
-    turns = sample.conversation.turns
+    turns = chat.turns
     answers = [turn for turn in turns if turn.role == "assistant"]
     wanted = [turn for turn in answers[-1 if train_on == "last" else 0 :] if turn.trainable]
     texts = [_without_spaces(turn.text) for turn in wanted]
@@ -108,6 +109,8 @@ def _text_errors(
             return
         before, _, rest = rest.partition(text) if text else ("", "", rest)
         between.append(before)
+    if not all(turn.is_simple for turn in wanted):
+        return  # reasoning and calls often quote the question
     for turn in turns:
         text = _without_spaces(turn.text)
         if len(text) >= _SHORTEST_PROMPT and any(text in other for other in (*between, rest)):

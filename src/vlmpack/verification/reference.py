@@ -11,7 +11,8 @@ from PIL import Image
 from vlmpack.batch import Batch, sample_places
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
-from vlmpack.models import CollateOptions
+from vlmpack.models import CollateOptions, Family
+from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.row_tensors import TOKEN_COUNTS
 from vlmpack.sample import Sample
 
@@ -26,7 +27,7 @@ class BatchSample:
 
     `alone` has no positions, so the model makes its own. It is the processor's output, unless
     `without_processor` says why that is unavailable. `unpacked` is vlmpack's own output for the
-    sample in a row by itself. `conversation` is None if the sample was cut or divided.
+    sample in a row by itself. `conversation` is None where the record is not what was encoded.
     `places` are its tokens' in the row. Its first `shared_pixels` pixel values are those of the
     sample before it.
     """
@@ -46,31 +47,39 @@ class BatchSample:
 
 
 def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
-    for row, (ids, segments) in enumerate(zip(batch.sample_ids, batch.segments, strict=True)):
+    """A sample with several branches counts as one for each."""
+    for row, (ids, leaves) in enumerate(zip(batch.sample_ids, batch.leaves, strict=True)):
         seen = 0
-        for sample_id, places in zip(ids, sample_places(segments), strict=True):
+        for (at, number), places in zip(leaves, sample_places(batch.segments[row]), strict=True):
             shared, seen = int((places < seen).sum()), int(places[-1]) + 1
-            unpacked = data.sample(sample_id)
-            conversation = None if _is_shortened(data, sample_id) else data.conversation(sample_id)
-            alone, reason = _from_processor(data, sample_id, conversation, unpacked)
+            item, _ = data.family.apart(read_item(data.index, ids[at]))[number]
+            unpacked = data.family.batch(
+                [[(ids[at], item)]], length=None, options=CollateOptions(), num_label_tokens=0
+            )
+            part, line = data.index.find(ids[at])
+            family, conversation = part.measurer.family, data.conversation(ids[at])
+            if conversation.prompts or _is_shortened(data, ids[at]):
+                branch, alone, reason = None, None, "it was cut or divided, or its prompt is drawn"
+            else:
+                branch = family.branches(conversation, part.lines.media_sizes(line))[number]
+                alone, reason = _from_processor(family, branch, item, unpacked)
             yield BatchSample(
-                id=sample_id,
+                id=ids[at],
                 row=row,
                 places=places,
-                shared_pixels=_pixels_in(data, sample_id, unpacked["input_ids"][0, :shared]),
+                shared_pixels=_pixels_in(data.family, item, unpacked["input_ids"][0, :shared]),
                 alone=alone or {k: v for k, v in unpacked.items() if k not in _FOR_PACKING},
                 unpacked=unpacked,
-                conversation=conversation,
+                conversation=branch,
                 without_processor=reason,
             )
 
 
-def _pixels_in(data: Dataset, sample_id: int, prefix: torch.Tensor) -> int:
+def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> int:
     """How many pixel values belong to the images in a sample's first tokens."""
-    family = data.family
     if not (image_tokens := prefix.tolist().count(family.image_token_id)):
         return 0
-    (pictures,) = family.pictures(read_item(data.index, sample_id))
+    (pictures,) = family.pictures(item)
     ends = accumulate(sum(picture.layout.runs) for picture in pictures)
     within = pictures[: sum(end <= image_tokens for end in ends)]
     pixels = family.image_arguments([within], CollateOptions()).get("pixel_values")
@@ -83,17 +92,17 @@ def _is_shortened(data: Dataset, sample_id: int) -> bool:
 
 
 def _from_processor(
-    data: Dataset, sample_id: int, conversation: Sample | None, unpacked: ModelInputs
+    family: Family, conversation: Sample, item: Item, unpacked: ModelInputs
 ) -> tuple[ModelInputs | None, str | None]:
-    family = data.family
     processor = getattr(family, "processor", None)
-    if conversation is None:
-        return None, "it was cut or divided"
+    owners = {part.family for part in item.media} or {family}
+    if len(owners) > 1:
+        return None, "its images have different settings"
     if processor is None and conversation.images:
         return None, "there is no transformers processor"
     if family.own_template and "\n" in conversation.turns[-1].text:
         return None, "its answer has several lines"
-    pictures = [Image.fromarray(pixels) for pixels in read_item(data.index, sample_id).images]
+    pictures = [Image.fromarray(pixels) for pixels in item.images]
     images = iter(pictures)
     messages = [
         {
@@ -103,19 +112,27 @@ def _from_processor(
         for turn in conversation.turns
     ]
     try:
-        if family.follows_template:
+        if family.follows_template and owners == {family} and _is_plain(conversation, family):
             output = (processor or family.tokenizer).apply_chat_template(
                 messages, tokenize=True, return_dict=True, return_tensors="pt"
             )
         else:
-            output = family.call(family.rendering(conversation), pictures)
+            output = owners.pop().call(family.rendering(conversation), pictures)
     except Exception as error:  # a template or a processor can raise anything
         return None, f"the processor's apply_chat_template raised {error!r}"
     if not torch.equal(output["input_ids"], unpacked["input_ids"]):
-        text = "".join(turn.text for turn in conversation.turns)
+        text = "".join(conversation.texts)
+        if conversation.is_document and processor is None:
+            return None, "a document has no chat template"
         if any(token.strip() and token in text for token in family.tokenizer.get_added_vocab()):
             return None, "its text spells a control token, which vlmpack keeps as text"
     return dict(output), None
+
+
+def _is_plain(sample: Sample, family: Family) -> bool:
+    """Whether roles and parts are all that the chat template is given."""
+    more = sample.tools or sample.template_kwargs or family.options.chat_template_kwargs
+    return not (more or sample.is_document) and all(turn.is_simple for turn in sample.turns)
 
 
 def _part(part: object, images: Iterator[Image.Image]) -> dict[str, Any]:

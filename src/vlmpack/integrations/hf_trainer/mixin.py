@@ -24,7 +24,7 @@ from vlmpack.integrations.hf_trainer.loaders import (
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
 from vlmpack.integrations.hf_trainer.processors import check_processor, processor_of, save_whole
-from vlmpack.integrations.loss import TokenMean, count_labels, summed_loss
+from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, own_weight, summed_loss
 from vlmpack.integrations.parallel import data_ranks
 from vlmpack.models import Family
 from vlmpack.models.attention.isolation import check_adapters
@@ -65,8 +65,11 @@ class PackingMixin(Resuming):
     false.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
+    It can read `self.batch`, with its `sources` and `columns`. Where labels have weights, that mean
+    is `vlmpack.mean_loss(outputs, self.batch)`.
     """
 
+    batch: Batch | None = None  # the one that the model is being run on
     eval_dataset: Any
     loss_is_scaled_for_ga = True
     _is_evaluating = _is_predicting = False
@@ -201,8 +204,19 @@ class PackingMixin(Resuming):
         return super()._prepare_inputs(self._arguments(inputs))
 
     def _arguments(self, inputs: Any) -> Any:
-        is_batch = isinstance(inputs, Batch)
-        return self._for_loss(dict(inputs.to(self.args.device))) if is_batch else inputs
+        if not isinstance(inputs, Batch):
+            return inputs
+        self._check_batch(inputs)
+        self.batch = inputs.to(self.args.device)
+        return self._for_loss(dict(self.batch))
+
+    def _check_batch(self, batch: Batch) -> None:
+        if batch.weights is not None and (batch.weights < 0).any():
+            raise SettingsError(
+                "The data has preference pairs, whose rejected answers this trainer would not use. "
+                "Use vlmpack.DPOTrainer, or load only the chosen answers, with "
+                "columns={'answer': 'chosen'} and the rejected field in ignore_fields."
+            )
 
     def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
         choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
@@ -213,15 +227,17 @@ class PackingMixin(Resuming):
             self.recorder.begin(loader, split=split)
 
     def _consumed(self, batch: Batch, split: str) -> None:
+        self.batch = None
         if self.recorder is not None:
             self.recorder.record(batch, split=split)
         if self.on_batch is not None:
             self.on_batch(batch, split)
 
-    def _total(self, own: int | torch.Tensor) -> int:
-        """A count summed over the data-parallel ranks."""
+    def _total(self, own: float | torch.Tensor) -> Any:
+        """A count or a weight summed over the data-parallel ranks."""
         counts = self.accelerator.gather(torch.as_tensor(own, device=self.args.device).reshape(1))
-        return int(counts.sum()) * self._loaders.ranks.world_size // len(counts)
+        total = counts.sum().item() * self._loaders.ranks.world_size
+        return total / len(counts) if counts.is_floating_point() else total // len(counts)
 
     @override
     def _track_num_input_tokens(self, inputs: Batch) -> None:
@@ -235,14 +251,45 @@ class PackingMixin(Resuming):
     @override
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
-    ) -> tuple[list[Batch], int | None]:
-        """A step's batches, and its label tokens on all ranks."""
+    ) -> tuple[list[Batch], float | None]:
+        """A step's batches, and what its loss is a mean over on all ranks."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if not batches:
             return batches, None
         if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
-            return batches, self._total(sum(int(count_labels(each["labels"])) for each in batches))
-        return batches, batches[0].num_label_tokens
+            return batches, self._total(sum(map(self._weight_of, batches)))
+        return batches, self._step_weight(batches[0])
+
+    def _weight_of(self, batch: Batch) -> torch.Tensor:
+        return own_weight(batch)
+
+    def _step_weight(self, batch: Batch) -> float:
+        return batch.num_label_tokens if batch.total_weight is None else batch.total_weight
+
+    @override
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        theirs = super().compute_loss
+        batch = self.batch
+        is_stock = theirs.__module__.startswith(("transformers.", "trl."))
+        if batch is None or batch.total_weight is None or not is_stock or self.compute_loss_func:
+            return theirs(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
+        is_usual = getattr(self.args, "loss_type", None) in (None, "nll", "chunked_nll")
+        if self.label_smoother is not None or not is_usual:
+            raise SettingsError(
+                "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
+                "label_smoothing_factor and loss_type."
+            )
+        outputs = model(**speedups.without_labels(batch, all_logits=self._is_predicting))
+        loss = mean_loss(outputs, batch) + speedups.balancing_loss(self.model, outputs)
+        return (loss, outputs) if return_outputs else loss
 
     def _weighted_loss(
         self,
@@ -252,12 +299,15 @@ class PackingMixin(Resuming):
         return_outputs: bool = False,
         num_items_in_batch: int | None = None,
     ) -> Any:
-        labels = inputs["labels"]  # `compute_mean` may pop them
+        # Counted first, as `compute_mean` may pop the labels.
+        weight = (
+            count_labels(inputs["labels"]) if self.batch is None else self._weight_of(self.batch)
+        )
         result = compute_mean(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
         if num_items_in_batch is None or self._is_evaluating:
             return result
-        scale = self._loaders.ranks.world_size / max(num_items_in_batch, 1)
-        loss = summed_loss(result[0] if return_outputs else result, labels) * scale
+        scale = self._loaders.ranks.world_size / (num_items_in_batch or 1)
+        loss = summed_loss(result[0] if return_outputs else result, weight) * scale
         self._unchecked_loss = None if self._scale_is_checked else loss.detach().clone()
         return (loss, result[1]) if return_outputs else loss
 
@@ -293,7 +343,7 @@ class PackingMixin(Resuming):
         finally:
             self._is_evaluating = self._is_predicting = False
         if loss is not None:
-            self._eval_loss.add(loss, inputs["labels"])
+            self._eval_loss.add(loss, self._weight_of(inputs))
         self._consumed(inputs, "eval")
         return loss, logits, labels
 

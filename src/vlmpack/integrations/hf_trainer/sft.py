@@ -3,17 +3,11 @@
 from copy import copy
 from typing import Any
 
-from typing_extensions import override
-
 from vlmpack.batch import Batch
-from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.extras import require
-from vlmpack.integrations.hf_trainer.overrides import unexpected
-from vlmpack.integrations.hf_trainer.processors import processor_of
 from vlmpack.integrations.hf_trainer.speedups import with_all_logits
 from vlmpack.integrations.loss import count_labels
-from vlmpack.loading.base import BaseLoader
 from vlmpack.models import Family
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
@@ -21,20 +15,23 @@ require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
 import datasets  # noqa: E402
 from trl.trainer import sft_config, sft_trainer  # noqa: E402
 
-from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
+from vlmpack.integrations.hf_trainer.trl_mixin import (  # noqa: E402
+    TrlMixin,
+    loader_options,
+    processor_for,
+)
 
 _TOKEN_MEANS = ("entropy", "mean_token_accuracy")
 _DONE_BY_VLMPACK = ("packing", "eval_packing", "padding_free", "assistant_only_loss")
 
 
-class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
+class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     """TRL's SFTTrainer on packed rows, images included. It takes `vlmpack.Trainer`'s arguments.
 
     TRL keeps the loss, PEFT and the metrics. The template and the labels are `vlmpack.load`'s.
     """
 
     args: Any
-    data_collator: Any
 
     def __init__(self, model: Any, args: Any = None, *more: Any, **keywords: Any) -> None:
         if keywords.get("formatting_func") or getattr(args, "chat_template_path", None):
@@ -46,23 +43,16 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         self._tokens_in_means = {"train": 0, "eval": 0}
         self._tokens_trained = 0
         train = more[1] if len(more) > 1 else keywords.get("train_dataset")
-        processor = more[3] if len(more) > 3 else keywords.get("processing_class")
-        if processor is None and isinstance(train, Dataset | BaseLoader):
-            processor = processor_of(train.family)  # TRL would load the model's original one
-            if len(more) > 3:
-                more = (*more[:3], processor, *more[4:])
-            else:
-                keywords["processing_class"] = processor
+        if len(more) > 3:
+            more = (*more[:3], more[3] or processor_for(train), *more[4:])
+        else:
+            keywords["processing_class"] = keywords.get("processing_class") or processor_for(train)
         if isinstance(args, sft_config.SFTConfig):
-            if not isinstance(train, BaseLoader):
-                keywords = _loader_options(args, keywords.get("max_tokens")) | keywords
+            keywords = loader_options(args, train, keywords.get("max_tokens")) | keywords
             if any(getattr(args, name) for name in _DONE_BY_VLMPACK):
                 args = copy(args)
                 vars(args).update(dict.fromkeys(_DONE_BY_VLMPACK, False))
         super().__init__(model, args, *more, **keywords)
-        self.data_collator = None  # unused, and with its own TRL would look into each eval set
-        if set(getattr(self, "_metrics", ())) != {"train", "eval"}:
-            raise unexpected("it keeps no metrics for each of train and eval")
 
     def _stand_in(self) -> Any:
         # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
@@ -71,10 +61,6 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             for role in ("user", "assistant")
         ]
         return datasets.Dataset.from_list([{"messages": chat}])
-
-    @override
-    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-        return dataset
 
     def _check(self, family: Family) -> None:
         super()._check(family)
@@ -98,45 +84,16 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""
         metrics = self._metrics[split]
         labels = self._total(count_labels(batch["labels"]))
-        means = [metrics[name] for name in _TOKEN_MEANS if metrics.get(name)]
+        # TRL measures nothing in a step that has loss weights.
+        measured = _TOKEN_MEANS if batch.total_weight is None else ()
+        means = [metrics[name] for name in measured if metrics.get(name)]
         # Each list holds the mean since the last log, if any, and then this batch's.
         earlier = self._tokens_in_means[split] if means and len(means[0]) > 1 else 0
         for values in means:
             values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
-        self._tokens_in_means[split] = earlier + labels
+        self._tokens_in_means[split] = earlier + labels if means else self._tokens_in_means[split]
         if "num_tokens" in metrics:
             if split == "train":
                 self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
             metrics["num_tokens"] = [self._tokens_trained]
         super()._consumed(batch, split)
-
-    @override
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        """Name TRL's metrics for their set. TRL calls all "eval", and keeps those of `predict`."""
-        output = super().evaluation_loop(
-            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
-        for name, values in self._metrics["eval"].items():
-            output.metrics[f"{metric_key_prefix}_{name}"] = sum(values) / len(values)
-        self._metrics["eval"].clear()
-        return output
-
-
-def _loader_options(args: Any, max_tokens: int | None) -> dict[str, Any]:
-    options: dict[str, Any] = {"padding": "none"} if args.padding_free else {}
-    # TRL's default length is no choice of the user's, and too short for most images.
-    if args.max_length not in (None, sft_config.SFTConfig.max_length):
-        if max_tokens not in (None, args.max_length):
-            raise SettingsError(
-                f"max_length={args.max_length} and max_tokens={max_tokens} both give the length of "
-                "a row. Set one. To leave out long samples, set max_sample_tokens."
-            )
-        options["max_tokens"] = args.max_length
-    return options

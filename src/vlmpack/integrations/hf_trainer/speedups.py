@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.attention.hooks import add_hooks
@@ -20,15 +21,15 @@ from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 _DENSE = ("sdpa", "eager")
 
 
-def choose_attention(model: Any, loader: BaseLoader[Any]) -> None:
+def choose_attention(model: Any, loader: BaseLoader[Any], *, has_trees: bool = False) -> None:
     """Replace an attention that needs the dense mask. Only shared prefixes insist on it."""
     decoder, needs = find_decoder(model), loader.family.needs
     is_flash = decoder is not None and chose_flash_attention(decoder)
-    if loader.settings.share_prefix:
+    if loader.settings.share_prefix or loader.family.options.keep_reasoning or has_trees:
         if is_flash:
             raise SettingsError(
                 "FlashAttention cannot follow shared prefixes. Load the language model with "
-                'attn_implementation="sdpa", or leave share_prefix out.'
+                'attn_implementation="sdpa", or leave out share_prefix and keep_reasoning.'
             )
         use_packed_attention(model)
     elif decoder is not None and loader.options.packs(loader.settings):
@@ -44,8 +45,10 @@ def needs_only_label_logits(trainer: Any) -> bool:
     model = trainer.model
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     forward = type(model).forward
+    defined = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
+    losses = [each for each in defined if each and not each.__module__.startswith("vlmpack.")]
     return (
-        type(trainer).compute_loss is transformers.Trainer.compute_loss
+        losses[0] is transformers.Trainer.compute_loss
         and type(model).__module__.startswith("transformers.models.")
         and forward.__module__.startswith("transformers.models.")
         and "logits_to_keep" in signature(forward).parameters
@@ -56,6 +59,20 @@ def needs_only_label_logits(trainer: Any) -> bool:
 
 def with_all_logits(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in LABEL_LOGITS}
+
+
+def without_labels(batch: Batch, *, all_logits: bool = False) -> dict[str, Any]:
+    """Arguments that make a model give logits, and spare it a loss that would not be used."""
+    arguments = with_all_logits(dict(batch)) if all_logits else batch
+    unused = ("labels", "shift_labels", "num_items_in_batch")
+    return {name: value for name, value in arguments.items() if name not in unused}
+
+
+def balancing_loss(model: Any, outputs: Any) -> Any:
+    """What a mixture of experts would have added to its own loss."""
+    if (loss := getattr(outputs, "aux_loss", None)) is None:
+        return 0.0
+    return model.config.get_text_config().router_aux_loss_coef * loss
 
 
 def with_kept_labels(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -249,7 +249,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
                             yield samples.filler_row(model, self.pad_token_id)
             if not self.infinite:
                 return
-            is_empty = not found.first_step and not found.label_tokens
+            is_empty = not found.first_step and not found.totals
             fruitless = fruitless + max(found.records, 1) if is_empty else 0
             if fruitless >= _FRUITLESS:
                 raise DataError(

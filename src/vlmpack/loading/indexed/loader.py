@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import warn_left_out
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.reading import read_item
+from vlmpack.data.reading import read_item, read_sample
 from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
@@ -25,8 +25,10 @@ from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass
 from vlmpack.loading.stats import Meter
+from vlmpack.loading.step_totals import StepTotals
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
+from vlmpack.planning.shuffle import mix
 from vlmpack.skipped import Skipped
 
 
@@ -185,19 +187,24 @@ class Loader(BaseLoader[PlanPosition]):
                 shards.reached(job.position.consumed)
                 yield job, batch
 
-    def _jobs(self, start: PlanPosition) -> Iterator[BatchJob[PlanPosition]]:
+    def _jobs(self, start: PlanPosition, *, draws: bool = True) -> Iterator[BatchJob[PlanPosition]]:
+        draw = mix(self.settings.seed, start.epoch) if draws else None
         plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
         for number in range(start.consumed, plan.batches):
             step, turn = divmod(number, grad_accum)
             rows = plan.rows(self.rank, number)
             ids = [sample_id for row in rows for group in row for sample_id in group]
+            in_step = plan.step_ids(step)
+            labels = index.label_tokens[in_step], index.label_weight[in_step]
             yield BatchJob(
                 rows=rows,
                 with_media=int(np.count_nonzero(index.images[ids])),
-                fetch=partial(read_item, index),
+                fetch=partial(read_item, index, draw=draw),
+                source_of=self.data.source_of,
+                record_of=lambda sample_id: read_sample(index, sample_id).record,
                 step=start.steps_before_plan + step,
                 ends_step=turn + 1 == grad_accum,
-                label_tokens=int(index.label_tokens[plan.step_ids(step)].sum()),
+                totals=StepTotals.of(*labels, self.options.loss_reduction),
                 position=replace(start, consumed=number + 1),
                 is_last=number + 1 == plan.batches,
             )
@@ -205,7 +212,8 @@ class Loader(BaseLoader[PlanPosition]):
     def peek(self, options: LoadOptions) -> Iterator[Batch]:
         """This epoch's batches under other options, moving nothing and waiting for no rank."""
         assembler = Assembler(self.family, self.settings, options)
-        return (assembler.batch(job, Meter()) for job in self._jobs(self._epoch_start))
+        jobs = self._jobs(self._epoch_start, draws=False)
+        return (assembler.batch(job, Meter()) for job in jobs)
 
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
         """The ids that all ranks together train on in a step, numbered as in `batch.step`."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
-from vlmpack.data.reading import Decoded, decode_measured
+from vlmpack.data.reading import Decoded, item_of
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Measurer
 from vlmpack.index.measure import Record, probe
@@ -20,7 +20,8 @@ from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged, warn_of
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
-from vlmpack.sample import MediaRef, MediaSize, Sample
+from vlmpack.planning.shuffle import mix
+from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import Locator
 
@@ -54,14 +55,6 @@ class Split:
         names = [min(names)] if self.unique_images else names
         is_eval = by_fraction(np.array(names, np.uint64), self.eval_fraction, self.split_seed)
         return {"eval" if found else "train" for found in is_eval}
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Undecoded:
-    encoded: Encoded
-    media: Sequence[MediaRef]
-    sizes: Sequence[MediaSize]
-    hashes: Sequence[int]
 
 
 class NoticeTally:
@@ -127,17 +120,18 @@ class StreamMeasurer:
         return line.cause is not None or "eval" in self.split.sides(line)
 
     def decode(
-        self, samples: Mapping[int, MeasuredSample], sample_id: int, decoded: Decoded
+        self, samples: Mapping[int, MeasuredSample], draw: int, sample_id: int, decoded: Decoded
     ) -> Item:
         entry = samples[sample_id]
-        held: _Undecoded = entry.payload
+        sample, line = entry.payload
+        own_draw = mix(draw, sample_id) if line.is_drawn else None
         try:
-            media = decode_measured(
-                held.media, held.sizes, self.measurer.options, held.hashes, decoded
-            )
+            return item_of(sample, sample.media, line, self.measurer, decoded, own_draw)
         except BadRecordError as error:
             raise error.at(entry.place) from error
-        return Item(encoded=held.encoded, media=media)
+
+    def record(self, samples: Mapping[int, MeasuredSample], sample_id: int) -> Any:
+        return samples[sample_id].payload[0].record
 
     def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
         if is_all or records >= ENOUGH_RECORDS:
@@ -165,12 +159,11 @@ def _entry(
         images=encoded.images,
         image_tokens=encoded.image_tokens,
         label_tokens=encoded.label_tokens,
+        label_weight=encoded.label_weight,
         hash=line.hash,
         prefixes=line.prefixes,
         place=place,
-        payload=_Undecoded(
-            encoded=encoded, media=sample.media, sizes=line.media_sizes, hashes=line.media_hashes
-        ),
+        payload=(sample, line),
     )
 
 

@@ -7,6 +7,7 @@ records have ended can lack rows: it splits those it has, or leaves some empty.
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from itertools import chain
 from threading import Event
 from typing import Any
 
@@ -15,10 +16,12 @@ import orjson
 import xxhash
 
 from vlmpack.distributed.rendezvous import Rendezvous
+from vlmpack.loading.step_totals import LossReduction, StepTotals
 from vlmpack.loading.stream.readers import Reader, different_orders
 from vlmpack.loading.stream.sharding import Sharding
 from vlmpack.loading.stream.window_packer import (
     MeasuredRecords,
+    MeasuredSample,
     PartitionPacker,
     ResumePoint,
     Row,
@@ -40,7 +43,7 @@ class StepGroup:
 
     first_step: int
     rows: list[Row]
-    label_tokens: list[int]
+    totals: list[StepTotals]
     resume_points: list[ResumePoint]
     digest: str
     is_last: bool
@@ -66,6 +69,7 @@ class StepSync:
     alone: bool = False
     worker: int = 0
     workers: int = 1
+    loss_reduction: LossReduction = "token"
 
     @property
     def _settings(self) -> PlanSettings:
@@ -83,7 +87,7 @@ class StepSync:
                 for packer in packers.values():
                     packer.skip_to(step * self._settings.rows_per_rank)
                 while not (found := self._next_group(packers, step)).is_last:
-                    step += len(found.label_tokens)
+                    step += len(found.totals)
                     yield found
         except BaseException as error:
             if self.rendezvous is not None:
@@ -131,21 +135,25 @@ class StepSync:
         for rank, packer in packers.items():
             point = list(packer.resume_point())
             rows[rank] = self._arranged(packer.take(steps * each), step)
-            labels = np.array([sum(e.label_tokens for e in row) for row in rows[rank]], np.int64)
             samples = [[sample for entry in row for sample in entry.samples] for row in rows[rank]]
             content = _digest([[(e.id, e.tokens, e.hash) for e in row] for row in samples])
-            summaries.append([labels.reshape(steps, each).sum(axis=1).tolist(), point, content])
-        label_tokens, resume_points, digest = self._gather(summaries, _totals)
+            in_steps = ([*chain(*samples[at * each : (at + 1) * each])] for at in range(steps))
+            summaries.append([list(map(self._totals_of, in_steps)), point, content])
+        totals, resume_points, digest = self._gather(summaries, _totals)
         return StepGroup(
             first_step=step,
             rows=rows[self.rank],
-            label_tokens=label_tokens,
+            totals=[StepTotals(*step) for step in totals],
             resume_points=[ResumePoint(*point) for point in resume_points],
             digest=digest,
             is_last=is_last,
             records=records,
             bad=bad,
         )
+
+    def _totals_of(self, samples: Sequence[MeasuredSample]) -> list[float]:
+        labels, weights = [e.label_tokens for e in samples], [e.label_weight for e in samples]
+        return list(StepTotals.of(labels, weights, self.loss_reduction))
 
     def _gather(self, values: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
         if self.rendezvous is None:
@@ -177,8 +185,9 @@ def _length(statuses: list[Any]) -> list[Any]:
 
 
 def _totals(summaries: list[Any]) -> list[Any]:
-    labels, resume_points, contents = zip(*summaries, strict=True)
-    return [[sum(step) for step in zip(*labels, strict=True)], resume_points, _digest(contents)]
+    totals, resume_points, contents = zip(*summaries, strict=True)
+    summed = [list(map(sum, zip(*step, strict=True))) for step in zip(*totals, strict=True)]
+    return [summed, resume_points, _digest(contents)]
 
 
 def _digest(value: Any) -> str:

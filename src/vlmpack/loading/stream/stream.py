@@ -28,6 +28,7 @@ from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
+from vlmpack.planning.shuffle import mix
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
@@ -199,6 +200,7 @@ class Stream(BaseLoader[StreamPosition]):
             report=records.report,
             stop=running.stop,
             rendezvous=running.rendezvous,
+            loss_reduction=self.options.loss_reduction,
         )
         with closing(sync.step_groups(start.first_step, start.resume_points)) as groups:
             for group in groups:
@@ -212,29 +214,31 @@ class Stream(BaseLoader[StreamPosition]):
         self._records.check_bad(last.bad, last.records, is_all=True)
         if not last.records:
             raise DataError(f"There are no records in {name}, or they have been read already.")
-        if not last.first_step and not last.label_tokens:
+        if not last.first_step and not last.totals:
             why = self._skip_log.overview() or "on this side of the split and in budget."
             raise DataError(f"None of the {last.records:,} records in {name} is usable {why}")
 
     def _jobs(
         self, groups: Iterable[StepGroup], start: StreamPosition
     ) -> Iterator[BatchJob[StreamPosition]]:
-        grad_accum = self.settings.grad_accum
+        grad_accum, draw = self.settings.grad_accum, mix(self.settings.seed, start.epoch)
         for group in groups:
             waiting = deque(group.rows)
             group.rows.clear()  # so that a sample's bytes are freed with its batch
-            for step, label_tokens in enumerate(group.label_tokens, group.first_step):
+            for step, totals in enumerate(group.totals, group.first_step):
                 for batches in range(step * grad_accum + 1, (step + 1) * grad_accum + 1):
                     rows = [waiting.popleft() for _ in range(self.settings.batch_size)]
                     if batches > start.batches:
                         samples = {s.id: s for row in rows for entry in row for s in entry.samples}
                         yield BatchJob(
                             rows=[[[s.id for s in e.samples] for e in row] for row in rows],
-                            fetch=partial(self._records.decode, samples),
+                            fetch=partial(self._records.decode, samples, draw),
+                            source_of=lambda _: self._records.source.name,
+                            record_of=partial(self._records.record, samples),
                             with_media=sum(sample.images > 0 for sample in samples.values()),
                             step=step,
                             ends_step=batches % grad_accum == 0,
-                            label_tokens=label_tokens,
+                            totals=totals,
                             position=start.after(batches, group),
                             is_last=group.is_last and not waiting,
                         )

@@ -32,6 +32,7 @@ class MeasuredSample:
     images: int = 0
     image_tokens: int = 0
     label_tokens: int = 0
+    label_weight: float = 0.0
     hash: int = 0
     place: str = ""
     payload: Any = None
@@ -228,8 +229,7 @@ def _grouped(samples: Sequence[MeasuredSample], settings: PlanSettings) -> list[
     for at, positions in enumerate(groups):
         members = [samples[position] for position in positions]
         size: dict[str, Any] = {name: int(column[at]) for name, column in columns.items()}
-        labels = sum(member.label_tokens for member in members)
-        entries.append(replace(members[0], **size, label_tokens=labels, members=members))
+        entries.append(replace(members[0], **size, members=members))
     return entries
 
 

@@ -3,32 +3,48 @@
 A sample's texts are located with a skeleton: a cached rendering of the same roles and parts, with a
 numbered slot for each text. If the template only copies texts, filling the slots is the rendering.
 Otherwise the sample is rendered once. If that rewrote a text, the turn is rendered again with a
-slot in its place, and the two renderings are compared.
+slot in its place, and the two renderings are compared. Conversations with tools or reasoning are
+located as `anchors.py` says.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.models.encoding import anchors
+from vlmpack.models.encoding.chat_messages import Message, Messages
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
 from vlmpack.models.encoding.stop_tokens import Stops
 from vlmpack.models.encoding.template_analysis import TextUse
 from vlmpack.models.memo import Memo
-from vlmpack.sample import MediaRef, Turn
+from vlmpack.sample import ImageRef, MediaRef, ToolCall, Turn
 
 CharRange = tuple[int, int]
-_SLOTS = re.compile(f"{SLOT}([0-9]+){SLOT}")
+TRIAL = "trial"  # the name of a self-check's answer, which needs no real template
+_QUESTION = Turn(role="user", parts=("?",))
+# For a model with no chat template, which can be given only documents.
+NO_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else placeholders[part.type] }}"
+    "{% endfor %}{{ eos_token }}{% endfor %}"
+)
 
 
 class Rendering(NamedTuple):
-    """`answers` maps each assistant turn's position to what the model would have generated."""
+    """`answers` maps each assistant turn's position to what the model would have generated.
+
+    `without_reasoning` lists the turns whose reasoning the template dropped.
+    """
 
     text: str
     answers: dict[int, CharRange]
+    without_reasoning: Sequence[int] = ()
 
 
 class _Skeleton(NamedTuple):
@@ -53,13 +69,16 @@ class ChatTemplate:
     ) -> None:
         self.source = source
         self._variables = dict(variables)
+        if source == NO_TEMPLATE:
+            self._variables["placeholders"], takes_parts = placeholders, True
         self._placeholders = placeholders
+        self._openings: Memo[tuple[Any, ...], str] = Memo()
         self._skeletons: Memo[tuple[Any, ...], _Skeleton] = Memo()
-        question, answer = Turn(role="user", parts=("?",)), Turn(role="assistant", parts=(SLOT,))
-        self._takes_parts = takes_parts
+        question, answer = _QUESTION, Turn(role="assistant", parts=(SLOT,))
+        self.messages = Messages(placeholders, takes_parts, self._trial)
         if SLOT not in self._probe([question, answer]):
-            self._takes_parts = not takes_parts
-        self._use = TextUse(source, takes_parts=self._takes_parts)
+            self.messages.takes_parts = not takes_parts
+        self._use = TextUse(source, takes_parts=self.messages.takes_parts)
         beginning, found, ending = self._probe([question, answer]).partition(SLOT)
         self.example = f"{beginning}Yes.{ending}"
         if not found:
@@ -79,8 +98,24 @@ class ChatTemplate:
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(followed))
 
-    def render(self, messages: Sequence[Turn]) -> Rendering:
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image between two texts."""
+        placeholder = self._placeholders[ImageRef.kind]
+        question = Turn(role="user", parts=(SLOT, ImageRef(name="trial"), SLOT))
+        between = self._probe([question]).partition(SLOT)[2].partition(SLOT)[0]
+        return between.strip() if between.count(placeholder) == 1 else placeholder
+
+    def render(self, messages: Sequence[Turn], tools: Sequence[str] = ()) -> Rendering:
         """Each turn has at least one part."""
+        if self.source == NO_TEMPLATE and messages[-1].name != TRIAL:
+            raise SettingsError(
+                "the processor has no default chat template, and a conversation needs one; use an "
+                "instruction-tuned model's, or give one as chat_template, in processor_kwargs or "
+                "to FixedImageProcessor"
+            )
+        if tools or not all(message.is_simple for message in messages):
+            return self._by_anchors(messages, tools)
         shape = tuple((message.role, *map(_kind, message.parts)) for message in messages)
         skeleton = self._skeletons.get(shape, lambda: self._skeleton(messages))
         texts = [part for message in messages for part in message.parts if isinstance(part, str)]
@@ -102,6 +137,94 @@ class ChatTemplate:
             previous = end
         return Rendering(text, answers)
 
+    def _by_anchors(self, turns: Sequence[Turn], tools: Sequence[str]) -> Rendering:
+        marked, owners = anchors.anchored(turns)
+        text = self._apply(turns, tools)
+        found, places = anchors.without_anchors(self._apply(marked, tools))
+        if tools and not self._writes_tools:
+            raise _no_tools("tool schemas")
+        spans: dict[int, CharRange] = {}
+        without_reasoning = []
+        for number, (at, kind) in enumerate(owners):
+            if own := places.get(number):
+                start, end = spans.get(at, (own[0], own[-1]))
+                spans[at] = min(start, own[0]), max(end, own[-1])
+            elif kind == anchors.REASONING:
+                without_reasoning.append(at)
+            elif kind == anchors.CALL or turns[at].role == "tool":
+                raise _no_tools(
+                    f"the {'call' if kind == anchors.CALL else 'result'} in turn {at + 1}"
+                )
+            else:
+                raise _dropped(turns, at)
+        if found != text:
+            raise _lost(len(turns) - 1)
+        answers: dict[int, CharRange] = {}
+        previous = growth = 0
+        for at, span in sorted(spans.items()):
+            start, end = span[0] + growth, span[1] + growth
+            last_text = end
+            if turns[at].role == "assistant":
+                if start < previous:
+                    raise _lost(at)
+                opening = self._opening(marked[:at], tools)
+                start = previous + self._prompt_length(opening, text[previous:start])
+                length = len(text)
+                text, end = self._closed(text, end, marked[at], at)
+                growth += len(text) - length
+                answers[at] = start, end
+            previous = last_text
+        return Rendering(text, answers, without_reasoning)
+
+    def _opening(self, before: Sequence[Turn], tools: Sequence[str]) -> str:
+        """All that follows the last text of these turns, with the generation prompt."""
+
+        def compute() -> str:
+            return anchors.after_anchors(self._apply(before, tools, prompt=True))
+
+        if not before or before[-1].role == "assistant" or before[-1].is_empty:
+            return compute()
+        shape = [_kind(part) for part in before[-1].parts if part != ""]
+        spaces = before[-1].text.rpartition(SLOT)[2]
+        media_near = [len(turn.media) for turn in before[-8:] if turn.role == "tool"]
+        return self._openings.get((before[-1].role, spaces, *shape, *media_near), compute)
+
+    @staticmethod
+    def _prompt_length(opening: str, gap: str) -> int:
+        """A template may leave a prompt's end, such as a think tag, out of an earlier turn."""
+        shared = _shared_start(opening, gap)
+        is_whole = shared in (len(opening), len(gap))
+        return shared if is_whole else max(gap.rfind(end, 0, shared) for end in "\n>]") + 1
+
+    def _closed(self, text: str, end: int, turn: Turn, at: int) -> tuple[str, int]:
+        """As `Stops.close`. What follows a call's name shows in a rendering that ends with it."""
+        if not turn.tool_calls:
+            return self.stops.close(text, end)
+        ending = anchors.after_anchors(self._apply([_QUESTION, turn])).rstrip()
+        if (stop := self.stops.token) and stop in ending:
+            ending = ending[: ending.index(stop) + len(stop)]
+        if not text.startswith(ending, end):
+            raise _lost(at)
+        end += len(ending)
+        if not self.stops.added or ending.endswith(self.stops.added):
+            return text, end
+        return self.stops.close(text if text[end:].strip() else text[:end] + self._call_stop, end)
+
+    @cached_property
+    def _call_stop(self) -> str:
+        """GLM ends a call with the token that opens its result."""
+        call = Turn(role="assistant", parts=("",), tool_calls=(ToolCall("f"),))
+        alone = self._probe([_QUESTION, call])
+        followed = self._probe([_QUESTION, call, Turn(role="tool", parts=(SLOT,))])
+        return self.stops.first_token(followed[_shared_start(alone, followed) :])
+
+    @cached_property
+    def _writes_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": SLOT, "description": "", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        return SLOT in self._trial([self.messages.of(_QUESTION)], tools)
+
     def _after_prompt(self, text: str, previous: int, start: int) -> int:
         """An answer's labels start right after the generation prompt, even if a space follows."""
         _, prompt, gap = text[previous:start].rpartition(self._prompt or SLOT)
@@ -119,7 +242,7 @@ class ChatTemplate:
                     turn_of.append(turn)
             slotted.append(replace(message, parts=tuple(slots)))
         text = self._apply(slotted)
-        pieces = _SLOTS.split(text)
+        pieces = anchors.ANCHOR.split(text)
         # A template that prints a whole message or part writes its text as `repr` does.
         is_exact = self._use.copies and repr(SLOT)[2:-1] not in text
         skeleton = _Skeleton(pieces[::2], [int(slot) for slot in pieces[1::2]], turn_of, is_exact)
@@ -152,44 +275,44 @@ class ChatTemplate:
                 turns[turn] = (start, end)
         return turns
 
-    def _probe(self, messages: Sequence[Turn], *, prompt: bool = False) -> str:
+    def _probe(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
+        return self._trial(list(map(self.messages.of, turns)), prompt=prompt)
+
+    def _trial(self, chat: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         try:
-            return self._apply(messages, prompt=prompt)
+            return self._run(chat, tools, prompt)
         except BadRecordError:
             return ""
 
-    def _apply(self, messages: Sequence[Turn], *, prompt: bool = False) -> str:
-        chat = [{"role": each.role, "content": self._content(each.parts)} for each in messages]
+    def _apply(
+        self, turns: Sequence[Turn], tools: Sequence[str] = (), *, prompt: bool = False
+    ) -> str:
+        schemas = list(map(json.loads, tools)) or None
+        return self._run(list(map(self.messages.of, turns)), schemas, prompt)
+
+    def _run(self, chat: list[Message], tools: Any, prompt: bool) -> str:
         render: Any = render_jinja_template
         try:
             texts, _ = render(
-                [chat], chat_template=self.source, add_generation_prompt=prompt, **self._variables
+                [chat],
+                tools=tools,
+                chat_template=self.source,
+                add_generation_prompt=prompt,
+                **self._variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            roles = ", ".join(message.role for message in messages)
+            roles = ", ".join(message["role"] for message in chat)
             raise BadRecordError(
                 "refused by the chat template", f"{error} (the turns are: {roles})"
             ) from error
         return str(texts[0])
-
-    def _content(self, parts: Sequence[str | MediaRef]) -> str | list[dict[str, str]]:
-        if not self._takes_parts:
-            return "".join(p if isinstance(p, str) else self._placeholders[p.kind] for p in parts)
-        return [
-            {"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind} for p in parts
-        ]
 
 
 def template_of(processor: Any, tokenizer: Any) -> str:
     template = getattr(processor, "chat_template", None) or tokenizer.chat_template
     if isinstance(template, Mapping):
         template = template.get("default")
-    if not template:
-        raise SettingsError(
-            "the processor has no default chat template; use an instruction-tuned model's, or "
-            "give one as chat_template, in processor_kwargs or to FixedImageProcessor"
-        )
-    return str(template)
+    return str(template or NO_TEMPLATE)
 
 
 def _kind(part: str | MediaRef) -> str:
@@ -219,6 +342,14 @@ def _dropped(messages: Sequence[Turn], turn: int) -> BadRecordError:
         "turn dropped by the chat template",
         f"text of turn {turn + 1} ({messages[turn].role}) is missing from the rendering; "
         "merge it into another turn, or use a template that writes it",
+    )
+
+
+def _no_tools(what: str) -> BadRecordError:
+    return BadRecordError(
+        "tool use not in the chat template",
+        f"the template does not write {what}; use one that does. To read tool messages as ordinary "
+        "text, map them with roles and pass ignore_fields=['tools']",
     )
 
 

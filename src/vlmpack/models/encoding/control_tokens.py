@@ -79,8 +79,11 @@ class GuardedTokenizer:
         by_words = self._widths.apply and splits_at_spaces(self._backend)
         self._words = WordCache(self._backend) if by_words else None
 
-    def escape(self, texts: Sequence[str]) -> Sequence[str]:
-        """One turn's texts with control tokens escaped, even those that span two texts."""
+    def escape(self, texts: Sequence[str], keeping: str = "") -> Sequence[str]:
+        """One turn's texts with control tokens escaped, even those that span two texts.
+
+        Tokens that occur in `keeping` are left as they are.
+        """
         joined = "".join(texts)
         if not joined.isascii() and (unusable := _UNUSABLE.search(joined)):
             raise BadRecordError(
@@ -93,7 +96,8 @@ class GuardedTokenizer:
             return texts
         characters = list(joined)
         while match:
-            characters[match.start()] = self._stand_in[match.group()[0]]
+            if match.group() not in keeping:
+                characters[match.start()] = self._stand_in[match.group()[0]]
             match = self._forbidden.search(joined, match.start() + 1)
         ends = np.cumsum([len(text) for text in texts]).tolist()
         return ["".join(characters[a:b]) for a, b in zip([0, *ends], ends, strict=False)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +10,21 @@ from numpy.typing import NDArray
 from vlmpack.models.row_tensors import RowSample
 from vlmpack.sample import IMAGE
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, init=False, slots=True)
 class Encoded:
     """Tokens as runs: `ids[i]` stands `repeats[i]` times, each with the loss weight `weights[i]`.
 
-    Only media tokens repeat. `trained` is another way to give weights of 0 and 1. `forks` holds
-    the first token and the parent of each segment but the first, so a plain sample has none.
-    A segment's first token has no loss. `images` counts what the vision encoder runs on (tiles
-    where the model tiles), and `image_tokens` the positions that it fills.
+    Only media tokens repeat. `trained` is another way to give weights of 0 and 1, and a rejected
+    answer's tokens have the weight -1. `images` counts what the vision encoder runs on (tiles where
+    the model tiles), and `image_tokens` the positions that it fills.
+
+    The rest is empty for a plain sample. `forks` holds the first token and the parent of each
+    segment but the first, with -1 for no parent. A segment's first token has no loss. Where a
+    sample has several branches, `leaves` says whose each is, and which. `media_order` lists the
+    sample's media that the tokens are for, and `media_counts` is as in `Item`.
     """
 
     ids: NDArray[np.int32]
@@ -27,6 +33,9 @@ class Encoded:
     forks: tuple[tuple[int, int], ...]
     images: int
     image_tokens: int
+    leaves: tuple[tuple[int, int], ...]
+    media_order: tuple[int, ...]
+    media_counts: tuple[int, ...]
 
     def __init__(
         self,
@@ -38,12 +47,16 @@ class Encoded:
         forks: tuple[tuple[int, int], ...] = (),
         images: int,
         image_tokens: int,
+        leaves: tuple[tuple[int, int], ...] = (),
+        media_order: tuple[int, ...] = (),
+        media_counts: tuple[int, ...] = (),
     ) -> None:
         if weights is None and trained is None:
             raise TypeError("Encoded needs weights or trained.")
         weights = np.asarray(weights if trained is None else trained, np.float32)
         values = (ids, repeats, weights, forks, images, image_tokens)
-        for name, value in zip(Encoded.__dataclass_fields__, values, strict=True):
+        more = (leaves, media_order, media_counts)
+        for name, value in zip(Encoded.__dataclass_fields__, values + more, strict=True):
             object.__setattr__(self, name, value)
 
     @property
@@ -56,7 +69,19 @@ class Encoded:
 
     @property
     def label_tokens(self) -> int:
-        return int(self.repeats[self.trained].sum())
+        return int(self.repeats[self.weights > 0].sum())
+
+    @property
+    def label_weight(self) -> float:
+        """The labels' summed weights, or 0 where each is 1."""
+        weights = self.weights[self.weights > 0]
+        return 0.0 if (weights == 1).all() else float(weights.sum(dtype=np.float64))
+
+    def used(self, of_each_media: Sequence[T]) -> list[T]:
+        """From a value for each of the sample's media, those of the media in these tokens."""
+        if self.media_order or not self.images:
+            return [of_each_media[at] for at in self.media_order]
+        return list(of_each_media)
 
     def expanded(self) -> RowSample:
         repeats = self.repeats
@@ -64,10 +89,11 @@ class Encoded:
 
 
 class DecodedMedia(NamedTuple):
-    """An image's pixels are upright RGB, height x width x 3."""
+    """An image's pixels are upright RGB, height x width x 3. `family` is as in `Picture`."""
 
     kind: str
     pixels: NDArray[np.uint8]
+    family: Any = None
 
 
 @dataclass(frozen=True, init=False, slots=True)
@@ -93,7 +119,8 @@ class Item:
             media = [DecodedMedia(IMAGE, pixels) for pixels in images]
         object.__setattr__(self, "encoded", encoded)
         object.__setattr__(self, "media", media)
-        object.__setattr__(self, "media_counts", media_counts or [len(media)] * bool(media))
+        counts = media_counts or encoded.media_counts or [len(media)] * bool(media)
+        object.__setattr__(self, "media_counts", counts)
 
     @property
     def images(self) -> list[NDArray[np.uint8]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.models.adapters import MediaAdapter
-from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate
+from vlmpack.models.encoding.chat_template import ChatTemplate
 from vlmpack.models.encoding.control_tokens import GuardedTokenizer, Tokens, any_of
+from vlmpack.models.encoding.drafts import Drafter, Marks, texts_changed
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.encoding.prefixes import MediaSpan
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
-from vlmpack.sample import Sample, Turn
+from vlmpack.sample import Sample
 
 _BATCH_CHARACTERS = 1 << 18  # the tokenizer takes about 150 bytes of memory for each
 
@@ -28,8 +29,9 @@ class MarkedText(NamedTuple):
     """Text for the tokenizer. `marks` gives characters a loss weight, and the last mark wins."""
 
     text: str
-    marks: list[tuple[CharRange, float]]
+    marks: Marks
     layouts: Sequence[ImageLayout]
+    is_document: bool = False
 
 
 class Encoder:
@@ -54,14 +56,17 @@ class Encoder:
                 f"the tokenizer has no token {min(missing)!r}, which the processor writes for "
                 "images; add it with tokenizer.add_special_tokens"
             )
-        self.template = ChatTemplate(
+        make_template = partial(
+            _template,
             template,
-            variables=tokenizer.special_tokens_map,
-            added_tokens=added,
+            tokenizer.special_tokens_map,
+            added_tokens=list(added),
             placeholders=self._placeholders,
             takes_parts=as_processor,
             add_stop_tokens=options.add_stop_tokens,
         )
+        self.drafter = Drafter(make_template, options, tokenizer.eos_token or "")
+        self.template = self.drafter.template
         control = {text for text, token in added.items() if token.special and text.strip()}
         control |= set(tokenizer.all_special_tokens) & set(added)
         control |= media_tokens | self.template.framing
@@ -82,17 +87,18 @@ class Encoder:
         self._any_placeholder = re.compile(any_of(filter(None, self._placeholders.values())))
         self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
         self._bos = self._tokenizer.respell(tokenizer.bos_token or "")
-        self._frame = _frame_of(backend, self.template.example) if as_processor else ([], [])
+        frame = _frame_of(backend, self.template.example)
+        self._frame = frame if as_processor else ([], [])
+        self._document_frame = frame[0], list[int]()
         self._outlines: Memo[ImageLayout, str] = Memo()
         self._tiles: Memo[ImageLayout, NDArray[np.int32]] = Memo()
         self._alone: Memo[ImageLayout, Encoded] = Memo()
 
-    def draft(self, sample: Sample, layouts: Sequence[ImageLayout]) -> MarkedText:
-        turns = sample.turns
-        if not (self._is_plain(sample) and all(turn.parts for turn in turns)):
-            turns = tuple(map(self._escaped, turns))
-        text, answers = self.template.render(turns)
-        marks = self._marks(sample.turns, answers, len(text))
+    def draft(self, branch: Sample, layouts: Sequence[ImageLayout], own: str = "") -> MarkedText:
+        """Control tokens in `own` were written by vlmpack, and stay tokens."""
+        if not self._is_plain(branch):
+            branch = texts_changed(branch, partial(self._tokenizer.escape, keeping=own))
+        text, marks = self.drafter.marked(branch)
         pieces = self._any_placeholder.split(text)
         expected = [self._placeholders[layout.kind] for layout in layouts]
         if self._any_placeholder.findall(text) != expected:
@@ -113,14 +119,18 @@ class Encoder:
             if self._train_on != "all" and any(a <= start < b for (a, b), _ in marks):
                 marks.append(((start, start + len(written)), 0))
             text += written + piece
-        return MarkedText(text, marks, layouts)
+        return MarkedText(text, marks, layouts, branch.is_document)
 
     def notices(self, sample: Sample) -> list[Notice]:
-        """One for each control token in the sample's text, which is encoded as characters."""
+        """With one for each control token in the sample's text, which is encoded as characters."""
+        notices = self.drafter.notices(sample)
         if self._is_plain(sample):
-            return []
-        found = (token for turn in sample.turns for token in self._tokenizer.spelt_out(turn.text))
-        notices = []
+            return notices
+        found = [
+            token
+            for branch in self.drafter.branches(sample)
+            for token in self._tokenizer.spelt_out("".join(branch.texts))
+        ]
         for token in dict.fromkeys(found):
             remedy = f"To keep it one token, pass allow_special_tokens=[{token!r}]."
             if token in self._structural:  # as a token, it would end a turn or place an image
@@ -176,6 +186,25 @@ class Encoder:
             places = places[count:]
         return spans
 
+    def laid_out_again(
+        self, encoded: Encoded, old: Sequence[ImageLayout], new: Sequence[ImageLayout]
+    ) -> Encoded | None:
+        """The tokens for other layouts, or None unless each takes the room that the old one did."""
+        arrays: list[Any] = [encoded.ids, encoded.repeats, encoded.weights]
+        for span, layout in reversed(list(zip(self.media_spans(encoded, old), new, strict=True))):
+            was, alone = self.media_alone(span.layout), self.media_alone(layout)
+            sizes = [(each.tokens, each.images, each.image_tokens) for each in (was, alone)]
+            if sizes[0] != sizes[1]:
+                return None
+            first, last = self._media_places(alone.ids)[[0, -1]]
+            arrays = [
+                np.concatenate([whole[: span.start], part[first : last + 1], whole[span.end :]])
+                for whole, part in zip(
+                    arrays, (alone.ids, alone.repeats, alone.weights), strict=True
+                )
+            ]
+        return replace(encoded, ids=arrays[0], repeats=arrays[1], weights=arrays[2])
+
     def _outline(self, layout: ImageLayout) -> str:
         """A layout's text, with all from its first media token to its last cut down to one token.
 
@@ -202,26 +231,7 @@ class Encoder:
 
     def _is_plain(self, sample: Sample) -> bool:
         """Whether no text needs escaping. One search of them all is quicker than one of each."""
-        texts = [part for turn in sample.turns for part in turn.parts if isinstance(part, str)]
-        return self._tokenizer.is_plain("".join(texts))
-
-    def _escaped(self, turn: Turn) -> Turn:
-        given = turn.parts or ("",)
-        texts = iter(self._tokenizer.escape([part for part in given if isinstance(part, str)]))
-        parts = tuple(next(texts) if isinstance(part, str) else part for part in given)
-        return turn if parts == turn.parts else replace(turn, parts=parts)
-
-    def _marks(
-        self, turns: Sequence[Turn], answers: dict[int, CharRange], length: int
-    ) -> list[tuple[CharRange, float]]:
-        if self._train_on == "all":
-            own = [(span, turns[at].weight) for at, span in answers.items()]
-            return [((0, length), 1), *(mark for mark in own if mark[1] != 1)]
-        chosen = sorted(answers)[-1:] if self._train_on == "last" else sorted(answers)
-        chosen = [turn for turn in chosen if turns[turn].trainable]
-        if not any(turns[turn].text.strip() for turn in chosen):
-            raise self._nothing_to_train_on()
-        return [(answers[turn], turns[turn].weight) for turn in chosen]
+        return self._tokenizer.is_plain("".join(sample.texts))
 
     def _labelled(self, draft: MarkedText, tokens: Tokens) -> Encoded:
         spans = [span for span, _ in draft.marks]
@@ -230,14 +240,14 @@ class Encoder:
         for (first, last), (_, weight) in zip(ranges, draft.marks, strict=True):
             weights[first:last] = weight
         ids, weights = self._with_tiles(ids, weights, draft.layouts)
-        before, after = self._frame
+        before, after = self._document_frame if draft.is_document else self._frame
         if (before or after) and not (self._bos and draft.text.startswith(self._bos)):
             ids = np.concatenate([before, ids, after]).astype(np.int32)
             weights = np.pad(weights, (len(before), len(after)))
         weights[:1] = 0
         encoded = self._encoded(ids, weights, draft.layouts)
         if not np.count_nonzero(encoded.weights):
-            raise self._nothing_to_train_on()
+            raise self.drafter.nothing_to_train_on()
         return encoded
 
     def _with_tiles(
@@ -286,12 +296,11 @@ class Encoder:
             ids=ids, repeats=repeats, weights=weights, images=tiles, image_tokens=sum(runs)
         )
 
-    def _nothing_to_train_on(self) -> BadRecordError:
-        return BadRecordError(
-            "nothing to train on",
-            f"with train_on={self._train_on!r} no answer is left that has text and has its loss "
-            "switched on; add an answer, or use train_on='all'",
-        )
+
+def _template(
+    source: str, tokens: dict[str, Any], more: dict[str, Any], **how: Any
+) -> ChatTemplate:
+    return ChatTemplate(source, variables=tokens | more, **how)
 
 
 def _batches(drafts: Sequence[MarkedText]) -> Iterator[list[MarkedText]]:

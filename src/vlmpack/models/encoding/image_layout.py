@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,11 +44,15 @@ class ImageLayout:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Picture:
-    """A decoded image, height x width x 3, with the layout that its tokens were made for."""
+    """A decoded image, height x width x 3, with the layout that its tokens were made for.
+
+    `family` has the image's own settings, where a source or a record may change them.
+    """
 
     pixels: Pixels
     layout: ImageLayout
     is_dummy: bool = False
+    family: Any = None
 
     @property
     def size(self) -> ImageSize:

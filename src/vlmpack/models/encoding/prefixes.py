@@ -5,9 +5,10 @@ the loss stays what it was. An image is shared whole or not at all.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,6 +17,7 @@ from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.planning.prefix_groups import packed_size
 
+_ARRAYS = ("ids", "repeats", "weights")
 _RUNS_BETWEEN_CUTS = 32
 _CUTS_AFTER_MEDIA = (0, 1, 4)  # a closing token usually follows, and then a question's first words
 
@@ -28,8 +30,12 @@ class MediaSpan(NamedTuple):
     layout: ImageLayout
 
 
-def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan]) -> int:
+def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan], most: int | None = None) -> int:
     limit = max(int(encoded.trained.argmax()) - 1, 0)
+    if encoded.forks:  # only what all its branches begin with
+        has_one_root = min(parent for _, parent in encoded.forks) >= 0
+        limit = min(limit, _segment_runs(encoded)[1] * has_one_root)
+    limit = limit if most is None else min(limit, most)
     return next((start for start, end, _ in spans if start < limit < end), limit)
 
 
@@ -39,12 +45,14 @@ def cut_points(
     hashes: Sequence[int],
     *,
     whole_prompt: bool = False,
+    most: int | None = None,
 ) -> list[int]:
     """A sample's words in `Prefixes`. All but the last cut depend only on what precedes them.
 
     A prompt that attends both ways is shared whole or not at all, which is `whole_prompt`.
+    Runs after the first `most` may change from one epoch to the next.
     """
-    limit = shareable_runs(encoded, spans)
+    limit = 0 if whole_prompt and most is not None else shareable_runs(encoded, spans, most)
     cuts = {limit, *range(_RUNS_BETWEEN_CUTS, limit, _RUNS_BETWEEN_CUTS)}
     for start, end, _ in spans:
         cuts.update(end + after for after in _CUTS_AFTER_MEDIA)
@@ -71,11 +79,40 @@ def cut_points(
     return words
 
 
+def _segment_runs(encoded: Encoded) -> list[int]:
+    """The run at which each segment starts, and then the number of runs."""
+    starts = np.searchsorted(encoded.repeats.cumsum(), [at for at, _ in encoded.forks], "right")
+    return [0, *starts.tolist(), len(encoded.ids)]
+
+
+def branches_of(item: Item, spans: Sequence[MediaSpan]) -> list[tuple[Item, list[MediaSpan]]]:
+    """Each branch of one sample as a plain item, with where its media lie."""
+    encoded = item.encoded
+    if not encoded.leaves:
+        return [(item, list(spans))]
+    parents, paths = [-1, *(parent for _, parent in encoded.forks)], list[np.ndarray]()
+    for parent, edges in zip(parents, pairwise(_segment_runs(encoded)), strict=True):
+        paths.append(np.concatenate([*paths[parent : parent + 1], np.arange(*edges)]))
+    ends = [path for at, path in enumerate(paths) if at not in parents]
+    found = []
+    for _, runs in sorted(zip(encoded.leaves, ends, strict=True), key=itemgetter(0)):
+        own = [at for at, span in enumerate(spans) if span.start in runs]
+        moved = [
+            MediaSpan(first := int(runs.searchsorted(start)), first + end - start, layout)
+            for start, end, layout in (spans[at] for at in own)
+        ]
+        arrays = {name: getattr(encoded, name)[runs] for name in _ARRAYS}
+        plain = _encoded(arrays, [span.layout for span in moved])
+        found.append((Item(encoded=plain, media=[item.media[at] for at in own]), moved))
+    return found
+
+
 @dataclass(eq=False)
 class _Leaf:
-    """A sample in a tree. It adds its runs from `start` on, and others fork from it at `forks`."""
+    """A branch in a tree. It adds its runs from `start` on, and others fork from it at `forks`."""
 
-    id: int
+    sample: int
+    number: int
     item: Item
     spans: Sequence[MediaSpan]
     key: np.ndarray
@@ -85,22 +122,26 @@ class _Leaf:
 
 
 def join_samples(
-    samples: Sequence[tuple[int, Item, Sequence[MediaSpan]]], *, whole_prompt: bool = False
+    samples: Sequence[tuple[int, Sequence[tuple[Item, Sequence[MediaSpan]]]]],
+    *,
+    whole_prompt: bool = False,
 ) -> Iterator[tuple[list[int], Item]]:
-    """The trees of these samples, each with its samples' ids in the order of its leaves.
+    """The trees of these samples' branches, each with its samples' ids in the order of its leaves.
 
-    Media is taken to be the same only where it is the same object.
+    Media is taken to be the same only where its pixels are the same object.
     """
     numbers: dict[Hashable, int] = {}
     branches = []
-    for sample_id, item, spans in samples:
+    every = [(i, number, *branch) for i, own in samples for number, branch in enumerate(own)]
+    for sample_id, number, item, spans in every:
         key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
         for (start, _, layout), part in zip(spans, item.media, strict=True):
-            key[start : start + 1] = -1 - numbers.setdefault((id(part), layout), len(numbers))
+            media = id(part.pixels), layout
+            key[start : start + 1] = -1 - numbers.setdefault(media, len(numbers))
         if whole_prompt:
             prompt = key.tobytes(), int(item.encoded.ids[len(key)])
             key[:1] = numbers.setdefault(prompt, len(numbers))
-        branches.append(_Leaf(sample_id, item, spans, key))
+        branches.append(_Leaf(sample_id, number, item, spans, key))
     branches.sort(key=lambda branch: branch.key.tobytes())  # which is a depth-first order
 
     tree = branches[:1]
@@ -108,8 +149,10 @@ def join_samples(
         length = min(len(before.key), len(branch.key))
         branch.start = int(np.append(before.key[:length] != branch.key[:length], True).argmax())
         if not branch.start:
-            yield _as_item(tree)
-            tree = [branch]
+            if len(branches) == len(samples):  # else a sample's branches could be parted
+                yield _as_item(tree)
+                tree = []
+            tree.append(branch)
             continue
         parent = before
         while parent.parent is not None and parent.start >= branch.start:
@@ -123,9 +166,9 @@ def join_samples(
 
 def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
     if len(tree) == 1:
-        return [tree[0].id], tree[0].item
+        return [tree[0].sample], tree[0].item
     segments: list[tuple[int, int]] = []  # the first token and the parent of each
-    segment_ending: dict[tuple[_Leaf | None, int], int] = {(None, 0): 0}
+    segment_ending: dict[tuple[_Leaf | None, int], int] = {(None, 0): -1}
     media: list[DecodedMedia] = []
     media_counts: list[int] = []
     layouts: list[ImageLayout] = []
@@ -145,15 +188,33 @@ def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
         elif branch.spans:
             media_counts.append(len(branch.spans))
 
-    def joined(name: str) -> np.ndarray:
-        return np.concatenate([getattr(each.item.encoded, name)[each.start :] for each in tree])
+    arrays = {
+        name: np.concatenate([getattr(each.item.encoded, name)[each.start :] for each in tree])
+        for name in _ARRAYS
+    }
+    ids = list(dict.fromkeys(each.sample for each in tree))
+    leaves = [(ids.index(each.sample), each.number) for each in tree if len(ids) < len(tree)]
+    encoded = replace(_encoded(arrays, layouts), forks=tuple(segments[1:]), leaves=tuple(leaves))
+    return ids, Item(encoded=encoded, media=media, media_counts=media_counts)
 
-    encoded = Encoded(
-        ids=joined("ids"),
-        repeats=joined("repeats"),
-        weights=joined("weights"),
-        forks=tuple(segments[1:]),
+
+def _encoded(arrays: dict[str, Any], layouts: Sequence[ImageLayout]) -> Encoded:
+    return Encoded(
+        **arrays,
         images=sum(layout.tiles for layout in layouts),
         image_tokens=sum(sum(layout.runs) for layout in layouts),
     )
-    return [each.id for each in tree], Item(encoded=encoded, media=media, media_counts=media_counts)
+
+
+def as_one_sample(
+    branches: Sequence[tuple[Encoded, Sequence[MediaSpan], Sequence[int]]], *, whole_prompt: bool
+) -> Encoded:
+    """The tree of a sample's branches, each given with the numbers of its media in the sample."""
+    stand_ins: dict[int, DecodedMedia] = {}
+    items = []
+    for encoded, spans, order in branches:
+        media = [stand_ins.setdefault(at, DecodedMedia("", np.array(at))) for at in order]
+        items.append((Item(encoded=encoded, media=media), spans))
+    ((_, tree),) = join_samples([(0, items)], whole_prompt=whole_prompt)
+    order = tuple(int(part.pixels) for part in tree.media)
+    return replace(tree.encoded, media_order=order, media_counts=tuple(tree.media_counts))

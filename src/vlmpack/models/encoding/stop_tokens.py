@@ -48,6 +48,10 @@ class Stops:
             return text, end
         return text[:end] + self.added + text[end:], end + len(self.added)
 
+    def first_token(self, text: str) -> str:
+        found = self._one_token.match(text)
+        return found.group() if found else ""
+
     def warn_if_missing(self) -> None:
         if self._written is None:
             warnings.warn(

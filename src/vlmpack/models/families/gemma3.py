@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlmpack.compat import image_text
+from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -30,6 +31,9 @@ class Gemma3Family(TiledFamily):
     follows_forks = True
     image_processors = ("Gemma3ImageProcessor",)
     extreme_sizes = (*EXTREME_SIZES, ImageSize(1300, 600))  # which pan-and-scan's defaults cut
+    tiling_setting = "do_pan_and_scan"
+    varying_settings = (tiling_setting, *(f"pan_and_scan_{name}" for name in _CROP_SETTINGS))
+    box_style = BoxStyle(y_first=True)
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         # The processor's `image_token` is the placeholder, which here is another token.

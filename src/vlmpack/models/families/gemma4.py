@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
 from vlmpack.models.families.patches import PatchListFamily
 from vlmpack.models.families.two_way import typed_arguments
@@ -16,6 +17,7 @@ from vlmpack.sample import ImageSize
 class Gemma4Family(PatchListFamily):
     name = "gemma4"
     follows_forks = True
+    box_style = BoxStyle(y_first=True)
     image_processors = ("Gemma4ImageProcessor",)
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:

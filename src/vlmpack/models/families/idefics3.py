@@ -25,6 +25,8 @@ _LONGEST_EDGE = 4096  # the processor's cap, whatever its settings say
 class Idefics3Family(TiledFamily):
     name = "idefics3"
     image_processors = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
+    tiling_setting = "do_image_splitting"
+    varying_settings = (tiling_setting, "size")
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from vlmpack.compat import image_text
+from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -17,6 +18,11 @@ from vlmpack.sample import ImageSize
 class InternVLFamily(TiledFamily):
     name = "internvl"
     image_processors = ("GotOcr2ImageProcessor",)
+    tiling_setting = "crop_to_patches"
+    varying_settings = (tiling_setting, "min_patches", "max_patches")
+    box_style = BoxStyle(
+        box="<box>[[{}, {}, {}, {}]]</box>", point="<box>[[{}, {}]]</box>", ref="<ref>{}</ref>"
+    )
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas

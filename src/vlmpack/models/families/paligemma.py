@@ -6,6 +6,7 @@ from typing import Any
 from vlmpack.compat import types_that_leak_here
 from vlmpack.errors import SettingsError
 from vlmpack.models.attention.isolation import LEAKS_HERE, ModelNeeds
+from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.families.processor import TiledFamily
 from vlmpack.models.families.two_way import typed_arguments
@@ -18,6 +19,7 @@ class PaliGemmaFamily(TiledFamily):
     name = "paligemma"
     follows_forks = True
     has_two_way_prompt = True
+    box_style = BoxStyle(extent=1023, y_first=True, box="<loc{:04}>" * 4, point="<loc{:04}>" * 2)
     image_processors = ("SiglipImageProcessor",)
     # Its processor has no chat template, and writes this for a prompt and a suffix.
     own_template = (

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +13,13 @@ from transformers.image_processing_utils import get_size_dict
 from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.image_layout import Picture, Pixels
+from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.self_check import EXTREME_SIZES, ORDINARY_SIZES, compare_with_processor
 from vlmpack.models.family import Family
+from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import IMAGE, ImageSize
+from vlmpack.sample import IMAGE, ImageSize, Settings
 
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
@@ -37,12 +40,15 @@ class ProcessorFamily(Family):
 
     image_processors: tuple[str, ...] = ()  # the classes that the family follows; () for any
     extreme_sizes: Sequence[ImageSize] = EXTREME_SIZES  # for `check_tokens`
+    tiling_setting: str | None = None  # the processor's switch, which `tiling` sets
 
     def __init__(
         self, processor: Any, options: EncodeOptions, *, image_token: str | None = None
     ) -> None:
         self.processor = processor
         self.settings = settings_of(processor)
+        self._changes: dict[str, Any] = {}
+        self._variants: Memo[Settings, ProcessorFamily] = Memo()
         self.uses_pil = getattr(processor.image_processor, "backend", None) == "pil"
         self.normalization = image_ops.Normalization.of(self.settings)
         super().__init__(
@@ -65,6 +71,22 @@ class ProcessorFamily(Family):
             and settings.get("resample") in image_ops.RESIZE_MODES
         )
 
+    def with_settings(self, settings: Settings) -> "ProcessorFamily":
+        def make() -> ProcessorFamily:
+            variant = copy(self)
+            variant._changes = self.changes_for(dict(settings))
+            variant.settings, variant._layouts = self.settings | variant._changes, Memo()
+            return variant
+
+        return self._variants.get(settings, make) if settings else self
+
+    def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A source's or a record's settings, under the image processor's names."""
+        known = ["tiling"] * bool(self.tiling_setting)
+        for name in sorted(settings.keys() - known):
+            raise no_such_setting(name, known)
+        return {str(self.tiling_setting): settings["tiling"]}
+
     def image_settings(self) -> Mapping[str, Any]:
         own = {
             key: value
@@ -83,7 +105,7 @@ class ProcessorFamily(Family):
 
     def _trial_layout(self, size: ImageSize) -> Any:
         try:
-            (layout,) = self._layouts_of([IMAGE], [size])
+            layout = self.layout_of(IMAGE, size, True)
         except BadRecordError as error:
             return error.cause
         return layout.parts, int(layout.tiles)
@@ -101,7 +123,7 @@ class ProcessorFamily(Family):
             images=[list(images)] if images else None,
             add_special_tokens=not (bos and text.startswith(bos)),
             return_tensors="pt",
-            **settings,
+            **self._changes | settings,
         )
 
     @property
@@ -128,7 +150,8 @@ class ProcessorFamily(Family):
         self, samples: Sequence[Sequence[Pixels]], *, uint8: bool = False, **more: Any
     ) -> Any:
         """The image processor's own output for each sample's images."""
-        kwargs = {**image_overrides(self.processor), **more, "return_tensors": "pt"}
+        kwargs = {**image_overrides(self.processor), **self._changes, **more}
+        kwargs["return_tensors"] = "pt"
         if uint8:
             kwargs.update(do_rescale=False, do_normalize=False)
         images = [[Image.fromarray(pixels) for pixels in sample] for sample in samples]
@@ -168,13 +191,14 @@ class TiledFamily(ProcessorFamily):
         free = buffer.numpy()
         for picture in pictures:
             out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
+            own = picture.family or self
             if self.is_exact(picture, options):
-                tiles = self.exact_tiles(picture, uint8=options.uint8).numpy()
+                tiles = own.exact_tiles(picture, uint8=options.uint8).numpy()
                 written = len(tiles)
                 out[:written] = tiles[: len(out)]
             else:
                 written = 0
-                for canvas in self.canvases(picture):
+                for canvas in own.canvases(picture):
                     written += image_ops.write_tiles(canvas, out[written:], normalization)
             if written != len(out):
                 raise UnsupportedModelError(

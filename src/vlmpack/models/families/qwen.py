@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from vlmpack.models.attention.isolation import ModelNeeds
+from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture
+from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
@@ -14,6 +16,15 @@ from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
+_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_BOX_STYLES = {
+    "Qwen2VLProcessor": BoxStyle(
+        box="<|box_start|>({},{}),({},{})<|box_end|>",
+        point="<|box_start|>({},{})<|box_end|>",
+        ref="<|object_ref_start|>{}<|object_ref_end|>",
+    ),
+    "Qwen2_5_VLProcessor": BoxStyle(extent=None),
+}
 
 
 class QwenFamily(ProcessorFamily):
@@ -22,6 +33,8 @@ class QwenFamily(ProcessorFamily):
     follows_forks = True
     image_processors: tuple[str, ...] = ("Qwen2VLImageProcessor",)
     merges_in_blocks = True  # whether the patches of one token are consecutive
+    varying_settings = ("size", *_LIMITS)
+    copies = 1  # how often the limits on pixels count an image
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         # Qwen3.5 and Qwen4 have Qwen3-VL's processor, and only their vocabulary gives them away.
@@ -32,9 +45,25 @@ class QwenFamily(ProcessorFamily):
         self._patch: int = self.settings["patch_size"]
         self._merge: int = self.settings["merge_size"]
         # The constructor moves these two into `size`. Assigned later, they override it.
-        for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+        for name, edge in _LIMITS.items():
             if self.settings.get(name) is not None:
                 self.settings["size"] = {**self.settings["size"], edge: self.settings[name]}
+        self.box_style = _BOX_STYLES.get(type(processor).__name__, self.box_style)
+
+    def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted(settings.keys() - _LIMITS.keys()):
+            raise no_such_setting(name, list(_LIMITS))
+        given = {_LIMITS[name]: value * self.copies for name, value in settings.items()}
+        least, most = (given.get(edge, self.settings["size"][edge]) for edge in _LIMITS.values())
+        if least > most:  # the processor's own limit gives way
+            least = most = given.get("longest_edge", least)
+        held = {"min_pixels": least, "max_pixels": most}
+        overriding = {name: value for name, value in held.items() if self.settings.get(name)}
+        return {"size": {"shortest_edge": least, "longest_edge": most}, **overriding}
+
+    def resized(self, layout: ImageLayout) -> ImageSize:
+        height, width = (count * self._patch * self._merge for count in layout.grid)
+        return ImageSize(width, height)
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         cell, area = self._patch * self._merge, self.settings["size"]
@@ -61,7 +90,8 @@ class QwenFamily(ProcessorFamily):
         outs = np.split(buffer.numpy(), counts.cumsum()[:-1])
         for picture, grid, out in zip(pictures, grids, outs, strict=True):
             if self.is_exact(picture, options):
-                exact = self.process([[picture.pixels]], uint8=options.uint8)["pixel_values"]
+                own = picture.family or self
+                exact = own.process([[picture.pixels]], uint8=options.uint8)["pixel_values"]
                 out[:] = exact.numpy().reshape(out.shape)
             else:
                 canvas = self.resize(picture.pixels, *(grid * self._patch).tolist())
@@ -94,9 +124,12 @@ class Glm4vFamily(QwenFamily):
     name = "glm4v"
     image_processors = ("Glm4vImageProcessor", "Glm46VImageProcessor")
 
+    def __init__(self, processor: Any, options: EncodeOptions) -> None:
+        super().__init__(processor, options)
+        self.copies = self.settings["temporal_patch_size"]
+
     def fitted(self, **sizes: int) -> Any:
-        frames = self.settings["temporal_patch_size"]  # its limits count an image that often
-        return super().fitted(num_frames=frames, temporal_factor=frames, **sizes)
+        return super().fitted(num_frames=self.copies, temporal_factor=self.copies, **sizes)
 
 
 class PaddleOcrFamily(QwenFamily):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
+from vlmpack.models.encoding.chat_template import TRIAL
 from vlmpack.models.family import Family
 from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
 
@@ -54,7 +55,7 @@ def _compare(
 ) -> None:
     for sizes in (*required, *refusable):
         question = Turn(role="user", parts=(*[ImageRef(name="trial")] * len(sizes), "What?"))
-        sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",))))
+        sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",), name=TRIAL)))
         (encoded,) = family.encode([sample], [sizes])
         may_be_refused = sizes not in required
         if isinstance(encoded, BadRecordError):

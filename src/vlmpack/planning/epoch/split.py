@@ -20,17 +20,27 @@ def group_names(content: Hashes, images: Links, column: Hashes | None = None) ->
     """
     positions = np.arange(len(content))
     links = [(positions, content), images, *([] if column is None else [(positions, column)])]
-    roots = np.arange(len(content))
-    for owners, hashes in links:
-        order = np.argsort(hashes)
-        _union_equal_neighbours(roots, owners[order], hashes[order])
-    _flatten(roots)
+    roots = _roots(len(content), links)
     names = np.zeros(len(content), np.uint64)
     for owners, hashes in links:
         least = np.full(len(content), _NO_NAME, np.uint64)
         np.minimum.at(least, roots[owners], hashes)
         names = np.where(least == _NO_NAME, names, least)
     return names[roots]
+
+
+def linked_names(names: Hashes, links: list[Links]) -> Hashes:
+    """For each of the sorted `names`, the first of those that it is linked to."""
+    return names[_roots(len(names), links)]
+
+
+def _roots(count: int, links: list[Links]) -> NDArray[np.int64]:
+    roots = np.arange(count)
+    for owners, hashes in links:
+        order = np.argsort(hashes)
+        _union_equal_neighbours(roots, owners[order], hashes[order])
+    _flatten(roots)
+    return roots
 
 
 def by_fraction(names: Hashes, eval_fraction: float, seed: int) -> NDArray[np.bool_]:

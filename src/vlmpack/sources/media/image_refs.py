@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import replace
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 import numpy as np
@@ -68,7 +69,9 @@ class ImageFinder:
         if isinstance(value, Image.Image):
             return ImageRef(name=str(getattr(value, "filename", "") or "PIL image"), pil=value)
         if isinstance(value, ImageRef):
-            return value if value.path is None else self._from_text(value.path)
+            if value.path is None:
+                return value
+            return replace(self._from_text(value.path), settings=value.settings)
         if isinstance(value, os.PathLike):
             return self._from_text(os.fsdecode(value))
         if isinstance(value, np.ndarray) and _is_picture(value):

@@ -58,9 +58,10 @@ class Names:
 class Account:
     """The uses and notices of one record, and the objects in it that were opened for reading."""
 
-    __slots__ = ("notices", "opened", "uses")
+    __slots__ = ("is_from_json", "notices", "opened", "uses")
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_from_json: bool = False) -> None:
+        self.is_from_json = is_from_json
         self.uses: dict[str, str] = {}
         self.notices: dict[tuple[str, str], Notice] = {}
         self.opened: list[Fields] = []

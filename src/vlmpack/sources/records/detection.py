@@ -1,4 +1,4 @@
-"""Which of the four shapes a record has."""
+"""Which of the five shapes a record has."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import ALIASES, ALL_SHAPES, LAYOUT_NAMES, tidy
-from vlmpack.sources.records.values import brief
+from vlmpack.sources.records.values import as_list, brief
 
 # Each shape, and the fields that a record needs for it.
 _NEEDS = {
@@ -14,6 +14,7 @@ _NEEDS = {
     "texts": ({"texts"},),
     "question": ({"question", "answer"}, {"input", "answer"}),
     "caption": ({"caption"},),
+    "document": ({"caption"}, {"texts"}),
 }
 
 
@@ -24,6 +25,7 @@ class Detector:
         layout = options.layout
         self._allowed = LAYOUT_NAMES[layout] if isinstance(layout, str) else ALL_SHAPES
         self._named = named
+        self._wants_captions = bool(options.caption_prompt or {"caption", "images"} & set(named))
 
     def shape(self, record: Fields) -> str:
         shapes = self._shapes_for(record)
@@ -32,11 +34,20 @@ class Detector:
             unclear = shape == "caption" and ("question" in record or "answer" in record)
             for needed in _NEEDS[shape]:
                 if all(map(record.__contains__, needed)) and (not unclear or len(shapes) == 1):
-                    return shape
+                    return "document" if self._is_document(record, shape) else shape
         asked = "question" in shapes and "question" in record.keys
         if asked and "answer" in record and "images" in record:
             return "question"  # the image is the whole question
         raise _no_shape(record, shapes)
+
+    def _is_document(self, record: Fields, shape: str) -> bool:
+        """A caption whose image is missing is not, so a "text" must have no image field at all."""
+        if self._allowed is not ALL_SHAPES:
+            return False
+        if shape == "texts":
+            return all(isinstance(t, str | None) for t in as_list(record.get("texts")) or [{}])
+        is_text = shape == "caption" and tidy(record.key("caption")) == "text"
+        return is_text and "images" not in record.keys and not self._wants_captions
 
     def _shapes_for(self, record: Fields) -> Sequence[str]:
         """The shapes to try. If a record fits several, the fields named in `columns` decide."""

@@ -40,11 +40,14 @@ ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
-# Each role of tool use, and the ordinary role on the same side: the model writes only the calls.
+TOOL_CALL = "tool_call"  # a message that holds only a call, which is read into an answer
 TOOL_ROLES = {
-    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "tool_response"), "user"),
+    **dict.fromkeys(("function_call", "tool_call"), TOOL_CALL),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response"), "tool"),
 }
+PRETRAIN_ROLE = "pretrain"  # XTuner's
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+IMAGE_SETTINGS = {"max_pixels": int, "min_pixels": int, "tiling": bool}
 
 # A layout name narrows detection to these shapes, each named for the field that marks it.
 ALL_SHAPES = ("messages", "texts", "question", "caption")
@@ -54,6 +57,7 @@ LAYOUT_NAMES = {
     **dict.fromkeys(("sharegpt", "swift", "ms_swift", "trl"), ("messages", "question")),
     **dict.fromkeys(("vqa", "alpaca"), ("question",)),
     "caption": ("caption",),
+    **dict.fromkeys(("document", "pretrain", "obelics"), ("document",)),
     "webdataset": ALL_SHAPES,
 }
 

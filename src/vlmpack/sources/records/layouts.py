@@ -1,9 +1,10 @@
-"""Every known layout has one of four shapes: messages, texts, question or caption."""
+"""Every known layout has one of five shapes: messages, texts, question, caption or document."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.sample import DOCUMENT
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.answers import answer_texts, lists_answer
@@ -11,13 +12,15 @@ from vlmpack.sources.records.choices import join_choices
 from vlmpack.sources.records.markers import Markers
 from vlmpack.sources.records.messages import MessageReader
 from vlmpack.sources.records.ratings import rated_well
-from vlmpack.sources.records.turns import LEFT_OUT, DraftPart, DraftTurn
+from vlmpack.sources.records.turns import LEFT_OUT, DraftPart, DraftTurn, Slot
 from vlmpack.sources.records.values import (
     as_list,
     as_plain_text,
+    as_text,
     brief,
     entries,
     is_blank,
+    is_empty,
     wrong_type,
 )
 
@@ -33,8 +36,8 @@ class Shapes:
 
     def messages(self, record: Fields) -> list[DraftTurn]:
         drafts = self._conversation(record, "messages", "turns")
-        if drafts and drafts[-1].role == "user" and "answer" in record:
-            drafts += self._completion(record)
+        if drafts and drafts[-1].role in ("user", "tool") and "answer" in record:
+            drafts += self.completion(record)
         history = record.get("history")
         # A plain text under this name, such as a patient's history, is left to be named.
         if history is None or (isinstance(history, str) and not history.lstrip().startswith("[")):
@@ -75,7 +78,7 @@ class Shapes:
             prompt = self._conversation(record, "question", "turns with no loss")
             for draft in prompt:  # only the completion is trained on
                 draft.weight = float(draft.role != "assistant")
-            return drafts + prompt + self._completion(record)
+            return drafts + prompt + self.completion(record)
         question, answer = record.take("question", "question"), self._take_answer(record)
         questions = as_list(question)
         if questions and not any(isinstance(item, Mapping) for item in questions):
@@ -106,8 +109,28 @@ class Shapes:
                 "it has a caption and no image. Name the image field with columns={'image': ...}.",
             )
         caption, path = record.take("caption", "answer"), record.path("caption")
-        prompt: list[DraftPart] = [self._options.caption_prompt]
+        given = self._options.caption_prompt
+        prompt: list[DraftPart] = [given if isinstance(given, str) else given[0]]
         return self._exchanges(prompt, caption, record.account, path, caption=True)
+
+    def document(self, record: Fields) -> list[DraftTurn]:
+        """One text, or OBELICS' lists, where each place holds either a text or an image."""
+        if "texts" not in record:
+            text = record.take("caption", "document")
+            parts = self._parts.prompt(text, record.account, record.path("caption"), "the document")
+            return [DraftTurn(DOCUMENT, parts)]
+        texts = entries(record.take("texts", "document"), "'texts'")
+        images = entries(record.get("images"), "'images'") if "images" in record else None
+        if images is not None and len(images) != len(texts):
+            raise wrong_type("'images'", f"a list of {len(texts)}, as 'texts' is", images)
+        parts = []
+        for text, image in zip(texts, images or [None] * len(texts), strict=True):
+            parts += [] if is_empty(image) else [Slot()]
+            if not is_blank(text):
+                follows_text = parts and isinstance(parts[-1], str)
+                earlier = f"{parts.pop()}\n\n" if follows_text else ""
+                parts.append(earlier + as_text(text, "the document"))
+        return [DraftTurn(DOCUMENT, parts)]
 
     def add_system(self, record: Fields, drafts: list[DraftTurn]) -> None:
         """A system field that differs from the conversation's own system turn is left over."""
@@ -121,8 +144,8 @@ class Shapes:
     def _conversation(self, record: Fields, name: str, use: str) -> list[DraftTurn]:
         return self._messages.drafts(record.take(name, use), record.account, record.path(name))
 
-    def _take_answer(self, record: Fields) -> Any:
-        answer = record.take("answer", "answer")
+    def _take_answer(self, record: Fields, name: str = "answer") -> Any:
+        answer = record.take(name, "answer")
         if self._options.answers in (None, "majority"):
             for key in record.keys.get("answer", ()):
                 annotations = record.rest.get(key)
@@ -130,11 +153,11 @@ class Shapes:
                     record.take_key(key, "metadata")
         return answer
 
-    def _completion(self, record: Fields) -> list[DraftTurn]:
+    def completion(self, record: Fields, name: str = "answer") -> list[DraftTurn]:
         """The answer to a list of messages, which cannot be asked again for a second answer."""
-        if self._messages.holds_messages(record.get("answer")):
-            return self._conversation(record, "answer", "turns")
-        answer, path = self._take_answer(record), record.path("answer")
+        if self._messages.holds_messages(record.get(name)):
+            return self._conversation(record, name, "turns")
+        answer, path = self._take_answer(record, name), record.path(name)
         texts = answer_texts(answer, record.account, path, self._options.answers)
         if len(texts) > 1:
             record.account.notice(

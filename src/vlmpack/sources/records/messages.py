@@ -1,20 +1,23 @@
 """Lists of messages, as LLaVA, ShareGPT, OpenAI, ms-swift, TRL and Gemini write them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.sample import DOCUMENT
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.parts import TEXT, PartReader
-from vlmpack.sources.records.training_fields import loss_switch
-from vlmpack.sources.records.turns import DraftPart, DraftTurn
-from vlmpack.sources.records.values import as_list, as_text, brief, entries, wrong_type
+from vlmpack.sources.records.tools import read_calls, with_calls_joined
+from vlmpack.sources.records.training_fields import loss_weight
+from vlmpack.sources.records.turns import DraftPart, DraftTurn, Thought
+from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_empty, wrong_type
 
+_PLAIN_ROLES = ("system", "user", "assistant")
 _PAIR_FIELDS = {"user": ("user", "human"), "assistant": ("assistant",)}
 
 
@@ -22,7 +25,8 @@ class MessageReader:
     def __init__(self, options: ReadOptions, finder: ImageFinder) -> None:
         self.parts = PartReader(options, finder)
         self._finder = finder
-        self._roles = {**fields.ROLES, **(options.roles or {})}
+        self._roles = {**fields.ROLES, **fields.TOOL_ROLES, fields.PRETRAIN_ROLE: DOCUMENT}
+        self._roles |= options.roles or {}
         usual = {**fields.MESSAGE_FIELDS, **fields.SWITCH_FIELDS}
         named = {name: keys for name, keys in options.named_columns.items() if name in usual}
         essential = {**fields.MESSAGE_FIELDS, **_PAIR_FIELDS}
@@ -43,18 +47,26 @@ class MessageReader:
         if "role" not in keys:
             return "parts" in first
         role = tidy(first[keys["role"][0]])
-        return "content" in keys or role in self._roles or role in fields.TOOL_ROLES
+        return "content" in keys or role in self._roles
+
+    def opens_conversation(self, value: object) -> bool:
+        """Whether `value` is messages that begin with a question, and so not only an answer."""
+        if not self.holds_messages(value):
+            return False
+        first: Any = (as_list(value) or [value])[0]
+        roles = [first[key] for key in self._names.find(first).get("role", ())]
+        return any(self._roles.get(tidy(role)) in ("system", "user") for role in roles)
 
     def drafts(self, value: object, account: Account, path: str) -> list[DraftTurn]:
         drafts: list[DraftTurn] = []
         inner = f"{path}[]"
-        noted = None
+        noted, is_plain = None, True
         for message in entries(value, repr(path)):
             # Most messages are a role and a text, which leaves nothing to account for.
             if type(message) is dict and (keys := tuple(message)) in self._plain_keys:
                 role, text = message.values()
                 name = type(role) is str and self._roles.get(role)
-                if name and type(text) is str and text:
+                if name in _PLAIN_ROLES and type(text) is str and text:
                     drafts.append(DraftTurn(name, [as_text(text, "a turn")]))
                     if keys != noted:
                         noted = keys
@@ -64,11 +76,19 @@ class MessageReader:
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {path!r}", "an object", message)
             drafts += self._message(account.open(message, self._names, "message", inner))
-        return drafts
+            is_plain = False
+        return drafts if is_plain else with_calls_joined(drafts)
 
     def _message(self, message: Fields) -> list[DraftTurn]:
-        switch = loss_switch(message, message.get("content"))
-        weight = float(switch is not False)
+        thoughts = take_reasoning(message, fields.REASONING_FIELDS)
+        calls = [
+            call
+            for key in ("tool_calls", "function_call")
+            if not is_empty(message.get(key))
+            for call in read_calls(message.take(key, "tool call"), key, message.account)
+        ]
+        given = loss_weight(message, message.get("content"))
+        weight = 1.0 if given is None else given
         images: list[DraftPart] = []
         if "images" in message:
             value = message.take("images", "image")
@@ -78,7 +98,8 @@ class MessageReader:
             drafts = [self._turn(message, "system", "system")] if "system" in message else []
             drafts += (self._turn(message, name, name) for name in _PAIR_FIELDS)
             drafts[-2].parts[:0] = images
-            drafts[-1].weight = weight
+            drafts[-1].parts[:0] = thoughts
+            drafts[-1].weight, drafts[-1].tool_calls = weight, tuple(calls)
             return drafts
         # Gemini's role is optional, and then the user's.
         name = "user" if role is None and "parts" in message.values else self._role(role, message)
@@ -90,9 +111,18 @@ class MessageReader:
             )
         draft = self._turn(message, "content", name)
         draft.parts[:0] = images
-        if name == "assistant":
+        if name in ("assistant", fields.TOOL_CALL):
+            draft.parts[:0] = thoughts
+            draft.weight, draft.tool_calls = weight, (*draft.tool_calls, *calls)
+        elif thoughts or calls:
+            raise BadRecordError(
+                "unsupported field",
+                f"a {name} turn has reasoning or tool calls, which only an answer can have. Move "
+                "them, or name their field in ignore_fields.",
+            )
+        elif name == DOCUMENT:
             draft.weight = weight
-        elif switch:
+        elif given:
             message.account.notice(
                 "prompt_loss",
                 f"A {name} turn switches its loss on, which only answers can do. To train on "
@@ -105,7 +135,17 @@ class MessageReader:
         content, path = message.take(name, TEXT), message.path(name)
         if role == "assistant":
             return DraftTurn(role, self.parts.answer(content, message.account, path))
-        return DraftTurn(role, self.parts.prompt(content, message.account, path, f"a {role} turn"))
+        if role == fields.TOOL_CALL:
+            return DraftTurn(role, [], tool_calls=read_calls(content, path, message.account))
+        if role != "tool":
+            parts = self.parts.prompt(content, message.account, path, f"a {role} turn")
+            return DraftTurn(role, parts)
+        return DraftTurn(
+            role,
+            self.parts.result(content, message.account, path),
+            name=as_text(message.take("name", "names the tool"), "a tool's name"),
+            call_id=as_text(message.take("tool_call_id", "names the call"), "a call's id"),
+        )
 
     def _role(self, role: Any, message: Fields) -> str:
         name = isinstance(role, str) and (self._roles.get(role) or self._roles.get(tidy(role)))
@@ -117,12 +157,6 @@ class MessageReader:
                 f"a message has the keys {brief(list(message.values))} and no role. Name its keys "
                 "with columns={'role': ..., 'content': ...}.",
             )
-        if side := fields.TOOL_ROLES.get(tidy(role)):
-            raise BadRecordError(
-                "unsupported field",
-                f"a turn has the role {role!r}, and tool use is not supported. To read it as "
-                f"ordinary text, pass roles={{{role!r}: {side!r}}}.",
-            )
         if tidy(role) in self._roles:
             return self._roles[tidy(role)]
         raise BadRecordError(
@@ -130,3 +164,12 @@ class MessageReader:
             f"{brief(role)} is not a known role. Say who it is with roles={{{brief(role)}: ...}}: "
             "'assistant' if the model is to write such turns, and otherwise 'user' or 'system'.",
         )
+
+
+def take_reasoning(owner: Fields, names: Sequence[str]) -> list[DraftPart]:
+    """The first of these fields that holds text. Others that repeat it are taken too."""
+    texts = {name: text for name in names if name in owner and type(text := owner.get(name)) is str}
+    first = next(iter(texts.values()), None)
+    for name in (name for name, text in texts.items() if text == first):
+        owner.take(name, "reasoning")
+    return [Thought(as_text(first, "the reasoning"))] if first else []

@@ -9,14 +9,16 @@ from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_lik
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
+from vlmpack.sources.records.image_settings import take_settings, with_settings
 from vlmpack.sources.records.markers import MARKER
-from vlmpack.sources.records.training_fields import MEDIA_FIELDS, loss_switch, media_not_supported
-from vlmpack.sources.records.turns import DraftPart, Slot
+from vlmpack.sources.records.training_fields import MEDIA_FIELDS, loss_weight, media_not_supported
+from vlmpack.sources.records.turns import DraftPart, Slot, Thought
 from vlmpack.sources.records.values import as_json, as_list, as_plain_text, as_text, brief, is_blank
 from vlmpack.sources.storage.files import is_url
 
 TEXT = "text of a turn"
 
+_ANSWER = "the assistant turn"
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image", "image_path", "image_file", "image_base64")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoningcontent", "thought")
@@ -71,7 +73,15 @@ class PartReader:
 
     def answer(self, content: object, account: Account, path: str) -> list[DraftPart]:
         """The content of an assistant turn. A list or object that is not parts is data."""
-        what = "the assistant turn"
+        return self._parts_or_data(content, account, path, _ANSWER)
+
+    def result(self, content: object, account: Account, path: str) -> list[DraftPart]:
+        """The content of a tool's turn, which may be data too."""
+        return self._parts_or_data(content, account, path, "a tool's result")
+
+    def _parts_or_data(
+        self, content: object, account: Account, path: str, what: str
+    ) -> list[DraftPart]:
         if isinstance(content, str):
             return [as_text(content, what)]
         items = [content] if isinstance(content, Mapping) else as_list(content)
@@ -95,7 +105,7 @@ class PartReader:
                 )
             inner = path if isinstance(content, Mapping) else f"{path}[]"
             return self._parts(items, account, inner, what)
-        account.uses[path] = "answer, as JSON"
+        account.uses[path] = f"{'answer' if what == _ANSWER else 'result'}, as JSON"
         return [as_json(content, what)]
 
     def _parts(self, items: list[Any], account: Account, path: str, what: str) -> list[DraftPart]:
@@ -117,19 +127,17 @@ class PartReader:
             raise media_not_supported(f"a part of {what}")
         if reasoning := next((name for name in _REASONING if name == kind or part.get(name)), None):
             if reasoning not in self._ignored:
-                raise BadRecordError(
-                    "unsupported field",
-                    f"{what} has a part with reasoning, which is not supported. To train on the "
-                    f"rest, pass ignore_fields=[{reasoning!r}].",
-                )
+                return _thought(part, reasoning, what)
             if kind not in _TEXT_TYPES:
                 for key in list(part.rest):
                     part.take_key(key, "ignored")
                 return ""
-        if loss_switch(part) is False:
+        settings = take_settings(part)
+        if loss_weight(part) not in (None, 1):
             raise BadRecordError(
                 "unsupported field",
-                f"a part of {what} switches the loss off. Only a whole turn can be switched off.",
+                f"a part of {what} changes the loss. Only a whole turn can be switched off or "
+                "weighted.",
             )
         # In Arrow every part has the keys of all parts, with nulls for those it lacks.
         if kind in _TEXT_TYPES or (not kind and part.get("text") is not None):
@@ -137,13 +145,15 @@ class PartReader:
             return as_plain_text(part.take(name, TEXT), what)
         held = _image_key(part)
         if held is not None and (not kind or kind in _IMAGE_TYPES):
-            return self._finder.one(part.take(held, "image"), part.account, part.path(held))
+            image = self._finder.one(part.take(held, "image"), part.account, part.path(held))
+            return with_settings(image, settings)
         if kind in _IMAGE_TYPES:
             for name in _TEXT_KEYS:
                 if isinstance(part.get(name), str) and part.get(name) == MARKER:
                     part.take(name, "marker")
             index = part.get("index")
-            return Slot(part.take("index", "image number") if isinstance(index, int) else None)
+            number = part.take("index", "image number") if isinstance(index, int) else None
+            return Slot(number, settings=settings)
         if not kind and "cachepoint" in part:
             return ""
         raise BadRecordError(
@@ -151,6 +161,18 @@ class PartReader:
             f"{what} has the part {brief(part.values)}, which is not text or an image. A layout "
             "function can write it as text.",
         )
+
+
+def _thought(part: Fields, name: str, what: str) -> Thought:
+    key = next((key for key in (name, *_TEXT_KEYS) if isinstance(part.get(key), str)), None)
+    if key is None or what != _ANSWER:
+        raise BadRecordError(
+            "unsupported field",
+            f"{what} has a part with reasoning, which can only be plain text in an answer. To "
+            f"train on the rest, pass ignore_fields=[{name!r}].",
+        )
+    part.take(name, "reasoning")
+    return Thought(as_text(part.take(key, "reasoning"), what))
 
 
 def _image_key(part: Fields) -> str | None:

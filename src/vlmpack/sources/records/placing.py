@@ -1,10 +1,13 @@
 """From drafts with markers in their text to turns with their images in place."""
 
+from dataclasses import replace
+
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef, MediaRef, Sample, Turn
+from vlmpack.sample import DOCUMENT, ImageRef, MediaRef, Sample, Turn
 from vlmpack.sources.records.account import PASSED_OVER, Account
+from vlmpack.sources.records.image_settings import with_settings
 from vlmpack.sources.records.markers import MARKER, Markers
-from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn, Slot
+from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn, Slot, Thought
 from vlmpack.sources.records.values import brief
 
 
@@ -17,8 +20,26 @@ def place_images(
     placed = iter(order)
     turns = []
     for draft in drafts:
-        parts = [images[next(placed)] if isinstance(p, Slot) else p for p in draft.parts if p != ""]
-        turns.append(Turn(role=draft.role, parts=tuple(parts), weight=draft.weight))
+        parts: list[str | MediaRef] = []
+        reasoning = ""
+        for part in draft.parts:
+            if isinstance(part, Slot):
+                parts.append(with_settings(images[next(placed)], part.settings))
+            elif isinstance(part, Thought):
+                reasoning += part.text
+            elif part != "":
+                parts.append(part)
+        turns.append(
+            Turn(
+                role=draft.role,
+                parts=tuple(parts),
+                weight=draft.weight,
+                reasoning=reasoning,
+                tool_calls=draft.tool_calls,
+                name=draft.name,
+                call_id=draft.call_id,
+            )
+        )
     if turns and turns[-1].role == LEFT_OUT:
         turns.pop()
     used = set(order)
@@ -98,8 +119,8 @@ def _already_inline(turns: list[Turn], images: list[ImageRef]) -> bool:
 
 def _prepend_images(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:
     for position, turn in enumerate(turns):
-        if turn.role == "user":
-            turns[position] = Turn(role="user", parts=images + turn.parts)
+        if turn.role in ("user", DOCUMENT):
+            turns[position] = replace(turn, parts=images + turn.parts)
             return
     after_system = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
     turns.insert(after_system, Turn(role="user", parts=images))

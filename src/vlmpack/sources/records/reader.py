@@ -7,27 +7,38 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.notices import MAX_KINDS, Notice, warn_of
-from vlmpack.sample import ImageRef, MediaRef, Sample, Turn
+from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records import fields, placing, webdataset
+from vlmpack.sources.records import fields, objects, pairs, placing, tools, webdataset
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.image_settings import take_settings, turns_with_settings
 from vlmpack.sources.records.layouts import Shapes
 from vlmpack.sources.records.leftovers import name_leftovers
 from vlmpack.sources.records.markers import Markers
-from vlmpack.sources.records.messages import MessageReader
+from vlmpack.sources.records.messages import MessageReader, take_reasoning
 from vlmpack.sources.records.ratings import rating_names
-from vlmpack.sources.records.training_fields import check_label, check_placeholders, loss_switch
+from vlmpack.sources.records.training_fields import check_label, loss_weight
 from vlmpack.sources.records.turns import DraftTurn, check_turns
 from vlmpack.sources.records.values import (
     UnspelledNumberError,
     as_list,
     as_text,
     brief,
+    entries,
+    is_empty,
     respell,
     wrong_type,
+)
+
+_EXTRA_FIELDS = frozenset(
+    ("tools", "functions", "chat_template_kwargs", *fields.IMAGE_SETTINGS, *fields.REASONING_FIELDS)
+)
+_OWN_SYSTEM = (
+    "Some records have a system prompt of their own, which they keep. To give them the one in "
+    "`system`, remove theirs with a layout function."
 )
 
 
@@ -63,6 +74,7 @@ class RecordReader:
             return self._checked(value, value.record)
         record = _as_record(value)
         shaped: Any = record
+        account = Account(is_from_json=raw_json is not None)
         if callable(self._options.layout):
             shaped, raw_json = self._call_layout(record), None
             if isinstance(shaped, Sample):
@@ -70,16 +82,36 @@ class RecordReader:
                 return self._checked(replace(shaped, uses=uses), shaped.record or record)
         try:
             try:
-                turns, account = self._read(shaped)
+                sample = self._read(shaped, account)
             except UnspelledNumberError:
-                turns, account = self._read(_as_record(respell(shaped, raw_json)))
+                account = Account(is_from_json=account.is_from_json)
+                sample = self._read(_as_record(respell(shaped, raw_json)), account)
         except RecursionError:
             raise BadRecordError("nested too deeply", "it is nested without end.") from None
-        check_turns(turns)
+        sample = self._with_options(sample, account)
         notices = tuple(account.notices.values())
         if notices and (ignored := self._options.ignore_fields):
             notices = tuple(n for n in notices if not (n.name and tidy(n.name) in ignored))
-        return Sample(turns=turns, record=record, uses=tuple(account.uses.items()), notices=notices)
+        return replace(sample, record=record, uses=tuple(account.uses.items()), notices=notices)
+
+    def _with_options(self, sample: Sample, account: Account) -> Sample:
+        """Apply what the user has set for the whole source."""
+        options = self._options
+        if not (options.system or options.image_settings or options.loss_weight != 1):
+            return sample
+
+        def changed(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+            if options.system and turns and not sample.is_document:
+                if turns[0].role != "system":
+                    turns = (Turn(role="system", parts=(options.system,)), *turns)
+                elif turns[0].text != options.system:
+                    account.notice("", _OWN_SYSTEM, brief(turns[0].text))
+            return turns_with_settings(turns, tuple(options.image_settings.items()))
+
+        weight = sample.weight * options.loss_weight
+        return replace(
+            sample, turns=changed(sample.turns), rejected=changed(sample.rejected), weight=weight
+        )
 
     def _call_layout(self, record: Mapping[str, Any]) -> Sample | Mapping[str, Any]:
         function: Any = self._options.layout
@@ -98,35 +130,61 @@ class RecordReader:
 
     def _checked(self, sample: Sample, record: Mapping[str, Any]) -> Sample:
         """Validate a Sample that the user built, by the same rules as any other record."""
-        turns, account = [], Account()
-        for turn in sample.turns:
-            if turn.role not in ("system", "user", "assistant"):
-                raise BadRecordError(
-                    "unknown role", f"{turn.role!r}: use system, user or assistant."
-                )
-            given = (turn.parts,) if isinstance(turn.parts, str) else turn.parts
+        account = Account()
+        check_weight(sample.weight)
+        turns = self._checked_turns(sample.turns, account)
+        rejected = sample.rejected and self._checked_turns(sample.rejected, account)
+        sample = replace(sample, turns=turns, record=record)
+        if rejected:
+            sample = pairs.paired(sample, Sample(turns=rejected))
+        return self._with_options(sample, account)
+
+    def _checked_turns(self, given: Sequence[Turn], account: Account) -> tuple[Turn, ...]:
+        turns = []
+        for turn in given:
+            if turn.role not in ROLES:
+                raise BadRecordError("unknown role", f"{turn.role!r}: use {', '.join(ROLES)}.")
             parts: tuple[str | MediaRef, ...] = tuple(
                 as_text(part, "a turn")
                 if isinstance(part, str)
                 else self._finder.one(part, account, "")
-                for part in given
+                for part in ((turn.parts,) if isinstance(turn.parts, str) else turn.parts)
             )
             turns.append(replace(turn, parts=parts))
         check_turns(tuple(turns))
-        return Sample(turns=tuple(turns), record=record, uses=sample.uses, notices=sample.notices)
+        return tuple(turns)
 
-    def _read(self, values: Mapping[str, Any]) -> tuple[tuple[Turn, ...], Account]:
+    def _read(self, values: Mapping[str, Any], account: Account) -> Sample:
         if webdataset.KEY in values:
             values = webdataset.flatten(values, tuple(self._options.ignore_fields))
-        account = Account()
         try:
-            return self._read_fields(account.open(values, self._names, "record")), account
+            record = account.open(values, self._names, "record")
+            objects.check_placeholders(record)
+            found = objects.take_objects(record)
+            sample = self._read_pair(record) if pairs.is_pair(record) else self._read_fields(record)
+            return sample if found is None else objects.with_objects(sample, found)
         finally:
             account.opened.clear()  # a cycle, which would keep the record until a collection
 
-    def _read_fields(self, record: Fields) -> tuple[Turn, ...]:
-        check_placeholders(record.values)
-        if loss_switch(record) is False:
+    def _read_pair(self, record: Fields) -> Sample:
+        account, rest = record.account, dict(record.rest)
+        pairs.choose_side(record, self._messages, rejected=False)
+        chosen, uses = self._read_fields(record), dict(account.uses)
+        account.opened.clear()
+        record = account.open(record.values, self._names, "record")
+        record.rest = rest
+        pairs.choose_side(record, self._messages, rejected=True)
+        rejected = self._read_fields(record)
+        account.uses |= uses
+        return pairs.paired(chosen, rejected)
+
+    def _read_fields(self, record: Fields) -> Sample:
+        is_plain = _EXTRA_FIELDS.isdisjoint(record.keys)
+        schemas = () if is_plain else tools.take_tools(record)
+        template_kwargs = "" if is_plain else tools.take_template_kwargs(record)
+        settings = () if is_plain else take_settings(record)
+        thoughts = [] if is_plain else take_reasoning(record, fields.REASONING_FIELDS[:2])
+        if (weight := loss_weight(record)) == 0:
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
         if "messages" in record.keys and tidy(record.key("messages")) == "contents":
             self._keep_only_gemini_contents(record)
@@ -140,11 +198,24 @@ class RecordReader:
                 "or only one of the two, and are kept whole.",
             )
         drafts: list[DraftTurn] = getattr(self._shapes, shape)(record)
+        if pairs.OTHER_ANSWER in record:
+            drafts[-1:] = self._shapes.completion(record, pairs.OTHER_ANSWER)
+        if thoughts and drafts:
+            drafts[-1].parts[:0] = thoughts
         if "system" in record:
             self._shapes.add_system(record, drafts)
         if self._named:
             self._name_fallbacks(record)
-        return self._turns(record, drafts, shape)
+        turns = turns_with_settings(self._turns(record, drafts, shape), settings)
+        check_turns(turns)
+        prompts = self._options.caption_prompt
+        return Sample(
+            turns=turns,
+            tools=schemas,
+            weight=weight or 1.0,
+            template_kwargs=template_kwargs,
+            prompts=prompts if shape == "caption" and isinstance(prompts, tuple) else (),
+        )
 
     def _keep_only_gemini_contents(self, record: Fields) -> None:
         """Other data has a passage under "contents"."""
@@ -162,11 +233,13 @@ class RecordReader:
                     f"records lack. Their {key!r} is read in its place. Check the spelling.",
                 )
 
-    def _images(self, record: Fields) -> list[ImageRef]:
+    def _images(self, record: Fields, shape: str) -> list[ImageRef]:
         if "images" not in record:
             return []
         if "images" not in self._named or tidy(record.key("images")) not in self._named["images"]:
             value = record.take("images", "image")
+            if shape == "document" and "texts" in record:  # with nulls where the texts are
+                value = [image for image in entries(value, "'images'") if not is_empty(image)]
             return self._finder.all(value, record.account, record.path("images"))
         return [
             image
@@ -177,7 +250,7 @@ class RecordReader:
     def _turns(self, record: Fields, drafts: list[DraftTurn], shape: str) -> tuple[Turn, ...]:
         """Put the images in place, and account for all that is left over."""
         account, markers = record.account, self._markers
-        images = self._images(record)
+        images = self._images(record, shape)
         prompts, media = [], list[MediaRef](images)
         for draft in drafts:
             if draft.role != "assistant":

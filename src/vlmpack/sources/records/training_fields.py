@@ -1,18 +1,19 @@
 """Fields that other trainers act on. Each is honoured, or its record is refused."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
+from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty
 
 MEDIA_FIELDS = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
 _SWITCH = "switches the loss"
 
-# Any value but 0 and 1 is a weight, which is unsupported.
 _LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
+_MOST_WEIGHT = 1e9
 _SWITCHES: dict[object, bool] = {
     **dict.fromkeys((1, "1", "1.0", "true", "yes", "default"), True),
     **dict.fromkeys((0, "0", "0.0", "false", "no"), False),
@@ -20,27 +21,21 @@ _SWITCHES: dict[object, bool] = {
 _VERDICTS = {"true": True, "false": False}
 _WITHOUT = "To train without it, pass ignore_fields=[{name!r}]."
 _REMEDIES = {
-    **dict.fromkeys(("max_pixels", "min_pixels", "resized_height", "resized_width"), (
+    **dict.fromkeys(("resized_height", "resized_width"), (
         "If no answer gives positions in the resized image, pass ignore_fields=[{name!r}] to use "
         "the processor's own sizes."
     )),
-    **dict.fromkeys(("tools", "functions"), (
-        "A layout function can write it into the system prompt. If no answer calls a tool, pass "
-        "ignore_fields=[{name!r}]."
+    **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), (
+        "Move it to the record."
     )),
-    **dict.fromkeys(("tool_calls", "function_call"), (
-        "A layout function can write the call into the answer as text."
-    )),
+    **dict.fromkeys(("tool_calls", "function_call"), "Move it to an assistant's message."),
     **dict.fromkeys(_LOSS_FIELDS, (
-        "A layout function can set it to 0 or 1. If it is 0 nowhere in the data, pass "
+        "A weight is a number of 0 or more. If it is 0 nowhere in the data, pass "
         "ignore_fields=[{name!r}] to weigh all answers alike."
     )),
-    "chosen": (
-        "To train on the chosen answer alone, pass columns={{'answer': 'chosen'}} and "
-        "ignore_fields=['rejected']."
-    ),
+    "chosen": "With no rejected answer beside it, pass columns={{'answer': 'chosen'}}.",
     **dict.fromkeys(("rejected", "rejected_response", "rejected_messages"), _WITHOUT),
-    **dict.fromkeys(("reasoning_content", "thinking", "chat_template_kwargs", "objects"), _WITHOUT),
+    **dict.fromkeys(("reasoning_content", "thinking", "objects"), _WITHOUT),
 }  # fmt: skip
 # As a record's column, "reasoning" is often a note on the answer, so there it is only named.
 _TURN_REMEDIES = {
@@ -50,18 +45,20 @@ _TURN_REMEDIES = {
 }
 _WATCHED = frozenset((*MEDIA_FIELDS, *_REMEDIES, "kto_tag"))
 _WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS, "mask"))
-_PLACEHOLDERS = ("<bbox>", "<ref-object>")
 
 
-def loss_switch(fields: Fields, text: object = None) -> bool | None:
-    """Whether the fields switch the loss on or off, if they do. `text` is their turn's content."""
+def loss_weight(fields: Fields, text: object = None) -> float | None:
+    """The weight that the fields give the loss, if they do. `text` is their turn's content.
+
+    Any other field here that changes training must have been taken by now.
+    """
     watched = _WATCHED if fields.kind == "record" else _WATCHED_IN_TURNS
     if watched.isdisjoint(fields.keys):
         return None
-    switches = []
+    weights: list[float] = []
     for name in sorted(watched.intersection(fields.keys)):
         value = fields.get(name)
-        if name not in fields or (isinstance(value, str) and is_empty(value)):
+        if fields.key(name) not in fields.rest or is_empty(value):
             continue
         if name in MEDIA_FIELDS:
             raise media_not_supported(f"the field {name!r}")
@@ -78,17 +75,20 @@ def loss_switch(fields: Fields, text: object = None) -> bool | None:
                     "columns={'masked': 'mask'}, or reverse it with columns={'training': 'mask'}.",
                 )
             fields.take(name, _SWITCH)
-            switches.append(switch == (name == "training"))
+            weights.append(switch == (name == "training"))
         elif switch is not None and name in (*_LOSS_FIELDS, "train_detail"):
             fields.take(name, _SWITCH)
-            switches.append(switch)
+            weights.append(switch)
+        elif name in _LOSS_FIELDS and (weight := _as_weight(value)) is not None:
+            fields.take(name, "weighs the loss")
+            weights.append(weight)
         else:
             raise BadRecordError(
                 "unsupported field",
                 f"{name!r} is {brief(value)}, which changes training in a way that is not "
-                f"supported. {_TURN_REMEDIES[name].format(name=name)}",
+                f"supported here. {_TURN_REMEDIES[name].format(name=name)}",
             )
-    return all(switches) if switches else None
+    return float(math.prod(weights)) if weights else None
 
 
 def check_label(record: Fields, shape: str) -> None:
@@ -116,21 +116,6 @@ def _check_verdict(fields: Fields, name: str, *, bad: bool) -> None:
     fields.take(name, "marks the answer as good")
 
 
-def check_placeholders(record: Mapping[str, Any]) -> None:
-    """ms-swift fills placeholders in the text from 'objects', so ignoring that is no remedy."""
-    if is_empty(record.get("objects")):
-        return
-    text = repr([value for value in record.values() if not isinstance(value, bytes)])
-    for placeholder in _PLACEHOLDERS:
-        if placeholder in text and placeholder.replace("<", "</") not in text:
-            raise BadRecordError(
-                "unsupported field",
-                f"its text has {placeholder}, which stands for a value in 'objects'. Models "
-                "write these differently, so fill them in, and remove 'objects', with a layout "
-                "function.",
-            )
-
-
 def media_not_supported(where: str) -> BadRecordError:
     return BadRecordError(
         "video or audio not supported", f"{where} holds video or audio. Only images can be read."
@@ -141,6 +126,13 @@ def _as_switch(value: object) -> bool | None:
     if isinstance(value, str):
         return _SWITCHES.get(tidy(value))
     return _SWITCHES.get(value) if isinstance(value, int | float) else None
+
+
+def _as_weight(value: Any) -> float | None:
+    try:
+        return weight if 0 <= (weight := float(value)) < _MOST_WEIGHT else None
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _spans_switch(value: object, text: object) -> bool | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import MediaRef, Turn
+from vlmpack.sample import DOCUMENT, MediaRef, Settings, ToolCall, Turn
 
 # The role of a final draft that only consumes the images of dropped turns, and is then removed.
 LEFT_OUT = "left out"
@@ -15,9 +15,16 @@ class Slot(NamedTuple):
 
     number: int | None = None
     in_text: bool = False
+    settings: Settings = ()
 
 
-DraftPart = str | MediaRef | Slot
+class Thought(NamedTuple):
+    """An answer's reasoning."""
+
+    text: str
+
+
+DraftPart = str | MediaRef | Slot | Thought
 
 
 @dataclass(slots=True)
@@ -25,10 +32,16 @@ class DraftTurn:
     role: str
     parts: list[DraftPart]
     weight: float = 1.0
+    tool_calls: tuple[ToolCall, ...] = ()
+    name: str = ""
+    call_id: str = ""
 
 
 def check_turns(turns: tuple[Turn, ...]) -> None:
     """Refuse a conversation that would teach nothing, or teach the model to say nothing."""
+    if any(turn.role == DOCUMENT for turn in turns):
+        _check_document(turns)
+        return
     answered = empty = 0
     for number, turn in enumerate(turns, 1):
         if turn.role != "assistant":
@@ -39,7 +52,7 @@ def check_turns(turns: tuple[Turn, ...]) -> None:
                 f"turn {number} holds the {part.kind} {part.name!r}. Only text can be trained on.",
             )
         if turn.trainable:
-            if turn.text.strip():
+            if not turn.is_empty:
                 answered += 1
             else:
                 empty = empty or number
@@ -52,3 +65,13 @@ def check_turns(turns: tuple[Turn, ...]) -> None:
             f"turn {empty} would teach the model to say nothing. Fill it in, remove it, or "
             'give it "loss": false.',
         )
+
+
+def _check_document(turns: tuple[Turn, ...]) -> None:
+    if len(turns) > 1:
+        raise BadRecordError(
+            "document in a conversation",
+            "a pre-training text has no other turns and no system prompt. Remove them.",
+        )
+    if turns[0].is_empty or not turns[0].trainable:
+        raise BadRecordError("nothing to train on", "the document has no text with loss.")

@@ -1,0 +1,82 @@
+"""What `Dataset.filter` shows of a sample, and which samples repeat earlier ones."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmpack.data.near_images import image_groups
+from vlmpack.data.reading import read_sample
+from vlmpack.errors import DataError
+from vlmpack.index import Index
+from vlmpack.index.measure import content_hash
+from vlmpack.sample import ImageSize, Sample
+
+_SIZES = ("tokens", "label_tokens", "images", "image_tokens")
+_FACTS = ("id", "source", *_SIZES)
+
+
+class SampleView(Mapping[str, Any]):
+    """One sample. Its attributes are measurements, and its items are the record's columns.
+
+    `id`, `source`, `tokens`, `label_tokens`, `images` and `image_tokens` need no reading. They are
+    items too, unless a column has the same name.
+    """
+
+    tokens: int
+    label_tokens: int
+    images: int
+    image_tokens: int
+
+    def __init__(self, index: Index, sample_id: int, source: str) -> None:
+        self._index, self.id, self.source = index, sample_id, source
+        for name in _SIZES:
+            setattr(self, name, int(getattr(index, name)[sample_id]))
+
+    @cached_property
+    def conversation(self) -> Sample:
+        return read_sample(self._index, self.id)
+
+    @property
+    def image_sizes(self) -> list[ImageSize]:
+        part, line = self._index.find(self.id)
+        return part.lines.encoded(line).used(part.lines.media_sizes(line))
+
+    @property
+    def is_pair(self) -> bool:
+        part, line = self._index.find(self.id)
+        return bool((part.lines.encoded(line).weights < 0).any())
+
+    def __getitem__(self, column: str) -> Any:
+        record = self.conversation.record
+        if column in record or column in _FACTS:
+            return record[column] if column in record else getattr(self, column)
+        raise _NoColumnError(
+            f"{self._index.place(self.id)} has no column {column!r}. Use sample.get({column!r}) "
+            f"where only some records have it, or one of: {', '.join(map(str, record))}."
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.conversation.record)
+
+    def __len__(self) -> int:
+        return len(self.conversation.record)
+
+
+class _NoColumnError(DataError, KeyError):
+    __str__ = DataError.__str__
+
+
+def first_of_each(index: Index, ids: NDArray[np.int64], *, near_images: bool) -> NDArray[np.int64]:
+    """The ids that repeat no earlier one. The pieces of one record are not repeats."""
+    hashes = index.hash[ids]
+    if near_images:
+        owners, images = index.media_hashes(ids)
+        groups = image_groups(index, ids[owners], images)
+        for at in np.unique(owners[groups != images]).tolist():
+            own = groups[slice(*np.searchsorted(owners, [at, at + 1]))]
+            hashes[at] = content_hash(read_sample(index, int(ids[at])), own.tolist())
+    keys = np.stack([hashes, index.column("piece")[ids].astype(np.uint64)], axis=1)
+    return ids[np.sort(np.unique(keys, axis=0, return_index=True)[1])]

@@ -1,0 +1,88 @@
+"""Group images that look the same, such as a resized or recompressed copy and its original."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+from PIL import Image
+
+from vlmpack.cache import cache_path, checked_read, checked_write
+from vlmpack.data.reading import decode_measured, read_sample
+from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.index import Index
+from vlmpack.planning.epoch.split import Hashes, linked_names
+from vlmpack.progress import progress
+from vlmpack.threads import ThreadPool
+
+_SIDE = 16  # a perceptual hash has the square of this in bits
+_BANDS = 16
+_MOST_BITS = _BANDS - 1  # in which near images differ, so that one band of theirs is equal
+_ONES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
+_AT_ONCE = 256
+
+
+def image_groups(index: Index, owners: NDArray[np.int64], images: Hashes) -> Hashes:
+    """For each image, the least hash among those like it. `owners` are ids of their samples."""
+    distinct, first, inverse = np.unique(images, return_index=True, return_inverse=True)
+    prints = _fingerprints(index, owners[first], distinct)
+    kinds, kind_of = np.unique(prints, axis=0, return_inverse=True)
+    near = np.concatenate([np.empty((0, 2), np.int64), *_near_pairs(kinds)])
+    # Two links that hold the same number join their images.
+    example = np.empty(len(kinds), np.int64)
+    example[kind_of.ravel()] = np.arange(len(distinct))
+    pairs = example[near].ravel(), np.arange(len(near), dtype=np.uint64).repeat(2)
+    same = np.arange(len(distinct)), kind_of.ravel().astype(np.uint64)
+    return linked_names(distinct, [same, pairs])[inverse]
+
+
+def _near_pairs(prints: NDArray[np.uint8]) -> Iterator[NDArray[np.int64]]:
+    for band in prints.view(np.uint16).T:
+        order = np.argsort(band, kind="stable")
+        places = np.arange(len(order))
+        for distance in count(1):
+            places = places[places + distance < len(order)]
+            places = places[band[order[places]] == band[order[places + distance]]]
+            if not len(places):
+                break
+            pairs = np.stack([order[places], order[places + distance]], axis=1)
+            yield pairs[_ONES[prints[pairs[:, 0]] ^ prints[pairs[:, 1]]].sum(axis=1) <= _MOST_BITS]
+
+
+def _fingerprints(index: Index, owners: NDArray[np.int64], images: Hashes) -> NDArray[np.uint8]:
+    """Decodes each image once, unless the cache has the result for this set of images."""
+    try:
+        import imagehash
+    except ImportError:
+        raise SettingsError(
+            'near_images needs imagehash. In vlmpack\'s folder, run: pip install ".[dedup]"'
+        ) from None
+
+    def of(at: int) -> bytes:
+        part, line = index.find(int(owners[at]))
+        number = part.lines.media_hashes(line).index(int(images[at]))
+        with suppress(BadRecordError):  # which is reported when the sample is loaded
+            image = read_sample(index, int(owners[at])).media[number]
+            pixels = decode_measured(image, part.lines.media_sizes(line)[number], part.options)
+            return np.packbits(imagehash.phash(Image.fromarray(pixels), _SIDE).hash).tobytes()
+        return b"".join(xxhash.xxh3_128_digest(images[at].tobytes(), seed) for seed in (0, 1))
+
+    path = cache_path("perceptual", f"{xxhash.xxh3_128_hexdigest(images.tobytes())}.bin")
+    with FileLock(path.with_suffix(".lock")):
+        if (stored := checked_read(path)) is None:
+            found = [b""] * len(images)
+            order = np.argsort(owners, kind="stable").tolist()  # as the files hold them
+            pool = ThreadPool(os.cpu_count() or 1, "vlmpack-hash")
+            with pool, progress("Comparing", "images") as advance:
+                for start in range(0, len(order), _AT_ONCE):
+                    jobs = {at: pool.submit(of, at) for at in order[start : start + _AT_ONCE]}
+                    for at, job in jobs.items():
+                        found[at] = job.result()
+                    advance(len(jobs))
+            with checked_write(path) as file:
+                file.write(stored := b"".join(found))
+    return np.frombuffer(stored, np.uint8).reshape(len(images), _SIDE**2 // 8)

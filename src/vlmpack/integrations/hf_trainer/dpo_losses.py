@@ -1,0 +1,49 @@
+"""The losses that `DPOConfig.loss_type` names, for each pair."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+
+class Rewards(NamedTuple):
+    """A reward is `beta` times a side's log-probability over the reference model's."""
+
+    chosen: Tensor
+    rejected: Tensor
+    chosen_tokens: Tensor
+    rejected_tokens: Tensor
+    chosen_loss: Tensor
+    beta: float
+    smoothing: float
+
+    @property
+    def margin(self) -> Tensor:
+        return self.chosen - self.rejected
+
+    @property
+    def margin_per_token(self) -> Tensor:
+        return self.chosen / self.chosen_tokens - self.rejected / self.rejected_tokens
+
+
+def _robust(r: Rewards) -> Tensor:
+    kept, flipped = softplus(-r.margin), softplus(r.margin)
+    return (kept - r.smoothing * (kept + flipped)) / (1 - 2 * r.smoothing)
+
+
+LOSSES: dict[str, Callable[[Rewards], Tensor]] = {
+    "sigmoid": lambda r: softplus(-r.margin),
+    "sigmoid_norm": lambda r: softplus(-r.margin_per_token),
+    "hinge": lambda r: (1 - r.margin).clamp(min=0),
+    "ipo": lambda r: ((r.margin_per_token - 0.5) / r.beta).square(),
+    "robust": _robust,
+    "bco_pair": lambda r: softplus(-r.chosen) + softplus(r.rejected),
+    "nca_pair": lambda r: softplus(-r.chosen) + (softplus(r.chosen) + softplus(r.rejected)) / 2,
+    "sppo_hard": lambda r: ((r.chosen - 0.5).square() + (r.rejected + 0.5).square()) / r.beta**2,
+    "apo_zero": lambda r: torch.sigmoid(-r.chosen) + torch.sigmoid(r.rejected),
+    "apo_down": lambda r: torch.sigmoid(r.chosen) + torch.sigmoid(-r.margin),
+    # Its mean over the pairs is the mean over the batch's chosen tokens.
+    "sft": lambda r: r.chosen_loss / r.chosen_tokens.float().mean(),
+}

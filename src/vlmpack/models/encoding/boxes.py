@@ -1,0 +1,140 @@
+"""Boxes and points, in the coordinates and the notation that a model was trained on."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import Box, ImageSize, Sample, Turn
+
+_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
+_IN_JSON = re.compile(
+    rf"""(["'](?:bbox|point)_2d["']\s*:\s*)(\[[\[\],\s]*{_NUMBER}[-0-9.,\s\[\]]*\])"""
+)
+_LIST = re.compile(r"\[[^\[\]]*\]")
+_PLACEHOLDER = re.compile(r"""(["']\s*:\s*["']?)?<(bbox|ref-object):([0-9]+)>""")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxStyle:
+    """Coordinates run from 0 to `extent`, or are pixels of the resized image if it is None."""
+
+    extent: int | None = 1000
+    y_first: bool = False
+    box: str = "[{}, {}, {}, {}]"
+    point: str = "[{}, {}]"
+    ref: str = "{}"
+
+
+class Frame(NamedTuple):
+    """An image's own size, and its size in the model's coordinates."""
+
+    own: ImageSize
+    seen: ImageSize
+
+    def scaled(self, values: Sequence[float], *, in_shares: bool = False) -> list[int]:
+        own = (1, 1) if in_shares else self.own
+        return [round(v / own[at % 2] * self.seen[at % 2]) for at, v in enumerate(values)]
+
+    def shares(self, values: Sequence[float]) -> tuple[float, ...]:
+        return tuple(value / self.seen[at % 2] for at, value in enumerate(values))
+
+
+def has_json_boxes(sample: Sample) -> bool:
+    return any(
+        "_2d" in text and _IN_JSON.search(text)
+        for turn in (*sample.turns, *sample.rejected)
+        if turn.role == "assistant"
+        for text in (turn.reasoning, turn.text)
+    )
+
+
+def with_boxes(sample: Sample, frames: Sequence[Frame], style: BoxStyle, rescale: bool) -> Sample:
+    """The sample with its placeholders filled, and on request its JSON boxes rescaled."""
+
+    def filled(match: re.Match[str]) -> str:
+        key, kind, number = match[1] or "", match[2], int(match[3])
+        if number >= len(sample.boxes if kind == "bbox" else sample.refs):
+            return match[0]
+        own = BoxStyle() if key else style  # JSON has no place for a model's own notation
+        if kind == "ref-object":
+            return key + own.ref.format(sample.refs[number])
+        values = _scaled(sample.boxes[number], frames)
+        values = [values[at ^ own.y_first] for at in range(len(values))]
+        return key + (own.box if len(values) == 4 else own.point).format(*values)
+
+    def changed(turns: tuple[Turn, ...]) -> Iterator[Turn]:
+        for turn, images in _with_latest_images(turns, sample):
+            if rescale and turn.role == "assistant":
+                turn = _rewritten(turn, partial(_rescaled, [frames[at] for at in images]))
+            yield _rewritten(turn, partial(_PLACEHOLDER.sub, filled))
+
+    turns, rejected = tuple(changed(sample.turns)), tuple(changed(sample.rejected))
+    return replace(sample, turns=turns, rejected=rejected)
+
+
+def trained_boxes(sample: Sample, frames: Sequence[Frame], rescale: bool) -> list[Box]:
+    """Where in its images the model takes the sample's boxes to be."""
+    found = [(_scaled(box, frames), box.image) for box in sample.boxes]
+    for turn, images in _with_latest_images(sample.turns, sample):
+        if turn.role == "assistant" and images:
+            text = turn.reasoning + turn.text
+            text = _rescaled([frames[at] for at in images], text) if rescale else text
+            lists = [each for _, held in _IN_JSON.findall(text) for each in _LIST.findall(held)]
+            found += [(_numbers(each), images[-1]) for each in lists]
+    return [Box(frames[at].shares(each), at, True) for each, at in found if len(each) in (2, 4)]
+
+
+def _scaled(box: Box, frames: Sequence[Frame]) -> list[float]:
+    frame = frames[box.image]
+    limits = (1, 1) if box.in_shares else frame.own
+    # Annotations often overshoot an edge a little. Much more means other units.
+    if not all(-0.05 <= value / limits[at % 2] <= 1.05 for at, value in enumerate(box.values)):
+        raise _outside(box.values, frame)
+    scaled = frame.scaled(box.values, in_shares=box.in_shares)
+    return [min(max(value, 0), frame.seen[at % 2]) for at, value in enumerate(scaled)]
+
+
+def _rescaled(frames: Sequence[Frame], text: str) -> str:
+    def one(match: re.Match[str]) -> str:
+        values = _numbers(match[0])
+        if len(values) not in (2, 4) or not frames:
+            raise _not_rescaled(f"{match[0]} is not a box or a point in an image before it")
+        first, *others = (_scaled(Box(tuple(values)), [frame]) for frame in frames)
+        if any(other != first for other in others):
+            raise _not_rescaled("a box may be in any of several images, which differ in size")
+        scaled = iter(first)
+        return re.sub(_NUMBER, lambda _: str(next(scaled)), match[0])
+
+    return _IN_JSON.sub(lambda match: match[1] + _LIST.sub(one, match[2]), text)
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(float, re.findall(_NUMBER, text)))
+
+
+def _with_latest_images(turns: Sequence[Turn], sample: Sample) -> Iterator[tuple[Turn, list[int]]]:
+    """Each turn, with the numbers of the images in the latest turn that has any."""
+    media, latest = sample.media, list[int]()
+    for turn in turns:
+        latest = list(map(media.index, turn.media)) or latest
+        yield turn, latest
+
+
+def _rewritten(turn: Turn, change: Callable[[str], str]) -> Turn:
+    parts = tuple(change(part) if isinstance(part, str) else part for part in turn.parts)
+    return replace(turn, parts=parts, reasoning=change(turn.reasoning))
+
+
+def _outside(values: Sequence[float], frame: Frame) -> BadRecordError:
+    return BadRecordError(
+        "box outside its image",
+        f"{list(values)} does not lie in {frame.own.width} x {frame.own.height} pixels; give "
+        "pixels of the upright image, or in 'objects' shares of it with bbox_type 'norm1'",
+    )
+
+
+def _not_rescaled(reason: str) -> BadRecordError:
+    return BadRecordError("box cannot be rescaled", f"{reason}; give the boxes in 'objects'")

@@ -1,0 +1,96 @@
+"""ms-swift's `objects`, whose names and boxes stand in the text as placeholders."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import Box, Sample, Turn
+from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
+
+_PLACEHOLDERS = ("<ref-object>", "<bbox>")
+_KEYS = {"ref", "bbox", "bbox_type", "image_id"}
+
+
+def take_objects(record: Fields) -> Mapping[str, Any] | None:
+    """Other data has detections under this name, and no placeholders. Those are left."""
+    if is_empty(record.get("objects")):
+        return None
+    text = repr([value for value in record.values.values() if not isinstance(value, bytes)])
+    if not any(placeholder in text for placeholder in _PLACEHOLDERS):
+        return None
+    value = record.take("objects", "fills placeholders")
+    objects = parse_collection(value, "objects") if isinstance(value, str) else value
+    if isinstance(objects, Mapping):
+        objects = {key: item for key, item in objects.items() if item is not None}
+    if not isinstance(objects, Mapping) or not objects.keys() <= _KEYS:
+        raise _bad(f"it is {brief(value)}. Give it only {', '.join(sorted(_KEYS))}")
+    return objects
+
+
+def check_placeholders(record: Fields) -> None:
+    """Ignoring 'objects' would train on its placeholders."""
+    if "objects" not in record.keys and not is_empty(record.values.get("objects")):
+        text = repr([value for value in record.values.values() if not isinstance(value, bytes)])
+        for placeholder in _PLACEHOLDERS:
+            if placeholder in text and placeholder.replace("<", "</") not in text:
+                raise _bad(f"it is ignored, though it fills {placeholder}. Let it be read")
+
+
+def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:
+    refs = tuple(as_text(ref, "a name in 'objects'") for ref in as_list(objects.get("ref")) or ())
+    boxes = as_list(objects.get("bbox")) or []
+    images = as_list(objects.get("image_id")) or [0] * len(boxes)
+    if (kind := objects.get("bbox_type") or "real") not in ("real", "norm1"):
+        raise _bad(f"its bbox_type is {brief(kind)}. Use 'real' or 'norm1'")
+    if len(images) != len(boxes) or any(each not in range(len(sample.media)) for each in images):
+        raise _bad(
+            f"its {len(boxes)} boxes are in the images {brief(images)}, and the record has "
+            f"{len(sample.media)}. Give each box an image_id, counted from 0"
+        )
+    pairs = zip(boxes, images, strict=True)
+    return replace(
+        sample,
+        turns=_numbered(sample.turns, (len(refs), len(boxes))),
+        rejected=sample.rejected and _numbered(sample.rejected, (len(refs), len(boxes))),
+        refs=refs,
+        boxes=tuple(Box(_corners(box), int(image), kind == "norm1") for box, image in pairs),
+    )
+
+
+def _corners(box: object) -> tuple[float, ...]:
+    values = as_list(box) or []
+    try:
+        numbers = tuple(map(float, values))
+    except (TypeError, ValueError):
+        numbers = ()
+    if len(numbers) not in (2, 4) or not all(map(math.isfinite, numbers)):
+        raise _bad(f"it has the box {brief(box)}. Give x1, y1, x2, y2, or x, y for a point")
+    return numbers
+
+
+def _numbered(turns: tuple[Turn, ...], wanted: tuple[int, int]) -> tuple[Turn, ...]:
+    """Numbers keep a placeholder with its value when a conversation is divided."""
+    counters = {placeholder: count() for placeholder in _PLACEHOLDERS}
+
+    def number(text: Any) -> Any:
+        if not isinstance(text, str):
+            return text
+        return re.sub("|".join(counters), lambda m: f"{m[0][:-1]}:{next(counters[m[0]])}>", text)
+
+    numbered = tuple(
+        replace(turn, reasoning=number(turn.reasoning), parts=tuple(map(number, turn.parts)))
+        for turn in turns
+    )
+    for (placeholder, counter), expected in zip(counters.items(), wanted, strict=True):
+        if (found := next(counter)) != expected:
+            raise _bad(f"it has {expected} value(s) for {found} {placeholder}. Give each one value")
+    return numbered
+
+
+def _bad(reason: str) -> BadRecordError:
+    return BadRecordError("objects do not fit", f"'objects' cannot be used: {reason}.")

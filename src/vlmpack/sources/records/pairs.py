@@ -1,0 +1,78 @@
+"""Preference pairs, as TRL, LLaMA-Factory and ms-swift write them.
+
+The record is read once for each side, with that side's fields in the place of the usual ones.
+"""
+
+from dataclasses import replace
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import Sample, Turn
+from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.messages import MessageReader
+from vlmpack.sources.records.values import is_empty
+
+OTHER_ANSWER = "rejected_response"
+_STANDS_FOR = {"rejected_messages": "messages", "rejected_images": "images"}
+_REJECTED = ("rejected", OTHER_ANSWER, *_STANDS_FOR)
+
+
+def is_pair(record: Fields) -> bool:
+    if record.keys.keys().isdisjoint(_REJECTED):
+        return False
+    return not all(is_empty(record.get(name)) for name in _REJECTED)
+
+
+def choose_side(record: Fields, messages: MessageReader, *, rejected: bool) -> None:
+    """Make the record read as one side. A 'chosen' with no 'rejected' counts as its answer."""
+    keys = dict(record.keys)
+    own = "rejected" if rejected and "rejected" in record else "chosen"
+    if own in record and ("chosen" in record or "answer" not in record):
+        if messages.opens_conversation(record.get(own)):
+            for name in ("messages", "question"):
+                record.take(name, "repeats the pair's own turns")
+                keys.pop(name, None)
+            keys["messages"] = keys[own]
+        else:
+            keys["answer"] = keys[own]
+    elif own == "rejected":
+        keys[OTHER_ANSWER] = keys[own]
+    for name, usual in _STANDS_FOR.items():
+        if rejected and name in record:
+            record.take(usual, "the other side")
+            keys[usual] = keys[name]
+    for name in ("chosen", *_REJECTED):
+        record.take(name, "chosen answer" if name == "chosen" else "rejected side")
+    if not rejected:
+        keys.pop(OTHER_ANSWER, None)
+    record.keys = keys
+
+
+def paired(chosen: Sample, rejected: Sample) -> Sample:
+    """One sample of both sides, in which the answers before their first difference have no loss."""
+    if [_said(turn) for turn in chosen.turns] == [_said(turn) for turn in rejected.turns] and (
+        chosen.media == rejected.media
+    ):
+        raise BadRecordError(
+            "pair with equal sides", "its chosen and rejected sides are the same. Remove it."
+        )
+    weights = {chosen.weight, *(turn.weight for turn in (*chosen.turns, *rejected.turns))}
+    if weights - {0, 1} or chosen.is_document:
+        raise BadRecordError(
+            "unsupported weight", "a preference pair takes no loss weights but 0 and 1."
+        )
+    pairs = zip(chosen.turns, rejected.turns, strict=False)
+    differences = [at for at, (one, other) in enumerate(pairs) if _said(one) != _said(other)]
+
+    def from_difference(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        last = max(at for at, turn in enumerate(turns) if turn.role == "assistant")
+        first = min(*differences, len(chosen.turns), len(rejected.turns), last)
+        earlier = [replace(t, weight=0) if t.role == "assistant" else t for t in turns[:first]]
+        return (*earlier, *turns[first : last + 1])
+
+    return replace(
+        chosen, turns=from_difference(chosen.turns), rejected=from_difference(rejected.turns)
+    )
+
+
+def _said(turn: Turn) -> object:
+    return turn.role, turn.text, turn.reasoning, turn.tool_calls

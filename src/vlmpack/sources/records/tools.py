@@ -1,0 +1,131 @@
+"""Tool schemas, calls and results, as OpenAI, ms-swift and LLaMA-Factory write them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import ToolCall
+from vlmpack.sources.records.account import Account, Fields
+from vlmpack.sources.records.fields import TOOL_CALL
+from vlmpack.sources.records.turns import DraftTurn, Thought
+from vlmpack.sources.records.values import as_list, as_text, brief, is_empty
+
+_CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
+
+
+def take_tools(record: Fields) -> tuple[str, ...]:
+    """Each schema as chat templates expect it, inside {"type": "function", "function": ...}."""
+    name = next((name for name in ("tools", "functions") if not is_empty(record.get(name))), None)
+    if name is None:
+        return ()
+    schemas = []
+    for tool in _objects(record.take(name, "tool schemas"), name, record.account):
+        function = _parsed(tool.get("function", tool), name)
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise _not_read(name, tool, "a schema with a name")
+        if isinstance(function.get("parameters"), str):
+            function = {**function, "parameters": _parsed(function["parameters"], name)}
+        wrapper = tool if "function" in tool else {"type": "function"}
+        schemas.append(_as_text({**wrapper, "function": function}, name))
+    return tuple(schemas)
+
+
+def take_template_kwargs(record: Fields) -> str:
+    name = "chat_template_kwargs"
+    if is_empty(record.get(name)):
+        return ""
+    found = _objects(record.take(name, "given to the chat template"), name, record.account)
+    if len(found) != 1:
+        raise _not_read(name, found, "one object")
+    return _as_text(dict(sorted(found[0].items())), name)
+
+
+def read_calls(value: object, name: str, account: Account) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in _objects(value, name, account):
+        function = _parsed(call.get("function", call), name)
+        is_call = isinstance(function, Mapping) and function.keys() <= _CALL_KEYS
+        if not (is_call and isinstance(function.get("name"), str) and function["name"].strip()):
+            raise _not_read(name, call, "a call with a name and arguments")
+        arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, name)
+        if not isinstance(arguments, Mapping):
+            raise _not_read(name, arguments, "an object of arguments")
+        own_name, own_id = as_text(function["name"], name), as_text(call.get("id"), name)
+        calls.append(ToolCall(own_name, _as_text(arguments, name), own_id))
+    return tuple(calls)
+
+
+def with_calls_joined(drafts: list[DraftTurn]) -> list[DraftTurn]:
+    """Put calls that are messages of their own into one answer, and name each result's call."""
+    joined: list[DraftTurn] = []
+    waiting: list[ToolCall] = []
+    for draft in drafts:
+        if draft.role == "tool" and waiting:
+            call = waiting.pop(0)
+            draft.name = draft.name or ("" if draft.call_id else call.name)
+        elif draft.role == TOOL_CALL and joined and joined[-1].role == "assistant":
+            if draft.weight != joined[-1].weight:
+                raise BadRecordError(
+                    "unsupported weight",
+                    "a tool call has another loss weight than the message before it, and the two "
+                    "are one turn. Give both the same.",
+                )
+            joined[-1].parts += [part for part in draft.parts if isinstance(part, Thought)]
+            joined[-1].tool_calls += draft.tool_calls
+            waiting += draft.tool_calls
+            continue
+        else:
+            draft.role = "assistant" if draft.role == TOOL_CALL else draft.role
+            waiting = list(draft.tool_calls)
+        joined.append(draft)
+    return joined
+
+
+def _objects(value: object, name: str, account: Account) -> list[Mapping[str, Any]]:
+    value = _parsed(value if account.is_from_json else _without_nulls(value, name, account), name)
+    listed = as_list(value)
+    items = [_parsed(item, name) for item in ([value] if listed is None else listed)]
+    for item in items:
+        if not isinstance(item, Mapping):
+            raise _not_read(name, item, "an object")
+    return items
+
+
+def _without_nulls(value: object, name: str, account: Account) -> Any:
+    """A table gives every object the keys of all the others, with nulls for those it lacks."""
+    if isinstance(value, Mapping):
+        if isinstance(own := value.get("arguments"), Mapping) and None in own.values():
+            account.notice(
+                "arguments",
+                "Tool arguments that are null are left out, as tables add those. To keep real "
+                "nulls, store the arguments as JSON text.",
+                brief(own),
+            )
+        return {k: _without_nulls(v, name, account) for k, v in value.items() if v is not None}
+    items = as_list(value)
+    return value if items is None else [_without_nulls(item, name, account) for item in items]
+
+
+def _parsed(value: Any, name: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise _not_read(name, value, "JSON") from None
+
+
+def _as_text(value: object, name: str) -> str:
+    try:
+        return as_text(json.dumps(value, ensure_ascii=False), repr(name))
+    except TypeError:
+        raise _not_read(name, value, "JSON") from None
+
+
+def _not_read(name: str, value: object, wanted: str) -> BadRecordError:
+    return BadRecordError(
+        "unreadable field",
+        f"{name!r} holds {brief(value)}, which is not {wanted}. Correct it in the data, or with a "
+        f"layout function. A field that means something else goes in ignore_fields.",
+    )
