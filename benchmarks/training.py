@@ -79,6 +79,20 @@ def seconds_for(make_trainer, flags):
         return time.perf_counter() - start
 
 
+def compare(flags, samples, baselines, ours, warm_up):
+    for make_trainer in warm_up:
+        seconds_for(make_trainer, flags)
+    times = {name: [] for name in baselines | ours}
+    for _ in range(flags.runs):  # in turns, to share the machine's noise
+        for name, make_trainer in (baselines | ours).items():
+            times[name].append(seconds_for(make_trainer, flags))
+    rates = {name: samples / statistics.median(each) for name, each in times.items()}
+    best = max(rates[name] for name in baselines)
+    for name, rate in rates.items():
+        spread = f"{min(times[name]):.1f} to {max(times[name]):.1f} s"
+        print(f"{name:38} {rate:8.2f} samples a second, {rate / best:5.2f}x  ({spread})")
+
+
 def as_records(found, lengths):
     """TRL's prompts and completions, with the lengths that grouping by length needs."""
     rows = [
@@ -108,8 +122,9 @@ def predicted_gain(model, data, max_tokens):
     return operations(False) / operations(True)
 
 
-def parse_flags():
-    parser = argument_parser(__doc__)
+def parse_flags(description):
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    parser = argument_parser(description)
     parser.set_defaults(samples=80, runs=1)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--model", choices=architectures.NAMES, default="small-smolvlm")
@@ -123,8 +138,7 @@ def parse_flags():
 
 
 def main():
-    flags = parse_flags()
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    flags = parse_flags(__doc__)
     every, tokenizer = samples_of(flags.data), None
     if flags.offline:
         texts = [turn.text for sample in every for turn in sample.turns]
@@ -156,18 +170,12 @@ def main():
         for tokens in flags.max_tokens
         for on in (False, True)
     }
-    seconds_for(partial(stock_on, records.select([0]), 1, False), flags)  # to warm up
-    seconds_for(partial(packed_on, samples[:2], flags.max_tokens[0], True), flags)
-    times = {name: [] for name in baselines | ours}
-    for _ in range(flags.runs):  # in turns, to share the machine's noise
-        for name, make_trainer in (baselines | ours).items():
-            times[name].append(seconds_for(make_trainer, flags))
-    rates = {name: len(data) / statistics.median(each) for name, each in times.items()}
-    best = max(rates[name] for name in baselines)
     print(f"{len(data)} samples, of {data.index.tokens[data.ids].mean():.0f} tokens on average")
-    for name, rate in rates.items():
-        spread = f"{min(times[name]):.1f} to {max(times[name]):.1f} s"
-        print(f"{name:38} {rate:8.2f} samples a second, {rate / best:5.2f}x  ({spread})")
+    warm_up = [
+        partial(stock_on, records.select([0]), 1, False),
+        partial(packed_on, samples[:2], flags.max_tokens[0], True),
+    ]
+    compare(flags, len(data), baselines, ours, warm_up)
     gain = predicted_gain(model, data, max(flags.max_tokens))
     print(f"The saved tokens and patches predict {gain:.2f}x from sharing.")
 

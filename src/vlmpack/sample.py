@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
@@ -224,7 +225,7 @@ def position_ranges(segments: Sequence[Segment]) -> list[range]:
 
 
 def check_weight(weight: float) -> None:
-    if not 0 <= weight < math.inf:
+    if not (isinstance(weight, int | float | Real) and 0 <= weight < math.inf):
         raise BadRecordError(
             "unsupported weight", f"a loss weight is {weight!r}. Use a number of 0 or more."
         )

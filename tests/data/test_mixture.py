@@ -91,7 +91,7 @@ def test_unusable_proportions_are_refused(sources, how, message):
 
 def test_sources_measured_for_different_processors_are_refused(sources):
     other = copy.deepcopy(processor())
-    other.image_processor.do_image_splitting = False
+    other.image_processor.image_mean = [0.1, 0.2, 0.3]
     with pytest.raises(vlmpack.SettingsError, match="differ in image settings"):
         vlmpack.mix([sources["text"], vlmpack.load([llava_record("Hi")], other)])
 

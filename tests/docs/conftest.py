@@ -41,6 +41,8 @@ def files(tmp_path_factory):
     log = [{"who": "buyer", "said": "Which colour?"}, {"who": "shop", "said": "red"}]
     quiz = {"image": "0.jpg", "question": "Which?", "choices": ["red", "blue"], "answer": "red"}
     (folder / "own.jsonl").write_text(json.dumps({"pic": "0.jpg", "log": log} | quiz))
+    pair = {"image": "0.jpg", "prompt": "Which?", "chosen": "red", "rejected": "blue"}
+    data.write_jsonl(folder / "pairs.jsonl", [pair])
     return folder
 
 

@@ -51,7 +51,7 @@ def strict_loop(kind, loader, group):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with watching() as (run, finish):
         for batch in [*loader, *loader]:
-            vlmpack.scale_loss(wrapped(**batch).loss, batch, loader.world_size).backward()
+            vlmpack.scale_loss(wrapped(**batch), batch, loader.world_size).backward()
             run.note(batch, "train")
             if batch.ends_step:
                 optimizer.step()
@@ -84,6 +84,12 @@ def two_ranks(folder):
     for kind in ("trainer", "sft"):
         yield (kind, "sparse"), strict_trainer(kind, folder, sparse_data())
         yield (kind, "fragile"), strict_trainer(kind, folder, fragile, on_error="skip")
+    for kind in ("trainer", "sft"):
+        yield (kind, "weighted"), strict_trainer(kind, folder, weighted.data(), **weighted.SQUARE)
+    for name, loader in weighted.loaders(MAX_TOKENS, grad_accum=2):
+        yield (name, "weighted"), strict_loop("ddp", loader, dist.group.WORLD)
+    if pairs.HAS_TRAINER:
+        yield "pairs", pairs.run_dpo(folder, pairs.data(5), gradient_accumulation_steps=2)
     for family in ("qwen2-vl", "llava"):
         trainer = make_trainer("trainer", kits.model(family), folder, max_tokens=200)
         yield (family, "predictions"), trainer.predict(kits.data(family))[:2]

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
-from support import data as tiny
+from support import data as tiny, pairs, weighted
 from support.training import MAX_TOKENS, check_gradients, loss_alone, sparse_data
 
 import vlmpack
@@ -114,3 +114,19 @@ def test_a_deepspeed_configuration_shapes_the_loader(data, monkeypatch):
     loader = vlmpack.AcceleratedLoader(accelerator, data, MAX_TOKENS, batch_size=3)
     assert (loader.rank, loader.world_size, loader.settings.grad_accum) == (1, 2, 2)
     assert plugin.get_value("train_micro_batch_size_per_gpu") == 3
+
+
+@pytest.mark.parametrize("kind", ["trainer", "sft", "loader", "stream"])
+def test_weighted_gradients_over_ranks_and_accumulation(kind, two_ranks):
+    runs = two_ranks[kind, "weighted"]
+    ids = [i for run in runs for batch in run.of("train")[:2] for i in batch.ids]
+    weighted.check_gradients(runs[0].gradients, ids, "square")
+
+
+@pytest.mark.skipif(not pairs.HAS_TRAINER, reason="needs TRL 1")
+def test_dpo_over_ranks_with_uneven_pairs_equals_trls_in_one_batch(two_ranks, tmp_path):
+    runs = two_ranks["pairs"]
+    assert ids_of(runs) == list(range(5))
+    expected = pairs.run_trl(tmp_path, pairs.records(5))
+    assert runs[0].history[0]["loss"] == pytest.approx(expected.history[0]["loss"], rel=1e-4)
+    torch.testing.assert_close(runs[1].gradients, expected.gradients, rtol=1e-3, atol=1e-5)

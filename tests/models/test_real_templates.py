@@ -1,29 +1,20 @@
 """Labels under the chat templates that TRL ships, against what their `_training` twins mark."""
 
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from support import chats, tiny
+from support.agents import EOS, TEMPLATES, TOKEN, source
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.models import EncodeOptions, family_for
 
-FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
-TWINS = sorted(path.stem.removesuffix("_training") for path in FOLDER.glob("*_training.jinja"))
+TWINS = sorted(path.stem.removesuffix("_training") for path in TEMPLATES.glob("*_training.jinja"))
 SAMPLE = chats.chat(
     *chats.ask("Left?", answer="Red.").turns, *chats.ask("Up?", answer="Blue.").turns
 )
-EOS = "<eos>"
-# These are tokens in the real vocabularies. laguna's closing tag is left as text on purpose.
-_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+?>|<\w+\|>|</?s>|</?think>|<\w+_of_\w+>|\[/?INST\]")
 _ROLE = r"^(<\uff5cAssistant\uff5c>|<\|start\|>assistant)"
 _THOUGHT = r"(<think>\s*)?</think>"
-
-
-def source(name):
-    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def rendered(template, **how):
@@ -51,7 +42,7 @@ def marked_by_twin(name):
 
 def trained_by_vlmpack(name):
     texts = [rendered(source(each))[0] for each in (name, f"{name}_training")]
-    tokens = dict.fromkeys([EOS, *_TOKEN.findall(" ".join(texts))])
+    tokens = dict.fromkeys([EOS, *TOKEN.findall(" ".join(texts))])
     tokenizer = tiny.tokenizer_with(*tokens, chat_template=source(name))
     family = family_for(tokenizer, EncodeOptions())
     return chats.trained_texts(family, chats.encode(family, SAMPLE))

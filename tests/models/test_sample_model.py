@@ -33,20 +33,10 @@ def test_trainable_is_a_weight_of_0_or_1():
     assert pickle.loads(pickle.dumps(off)) == off
 
 
-@pytest.mark.parametrize("weight", [0.5, 2, -1, float("nan"), "1", None])
-def test_a_turn_refuses_any_other_weight(weight):
-    with pytest.raises(vlmpack.BadRecordError, match="Use 0 or 1"):
+@pytest.mark.parametrize("weight", [-1, float("inf"), float("nan"), "1", None])
+def test_a_turn_refuses_what_is_no_weight(weight):
+    with pytest.raises(vlmpack.BadRecordError, match="Use a number of 0 or more"):
         Turn(role="assistant", parts=("A",), weight=weight)
-
-
-def test_rows_and_batches_refuse_what_training_would_ignore(kits):
-    family = kits("text").family
-    encoded = chats.encode(family, chats.ask("Why?"))
-    with pytest.raises(vlmpack.BadRecordError, match=r"weight is 0\.5"):
-        family.collate([[Item(encoded=replace(encoded, weights=encoded.weights / 2))]])
-    batch = measured.batch("text")
-    with pytest.raises(vlmpack.BadRecordError, match=r"weight is 2\.0"):
-        replace(batch, weights=batch.weights * 2)
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "all"])

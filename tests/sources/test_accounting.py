@@ -324,10 +324,11 @@ def test_a_mask_of_another_name_is_named_and_part_of_a_turn_is_refused():
         {"parts": [{"text": "R", "thought": True}, {"text": "A"}]},
     ],
 )
-def test_reasoning_is_refused_and_never_becomes_the_answer(answer):
+def test_reasoning_is_read_and_never_becomes_the_answer(answer):
     record = chat("Q", image=A)
     record["messages"].append({"role": "assistant", **answer})
-    assert advised(record) == PLAIN
+    assert outline(read(record)) == PLAIN
+    assert read(record).turns[-1].reasoning == "R"
 
 
 @pytest.mark.parametrize(
@@ -380,7 +381,7 @@ def test_an_answer_given_as_an_index_becomes_its_letter():
 def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
     boxed = chat("Find <ref-object>", "<bbox>", objects={"ref": ["cat"], "bbox": [[1, 2, 3, 4]]})
     for settings in ({}, {"ignore_fields": ["objects"]}):
-        with pytest.raises(BadRecordError, match="layout function") as caught:
+        with pytest.raises(BadRecordError, match="'objects' cannot be used") as caught:
             read(boxed, **settings)
         assert "ignore_fields" not in str(caught.value)
     for key in ("label", "rationale", "gt_answer", "sample_weight"):  # never put in the question
@@ -390,7 +391,7 @@ def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
     assert "bad one" in complaint(chat("Q", "A", kto_tag=False))
     assert not complaint(chat("Q", "A", kto_tag=True))
     pair = {"image": A, "prompt": "Q", "chosen": "A", "rejected": "B"}
-    assert "columns={'answer': 'chosen'} and ignore_fields=['rejected']" in complaint(pair)
+    assert "columns={'answer': 'chosen'}" in complaint(pair, ignore_fields=["rejected"])
     assert outline(read(pair, columns={"answer": "chosen"}, ignore_fields=["rejected"])) == PLAIN
 
 

@@ -146,5 +146,6 @@ VALUES = nested(WORDS, WORDS | st.sampled_from([None, True, 0, 1.5, b"x"]))
 def test_any_record_gives_something_to_train_on_or_a_bad_record_error(noise, sound):
     with suppress(BadRecordError):
         turns = read_record(sound | noise, ReadOptions(min_rating=1)).turns
-        assert any(turn.role == "assistant" and turn.trainable and turn.text for turn in turns)
+        trained = [turn for turn in turns if turn.role in ("assistant", "document")]
+        assert any(turn.trainable and not turn.is_empty for turn in trained)
         assert all(part != "" for turn in turns for part in turn.parts)

@@ -16,6 +16,7 @@ from vlmpack.data.reading import decode_measured, read_sample
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, linked_names
+from vlmpack.planning.jit import Ints
 from vlmpack.progress import progress
 from vlmpack.threads import ThreadPool
 
@@ -26,7 +27,7 @@ _ONES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=
 _AT_ONCE = 256
 
 
-def image_groups(index: Index, owners: NDArray[np.int64], images: Hashes) -> Hashes:
+def image_groups(index: Index, owners: Ints, images: Hashes) -> Hashes:
     """For each image, the least hash among those like it. `owners` are ids of their samples."""
     distinct, first, inverse = np.unique(images, return_index=True, return_inverse=True)
     prints = _fingerprints(index, owners[first], distinct)
@@ -53,7 +54,7 @@ def _near_pairs(prints: NDArray[np.uint8]) -> Iterator[NDArray[np.int64]]:
             yield pairs[_ONES[prints[pairs[:, 0]] ^ prints[pairs[:, 1]]].sum(axis=1) <= _MOST_BITS]
 
 
-def _fingerprints(index: Index, owners: NDArray[np.int64], images: Hashes) -> NDArray[np.uint8]:
+def _fingerprints(index: Index, owners: Ints, images: Hashes) -> NDArray[np.uint8]:
     """Decodes each image once, unless the cache has the result for this set of images."""
     try:
         import imagehash

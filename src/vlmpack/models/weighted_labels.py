@@ -17,7 +17,7 @@ class WeightedLabels(torch.Tensor):
             return result
         plain = torch.Tensor.as_subclass(result, torch.Tensor)
         if func is torch.nn.functional.cross_entropy and plain.requires_grad and not plain.ndim:
-            plain.register_hook(_refuse)  # type: ignore[no-untyped-call]
+            plain.register_hook(_refuse)
         return plain
 
 

@@ -69,9 +69,9 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     item, sample = read_item(data.index, sample_id), data.conversation(sample_id)
     part, line = data.index.find(sample_id)
     sizes = part.lines.media_sizes(line)
-    boxes = part.measurer.family.boxes(sample, sizes)
+    boxes = part.measurer.family.trained_boxes(sample, sizes)
     images = list(dict(zip(item.encoded.used(range(len(sizes))), item.images, strict=True)).items())
-    lines = _wrapped_turns(part.measurer.family.filled(sample, sizes))
+    lines = _wrapped_turns(part.measurer.family.with_boxes(sample, sizes))
     title = f"Sample {sample_id}: {data.place(sample_id)}"
     if len(images) > _MAX_IMAGES:
         title += f" (the first {_MAX_IMAGES} of {len(images)} images)"
@@ -91,10 +91,10 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
         axes.set_xlabel(f"image {number + 1}: {pixels.shape[1]} x {pixels.shape[0]}", fontsize=9)
     axes = figure.add_subplot(grid[rows, :], ylim=(len(lines), 0))
     axes.axis("off")
-    for number, (role, line) in enumerate(lines):
+    for number, (role, text) in enumerate(lines):
         colour = _ROLE_COLOURS.get(role, "#6b7280")
         axes.text(
-            0, number, line, color=colour, family="monospace", size=9.5, va="top", parse_math=False
+            0, number, text, color=colour, family="monospace", size=9.5, va="top", parse_math=False
         )
     _save(figure, path)
 

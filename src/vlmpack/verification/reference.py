@@ -52,16 +52,17 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
         seen = 0
         for (at, number), places in zip(leaves, sample_places(batch.segments[row]), strict=True):
             shared, seen = int((places < seen).sum()), int(places[-1]) + 1
-            item, _ = data.family.apart(read_item(data.index, ids[at]))[number]
+            item, _ = data.family.branch_items(read_item(data.index, ids[at]))[number]
             unpacked = data.family.batch(
                 [[(ids[at], item)]], length=None, options=CollateOptions(), num_label_tokens=0
             )
             part, line = data.index.find(ids[at])
             family, conversation = part.measurer.family, data.conversation(ids[at])
+            reason: str | None
             if conversation.prompts or _is_shortened(data, ids[at]):
                 branch, alone, reason = None, None, "it was cut or divided, or its prompt is drawn"
             else:
-                branch = family.branches(conversation, part.lines.media_sizes(line))[number]
+                branch = family.branch_samples(conversation, part.lines.media_sizes(line))[number]
                 alone, reason = _from_processor(family, branch, item, unpacked)
             yield BatchSample(
                 id=ids[at],

@@ -20,11 +20,7 @@ require("trl", extra="trl", needed_by="vlmpack.DPOTrainer")
 
 import datasets  # noqa: E402
 import trl  # noqa: E402
-
-if trl.__version__.startswith("0."):
-    raise SettingsError(f"vlmpack.DPOTrainer needs TRL 1 or later, not {trl.__version__}.")
-
-from trl.trainer import dpo_config, dpo_trainer  # noqa: E402
+from trl.trainer import dpo_config, dpo_trainer, utils  # noqa: E402
 
 from vlmpack.integrations.hf_trainer.trl_mixin import (  # noqa: E402
     TrlMixin,
@@ -41,12 +37,12 @@ _ONLY = {
 }
 
 
-class _InTrainersOrder(dpo_trainer.DPOTrainer):  # type: ignore[misc]
+class _InTrainersOrder(dpo_trainer.DPOTrainer):
     def __init__(self, model: Any, *given: Any, ref_model: Any, **keywords: Any) -> None:
         super().__init__(model, ref_model, *given, **keywords)
 
 
-class DPOTrainer(TrlMixin, _InTrainersOrder):
+class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
     """TRL's DPOTrainer on packed rows, in which a pair's prompt and images are computed once.
 
         pairs = vlmpack.load("pairs.jsonl", processor)
@@ -69,6 +65,8 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):
         processing_class: Any = None,
         **keywords: Any,
     ) -> None:
+        if trl.__version__.startswith("0."):
+            raise SettingsError(f"vlmpack.DPOTrainer needs TRL 1 or later, not {trl.__version__}.")
         if not isinstance(args, dpo_config.DPOConfig):
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         _check_config(args, keywords)
@@ -143,7 +141,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):
             yield self.ref_model
             return
         adapted = self.accelerator.unwrap_model(self.model)
-        with dpo_trainer.use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+        with utils.use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
             yield self.model
 
     def _note(self, rewards: Rewards, rejected_loss: torch.Tensor) -> None:

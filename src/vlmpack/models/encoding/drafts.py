@@ -13,7 +13,7 @@ from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate, Rende
 from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
-from vlmpack.sample import Sample, Turn
+from vlmpack.sample import Sample, ToolCall, Turn
 
 Marks = list[tuple[CharRange, float]]
 REJECTED = -1.0  # the weight of a pair's rejected side
@@ -182,7 +182,7 @@ def texts_changed(sample: Sample, change: Callable[[Sequence[str]], Sequence[str
             turn,
             parts=tuple(next(texts) if isinstance(part, str) else part for part in turn.parts),
             reasoning=one(turn.reasoning),
-            tool_calls=tuple(call._make(map(one, call)) for call in turn.tool_calls),
+            tool_calls=tuple(ToolCall._make(map(one, call)) for call in turn.tool_calls),
             name=one(turn.name),
             call_id=one(turn.call_id),
         )

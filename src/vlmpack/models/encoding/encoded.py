@@ -124,4 +124,4 @@ class Item:
 
     @property
     def images(self) -> list[NDArray[np.uint8]]:
-        return [pixels for kind, pixels in self.media if kind == IMAGE]
+        return [part.pixels for part in self.media if part.kind == IMAGE]

@@ -54,7 +54,7 @@ class SampleEncoding:
             raise no_such_setting(settings[0][0], ())
         return self
 
-    def resized(self, layout: ImageLayout) -> ImageSize:
+    def size_as_seen(self, layout: ImageLayout) -> ImageSize:
         """An image's size as the model sees it, for a `box_style` that counts in those pixels."""
         raise NotImplementedError
 
@@ -75,18 +75,18 @@ class SampleEncoding:
             for own in drafted
         ]
 
-    def branches(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Sample]:
+    def branch_samples(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Sample]:
         """The sequences that a sample is trained on. Usually it is just one."""
-        return self._encoder.drafter.branches(self.filled(sample, sizes))
+        return self._encoder.drafter.branches(self.with_boxes(sample, sizes))
 
-    def filled(self, sample: Sample, sizes: Sequence[MediaSize]) -> Sample:
+    def with_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> Sample:
         """The sample with its boxes written as they are trained on."""
         rescale = self.options.rescale_boxes and boxes.has_json_boxes(sample)
         if sample.boxes or sample.refs or rescale:
             return boxes.with_boxes(sample, self._frames(sample, sizes), self.box_style, rescale)
         return sample
 
-    def boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Box]:
+    def trained_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Box]:
         """The sample's boxes and points where the model takes them to be, in shares of a side."""
         return boxes.trained_boxes(sample, self._frames(sample, sizes), self.options.rescale_boxes)
 
@@ -122,10 +122,10 @@ class SampleEncoding:
         """A group's samples as trees, each with its ids. Shared media must be the same objects."""
         if len(group) < 2:
             return [([sample_id], item) for sample_id, item in group]
-        samples = [(sample_id, self.apart(item)) for sample_id, item in group]
+        samples = [(sample_id, self.branch_items(item)) for sample_id, item in group]
         return list(join_samples(samples, whole_prompt=self.has_two_way_prompt))
 
-    def apart(self, item: Item) -> list[tuple[Item, list[MediaSpan]]]:
+    def branch_items(self, item: Item) -> list[tuple[Item, list[MediaSpan]]]:
         """Each of one sample's branches by itself."""
         layouts = [picture.layout for own in self.pictures(item) for picture in own]
         return branches_of(item, self._encoder.media_spans(item.encoded, layouts))
@@ -141,7 +141,7 @@ class SampleEncoding:
         if old == new:
             return changed
         encoded = self._encoder.laid_out_again(item.encoded, old, new)
-        return encoded and replace(changed, encoded=encoded)
+        return None if encoded is None else replace(changed, encoded=encoded)
 
     def pictures(self, item: Item) -> list[list[Picture]]:
         """An item's pictures, in one list for each sample or for the samples that share some."""
@@ -169,7 +169,7 @@ class SampleEncoding:
         media, style = sample.media, self.box_style
         own_tokens = f"{style.box} {style.ref}" if sample.boxes or sample.refs else ""
         drafts = []
-        for branch in (branches := self.branches(sample, sizes)):
+        for branch in (branches := self.branch_samples(sample, sizes)):
             parts, order = media, list(range(len(media)))
             if len(branches) > 1 or len(branch.turns) < len(sample.turns):
                 parts = [part for turn in branch.turns for part in turn.media]
@@ -195,7 +195,7 @@ class SampleEncoding:
         if extent := self.box_style.extent:
             return [boxes.Frame(size, ImageSize(extent, extent)) for size in sizes]
         return list(
-            map(boxes.Frame, sizes, map(self.resized, self._layouts_of(sample.media, sizes)))
+            map(boxes.Frame, sizes, map(self.size_as_seen, self._layouts_of(sample.media, sizes)))
         )
 
     def _sizes_in(self, item: Item) -> list[MediaSize]:
@@ -211,7 +211,7 @@ class SampleEncoding:
         owners = [(part.kind, self.with_settings(part.settings)) for part in media]
         return _layouts(owners, sizes, counts or [len(media)])
 
-    def layout_of(self, *key: Any) -> ImageLayout:
+    def cached_layout(self, *key: Any) -> ImageLayout:
         """From a kind of media, its size, and whether its sample has no other."""
         return self._layouts.get(key, lambda: adapted_layout(self.media_adapters(), *key))
 
@@ -224,7 +224,7 @@ def _layouts(
         own = slice(len(layouts), len(layouts) + count)
         kinds = [kind for kind, _ in owners[own]]
         for (kind, family), size in zip(owners[own], sizes[own], strict=True):
-            layouts.append(family.layout_of(kind, tuple(size), kinds.count(kind) == 1))
+            layouts.append(family.cached_layout(kind, tuple(size), kinds.count(kind) == 1))
     return layouts
 
 

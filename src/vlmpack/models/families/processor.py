@@ -105,7 +105,7 @@ class ProcessorFamily(Family):
 
     def _trial_layout(self, size: ImageSize) -> Any:
         try:
-            layout = self.layout_of(IMAGE, size, True)
+            layout = self.cached_layout(IMAGE, size, True)
         except BadRecordError as error:
             return error.cause
         return layout.parts, int(layout.tiles)

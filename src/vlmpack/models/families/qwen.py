@@ -61,7 +61,7 @@ class QwenFamily(ProcessorFamily):
         overriding = {name: value for name, value in held.items() if self.settings.get(name)}
         return {"size": {"shortest_edge": least, "longest_edge": most}, **overriding}
 
-    def resized(self, layout: ImageLayout) -> ImageSize:
+    def size_as_seen(self, layout: ImageLayout) -> ImageSize:
         height, width = (count * self._patch * self._merge for count in layout.grid)
         return ImageSize(width, height)
 

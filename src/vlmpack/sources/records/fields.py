@@ -47,7 +47,7 @@ TOOL_ROLES = {
 }
 PRETRAIN_ROLE = "pretrain"  # XTuner's
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-IMAGE_SETTINGS = {"max_pixels": int, "min_pixels": int, "tiling": bool}
+IMAGE_SETTINGS: dict[str, type] = {"max_pixels": int, "min_pixels": int, "tiling": bool}
 
 # A layout name narrows detection to these shapes, each named for the field that marks it.
 ALL_SHAPES = ("messages", "texts", "question", "caption")

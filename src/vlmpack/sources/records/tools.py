@@ -127,5 +127,5 @@ def _not_read(name: str, value: object, wanted: str) -> BadRecordError:
     return BadRecordError(
         "unreadable field",
         f"{name!r} holds {brief(value)}, which is not {wanted}. Correct it in the data, or with a "
-        f"layout function. A field that means something else goes in ignore_fields.",
+        f"layout function. If it means something else, pass ignore_fields=[{name!r}].",
     )

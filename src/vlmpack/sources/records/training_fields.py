@@ -26,7 +26,7 @@ _REMEDIES = {
         "the processor's own sizes."
     )),
     **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), (
-        "Move it to the record."
+        "Move it to the record, or pass ignore_fields=[{name!r}]."
     )),
     **dict.fromkeys(("tool_calls", "function_call"), "Move it to an assistant's message."),
     **dict.fromkeys(_LOSS_FIELDS, (
