@@ -22,7 +22,7 @@ def build(name, *, shrink=1, tiled=False, tokenizer=None):
     config.vision_config.update({"num_hidden_layers": 1, "hidden_size": 64, "patch_size": 32})
     config.vision_config.update({"intermediate_size": 128, "num_attention_heads": 2})
     config.scale_factor = 2
-    return smolvlm(tiled=tiled), seeded_model(model_class, config)
+    return smolvlm(tiled=tiled), seeded_model(model_class, config).float()
 
 
 def qwen_shaped(tokenizer, shrink):

@@ -44,7 +44,8 @@ def arguments(flags, kind, folder, batches, **more):
 
 def stock(flags, model, processor, records, batch_size, by_length, folder):
     model.set_attn_implementation("sdpa")
-    order = {"train_sampling_strategy": "group_by_length"} if by_length else {}
+    grouping = {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
+    order = grouping if by_length else {}
     config = arguments(
         flags,
         trl.SFTConfig,

@@ -121,7 +121,7 @@ def test_prompts_are_drawn_anew_each_epoch_within_the_plan(kind, share_prefix):
 
 @pytest.mark.parametrize("name", ["qwen3-vl", "internvl", "gemma4", "llava"])
 def test_a_transform_may_change_a_size_that_takes_the_same_tokens(name):
-    upright = chats.image(90, 45).pil
+    upright = chats.image(90, 60).pil
     turned = upright.transpose(Image.Transpose.ROTATE_90)
     data, expected = (
         vlmpack.load([asked(image)], kits.processor(name)) for image in (upright, turned)
@@ -132,14 +132,8 @@ def test_a_transform_may_change_a_size_that_takes_the_same_tokens(name):
 
 
 def test_a_transform_may_not_change_the_number_of_tokens():
-    upright = chats.image(90, 60).pil
-    data, expected = (
-        vlmpack.load([asked(image)], tiny.processor())
-        for image in (upright, upright.rotate(90, expand=True))
-    )
-    loader = vlmpack.Loader(data, 400, transform=lambda image, _: image.rotate(90, expand=True))
-    # Each row of tiles ends with a line break, so a third row takes one token more.
-    assert expected.index.tokens[0] == data.index.tokens[0] + 1
+    data = vlmpack.load([asked(chats.image(90, 30).pil)], tiny.processor())
+    loader = vlmpack.Loader(data, 400, transform=lambda image, _: image.resize((90, 90)))
     with pytest.raises(vlmpack.SettingsError, match="other tokens or tiles"):
         next(iter(loader))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import data as tiny, kits
+from support import data as tiny, kits, pairs, weighted
 from support.training import (
     EXAMPLES,
     MAX_TOKENS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from support import data as tiny, pairs, weighted
-from support.training import MAX_TOKENS, check_gradients, loss_alone, sparse_data
+from support.training import MAX_TOKENS, check_gradients, ids_of, loss_alone, sparse_data
 
 import vlmpack
 

@@ -50,7 +50,11 @@ def test_an_adapter_switched_off_is_the_reference(tmp_path):
 
     given, made = adapted(), []
     ours = vlmpack.DPOTrainer(
-        args=pairs.config(tmp_path), train_dataset=pairs.data(3), max_tokens=800, **given
+        args=pairs.config(tmp_path),
+        train_dataset=pairs.data(3),
+        max_tokens=800,
+        pixels="exact",
+        **given,
     )
     theirs = trl.DPOTrainer(
         args=pairs.config(tmp_path, per_device_train_batch_size=3, max_length=None),
@@ -70,7 +74,14 @@ def test_an_adapter_switched_off_is_the_reference(tmp_path):
 def test_the_eval_loss_is_the_mean_over_all_pairs(tmp_path):
     data, args = pairs.data(7), pairs.config(tmp_path, per_device_eval_batch_size=1)
     trainer = vlmpack.DPOTrainer(
-        tiny.model(), pairs.reference_model(), args, None, data, data, max_tokens=200
+        tiny.model(),
+        pairs.reference_model(),
+        args,
+        None,
+        data,
+        data,
+        max_tokens=200,
+        pixels="exact",
     )
     found, expected = trainer.evaluate(), pairs.run_trl(tmp_path, pairs.records(7)).history[0]
     for name in LOGGED:

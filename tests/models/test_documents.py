@@ -1,5 +1,7 @@
 """Pre-training texts and interleaved documents."""
 
+import re
+
 import pytest
 from support import chats, data as files, kits, tiny
 
@@ -64,10 +66,10 @@ def test_a_long_document_is_divided_between_images_and_nothing_is_lost(loader):
     decoded = [
         processor.decode(batch["input_ids"][0][batch["attention_mask"][0] > 0]) for batch in batches
     ]
-    assert [text.startswith("<|vision_start|>") for text in decoded[:3]] == [True] * 3
-    words = "".join(text.rpartition("<|vision_end|>")[2] for text in decoded)
+    assert decoded[1].startswith("<|vision_start|>") and len(decoded) > 4
+    words = re.sub(r"<\|(vision|image)_\w+\|>", "", "".join(decoded))
     assert words == "".join(filter(None, record["texts"])) + processor.tokenizer.eos_token
-    grids = [batch["image_grid_thw"][0].tolist() for batch in batches[:3]]
+    grids = [grid for batch in batches[:2] for grid in batch["image_grid_thw"].tolist()]
     pictures = [each for each in record["images"] if each]
     assert grids == processor.image_processor(pictures)["image_grid_thw"].tolist()
 

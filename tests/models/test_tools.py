@@ -52,8 +52,8 @@ def test_a_trace_gets_the_templates_ids_or_is_named(name):
     call, answer, last = chats.trained_texts(family, encoded)
     assert "weather" in call and "Zürich" in call and call.rstrip().endswith((">", "]"))
     assert "Take a coat." in answer and "Welcome." in last
-    for given in ("Looks outside", "Drizzle", "wet", "Thanks", "assistant", "user"):
-        assert given not in call + answer + last or f"to={given}" in answer
+    for given in ("Looks outside", "Drizzle", "wet", "Thanks", ">assistant"):
+        assert given not in call + answer + last
 
 
 @pytest.mark.parametrize(

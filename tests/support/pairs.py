@@ -56,7 +56,7 @@ def config(folder, **changes):
 def run_dpo(folder, pairs, *, model=None, options=None, **changes):
     reference = None if model is not None else reference_model()
     with watching() as (run, finish):
-        options = {"max_tokens": 200, "on_batch": run.note} | (options or {})
+        options = {"max_tokens": 200, "pixels": "exact", "on_batch": run.note} | (options or {})
         args = config(folder, **changes)
         trainer = vlmpack.DPOTrainer(model or tiny.model(), reference, args, None, pairs, **options)
         trainer.train()

@@ -36,6 +36,8 @@ class Messages:
                 )
             message[self.reasoning_key] = turn.reasoning
         if turn.tool_calls:
+            if not any(turn.parts):  # templates would take a list of one empty text for content
+                message["content"] = ""
             parsed = json.loads if self._takes_objects else str
             calls = turn.tool_calls
             message["tool_calls"] = [_call(c.name, parsed(c.arguments), c.id) for c in calls]
@@ -72,7 +74,7 @@ class Messages:
         return {"role": role, "content": self._content((text,), self.takes_parts)}
 
     def _calling(self, arguments: object) -> Message:
-        return self._said("assistant", "") | {"tool_calls": [_call("f", arguments, _CALL_ID)]}
+        return {"role": "assistant", "content": "", "tool_calls": [_call("f", arguments, _CALL_ID)]}
 
     def _content(self, parts: Sequence[str | MediaRef], as_parts: bool) -> Any:
         if not as_parts:

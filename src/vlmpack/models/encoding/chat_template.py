@@ -200,13 +200,13 @@ class ChatTemplate:
         """As `Stops.close`. What follows a call's name shows in a rendering that ends with it."""
         if not turn.tool_calls:
             return self.stops.close(text, end)
-        ending = anchors.after_anchors(self._apply([_QUESTION, turn])).rstrip()
-        if (stop := self.stops.token) and stop in ending:
-            ending = ending[: ending.index(stop) + len(stop)]
-        if not text.startswith(ending, end):
+        alone, places = anchors.without_anchors(self._apply([_QUESTION, turn]))
+        ending = alone[max(map(max, places.values())) :].rstrip()
+        body, stop, _ = ending.partition(self.stops.token or SLOT)
+        if not text.startswith(body, end):
             raise _lost(at)
-        end += len(ending)
-        if not self.stops.added or ending.endswith(self.stops.added):
+        end += len(body)
+        if not (stop or self.stops.added):  # the call ends with a token of its own
             return text, end
         return self.stops.close(text if text[end:].strip() else text[:end] + self._call_stop, end)
 
