@@ -44,7 +44,7 @@ def grouped(prompts, **budgets):
     found = find_groups(
         Prefixes.of(words), np.arange(len(items)), Sizes(**columns), PlanSettings(**budgets)
     )
-    trees = [list(join_samples([(i, items[i], spans[i]) for i in group])) for group in found[0]]
+    trees = [list(join_samples([(i, [(items[i], spans[i])]) for i in group])) for group in found[0]]
     return found, trees
 
 

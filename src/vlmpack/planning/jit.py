@@ -5,7 +5,9 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.integer[Any]]
@@ -37,6 +39,21 @@ def helper(function: _Function) -> _Function:
     # Helpers allocate nothing, so turn off reference counting, which would dominate their time.
     return register_jitable(error_model="numpy", _nrt=False)(function)
 
+
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        # For a read, into every level of the cache, of data.
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
+
+    return numba.void(array, numba.int64), emit
+
+
+prefetch = cast(Callable[[NDArray[Any], Any], None], intrinsic(_prefetch))
+"""In compiled code, starts to fetch `array[index]` into the cache. Any index is harmless."""
 
 wide = cast(Callable[[Any], int], np.int64)
 """Casts to int64 in compiled code, so that a helper is compiled for one type only."""

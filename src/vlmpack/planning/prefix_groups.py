@@ -6,18 +6,18 @@ the tokens themselves, so its tree for a group is at most as large as the size g
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, wide
+from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, prefetch, wide
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings
-from vlmpack.planning.shuffle import group_by
 from vlmpack.planning.sizes import LARGEST, Sizes
 
 Words = NDArray[np.uint64]
+Entries = NDArray[np.void]
 
 TOKEN_BITS = 24
 # Text alone is shared only if it is this part of a sample. Less is not worth fixing the sample's
@@ -25,6 +25,14 @@ TOKEN_BITS = 24
 _LEAST_SHARED_PART = 10
 _FEW = 16
 _SPREAD = 0x9E3779B97F4A7C15
+# The work is bound by cache misses, so each loop asks for memory this many samples ahead.
+_AHEAD = 16
+# All that is needed of a sample, side by side, for one cache miss instead of six.
+_ENTRY = np.dtype(
+    [("start", np.int64)]
+    + [(name, np.int32) for name in ("length", "position", "tokens", "image_tokens", "images")],
+    align=True,
+)
 
 
 class Prefixes(NamedTuple):
@@ -68,21 +76,31 @@ def find_groups(
     Samples with different values in `apart` stay apart. Groups come in the order of the samples,
     so where nothing is shared the sizes are the same as before.
     """
-    starts, ends = prefixes.offsets[ids], prefixes.offsets[1:][ids]
-    words = prefixes.words.view()
-    words.flags.writeable = False  # Numba compiles once for each type of array
-    salt = np.zeros(len(ids), np.int32) if apart is None else apart.astype(np.int32)
-    bucket, buckets = _buckets(words, starts, ends, salt)
-    order, offsets = group_by(bucket, buckets)
-    shared = _sort_buckets(words, starts, ends, order, offsets)
+    count, ids = len(ids), ids.astype(np.int64, copy=False)
+    words, offsets = _read_only(prefixes.words), _read_only(prefixes.offsets)
+    absent = np.zeros(count, np.int32)
+    salt, *columns = (
+        _read_only(absent if each is None else each.astype(np.int32, copy=False))
+        for each in (apart, sizes.tokens, sizes.image_tokens, sizes.images)
+    )
+    # NumPy allocates the large arrays, since it asks for huge pages and Numba does not.
+    keys, bucket = np.empty(count, np.uint64), np.empty(count, np.int32)
+    _first_keys(words, offsets, ids, salt, keys)
+    table = np.zeros(2 << (count * 3 // 4).bit_length(), np.int32)
+    counts = np.zeros(count, np.int32)
+    starts = offsets_of(counts[: _number_buckets(keys, table, bucket, counts)])
+    entries = np.empty(count, _ENTRY)
+    _scatter(offsets, ids, tuple(columns), bucket, starts.copy(), entries)
+    order, shared = bucket, keys.view(np.int64)  # their memory is free again
+    _sort_buckets(words, entries, starts, order, shared)
 
-    absent = np.zeros(len(sizes), np.int32)
-    columns = (sizes.tokens, sizes.image_tokens, sizes.images)
-    whole = np.stack([absent if each is None else each for each in columns], 1, dtype=np.int32)
     cap = None if settings.share_prefix is True else settings.share_prefix
     budgets = (settings.max_tokens, settings.max_image_tokens, settings.max_images, cap)
     limits = np.array([LARGEST if limit is None else limit for limit in budgets], np.int64)
-    edges, totals = _divide(whole[order], shared, limits, settings.dummy_tokens)
+    edges, totals = np.zeros(count + 1, np.int64), np.empty((4, count), np.int32)
+    groups = _divide(entries, order, shared, limits, settings.dummy_tokens, edges, totals)
+    edges, totals = edges[: groups + 1].copy(), totals[:, :groups].copy()
+    _positions(entries, order)
     tokens, image_tokens, images, attention = totals
     grouped = Sizes(
         tokens=tokens,
@@ -95,73 +113,136 @@ def find_groups(
     return Groups(Rows(order, edges), grouped)
 
 
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False  # Numba compiles once for each type of array
+    return view
+
+
 @compiled
-def _buckets(words: Words, starts: Ints, ends: Ints, salt: Ints) -> tuple[Ints, int]:
-    """Number the samples by their first cut point, in order of appearance, with a hash table."""
-    count, bits = len(starts), 1
-    while 1 << bits < count + count // 2:
-        bits += 1
-    keys = np.zeros(count, np.uint64)
-    for at in range(count):
-        if starts[at] < ends[at]:
-            keys[at] = words[starts[at]] + np.uint64(salt[at]) * np.uint64(_SPREAD)
-    table = np.zeros(1 << bits, np.int32)  # one more than the first position with a key
-    bucket, buckets = np.empty(count, np.int32), 0
-    for at in range(count):
-        first = at
-        if keys[at]:
-            slot = wide(keys[at] >> np.uint64(64 - bits))
-            while table[slot] and keys[table[slot] - 1] != keys[at]:
-                slot = (slot + 1) & (len(table) - 1)
+def _first_keys(words: Words, offsets: Ints, ids: Ints, salt: Ints, keys: Words) -> None:
+    """The digest at each sample's first cut point, or 0 if it has none."""
+    for at in range(len(ids)):
+        start, keys[at] = offsets[ids[at]], 0
+        if start < offsets[ids[at] + 1]:
+            keys[at] = words[start] + np.uint64(salt[at]) * np.uint64(_SPREAD)
+
+
+@compiled
+def _number_buckets(keys: Words, table: Ints, bucket: Ints, counts: Ints) -> int:
+    """Number the keys in order of appearance, and count each. Bucket `b`'s key moves to `keys[b]`.
+
+    `table` is a hash table that holds one more than a bucket's number.
+    """
+    mask, buckets = len(table) - 1, 0
+    for at in range(len(keys)):
+        if at + 2 * _AHEAD < len(keys):
+            prefetch(table, wide(keys[at + 2 * _AHEAD]) & mask)
+            soon = table[wide(keys[at + _AHEAD]) & mask] - 1
+            prefetch(keys, soon)
+            prefetch(counts, soon)
+        key, number = keys[at], buckets
+        if key:
+            slot = wide(key) & mask
+            while table[slot] and keys[table[slot] - 1] != key:
+                slot = (slot + 1) & mask
             if not table[slot]:
-                table[slot] = at + 1
-            first = table[slot] - 1
-        bucket[at] = buckets if first == at else bucket[first]
-        buckets += first == at
-    return bucket, buckets
+                table[slot] = buckets + 1
+            number = table[slot] - 1
+        bucket[at], keys[number] = number, key
+        counts[number] += 1
+        buckets += number == buckets
+    return buckets
 
 
 @compiled
-def _sort_buckets(words: Words, starts: Ints, ends: Ints, order: Ints, offsets: Ints) -> Ints:
-    """Sort each bucket by its later cut points, and give what each sample shares with the last."""
-    shared = np.zeros(len(order), np.int64)
-    keys = np.empty(len(order), np.uint64)
-    # Gathered first, since loads that wait for nothing overlap.
-    start, length = starts[order], ends[order]
-    length -= start
-    slots = np.arange(len(order), dtype=np.int32)
-    pending = [(0, 0, 0)]
-    for bucket in range(len(offsets) - 1):
-        if offsets[bucket + 1] - offsets[bucket] > 1:
-            pending.append((offsets[bucket], offsets[bucket + 1], 2))
-        while len(pending) > 1:
-            low, high, level = pending.pop()
-            shared[low + 1 : high] = words[start[slots[low]] + level - 1]
-            for at in range(low, high):
-                slot = slots[at]
-                keys[at] = words[start[slot] + level] if level < length[slot] else 0
-            if high - low > _FEW:
-                ranked = low + np.argsort(keys[low:high], kind="mergesort")
-                keys[low:high], slots[low:high] = keys[ranked], slots[ranked]
-            else:
-                _insertion_sort(keys, slots, low, high)
-            first = low
-            for at in range(low + 1, high + 1):
-                if at == high or keys[at] != keys[first]:
-                    if keys[first] and at - first > 1:
-                        pending.append((first, at, level + 2))
-                    first = at
-    order[:] = order[slots]
-    return shared
+def _scatter(
+    offsets: Ints, ids: Ints, sizes: tuple[Ints, ...], bucket: Ints, cursor: Ints, entries: Entries
+) -> None:
+    """Write each sample's entry into its bucket."""
+    tokens, image_tokens, images = sizes
+    for at in range(len(ids)):
+        if at + 2 * _AHEAD < len(ids):
+            prefetch(cursor, bucket[at + 2 * _AHEAD])
+            prefetch(entries, cursor[bucket[at + _AHEAD]])
+        entry = entries[cursor[bucket[at]]]
+        cursor[bucket[at]] += 1
+        entry["start"], entry["position"] = offsets[ids[at]], at
+        entry["length"] = offsets[ids[at] + 1] - offsets[ids[at]]
+        entry["tokens"], entry["images"] = tokens[at], images[at]
+        entry["image_tokens"] = image_tokens[at]
+
+
+@compiled
+def _sort_buckets(words: Words, entries: Entries, starts: Ints, order: Ints, shared: Ints) -> None:
+    """Order each bucket by its later cut points, and give what each sample shares with the last."""
+    for bucket in range(len(starts) - 1):
+        low, high = starts[bucket], starts[bucket + 1]
+        for at in range(low, high):
+            order[at] = at
+            if at + _AHEAD < len(entries):
+                soon = entries[at + _AHEAD]
+                prefetch(words, soon["start"])
+                prefetch(words, soon["start"] + soon["length"] - 1)
+        if high - low > _FEW:
+            _radix_sort(words, entries, order, low, high)
+        else:
+            _insertion_sort(words, entries, order, low, high)
+        shared[low] = 0
+        for at in range(low + 1, high):
+            entry = entries[order[at]]
+            shared[at] = words[entry["start"] + _fork(words, entries[order[at - 1]], entry) - 1]
+
+
+@compiled
+def _radix_sort(words: Words, entries: Entries, order: Ints, low: int, high: int) -> None:
+    pending = [(low, high, 2)]
+    while pending:
+        low, high, level = pending.pop()
+        if high - low <= _FEW:
+            _insertion_sort(words, entries, order, low, high)
+            continue
+        keys = np.array([_digest(words, entries[slot], level) for slot in order[low:high]])
+        ranked = np.argsort(keys, kind="mergesort")
+        keys, order[low:high] = keys[ranked], order[low + ranked]
+        first = 0
+        for at in range(1, len(keys) + 1):
+            if at == len(keys) or keys[at] != keys[first]:
+                if keys[first]:
+                    pending.append((low + first, low + at, level + 2))
+                first = at
 
 
 @helper
-def _insertion_sort(keys: Words, slots: Ints, low: int, high: int) -> None:
+def _insertion_sort(words: Words, entries: Entries, order: Ints, low: int, high: int) -> None:
     for at in range(low + 1, high):
-        while at > low and keys[at] < keys[at - 1]:
-            keys[at], keys[at - 1] = keys[at - 1], keys[at]
-            slots[at], slots[at - 1] = slots[at - 1], slots[at]
+        while at > low:
+            before, entry = entries[order[at - 1]], entries[order[at]]
+            level = _fork(words, before, entry)
+            if _digest(words, before, level) <= _digest(words, entry, level):
+                break
+            order[at], order[at - 1] = order[at - 1], order[at]
             at -= 1
+
+
+@helper
+def _digest(words: Words, entry: np.void, level: int) -> np.uint64:
+    return words[entry["start"] + level] if level < entry["length"] else np.uint64(0)
+
+
+@helper
+def _fork(words: Words, one: np.void, other: np.void) -> int:
+    """How many words two samples of one bucket have in common."""
+    level, last = 2, min(one["length"], other["length"])
+    while level < last and words[one["start"] + level] == words[other["start"] + level]:
+        level += 2
+    return level
+
+
+@compiled
+def _positions(entries: Entries, order: Ints) -> None:
+    for at in range(len(order)):
+        order[at] = entries[order[at]]["position"]
 
 
 @helper
@@ -171,19 +252,29 @@ def _unpacked(size: int) -> tuple[int, int, int]:
 
 
 @compiled
-def _divide(whole: Ints, shared: Ints, limits: Ints, dummy_tokens: int) -> tuple[Ints, Ints]:
-    """Cut the sorted samples into groups: their edges, and a row for each of their four sizes."""
-    edges = np.zeros(len(whole) + 1, np.int64)
-    totals = np.empty((4, len(whole)), np.int32)
-    groups = 0
-    while edges[groups] < len(whole):
+def _divide(
+    entries: Entries,
+    order: Ints,
+    shared: Ints,
+    limits: Ints,
+    dummy_tokens: int,
+    edges: Ints,
+    totals: Ints,
+) -> int:
+    """Cut the sorted samples into groups, with their `edges` and a row of `totals` for each size."""
+    groups, count = 0, len(order)
+    while edges[groups] < count:
         first = edges[groups]
-        tokens, image_tokens, images = wide(whole[first, 0]), whole[first, 1], whole[first, 2]
+        entry = entries[order[first]]
+        tokens, image_tokens, images = wide(entry["tokens"]), entry["image_tokens"], entry["images"]
         squares = float(tokens) ** 2
         least_loss = np.inf
-        for at in range(first + 1, len(whole) + 1):
-            same, same_image_tokens, same_images = _unpacked(shared[at] if at < len(whole) else 0)
-            is_linked = same > 0 and (same_images > 0 or same * _LEAST_SHARED_PART >= whole[at, 0])
+        for at in range(first + 1, count + 1):
+            same, same_image_tokens, same_images = _unpacked(shared[at] if at < count else 0)
+            entry = entries[order[min(at, count - 1)]]
+            is_linked = same > 0 and (
+                same_images > 0 or same * _LEAST_SHARED_PART >= entry["tokens"]
+            )
             # A group that must be divided ends where the least is lost for each token that it has.
             loss = same / tokens if is_linked else 0.0
             if loss <= least_loss:
@@ -192,14 +283,14 @@ def _divide(whole: Ints, shared: Ints, limits: Ints, dummy_tokens: int) -> tuple
                 totals[2, groups], totals[3, groups] = images, min(np.sqrt(squares), LARGEST)
             if not is_linked:
                 break
-            tokens += whole[at, 0] - same
-            image_tokens += whole[at, 1] - same_image_tokens
-            images += whole[at, 2] - same_images
-            squares += float(whole[at, 0]) ** 2 - float(same) ** 2
+            tokens += entry["tokens"] - same
+            image_tokens += entry["image_tokens"] - same_image_tokens
+            images += entry["images"] - same_images
+            squares += float(entry["tokens"]) ** 2 - float(same) ** 2
             room = limits[0] - (0 if images or image_tokens else dummy_tokens)
             if tokens > room or image_tokens > limits[1] or images > limits[2]:
                 break
             if at - first >= limits[3]:
                 break
         groups += 1
-    return edges[: groups + 1], totals[:, :groups].copy()
+    return groups
