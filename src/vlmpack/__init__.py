@@ -11,7 +11,12 @@ _HOME_OF = {
     if isinstance(line, _ast.ImportFrom)
     for alias in line.names
 }
-_NEEDS = {"PackingMixin": "accelerate", "Trainer": "accelerate", "SFTTrainer": "trl"}
+_NEEDS = {
+    "PackingMixin": "accelerate",
+    "Trainer": "accelerate",
+    "SFTTrainer": "trl",
+    "DPOTrainer": "trl",
+}
 
 
 def __getattr__(name: str) -> object:

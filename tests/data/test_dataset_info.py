@@ -8,6 +8,9 @@ from support import data as tiny
 
 import vlmpack
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.dataset_info import read_dataset_info
+from vlmpack.sources.records.reader import read_record
 
 pytestmark = pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
 FILE = {"file_name": "a.jsonl"}
@@ -123,13 +126,14 @@ def test_num_samples_is_what_an_epoch_holds(load, wanted, times):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        (FILE | {"ranking": True}, "has ranking, and preference data is not"),
+        (FILE | {"ranking": True}, "pairs need ranking, and the columns chosen and rejected"),
+        (FILE | {"columns": {"chosen": "x", "rejected": "y"}}, "pairs need ranking"),
         *(
             (FILE | {"columns": {name: "x"}}, f"has {name}, and")
-            for name in ("tools", "videos", "audios", "kto_tag", "chosen")
+            for name in ("videos", "audios", "kto_tag")
         ),
         *((FILE | {key: "x/y"}, f"{key} is not") for key in ("ms_hub_url", "script_url")),
-        (FILE | {"columns": {"prompt": "text"}}, "pre-training is not supported"),
+        (FILE | {"columns": {"response": "text"}}, "its columns need a prompt"),
         (FILE | {"columns": {"prompt": 3}}, "each of its columns must be text"),
         (FILE | {"columns": ["prompt"]}, "columns must be an object"),
         (FILE | {"formatting": "chat"}, "formatting must be alpaca or"),
@@ -160,3 +164,37 @@ def test_broken_json_is_explained_and_a_stream_refuses_the_file(load, tmp_path):
     path.write_text('{"a": {"file_name": "a.jsonl",}}')
     with pytest.raises(DataError, match=r"cannot read it as JSON.*line 1"):
         vlmpack.load(path, tiny.processor())
+
+
+def read_entry(folder, entry, record):
+    (folder / "own.jsonl").write_text(json.dumps(record))
+    (path := folder / "dataset_info.json").write_text(
+        json.dumps({"own": {"file_name": "own.jsonl", **entry}})
+    )
+    (found,) = read_dataset_info(path, ReadOptions()).values()
+    return read_record(record, ReadOptions(**found.options))
+
+
+def test_pairs_and_plain_text_are_read(tmp_path):
+    columns = {"prompt": "q", "chosen": "good", "rejected": "bad"}
+    record = {"q": "2 + 2?", "good": "4", "bad": "5"}
+    pair = read_entry(tmp_path, {"ranking": True, "columns": columns}, record)
+    assert [turn.text for turn in pair.turns + pair.rejected] == ["2 + 2?", "4", "2 + 2?", "5"]
+    document = read_entry(tmp_path, {"columns": {"prompt": "body"}}, {"body": "Once."})
+    assert document.is_document
+    assert document.turns[0].text == "Once."
+
+
+def test_tools_are_read_under_the_entrys_names(tmp_path):
+    said = [("human", "Time?"), ("call", '{"name": "now", "arguments": {}}'), ("seen", "9")]
+    turns = [{"from": role, "value": text} for role, text in (*said, ("gpt", "Nine."))]
+    entry = {
+        "formatting": "sharegpt",
+        "columns": {"messages": "conversations", "tools": "schemas"},
+        "tags": {"function_tag": "call", "observation_tag": "seen"},
+    }
+    schemas = '[{"name": "now", "parameters": {}}]'
+    sample = read_entry(tmp_path, entry, {"conversations": turns, "schemas": schemas})
+    assert [turn.role for turn in sample.turns] == ["user", "assistant", "tool", "assistant"]
+    assert sample.turns[1].tool_calls[0].name == "now"
+    assert '"now"' in sample.tools[0]

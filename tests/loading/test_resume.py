@@ -46,7 +46,9 @@ def test_resuming_at_every_batch_gives_the_rest_and_decodes_only_that(data, monk
 
     read = []
     read_item = loader_module.read_item
-    monkeypatch.setattr(loader_module, "read_item", lambda *a: read.append(a[1]) or read_item(*a))
+    monkeypatch.setattr(
+        loader_module, "read_item", lambda *a, **k: read.append(a[1]) or read_item(*a, **k)
+    )
     for done, state in enumerate(states):
         assert len(json.dumps(state)) < 1024
         read.clear()

@@ -65,7 +65,7 @@ from vlmpack import *
 print(*dir())
 """
     names = set(python("-c", program).stdout.split())
-    assert set(vlmpack.__all__) - names == {"PackingMixin", "SFTTrainer", "Trainer"}
+    assert set(vlmpack.__all__) - names == {"DPOTrainer", "PackingMixin", "SFTTrainer", "Trainer"}
 
 
 def distribution(requirement):

@@ -43,8 +43,8 @@ def check(
 
     reading, encoding = sort_options(flags.options(), ReadOptions, EncodeOptions)
     settings = budgets.settings() if budgets != BudgetFlags() else None
-    family = None
-    if flags.processor or settings or encoding or flags.image_size or flags.image_tokens:
+    family, encodes = None, EncodeOptions(**encoding) != EncodeOptions()
+    if flags.processor or settings or encodes or flags.image_size or flags.image_tokens:
         family = family_for(flags.chosen_processor(), EncodeOptions(**encoding))
     checker = Checker(
         options=ReadOptions(**reading),

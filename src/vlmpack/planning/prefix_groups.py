@@ -261,7 +261,7 @@ def _divide(
     edges: Ints,
     totals: Ints,
 ) -> int:
-    """Cut the sorted samples into groups, with their `edges` and a row of `totals` for each size."""
+    """Cut the sorted samples into groups, with `edges` and a row of `totals` for each size."""
     groups, count = 0, len(order)
     while edges[groups] < count:
         first = edges[groups]

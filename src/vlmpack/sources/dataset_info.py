@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.fields import FIELD_NAMES
+from vlmpack.sources.records.fields import FIELD_NAMES, TRAINING_COLUMNS
 
 _MAX_BYTES = 4 << 20
 # In the order in which LLaMA-Factory prefers them.
@@ -25,7 +25,7 @@ _KEY_TYPES = {
 }
 _TYPE_NAMES = {str: "text", dict: "an object", bool: "true or false", int: "a whole number"}
 # For each formatting: their name for a column, ours, and the field that is read by default.
-_EVERYWHERE = {"system": ("system", None), "images": ("images", None)}
+_EVERYWHERE = {name: (name, None) for name in ("system", "images", *TRAINING_COLUMNS)}
 _ALPACA = {
     "prompt": ("question", "instruction"),
     "query": ("input", "input"),
@@ -35,15 +35,13 @@ _ALPACA = {
 }
 _SHAREGPT = {"messages": ("messages", "conversations"), **_EVERYWHERE}
 _COLUMNS = {"alpaca": _ALPACA, "sharegpt": _SHAREGPT, "openai": _SHAREGPT}
-_UNSUPPORTED = {
-    **dict.fromkeys(("chosen", "rejected", "kto_tag"), "preference data"),
-    "tools": "tool use",
-    "videos": "video",
-    "audios": "audio",
-}
+_UNSUPPORTED = {"kto_tag": "KTO data", "videos": "video", "audios": "audio"}
 _MESSAGE_TAGS = {"role_tag": "role", "content_tag": "content"}
-_ROLE_TAGS = {"user_tag": "user", "assistant_tag": "assistant", "system_tag": "system"}
-_TOOL_TAGS = ("observation_tag", "function_tag")  # a record with such a turn is listed as bad
+_ROLE_TAGS = {
+    **{f"{role}_tag": role for role in ("user", "assistant", "system")},
+    "observation_tag": "tool",
+    "function_tag": "tool_call",
+}
 
 
 class CatalogueEntry(NamedTuple):
@@ -134,8 +132,9 @@ def _checked(given: object, place: str) -> dict[str, Any]:
     if entry.get("num_samples", 1) < 1:
         raise DataError(f"{place}: num_samples must be 1 or more, not {entry['num_samples']}.")
     found = {name: _UNSUPPORTED[name] for name in entry.get("columns", ()) if name in _UNSUPPORTED}
-    if entry.get("ranking"):
-        found = {"ranking": "preference data"}
+    sides = {"chosen", "rejected"} & entry.get("columns", {}).keys()
+    if len(sides) != 2 * entry.get("ranking", False):
+        raise DataError(f"{place}: pairs need ranking, and the columns chosen and rejected.")
     for name, what in found.items():
         raise DataError(
             f"{place}: it has {name}, and {what} is not supported. Leave it out of subset."
@@ -155,24 +154,25 @@ def _reading(
     named = entry.get("columns", {theirs: usual for theirs, (_, usual) in known.items() if usual})
     columns = {known[theirs][0]: field for theirs, field in named.items() if theirs in known}
     unused += [f"columns.{theirs}" for theirs in named if theirs not in known]
+    layout = "alpaca" if formatting == "alpaca" else "messages"
     if formatting == "alpaca":
-        if "answer" not in columns or columns.keys().isdisjoint(("question", "input")):
-            raise DataError(
-                f"{place}: its columns need a prompt and a response. Plain text for pre-training "
-                "is not supported."
-            )
+        is_answered = "answer" in columns or "chosen" in columns
+        if columns.keys().isdisjoint(("question", "input") if is_answered else ("question",)):
+            raise DataError(f"{place}: its columns need a prompt.")
+        if not is_answered:  # plain text for pre-training
+            layout, columns["caption"] = "document", columns.pop("question")
         unused += [f"tags.{tag}" for tag in tags]
         roles = {}
     else:
         columns.setdefault("messages", "conversations")
         columns |= {ours: tags[tag] for tag, ours in _MESSAGE_TAGS.items() if tag in tags}
         roles = {tags[tag]: role for tag, role in _ROLE_TAGS.items() if tag in tags}
-        unused += [f"tags.{t}" for t in tags if t not in (*_MESSAGE_TAGS, *_ROLE_TAGS, *_TOOL_TAGS)]
+        unused += [f"tags.{t}" for t in tags if t not in (*_MESSAGE_TAGS, *_ROLE_TAGS)]
     if formatting == "openai":
         unused.append("the 'detailed thinking off' that LLaMA-Factory adds to its system prompts")
     own = {FIELD_NAMES.get(ours, ours): field for ours, field in (options.columns or {}).items()}
     return {
-        "layout": "alpaca" if formatting == "alpaca" else "messages",
+        "layout": layout,
         "columns": columns | own,
         "roles": {**roles, **(options.roles or {})},
         "only_columns": True,

@@ -26,6 +26,7 @@ from vlmpack.sources.records.fields import (
     SEVERAL_COLUMNS,
     SWITCH_FIELDS,
     TOOL_ROLES,
+    TRAINING_COLUMNS,
     tidy,
 )
 from vlmpack.sources.storage.files import Storage, absolute
@@ -166,7 +167,8 @@ class ReadOptions:
         if not (isinstance(self.loss_weight, int | float) and 0 < self.loss_weight < math.inf):
             raise SettingsError(f"loss_weight must be above 0, not {self.loss_weight!r}.")
         for name, value in self.image_settings.items():
-            if type(value) is not IMAGE_SETTINGS[name] or (name != "tiling" and value < 1):
+            is_negative = isinstance(value, int) and name != "tiling" and value < 1
+            if type(value) is not IMAGE_SETTINGS[name] or is_negative:
                 wanted = "true or false" if name == "tiling" else "a positive integer"
                 raise SettingsError(f"{name} must be {wanted}, not {value!r}.")
 
@@ -273,7 +275,7 @@ def _checked_columns(columns: object) -> dict[str, str | Sequence[str]] | None:
         lists = {k: v for k, v in columns.items() if v and isinstance(v, list | tuple)}
         columns = {ours: theirs for ours, theirs in columns.items() if ours not in lists}
     pairs = _checked_pairs("columns", columns, "{'question': 'my_column'}")
-    known = {*FIELD_NAMES, *CHOICE_FIELDS, *MESSAGE_FIELDS, *SWITCH_FIELDS}
+    known = {*FIELD_NAMES, *CHOICE_FIELDS, *MESSAGE_FIELDS, *SWITCH_FIELDS, *TRAINING_COLUMNS}
     if not known.issuperset(pairs) and known.issuperset(pairs.values()):
         pairs = {ours: theirs for theirs, ours in pairs.items()}  # only one way round makes sense
     for ours in pairs:

@@ -71,10 +71,9 @@ def test_ranks_agree_lose_nothing_and_can_make_any_step_group_again(counts, wind
         assert images <= 5 and sum(entry.tokens for entry in row) <= (100 if images else 98)
     for together in zip(*ranks, strict=True):
         labels = [[sum(e.label_tokens for e in row) for row in each.rows] for each in together]
-        steps = np.reshape(
-            labels, (plan.world_size, len(together[0].label_tokens), plan.rows_per_rank)
-        )
-        assert all(each.label_tokens == steps.sum(axis=(0, 2)).tolist() for each in together)
+        steps = np.reshape(labels, (plan.world_size, len(together[0].totals), plan.rows_per_rank))
+        for each in together:
+            assert [step.label_tokens for step in each.totals] == steps.sum(axis=(0, 2)).tolist()
     for found in ranks[0][::-5]:
         assert (
             next(step_sync(shards, plan, window).step_groups(found.first_step, found.resume_points))

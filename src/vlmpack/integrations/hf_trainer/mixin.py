@@ -115,7 +115,7 @@ class PackingMixin(Resuming):
         self._loaders = Loaders(self.args, ranks, options, speedups.needs_only_label_logits(self))
         self._eval_loss = TokenMean()
         # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
-        vars(self)["compute_loss"] = partial(self._weighted_loss, self.compute_loss)
+        self.__dict__["compute_loss"] = partial(self._weighted_loss, self.compute_loss)
         if self.compute_loss_func is not None:
             self.compute_loss_func: Any = partial(_mean_by, self.compute_loss_func)
         if train_dataset is not None:

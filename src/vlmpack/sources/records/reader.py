@@ -52,8 +52,10 @@ class RecordReader:
         self._messages = MessageReader(options, self._finder)
         self._shapes = Shapes(options, self._messages, self._markers)
         aliases = {**fields.ALIASES, **fields.CHOICE_FIELDS}
-        self._named = {k: theirs for k, theirs in options.named_columns.items() if k in aliases}
-        unread = (*options.ignore_fields, *(fields.FIELD_NAMES if options.only_columns else ()))
+        known = (*aliases, *fields.TRAINING_COLUMNS)
+        self._named = {k: theirs for k, theirs in options.named_columns.items() if k in known}
+        usual = (*fields.FIELD_NAMES, *fields.TRAINING_COLUMNS)
+        unread = (*options.ignore_fields, *(usual if options.only_columns else ()))
         self._names = Names(aliases, unread, self._named)
         self._detector = Detector(options, self._named)
 
