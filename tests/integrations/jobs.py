@@ -89,7 +89,7 @@ def two_ranks(folder):
     for name, loader in weighted.loaders(MAX_TOKENS, grad_accum=2):
         yield (name, "weighted"), strict_loop("ddp", loader, dist.group.WORLD)
     if pairs.HAS_TRAINER:
-        yield "pairs", pairs.run_dpo(folder, pairs.data(5), gradient_accumulation_steps=2)
+        yield "pairs", pairs.run_dpo(folder, pairs.data(5), gradient_accumulation_steps=3)
     for family in ("qwen2-vl", "llava"):
         trainer = make_trainer("trainer", kits.model(family), folder, max_tokens=200)
         yield (family, "predictions"), trainer.predict(kits.data(family))[:2]
