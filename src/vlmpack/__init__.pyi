@@ -54,6 +54,7 @@ from vlmpack.sample import (
     Sample as Sample,
     ToolCall as ToolCall,
     Turn as Turn,
+    VideoRef as VideoRef,
 )
 from vlmpack.skipped import Skipped as Skipped
 from vlmpack.verification import Verification as Verification, verify as verify

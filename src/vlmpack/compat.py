@@ -3,11 +3,13 @@
 Wherever it can be, what to do is decided by what the library has or does, and not by its number.
 """
 
+import math
 import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any, get_args
 
 import torch
@@ -122,3 +124,27 @@ def torchvision_filter(resample: int) -> int:
         for each in (Resampling.LANCZOS, Resampling.BICUBIC)
     )
     return Resampling.BICUBIC if torch.equal(lanczos, bicubic) else resample
+
+
+def qwen3_replaces_wrapper(processor: Any) -> bool:
+    """Whether a video's frames replace the template's start and end tokens too, or lie inside."""
+    if not hasattr(processor, "replace_video_token"):
+        return True
+    wrapped = processor.vision_start_token + processor.video_token + processor.vision_end_token
+    return bool(processor.get_text_with_replacements([wrapped], [], ["frames"])[0] == ["frames"])
+
+
+def qwen_clip_positions(
+    processor: Any, first: int, grid: tuple[int, ...], seconds: float, per_second: float
+) -> torch.Tensor:
+    """The M-RoPE positions of a Qwen2-VL or 2.5-VL clip that starts at `first`, and of the next token.
+
+    The rule has changed between versions, so the model's own method is asked. It needs no weights.
+    """
+    kind = getattr(import_module("transformers"), type(processor).__name__[:-9] + "Model")
+    model, vision = kind.__new__(kind), {"spatial_merge_size": 1, "tokens_per_second": per_second}
+    vars(model)["config"] = SimpleNamespace(vision_config=SimpleNamespace(**vision))
+    types = torch.tensor([[0] * first + [2] * math.prod(grid) + [0]])
+    clip = {"video_grid_thw": torch.tensor([grid]), "second_per_grid_ts": torch.tensor([seconds])}
+    positions: torch.Tensor = model.get_rope_index(types, mm_token_type_ids=types, **clip)[0]
+    return positions[:, 0, first:]

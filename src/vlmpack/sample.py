@@ -9,13 +9,15 @@ from numbers import Real
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
+import xxhash
+
 from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE = "image"  # a kind of media, named as chat templates name it
+IMAGE, VIDEO = "image", "video"  # the kinds of media, named as chat templates name them
 DOCUMENT = "document"  # the role of a pre-training text, which is its sample's only turn
 ROLES = ("system", "user", "assistant", "tool", DOCUMENT)
 
@@ -29,9 +31,32 @@ class ImageSize(NamedTuple):
     height: int
 
 
+class VideoSize(NamedTuple):
+    """A clip's displayed size and its frames, of which it has `ticks` in `per_seconds` seconds.
+
+    A list of frames `is_sampled` already. `most_frames` is set where a clip had to get fewer.
+    """
+
+    width: int
+    height: int
+    frames: int
+    ticks: int
+    per_seconds: int = 1
+    is_sampled: int = 0
+    most_frames: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.ticks / self.per_seconds
+
+    @property
+    def seconds(self) -> float:
+        return self.frames * self.per_seconds / self.ticks
+
+
 # What is measured of a media part without decoding it: a tuple of integers for each kind.
-MediaSize = ImageSize
-SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize}
+MediaSize = ImageSize | VideoSize
+SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize, VIDEO: VideoSize}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -47,6 +72,15 @@ class MediaRef:
     path: str | None = None
     settings: Settings = ()
 
+    @property
+    def files(self) -> tuple[MediaRef, ...]:
+        """The parts that are stored each by itself."""
+        return (self,)
+
+    def pixels_hash(self, content: int, size: MediaSize) -> int:
+        """From the hash of its content, one that is equal only where the decoded pixels are."""
+        return content
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ImageRef(MediaRef):
@@ -59,6 +93,28 @@ class ImageRef(MediaRef):
     kind: ClassVar[str] = IMAGE
     pil: Image | None = field(default=None, repr=False)
     trusted: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class VideoRef(MediaRef):
+    """A video that has not been decoded. Exactly one of `data`, `path` and `frames` is set.
+
+    The clip runs from `start` to `end`, in seconds after the first frame.
+    """
+
+    kind: ClassVar[str] = VIDEO
+    frames: tuple[ImageRef, ...] = field(default=(), repr=False)
+    start: float = 0.0
+    end: float | None = None
+    trusted: bool = False
+
+    @property
+    def files(self) -> tuple[MediaRef, ...]:
+        return self.frames or (self,)
+
+    def pixels_hash(self, content: int, size: MediaSize) -> int:
+        facts = [content, float(self.start), self.settings, list(map(int, size))]
+        return xxhash.xxh3_64_intdigest(b"%a" % facts)
 
 
 class ToolCall(NamedTuple):
@@ -198,6 +254,14 @@ class Sample:
     @property
     def images(self) -> list[ImageRef]:
         return [cast(ImageRef, part) for part in self.media if part.kind == IMAGE]
+
+    @property
+    def videos(self) -> list[VideoRef]:
+        return [cast(VideoRef, part) for part in self.media if part.kind == VIDEO]
+
+    @property
+    def files(self) -> list[MediaRef]:
+        return [file for part in self.media for file in part.files]
 
 
 class Segment(NamedTuple):

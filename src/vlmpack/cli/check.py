@@ -63,7 +63,7 @@ def check(
     omissions = {
         "tokens and image shapes (give --processor)": family is None,
         "budgets (give --max-tokens)": settings is None,
-        "truncated images (give --decode)": not decode,
+        "truncated images and damaged frames (give --decode)": not decode,
     }
     unchecked = [what for what, omitted in omissions.items() if omitted]
     faults = [note._asdict() for note in notes]

@@ -64,6 +64,12 @@ class SourceFlags:
     max_pixels: Annotated[_Number, _model("The most pixels that an image is resized to.")] = None
     min_pixels: Annotated[_Number, _model("The fewest pixels that an image is resized to.")] = None
     tiling: Annotated[bool | None, _model("Cut images into tiles.")] = None
+    fps: Annotated[float | None, _model("The frames to take of each second of video.")] = None
+    num_frames: Annotated[_Number, _model("The frames to take of each video.")] = None
+    max_frames: Annotated[_Number, _model("The most frames to take of a video.")] = None
+    video_max_pixels: Annotated[_Number, _model("The most pixels in a resized frame.")] = None
+    video_min_pixels: Annotated[_Number, _model("The fewest pixels in a resized frame.")] = None
+    total_pixels: Annotated[_Number, _model("The most pixels in all of a video's frames.")] = None
     layout: Annotated[str | None, _reading("The records' layout, if not detected.")] = None
     columns: Annotated[_Words, _reading("A column's name, as question=prompt.", **_pairs)] = None
     roles: Annotated[_Words, _reading("A role's name, as customer=user.", **_pairs)] = None
@@ -125,7 +131,7 @@ class DataFlags(SourceFlags):
     max_bad_fraction: Annotated[
         float | None, _reading("Stop if more than this share is bad. Default: 0.5.")
     ] = None
-    overlong: Annotated[str | None, _reading("cut or divide conversations over --max-tokens.")] = (
+    overlong: Annotated[str | None, _reading("Over --max-tokens: cut, divide or fewer_frames.")] = (
         None
     )
     num_workers: Annotated[_Number, _reading("Processes that share the measuring.")] = None

@@ -8,21 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlmpack.data.reading import decode_measured
+from vlmpack.data.reading import check_decoding
 from vlmpack.data.recipe import read_recipe
-from vlmpack.data.schedule import apply_budgets
+from vlmpack.data.schedule import apply_budgets, dummies_for
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index.groups import take_group
 from vlmpack.index.index import Note
-from vlmpack.index.measure import Measurer, Record, probe
+from vlmpack.index.measure import Measurer
+from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.models import Family
 from vlmpack.notices import Notice, merged
 from vlmpack.planning import PlanSettings, Sizes
+from vlmpack.planning.settings import Dummies
 from vlmpack.progress import progress
 from vlmpack.sample import Sample
 from vlmpack.skipped import OVER_BUDGET
 from vlmpack.sources import FILTERED, Locator, ReadOptions, Shard, open_source
+from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import scan_or_warn
 
 _WHOLE_FILE = Locator(-1, -1, -1)
@@ -50,12 +53,12 @@ class _Sized(NamedTuple):
     id: int
     shard: Shard
     locator: Locator
-    sizes: tuple[int, int, int]
+    sizes: tuple[int, int, int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checker:
-    """Without a `family`, tokens and image shapes go unchecked. `decode` finds truncated images."""
+    """Without a `family`, tokens and image shapes go unchecked. `decode` finds damaged media."""
 
     options: ReadOptions
     family: Family | None = None
@@ -90,7 +93,7 @@ class Checker:
                 has_images |= bool(sample.media)
                 readable += 1
             if self.budgets is not None and (encoded := line.encoded) is not None:
-                sizes = encoded.tokens, encoded.images, encoded.image_tokens
+                sizes = encoded.tokens, encoded.images, encoded.image_tokens, line.kinds
                 sized.append(_Sized(result.records, shard, line.locator, sizes))
             result.records += 1
         if self.family is not None and readable and not has_images:
@@ -118,7 +121,7 @@ class Checker:
     def _shards(self, source: Any) -> Iterator[tuple[Shard, ReadOptions]]:
         recipe = read_recipe(source, self.options)
         for part in recipe.ingredients.values() if recipe else [None]:
-            options = replace(self.options, **(part.options if part else {}))
+            options = with_changes(self.options, part.options if part else {})
             for shard in open_source(part.source(options) if part else source, options):
                 yield shard, options
 
@@ -130,7 +133,7 @@ class Checker:
         if self.decode:
             try:
                 for part, size in zip(sample.media, line.media_sizes, strict=True):
-                    decode_measured(part, size, options)
+                    check_decoding(part, size, options)
             except BadRecordError as error:
                 return [(error.cause, error.detail)]
         return []
@@ -138,10 +141,10 @@ class Checker:
     def _over_budget(self, sized: Sequence[_Sized]) -> Iterator[Note]:
         if self.budgets is None or self.family is None or not sized:
             return
-        tokens, images, image_tokens = np.array([each.sizes for each in sized]).T.copy()
+        tokens, images, image_tokens, kinds = np.array([each.sizes for each in sized]).T.copy()
         sizes = Sizes(tokens=tokens, images=images, image_tokens=image_tokens)
-        dummy_tokens = self.family.dummy_tokens if self.dummy_image else 0
-        _, left_out = apply_budgets(sizes, self.budgets, dummy_tokens)
+        dummies = dummies_for(self.family, int(np.bitwise_or.reduce(kinds)))
+        _, left_out = apply_budgets(sizes, self.budgets, dummies if self.dummy_image else Dummies())
         for at in left_out.positions.tolist():
             sample_id, shard, locator, _ = sized[at]
             yield Note(sample_id, shard.place(locator), OVER_BUDGET, left_out.reason(at))

@@ -11,8 +11,8 @@ from vlmpack.data.near_images import image_groups
 from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError
 from vlmpack.index import Index
-from vlmpack.index.measure import content_hash
-from vlmpack.sample import ImageSize, Sample
+from vlmpack.index.probing import content_hash
+from vlmpack.sample import ImageSize, MediaSize, Sample, VideoSize
 
 _SIZES = ("tokens", "label_tokens", "images", "image_tokens")
 _FACTS = ("id", "source", *_SIZES)
@@ -41,6 +41,13 @@ class SampleView(Mapping[str, Any]):
 
     @property
     def image_sizes(self) -> list[ImageSize]:
+        return [size for size in self._sizes() if isinstance(size, ImageSize)]
+
+    @property
+    def video_sizes(self) -> list[VideoSize]:
+        return [size for size in self._sizes() if isinstance(size, VideoSize)]
+
+    def _sizes(self) -> list[MediaSize]:
         part, line = self._index.find(self.id)
         return part.lines.encoded(line).used(part.lines.media_sizes(line))
 

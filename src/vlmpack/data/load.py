@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from vlmpack.data.ids import Ids
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
+from vlmpack.index.shortening import Overlong
 from vlmpack.models import EncodeOptions, family_for
 from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
@@ -30,7 +31,7 @@ def load(
     *,
     on_error: OnError = "skip",
     max_bad_fraction: float = 0.5,
-    overlong: Literal["cut", "divide"] | None = None,
+    overlong: Overlong | None = None,
     max_tokens: int | None = None,
     max_images: int | None = None,
     num_workers: int | None = None,
@@ -45,7 +46,8 @@ def load(
 
     Bad records are listed in `.skipped` with one warning, unless more than `max_bad_fraction` of a
     source is bad or `on_error="raise"`. With `overlong`, conversations over `max_tokens` or
-    `max_images` are cut or divided between exchanges. `num_workers` processes share the measuring.
+    `max_images` are cut or divided between exchanges, or their videos get "fewer_frames".
+    `num_workers` processes share the measuring.
     `check_images=False` takes cached measurements without looking at the image files again.
     """
     policy = BadRecordPolicy(on_error, max_bad_fraction)

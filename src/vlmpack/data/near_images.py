@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.cache import cache_path, checked_read, checked_write
-from vlmpack.data.reading import decode_measured, read_sample
+from vlmpack.data.reading import decode_still, read_sample
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, linked_names
 from vlmpack.planning.jit import Ints
 from vlmpack.progress import progress
+from vlmpack.sample import IMAGE
 from vlmpack.threads import ThreadPool
 
 _SIDE = 16  # a perceptual hash has the square of this in bits
@@ -68,8 +69,9 @@ def _fingerprints(index: Index, owners: Ints, images: Hashes) -> NDArray[np.uint
         number = part.lines.media_hashes(line).index(int(images[at]))
         with suppress(BadRecordError):  # which is reported when the sample is loaded
             image = read_sample(index, int(owners[at])).media[number]
-            pixels = decode_measured(image, part.lines.media_sizes(line)[number], part.options)
-            return np.packbits(imagehash.phash(Image.fromarray(pixels), _SIDE).hash).tobytes()
+            if image.kind == IMAGE:  # videos that share one frame may differ in all the others
+                pixels = decode_still(image, part.lines.media_sizes(line)[number], part.options)
+                return np.packbits(imagehash.phash(Image.fromarray(pixels), _SIDE).hash).tobytes()
         return b"".join(xxhash.xxh3_128_digest(images[at].tobytes(), seed) for seed in (0, 1))
 
     path = cache_path("perceptual", f"{xxhash.xxh3_128_hexdigest(images.tobytes())}.bin")

@@ -1,22 +1,28 @@
 """Fetch one measured sample: its tokens from the index and its pixels from the source."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, VlmpackWarning
 from vlmpack.index import Index, Measurer
 from vlmpack.index.table import Measurement
 from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
+from vlmpack.models.encoding.image_layout import VideoLayout
+from vlmpack.models.pixels.fused_resize import resize_chain
+from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import mix
-from vlmpack.sample import IMAGE, ImageRef, ImageSize, MediaRef, MediaSize, Sample
+from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, VideoRef, VideoSize
 from vlmpack.sources import Locator, ReadOptions, decode_image
 from vlmpack.sources.media.access import ImageUnavailableError
 from vlmpack.sources.media.image_bytes import check_access
+from vlmpack.sources.media.videos import decode_frames
 
-Decoded = dict[int, NDArray[np.uint8]]  # by the hash of its content, for the samples of one group
+Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of one group
 
 
 def read_sample(index: Index, sample_id: int) -> Sample:
@@ -41,13 +47,14 @@ def read_item(
         media_sizes=found["media_sizes"],
         media_hashes=found["media_hashes"].tolist(),
     )
+    place = partial(part.shard.place, measured.locator)
     try:
         sample = part.unchanged_sample(line)
         media = part.unchanged_media(line, sample, encoded, decoded)
         own_draw = None if draw is None or not measured.is_drawn else mix(draw, sample_id)
-        return item_of(sample, media, measured, part.measurer, decoded, own_draw)
+        return item_of(sample, media, measured, part.measurer, decoded, own_draw, place)
     except BadRecordError as error:
-        raise error.at(part.shard.place(measured.locator)) from error
+        raise error.at(place()) from error
 
 
 def item_of(
@@ -56,7 +63,8 @@ def item_of(
     line: Measurement,
     measurer: Measurer,
     decoded: Decoded,
-    draw: int | None = None,
+    draw: int | None,
+    place: Callable[[], str],
 ) -> Item:
     """Decode the media that was measured, and check that it is still the same size.
 
@@ -69,9 +77,16 @@ def item_of(
         )
     found = []
     for part, size, content in encoded.used([*zip(media, sizes, line.media_hashes, strict=False)]):
-        if content not in decoded:
-            decoded[content] = decode_measured(part, size, measurer.options)
-        found.append(DecodedMedia(part.kind, decoded[content], family.with_settings(part.settings)))
+        key, own = part.pixels_hash(content, size), family.with_settings(part.settings)
+        if isinstance(size, VideoSize):
+            if key not in decoded:
+                layout = own.cached_layout(VIDEO, tuple(size), True)
+                decoded[key] = _decode_clip(part, size, layout, measurer.options, place)
+            found.append(DecodedMedia(part.kind, decoded[key], own, size))
+            continue
+        if key not in decoded:
+            decoded[key] = _decode_image(part, size, measurer.options)
+        found.append(DecodedMedia(part.kind, decoded[key], own))
     if line.is_drawn and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
         (result,) = family.encode([worded], [sizes])
@@ -81,11 +96,55 @@ def item_of(
     return Item(encoded=encoded, media=found)
 
 
-def decode_measured(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
-    return _DECODERS[part.kind](part, size, options)
+def _decode_clip(
+    video: VideoRef,
+    size: VideoSize,
+    layout: VideoLayout,
+    options: ReadOptions,
+    place: Callable[[], str],
+) -> NDArray[np.uint8]:
+    """Each frame is resized as it comes, since a clip at its own size can take gigabytes."""
+    pixels, unsound = np.empty((layout.tiles, *layout.shapes[-1], 3), np.uint8), 0
+    with single_threaded():
+        for out, frame in zip(
+            pixels, decode_frames(video, size, layout.frames, options), strict=True
+        ):
+            out[:] = resize_chain(frame.pixels, layout.shapes, layout.resample)
+            unsound += not frame.is_sound
+    if unsound:
+        warnings.warn(str(_damaged(video, unsound, layout.tiles).at(place())), VlmpackWarning, 1)
+    return pixels
 
 
-def _decode_image(image: ImageRef, size: ImageSize, options: ReadOptions) -> NDArray[np.uint8]:
+def _damaged(video: VideoRef, unsound: int, frames: int) -> BadRecordError:
+    return BadRecordError(
+        "damaged video",
+        f"{unsound} of {frames} frames of {video.name} are damaged or do not decode. In training, "
+        "an earlier frame stands in for a missing one. Convert or replace the file.",
+    )
+
+
+def check_decoding(part: MediaRef, size: MediaSize, options: ReadOptions) -> None:
+    """Raise BadRecordError unless all of an image or of a clip decodes."""
+    if not isinstance(size, VideoSize):
+        _decode_image(part, size, options)
+        return
+    video = cast(VideoRef, part)
+    frames = decode_frames(video, size, range(size.frames), options)
+    if unsound := sum(not frame.is_sound for frame in frames):
+        raise _damaged(video, unsound, size.frames)
+
+
+def decode_still(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
+    """An image, or the frame in the middle of a clip."""
+    if not isinstance(size, VideoSize):
+        return _decode_image(part, size, options)
+    (frame,) = decode_frames(cast(VideoRef, part), size, [size.frames // 2], options)
+    return frame.pixels
+
+
+def _decode_image(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
+    image = cast(ImageRef, part)
     try:
         pixels = decode_image(image, options)
     except ImageUnavailableError as error:
@@ -99,6 +158,3 @@ def _decode_image(image: ImageRef, size: ImageSize, options: ReadOptions) -> NDA
             "measured. Load the data again.",
         )
     return pixels
-
-
-_DECODERS: dict[str, Callable[..., NDArray[np.uint8]]] = {IMAGE: _decode_image}

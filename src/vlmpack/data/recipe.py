@@ -144,7 +144,7 @@ def _entry(entry: object, recipe: Path, number: int) -> dict[str, Any]:
         raise DataError(f'{place}: give a "path": a file, folder, glob, URL or hub name.')
     # Only the caller may allow network requests or raise a limit; a file cannot.
     options = [f.name for f in fields(ReadOptions) if not f.name.startswith(("allow_", "max_"))]
-    _check_keys(entry, (*_ENTRY_KEYS, *options, "max_pixels"), place)
+    _check_keys(entry, (*_ENTRY_KEYS, *options, "max_pixels", "max_frames"), place)
     resolved = dict(entry)
     for key in ("path", "image_root"):
         if isinstance(value := entry.get(key), str):

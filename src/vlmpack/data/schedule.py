@@ -12,11 +12,15 @@ from vlmpack.data.epoch_plan import EpochPlan, IdArray
 from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
 from vlmpack.index.indexed_shard import IndexedShard
+from vlmpack.index.table import KIND_BITS
+from vlmpack.models import Family
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Rows, Sizes, Store
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.prefix_groups import Groups, find_groups
+from vlmpack.planning.settings import Dummies
+from vlmpack.sample import IMAGE, VIDEO
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
@@ -35,13 +39,20 @@ class Progress(NamedTuple):
         return -(-self.batches // self.grad_accum)
 
 
+def dummies_for(family: Family, kinds: int) -> Dummies:
+    """`kinds` is the union of the samples' values in the index."""
+    return family.dummies(
+        images=bool(kinds & KIND_BITS[IMAGE]), videos=bool(kinds & KIND_BITS[VIDEO])
+    )
+
+
 def apply_budgets(
-    sizes: Sizes, settings: PlanSettings, dummy_tokens: int
+    sizes: Sizes, settings: PlanSettings, dummies: Dummies
 ) -> tuple[PlanSettings, LeftOut]:
     """What the budgets leave out. If any image is kept, text must leave room for the dummy one."""
     left_out = LeftOut(sizes, settings)
-    if dummy_tokens and sizes.has_image()[left_out.kept()].any():
-        settings = replace(settings, dummy_tokens=dummy_tokens)
+    if dummies.tokens and sizes.has_image()[left_out.kept()].any():
+        settings = settings.with_dummies(dummies)
         left_out = LeftOut(sizes, settings)
     return settings, left_out
 
@@ -61,8 +72,9 @@ class Schedule:
     ) -> None:
         self.data = data
         self._store = store
-        dummy_tokens = data.family.dummy_tokens if dummy_image else 0
-        settings, self.left_out = apply_budgets(data.sizes(), settings, dummy_tokens)
+        kinds = np.bitwise_or.reduce(data.index.kinds[data.ids.array])
+        dummies = dummies_for(data.family, int(kinds)) if dummy_image else Dummies()
+        settings, self.left_out = apply_budgets(data.sizes(), settings, dummies)
         self.left_out.refuse_all()
         self.settings = settings
         self.locality = choose_locality(

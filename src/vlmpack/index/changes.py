@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from vlmpack.cache import cache_path, digest, read_json, write_json
 from vlmpack.errors import BadRecordError
 from vlmpack.index.indexed_shard import IndexedShard
-from vlmpack.index.measure import Record, probe
+from vlmpack.index.probing import Record, probe
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.image_bytes import listed_stamps
 from vlmpack.sources.storage.files import is_url
@@ -76,7 +76,7 @@ def _suspects(part: IndexedShard, count: int) -> Iterator[int]:
     paths = part.lines.select("media_paths")["media_paths"]
     for line in _spread(len(paths), count):
         with suppress(BadRecordError):
-            if [ref.path for ref in part.unchanged_sample(line).media] == paths[line].as_py():
+            if [ref.path for ref in part.unchanged_sample(line).files] == paths[line].as_py():
                 continue
         yield line
 

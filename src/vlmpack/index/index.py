@@ -55,6 +55,7 @@ class Index:
     image_tokens: NDArray[np.int32]
     label_tokens: NDArray[np.int32]
     label_weight: NDArray[np.float32]
+    kinds: NDArray[np.int8]
     hash: NDArray[np.uint64]
 
     def __init__(self, segments: Sequence[IndexSegment]) -> None:

@@ -13,13 +13,15 @@ import xxhash
 
 from vlmpack.cache import REPAIRS, DamagedCacheError
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.index.measure import Measurer, content_hash
+from vlmpack.index.measure import Measurer
+from vlmpack.index.probing import content_hash
 from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
 from vlmpack.index.stored import CheckedTable, open_table
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import ImageRef, MediaRef, MediaSize, Sample
+from vlmpack.sample import ImageRef, MediaRef, MediaSize, Sample, VideoRef
 from vlmpack.sources import ReadOptions, probe_image
 from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources.media.videos import inspect_video, video_changed
 from vlmpack.sources.shard import Locator, Shard
 from vlmpack.sources.storage.handles import Pool
 
@@ -111,7 +113,11 @@ class IndexedShard:
         hashes, sizes = self.lines.media_hashes(line), self.lines.media_sizes(line)
         media, used = sample.media, encoded.used(range(len(sizes)))
         for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
-            is_wanted = at in used and measured not in known
+            is_wanted = at in used and part.pixels_hash(measured, size) not in known
+            if is_wanted and isinstance(part, VideoRef):
+                is_same = inspect_video(part, self.options, was_measured=True)[0].hash == measured
+                if not (is_same or self.is_random(self.lines.locator(line))):
+                    raise video_changed(part)
             if not (is_wanted and isinstance(part, ImageRef) and part.pil is None):
                 continue
             data = image_bytes(part, self.options, was_measured=True)

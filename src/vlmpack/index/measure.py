@@ -1,124 +1,32 @@
 """Measure records from their text and media headers, with no decoding, and shorten long ones."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
 from vlmpack.index.groups import is_long, take_group, text_bytes
-from vlmpack.index.shortening import Exchanges, Passages, Shortening
+from vlmpack.index.probing import Headers, Probed, Record, as_bad, probe, unsettled
+from vlmpack.index.shortening import Exchanges, Passages, Shortening, most_that_fit
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
+from vlmpack.memo import Memo
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.models.memo import Memo
+from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.notices import Notice, merged
-from vlmpack.sample import IMAGE, MediaRef, MediaSize, Sample
-from vlmpack.sources import ImageInfo, ReadOptions, file_stamp
-from vlmpack.sources.media.images import inspect_image
-from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.shard import Locator, Shard
+from vlmpack.sample import MediaSize, Sample, VideoSize
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.shard import Shard
 from vlmpack.threads import ThreadPool
-
-Record = tuple[Locator, Sample | BadRecordError]
 
 _RUNS_HELD = 1 << 21  # before they go into a table, where they take a third of the room
 _TOO_LONG = "text too long"
-_Probe = tuple[ImageInfo, list[Notice]]
-Probed = dict[MediaRef, tuple[int, _Probe | BadRecordError]]  # each file's stamp and header
-Headers = Memo[tuple[int, int], _Probe]  # by a reference's hash and its file's stamp
-_PROBES: dict[str, Callable[..., _Probe]] = {IMAGE: inspect_image}
-
-
-def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
-    """64 bits from roles, text and media bytes: equal for duplicates in any layout or file."""
-    hashes: Iterator[int] = iter(media_hashes)
-    if sample.rejected:
-        media = sample.media
-        again = [media_hashes[media.index(part)] for turn in sample.rejected for part in turn.media]
-        hashes = iter([*media_hashes[: sum(len(turn.media) for turn in sample.turns)], *again])
-    state = xxhash.xxh3_64()
-    for turn in sample.turns + sample.rejected:
-        state.update(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
-        for part in turn.parts:
-            if isinstance(part, str):
-                state.update(b"\xfe" + part.encode(errors="surrogatepass"))
-            else:
-                state.update(b"\xff" + next(hashes).to_bytes(8, "little"))
-        if turn.reasoning or turn.tool_calls:
-            state.update(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
-    if sample.tools or sample.boxes or sample.refs:
-        state.update(b"\xfb%a" % [sample.tools, sample.refs, list(map(tuple, sample.boxes))])
-    return state.intdigest()
-
-
-def probe(
-    record: Record,
-    options: ReadOptions,
-    known: Probed | None = None,
-    earlier: Headers | None = None,
-) -> Measurement:
-    """The measurements that need no processor.
-
-    `known` keeps what was found of each file, as neighbouring records often share an image.
-    `earlier` spares reading a file again for as long as its stamp stays the same.
-    """
-    locator, sample = record
-    if isinstance(sample, BadRecordError):
-        return _bad(Measurement(locator=locator), sample)
-    known = {} if known is None else known
-    paths, stamps, headers = [], [], []
-    for part in sample.media:
-        if part.path is None:
-            headers.append(_header(part, options))
-            continue
-        if part not in known:
-            # Stamped before reading, so that a file replaced in between is noticed next time.
-            stamp = file_stamp(part.path, options)
-            known[part] = stamp, _header(part, options, stamp, earlier)
-        stamp, header = known[part]
-        paths.append(part.path)
-        stamps.append(stamp)
-        headers.append(header)
-    line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
-    hashes, sizes, notices = [], [], list(sample.notices)
-    for header in headers:
-        if isinstance(header, BadRecordError):
-            return _bad(line(), header)
-        hashes.append(header[0].hash)
-        sizes.append(header[0].size)
-        notices += header[1]
-    return line(
-        hash=content_hash(sample, hashes),
-        media_hashes=hashes,
-        media_sizes=sizes,
-        notices=_unsettled(notices, options),
-    )
-
-
-def _unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
-    """A record's notices, each kind once, without those that the user has accepted."""
-    if not notices:
-        return []
-    once = {notice.kind: notice for notice in reversed(notices)}
-    ignored = options.ignore_fields
-    return [n for n in reversed(once.values()) if not (n.name and tidy(n.name) in ignored)]
-
-
-def _header(
-    part: MediaRef, options: ReadOptions, stamp: int = 0, earlier: Headers | None = None
-) -> _Probe | BadRecordError:
-    read = partial(_PROBES[part.kind], part, options)
-    try:
-        return earlier.get((hash(part), stamp), read) if earlier and stamp else read()
-    except BadRecordError as error:
-        return error.at("")  # a copy, whose traceback does not keep the file's bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,15 +115,43 @@ class Measurer:
         self, line: Measurement, sample: Sample, result: Encoded | BadRecordError
     ) -> list[Measurement]:
         shortening = self.shortening
+        if shortening and shortening.overlong == "fewer_frames":
+            line, result = self._with_fewer_frames(line, sample, result, shortening)
+            shortening = None
         if isinstance(result, BadRecordError) and not (shortening and result.cause == _TOO_LONG):
-            return [_bad(line, result)]
+            return [as_bad(line, result)]
         if isinstance(result, Encoded) and (found := self.family.notices(sample, line.media_sizes)):
-            line = replace(line, notices=_unsettled([*line.notices, *found], self.options))
+            line = replace(line, notices=unsettled([*line.notices, *found], self.options))
         if shortening and not _fits(result, shortening):
             return self._shorten(line, sample, shortening) or [self._with(line, sample, result)]
         if sample.prompts:
             return [self._with_longest_prompt(line, sample)]
         return [self._with(line, sample, result)]
+
+    def _with_fewer_frames(
+        self, line: Measurement, sample: Sample, whole: Encoded | BadRecordError, limits: Shortening
+    ) -> tuple[Measurement, Encoded | BadRecordError]:
+        """The most frames with which the sample fits, the same number for each of its videos."""
+        frames = [size.frames for size in line.media_sizes if isinstance(size, VideoSize)]
+        reserved = self.family.dummies(videos=bool(frames)).reserved or 0
+
+        def fits(result: Encoded | BadRecordError) -> bool:
+            return isinstance(result, Encoded) and limits.allows(result, reserved)
+
+        def limited(most: int) -> tuple[Measurement, Encoded | BadRecordError]:
+            sizes = [
+                size._replace(most_frames=most) if isinstance(size, VideoSize) else size
+                for size in line.media_sizes
+            ]
+            note = f"to at most {most} frames a video"
+            fewer = replace(line, media_sizes=sizes, cause="given fewer frames", detail=note)
+            return fewer, self._encode([sample], [sizes])[0]
+
+        is_bad = isinstance(whole, BadRecordError) and whole.cause != TOO_MANY_FRAMES
+        if not frames or is_bad or fits(whole):
+            return line, whole
+        found = limited(most_that_fit(max(frames), lambda most: fits(limited(most)[1])))
+        return found if fits(found[1]) else (line, whole)
 
     def _with_longest_prompt(self, line: Measurement, sample: Sample) -> Measurement:
         """The plan leaves room for any prompt, and shares only what comes before them all."""
@@ -223,11 +159,11 @@ class Measurer:
         results = []
         for result in self._encode(worded, [line.media_sizes] * len(worded)):
             if isinstance(result, BadRecordError):
-                return _bad(line, result)
+                return as_bad(line, result)
             results.append(result)
         if len({result.label_tokens for result in results}) > 1:
             detail = "the plan counts the labels in advance. Leave out train_on='all'."
-            return _bad(line, BadRecordError("prompts change the labels", detail))
+            return as_bad(line, BadRecordError("prompts change the labels", detail))
         shortest = min(len(result.ids) for result in results)
         differ = np.ptp([result.ids[:shortest] for result in results], axis=0) > 0
         longest = max(results, key=lambda result: result.tokens)
@@ -281,7 +217,7 @@ class Measurer:
         fixed_runs: int | None = None,
     ) -> Measurement:
         if not isinstance(result, Encoded):
-            return _bad(line, result)
+            return as_bad(line, result)
         sizes, hashes = line.media_sizes, line.media_hashes
         prefixes = self.family.cut_points(result, sample, sizes, hashes, fixed_runs)
         return replace(line, encoded=result, prefixes=prefixes)
@@ -313,7 +249,3 @@ def _notices_counted(lines: list[Measurement]) -> list[Measurement]:
         replace(line, notices=kept.get(at, ())) if line.notices else line
         for at, line in enumerate(lines)
     ]
-
-
-def _bad(line: Measurement, error: BadRecordError) -> Measurement:
-    return replace(line, encoded=None, cause=error.cause, detail=error.detail)

@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from vlmpack.cache import CacheError, cache_path
-from vlmpack.index.measure import Measurer, Record
+from vlmpack.index.measure import Measurer
+from vlmpack.index.probing import Record
 from vlmpack.index.stored import read_table, write_tables
 from vlmpack.index.table import FORMAT_VERSION, SCHEMA
 from vlmpack.mirror import fetch, publish

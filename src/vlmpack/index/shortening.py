@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
@@ -16,29 +16,32 @@ _BREAKS = [
     re.compile(each) for each in (r"(?<=\n\n)", r"(?<=\n)", r"(?<=[.!?\u3002])", "(?= )", "")
 ]
 
+Overlong = Literal["cut", "divide", "fewer_frames"]
 Fits = Callable[[Sample], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shortening:
-    """What to do with a conversation over a limit: keep its start, or keep all of it in pieces."""
+    """What to do with a sample over a limit: keep its start, all of it in pieces, or fewer frames."""
 
-    overlong: Literal["cut", "divide"]
+    overlong: Overlong
     max_tokens: int
     max_images: int | None = None
 
     def __post_init__(self) -> None:
-        if self.overlong not in ("cut", "divide"):
-            raise SettingsError(f'overlong must be "cut" or "divide", not {self.overlong!r}.')
+        if self.overlong not in get_args(Overlong):
+            raise SettingsError(
+                f'overlong must be "cut" or "divide", or "fewer_frames", not {self.overlong!r}.'
+            )
         if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
             raise SettingsError(
                 f"overlong={self.overlong!r} needs the length to shorten to, but max_tokens is "
                 f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
             )
 
-    def allows(self, encoded: Encoded) -> bool:
+    def allows(self, encoded: Encoded, reserved: int = 0) -> bool:
         few_images = self.max_images is None or encoded.images <= self.max_images
-        return few_images and encoded.tokens <= self.max_tokens
+        return few_images and encoded.tokens + reserved <= self.max_tokens
 
 
 class Stretches:
@@ -70,10 +73,12 @@ class Stretches:
     def ending(self) -> Sample:
         """The last stretches that fit."""
         end = len(self)
-        return self._piece(end - _most(end, lambda n: self._fits(self._piece(end - n, end))), end)
+        return self._piece(
+            end - most_that_fit(end, lambda n: self._fits(self._piece(end - n, end))), end
+        )
 
     def _most_from(self, first: int) -> int:
-        return _most(len(self) - first, lambda n: self._fits(self._piece(first, first + n)))
+        return most_that_fit(len(self) - first, lambda n: self._fits(self._piece(first, first + n)))
 
 
 class Exchanges(Stretches):
@@ -136,7 +141,7 @@ class Passages(Stretches):
         return replace(self._sample, turns=(replace(self._sample.turns[0], parts=parts),))
 
 
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
+def most_that_fit(limit: int, fits: Callable[[int], bool]) -> int:
     """The largest count from 1 to `limit` that fits. No count over twice that is tried."""
     low = 1
     while 2 * low <= limit and fits(2 * low):

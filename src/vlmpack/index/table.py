@@ -15,8 +15,10 @@ from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
+
+KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
 
 Int32s = NDArray[np.int32]
 
@@ -43,6 +45,11 @@ class Measurement:
     cause: str | None = None
     detail: str | None = None
     notices: Sequence[Notice] = ()
+
+    @property
+    def kinds(self) -> int:
+        """The sum of `KIND_BITS` for the kinds of media that it has."""
+        return sum({1 << _SIZE_TYPES.index(type(size)) for size in self.media_sizes})
 
 
 def _pack_weights(values: NDArray[np.float32]) -> Int32s:
@@ -120,6 +127,7 @@ COLUMNS = {
     "image_tokens": Column(pa.int32(), unpack=int, whole=True),
     "label_tokens": Column(pa.int32(), whole=True),
     "label_weight": Column(pa.float32(), whole=True),
+    "kinds": Column(pa.int8(), whole=True),
     "is_drawn": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "media_hashes": Column(pa.list_(pa.uint64())),

@@ -27,6 +27,11 @@ from vlmpack.skipped import Skipped
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
 Padding = Literal["max_tokens", "longest", "none"]
 
+_UNFORESEEN_VIDEO = (
+    "This model runs its vision tower once more for a batch with video. Pass dummy_video=True, so "
+    "that all ranks run it equally often. Without that, FSDP and ZeRO-3 hang."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
@@ -130,13 +135,20 @@ class Assembler:
         self._gpu = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else -1
         # FlashAttention reads boundaries from positions only where a batch has a single row.
         shares_rows = settings.batch_size > 1 and settings.is_packed
+        only_video = settings.dummy_video and not settings.reserved_tokens
+        # Only a stream can meet a video that its settings did not foresee.
+        is_foreseen = settings.dummy_video or not (
+            settings.dummy_tokens and settings.world_size > 1
+        )
+        self._warns_of_video = not is_foreseen
         self._collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
             pin_memory=pin_memory,
             padding_free=padding == "none",
             varlen=shares_rows if options.varlen is None else options.varlen,
-            dummy_image=settings.dummy_tokens > 0,
+            dummy_image=settings.dummy_tokens > 0 and not only_video,
+            dummy_video=settings.dummy_tokens > 0 and bool(settings.dummy_video),
             logits=options.logits,
             pad_to_multiple_of=multiple,
             unpacked=not is_packed,
@@ -173,6 +185,8 @@ class Assembler:
                 num_samples=job.totals.samples,
                 total_weight=job.totals.weight if job.totals.weighted_samples else None,
             )
+        if self._warns_of_video and "pixel_values_videos" in batch:
+            warnings.warn(_UNFORESEEN_VIDEO, VlmpackWarning, stacklevel=1)
         sources = [list(map(job.source_of, row)) for row in batch.sample_ids]
         return replace(batch, sources=sources, columns=self._columns(batch, job))
 
@@ -211,17 +225,33 @@ class Assembler:
 
     def _transformed(self, item: Item, transform: Transform, epoch: int, sample_id: int) -> Item:
         generator = np.random.default_rng([self._seed, epoch, sample_id])
-        images: list[NDArray[np.uint8]] = []
-        for pixels in item.images:
-            after = transform(Image.fromarray(pixels), generator)
+
+        def changed_image(pixels: NDArray[np.uint8], draw: Any) -> NDArray[np.uint8]:
+            after = transform(Image.fromarray(pixels), draw)
             if not isinstance(after, Image.Image):
                 raise SettingsError(
                     f"transform returned {type(after).__name__} for an image in sample "
                     f"{sample_id}. Return a PIL image."
                 )
-            images.append(np.array(after.convert("RGB")))
+            return np.array(after.convert("RGB"))
+
+        def changed_clip(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
+            seed = generator.integers(2**63)  # every frame gets the same draws
+            found = [changed_image(frame, np.random.default_rng(seed)) for frame in frames]
+            if any(frame.shape != frames.shape[1:] for frame in found):
+                raise SettingsError(
+                    f"transform changed the size of a video's frames in sample {sample_id}. They "
+                    "are at the model's size already: return them at that size."
+                )
+            return np.stack(found)
+
+        images = [
+            changed_clip(part.pixels) if part.size else changed_image(part.pixels, generator)
+            for part in item.media
+        ]
         if (changed := self._family.with_pixels(item, images)) is None:
-            was, now = ([each.shape[1::-1] for each in own] for own in (item.images, images))
+            stills = [each for each in images if each.ndim == 3]
+            was, now = ([each.shape[1::-1] for each in own] for own in (item.images, stills))
             raise SettingsError(
                 f"transform returned the sizes {now} for {was} in sample {sample_id}, which take "
                 "other tokens or tiles. The plan depends on those: return images of the same size, "

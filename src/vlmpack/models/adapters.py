@@ -27,7 +27,9 @@ def adapted_layout(
 ) -> ImageLayout:
     """The layout from the adapter for `kind`, or else a BadRecordError."""
     if kind not in adapters:
-        raise BadRecordError("unsupported media", f"this model takes no {kind}; take it out")
+        raise BadRecordError(
+            "unsupported media", f"vlmpack gives this model no {kind}; take it out"
+        )
     size = SIZE_TYPES[kind](*size)
     try:
         return adapters[kind].layout(size, alone=alone)

@@ -14,6 +14,7 @@ import xxhash
 from vlmpack.batch import Batch, sample_lengths_in
 from vlmpack.compat import token_libraries
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.memo import Memo
 from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, ModelNeeds, needs_of
 from vlmpack.models.attention.tree import TreePositions
@@ -22,13 +23,13 @@ from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
 from vlmpack.models.encoding.samples import SampleEncoding
-from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization, pins
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.models.row_tensors import TOKEN_COUNTS, RowArrays, assemble_rows, label_logits
 from vlmpack.models.weighted_labels import guarded
-from vlmpack.sample import IMAGE, ImageSize
+from vlmpack.planning.settings import Dummies
+from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
 _VARLEN_WARNING = (
@@ -58,6 +59,7 @@ class Family(SampleEncoding):
     varying_settings: tuple[str, ...] = ()  # those in which a mixture's sources may differ
     sees_all_images = False  # whether a row attends to the images that pad its batch
     takes_padding_mask = True
+    video: Any = None  # its `VideoRules`, if it takes video
 
     def __init__(
         self,
@@ -86,19 +88,26 @@ class Family(SampleEncoding):
             template=self.own_template or template_of(processor, tokenizer),
             adapters=self.media_adapters(),
             as_processor=processor is not None,
+            video_template=self.video_template(),
         )
         self.image_token_id: int | None = self._encoder.token_ids.get(IMAGE)
         fillers = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0, 1)
         taken = (None, *self._encoder.token_ids.values())
         self.pad_token_id: int = next(i for i in fillers if i not in taken)
         self._layouts: Memo[tuple[Any, ...], ImageLayout] = Memo()
+        self._dummies: Memo[str, Picture] = Memo()
         special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens)]
         self._tokenizer_digest = _digest([tokenizer.backend_tokenizer.to_str(), special])
 
     def media_adapters(self) -> dict[str, MediaAdapter]:
         """An adapter for each kind of media that the family takes."""
         token, placeholder = self.image_token, self._placeholder
-        return {IMAGE: MediaAdapter(token, placeholder, size_of, self.layout, self.image_arguments)}
+        images = MediaAdapter(token, placeholder, size_of, self.layout, self.image_arguments)
+        return {IMAGE: images} | ({VIDEO: self.video.adapter()} if self.video else {})
+
+    def video_template(self) -> str | None:
+        """The chat template for samples with video, where the processor has another for them."""
+        return None
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         """What an image becomes; `alone` if its sample has no other. ValueError refuses it."""
@@ -184,7 +193,17 @@ class Family(SampleEncoding):
     @cached_property
     def dummy_tokens(self) -> int:
         """The room that `CollateOptions(dummy_image=True)` needs in a row."""
-        return self._dummy[0].tokens if self.image_token else 0
+        return self._dummy(IMAGE)[0].tokens if self.image_token else 0
+
+    def dummies(self, *, images: bool = True, videos: bool = False) -> Dummies:
+        """What makes every batch run the vision tower equally often, for data of these kinds."""
+        if not (videos and self.video) or self.video.token == self.image_token:
+            return Dummies(self.dummy_tokens)
+        tokens = self._dummy(VIDEO)[0].tokens
+        if not images:
+            return Dummies(tokens, video=True)
+        least, most = sorted((tokens, self.dummy_tokens))
+        return Dummies(least, video=True, reserved=most)
 
     def check_sharing(self) -> None:
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:
@@ -234,11 +253,19 @@ class Family(SampleEncoding):
         if not laid.weights.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
-            for kind, adapter in self.media_adapters().items():
-                own = ([each for each in sample if each.layout.kind == kind] for sample in samples)
-                if found := list(filter(None, own)):
-                    arguments.update(adapter.arguments(found, options))
+            arguments |= self.media_arguments(samples, options)
             return {key: _tensor(value, options) for key, value in arguments.items()}
+
+    def media_arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        """Frames that fill the images' token go among the images, in the order of the tokens."""
+        adapters, arguments = self.media_adapters(), {}
+        for token, adapter in {a.token: a for a in reversed(adapters.values())}.items():
+            own = ([p for p in each if adapters[p.layout.kind].token == token] for each in samples)
+            if found := list(filter(None, own)):
+                arguments |= adapter.arguments(found, options)
+        return arguments
 
     def batch(
         self,
@@ -281,11 +308,17 @@ class Family(SampleEncoding):
 
     def normalize(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments with uint8 pixels turned into the model's floats, on their device."""
-        pixels = arguments.get("pixel_values")
-        if not isinstance(pixels, torch.Tensor) or pixels.dtype != torch.uint8:
-            return dict(arguments)
-        planes = pixels if pixels.ndim > 2 else pixels.view(len(pixels), 3, 1, -1)
-        return {**arguments, "pixel_values": self.normalization.apply(planes).view(pixels.shape)}
+        changed = dict(arguments)
+        for name, owner in (("pixel_values", self), ("pixel_values_videos", self.video)):
+            pixels = arguments.get(name)
+            if isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8:
+                floats = owner.normalization.apply(self.planes_of(pixels))
+                changed[name] = floats.reshape(pixels.shape)
+        return changed
+
+    def planes_of(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The same values in the shape (..., 3, height, width)."""
+        return pixels if pixels.ndim > 2 else pixels.reshape(len(pixels), 3, 1, -1)
 
     def _boundaries(
         self, laid: RowArrays, positions: Any, has_images: bool, options: CollateOptions
@@ -302,9 +335,8 @@ class Family(SampleEncoding):
             found[TOKEN_COUNTS] = laid.token_counts()
         return found
 
-    @cached_property
-    def _dummy(self) -> tuple[Encoded, Picture]:
-        picture = self.dummy()
+    def _dummy(self, kind: str) -> tuple[Encoded, Picture]:
+        picture = self._dummies.get(kind, self.dummy if kind == IMAGE else self.video.dummy)
         return self._encoder.media_alone(picture.layout), picture
 
     def _lay_out(
@@ -325,10 +357,13 @@ class Family(SampleEncoding):
                 f"or keep_reasoning. {UNPACKED_REMEDY}"
             )
         would_be_seen = self.sees_all_images and any(tokens)
-        if options.dummy_image and self.image_token and not samples and not would_be_seen:
-            encoded, picture = self._dummy
-            min(tokens, key=lambda row: sum(each.tokens for each in row)).append(encoded)
-            samples = [[picture]]
+        adapters = self.media_adapters()
+        filled = {"", *(adapters[each.layout.kind].token for sample in samples for each in sample)}
+        for kind, is_wanted in ((IMAGE, options.dummy_image), (VIDEO, options.dummy_video)):
+            if is_wanted and adapters[kind].token not in filled and not would_be_seen:
+                encoded, picture = self._dummy(kind)
+                min(tokens, key=lambda row: sum(each.tokens for each in row)).append(encoded)
+                samples.append([picture])
         expanded = [[encoded.expanded() for encoded in row] for row in tokens]
         laid = assemble_rows(
             expanded, pad_id=self.pad_token_id, length=length, multiple=options.pad_to_multiple_of

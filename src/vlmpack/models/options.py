@@ -59,9 +59,9 @@ class CollateOptions:
 
     `uint8` leaves pixels for `Family.normalize`. `varlen` adds FlashAttention's boundaries, and
     `padding_free` also joins the rows into one. `dummy_image` gives a batch with no image a
-    loss-free one, so that every rank runs the vision tower. With `logits="labels"`, the model is
-    asked for logits only where they predict a label. `unpacked` rows hold one sample each, and get
-    the usual `attention_mask`.
+    loss-free one, so that every rank runs the vision tower, and `dummy_video` does the same for
+    video. With `logits="labels"`, the model is asked for logits only where they predict a label.
+    `unpacked` rows hold one sample each, and get the usual `attention_mask`.
     """
 
     pixels: PixelMode = "fast"
@@ -73,6 +73,7 @@ class CollateOptions:
     logits: Logits = "all"
     pad_to_multiple_of: int = 1
     unpacked: bool = False
+    dummy_video: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("logits", self.logits, get_args(Logits))

@@ -32,18 +32,20 @@ class LeftOut:
     def __init__(self, sizes: Sizes, settings: PlanSettings) -> None:
         self._sizes = sizes
         self._max_tokens = settings.max_tokens
-        self._dummy_if_kept = settings.dummy_tokens
+        self._dummy_if_kept, self._reserved = settings.dummy_tokens, settings.reserved_tokens or 0
         self._limits = _limits(sizes, settings)
         self.counts: dict[str, int] = {}
         self._out = np.zeros(len(sizes), bool)
         for limit in self._limits:
             self._add(f"over {limit.setting}", limit.column > limit.value)
+        if self._reserved:
+            self._add(_NO_ROOM_FOR_DUMMY, sizes.tokens > settings.row_tokens)
         self.dummy_tokens = 0
         if settings.dummy_tokens:
             text_only = ~sizes.has_image()
             if (text_only & ~self._out).any():
                 self.dummy_tokens = settings.dummy_tokens
-                too_long = sizes.tokens > settings.max_tokens - self.dummy_tokens
+                too_long = sizes.tokens > settings.row_tokens - self.dummy_tokens
                 self._add(_NO_ROOM_FOR_DUMMY, text_only & too_long)
         self.positions: Ints = np.flatnonzero(self._out)
 
@@ -70,6 +72,13 @@ class LeftOut:
             if (size := int(limit.column[position])) > limit.value
         ]
         tokens = int(self._sizes.tokens[position])
+        if self._reserved and not reasons:
+            more = self._reserved + self._dummy_if_kept * (not self._sizes.has_image()[position])
+            return (
+                f"its {tokens} tokens leave no room for {more} of a dummy image or video within "
+                f"max_tokens={self._max_tokens}: raise max_tokens to {tokens + more}, or pass "
+                "dummy_image=False"
+            )
         return "; ".join(reasons) or (
             f"its {tokens} tokens of text leave {_NO_ROOM_FOR_DUMMY} of {self.dummy_tokens} "
             f"tokens that a row with no image gets, within max_tokens={self._max_tokens}: "
@@ -81,6 +90,7 @@ class LeftOut:
         for limit in self._limits:
             needs = limit.column[self.positions].astype(np.int64)
             if limit.setting == "max_tokens":
+                needs += self._reserved
                 needs[~self._sizes.take(self.positions).has_image()] += self._dummy_if_kept
             if over := int(np.count_nonzero(needs > limit.value)):
                 yield limit.setting, int(needs.max()), over

@@ -95,7 +95,7 @@ def find_groups(
     _sort_buckets(words, entries, starts, order, shared)
 
     cap = None if settings.share_prefix is True else settings.share_prefix
-    budgets = (settings.max_tokens, settings.max_image_tokens, settings.max_images, cap)
+    budgets = (settings.row_tokens, settings.max_image_tokens, settings.max_images, cap)
     limits = np.array([LARGEST if limit is None else limit for limit in budgets], np.int64)
     edges, totals = np.zeros(count + 1, np.int64), np.empty((4, count), np.int32)
     groups = _divide(entries, order, shared, limits, settings.dummy_tokens, edges, totals)

@@ -3,6 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from vlmpack.errors import SettingsError
 from vlmpack.planning.sizes import LARGEST
@@ -24,6 +25,7 @@ _LEAST_IF_SET = {
     "max_image_tokens": 0,
     "max_sample_tokens": 1,
     "max_sample_images": 0,
+    "reserved_tokens": 0,
 }
 
 
@@ -47,12 +49,23 @@ class CostWeights:
             raise SettingsError("every cost weight is 0: raise one, or pass balance=False")
 
 
+class Dummies(NamedTuple):
+    """A family's values for `dummy_tokens`, `dummy_video` and `reserved_tokens`."""
+
+    tokens: int = 0
+    video: bool | None = None
+    reserved: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:
     """Budgets, the shape of a step, and how rows are made and ordered.
 
     A row with no image may fill only `max_tokens - dummy_tokens`, which leaves room for the
     dummy image that the loader adds to it. `share_prefix` is True, or the most samples in a group.
+
+    With `dummy_video`, the dummy is a video. If every row also keeps `reserved_tokens` free, there
+    is one of each, for models that run their vision tower once for images and once for videos.
     """
 
     max_tokens: int
@@ -70,6 +83,8 @@ class PlanSettings:
     cost_weights: CostWeights = field(default_factory=CostWeights)
     dummy_tokens: int = 0
     share_prefix: bool | int | None = None
+    dummy_video: bool | None = None
+    reserved_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, least in (_LEAST | _LEAST_IF_SET).items():
@@ -107,6 +122,15 @@ class PlanSettings:
                 f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
                 "allows only one: leave out one of the two"
             )
+
+    def with_dummies(self, dummies: Dummies) -> "PlanSettings":
+        tokens, video, reserved = dummies
+        return replace(self, dummy_tokens=tokens, dummy_video=video, reserved_tokens=reserved)
+
+    @property
+    def row_tokens(self) -> int:
+        """The tokens of a row that samples may fill."""
+        return self.max_tokens - (self.reserved_tokens or 0)
 
     def for_groups(self) -> "PlanSettings":
         """The settings for packing the groups that were made of samples within all limits."""

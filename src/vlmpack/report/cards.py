@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.reading import decode_measured, read_sample
+from vlmpack.data.reading import decode_still, read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.planning.jit import Ints
 from vlmpack.report.sample_view import TokenSpan, spans
@@ -77,11 +77,11 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
     try:
         images = encoded.used(read_sample(data.index, sample_id).media)
         for image, size in zip(images, sizes[:_THUMBNAILS], strict=False):
-            picture = Image.fromarray(decode_measured(image, size, part.options))
+            picture = Image.fromarray(decode_still(image, size, part.options))
             picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             file = io.BytesIO()
             picture.save(file, "JPEG", quality=80)
-            thumbnails.append(Thumbnail(base64.b64encode(file.getvalue()).decode(), *size))
+            thumbnails.append(Thumbnail(base64.b64encode(file.getvalue()).decode(), *size[:2]))
     except BadRecordError as error:
         fault = str(error)
     return Card(

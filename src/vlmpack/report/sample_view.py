@@ -10,6 +10,7 @@ import numpy as np
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
+from vlmpack.models.encoding.encoded import DecodedMedia
 from vlmpack.sample import Sample
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     part, line = data.index.find(sample_id)
     sizes = part.lines.media_sizes(line)
     boxes = part.measurer.family.trained_boxes(sample, sizes)
-    images = list(dict(zip(item.encoded.used(range(len(sizes))), item.images, strict=True)).items())
+    media = dict(zip(item.encoded.used(range(len(sizes))), item.media, strict=True))
+    images = [each for number, own in media.items() for each in _stills(number, own)]
     lines = _wrapped_turns(part.measurer.family.with_boxes(sample, sizes))
     title = f"Sample {sample_id}: {data.place(sample_id)}"
     if len(images) > _MAX_IMAGES:
@@ -81,14 +83,14 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     figure = Figure(figsize=(_WIDTH_INCHES, sum(heights) + 0.7), layout="constrained")
     figure.suptitle(title, fontsize=10, parse_math=False)
     grid = figure.add_gridspec(rows + 1, columns, height_ratios=heights)
-    for at, (number, pixels) in enumerate(images):
+    for at, (number, pixels, label) in enumerate(images):
         axes = figure.add_subplot(grid[divmod(at, columns)], xticks=[], yticks=[])
         axes.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))
         axes.autoscale(False)
         for box in boxes:
             if box.image == number:
                 _draw_box(axes, np.reshape(box.values, (-1, 2)) * pixels.shape[1::-1])
-        axes.set_xlabel(f"image {number + 1}: {pixels.shape[1]} x {pixels.shape[0]}", fontsize=9)
+        axes.set_xlabel(f"{label}: {pixels.shape[1]} x {pixels.shape[0]}", fontsize=9)
     axes = figure.add_subplot(grid[rows, :], ylim=(len(lines), 0))
     axes.axis("off")
     for number, (role, text) in enumerate(lines):
@@ -97,6 +99,23 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
             0, number, text, color=colour, family="monospace", size=9.5, va="top", parse_math=False
         )
     _save(figure, path)
+
+
+def _stills(number: int, media: DecodedMedia) -> list[tuple[int, np.ndarray, str]]:
+    """An image, or a few of the frames that the model gets of a video."""
+    if media.size is None:
+        return [(number, media.pixels, f"image {number + 1}")]
+    frames = media.family.cached_layout(media.kind, tuple(media.size), True).frames
+    shown = np.unique(np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)).tolist()
+    label = "video {}, frame {} of {}\nat {:.1f} s".format
+    return [
+        (
+            number,
+            media.pixels[at],
+            label(number + 1, at + 1, len(frames), frames[at] / media.size.rate),
+        )
+        for at in shown
+    ]
 
 
 def _draw_box(axes: "Axes", corners: np.ndarray) -> None:
@@ -120,7 +139,7 @@ def _wrapped_turns(sample: Sample) -> list[tuple[str, str]]:
         text = f"{'rejected ' * (at >= len(sample.turns))}{turn.role}: "
         text += f"(reasoning: {turn.reasoning}) " * bool(turn.reasoning)
         for part in turn.parts:
-            text += part if isinstance(part, str) else f"[image {media.index(part) + 1}] "
+            text += part if isinstance(part, str) else f"[{part.kind} {media.index(part) + 1}] "
         text += "".join(f"\ncalls {call.name}({call.arguments})" for call in turn.tool_calls)
         for paragraph in text.splitlines():
             wrapped = textwrap.wrap(paragraph, _LINE_CHARACTERS) or [""]

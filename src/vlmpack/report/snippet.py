@@ -132,12 +132,12 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
 
 
 def _changed(settings: PlanSettings) -> dict[str, Any]:
-    """The settings that are not the defaults. The loader works out `dummy_tokens` itself."""
+    """The settings that are not the defaults. The loader works out its dummies itself."""
     given = {
         setting.name: value
         for setting in fields(settings)
         if (value := getattr(settings, setting.name)) not in (setting.default, CostWeights())
-        and setting.name != "dummy_tokens"
+        and setting.name not in ("dummy_tokens", "dummy_video", "reserved_tokens")
     }
     if "cost_weights" in given:
         given["cost_weights"] = _Code(f"vlmpack.{settings.cost_weights!r}")

@@ -25,7 +25,7 @@ _KEY_TYPES = {
 }
 _TYPE_NAMES = {str: "text", dict: "an object", bool: "true or false", int: "a whole number"}
 # For each formatting: their name for a column, ours, and the field that is read by default.
-_EVERYWHERE = {name: (name, None) for name in ("system", "images", *TRAINING_COLUMNS)}
+_EVERYWHERE = {name: (name, None) for name in ("system", "images", "videos", *TRAINING_COLUMNS)}
 _ALPACA = {
     "prompt": ("question", "instruction"),
     "query": ("input", "input"),
@@ -35,7 +35,7 @@ _ALPACA = {
 }
 _SHAREGPT = {"messages": ("messages", "conversations"), **_EVERYWHERE}
 _COLUMNS = {"alpaca": _ALPACA, "sharegpt": _SHAREGPT, "openai": _SHAREGPT}
-_UNSUPPORTED = {"kto_tag": "KTO data", "videos": "video", "audios": "audio"}
+_UNSUPPORTED = {"kto_tag": "KTO data", "audios": "audio"}
 _MESSAGE_TAGS = {"role_tag": "role", "content_tag": "content"}
 _ROLE_TAGS = {
     **{f"{role}_tag": role for role in ("user", "assistant", "system")},

@@ -17,7 +17,7 @@ from vlmpack.sources.containers.coco_shards import form_of
 from vlmpack.sources.containers.json_shard import JsonShard
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
-from vlmpack.sources.sidecars import Pairing, is_about_the_set, is_image, is_sidecar, pair, unread
+from vlmpack.sources.sidecars import Pairing, is_about_the_set, is_media, is_sidecar, pair, unread
 from vlmpack.sources.splits import choose_split, of_split
 from vlmpack.sources.storage.files import absolute, is_url
 from vlmpack.sources.storage.network import is_web
@@ -70,7 +70,7 @@ def find_files(name: str, options: ReadOptions) -> Found | None:
         return Found([path])
     if not exists and glob.has_magic(path):
         files = sorted(options.storage.glob(path), key=natural)
-        if images := [file for file in files if is_image(file)]:
+        if images := [file for file in files if is_media(file)]:
             return _of_images(name, images, options)
         return Found(files) if files else None
     if is_url(path):
@@ -87,7 +87,7 @@ def files_beside(path: str, options: ReadOptions) -> list[str]:
 def _of_images(pattern: str, images: list[str], options: ReadOptions) -> Found:
     one_a_folder = {os.path.dirname(image): image for image in images}.values()
     beside = [path for image in one_a_folder for path in files_beside(image, options)]
-    paired = pair([*images, *(path for path in beside if not is_image(path))])
+    paired = pair([*images, *(path for path in beside if not is_media(path))])
     if not paired.groups:
         raise DataError(f"{pattern} matches images, and none has a .txt or .json file beside it.")
     return Found(paired=paired._replace(lone_others=[]))
@@ -128,7 +128,7 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
     )
     notices = unread("sidecars", message, sidecars.difference(data))
     tops = tuple(f"{folder}/{n}".rpartition("/")[0] + "/" for n in chosen if _METADATA.search(n))
-    paths = (f"{folder}/{name}" for name in names if tops and not is_url(folder) and is_image(name))
+    paths = (f"{folder}/{name}" for name in names if tops and not is_url(folder) and is_media(name))
     images = [path for path in paths if path.startswith(tops)]
     return Found([f"{folder}/{name}" for name in chosen], notices=notices, images=images)
 
@@ -164,7 +164,7 @@ def _first_samples(path: str, options: ReadOptions) -> list[Sample] | None:
 
 def _names_its_images(path: str, options: ReadOptions) -> bool:
     """Such JSON is an ordinary data file, which may hold many records."""
-    paths = [part.path for sample in _first_samples(path, options) or () for part in sample.media]
+    paths = [part.path for sample in _first_samples(path, options) or () for part in sample.files]
     return bool(paths) and all(not p or is_url(p) or os.path.isfile(p) for p in paths)
 
 

@@ -189,7 +189,7 @@ def _unlisted(images: Sequence[str], shards: list[FileShard], options: ReadOptio
         for _, sample in shard.scan():
             if isinstance(sample, BadRecordError):
                 return []  # its image is unknown, and it is reported itself
-            left.difference_update(os.path.normpath(part.path or "") for part in sample.media)
+            left.difference_update(os.path.normpath(part.path or "") for part in sample.files)
     return unread("unlisted", "Images that the metadata file does not list are not read.", left)
 
 

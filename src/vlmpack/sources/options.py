@@ -18,8 +18,8 @@ from vlmpack.sources.media.access import RecentImages
 from vlmpack.sources.records.fields import (
     CHOICE_FIELDS,
     FIELD_NAMES,
-    IMAGE_SETTINGS,
     LAYOUT_NAMES,
+    MEDIA_SETTINGS,
     MESSAGE_FIELDS,
     PATH_IN_MARKER,
     ROLES,
@@ -32,12 +32,12 @@ from vlmpack.sources.records.fields import (
 from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples, locators or notices.
-READER_VERSION = 5
+READER_VERSION = 6
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
 _ANSWER_RULES = ("majority", "first", "all", "json")
-_NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only", "token")
+_NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only", "token", "video_timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,12 @@ class ReadOptions:
     max_pixels: int | None = None
     min_pixels: int | None = None
     tiling: bool | None = None
+    fps: float | None = None
+    num_frames: int | None = None
+    max_frames: int | None = None
+    video_max_pixels: int | None = None
+    video_min_pixels: int | None = None
+    total_pixels: int | None = None
     answers: str | None = None
     join_choices: bool = False
     answer_index: int | None = None
@@ -73,6 +79,9 @@ class ReadOptions:
     text_only: bool = False
     image_bits: int | None = None
     max_image_pixels: int = 100_000_000
+    max_frame_pixels: int = 40_000_000
+    max_video_seconds: int = 6 * 3600
+    video_timeout: int = 60
     max_record_bytes: int = 256 << 20
     max_text_bytes: int = 2 << 20
     max_depth: int = 64
@@ -132,7 +141,7 @@ class ReadOptions:
 
     def _check_numbers(self) -> None:
         sizes = ("max_image_pixels", "max_record_bytes", "max_text_bytes", "max_unpacked_bytes")
-        for name in (*sizes, "max_depth"):
+        for name in (*sizes, "max_depth", "max_frame_pixels", "max_video_seconds", "video_timeout"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise SettingsError(f"{name} must be a positive integer, not {value!r}.")
@@ -166,15 +175,22 @@ class ReadOptions:
             raise SettingsError(f"system must be text, not {self.system!r}.")
         if not (isinstance(self.loss_weight, int | float) and 0 < self.loss_weight < math.inf):
             raise SettingsError(f"loss_weight must be above 0, not {self.loss_weight!r}.")
-        for name, value in self.image_settings.items():
-            is_negative = isinstance(value, int) and name != "tiling" and value < 1
-            if type(value) is not IMAGE_SETTINGS[name] or is_negative:
-                wanted = "true or false" if name == "tiling" else "a positive integer"
+        if type(self.fps) is int:
+            self._set("fps", float(self.fps))
+        for name, value in self.media_settings.items():
+            kind = MEDIA_SETTINGS[name]
+            is_valid = type(value) is kind
+            if not (is_valid and (kind is bool or 0 < value < math.inf)):
+                wanted = {bool: "true or false", int: "a positive integer", float: "above 0"}[kind]
                 raise SettingsError(f"{name} must be {wanted}, not {value!r}.")
+        if self.fps and self.num_frames:
+            raise SettingsError(
+                "Give fps or num_frames, not both. max_frames limits what fps gives."
+            )
 
     @cached_property
-    def image_settings(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in IMAGE_SETTINGS}
+    def media_settings(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in MEDIA_SETTINGS}
         return {name: value for name, value in given.items() if value is not None}
 
     @cached_property
@@ -225,6 +241,8 @@ class ReadOptions:
 
 def with_changes(options: ReadOptions, changes: Mapping[str, Any]) -> ReadOptions:
     """Other options for the same job, which read a hub repository at the same commit."""
+    if changes.keys() & {"fps", "num_frames"}:  # a source's way to sample replaces the run's
+        changes = {"fps": None, "num_frames": None, **changes}
     changed = dataclasses.replace(options, **changes)
     if not changes.keys() & {"storage_options", "shard_cache_gb"}:
         vars(changed)["storage"] = options.storage

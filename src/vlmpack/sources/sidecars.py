@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from vlmpack.notices import Notice
-from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, natural
+from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, is_video_name, natural
 
 _NO_SAMPLES = re.compile(r"(^|/)(readme|licen[cs]e|credits|notice|thumbs|desktop)\b[^/]*$", re.I)
 
@@ -22,6 +22,10 @@ def is_image(name: str) -> bool:
     return name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
 
 
+def is_media(name: str) -> bool:
+    return is_image(name) or is_video_name(name)
+
+
 def is_sidecar(name: str) -> bool:
     return name.lower().endswith((".txt", ".json"))
 
@@ -33,7 +37,7 @@ def is_about_the_set(name: str) -> bool:
 def pair(names: Collection[str]) -> Pairing:
     """`a.txt` and `a.jpg.txt` belong to `a.jpg`; `a.json` also takes `a.left.jpg`, `a.mask.npy`."""
     stems = {_stem(name) for name in names if is_sidecar(name)}
-    keys = {name: _key(name, stems) for name in names if is_image(name)}
+    keys = {name: _key(name, stems) for name in names if is_media(name)}
     taken = set(filter(None, keys.values()))
     keys |= {name: _key(name, taken) for name in names if name not in keys}
     groups = defaultdict(list)
@@ -43,8 +47,8 @@ def pair(names: Collection[str]) -> Pairing:
     lone = [name for name, key in keys.items() if not key]
     return Pairing(
         groups={key: sorted(groups[key]) for key in sorted(groups, key=lambda k: natural(f"{k}."))},
-        lone_images=[name for name in lone if is_image(name)],
-        lone_others=[name for name in lone if not is_image(name) and not is_about_the_set(name)],
+        lone_images=[name for name in lone if is_media(name)],
+        lone_others=[name for name in lone if not is_media(name) and not is_about_the_set(name)],
     )
 
 
@@ -57,7 +61,7 @@ def unread(name: str, message: str, files: Iterable[str]) -> list[Notice]:
 
 def _stem(name: str) -> str:
     stem = name.rpartition(".")[0]
-    return stem.rpartition(".")[0] if is_image(stem) and "." in os.path.basename(stem) else stem
+    return stem.rpartition(".")[0] if is_media(stem) and "." in os.path.basename(stem) else stem
 
 
 def _key(name: str, stems: set[str]) -> str:

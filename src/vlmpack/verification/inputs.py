@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlmpack.verification.reference import BatchSample, ModelInputs
+from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 
 # RMS pixel errors over the image's standard deviation. An unrelated image gives about 1.4.
@@ -36,14 +36,21 @@ def token_faults(
 
 
 def pixel_faults(samples: Sequence[BatchSample], batch: ModelInputs) -> Iterator[FailedCheck]:
-    if batch.get("pixel_values") is None and any("pixel_values" in s.alone for s in samples):
+    for key in PIXEL_KEYS:
+        yield from _faults_in(samples, batch, key)
+
+
+def _faults_in(
+    samples: Sequence[BatchSample], batch: ModelInputs, key: str
+) -> Iterator[FailedCheck]:
+    if batch.get(key) is None and any(key in s.alone for s in samples):
         yield FailedCheck(
             fault="pixels",
-            evidence="The samples have images, but the batch has no pixel_values.",
+            evidence=f"The samples have images, but the batch has no {key}.",
             remedy="Give the model every argument of the batch.",
         )
-    for sample, found in _pixels_by_sample(samples, batch):
-        pixels, own = sample.alone["pixel_values"], sample.unpacked["pixel_values"].flatten()
+    for sample, found in _pixels_by_sample(samples, batch, key):
+        pixels, own = sample.alone[key], sample.unpacked[key].flatten()
         expected = pixels[_real_tiles(pixels, len(found))].flatten()
         resizing = _pixel_error(own, expected) if own.shape == expected.shape else 0
         allowed = min(resizing + _ROUNDING, _RESIZING)
@@ -62,37 +69,40 @@ def with_batch_pixels(samples: Sequence[BatchSample], batch: ModelInputs) -> lis
 
     Fast resizing changes logits by more than rounding does, so `pixel_faults` checks it separately.
     """
-    changed = {}
-    for sample, found in _pixels_by_sample(samples, batch):
-        pixels = sample.alone["pixel_values"].to(torch.float32, copy=True)
-        real = _real_tiles(pixels, len(found))
-        pixels[real] = found.view_as(pixels[real])
-        changed[sample] = replace(sample, alone={**sample.alone, "pixel_values": pixels})
-    return [changed.get(sample, sample) for sample in samples]
+    changed = {sample: dict(sample.alone) for sample in samples}
+    for key in PIXEL_KEYS:
+        for sample, found in _pixels_by_sample(samples, batch, key):
+            changed[sample][key] = pixels = sample.alone[key].to(torch.float32, copy=True)
+            real = _real_tiles(pixels, len(found))
+            pixels[real] = found.view_as(pixels[real])
+    return [replace(sample, alone=alone) for sample, alone in changed.items()]
 
 
 def _pixels_by_sample(
-    samples: Sequence[BatchSample], batch: ModelInputs
+    samples: Sequence[BatchSample], batch: ModelInputs, key: str
 ) -> list[tuple[BatchSample, torch.Tensor]]:
     """Each sample's pixel values. Empty unless the batch's are a plain concatenation of them."""
-    with_images = [sample for sample in samples if sample.alone.get("pixel_values") is not None]
-    tensors = [each.get("pixel_values") for s in with_images for each in (s.alone, s.unpacked)]
-    found = batch.get("pixel_values")
+    with_images = [sample for sample in samples if sample.alone.get(key) is not None]
+    tensors = [each.get(key) for s in with_images for each in (s.alone, s.unpacked)]
+    found = batch.get(key)
     if not isinstance(found, torch.Tensor) or not all(map(torch.is_tensor, tensors)):
         return []
-    counts = [sample.unpacked["pixel_values"].numel() for sample in with_images]
+    counts = [sample.unpacked[key].numel() for sample in with_images]
     for sample, count in zip(with_images, counts, strict=True):
-        pixels = sample.alone["pixel_values"]
+        pixels = sample.alone[key]
         if pixels[_real_tiles(pixels, count)].numel() != count:
             return []
-    added = [count - each.shared_pixels for each, count in zip(with_images, counts, strict=True)]
-    image_shapes = {sample.unpacked["pixel_values"].shape[-2:] for sample in with_images}
+    added = [
+        count - each.shared_pixels.get(key, 0)
+        for each, count in zip(with_images, counts, strict=True)
+    ]
+    image_shapes = {sample.unpacked[key].shape[-2:] for sample in with_images}
     is_padded = found.ndim > 2 and image_shapes != {found.shape[-2:]}
     if is_padded or sum(added) != found.numel():
         return []
     pairs, values = [], torch.empty(0)
     for sample, own in zip(with_images, found.float().flatten().cpu().split(added), strict=True):
-        values = torch.cat([values[: sample.shared_pixels], own])
+        values = torch.cat([values[: sample.shared_pixels.get(key, 0)], own])
         pairs.append((sample, values))
     return pairs
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -13,10 +14,14 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.families.video import video_call
 from vlmpack.models.row_tensors import TOKEN_COUNTS
 from vlmpack.sample import Sample
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.media.videos import decode_frames
 
 ModelInputs = Mapping[str, Any]
+PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
 TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS)
 
@@ -28,14 +33,14 @@ class BatchSample:
     `alone` has no positions, so the model makes its own. It is the processor's output, unless
     `without_processor` says why that is unavailable. `unpacked` is vlmpack's own output for the
     sample in a row by itself. `conversation` is None where the record is not what was encoded.
-    `places` are its tokens' in the row. Its first `shared_pixels` pixel values are those of the
-    sample before it.
+    `places` are its tokens' in the row. Under each name, its first `shared_pixels` values are
+    those of the sample before it.
     """
 
     id: int
     row: int
     places: torch.Tensor
-    shared_pixels: int
+    shared_pixels: Mapping[str, int]
     alone: ModelInputs
     unpacked: ModelInputs
     conversation: Sample | None
@@ -63,7 +68,7 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
                 branch, alone, reason = None, None, "it was cut or divided, or its prompt is drawn"
             else:
                 branch = family.branch_samples(conversation, part.lines.media_sizes(line))[number]
-                alone, reason = _from_processor(family, branch, item, unpacked)
+                alone, reason = _from_processor(family, branch, item, unpacked, part.options)
             yield BatchSample(
                 id=ids[at],
                 row=row,
@@ -76,15 +81,18 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
             )
 
 
-def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> int:
-    """How many pixel values belong to the images in a sample's first tokens."""
-    if not (image_tokens := prefix.tolist().count(family.image_token_id)):
-        return 0
+def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> dict[str, int]:
+    """How many pixel values belong to the media in a sample's first tokens."""
+    marks = family.tokenizer.convert_tokens_to_ids(
+        [adapter.token for adapter in family.media_adapters().values() if adapter.token]
+    )
+    if not (media_tokens := sum(token in marks for token in prefix.tolist())):
+        return {}
     (pictures,) = family.pictures(item)
     ends = accumulate(sum(picture.layout.runs) for picture in pictures)
-    within = pictures[: sum(end <= image_tokens for end in ends)]
-    pixels = family.image_arguments([within], CollateOptions()).get("pixel_values")
-    return pixels.numel() if isinstance(pixels, torch.Tensor) else 0
+    within = pictures[: sum(end <= media_tokens for end in ends)]
+    found = family.media_arguments([within], CollateOptions())
+    return {key: found[key].numel() for key in PIXEL_KEYS if torch.is_tensor(found.get(key))}
 
 
 def _is_shortened(data: Dataset, sample_id: int) -> bool:
@@ -93,7 +101,7 @@ def _is_shortened(data: Dataset, sample_id: int) -> bool:
 
 
 def _from_processor(
-    family: Family, conversation: Sample, item: Item, unpacked: ModelInputs
+    family: Family, conversation: Sample, item: Item, unpacked: ModelInputs, options: ReadOptions
 ) -> tuple[ModelInputs | None, str | None]:
     processor = getattr(family, "processor", None)
     owners = {part.family for part in item.media} or {family}
@@ -104,6 +112,8 @@ def _from_processor(
     if family.own_template and "\n" in conversation.turns[-1].text:
         return None, "its answer has several lines"
     pictures = [Image.fromarray(pixels) for pixels in item.images]
+    if conversation.videos:
+        return _with_videos(owners.pop(), conversation, item, pictures, options)
     images = iter(pictures)
     messages = [
         {
@@ -128,6 +138,23 @@ def _from_processor(
         if any(token.strip() and token in text for token in family.tokenizer.get_added_vocab()):
             return None, "its text spells a control token, which vlmpack keeps as text"
     return dict(output), None
+
+
+def _with_videos(
+    family: Family, sample: Sample, item: Item, images: list[Image.Image], options: ReadOptions
+) -> tuple[ModelInputs | None, str | None]:
+    """The processor gets the chosen frames at their own size."""
+    clips = []
+    sizes = [part.size for part in item.media if part.size]
+    for video, size in zip(sample.videos, sizes, strict=True):
+        layout: Any = family.cached_layout(video.kind, tuple(size), True)
+        frames = [frame.pixels for frame in decode_frames(video, size, layout.frames, options)]
+        clips.append((torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2), size, layout))
+    is_joined = family.video.token == family.image_token and len(item.media) > 1
+    if is_joined or len({len(frames) for frames, _, _ in clips}) > 1:
+        return None, "processors cannot join these videos, or these with images"
+    output = family.call(family.rendering(sample), images, **video_call(family.video, clips))
+    return {name: value for name, value in output.items() if name != "video_metadata"}, None
 
 
 def _is_plain(sample: Sample, family: Family) -> bool:

@@ -119,7 +119,7 @@ class Runner:
 
     def rerun(self, arguments: ModelInputs, earlier: Output) -> Output:
         """Run other text with the same images, reusing the vision tower's output if possible."""
-        if earlier.images is not None:
+        if earlier.images is not None and "pixel_values_videos" not in arguments:
             encoded = {"pixel_values": None, "mm_encoder_outputs": {"image": earlier.images}}
             with suppress(UnsupportedModelError):
                 output = self.run({**arguments, **encoded})

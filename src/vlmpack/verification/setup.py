@@ -12,7 +12,9 @@ from PIL import Image
 from vlmpack.data.dataset import Dataset
 from vlmpack.demo.data import demo_records
 from vlmpack.errors import SettingsError
+from vlmpack.index.table import KIND_BITS
 from vlmpack.models.attention.packed import use_packed_attention
+from vlmpack.sample import VIDEO
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SAMPLES_PER_ROW = 4
@@ -79,5 +81,10 @@ def short_selection(data: Dataset, rows: int) -> tuple[Dataset, int]:
     tokens = data.index.tokens[chosen]
     # The slack lets any packer fit them, and leaves some padding to be tested too.
     length = max(int(tokens.sum()) // rows, int(tokens.max())) + int(np.median(tokens)) // 2
-    length += int(tokens.min()) + data.family.dummy_tokens
+    has_video = bool((data.index.kinds[ids] & KIND_BITS[VIDEO]).any())
+    length += (
+        int(tokens.min())
+        + data.family.dummy_tokens
+        + (data.family.dummies(videos=has_video).reserved or 0)
+    )
     return replace(data.select(chosen), proportions=None), length

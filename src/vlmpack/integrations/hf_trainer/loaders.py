@@ -26,7 +26,9 @@ _SET_BY = {
 }
 _FIELDS = {field.name for kind in (PlanSettings, LoadOptions) for field in fields(kind)}
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "options"}
-LOADER_OPTIONS = frozenset((_FIELDS | _PARAMETERS) - {"dummy_tokens"})
+LOADER_OPTIONS = frozenset(
+    (_FIELDS | _PARAMETERS) - {"dummy_tokens", "dummy_video", "reserved_tokens"}
+)
 
 
 def check_data(name: str, data: object) -> None:

@@ -10,7 +10,7 @@ from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index import Measurer
-from vlmpack.index.measure import Record, probe
+from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.readers import RawRecord
@@ -126,7 +126,9 @@ class StreamMeasurer:
         sample, line = entry.payload
         own_draw = mix(draw, sample_id) if line.is_drawn else None
         try:
-            return item_of(sample, sample.media, line, self.measurer, decoded, own_draw)
+            return item_of(
+                sample, sample.media, line, self.measurer, decoded, own_draw, lambda: entry.place
+            )
         except BadRecordError as error:
             raise error.at(entry.place) from error
 

@@ -12,7 +12,7 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, SettingsError
-from vlmpack.index.measure import Record, content_hash
+from vlmpack.index.probing import Record, content_hash
 from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
     POSITION_BITS,

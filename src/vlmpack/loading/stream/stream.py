@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy, OnError
@@ -13,6 +13,7 @@ from vlmpack.data.load import measurer_for
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
+from vlmpack.index.shortening import Overlong
 from vlmpack.loading.assembly import BatchJob, LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.passes import Pass
@@ -58,7 +59,7 @@ class Stream(BaseLoader[StreamPosition]):
         dummy_image: bool = True,
         on_error: OnError = "skip",
         max_bad_fraction: float = 0.5,
-        overlong: Literal["cut", "divide"] | None = None,
+        overlong: Overlong | None = None,
         check_order: bool = True,
         **options: Any,
     ) -> None:
@@ -84,7 +85,9 @@ class Stream(BaseLoader[StreamPosition]):
             measurer = replace(measurer, shortening=shortening)
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
         if dummy_image and 0 not in image_limits:
-            settings = replace(settings, dummy_tokens=self.family.dummy_tokens)
+            settings = settings.with_dummies(self.family.dummies(videos=bool(settings.dummy_video)))
+        else:
+            settings = replace(settings, dummy_video=None)
         self._asked, self._measurer = settings, measurer
         self._open_source = partial(
             open_stream_source, source, measurer.options, check_order=check_order

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
 from vlmpack.models.attention.recurrent import TREE, isolate_layers
 from vlmpack.models.attention.tree import Tree, TreePositions
@@ -28,12 +29,14 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
 
 
 def _before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if NEWLINES in kwargs:
+        kwargs = with_newlines(module, kwargs)
     config, positions = module.config.get_text_config(decoder=True), kwargs.get("position_ids")
     if isinstance(positions, TreePositions):
         return args, _with_tree(kwargs, config)
     if config.model_type in RUN_BY_SAMPLE and TREE not in kwargs and _may_be_packed(kwargs):
         return args, _by_sample(kwargs, Tree.of_restarts(_text_axis(positions)), config)
-    return None
+    return args, kwargs
 
 
 def _may_be_packed(kwargs: dict[str, Any]) -> bool:

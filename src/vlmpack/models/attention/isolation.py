@@ -44,6 +44,7 @@ class ModelNeeds:
     unproved: str | None = None  # the part of it that no test covers
     packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
     token_counts: bool = False  # whether it has a load-balancing loss
+    tokens_per_second: float | None = None  # the scale of Qwen2.5-VL's time axis
 
     def check_packing(self) -> None:
         """Raise UnsupportedModelError if packed samples would mix, and warn if they may."""
@@ -70,6 +71,9 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
         unproved=_unproved_part(config),
         packed_attention=text.model_type in RUN_BY_SAMPLE,
         token_counts=hasattr(text, "router_aux_loss_coef"),
+        tokens_per_second=getattr(
+            getattr(config, "vision_config", None), "tokens_per_second", None
+        ),
     )
 
 

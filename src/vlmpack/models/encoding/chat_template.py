@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.memo import Memo
 from vlmpack.models.encoding import anchors
 from vlmpack.models.encoding.chat_messages import Message, Messages
 from vlmpack.models.encoding.control_tokens import SLOT, any_of
 from vlmpack.models.encoding.stop_tokens import Stops
 from vlmpack.models.encoding.template_analysis import TextUse
-from vlmpack.models.memo import Memo
-from vlmpack.sample import ImageRef, MediaRef, ToolCall, Turn
+from vlmpack.sample import MediaRef, ToolCall, Turn
 
 CharRange = tuple[int, int]
 TRIAL = "trial"  # the name of a self-check's answer, which needs no real template
@@ -73,6 +73,7 @@ class ChatTemplate:
             self._variables["placeholders"], takes_parts = placeholders, True
         self._placeholders = placeholders
         self._openings: Memo[tuple[Any, ...], str] = Memo()
+        self._media_texts: Memo[str, str] = Memo()
         self._skeletons: Memo[tuple[Any, ...], _Skeleton] = Memo()
         question, answer = _QUESTION, Turn(role="assistant", parts=(SLOT,))
         self.messages = Messages(placeholders, takes_parts, self._trial)
@@ -98,13 +99,16 @@ class ChatTemplate:
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(followed))
 
-    @cached_property
-    def image_text(self) -> str:
-        """What the template writes for an image between two texts."""
-        placeholder = self._placeholders[ImageRef.kind]
-        question = Turn(role="user", parts=(SLOT, ImageRef(name="trial"), SLOT))
-        between = self._probe([question]).partition(SLOT)[2].partition(SLOT)[0]
-        return between.strip() if between.count(placeholder) == 1 else placeholder
+    def text_for(self, part: MediaRef) -> str:
+        """What the template writes for an image or a video between two texts."""
+
+        def compute() -> str:
+            placeholder = self._placeholders[part.kind]
+            question = Turn(role="user", parts=(SLOT, part, SLOT))
+            between = self._probe([question]).partition(SLOT)[2].partition(SLOT)[0]
+            return between.strip() if between.count(placeholder) == 1 else placeholder
+
+        return self._media_texts.get(part.kind, compute)
 
     def render(self, messages: Sequence[Turn], tools: Sequence[str] = ()) -> Rendering:
         """Each turn has at least one part."""

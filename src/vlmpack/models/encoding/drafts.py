@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.memo import Memo
 from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate, Rendering
-from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.sample import Sample, ToolCall, Turn
@@ -23,15 +23,19 @@ _DROPPED = "The chat template drops the reasoning of some answers, which is not 
 
 
 class Drafter:
-    """`make_template` takes variables for the chat template."""
+    """`make_template` takes a source and variables. The second of `sources` is for video."""
 
     def __init__(
-        self, make_template: Callable[..., ChatTemplate], options: EncodeOptions, eos_token: str
+        self,
+        make_template: Callable[..., ChatTemplate],
+        sources: tuple[str, str],
+        options: EncodeOptions,
+        eos_token: str,
     ) -> None:
         self._make_template, self._options, self._eos = make_template, options, eos_token
         self._variables = dict(options.chat_template_kwargs or {})
-        self.template = make_template(self._variables)
-        self._others: Memo[str, ChatTemplate] = Memo(64)
+        self.template, self._video_source = make_template(sources[0], self._variables), sources[1]
+        self._others: Memo[tuple[str, str], ChatTemplate] = Memo(64)
         for notice in self._unread(self._variables):
             warnings.warn(notice.message, VlmpackWarning, stacklevel=1)
 
@@ -96,18 +100,21 @@ class Drafter:
                 yield turn.reasoning or (tagged[1] if tagged else "")
 
     def _template_for(self, sample: Sample) -> ChatTemplate:
+        source = self.template.source
+        if self._video_source is not source and sample.videos:
+            source = self._video_source
+        elif not sample.template_kwargs:
+            return self.template
+
         def make() -> ChatTemplate:
             try:
-                return self._make_template(self._variables | json.loads(sample.template_kwargs))
+                own = json.loads(sample.template_kwargs or "{}")
+                return self._make_template(source, self._variables | own)
             except SettingsError:
                 detail = f"it fails with the chat_template_kwargs {sample.template_kwargs}"
                 raise BadRecordError("refused by the chat template", detail) from None
 
-        return (
-            self._others.get(sample.template_kwargs, make)
-            if sample.template_kwargs
-            else self.template
-        )
+        return self._others.get((source, sample.template_kwargs), make)
 
     def _render(self, sample: Sample) -> Rendering:
         turns = [turn if turn.parts else replace(turn, parts=("",)) for turn in sample.turns]
@@ -159,7 +166,7 @@ class Drafter:
         text, marks = "", Marks()
         for part in (*turn.parts, "" if sample.continues else self._eos):
             start = len(text)
-            text += part if isinstance(part, str) else self.template.image_text
+            text += part if isinstance(part, str) else self._template_for(sample).text_for(part)
             if isinstance(part, str) and part:
                 marks.append(((start, len(text)), turn.weight * sample.weight))
         return text, marks

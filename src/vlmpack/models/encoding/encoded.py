@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.models.row_tensors import RowSample
-from vlmpack.sample import IMAGE
+from vlmpack.sample import IMAGE, VideoSize
 
 T = TypeVar("T")
 
@@ -89,11 +89,15 @@ class Encoded:
 
 
 class DecodedMedia(NamedTuple):
-    """An image's pixels are upright RGB, height x width x 3. `family` is as in `Picture`."""
+    """An image's pixels are upright RGB, height x width x 3. `family` is as in `Picture`.
+
+    A clip's frames are resized as they are decoded, so it keeps its `size` beside them.
+    """
 
     kind: str
     pixels: NDArray[np.uint8]
     family: Any = None
+    size: VideoSize | None = None
 
 
 @dataclass(frozen=True, init=False, slots=True)

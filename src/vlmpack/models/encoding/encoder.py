@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
+from vlmpack.memo import Memo
 from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.encoding.chat_template import ChatTemplate
 from vlmpack.models.encoding.control_tokens import GuardedTokenizer, Tokens, any_of
@@ -17,10 +18,9 @@ from vlmpack.models.encoding.drafts import Drafter, Marks, texts_changed
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.encoding.prefixes import MediaSpan
-from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
-from vlmpack.sample import Sample
+from vlmpack.sample import IMAGE, Sample
 
 _BATCH_CHARACTERS = 1 << 18  # the tokenizer takes about 150 bytes of memory for each
 
@@ -45,12 +45,15 @@ class Encoder:
         template: str,
         adapters: Mapping[str, MediaAdapter],
         as_processor: bool,
+        video_template: str | None = None,
     ) -> None:
         backend = tokenizer.backend_tokenizer
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         self._tokens = {kind: each.token for kind, each in adapters.items() if each.token}
         self._placeholders = {kind: each.placeholder for kind, each in adapters.items()}
-        media_tokens = {*self._tokens.values(), *self._placeholders.values()} - {""}
+        # A video's placeholder may be plain text, which the processor replaces before tokenising.
+        media_tokens = {*self._tokens.values(), self._placeholders[IMAGE]} - {""}
+        media_tokens |= added.keys() & self._placeholders.values()
         if missing := media_tokens - set(added):
             raise UnsupportedModelError(
                 f"the tokenizer has no token {min(missing)!r}, which the processor writes for "
@@ -58,14 +61,18 @@ class Encoder:
             )
         make_template = partial(
             _template,
-            template,
             tokenizer.special_tokens_map,
             added_tokens=list(added),
             placeholders=self._placeholders,
             takes_parts=as_processor,
             add_stop_tokens=options.add_stop_tokens,
         )
-        self.drafter = Drafter(make_template, options, tokenizer.eos_token or "")
+        self.drafter = Drafter(
+            make_template,
+            (template, video_template or template),
+            options,
+            tokenizer.eos_token or "",
+        )
         self.template = self.drafter.template
         control = {text for text, token in added.items() if token.special and text.strip()}
         control |= set(tokenizer.all_special_tokens) & set(added)
@@ -85,6 +92,7 @@ class Encoder:
         roles = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
         self._structural = {*media_tokens, *self.template.framing, *roles}
         self._any_placeholder = re.compile(any_of(filter(None, self._placeholders.values())))
+        self._image_placeholder = re.compile(any_of(filter(None, [self._placeholders[IMAGE]])))
         self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
         self._bos = self._tokenizer.respell(tokenizer.bos_token or "")
         frame = _frame_of(backend, self.template.example)
@@ -99,14 +107,22 @@ class Encoder:
         if not self._is_plain(branch):
             branch = texts_changed(branch, partial(self._tokenizer.escape, keeping=own))
         text, marks = self.drafter.marked(branch)
-        pieces = self._any_placeholder.split(text)
+        kinds = sorted({IMAGE, *(layout.kind for layout in layouts)})
+        pattern = self._any_placeholder if kinds[1:] else self._image_placeholder
+        pieces = pattern.split(text)
         expected = [self._placeholders[layout.kind] for layout in layouts]
-        if self._any_placeholder.findall(text) != expected:
-            placeholders = " or ".join(self._placeholders.values())
+        if (found := pattern.findall(text)) != expected:
+            if sorted(found) != sorted(expected):
+                placeholders = " or ".join(self._placeholders[kind] for kind in kinds)
+                raise BadRecordError(
+                    "image dropped by the chat template",
+                    f"the template wrote {len(found)} {placeholders} for {len(layouts)} "
+                    f"{'s and '.join(kinds)}s; most templates take them in user turns only",
+                )
             raise BadRecordError(
-                "image dropped by the chat template",
-                f"the template wrote {len(pieces) - 1} {placeholders} for {len(layouts)} "
-                "images; most templates take images in user turns only",
+                "media reordered by the chat template",
+                "the template writes a turn's images and videos in another order than the record; "
+                "put the images first",
             )
         pieces = [self._tokenizer.respell(piece) for piece in pieces]
         text = pieces[0]
@@ -274,7 +290,7 @@ class Encoder:
     def _places(self, ids: NDArray[np.int32], expected: int) -> NDArray[np.intp]:
         places = self._media_places(ids)
         if len(places) != expected:
-            tokens = " or ".join(self._tokens.values())
+            tokens = " or ".join(dict.fromkeys(self._tokens.values()))
             raise BadRecordError(
                 "image tokens out of place",
                 f"the rendering holds {len(places)} runs of {tokens} where the "
@@ -298,7 +314,7 @@ class Encoder:
 
 
 def _template(
-    source: str, tokens: dict[str, Any], more: dict[str, Any], **how: Any
+    tokens: dict[str, Any], source: str, more: dict[str, Any], **how: Any
 ) -> ChatTemplate:
     return ChatTemplate(source, variables=tokens | more, **how)
 

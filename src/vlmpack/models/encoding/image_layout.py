@@ -1,4 +1,4 @@
-"""What one image becomes in a sample's tokens."""
+"""What one image or clip becomes in a sample's tokens."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import IMAGE, ImageSize
+from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 Pixels = NDArray[np.uint8]
 
@@ -43,9 +43,24 @@ class ImageLayout:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class VideoLayout(ImageLayout):
+    """`frames` numbers the frames to take, which come at `rate` a second and count as `tiles`.
+
+    Each is resized to the heights and widths of `shapes` in turn, with the filter `resample`.
+    """
+
+    kind: ClassVar[str] = VIDEO
+    frames: tuple[int, ...]
+    shapes: tuple[tuple[int, int], ...]
+    resample: int
+    rate: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Picture:
     """A decoded image, height x width x 3, with the layout that its tokens were made for.
 
+    A clip's pixels are frames x height x width x 3, and are resized already.
     `family` has the image's own settings, where a source or a record may change them.
     """
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlmpack.errors import BadRecordError
+from vlmpack.memo import Memo
 from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.encoding import boxes
 from vlmpack.models.encoding.encoded import Encoded, Item
@@ -19,7 +20,6 @@ from vlmpack.models.encoding.prefixes import (
     cut_points,
     join_samples,
 )
-from vlmpack.models.memo import Memo
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample, Settings
@@ -114,9 +114,9 @@ class SampleEncoding:
         media, sizes = encoded.used(sample.media), encoded.used(sizes)
         layouts = self._layouts_of(media, sizes, encoded.media_counts)
         spans, whole_prompt = self._encoder.media_spans(encoded, layouts), self.has_two_way_prompt
-        return cut_points(
-            encoded, spans, encoded.used(hashes), whole_prompt=whole_prompt, most=most
-        )
+        parts = zip(media, encoded.used(hashes), sizes, strict=True)
+        contents = [part.pixels_hash(content, size) for part, content, size in parts]
+        return cut_points(encoded, spans, contents, whole_prompt=whole_prompt, most=most)
 
     def join(self, group: Sequence[tuple[int, Item]]) -> list[tuple[list[int], Item]]:
         """A group's samples as trees, each with its ids. Shared media must be the same objects."""
@@ -131,7 +131,7 @@ class SampleEncoding:
         return branches_of(item, self._encoder.media_spans(item.encoded, layouts))
 
     def with_pixels(self, item: Item, pixels: Sequence[np.ndarray]) -> Item | None:
-        """The item with other images, or None if one would take other tokens or tiles."""
+        """The item with other pixels, or None if an image would take other tokens or tiles."""
         media = [part._replace(pixels=own) for part, own in zip(item.media, pixels, strict=True)]
         changed = replace(item, media=media)
         try:
@@ -192,14 +192,16 @@ class SampleEncoding:
         return as_one_sample(branches, whole_prompt=self.has_two_way_prompt)
 
     def _frames(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[boxes.Frame]:
+        own = [ImageSize(size.width, size.height) for size in sizes]
         if extent := self.box_style.extent:
-            return [boxes.Frame(size, ImageSize(extent, extent)) for size in sizes]
+            return [boxes.Frame(size, ImageSize(extent, extent)) for size in own]
         return list(
-            map(boxes.Frame, sizes, map(self.size_as_seen, self._layouts_of(sample.media, sizes)))
+            map(boxes.Frame, own, map(self.size_as_seen, self._layouts_of(sample.media, sizes)))
         )
 
     def _sizes_in(self, item: Item) -> list[MediaSize]:
-        return [self.media_adapters()[part.kind].size_of(part.pixels) for part in item.media]
+        adapters = self.media_adapters()
+        return [part.size or adapters[part.kind].size_of(part.pixels) for part in item.media]
 
     def _layouts_in(self, item: Item) -> list[ImageLayout]:
         owners = [(part.kind, part.family or self) for part in item.media]

@@ -1,17 +1,67 @@
 """Gemma 4: each image scaled to a budget of patches. The larger models attend both ways in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
-from vlmpack.models.families.patches import PatchListFamily
+from vlmpack.models.families.patches import PatchListFamily, patch_lists
 from vlmpack.models.families.two_way import typed_arguments
-from vlmpack.models.options import EncodeOptions
+from vlmpack.models.families.video import VideoRules, clock
+from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.row_tensors import RowArrays
-from vlmpack.sample import ImageSize
+from vlmpack.sample import ImageSize, VideoSize
+
+
+class Gemma4Video(VideoRules):
+    """Each frame is like a small image, with its time before it."""
+
+    @property
+    def _cell(self) -> int:
+        return int(self.settings["patch_size"] * self.settings["pooling_kernel_size"])
+
+    @property
+    def _most_patches(self) -> int:
+        return int(self.settings["max_soft_tokens"] * self.settings["pooling_kernel_size"] ** 2)
+
+    def least_shape(self) -> tuple[int, int]:
+        return self._cell, self._cell
+
+    def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
+        side, pooling = self.settings["patch_size"], self.settings["pooling_kernel_size"]
+        fit = self.module.get_aspect_ratio_preserving_size
+        return (fit(size.height, size.width, side, self._most_patches, pooling),)
+
+    def parts(
+        self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
+    ) -> Iterable[str | int]:
+        for at, frame in enumerate(frames):
+            yield f"{' ' * bool(at)}{clock(frame / size.rate)} {self.processor.boi_token}"
+            yield from (shape[0] * shape[1] // self._cell**2, self.processor.eoi_token)
+
+    def arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        clips = [clip for sample in samples for clip in sample]
+        frames = [frame for clip in clips for frame in clip.pixels]
+        side, least = self.settings["patch_size"], 0 if clips[0].is_dummy else self._most_patches
+        pixels, grids = patch_lists(frames, side, least, self.normalization_for(options), options)
+        places = _patch_places(grids, pixels.shape[1])
+        if "num_frames_per_video" not in self.video_processor.model_input_names:
+            # Older models take clips of one length, and treat each frame by itself.
+            return {"pixel_values_videos": pixels[None], "video_position_ids": places[None]}
+        counts = np.array([len(clip.pixels) for clip in clips])
+        found = {"pixel_values_videos": pixels, "video_position_ids": places}
+        return found | {"num_frames_per_video": counts}
+
+
+def _patch_places(grids: Sequence[tuple[int, int]], width: int) -> Any:
+    places = np.full((len(grids), width, 2), -1, np.int64)
+    for own, (rows, columns) in zip(places, grids, strict=True):
+        own[: rows * columns] = np.indices((rows, columns)).reshape(2, -1).T[:, ::-1]
+    return places
 
 
 class Gemma4Family(PatchListFamily):
@@ -19,6 +69,7 @@ class Gemma4Family(PatchListFamily):
     follows_forks = True
     box_style = BoxStyle(y_first=True)
     image_processors = ("Gemma4ImageProcessor",)
+    video_rules: Mapping[str, type[VideoRules]] = {"Gemma4VideoProcessor": Gemma4Video}
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)
@@ -41,13 +92,10 @@ class Gemma4Family(PatchListFamily):
         yield self.resize(picture.pixels, *(count * cell for count in picture.layout.grid))
 
     def grid_arguments(self, grids: Sequence[tuple[int, int]], width: int) -> dict[str, Any]:
-        places = np.full((len(grids), width, 2), -1, np.int64)
-        for own, (rows, columns) in zip(places, grids, strict=True):
-            own[: rows * columns] = np.indices((rows, columns)).reshape(2, -1).T[:, ::-1]
-        return {"image_position_ids": places}
+        return {"image_position_ids": _patch_places(grids, width)}
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
-        types = typed_arguments(rows, "mm_token_type_ids", rows.input_ids == self.image_token_id)
+        types = typed_arguments(rows, "mm_token_type_ids", self.token_types(rows))
         # The small models can use FlashAttention, which would look for positions of 0.
         return types if rows.has_forks else types | rows.varlen_arguments()
 

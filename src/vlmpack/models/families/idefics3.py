@@ -1,10 +1,15 @@
 """Idefics3, SmolVLM and SmolVLM2: a grid of tiles followed by the whole image, or that alone."""
 
 import math
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
+import torch
+
 from vlmpack.compat import image_text
+from vlmpack.memo import Memo
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -13,24 +18,62 @@ from vlmpack.models.encoding.image_layout import (
     parts_of,
 )
 from vlmpack.models.families.processor import TiledFamily, settings_of
-from vlmpack.models.memo import Memo
+from vlmpack.models.families.video import VideoRules, clock
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.fused_resize import resize_chain
-from vlmpack.sample import ImageSize
+from vlmpack.sample import ImageSize, VideoSize
 
 _UNTILED = (0, 0)
 _LONGEST_EDGE = 4096  # the processor's cap, whatever its settings say
 
 
+class SmolVLMVideo(VideoRules):
+    """An introduction, and then a time and one tile for each frame, among the images."""
+
+    samples_by_rate = True
+
+    def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
+        super().__init__(processor, own, tile)
+        self.token = processor.image_token
+        self.texts = sys.modules[type(processor).__module__]
+
+    def default_sampling(self) -> dict[str, Any] | None:
+        # `apply_chat_template` samples whenever the checkpoint has `video_sampling`.
+        return {"fps": self.settings["fps"]} if self.settings.get("fps") else None
+
+    def sampling(self, size: VideoSize, how: dict[str, Any]) -> dict[str, Any]:
+        """The processor takes `fps` frames a second, up to `num_frames`."""
+        most = self.own.get("max_frames") or self.settings.get("num_frames") or size.frames
+        return {"fps": size.rate, "num_frames": most} | how
+
+    def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
+        frame = torch.empty(size.height, size.width, device="meta")
+        edge = self.settings["size"]["longest_edge"]
+        return self.module.get_resize_output_image_size(frame, edge), self.tile
+
+    def parts(
+        self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
+    ) -> Iterable[str | int]:
+        texts, length = self.texts, timedelta(seconds=int(size.seconds))
+        count = texts.num2words(len(frames))
+        yield texts.DEFAULT_VIDEO_INTRO.format(frame_count=count, video_duration=length)
+        tile = parts_of(image_text(self.processor, {"rows": [[0]], "cols": [[0]]}), self.token)
+        for frame in frames:
+            yield texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock(frame / size.rate))
+            yield from tile
+        yield texts.DEFAULT_MEDIA_OUTTRO
+
+
 class Idefics3Family(TiledFamily):
     name = "idefics3"
     image_processors = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
+    video_rules: Mapping[str, type[VideoRules]] = {"SmolVLMVideoProcessor": SmolVLMVideo}
     tiling_setting = "do_image_splitting"
     varying_settings = (tiling_setting, "size")
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)
-        self._side: int = self.settings["max_image_size"]["longest_edge"]
+        self._side = self.tile_shape[0]
         self._grids: Memo[tuple[int, int], ImageLayout] = Memo()
 
     @classmethod
@@ -39,7 +82,13 @@ class Idefics3Family(TiledFamily):
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        return self._side, self._side
+        side: int = self.settings["max_image_size"]["longest_edge"]
+        return side, side
+
+    def video_template(self) -> str | None:
+        """The checkpoints' own template drops videos, so their processor uses another."""
+        is_given = "chat_template" in (self.options.processor_kwargs or {})
+        return self.video.texts.DEFAULT_CHAT_TEMPLATE if self.video and not is_given else None
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         grid = self._grid(*self._scaled(size)) if self.settings["do_image_splitting"] else _UNTILED

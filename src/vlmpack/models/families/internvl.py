@@ -1,6 +1,7 @@
 """InternVL: a grid of tiles close to the image's shape, followed by a thumbnail."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from vlmpack.compat import image_text
 from vlmpack.models.encoding.boxes import BoxStyle
@@ -12,12 +13,33 @@ from vlmpack.models.encoding.image_layout import (
     parts_of,
 )
 from vlmpack.models.families.processor import TiledFamily
-from vlmpack.sample import ImageSize
+from vlmpack.models.families.video import VideoRules
+from vlmpack.sample import ImageSize, VideoSize
+
+
+class InternVLVideo(VideoRules):
+    """One numbered tile a frame, among the images."""
+
+    def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
+        super().__init__(processor, own, tile)
+        self.token = processor.image_token
+
+    def call_settings(self, frames: int) -> dict[str, Any]:
+        # The video processor's default size is not one that the model can take.
+        return {"size": {"height": self.tile[0], "width": self.tile[1]}}
+
+    def parts(
+        self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
+    ) -> Iterable[str | int]:
+        for number in range(1, len(frames) + 1):
+            yield "\n" * (number > 1) + f"Frame{number}: {self.processor.start_image_token}"
+            yield from (self.processor.image_seq_length, self.processor.end_image_token)
 
 
 class InternVLFamily(TiledFamily):
     name = "internvl"
     image_processors = ("GotOcr2ImageProcessor",)
+    video_rules: Mapping[str, type[VideoRules]] = {"InternVLVideoProcessor": InternVLVideo}
     tiling_setting = "crop_to_patches"
     varying_settings = (tiling_setting, "min_patches", "max_patches")
     box_style = BoxStyle(

@@ -1,13 +1,14 @@
 """LLaVA, LLaVA-NeXT and LLaVA-OneVision."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from vlmpack.compat import image_text
+from vlmpack.models.attention.joined_videos import NEWLINES, JoinedVideos
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -16,9 +17,11 @@ from vlmpack.models.encoding.image_layout import (
     parts_of,
 )
 from vlmpack.models.families.processor import TiledFamily, settings_of
+from vlmpack.models.families.video import VideoRules, write_frames
 from vlmpack.models.options import CollateOptions
-from vlmpack.models.pixels.image_ops import centre_on
-from vlmpack.sample import ImageSize
+from vlmpack.models.pixels.image_ops import centre_on, pixel_buffer
+from vlmpack.models.row_tensors import RowArrays
+from vlmpack.sample import VIDEO, ImageSize, VideoSize
 
 _UNTILED = (0, 0)
 _LARGEST_CANVAS = 1 << 28  # pixels; scaling a sliver's short side up could take all memory
@@ -134,12 +137,44 @@ class LlavaNextFamily(TiledFamily):
         return {**super().image_arguments(samples, options), "image_sizes": torch.tensor(sizes)}
 
 
+class OneVisionVideo(VideoRules):
+    """One tile a frame, pooled to a quarter of its tokens, and a newline after the clip."""
+
+    def parts(
+        self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
+    ) -> Iterable[str | int]:
+        side = math.ceil(math.isqrt(self.processor.num_image_tokens) / 2)
+        return [len(frames) * side * side + 1]
+
+    def arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        clips = [clip.pixels for sample in samples for clip in sample]
+        counts = list(map(len, clips))
+        buffer = pixel_buffer((sum(counts), 3, *self.tile), options)
+        for frames, out in zip(clips, buffer.split(counts), strict=True):
+            write_frames(frames, out.numpy(), self.normalization_for(options))
+        if len(set(counts)) > 1:
+            return {"pixel_values_videos": buffer[None].as_subclass(JoinedVideos)}
+        return {"pixel_values_videos": buffer.view(len(clips), -1, *buffer.shape[1:])}
+
+
 class OneVisionFamily(LlavaNextFamily):
     """As LLaVA-NeXT, but a sample with several images gets one tile for each."""
 
     name = "llava-onevision"
     image_processors = ("LlavaOnevisionImageProcessor",)
     tiles_several_images = False
+    follows_forks = True
+    video_rules: Mapping[str, type[VideoRules]] = {"LlavaOnevisionVideoProcessor": OneVisionVideo}
+
+    def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
+        runs = [each.layout.runs[0] for each in pictures if each.layout.kind == VIDEO]
+        if len(set(runs)) < 2:
+            return {}
+        newlines = np.zeros(rows.input_ids.shape, np.bool_)
+        newlines.flat[np.flatnonzero(self.token_types(rows) == 2)[np.cumsum(runs[:-1]) - 1]] = True
+        return {NEWLINES: newlines}
 
     def exact_tiles(self, picture: Picture, *, uint8: bool) -> torch.Tensor:
         second_image = [self.dummy().pixels] if picture.layout.grid == _UNTILED else []

@@ -1,6 +1,6 @@
 """The base of families whose encoder takes each image as a padded list of patches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,24 +33,31 @@ class PatchListFamily(ProcessorFamily):
         if self.is_exact(pictures[0], options):
             output = self.process([[each.pixels for each in pictures]], uint8=options.uint8)
             return {name: output[name] for name in ("pixel_values", *self.grid_arguments([], 0))}
-        side = self.patch_size
         canvases = [canvas for picture in pictures for canvas in self.canvases(picture)]
-        grids = [(canvas.shape[0] // side, canvas.shape[1] // side) for canvas in canvases]
-        counts = [rows * columns for rows, columns in grids]
-        width = max(*counts, 0 if pictures[0].is_dummy else self.most_patches)
-        buffer = image_ops.pixel_buffer((len(canvases), width, side * side * 3), options)
+        least = 0 if pictures[0].is_dummy else self.most_patches
         normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
-        for canvas, count, out in zip(canvases, counts, buffer.numpy(), strict=True):
-            image_ops.write_patch_list(canvas, out[:count], normalization)
-            out[count:] = 0
-        return {"pixel_values": buffer, **self.grid_arguments(grids, width)}
+        buffer, grids = patch_lists(canvases, self.patch_size, least, normalization, options)
+        return {"pixel_values": buffer, **self.grid_arguments(grids, buffer.shape[1])}
 
-    def normalize(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        pixels = arguments.get("pixel_values")
-        if not isinstance(pixels, torch.Tensor) or pixels.dtype != torch.uint8:
-            return dict(arguments)
-        floats = self.normalization.apply(pixels.reshape(-1, 3, 1, 1))
-        return {**arguments, "pixel_values": floats.view(pixels.shape)}
+    def planes_of(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.reshape(-1, 3, 1, 1)
+
+
+def patch_lists(
+    canvases: Sequence[Pixels],
+    side: int,
+    least: int,
+    normalization: image_ops.Normalization,
+    options: CollateOptions,
+) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+    """Each canvas's patches, padded to at `least` that many, and its rows and columns of them."""
+    grids = [(canvas.shape[0] // side, canvas.shape[1] // side) for canvas in canvases]
+    counts = patch_counts(grids).tolist()
+    buffer = image_ops.pixel_buffer((len(canvases), max(*counts, least), side * side * 3), options)
+    for canvas, count, out in zip(canvases, counts, buffer.numpy(), strict=True):
+        image_ops.write_patch_list(canvas, out[:count], normalization)
+        out[count:] = 0
+    return buffer, grids
 
 
 def patch_counts(grids: Sequence[tuple[int, int]]) -> np.ndarray:

@@ -6,20 +6,30 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 
 from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
-from vlmpack.errors import BadRecordError, UnsupportedModelError
+from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
+from vlmpack.memo import Memo
+from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import Picture, Pixels
 from vlmpack.models.encoding.samples import no_such_setting
-from vlmpack.models.families.self_check import EXTREME_SIZES, ORDINARY_SIZES, compare_with_processor
+from vlmpack.models.families.self_check import (
+    EXTREME_SIZES,
+    ORDINARY_SIZES,
+    compare_videos,
+    compare_with_processor,
+)
+from vlmpack.models.families.video import PIXEL_LIMITS, SAMPLING, VideoRules, write_frames
 from vlmpack.models.family import Family
-from vlmpack.models.memo import Memo
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import IMAGE, ImageSize, Settings
+from vlmpack.models.row_tensors import RowArrays
+from vlmpack.sample import IMAGE, VIDEO, ImageSize, MediaSize, Sample, Settings, VideoSize
 
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
@@ -41,6 +51,7 @@ class ProcessorFamily(Family):
     image_processors: tuple[str, ...] = ()  # the classes that the family follows; () for any
     extreme_sizes: Sequence[ImageSize] = EXTREME_SIZES  # for `check_tokens`
     tiling_setting: str | None = None  # the processor's switch, which `tiling` sets
+    video_rules: Mapping[str, type[VideoRules]] = {}  # by the class of the video processor
 
     def __init__(
         self, processor: Any, options: EncodeOptions, *, image_token: str | None = None
@@ -51,6 +62,7 @@ class ProcessorFamily(Family):
         self._variants: Memo[Settings, ProcessorFamily] = Memo()
         self.uses_pil = getattr(processor.image_processor, "backend", None) == "pil"
         self.normalization = image_ops.Normalization.of(self.settings)
+        self.video = self._video_with({})
         super().__init__(
             processor.tokenizer,
             options,
@@ -74,11 +86,40 @@ class ProcessorFamily(Family):
     def with_settings(self, settings: Settings) -> "ProcessorFamily":
         def make() -> ProcessorFamily:
             variant = copy(self)
-            variant._changes = self.changes_for(dict(settings))
+            own = dict(settings)
+            of_video = {name: own.pop(name) for name in (*SAMPLING, *PIXEL_LIMITS) if name in own}
+            variant._changes = self.changes_for(own) if own else {}
+            variant.video = self._video_with(of_video)
             variant.settings, variant._layouts = self.settings | variant._changes, Memo()
             return variant
 
         return self._variants.get(settings, make) if settings else self
+
+    def _video_with(self, own: Mapping[str, Any]) -> VideoRules | None:
+        processor = self.processor
+        rules = self.video_rules.get(type(getattr(processor, "video_processor", None)).__name__)
+        found = rules and rules(processor, own, getattr(self, "tile_shape", (0, 0)))
+        return found if found and found.token in processor.tokenizer.get_added_vocab() else None
+
+    def encode(
+        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
+    ) -> list[Encoded | BadRecordError]:
+        if self.video and any(isinstance(size, VideoSize) for own in sizes for size in own):
+            _ = self._follows_videos
+        return super().encode(samples, sizes)
+
+    @cached_property
+    def _follows_videos(self) -> bool:
+        """Checked at the first video, so that a fault here keeps nobody from training on images."""
+        compare_videos(self, super().encode)
+        return True
+
+    def token_types(self, rows: RowArrays) -> NDArray[np.uint8]:
+        """0 for text, 1 for an image and 2 for a video."""
+        types = (rows.input_ids == self.image_token_id).astype(np.uint8)
+        if self.video:
+            types[rows.input_ids == self._encoder.token_ids[VIDEO]] = 2
+        return types
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A source's or a record's settings, under the image processor's names."""
@@ -101,7 +142,8 @@ class ProcessorFamily(Family):
 
     def code_fingerprint(self) -> list[Any]:
         """With the layouts of a few sizes, which show an edit to a family or to a processor."""
-        return [*super().code_fingerprint(), *map(self._trial_layout, ORDINARY_SIZES)]
+        video = [self.video.settings, self.video_template()] if self.video else []
+        return [*super().code_fingerprint(), *map(self._trial_layout, ORDINARY_SIZES), repr(video)]
 
     def _trial_layout(self, size: ImageSize) -> Any:
         try:
@@ -192,7 +234,9 @@ class TiledFamily(ProcessorFamily):
         for picture in pictures:
             out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
             own = picture.family or self
-            if self.is_exact(picture, options):
+            if picture.layout.kind == VIDEO:
+                written = write_frames(picture.pixels, out, self._frame_normalization(options))
+            elif self.is_exact(picture, options):
                 tiles = own.exact_tiles(picture, uint8=options.uint8).numpy()
                 written = len(tiles)
                 out[:written] = tiles[: len(out)]
@@ -206,3 +250,12 @@ class TiledFamily(ProcessorFamily):
                     f"but got {written}; its layout doesn't fit this processor"
                 )
         return {"pixel_values": buffer}
+
+    def _frame_normalization(self, options: CollateOptions) -> Any:
+        ours, theirs = self.normalization, self.video.normalization
+        if options.uint8 and not np.allclose([ours.mean, ours.std], [theirs.mean, theirs.std]):
+            raise SettingsError(
+                "this processor normalises frames and images differently, and they share one "
+                "tensor; leave out uint8"
+            )
+        return self.video.normalization_for(options)

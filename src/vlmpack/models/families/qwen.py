@@ -1,21 +1,27 @@
 """Qwen-VL and its like: any resolution, as patches, with M-RoPE positions."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from vlmpack.compat import qwen_clip_positions
+from vlmpack.errors import VlmpackWarning
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.boxes import BoxStyle
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, VideoLayout, dummy_picture
 from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.processor import ProcessorFamily
+from vlmpack.models.families.qwen_video import Qwen2Video, Qwen3Video
+from vlmpack.models.families.video import VideoRules
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
 from vlmpack.models.row_tensors import RowArrays
-from vlmpack.sample import ImageSize
+from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
+_TOKENS_PER_SECOND = 2  # in every released Qwen2.5-VL
 _LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _BOX_STYLES = {
     "Qwen2VLProcessor": BoxStyle(
@@ -35,6 +41,10 @@ class QwenFamily(ProcessorFamily):
     merges_in_blocks = True  # whether the patches of one token are consecutive
     varying_settings = ("size", *_LIMITS)
     copies = 1  # how often the limits on pixels count an image
+    video_rules: Mapping[str, type[VideoRules]] = {
+        "Qwen2VLVideoProcessor": Qwen2Video,
+        "Qwen3VLVideoProcessor": Qwen3Video,
+    }
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         # Qwen3.5 and Qwen4 have Qwen3-VL's processor, and only their vocabulary gives them away.
@@ -62,6 +72,8 @@ class QwenFamily(ProcessorFamily):
         return {"size": {"shortest_edge": least, "longest_edge": most}, **overriding}
 
     def size_as_seen(self, layout: ImageLayout) -> ImageSize:
+        if isinstance(layout, VideoLayout):
+            return ImageSize(*layout.shapes[-1][::-1])
         height, width = (count * self._patch * self._merge for count in layout.grid)
         return ImageSize(width, height)
 
@@ -104,20 +116,45 @@ class QwenFamily(ProcessorFamily):
         """Positions of (4, rows, length): the text's, which isolate, then time, height, width."""
         text = rows.position_ids.ravel()
         positions = np.tile(text, (4, 1))
-        is_image = rows.input_ids == self.image_token_id
-        places = np.flatnonzero(is_image)
-        for picture in pictures:
-            height, width = picture.layout.grid
-            start, places = places[0], places[height * width :]
-            end, sample_end = start + height * width, rows.end_of_descendants(start)
-            first = positions[1, start]
-            positions[1:, start:end] = first + np.indices((1, height, width)).reshape(3, -1)
-            # The rest of the sample carries on from the image's longer side.
-            positions[1:, end:sample_end] -= height * width - max(height, width)
+        types, runs = self.token_types(rows), []
+        for number, kind in enumerate((IMAGE, VIDEO), 1):
+            places = np.flatnonzero(types == number)
+            for layout in (each.layout for each in pictures if each.layout.kind == kind):
+                for length in layout.runs:
+                    runs.append((int(places[0]), length, layout))
+                    places = places[length:]
+        for start, length, layout in sorted(runs, key=lambda run: run[0]):
+            first, end = int(positions[1, start]), start + length
+            own, following = self._run_positions(layout, first)
+            positions[1:, start:end] = own
+            positions[1:, end : rows.end_of_descendants(start)] += following - first - length
         return {
             "position_ids": positions.reshape(4, *rows.position_ids.shape),
-            "mm_token_type_ids": is_image.astype(np.int64),
+            "mm_token_type_ids": types.astype(np.int64),
         }
+
+    def _run_positions(self, layout: ImageLayout, first: int) -> tuple[Any, int]:
+        """A run's positions along time, height and width, and that of the token after it."""
+        height, width = layout.grid
+        if isinstance(layout, VideoLayout):
+            grid = _, height, width = self.video.grid(layout.tiles, layout.shapes[-1])
+            if not isinstance(self.video, Qwen3Video):  # whose steps are each like an image
+                time = self.video.seconds_per_step(layout), self._tokens_per_second()
+                found = qwen_clip_positions(self.processor, first, grid, *time).numpy()
+                return found[:, :-1], int(found[0, -1])
+        return first + np.indices((1, height, width)).reshape(3, -1), first + max(height, width)
+
+    def _tokens_per_second(self) -> float:
+        is_used = "second_per_grid_ts" in self.processor.model_input_names
+        if is_used and self.needs.tokens_per_second is None:
+            warnings.warn(
+                "The positions of video need the model's tokens_per_second, which is taken to be "
+                f"{_TOKENS_PER_SECOND}. Give load the model's name, or call "
+                "data.family.check_model(model.config).",
+                VlmpackWarning,
+                stacklevel=1,
+            )
+        return self.needs.tokens_per_second or _TOKENS_PER_SECOND
 
 
 class Glm4vFamily(QwenFamily):

@@ -12,13 +12,16 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.chat_template import TRIAL
+from vlmpack.models.families.video import video_call
 from vlmpack.models.family import Family
-from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
+from vlmpack.sample import VIDEO, ImageRef, ImageSize, Sample, Turn, VideoRef, VideoSize
 
 ORDINARY_SIZES = (ImageSize(300, 170), ImageSize(90, 250), ImageSize(64, 64))
 _ORDINARY: tuple[list[ImageSize], ...] = ([], [ORDINARY_SIZES[0]], [*ORDINARY_SIZES[1:]])
 # Under the least area that processors allow, over the most, and wider than their grids.
 EXTREME_SIZES = (ImageSize(9, 8), ImageSize(4200, 4100), ImageSize(2000, 100))
+# Over a minute and an odd number of frames, and then over the most pixels that processors allow.
+_CLIPS = (VideoSize(90, 50, 3, 1, 40), VideoSize(2900, 4100, 4, 30000, 1001))
 # Settings that change the values of pixels and no shape, each at its quickest.
 _QUICK = {"resample": Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
 
@@ -29,6 +32,27 @@ def compare_with_processor(
     """Raise UnsupportedModelError on any difference. `is_known` allows calls without pixels."""
     refusable = [[size] for size in extremes]
     _compare(family, processor, _ORDINARY, refusable, partial(_ids, family, is_known=is_known))
+
+
+def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
+    question = Turn(role="user", parts=(VideoRef(name="trial"), "What?"))
+    sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",), name=TRIAL)))
+    for size in _CLIPS:
+        (encoded,) = encode([sample], [[size]])
+        if isinstance(encoded, BadRecordError):
+            continue  # records like this one are named as bad
+        layout = family.cached_layout(VIDEO, tuple(size), True)
+        shape = (layout.tiles, 3, size.height, size.width)
+        frames = torch.empty(shape, dtype=torch.uint8, device="meta")
+        how = video_call(family.video, [(frames, size, layout)], _QUICK)
+        expected = family.call(family.rendering(sample), [], **how)["input_ids"][0].tolist()
+        if not np.array_equal(expected, encoded.expanded()[0]):
+            raise UnsupportedModelError(
+                f"{type(family).__name__} doesn't fit this processor on a trial video of "
+                f"{size.width} x {size.height}: its {encoded.tokens} ids differ from the "
+                f"processor's {len(expected)}. Use a version of transformers that is tested"
+            )
+    family.tokenizer.backend_tokenizer.no_padding()  # which some processors switch on
 
 
 def compare_with_tokenizer(family: Family) -> None:

@@ -10,7 +10,9 @@ from vlmpack.compat import two_way_allows_flash_attention
 from vlmpack.models.row_tensors import RowArrays
 
 
-def typed_arguments(rows: RowArrays, name: str, types: NDArray[np.bool_]) -> dict[str, Any]:
+def typed_arguments(
+    rows: RowArrays, name: str, types: NDArray[np.bool_ | np.uint8]
+) -> dict[str, Any]:
     """The token types under `name`, with positions that lead each mask to a sample's own.
 
     In a packed row, transformers reads the types by index for some masks but by position for

@@ -111,15 +111,23 @@ def write_tiles(canvas: Pixels, out: NDArray[Any], normalization: Normalization)
 
 
 def write_patches(
-    canvas: Pixels, out: NDArray[Any], merge: int, normalization: Normalization
+    canvas: Pixels,
+    out: NDArray[Any],
+    merge: int,
+    normalization: Normalization,
+    frames: tuple[int, int] | None = None,
 ) -> None:
-    """Fill `out` (patches, 3, frames, side, side), a block of merge x merge patches at a time."""
+    """Fill `out` (patches, 3, frames, side, side), a block of merge x merge patches at a time.
+
+    `frames` is the start and the end of the frames to fill, if not all.
+    """
     side = out.shape[3]
     if canvas.size != len(out) * side * side * 3 or any(
         n % (side * merge) for n in canvas.shape[:2]
     ):
         raise ValueError(f"a canvas of {canvas.shape} cannot be cut into patches of {out.shape}")
-    _write_patches(_lines(canvas), out, merge, normalization.mean, normalization.std)
+    start, end = frames or (0, out.shape[2])
+    _write_patches(_lines(canvas), out, merge, start, end, normalization.mean, normalization.std)
 
 
 def write_patch_list(canvas: Pixels, out: NDArray[Any], normalization: Normalization) -> None:
@@ -154,6 +162,8 @@ def _write_patches(
     lines: Pixels,
     out: NDArray[Any],
     merge: int,
+    start: int,
+    end: int,
     mean: NDArray[np.float32],
     std: NDArray[np.float32],
 ) -> None:
@@ -171,12 +181,12 @@ def _write_patches(
             block = row // merge * (columns // merge) + column // merge
             patch = (block * merge + row % merge) * merge + column % merge
             for channel in range(3):
-                first = planes[patch, channel, 0]
+                first = planes[patch, channel, start]
                 for y in range(side):
                     source, target = band[channel, y, column * side :], first[y * side :]
                     for x in range(side):
                         target[x] = source[x]
-                for frame in range(1, frames):
+                for frame in range(start + 1, end):
                     copy = planes[patch, channel, frame]
                     for x in range(side * side):
                         copy[x] = first[x]

@@ -84,7 +84,7 @@ def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[K
         if column is not None:
             size[kind, budget] = column
     budgets = [getattr(settings, name) or UNLIMITED for name in BUDGETS]
-    limits = np.array([*budgets, dummy_tokens], np.int64)
+    limits = np.array([settings.row_tokens, *budgets[1:], dummy_tokens], np.int64)
     return Kinds(size=size, count=np.bincount(kind, minlength=kinds), limits=limits), kind
 
 

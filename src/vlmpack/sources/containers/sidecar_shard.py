@@ -14,7 +14,7 @@ from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.records.webdataset import KEY
 from vlmpack.sources.shard import Locator, Shard, with_notices
-from vlmpack.sources.sidecars import is_image
+from vlmpack.sources.sidecars import is_media
 from vlmpack.sources.storage.files import FileInfo, is_url
 
 
@@ -76,12 +76,12 @@ class SidecarShard(Shard):
                 data = stream.read(file.size)
             suffix = file.path[start:]
             inner, _, extension = suffix.rpartition(".")
-            if is_image(inner) and extension not in record:  # a.jpg.txt
+            if is_media(inner) and extension not in record:  # a.jpg.txt
                 suffix = extension
             record[suffix] = member_value(suffix, data, self._options, notices)
         for path in files.others:
             suffix, name = path[start:], os.path.basename(path)
-            if is_image(path):
+            if is_media(path):
                 record[suffix] = ImageRef(name=name, path=path)
             else:
                 notices.append(Notice(suffix, f"Files that end in .{suffix} are not read.", name))

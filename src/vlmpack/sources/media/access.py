@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef
+from vlmpack.sample import ImageRef, VideoRef
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import StorageError, is_web
 
-MISSING = "missing image"
+StoredRef = ImageRef | VideoRef
 
 _PLACES_KEPT = 4096
 _IMAGES_KEPT = 3  # for each place
@@ -28,10 +28,10 @@ class RecentImages:
     """The last few images that were readable in each folder and on each host."""
 
     def __init__(self) -> None:
-        self._readable: dict[str, tuple[ImageRef, ...]] = {}
+        self._readable: dict[str, tuple[StoredRef, ...]] = {}
         self._refused: dict[str, set[str]] = {}
 
-    def add(self, ref: ImageRef) -> None:
+    def add(self, ref: StoredRef) -> None:
         if len(self._readable) > _PLACES_KEPT:
             self._readable = {}
         for place in _places(ref.path or ""):
@@ -41,9 +41,9 @@ class RecentImages:
 
     def check(
         self,
-        ref: ImageRef,
+        ref: StoredRef,
         error: BadRecordError,
-        is_readable: Callable[[ImageRef], bool],
+        is_readable: Callable[[StoredRef], bool],
         *,
         was_measured: bool,
     ) -> None:
@@ -60,7 +60,7 @@ class RecentImages:
         if was_measured:
             self.add(ref)
 
-    def _others(self, path: str, place: str) -> list[ImageRef]:
+    def _others(self, path: str, place: str) -> list[StoredRef]:
         return [ref for ref in self._readable.get(place, ()) if ref.path != path]
 
     def _local_loss(self, path: str, was_measured: bool) -> str | None:
@@ -81,9 +81,9 @@ class RecentImages:
 
     def _remote_loss(
         self,
-        ref: ImageRef,
+        ref: StoredRef,
         error: BadRecordError,
-        is_readable: Callable[[ImageRef], bool],
+        is_readable: Callable[[StoredRef], bool],
         was_measured: bool,
     ) -> str | None:
         path = ref.path or ""
@@ -95,7 +95,7 @@ class RecentImages:
         if any(map(is_readable, others)):
             return None
         detail = error.detail.rstrip(".")
-        if error.cause == MISSING:
+        if error.cause == f"missing {ref.kind}":
             return f"{path} and others near it no longer exist" if len(others) > 1 else None
         if others or (was_measured and not is_link):
             return detail

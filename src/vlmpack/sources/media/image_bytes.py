@@ -3,14 +3,15 @@
 import errno
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import xxhash
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.sample import ImageRef
-from vlmpack.sources.media.access import MISSING, ImageUnavailableError
+from vlmpack.sources.media.access import ImageUnavailableError, StoredRef
 from vlmpack.sources.media.image_refs import check_url
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.storage.files import is_url, local_version
@@ -69,36 +70,50 @@ def image_bytes(ref: ImageRef, options: ReadOptions, *, was_measured: bool = Fal
 
 
 def check_access(
-    ref: ImageRef, error: ImageUnavailableError, options: ReadOptions, *, was_measured: bool
+    ref: StoredRef, error: ImageUnavailableError, options: ReadOptions, *, was_measured: bool
 ) -> None:
     """Raise StorageError if the fault lies with the image's folder or store."""
 
-    def is_readable(other: ImageRef) -> bool:
-        with suppress(BadRecordError):
+    def is_readable(other: StoredRef) -> bool:
+        try:
             return bool(_read(other, options))
-        return False
+        except BadRecordError as refusal:
+            return not isinstance(refusal, ImageUnavailableError)  # a video may be too large
 
     options.recent_images.check(ref, error, is_readable, was_measured=was_measured)
 
 
-def _read(ref: ImageRef, options: ReadOptions) -> bytes:
+def is_link(ref: StoredRef, options: ReadOptions) -> bool:
+    """Whether to fetch it without storage_options, which may hold another host's secrets."""
+    return is_web(ref.path or "") and not (ref.trusted and options.storage_options)
+
+
+def _read(ref: StoredRef, options: ReadOptions) -> bytes:
     path = ref.path or ""
-    try:
+    with read_errors(ref):
         if not is_url(path):
             return _read_local(path, options)
         check_url(ref, options)
         check_size = partial(_check_size, path, options=options)
-        if is_web(path) and not (ref.trusted and options.storage_options):
-            return download(path, check_size)  # storage_options may hold another host's secrets
+        if is_link(ref, options):
+            return download(path, check_size)
         return options.storage.read_whole(path, check_size, options.max_record_bytes)
+
+
+@contextmanager
+def read_errors(ref: StoredRef) -> Iterator[None]:
+    """Tell the faults of one file, which make a bad record, from those of the machine or store."""
+    path, kind = ref.path or "", ref.kind
+    try:
+        yield
     except (FileNotFoundError, NotADirectoryError):
         remedy = "Check the record, and image_root (by default the data file's folder)."
-        raise ImageUnavailableError(MISSING, f"{path} does not exist. {remedy}") from None
+        raise ImageUnavailableError(f"missing {kind}", f"{path} does not exist. {remedy}") from None
     except AccessDeniedError as error:
-        raise ImageUnavailableError("unreadable image", str(error)) from None
+        raise ImageUnavailableError(f"unreadable {kind}", str(error)) from None
     except StorageError as error:
         if is_web(path) and not ref.trusted:  # dead links are common
-            raise ImageUnavailableError("unreachable image", str(error)) from None
+            raise ImageUnavailableError(f"unreachable {kind}", str(error)) from None
         raise
     except VlmpackError:
         raise
@@ -106,17 +121,23 @@ def _read(ref: ImageRef, options: ReadOptions) -> bytes:
         detail = f"{path[:300]!r}: {getattr(error, 'strerror', None) or error}."
         if getattr(error, "errno", None) in _MACHINE_FAULTS:
             raise StorageError(f"{detail} Check this machine and the images' disk.") from error
-        raise ImageUnavailableError("unreadable image", detail) from None
+        raise ImageUnavailableError(f"unreadable {kind}", detail) from None
 
 
-def _read_local(path: str, options: ReadOptions) -> bytes:
+def open_local(path: str) -> int:
     if "\0" in path:
         raise FileNotFoundError(path)
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would block here
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError("it is not a file")
+    return descriptor
+
+
+def _read_local(path: str, options: ReadOptions) -> bytes:
+    descriptor = open_local(path)
     try:
         status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError("it is not a file")
         _check_size(path, status.st_size, options)
         data = os.read(descriptor, status.st_size)
         while len(data) < status.st_size and (more := os.read(descriptor, status.st_size)):

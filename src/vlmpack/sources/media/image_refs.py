@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef
+from vlmpack.sample import ImageRef, VideoRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
-from vlmpack.sources.records.training_fields import media_not_supported
+from vlmpack.sources.records.training_fields import audio_not_supported
 from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
@@ -84,8 +84,8 @@ class ImageFinder:
         raise wrong_type("an image", "a path, bytes or a PIL image", value)
 
     def _from_object(self, image: Fields) -> ImageRef:
-        if str(image.get("media_type")).startswith(("video/", "audio/")):
-            raise media_not_supported(repr(image.prefix[:-1]))
+        if str(image.get("media_type")).startswith("audio/"):
+            raise audio_not_supported(repr(image.prefix[:-1]))
         data = image.get("bytes")
         if "bytes" in image and not (isinstance(data, bytes) and not data):
             image.take("bytes", "image")
@@ -165,7 +165,7 @@ def is_location(value: object) -> bool:
     return isinstance(value, str) and not (value.startswith("data:") or _BARE_BASE64.match(value))
 
 
-def check_url(ref: ImageRef, options: ReadOptions) -> None:
+def check_url(ref: ImageRef | VideoRef, options: ReadOptions) -> None:
     """Refuse a URL that the user has not allowed."""
     url = ref.path or ""
     if not (ref.trusted or options.allow_urls):

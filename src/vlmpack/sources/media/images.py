@@ -19,7 +19,7 @@ from PIL.PngImagePlugin import PngStream
 
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.notices import Notice
-from vlmpack.sample import ImageRef, ImageSize
+from vlmpack.sample import ImageRef, ImageSize, MediaSize
 from vlmpack.sources.media.colour import depth_notices, is_deep, upright_rgb
 from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.options import ReadOptions
@@ -40,7 +40,7 @@ _first_load = threading.Lock()
 
 
 class ImageInfo(NamedTuple):
-    size: ImageSize
+    size: MediaSize
     hash: int  # unsigned, 64 bits
 
 

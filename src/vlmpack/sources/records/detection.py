@@ -36,7 +36,7 @@ class Detector:
                 if all(map(record.__contains__, needed)) and (not unclear or len(shapes) == 1):
                     return "document" if self._is_document(record, shape) else shape
         asked = "question" in shapes and "question" in record.keys
-        if asked and "answer" in record and "images" in record:
+        if asked and "answer" in record and ("images" in record or "videos" in record):
             return "question"  # the image is the whole question
         raise _no_shape(record, shapes)
 
@@ -47,7 +47,8 @@ class Detector:
         if shape == "texts":
             return all(isinstance(t, str | None) for t in as_list(record.get("texts")) or [{}])
         is_text = shape == "caption" and tidy(record.key("caption")) == "text"
-        return is_text and "images" not in record.keys and not self._wants_captions
+        has_media = "images" in record.keys or "videos" in record.keys
+        return is_text and not has_media and not self._wants_captions
 
     def _shapes_for(self, record: Fields) -> Sequence[str]:
         """The shapes to try. If a record fits several, the fields named in `columns` decide."""

@@ -11,6 +11,7 @@ ALIASES = {
         *("images", "image", "file_name", "file_names", "image_path", "image_paths", "image_file"),
         *("image_url", "image_urls", "img", "img_path", "filename", "filepath", "file_path"),
     ),
+    "videos": ("videos", "video", "video_url", "video_path", "video_file"),
     "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
     "history": ("history",),
     "question": ("question", "query", "prompt", "instruction", "questions", "problem"),
@@ -50,6 +51,12 @@ TOOL_ROLES = {
 PRETRAIN_ROLE = "pretrain"  # XTuner's
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 IMAGE_SETTINGS: dict[str, type] = {"max_pixels": int, "min_pixels": int, "tiling": bool}
+VIDEO_SETTINGS: dict[str, type] = {
+    "fps": float,
+    **dict.fromkeys(("num_frames", "max_frames", "total_pixels"), int),
+    **dict.fromkeys(("video_max_pixels", "video_min_pixels"), int),
+}
+MEDIA_SETTINGS = IMAGE_SETTINGS | VIDEO_SETTINGS
 
 # A layout name narrows detection to these shapes, each named for the field that marks it.
 ALL_SHAPES = ("messages", "texts", "question", "caption")
@@ -76,7 +83,19 @@ IMAGE_EXTENSIONS = (
     *("jp2", "heic"),
 )
 
+VIDEO_EXTENSIONS = (
+    *("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ogv", "3gp"),
+)
+
 _SEPARATORS = re.compile(r"[\s-]+")
+
+
+def extension_of(name: str) -> str:
+    return (name.partition("?")[0] if "://" in name else name).rpartition(".")[2].lower()
+
+
+def is_video_name(name: str) -> bool:
+    return "." in name and extension_of(name) in VIDEO_EXTENSIONS
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

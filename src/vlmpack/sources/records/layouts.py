@@ -103,7 +103,7 @@ class Shapes:
         return drafts + self._exchanges(parts, answer, account, record.path("answer"))
 
     def caption(self, record: Fields) -> list[DraftTurn]:
-        if "images" not in record:
+        if "images" not in record and "videos" not in record:
             raise BadRecordError(
                 "missing image",
                 "it has a caption and no image. Name the image field with columns={'image': ...}.",

@@ -5,15 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.sample import VIDEO
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
-from vlmpack.sources.records.image_settings import take_settings, with_settings
 from vlmpack.sources.records.markers import MARKER
-from vlmpack.sources.records.training_fields import MEDIA_FIELDS, loss_weight, media_not_supported
+from vlmpack.sources.records.media_settings import take_settings, with_settings
+from vlmpack.sources.records.training_fields import (
+    AUDIO_FIELDS,
+    VIDEO_FIELDS,
+    audio_not_supported,
+    loss_weight,
+)
 from vlmpack.sources.records.turns import DraftPart, Slot, Thought
 from vlmpack.sources.records.values import as_json, as_list, as_plain_text, as_text, brief, is_blank
+from vlmpack.sources.records.videos import VIDEO_MARKER, one_video, with_own_fields
 from vlmpack.sources.storage.files import is_url
 
 TEXT = "text of a turn"
@@ -31,7 +38,8 @@ _BLOB_KEYS = ("inline_data", "inlinedata", "file_data", "filedata")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "value", *_BLOB_KEYS)
 # These have other meanings too, so they count only where they look like an image.
 _LOOSE_IMAGE_KEYS = ("source", "content", "data", "src", "file", "image_path", "bytes", "uri")
-_TYPES = frozenset((*_TEXT_TYPES, *_IMAGE_TYPES, *_REASONING, *_TOOL_USE, *MEDIA_FIELDS, "refusal"))
+_MEDIA_TYPES = (*_IMAGE_TYPES, *VIDEO_FIELDS, *AUDIO_FIELDS)
+_TYPES = frozenset((*_TEXT_TYPES, *_MEDIA_TYPES, *_REASONING, *_TOOL_USE, "refusal"))
 # All that a part with no type may hold. In an answer, an object with more is data.
 _BARE_KEYS = frozenset(
     ("text", "image", "image_url", *_BLOB_KEYS, *_TOOL_USE, "reasoningcontent", "cachepoint")
@@ -123,8 +131,10 @@ class PartReader:
 
     def _part(self, part: Fields, what: str) -> DraftPart:
         kind = tidy(part.take("type", "kind of a part") or "")
-        if kind in MEDIA_FIELDS:
-            raise media_not_supported(f"a part of {what}")
+        if kind in AUDIO_FIELDS:
+            raise audio_not_supported(f"a part of {what}")
+        if kind in VIDEO_FIELDS or (not kind and _holds_video(part)):
+            return self._video(part)
         if reasoning := next((name for name in _REASONING if name == kind or part.get(name)), None):
             if reasoning not in self._ignored:
                 return _thought(part, reasoning, what)
@@ -158,9 +168,28 @@ class PartReader:
             return ""
         raise BadRecordError(
             "unsupported field",
-            f"{what} has the part {brief(part.values)}, which is not text or an image. A layout "
+            f"{what} has the part {brief(part.values)}, which is not text or media. A layout "
             "function can write it as text.",
         )
+
+    def _video(self, part: Fields) -> DraftPart:
+        keys = [name for name in (*VIDEO_FIELDS, *_IMAGE_KEYS, *_LOOSE_IMAGE_KEYS) if name in part]
+        if not keys or str(part.get(keys[0]))[:8] == VIDEO_MARKER:
+            for name in keys[:1]:
+                part.take(name, "marker")
+            return Slot(kind=VIDEO, settings=take_settings(part, VIDEO))
+        path, value = part.path(keys[0]), part.take(keys[0], VIDEO)
+        (video,) = with_own_fields([one_video(value, self._finder, part.account, path)], part)
+        if loss_weight(part) not in (None, 1):
+            raise BadRecordError("unsupported field", "a video has no loss to change.")
+        return video
+
+
+def _holds_video(part: Fields) -> bool:
+    """Gemini's parts have no type, and give a media type beside the data."""
+    blobs = (blob for name in _BLOB_KEYS if isinstance(blob := part.get(name), Mapping))
+    types = (str(value) for blob in blobs for key, value in blob.items() if "type" in tidy(key))
+    return any(name in part for name in VIDEO_FIELDS) or any(t.startswith("video/") for t in types)
 
 
 def _thought(part: Fields, name: str, what: str) -> Thought:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import DOCUMENT, ImageRef, MediaRef, Sample, Turn
 from vlmpack.sources.records.account import PASSED_OVER, Account
-from vlmpack.sources.records.image_settings import with_settings
 from vlmpack.sources.records.markers import MARKER, Markers
+from vlmpack.sources.records.media_settings import with_settings
 from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn, Slot, Thought
 from vlmpack.sources.records.values import brief
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.notices import MAX_KINDS, Notice, warn_of
-from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, check_weight
+from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records import fields, objects, pairs, placing, tools, webdataset
+from vlmpack.sources.records import fields, objects, pairs, placing, tools, videos, webdataset
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.records.image_settings import take_settings, turns_with_settings
 from vlmpack.sources.records.layouts import Shapes
 from vlmpack.sources.records.leftovers import name_leftovers
 from vlmpack.sources.records.markers import Markers
+from vlmpack.sources.records.media_settings import take_settings, turns_with_settings, with_settings
 from vlmpack.sources.records.messages import MessageReader, take_reasoning
 from vlmpack.sources.records.ratings import rating_names
 from vlmpack.sources.records.training_fields import check_label, loss_weight
@@ -99,7 +99,7 @@ class RecordReader:
     def _with_options(self, sample: Sample, account: Account) -> Sample:
         """Apply what the user has set for the whole source."""
         options = self._options
-        if not (options.system or options.image_settings or options.loss_weight != 1):
+        if not (options.system or options.media_settings or options.loss_weight != 1):
             return sample
 
         def changed(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
@@ -108,7 +108,7 @@ class RecordReader:
                     turns = (Turn(role="system", parts=(options.system,)), *turns)
                 elif turns[0].text != options.system:
                     account.notice("", _OWN_SYSTEM, brief(turns[0].text))
-            return turns_with_settings(turns, tuple(options.image_settings.items()))
+            return turns_with_settings(turns, tuple(options.media_settings.items()))
 
         weight = sample.weight * options.loss_weight
         return replace(
@@ -149,12 +149,18 @@ class RecordReader:
             parts: tuple[str | MediaRef, ...] = tuple(
                 as_text(part, "a turn")
                 if isinstance(part, str)
-                else self._finder.one(part, account, "")
+                else self._checked_media(part, account)
                 for part in ((turn.parts,) if isinstance(turn.parts, str) else turn.parts)
             )
             turns.append(replace(turn, parts=parts))
         check_turns(tuple(turns))
         return tuple(turns)
+
+    def _checked_media(self, part: object, account: Account) -> MediaRef:
+        if isinstance(part, VideoRef):
+            video = videos.one_video(part, self._finder, account, "")
+            return with_settings(replace(video, settings=()), video.settings)
+        return self._finder.one(part, account, "")
 
     def _read(self, values: Mapping[str, Any], account: Account) -> Sample:
         if webdataset.KEY in values:
@@ -249,10 +255,22 @@ class RecordReader:
             for image in self._finder.all(record.take_key(key, "image"), record.account, str(key))
         ]
 
+    def _videos(self, record: Fields, images: list[ImageRef]) -> list[VideoRef]:
+        """The record's own, and any that it lists among its images, which are taken from there."""
+        # Beside an image, a path often only says which video the image is from.
+        is_origin = images and tidy(record.key("videos")) in ("video_path", "video_file")
+        found = [] if is_origin else videos.take_videos(record, self._finder)
+        if listed := [image for image in images if fields.is_video_name(image.name)]:
+            images[:] = [image for image in images if image not in listed]
+        return found + list(map(videos.as_video, listed))
+
     def _turns(self, record: Fields, drafts: list[DraftTurn], shape: str) -> tuple[Turn, ...]:
         """Put the images in place, and account for all that is left over."""
         account, markers = record.account, self._markers
         images = self._images(record, shape)
+        clips = self._videos(record, images)
+        if clips or any(not isinstance(part, str) for draft in drafts for part in draft.parts):
+            videos.place_videos(drafts, clips, record, has_images=bool(images))
         prompts, media = [], list[MediaRef](images)
         for draft in drafts:
             if draft.role != "assistant":

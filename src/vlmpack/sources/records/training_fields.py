@@ -9,7 +9,8 @@ from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty
 
-MEDIA_FIELDS = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
+AUDIO_FIELDS = ("audio", "audios", "audio_url", "input_audio")
+VIDEO_FIELDS = ("video", "videos", "video_url", "input_video")
 _SWITCH = "switches the loss"
 
 _LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
@@ -20,14 +21,13 @@ _SWITCHES: dict[object, bool] = {
 }
 _VERDICTS = {"true": True, "false": False}
 _WITHOUT = "To train without it, pass ignore_fields=[{name!r}]."
+_MOVE = "Move it to the record, or pass ignore_fields=[{name!r}]."
 _REMEDIES = {
     **dict.fromkeys(("resized_height", "resized_width"), (
         "If no answer gives positions in the resized image, pass ignore_fields=[{name!r}] to use "
         "the processor's own sizes."
     )),
-    **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), (
-        "Move it to the record, or pass ignore_fields=[{name!r}]."
-    )),
+    **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), _MOVE),
     **dict.fromkeys(("tool_calls", "function_call"), "Move it to an assistant's message."),
     **dict.fromkeys(_LOSS_FIELDS, (
         "A weight is a number of 0 or more. If it is 0 nowhere in the data, pass "
@@ -40,10 +40,11 @@ _REMEDIES = {
 # As a record's column, "reasoning" is often a note on the answer, so there it is only named.
 _TURN_REMEDIES = {
     **_REMEDIES,
+    **dict.fromkeys(VIDEO_FIELDS, _MOVE),
     "reasoning": _WITHOUT,
     "train_detail": "Only a whole turn can be switched off. Split it with a layout function.",
 }
-_WATCHED = frozenset((*MEDIA_FIELDS, *_REMEDIES, "kto_tag"))
+_WATCHED = frozenset((*AUDIO_FIELDS, *_REMEDIES, "kto_tag"))
 _WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS, "mask"))
 
 
@@ -60,8 +61,8 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
         value = fields.get(name)
         if fields.key(name) not in fields.rest or is_empty(value):
             continue
-        if name in MEDIA_FIELDS:
-            raise media_not_supported(f"the field {name!r}")
+        if name in AUDIO_FIELDS:
+            raise audio_not_supported(f"the field {name!r}")
         switch = _spans_switch(value, text) if name == "train_detail" else _as_switch(value)
         if name == "kto_tag":
             _check_verdict(fields, name, bad=not switch)
@@ -116,9 +117,10 @@ def _check_verdict(fields: Fields, name: str, *, bad: bool) -> None:
     fields.take(name, "marks the answer as good")
 
 
-def media_not_supported(where: str) -> BadRecordError:
+def audio_not_supported(where: str) -> BadRecordError:
+    # The cause is as released, as programs may compare it.
     return BadRecordError(
-        "video or audio not supported", f"{where} holds video or audio. Only images can be read."
+        "video or audio not supported", f"{where} holds audio. Only images and video can be read."
     )
 
 

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import DOCUMENT, MediaRef, Settings, ToolCall, Turn
+from vlmpack.sample import DOCUMENT, IMAGE, MediaRef, Settings, ToolCall, Turn
 
 # The role of a final draft that only consumes the images of dropped turns, and is then removed.
 LEFT_OUT = "left out"
 
 
 class Slot(NamedTuple):
-    """A place for one of the record's images: a marker in the text, or a part with no image."""
+    """A place for one of the record's images or videos: a marker, or a part that has none."""
 
     number: int | None = None
     in_text: bool = False
     settings: Settings = ()
+    kind: str = IMAGE
 
 
 class Thought(NamedTuple):

@@ -5,29 +5,35 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
-from vlmpack.sources.records.fields import FIELD_NAMES, IMAGE_EXTENSIONS, natural, tidy
-from vlmpack.sources.records.training_fields import media_not_supported
+from vlmpack.sources.records.fields import (
+    FIELD_NAMES,
+    IMAGE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    natural,
+    tidy,
+)
+from vlmpack.sources.records.training_fields import audio_not_supported
 from vlmpack.sources.records.values import as_list
 
 KEY = "__key__"
 
-_MEDIA_EXTENSIONS = ("mp4", "avi", "mov", "mkv", "webm", "wav", "mp3", "flac", "ogg", "m4a")
+_AUDIO_EXTENSIONS = ("wav", "mp3", "flac", "ogg", "m4a")
 
 
 def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, Any]:
     """Members such as "jpg", "img1.jpg", "json" and "question.txt" become fields."""
     key = str(members[KEY])
     record: dict[str, Any] = {}
-    images: dict[str, Any] = {}
+    media: dict[str, dict[str, Any]] = {"images": {}, "videos": {}}
     for suffix in sorted(members, key=natural):
         value = members[suffix]
         stem, _, extension = suffix.lower().rpartition(".")
         if value is None or suffix.lower() in ignored:
             continue
-        if extension in _MEDIA_EXTENSIONS:
-            raise media_not_supported(f"{key}.{suffix}")
-        if extension in IMAGE_EXTENSIONS:
-            images[suffix] = (
+        if extension in _AUDIO_EXTENSIONS:
+            raise audio_not_supported(f"{key}.{suffix}")
+        if extension in (*IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS):
+            media["images" if extension in IMAGE_EXTENSIONS else "videos"][suffix] = (
                 ImageRef(name=f"{key}.{suffix}", data=value) if isinstance(value, bytes) else value
             )
         elif extension == "json" and isinstance(value, Mapping):
@@ -39,14 +45,21 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
             _put(record, stem or "txt", value.rstrip("\r\n"))
         else:
             _put(record, suffix, value)
-    if not images:
-        return record
-    if record.keys() <= {KEY, "__url__"}:
+    if any(media.values()) and record.keys() <= {KEY, "__url__"}:
         raise BadRecordError(
             "nothing to train on",
-            f"{key} has no .json or .txt file next to its image. The files of a sample must "
+            f"{key} has no .json or .txt file next to its media. The files of a sample must "
             "follow one another in the archive, as `tar --sort=name` puts them.",
         )
+    for field, members in media.items():
+        record = _with_media(record, key, field, members) if members else record
+    return record
+
+
+def _with_media(
+    record: dict[str, Any], key: str, field: str, images: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`field` is "images" or "videos"."""
     by_name = {
         name: image
         for suffix, image in images.items()
@@ -55,15 +68,15 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
     used: list[str] = []
     record = {name: _attach(name, value, by_name, used) for name, value in record.items()}
     if not used:  # any path in the record is where the images were before they were archived
-        named = [record.pop(k) for k in list(record) if FIELD_NAMES.get(tidy(k)) == "images"]
+        named = [record.pop(k) for k in list(record) if FIELD_NAMES.get(tidy(k)) == field]
         paths = next(filter(None, map(as_list, named)), [])
         if len(paths) > len(images):
             raise BadRecordError(
-                "missing image",
-                f"{key} lists {len(paths)} images, and the archive holds {len(images)} for it.",
+                f"missing {field[:-1]}",
+                f"{key} lists {len(paths)} {field}, and the archive holds {len(images)} for it.",
             )
         names = [str(path).replace("\\", "/").rpartition("/")[2] for path in paths]
-        record["images"] = [images[n] for n in (names if set(names) == set(images) else images)]
+        record[field] = [images[n] for n in (names if set(names) == set(images) else images)]
     else:  # an image that the record does not name is left to be reported
         attached = {id(by_name[name]) for name in used}
         record |= {suffix: image for suffix, image in images.items() if id(image) not in attached}
@@ -83,7 +96,7 @@ def _attach(field: str, value: Any, images: Mapping[str, Any], used: list[str]) 
         return {name: _attach(name, item, images, used) for name, item in value.items()}
     if isinstance(value, list):
         return [_attach(field, item, images, used) for item in value]
-    names_image = FIELD_NAMES.get(tidy(field)) == "images" or field in ("url", "path")
+    names_image = FIELD_NAMES.get(tidy(field)) in ("images", "videos") or field in ("url", "path")
     if names_image and isinstance(value, str) and value in images:
         used.append(value)
         return images[value]

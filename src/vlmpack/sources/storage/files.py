@@ -138,6 +138,10 @@ class Storage:
 
         return retry(file.path, fetch)
 
+    def blocks(self, file: FileInfo) -> Iterator[bytes]:
+        for start in range(0, file.size, BLOCK_BYTES):
+            yield self.read_range(file, start, BLOCK_BYTES)
+
     def read_whole(self, url: str, check_size: Callable[[int], None], limit: int) -> bytes:
         """A remote file, such as an image. `check_size` must refuse a size over `limit`."""
         if is_s3(url):  # one request, whose reply gives the size

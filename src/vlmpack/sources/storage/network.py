@@ -1,6 +1,7 @@
 """Time-outs and retries for every remote request, and downloads that carry no credentials."""
 
 import errno
+import io
 import logging
 import re
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from random import SystemRandom
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
 from tenacity import RetryCallState, Retrying, retry_if_exception
@@ -190,14 +191,18 @@ def web_timeout() -> Any:
 
 
 def download(url: str, check_size: Callable[[int], None]) -> bytes:
+    download_to(file := io.BytesIO(), url, check_size)
+    return file.getvalue()
+
+
+def download_to(file: IO[bytes], url: str, check_size: Callable[[int], None]) -> None:
     """One GET with no credentials. `check_size` gets the promised size, then the size so far."""
     from fsspec.asyn import get_loop, sync
 
-    data: bytes = retry(url, lambda: sync(get_loop(), _get, url, check_size))
-    return data
+    retry(url, lambda: sync(get_loop(), _get, file, url, check_size))
 
 
-async def _get(url: str, check_size: Callable[[int], None]) -> bytes:
+async def _get(file: IO[bytes], url: str, check_size: Callable[[int], None]) -> None:
     from aiohttp import ClientSession
 
     # Not the file system's session, which holds the user's headers and other hosts' cookies.
@@ -215,11 +220,10 @@ async def _get(url: str, check_size: Callable[[int], None]) -> bytes:
         session.get(_as_written(url)) as reply,
     ):
         check_size(reply.content_length or 0)
-        data = bytearray()
+        file.truncate(file.seek(0))  # an earlier attempt may have broken off
         async for chunk in reply.content.iter_any():
-            data += chunk
-            check_size(len(data))
-        return bytes(data)
+            file.write(chunk)
+            check_size(file.tell())
 
 
 async def _without_login(request: Any, send: Any) -> Any:

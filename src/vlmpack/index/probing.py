@@ -1,0 +1,129 @@
+"""The measurements of a record that need no processor: its hash, and its media's sizes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from vlmpack.errors import BadRecordError
+from vlmpack.index.table import Measurement
+from vlmpack.memo import Memo
+from vlmpack.notices import Notice
+from vlmpack.sample import IMAGE, VIDEO, MediaRef, Sample, VideoRef
+from vlmpack.sources import ReadOptions, file_stamp
+from vlmpack.sources.media.images import inspect_image
+from vlmpack.sources.media.videos import Probe, inspect_frames, inspect_video
+from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.shard import Locator
+
+Record = tuple[Locator, Sample | BadRecordError]
+Probed = dict[MediaRef, tuple[int, Probe | BadRecordError]]  # each file's stamp and header
+Headers = Memo[tuple[int, int], Probe]  # by a reference's hash and its file's stamp
+
+_PROBES: dict[str, Callable[..., Probe]] = {IMAGE: inspect_image, VIDEO: inspect_video}
+
+
+def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
+    """64 bits from roles, text and media bytes: equal for duplicates in any layout or file."""
+    hashes: Iterator[int] = iter(media_hashes)
+    if sample.rejected:
+        media = sample.media
+        again = [media_hashes[media.index(part)] for turn in sample.rejected for part in turn.media]
+        hashes = iter([*media_hashes[: sum(len(turn.media) for turn in sample.turns)], *again])
+    state = xxhash.xxh3_64()
+    for turn in sample.turns + sample.rejected:
+        state.update(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
+        for part in turn.parts:
+            if isinstance(part, str):
+                state.update(b"\xfe" + part.encode(errors="surrogatepass"))
+            else:
+                state.update(b"\xff" + next(hashes).to_bytes(8, "little"))
+                if isinstance(part, VideoRef):
+                    state.update(b"%a" % [float(part.start), float(part.end or 0)])
+        if turn.reasoning or turn.tool_calls:
+            state.update(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
+    if sample.tools or sample.boxes or sample.refs:
+        state.update(b"\xfb%a" % [sample.tools, sample.refs, list(map(tuple, sample.boxes))])
+    return state.intdigest()
+
+
+def probe(
+    record: Record,
+    options: ReadOptions,
+    known: Probed | None = None,
+    earlier: Headers | None = None,
+) -> Measurement:
+    """The measurements that need no processor.
+
+    `known` keeps what was found of each file, as neighbouring records often share an image.
+    `earlier` spares reading a file again for as long as its stamp stays the same.
+    """
+    locator, sample = record
+    if isinstance(sample, BadRecordError):
+        return as_bad(Measurement(locator=locator), sample)
+    known = {} if known is None else known
+    paths, stamps, headers = [], [], []
+
+    def of_file(file: MediaRef) -> Probe | BadRecordError:
+        if file.path is None:
+            return _header(file, options)
+        if file not in known:
+            # Stamped before reading, so that a file replaced in between is noticed next time.
+            stamp = file_stamp(file.path, options)
+            known[file] = stamp, _header(file, options, stamp, earlier)
+        paths.append(file.path)
+        stamps.append(known[file][0])
+        return known[file][1]
+
+    for part in sample.media:
+        is_list = isinstance(part, VideoRef) and part.frames
+        headers.append(
+            _of_frames(part, list(map(of_file, part.files))) if is_list else of_file(part)
+        )
+    line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
+    hashes, sizes, notices = [], [], list(sample.notices)
+    for header in headers:
+        if isinstance(header, BadRecordError):
+            return as_bad(line(), header)
+        hashes.append(header[0].hash)
+        sizes.append(header[0].size)
+        notices += header[1]
+    return line(
+        hash=content_hash(sample, hashes),
+        media_hashes=hashes,
+        media_sizes=sizes,
+        notices=unsettled(notices, options),
+    )
+
+
+def _of_frames(video: Any, frames: list[Any]) -> Probe | BadRecordError:
+    try:
+        fault = next((each for each in frames if isinstance(each, BadRecordError)), None)
+        return fault or inspect_frames(video, frames)
+    except BadRecordError as error:
+        return error.at("")
+
+
+def unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
+    """A record's notices, each kind once, without those that the user has accepted."""
+    if not notices:
+        return []
+    once = {notice.kind: notice for notice in reversed(notices)}
+    ignored = options.ignore_fields
+    return [n for n in reversed(once.values()) if not (n.name and tidy(n.name) in ignored)]
+
+
+def _header(
+    part: MediaRef, options: ReadOptions, stamp: int = 0, earlier: Headers | None = None
+) -> Probe | BadRecordError:
+    read = partial(_PROBES[part.kind], part, options)
+    try:
+        return earlier.get((hash(part), stamp), read) if earlier and stamp else read()
+    except BadRecordError as error:
+        return error.at("")  # a copy, whose traceback does not keep the file's bytes
+
+
+def as_bad(line: Measurement, error: BadRecordError) -> Measurement:
+    return replace(line, encoded=None, cause=error.cause, detail=error.detail)

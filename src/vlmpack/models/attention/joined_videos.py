@@ -1,0 +1,38 @@
+"""LLaVA-OneVision's clips of different lengths in one batch.
+
+The model takes clips of one length, and ends each with a learnt newline. So clips of different
+lengths are given to it as one, and these hooks put in the newlines between them.
+"""
+
+from typing import Any
+
+import torch
+
+from vlmpack.errors import UnsupportedModelError
+
+NEWLINES = "video_newlines"  # true at the last token of each clip but the last
+
+
+class JoinedVideos(torch.Tensor):
+    """Frames that a stock model would take for one clip. It views them first, which raises."""
+
+    def view(self, *shape: Any, **more: Any) -> Any:
+        raise UnsupportedModelError(
+            "This batch has videos with different numbers of frames, which LLaVA-OneVision cannot "
+            "take as it is. Call model = vlmpack.use_packed_attention(model), or set num_frames."
+        )
+
+
+def with_newlines(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Called before the model that holds the newline, and again before its language model."""
+    if hasattr(module, "image_newline"):
+        places = kwargs[NEWLINES]
+        return kwargs | {
+            "input_ids": kwargs["input_ids"].masked_fill(places, 0),
+            "pixel_values_videos": kwargs["pixel_values_videos"].as_subclass(torch.Tensor),
+            NEWLINES: (places, module),  # a sharded parameter is whole only inside its module
+        }
+    rest = dict(kwargs)
+    (places, owner), embeddings = rest.pop(NEWLINES), kwargs["inputs_embeds"]
+    newline = owner.image_newline.to(embeddings)
+    return rest | {"inputs_embeds": torch.where(places[..., None], newline, embeddings)}

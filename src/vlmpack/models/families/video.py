@@ -1,0 +1,175 @@
+"""What the families' rules for video have in common: which frames to take, and their pixels."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers.video_utils import VideoMetadata
+
+from vlmpack.compat import torchvision_filter
+from vlmpack.errors import BadRecordError
+from vlmpack.models.adapters import MediaAdapter
+from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, grey, size_of
+from vlmpack.models.encoding.samples import no_such_setting
+from vlmpack.models.options import CollateOptions
+from vlmpack.models.pixels import image_ops
+from vlmpack.sample import ImageSize, VideoSize
+
+TOO_MANY_FRAMES = "too many frames"
+SAMPLING = ("fps", "num_frames", "max_frames")
+PIXEL_LIMITS = ("video_max_pixels", "video_min_pixels", "total_pixels")
+
+_MOST_FRAMES = 8192
+
+
+class VideoRules:
+    """How one kind of processor takes video. `own` holds a source's or a record's settings.
+
+    A subclass gives `shapes`, `parts`, and `arguments` unless its frames go among the images.
+    """
+
+    known: tuple[str, ...] = SAMPLING
+    samples_by_rate = False  # whether the processor has its own rule for fps
+    frames_together = 1  # that the vision tower merges
+
+    def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
+        for name in sorted(own.keys() - self.known):
+            raise no_such_setting(name, self.known)
+        self.processor, self.own, self.tile = processor, own, tile
+        self.video_processor = processor.video_processor
+        self.token = self.placeholder = str(processor.video_token)
+        self.module = sys.modules[type(self.video_processor).__module__]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.video_processor.to_dict())
+
+    @cached_property
+    def normalization(self) -> image_ops.Normalization:
+        return image_ops.Normalization.of(self.settings)
+
+    def adapter(self) -> MediaAdapter:
+        return MediaAdapter(self.token, self.placeholder, size_of, self.layout, self.arguments)
+
+    def layout(self, size: VideoSize, *, alone: bool) -> VideoLayout:
+        frames = self._frames(size)
+        if len(frames) > _MOST_FRAMES:
+            raise BadRecordError(
+                TOO_MANY_FRAMES,
+                f"it would give {len(frames):,} frames, over {_MOST_FRAMES:,}; set fps or max_frames",
+            )
+        frames *= self.frames_together if len(frames) == 1 else 1
+        return self._laid_out(size, frames, self.shapes(size, len(frames)))
+
+    def _laid_out(
+        self, size: VideoSize, frames: Sequence[int], shapes: tuple[tuple[int, int], ...]
+    ) -> VideoLayout:
+        return VideoLayout(
+            parts=tuple(self.parts(size, frames, shapes[-1])),
+            tiles=len(frames),
+            frames=tuple(frames),
+            shapes=shapes,
+            resample=torchvision_filter(self.settings["resample"]),
+            rate=len(frames) / size.frames * size.rate,
+        )
+
+    def dummy(self) -> Picture:
+        size = VideoSize(8, 8, 1, 1)
+        layout = self._laid_out(size, [0], (self.least_shape(),))
+        pixels = grey(ImageSize(*layout.shapes[-1][::-1]))[None]
+        return Picture(pixels=pixels, layout=layout, is_dummy=True)
+
+    def least_shape(self) -> tuple[int, int]:
+        return self.tile
+
+    def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
+        """The heights and widths that a frame is resized to in turn."""
+        return (self.tile,)
+
+    def parts(
+        self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
+    ) -> Iterable[str | int]:
+        """As in `ImageLayout`."""
+        raise NotImplementedError
+
+    def arguments(
+        self, samples: Sequence[Sequence[Picture]], options: CollateOptions
+    ) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def call_settings(self, frames: int) -> dict[str, Any]:
+        """What makes the processor itself follow the settings here, for that many frames."""
+        return {}
+
+    def normalization_for(self, options: CollateOptions) -> image_ops.Normalization:
+        return image_ops.UNCHANGED if options.uint8 else self.normalization
+
+    def default_sampling(self) -> dict[str, Any] | None:
+        """None if the processor takes every frame."""
+        if not self.settings.get("do_sample_frames"):
+            return None
+        count, rate = self.settings.get("num_frames"), self.settings.get("fps")
+        return {"num_frames": count} if count else {"fps": rate} if rate else None
+
+    def _frames(self, size: VideoSize) -> list[int]:
+        how = {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
+        if size.is_sampled:
+            how.pop("fps", None)
+        elif not how:
+            how = self.default_sampling() or {}
+        frames = self._sampled(size, how) if how else range(size.frames)
+        most = min(filter(None, (self.own.get("max_frames"), size.most_frames, len(frames))))
+        if most < len(frames):
+            return self._sampled(size, {"num_frames": most - most % self.frames_together or 1})[
+                :most
+            ]
+        return list(frames)
+
+    def _sampled(self, size: VideoSize, how: dict[str, Any]) -> list[int]:
+        """By the processor's own method. Where it would refuse a short clip, all of that is used."""
+        if "fps" in how and not self.samples_by_rate:
+            how = {"num_frames": max(int(size.frames / size.rate * how["fps"]), 1)}
+        if size.frames < 2 or how.get("num_frames", 0) >= size.frames:
+            return list(range(size.frames))
+        if how.get("num_frames") == 1 < self.frames_together:
+            how = {"num_frames": self.frames_together}
+        found = self.video_processor.sample_frames(metadata_of(size), **self.sampling(size, how))
+        return list(np.clip(np.asarray(found), 0, size.frames - 1).tolist())
+
+    def sampling(self, size: VideoSize, how: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of the processor's `sample_frames`."""
+        return how
+
+
+def metadata_of(size: VideoSize, frames: Sequence[int] | None = None) -> VideoMetadata:
+    return VideoMetadata(
+        total_num_frames=size.frames,
+        fps=size.rate,
+        width=size.width,
+        height=size.height,
+        duration=size.seconds,
+        frames_indices=None if frames is None else list(frames),
+    )
+
+
+def video_call(
+    rules: VideoRules, clips: Sequence[tuple[Any, VideoSize, Any]], more: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """The processor's arguments for clips, each given as its chosen frames, size and layout."""
+    metadata = [metadata_of(size, layout.frames) for _, size, layout in clips]
+    settings = rules.call_settings(clips[0][2].tiles) | dict(more)
+    own = {"video_metadata": metadata, "do_sample_frames": False, **settings}
+    return {"videos": [[frames for frames, _, _ in clips]], "videos_kwargs": own}
+
+
+def clock(seconds: float) -> str:
+    return "{:02d}:{:02d}".format(*divmod(int(seconds), 60))
+
+
+def write_frames(frames: Pixels, out: Any, normalization: image_ops.Normalization) -> int:
+    """Fill `out` (frames, 3, height, width)."""
+    return sum(
+        image_ops.write_tiles(each, out[at:], normalization) for at, each in enumerate(frames)
+    )

@@ -1,0 +1,240 @@
+"""The process in which FFmpeg runs, so that a file that hangs or crashes it stops nothing else.
+
+It is run as a script and imports only PyAV, to start quickly. Its one argument is a socket, on
+which `video_process.py` sends requests.
+"""
+
+import io
+import pickle
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import av
+import xxhash
+
+# Containers that hold their own data. Playlists, concat lists and image patterns name other files.
+_FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,gif,ivf,mxf,h264,hevc,yuv4mpegpipe"
+_SLACK_SECONDS = 0.5  # by which a whole file may end before its header says
+
+
+class RefusedError(Exception):
+    """Its arguments are a bad record's cause, and what is wrong with the file."""
+
+
+class Job:
+    """One request about one file."""
+
+    def __init__(self, file: Any, replies: Any, most_pixels: int, patience: int) -> None:
+        self._file, self._replies = file, replies
+        self._most_pixels, self._patience = most_pixels, patience
+        self._beaten = 0.0
+        self._beat()
+
+    def _beat(self) -> None:
+        """Show that the work goes on. The alarm ends a hung process that has lost its parent."""
+        if (now := time.monotonic()) > self._beaten + 0.25:
+            self._beaten = now
+            signal.alarm(2 * self._patience)
+            reply(self._replies, "alive")
+
+    def _open(self) -> tuple[Any, Any]:
+        self._file.seek(0)
+        closed = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+        # Padding makes a frame in the decoder a little larger than it is shown.
+        limit = {"max_pixels": str(min(2 * self._most_pixels + (1 << 16), 2**31 - 1))}
+        container = av.open(self._file, "r", container_options=closed, options=limit)
+        for stream in container.streams.video:
+            if not stream.disposition & av.stream.Disposition.attached_pic:
+                if stream.codec_context is None:
+                    raise RefusedError("unreadable video", "has a codec that PyAV lacks")
+                stream.codec_context.options = limit
+                stream.codec_context.thread_count = 1  # the loader has its own workers
+                return container, stream
+        raise RefusedError("no video stream", "holds no video. Is it a sound file?")
+
+    def _packets(self, container: Any, *streams: Any) -> Iterator[Any]:
+        with suppress(av.error.InvalidDataError, av.error.EOFError):  # where a player stops too
+            for packet in container.demux(*streams):
+                self._beat()
+                if packet.size:
+                    yield packet
+
+    def scan(self, most_seconds: float) -> dict[str, Any]:
+        """When each frame is shown, from the packets. Only the first frame is decoded."""
+        container, stream = self._open()
+        with container:
+            unit = float(stream.time_base)
+            stated = (stream.duration or 0) * unit or (container.duration or 0) / av.time_base
+            self._check(stream.width * stream.height, stated, most_seconds)
+            state, shown, keys, stored = xxhash.xxh3_64(), [], [], []
+            first, is_cut, end, number = None, False, 0.0, stream.index
+            # A container's duration is that of its longest stream.
+            for packet in self._packets(container, *[stream] * bool(stream.duration)):
+                if packet.stream_index != number:
+                    end = max(end, float((packet.pts or 0) * packet.time_base))
+                    continue
+                state.update(packet)
+                if first is None and packet.is_keyframe:
+                    first = _alone(stream, packet)
+                is_cut = packet.is_corrupt
+                if (first is not None or keys) and not packet.is_discard:
+                    shown.append(packet.pts)
+                    stored.append(packet.dts)
+                    if not len(shown) % 1024:
+                        span = abs((packet.pts or 0) - (shown[0] or 0)) * unit
+                        self._check(0, span, most_seconds)
+                if packet.is_keyframe and (first is not None or packet.is_discard):
+                    keys.append(packet.pts)
+                end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * unit)
+            if is_cut and len(shown) > 1:
+                del shown[-1], stored[-1]
+            if first is None or not shown:
+                raise RefusedError("unreadable video", "has no frame that can be decoded")
+            self._check(first.width * first.height, 0, most_seconds)
+            start = (stream.start_time or 0) * unit if stream.duration else 0
+            rates = (stream.average_rate, stream.guessed_rate)
+            return {
+                **_times(stream, first, shown, stored, keys),
+                "hash": state.intdigest(),
+                "width": round(first.width * (stream.sample_aspect_ratio or 1)) or 1,
+                "height": first.height,
+                "matrix": _matrix(first),
+                "rates": [rate.as_integer_ratio() for rate in rates if rate],
+                "has_sound": bool(container.streams.audio),
+                "is_cut": is_cut or end - start < stated - _SLACK_SECONDS,
+            }
+
+    def _check(self, pixels: int, seconds: float, most_seconds: float) -> None:
+        if pixels > self._most_pixels:
+            detail = f"has frames of over {self._most_pixels:,} pixels. Shrink it, or raise"
+            raise RefusedError("video too large", f"{detail} max_frame_pixels")
+        if seconds > most_seconds:
+            detail = f"lasts over {most_seconds:,} s. Cut it, or raise max_video_seconds"
+            raise RefusedError("video too long", detail)
+
+    def decode(
+        self, plan: Sequence[tuple[int, int | None]], size: tuple[int, int], by_count: bool
+    ) -> None:
+        """Send a frame for each time in `plan`, after seeking to the key frame given with it."""
+        container, stream = self._open()
+        wanted = None if by_count else {target for target, _ in plan}
+        converter = av.video.reformatter.VideoReformatter()
+        frames: Iterator[tuple[int, Any]] | None = None
+        before = ahead = None
+        with container:
+            for at, (target, key) in enumerate(plan):
+                if frames is None or key is not None:
+                    if key is not None:
+                        container.seek(key, stream=stream)
+                    frames = self._frames(container, stream, wanted)
+                    ahead = next(frames, None)
+                    if key is not None and (ahead is None or ahead[0] > target):
+                        # Some containers cannot seek exactly, so read this one from its start.
+                        return self.decode([(t, None) for t, _ in plan[at:]], size, by_count)
+                while ahead is not None and ahead[0] < target:
+                    before, ahead = ahead, next(frames, None)
+                is_found = ahead is not None and ahead[0] == target
+                if (chosen := ahead if is_found else before or ahead) is None:
+                    raise RefusedError("unreadable video", "has no frame that can be decoded")
+                (plane,) = converter.reformat(chosen[1], *size, format="rgb24").planes
+                is_sound = is_found and not chosen[1].is_corrupt
+                signal.alarm(0)  # the parent may take its time
+                reply(self._replies, "frame", (plane.line_size, is_sound), memoryview(plane))
+                signal.alarm(2 * self._patience)
+        return None
+
+    def _frames(
+        self, container: Any, stream: Any, wanted: set[int] | None
+    ) -> Iterator[tuple[int, Any]]:
+        """Frames in the order shown, each with its time, or its number if `wanted` is None."""
+        codec, count, has_key = stream.codec_context, 0, False
+        # In other codecs, a frame that is marked as unreferenced may still be needed.
+        skips = codec.name == "h264"
+        packets = self._packets(container, stream)
+        while True:
+            packet = next(packets, None)
+            if packet is not None:
+                if not (has_key := has_key or packet.is_keyframe):
+                    continue
+                if skips and wanted is not None:
+                    codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            with suppress(av.error.InvalidDataError):  # a damaged packet's frame is missed
+                for frame in codec.decode(packet):
+                    yield count if wanted is None else frame.pts or 0, frame
+                    count += 1
+            if packet is None:
+                return
+
+
+def _alone(stream: Any, key_packet: Any) -> Any:
+    """A key frame, decoded even if an edit list hides it. None if it is damaged."""
+    packet, codec, frames = av.Packet(bytes(key_packet)), stream.codec_context, []
+    packet.pts = key_packet.pts
+    with suppress(av.error.InvalidDataError):
+        frames = codec.decode(packet) or codec.decode(None)
+    codec.flush_buffers()
+    return frames[0] if frames else None
+
+
+def _times(
+    stream: Any, first: Any, shown: list[Any], stored: list[Any], keys: list[Any]
+) -> dict[str, Any]:
+    """AVI and raw streams don't say when reordered frames are shown. Theirs are found by count."""
+    unit = stream.time_base
+    by_count = None in shown or (stream.codec_context.has_b_frames and shown == sorted(shown))
+    if not by_count:
+        # Frames that are shown before the first key frame depend on others that are not there.
+        shown = [each for each in shown if each >= (first.pts or 0) or first.pts is None] or shown
+    elif None in shown and None not in stored:
+        shown = stored
+    elif None in shown:
+        shown, unit = list(range(len(shown))), 1 / (stream.guessed_rate or stream.average_rate)
+    return {
+        "times": sorted(set(shown)),
+        "unit": unit.as_integer_ratio(),
+        "keys": [] if by_count else sorted({key for key in keys if key is not None}),
+        "by_count": bool(by_count),
+    }
+
+
+def _matrix(frame: Any) -> list[int]:
+    """The four entries of the display matrix that turn and mirror a frame."""
+    found = frame.side_data.get("DISPLAYMATRIX")
+    values = struct.unpack("=9i", bytes(found)) if found else (1, 0, 0, 0, 1)
+    return [values[at] for at in (0, 1, 3, 4)]
+
+
+def reply(replies: Any, kind: str, value: object = None, data: Any = b"") -> None:
+    pickle.dump((kind, value, len(data)), replies)
+    replies.write(data)
+    replies.flush()
+
+
+def serve(connection: socket.socket) -> None:
+    with connection.makefile("rb") as requests, connection.makefile("wb") as replies:
+        while (start := socket.recv_fds(connection, 1, 1))[0]:
+            method, data, limits, arguments = pickle.load(requests)
+            with open(start[1][0], "rb") if start[1] else io.BytesIO(data) as file:
+                try:
+                    reply(replies, "done", getattr(Job(file, replies, *limits), method)(*arguments))
+                except RefusedError as error:
+                    reply(replies, "refused", error.args)
+                except av.error.FFmpegError as error:
+                    detail = (
+                        f"cannot be read as a video ({error.strerror}). It may be cut short, or a "
+                        "playlist. Replace it, or convert it to MP4"
+                    )
+                    reply(replies, "refused", ("unreadable video", detail))
+            signal.alarm(0)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, whose exit ends this
+    with suppress(ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv[1])))

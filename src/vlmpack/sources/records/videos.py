@@ -1,0 +1,156 @@
+"""A record's videos: the forms in which they are given, and their places in the text."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from vlmpack.errors import BadRecordError
+from vlmpack.sample import VIDEO, ImageRef, MediaRef, VideoRef
+from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
+from vlmpack.sources.records.account import Account, Fields
+from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, extension_of, is_video_name, natural
+from vlmpack.sources.records.markers import MARKER
+from vlmpack.sources.records.media_settings import take_settings, with_settings
+from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
+from vlmpack.sources.records.values import as_list, is_blank, is_empty, wrong_type
+
+VIDEO_MARKER = "<video>"
+
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d+)?)")
+
+
+def one_video(value: Any, finder: ImageFinder, account: Account, path: str) -> VideoRef:
+    """A file in any form that an image's has, or else frames: a list, an array or a folder."""
+    if isinstance(value, VideoRef):
+        if value.frames or value.path is None:
+            frames = tuple(finder.one(frame, account, path) for frame in value.frames)
+            return replace(value, frames=frames)
+        found = one_video(value.path, finder, account, path)
+        return replace(found, start=value.start, end=value.end, settings=value.settings)
+    items = list(value) if isinstance(value, np.ndarray) and value.ndim == 4 else as_list(value)
+    if items is None:
+        if is_blank(value) or not isinstance(value, str | bytes | Mapping | os.PathLike | ImageRef):
+            raise wrong_type("a video", "a path, bytes or a list of frames", value)
+        file = finder.one(value, account, path)
+        if not (file.path and not is_video_name(file.path) and os.path.isdir(file.path)):
+            return as_video(file)
+        names = (name for name in os.listdir(file.path) if not name.startswith("."))
+        names = (name for name in names if extension_of(name) in IMAGE_EXTENSIONS)
+        items = [os.path.join(file.path, name) for name in sorted(names, key=natural)]
+    if not items:
+        raise BadRecordError("missing video", "its list or folder of frames is empty.")
+    frames = tuple(finder.one(item, account, f"{path}[]") for item in items)
+    return VideoRef(name=f"the video that starts with {frames[0].name}", frames=frames)
+
+
+def as_video(file: ImageRef) -> VideoRef:
+    name = file.name.replace("embedded image", "embedded video")
+    return VideoRef(name=name, data=file.data, path=file.path, trusted=file.trusted)
+
+
+def take_videos(record: Fields, finder: ImageFinder) -> list[VideoRef]:
+    """A list is several videos, unless it holds the frames of one."""
+    if "videos" not in record or is_empty(record.get("videos")):
+        return []
+    path, value = record.path("videos"), record.take("videos", VIDEO)
+    items = as_list(value)
+    if items is None or _is_frame(items[0]):
+        return [one_video(value, finder, record.account, path)]
+    return [one_video(item, finder, record.account, f"{path}[]") for item in items]
+
+
+def _is_frame(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes) and value.startswith((b"GIF8", b"RIFF")):
+        return value[8:12] == b"WEBP"  # as opposed to AVI
+    is_animated = isinstance(value, str) and extension_of(value) == "gif"
+    return as_list(value) is None and not is_animated and looks_like_image(value)
+
+
+def with_own_fields(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
+    """The videos with the stretch and the settings that a part or a record gives them."""
+    start, end = (_take_seconds(fields, name) for name in ("video_start", "video_end"))
+    settings = take_settings(fields, VIDEO)
+    return [
+        replace(
+            with_settings(video, settings),
+            start=video.start or start or 0.0,
+            end=end if video.end is None else video.end,
+        )
+        for video in videos
+    ]
+
+
+def _take_seconds(fields: Fields, name: str) -> float | None:
+    if name not in fields:
+        return None
+    value = fields.take(name, "stretch of the video")
+    if clock := _CLOCK.fullmatch(str(value).strip()):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+    try:
+        if not isinstance(value, bool) and 0 <= (seconds := float(value)) < math.inf:
+            return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise wrong_type(repr(name), "a time in seconds, or as 01:30", value)
+
+
+def place_videos(
+    drafts: list[DraftTurn], videos: list[VideoRef], record: Fields, *, has_images: bool
+) -> None:
+    """Put the videos at their markers, or else first in the first question."""
+    prompts = [draft for draft in drafts if draft.role != "assistant"]
+    parts = [part for draft in prompts for part in draft.parts]
+    inline = [part for part in parts if isinstance(part, VideoRef)]
+    if not (videos or inline or any(map(_is_slot, parts))):
+        return
+    text = "".join(part for part in parts if isinstance(part, str))
+    # LLaVA-Video marks a video as it does an image.
+    has_images |= any(isinstance(part, ImageRef) for part in parts)
+    marker = VIDEO_MARKER if has_images or inline or VIDEO_MARKER in text else MARKER
+    for draft in prompts:
+        draft.parts = [piece for part in draft.parts for piece in _split(part, marker)]
+    slots = sum(_is_slot(part) for draft in prompts for part in draft.parts)
+    if not slots and [_file_of(each) for each in videos] == [_file_of(each) for each in inline]:
+        videos = []  # named twice, in the message and in a column
+    if slots > len(videos):
+        raise BadRecordError(
+            "marker mismatch",
+            f"it has {slots} {marker} marker(s) or video slot(s), and {len(videos)} video(s) to "
+            "fill them. Add the missing videos, or name their field with columns={'video': ...}.",
+        )
+    waiting = iter(videos)
+    for draft in prompts:
+        for at, part in enumerate(draft.parts):
+            if isinstance(part, Slot) and _is_slot(part):
+                draft.parts[at] = with_settings(next(waiting), part.settings)
+    if rest := list(waiting):
+        if (first := next((each for each in prompts if each.role != "system"), None)) is None:
+            drafts.insert(len(prompts), first := DraftTurn("user", []))
+        first.parts[:0] = rest
+    placed = [part for draft in drafts for part in draft.parts if isinstance(part, VideoRef)]
+    changed = dict(zip(map(id, placed), with_own_fields(placed, record), strict=True))
+    for draft in drafts:
+        draft.parts = [changed.get(id(part), part) for part in draft.parts]
+
+
+def _is_slot(part: DraftPart) -> bool:
+    return isinstance(part, Slot) and part.kind == VIDEO
+
+
+def _split(part: DraftPart, marker: str) -> list[DraftPart]:
+    """A line break beside a marker goes with it, as beside an image's."""
+    if not isinstance(part, str):
+        return [part]
+    first, *others = re.split(rf"(?:\r?\n)?{marker}(?:\r?\n)?", part)
+    return [first, *(piece for text in others for piece in (Slot(kind=VIDEO), text))]
+
+
+def _file_of(video: MediaRef) -> object:
+    return video.path, video.data, cast(VideoRef, video).frames

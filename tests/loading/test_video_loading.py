@@ -1,0 +1,131 @@
+"""Video from the records to the batches: measured once, decoded once, and split by file."""
+
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from support import data as tiny, video
+
+import vlmpack
+from vlmpack.data.check import Checker
+from vlmpack.data.reading import read_item
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.media import videos
+
+
+def load(source, name="qwen3-vl", **options):
+    return vlmpack.load(source, video.processor(name), **options)
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    methods, request = [], videos.request
+    monkeypatch.setattr(videos, "request", lambda *a: methods.append(a[3]) or request(*a))
+    return methods
+
+
+def test_a_file_is_measured_once_and_a_shared_clip_decoded_once(tmp_path, requests):
+    path = video.write(tmp_path / "a.mp4", 40, 4)
+    asked = [(start, f"Question {n}?") for start in (0, 5) for n in range(3)]
+    data = load([video.record([path], text, video_start=s, video_end=s + 5) for s, text in asked])
+    assert requests == ["scan"]
+    (batch,) = vlmpack.Loader(data, 4096, share_prefix=True)
+    assert requests == ["scan", "decode", "decode"]
+    assert len(batch["video_grid_thw"]) == 2
+    first = [video.number_of(read_item(data.index, i).media[0].pixels[0]) for i in (0, 3)]
+    assert first == [0, 20]
+    assert len(data.deduplicate()) == 6
+
+
+def test_the_split_keeps_a_files_clips_on_one_side(tmp_path):
+    paths = [video.write(tmp_path / f"{n}.mp4", 8, first=10 * n) for n in range(6)]
+    records = [video.record([path], video_start=start) for path in paths for start in (0, 1)]
+    for seed in range(4):
+        _, held = load(records).split(eval_size=4, seed=seed)
+        assert len({i // 2 for i in held.ids}) == 2
+        sides = {"eval_fraction": 0.5, "split_seed": seed, "dummy_video": True}
+        stream = vlmpack.stream(records, video.processor("qwen3-vl"), 999, **sides)
+        ids = tiny.ids_in(stream)
+        assert len(ids) == 2 * len({i // 2 for i in ids})
+
+
+def test_frames_that_do_not_decode_keep_the_length_and_are_reported(tmp_path):
+    path = Path(video.write(tmp_path / "a.mp4", 8, 2, options={"g": "1"}))
+    with av.open(str(path)) as container:
+        packet = list(container.demux())[5]
+    data = bytearray(path.read_bytes())
+    data[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+    path.write_bytes(data)
+    records = [video.record([str(path)])]
+    loaded = load(records)
+    with pytest.warns(vlmpack.VlmpackWarning, match="record 0: damaged video: 1 of 8 frames"):
+        (batch,) = vlmpack.Loader(loaded, 999, num_workers=0)
+        frames = read_item(loaded.index, 0).media[0].pixels
+    assert batch.sample_lengths == [loaded.index.tokens.tolist()]
+    assert list(map(video.number_of, frames)) == [0, 1, 2, 3, 4, 4, 6, 7]
+    assert not Checker(options=ReadOptions()).check(records).faults
+    (fault,) = Checker(options=ReadOptions(), decode=True).check(records).faults
+    assert fault.cause == "damaged video"
+
+
+def test_a_replaced_file_is_refused_and_then_measured_again(tmp_path):
+    video.write(tmp_path / "a.mp4", 8)
+    source = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(["a.mp4"])])
+    data = load(source)
+    video.write(tmp_path / "a.mp4", 8, first=50)
+    with pytest.raises(vlmpack.BadRecordError, match="video changed"):
+        list(vlmpack.Loader(data, 999))
+    assert video.number_of(read_item(load(source).index, 0).media[0].pixels[0]) == 50
+
+
+def test_a_sound_track_is_mentioned_once(tmp_path):
+    paths = [video.write(tmp_path / f"{n}.mp4", first=n, sound=True) for n in range(3)]
+    with pytest.warns(vlmpack.VlmpackWarning, match="sound track") as warned:
+        data = load([video.record([path]) for path in paths])
+    assert [(notice.name, notice.records) for notice in data.notices] == [("sound_track", 3)]
+    assert sum("sound track" in str(each.message) for each in warned) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen3-vl"])
+def test_pixel_limits_count_a_frame_or_the_clip(tmp_path, name):
+    records = [video.record([video.write(tmp_path / "a.mp4", 8, 2)])]
+
+    def pixels(**limits):
+        frames = read_item(load(records, name, **limits).index, 0).media[0].pixels
+        return frames[0].size // 3
+
+    assert pixels(video_max_pixels=200) == pixels(total_pixels=8 * 200) == 8 * 16 < pixels()
+    assert pixels(video_min_pixels=4000) >= 4000
+
+
+def test_a_recipe_gives_each_source_its_own_sampling(tmp_path):
+    video.write(tmp_path / "a.mp4", 40, 4)
+    tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(["a.mp4"])])
+    entries = [{"name": "a", "fps": 1, "max_frames": 6}, {"name": "b"}]
+    sources = [entry | {"path": "a.jsonl"} for entry in entries]
+    (tmp_path / "mix.yaml").write_text(json.dumps({"sources": sources}))
+    assert load(tmp_path / "mix.yaml", num_frames=4).index.images.tolist() == [6, 4]
+
+
+def test_a_transform_draws_once_for_all_frames(tmp_path):
+    def paint(image, generator):
+        return Image.new("RGB", image.size, tuple(generator.integers(0, 256, 3).tolist()))
+
+    data = load([video.record([video.write(tmp_path / "a.mp4")])], "internvl")
+    (batch,) = vlmpack.Loader(data, 999, transform=paint)
+    assert len(batch["pixel_values"]) == 12
+    assert len(np.unique(batch["pixel_values"][:, 0])) == 1
+
+
+def test_what_a_model_cannot_take_is_named(tmp_path):
+    records = [video.record([video.write(tmp_path / f"{n}.mp4", n)]) for n in (2, 3)]
+    with pytest.raises(vlmpack.BadRecordError, match="gives this model no video"):
+        vlmpack.load(records, tiny.processor(), on_error="raise")
+    with pytest.raises(vlmpack.BadRecordError, match="has no total_pixels"):
+        load(records, "internvl", total_pixels=9000, on_error="raise")
+    (batch,) = vlmpack.Loader(load(records, "llava-onevision"), 999)
+    with pytest.raises(vlmpack.UnsupportedModelError, match="use_packed_attention"):
+        video.model("llava-onevision")(**batch)

@@ -1,0 +1,257 @@
+"""Videos as records give them, and as files really are."""
+
+import io
+import json
+import os
+import signal
+import tarfile
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from support import video
+
+from vlmpack import BadRecordError, VideoRef
+from vlmpack.sources import ReadOptions, open_source
+from vlmpack.sources.media import video_process
+from vlmpack.sources.media.videos import decode_frames, inspect_video
+from vlmpack.sources.records.reader import read_quietly
+
+OPTIONS = ReadOptions()
+GOP = {"options": {"g": "10", "bf": "2", "sc_threshold": "0"}}
+
+
+def shown(path, numbers=None, options=OPTIONS, **ref):
+    """The size, the notices, and the numbers that these frames show."""
+    clip = path if isinstance(path, VideoRef) else VideoRef(name="clip", path=str(path), **ref)
+    (size, _), notices = inspect_video(clip, options)
+    frames = list(decode_frames(clip, size, numbers or range(size.frames), options))
+    assert all(frame.is_sound for frame in frames)
+    return size, [each.name for each in notices], [video.number_of(f.pixels) for f in frames]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        *((f"a.{kind}", "libx264", GOP) for kind in ("mp4", "mkv", "mov", "avi", "ts", "flv")),
+        ("a.h264", "libx264", GOP),
+        ("a.mp4", "libx264", {"options": {"x264-params": "keyint=10:open-gop=1:scenecut=0"}}),
+        ("a.mp4", "libx265", {"options": {"x265-params": "keyint=10:log-level=none"}}),
+        ("a.avi", "mpeg4", GOP),
+        ("a.mpg", "mpeg2video", {"options": {"g": "10", "bf": "2"}}),
+        ("a.webm", "libvpx", {"options": {"g": "10", "auto-alt-ref": "1"}}),
+        ("a.webm", "libvpx-vp9", {"options": {"g": "10"}}),
+        ("a.gif", "gif", {}),
+    ],
+)
+def test_every_container_gives_the_frames_asked_for(tmp_path, name, codec, options):
+    path = video.write(tmp_path / name, 70, 25, codec=codec, **options)
+    size, notices, numbers = shown(path)
+    assert (size[:3], size.rate, notices, numbers) == ((64, 48, 70), 25, [], list(range(70)))
+    for wanted in ([0, 0, 23, 38, 39, 69], [49], [19, 68]):
+        assert shown(path, wanted)[2] == wanted
+
+
+def test_a_stretch_counts_from_the_first_frame_wherever_the_file_starts(tmp_path):
+    times = [7000 + 100 * n for n in range(60)]
+    for name in ("late.mkv", "late.mp4"):
+        path = video.write(tmp_path / name, rate=10, times=times, **GOP)
+        size, notices, numbers = shown(path, start=2.5, end=4)
+        assert (size.rate, notices, numbers) == (10, [], list(range(25, 40)))
+    assert shown(path, start=5.5, end=60)[1:] == (["video_end"], list(range(55, 60)))
+    with pytest.raises(BadRecordError, match=r"lasts 6\.00 s, and has no frame from 9 s"):
+        shown(path, start=9)
+
+
+def test_a_varying_rate_is_sampled_as_a_player_shows_it(tmp_path):
+    path = video.write(tmp_path / "a.mkv", times=[0, 100, 200, 300, 2500, 3000, 6000])
+    size, notices, numbers = shown(path)
+    assert (size.rate, notices, numbers) == (1, ["variable_rate"], [0, 3, 3, 5, 5, 5, 6])
+
+
+def test_an_edit_list_hides_frames(tmp_path):
+    whole = video.write(tmp_path / "whole.mp4", 30, 10, **GOP)
+    with av.open(whole) as source, av.open(str(tmp_path / "cut.mp4"), "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            shift = int(Fraction(4, 10) / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            cut.mux(packet)
+    assert shown(tmp_path / "cut.mp4")[1:] == ([], list(range(4, 30)))
+
+
+@pytest.mark.parametrize(("degrees", "mirror"), [(90, 0), (180, 0), (-90, 0), (0, 1), (90, 1)])
+def test_frames_are_turned_as_a_player_turns_them(tmp_path, degrees, mirror):
+    if not hasattr(av.VideoStream, "set_display_rotation"):
+        pytest.skip("this PyAV cannot write a rotation")
+    turn = {"prepare": lambda stream: stream.set_display_rotation(degrees, hflip=bool(mirror))}
+    clip = VideoRef(name="a", path=video.write(tmp_path / "a.mp4", 2, first=6, **turn))
+    size = inspect_video(clip, OPTIONS)[0].size
+    (frame,) = decode_frames(clip, size, [0], OPTIONS)
+    expected = np.rot90(video.numbered_frame(6), degrees // 90)[:, :: -1 if mirror else 1]
+    assert size[:2] == expected.shape[1::-1]
+    assert np.abs(frame.pixels - expected.astype(int)).mean() < 8
+
+
+def test_wide_pixels_are_made_square(tmp_path):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    size, _, numbers = shown(video.write(tmp_path / "a.mp4", 3, prepare=widen))
+    assert (size[:2], numbers) == ((128, 48), [0, 1, 2])
+
+
+def test_one_frame_and_sound(tmp_path):
+    assert shown(video.write(tmp_path / "a.mp4", 1, sound=True))[1:] == (["sound_track"], [0])
+    assert shown(video.write(tmp_path / "a.mkv", 1, sound=True))[1:] == (["sound_track"], [0])
+
+
+@pytest.mark.parametrize(("name", "muxing"), [("a.mkv", {}), ("a.mp4", {"movflags": "faststart"})])
+def test_a_file_cut_short_gives_what_there_is_and_is_named(tmp_path, name, muxing):
+    intra = {"options": {"g": "1"}, "muxing": muxing}
+    path = Path(video.write(tmp_path / name, 100, 10, **intra))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    size, notices, numbers = shown(path)
+    assert 20 < size.frames < 80
+    assert (notices, numbers) == (["cut_short"], list(range(size.frames)))
+
+
+def test_files_that_are_no_video_are_named(tmp_path):
+    whole = Path(video.write(tmp_path / "real.mp4")).read_bytes()
+    with av.open(str(tmp_path / "sound.mp4"), "w") as container:
+        video.add_silence(container, container.add_stream("aac", rate=8000, layout="mono"))
+    others = {
+        "empty.mp4": b"",
+        "half.mp4": whole[: len(whole) // 2],
+        "list.mp4": b"ffconcat version 1.0\nfile real.mp4\n",
+        "list.m3u8": b"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nreal.mp4\n#EXT-X-ENDLIST\n",
+    }
+    for name, data in others.items():
+        (tmp_path / name).write_bytes(data)
+    causes = {**dict.fromkeys(others, "unreadable video"), "sound.mp4": "no video stream"}
+    for name, cause in (causes | {"gone.mp4": "missing video"}).items():
+        with pytest.raises(BadRecordError) as caught:
+            shown(tmp_path / name)
+        assert caught.value.cause == cause
+
+
+def test_limits_refuse_and_the_record_limit_does_not(tmp_path):
+    path = video.write(tmp_path / "a.mp4", 12, 4)
+    for limit, value in (("max_video_seconds", 2), ("max_frame_pixels", 3000)):
+        with pytest.raises(BadRecordError, match=f"raise {limit}"):
+            shown(path, options=ReadOptions(**{limit: value}))
+    assert shown(path, options=ReadOptions(max_record_bytes=100))[0].frames == 12
+
+
+@pytest.mark.parametrize(("sent", "cause"), [(signal.SIGSTOP, "hung"), (signal.SIGKILL, "crashed")])
+def test_a_decoder_that_stops_costs_one_record(tmp_path, sent, cause):
+    options = ReadOptions(video_timeout=2)
+    clip = VideoRef(name="a", path=video.write(tmp_path / "a.mp4", 200, size=(320, 240)))
+    size = inspect_video(clip, OPTIONS)[0].size
+    inspect_video(clip, options)
+    process = video_process._idle[-1].process
+    frames = decode_frames(clip, size, range(200), options)
+    next(frames)
+    os.kill(process.pid, sent)
+    with pytest.raises(BadRecordError, match=f"video decoder {cause}"):
+        list(frames)
+    assert process.poll() is not None
+    assert shown(clip, [7])[2] == [7]
+
+
+def parts_of(record, **options):
+    sample = read_quietly(record, ReadOptions(**options))
+    return [p if isinstance(p, str) else p.kind for p in sample.turns[0].parts], sample
+
+
+def asking(content, **more):
+    turns = [{"role": "user", "content": content}, {"role": "assistant", "content": "A."}]
+    return {"messages": turns, **more}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (asking("Q<video>", video="a.mp4"), ["Q", "video"]),
+        (asking("<image>\nQ", video="a.mp4"), ["video", "Q"]),
+        (asking("Q", videos=["a.mp4", "b.gif"]), ["video", "video", "Q"]),
+        (asking("Q", video=["1.jpg", "2.jpg"]), ["video", "Q"]),
+        (asking("Q", videos=[["1.jpg", "2.jpg"], ["3.jpg"]]), ["video", "video", "Q"]),
+        (asking("<image>Q<video>", videos=["a.mp4"], images=["b.jpg"]), ["image", "Q", "video"]),
+        (asking([{"type": "video"}, {"text": "Q"}], videos=["a.mp4"]), ["video", "Q"]),
+        (asking([{"type": "video", "video": "a.mp4"}], videos=["a.mp4"]), ["video"]),
+        (asking([{"type": "video_url", "video_url": {"url": "a.mp4"}}]), ["video"]),
+        (asking([{"type": "video", "path": "a.mp4"}]), ["video"]),
+        (asking([{"inline_data": {"mime_type": "video/mp4", "data": "AAAA"}}]), ["video"]),
+        (asking("Q", video={"bytes": b"....ftyp", "path": "a.mp4"}), ["video", "Q"]),
+        (asking("Q", video=np.zeros((2, 4, 4, 3), np.uint8)), ["video", "Q"]),
+        ({"file_name": "a.mp4", "text": "A cat."}, ["video"]),
+        ({"video": "a.mp4", "caption": "A cat."}, ["video"]),
+        ({"video_path": "a.mp4", "question": "Q", "answer": "A"}, ["video", "Q"]),
+        (asking("Q", image="b.jpg", video_path="a.mp4"), ["image", "Q"]),
+        (asking("What does <video> do in HTML?", videos=[]), ["What does <video> do in HTML?"]),
+    ],
+)
+def test_every_layout_puts_its_videos_in_place(record, expected):
+    assert parts_of(record)[0] == expected
+
+
+def test_a_parts_settings_beat_a_records_which_beat_a_sources():
+    part = {"type": "video", "video": "a.mp4", "nframes": 4, "video_start": "01:30.5"}
+    record = asking([part, {"type": "video"}], video="b.mp4", fps=1, max_pixels=900, video_end=99)
+    _, sample = parts_of(record, num_frames=8, video_max_pixels=500, max_frames=6, tiling=False)
+    shared = {"max_frames": 6, "video_max_pixels": 900}
+    assert [(each.start, each.end, dict(each.settings)) for each in sample.videos] == [
+        (90.5, 99, shared | {"num_frames": 4}),
+        (0, 99, shared | {"fps": 1}),
+    ]
+    assert not sample.notices
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (asking("<video><video>", video="a.mp4"), "2 <video> marker"),
+        (asking("Q", video="a.mp4", fps=30, num_frames=300), "both fps and a number of frames"),
+        (asking("Q", video="a.mp4", video_start="soon"), "a time in seconds"),
+        (asking("Q", video="a.mp4", fps=0), "a positive number"),
+        (asking("Q", video=7), "a path, bytes or a list of frames"),
+        (asking("Q", video="https://example.com/a.mp4"), "allow_urls"),
+    ],
+)
+def test_unclear_records_are_refused(record, message):
+    with pytest.raises(BadRecordError, match=message):
+        parts_of(record)
+
+
+def test_frames_in_a_list_or_a_folder(tmp_path):
+    for number in (1, 2, 10):
+        Image.fromarray(video.numbered_frame(number)).save(tmp_path / f"{number}.png")
+    (clip,) = parts_of(asking("Q", video=str(tmp_path), fps=0.5, video_start=1))[1].videos
+    size, notices, numbers = shown(clip)
+    assert (size.rate, notices, numbers) == (0.5, [], [2, 10])
+    assert shown(parts_of(asking("Q", video=str(tmp_path)))[1].videos[0])[1] == ["frame_rate"]
+    Image.new("RGB", (9, 9)).save(tmp_path / "11.png")
+    with pytest.raises(BadRecordError, match="frames of 64 x 48 and 9 x 9"):
+        shown(parts_of(asking("Q", video=str(tmp_path)))[1].videos[0])
+
+
+def test_clips_in_webdataset_beside_captions_and_in_datasets(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    (folder := tmp_path / "pairs").mkdir()
+    data = Path(video.write(folder / "a.mp4", 3)).read_bytes()
+    (folder / "a.txt").write_text("A.")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        fields = json.dumps(asking("<video>Q", video="old/path.mp4")).encode()
+        for name, content in (("0.json", fields), ("0.mp4", data)):
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    table = datasets.Dataset.from_list([{"video": {"bytes": data, "path": None}, "caption": "A."}])
+    table = table.cast_column("video", datasets.Video())
+    table.to_parquet(tmp_path / "a.parquet")
+    for source in (folder, tmp_path / "a.tar", table, tmp_path / "a.parquet"):
+        ((_, sample),) = (each for shard in open_source(source, OPTIONS) for each in shard.scan())
+        assert shown(*sample.videos)[2] == [0, 1, 2]
