@@ -17,6 +17,13 @@ from vlmpack.errors import (
     VlmpackWarning as VlmpackWarning,
 )
 from vlmpack.integrations.accelerated import AcceleratedLoader as AcceleratedLoader
+from vlmpack.integrations.evaluation.generation import Answer as Answer, generate as generate
+from vlmpack.integrations.evaluation.losses import (
+    Losses as Losses,
+    LossLog as LossLog,
+    eval_losses as eval_losses,
+)
+from vlmpack.integrations.evaluation.prompts import PromptLoader as PromptLoader, Prompts as Prompts
 from vlmpack.integrations.hf_trainer.dpo import DPOTrainer as DPOTrainer
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin as PackingMixin
 from vlmpack.integrations.hf_trainer.sft import SFTTrainer as SFTTrainer
@@ -56,6 +63,9 @@ from vlmpack.sample import (
     Turn as Turn,
     VideoRef as VideoRef,
 )
+from vlmpack.sizing.fit import Fit as Fit, fit as fit
+from vlmpack.sizing.forecast import Forecast as Forecast
+from vlmpack.sizing.of_loader import forecast as forecast
 from vlmpack.skipped import Skipped as Skipped
 from vlmpack.verification import Verification as Verification, verify as verify
 

@@ -12,8 +12,10 @@ from vlmpack.cli.audit import audit
 from vlmpack.cli.check import check
 from vlmpack.cli.demo import demo
 from vlmpack.cli.failures import without_tracebacks
+from vlmpack.cli.fit import fit
 from vlmpack.cli.flags import with_flag_groups
 from vlmpack.cli.index import index
+from vlmpack.cli.losses import losses
 from vlmpack.cli.output import say
 from vlmpack.cli.plan import plan
 from vlmpack.cli.report import report
@@ -21,7 +23,7 @@ from vlmpack.cli.show import show
 from vlmpack.cli.verify import verify
 from vlmpack.errors import VlmpackWarning
 
-COMMANDS = (demo, show, check, index, plan, report, audit, verify)
+COMMANDS = (demo, show, check, index, plan, report, fit, verify, audit, losses)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in COMMANDS:

@@ -43,13 +43,19 @@ class DryRunFlags:
     ranks_per_node: Annotated[
         int | None, typer.Option(help="Ranks that share a node's shards.", rich_help_panel=_PANEL)
     ] = None
+    samples_per_step: Annotated[
+        int | None,
+        typer.Option(help="Choose --grad-accum for about this many.", rich_help_panel="Steps"),
+    ] = None
 
     def preview(self, source: str | None, flags: DataFlags, planning: PlanFlags) -> "Preview":
         from vlmpack.data.preview import preview_data, preview_sizes
 
         settings = planning.settings()
         if source is None and self.sizes is not None:
-            plain = DryRunFlags(sizes=self.sizes, epoch=self.epoch)
+            plain = DryRunFlags(
+                sizes=self.sizes, epoch=self.epoch, samples_per_step=self.samples_per_step
+            )
             if flags != DataFlags() or replace(self, dummy_image=True) != plain:
                 raise SettingsError(
                     "--sizes is measured already: drop the flags that read or split."
@@ -57,7 +63,9 @@ class DryRunFlags:
             from vlmpack.sources.sizes_csv import read_sizes
 
             with progress("Planning"):
-                return preview_sizes(read_sizes(self.sizes), settings, self.epoch)
+                return preview_sizes(
+                    read_sizes(self.sizes), settings, self.epoch, self.samples_per_step
+                )
         if source is None or self.sizes is not None:
             raise SettingsError("Give either DATA or --sizes FILE.csv.")
         data = flags.load(source, planning)
@@ -76,4 +84,5 @@ class DryRunFlags:
                 dummy_image=self.dummy_image,
                 shard_window=self.shard_window,
                 ranks_per_node=self.ranks_per_node,
+                samples_per_step=self.samples_per_step,
             )

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,9 +7,12 @@ import typer
 from vlmpack.cli.dry_run import DryRunFlags
 from vlmpack.cli.flags import DEFAULT_PROCESSOR, DataFlags, JsonFlag, OptionalData, PlanFlags
 from vlmpack.cli.output import console, print_json, say, writable
+from vlmpack.errors import SettingsError
 
 if TYPE_CHECKING:
+    from vlmpack.data.preview import Preview
     from vlmpack.report.snippet import LoadArguments
+    from vlmpack.sizing.costs import ModelCosts
 
 
 def report(
@@ -18,25 +22,53 @@ def report(
     source: OptionalData = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
     suggest: Annotated[bool, typer.Option(help="Suggest budgets, by packing a few times.")] = True,
+    model: Annotated[
+        str | None, typer.Option(help="The model to forecast for. Default: the processor's.")
+    ] = None,
+    current_batch_size: Annotated[
+        int, typer.Option(min=1, help="The samples in a batch as you train now.")
+    ] = 4,
     as_json: JsonFlag = False,
 ) -> None:
-    """All strategies side by side, with samples and the code to paste, as one HTML page.
+    """The gain over how you train now, the strategies, samples and code, as one HTML page.
 
     Example: vlmpack report train.parquet --max-tokens 4096 --max-images 32 --world-size 8
     """
     from vlmpack.report.contents import gather
     from vlmpack.report.page import render
     from vlmpack.report.plan_text import print_summary
+    from vlmpack.sizing.forecast import forecast_of
 
     out = writable(out, ".html", ".htm")
+    flags = replace(flags, processor=flags.processor or model) if source else flags
     preview = dry_run.preview(source, flags, planning)
-    contents = gather(preview, _origin(source, flags, planning, dry_run), suggest=suggest)
+    forecast = forecast_of(preview, _costs(preview, model, flags), current_batch_size)
+    origin = _origin(source, flags, planning, dry_run)
+    contents = gather(preview, origin, suggest=suggest, forecast=forecast)
     out.write_bytes(render(contents))
     if as_json:
         print_json(contents.to_dict() | {"page": str(out)})
     else:
-        print_summary(contents.summary, console())
+        print_summary(contents.summary, console(), forecast.lines())
     say(f"Saved {out}")
+
+
+def _costs(preview: "Preview", model: str | None, flags: DataFlags) -> "ModelCosts":
+    from vlmpack.sizing.costs import ModelCosts, costs_of
+
+    if preview.data is None:
+        if model:
+            raise SettingsError("--model needs DATA, whose images show the vision tower's work.")
+        return ModelCosts()
+    from vlmpack.models.pretrained import find_config
+
+    config = find_config(model or preview.data.family.made_from, {})
+    if config is None and model:
+        raise SettingsError(f"Cannot load the configuration of {model!r}. Give a name or a folder.")
+    is_fixed = flags.image_size or flags.image_tokens
+    if config is None or (is_fixed and not model):
+        return ModelCosts()
+    return costs_of(config, preview.data)
 
 
 def _origin(

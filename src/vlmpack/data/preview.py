@@ -22,12 +22,14 @@ from vlmpack.planning import (
     suggest_budgets,
     summarize,
 )
+from vlmpack.planning.epoch.accumulation import with_accumulation
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.stats.sharing import Sharing, measure_sharing
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:
     from vlmpack.data.dataset import Dataset
+    from vlmpack.data.schedule import Schedule
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,6 +45,7 @@ class Preview:
     left_out: Callable[[], Iterator[Skipped]]
     data: "Dataset | None" = None
     sharing: Sharing | None = None
+    shared_sizes: Sizes | None = None  # the groups', whether or not prefixes are shared
 
     @property
     def ids(self) -> np.ndarray:
@@ -62,6 +65,9 @@ class Preview:
         if isinstance(self.plan, LocalPlan):
             rows = self.plan.packed_rows
             summary = replace(summary, packed_rows=rows, gap=rows / summary.lower_bound - 1)
+        if self.data is not None:
+            labels = int(self.data.index.label_tokens[self.ids].sum(dtype=np.int64))
+            summary = replace(summary, label_tokens_per_step=labels / summary.steps)
         return replace(
             summary,
             left_out=sum(self.left_out_by_cause.values()),
@@ -71,7 +77,14 @@ class Preview:
         )
 
 
-def preview_sizes(sizes: Sizes, settings: PlanSettings, epoch: int = 0) -> Preview:
+def preview_sizes(
+    sizes: Sizes, settings: PlanSettings, epoch: int = 0, samples_per_step: int | None = None
+) -> Preview:
+    if samples_per_step is not None:
+        kept = sizes.take(LeftOut(sizes, settings).kept())
+        settings = with_accumulation(
+            samples_per_step, settings, kept, lambda _: kept, cached_solution
+        )
     planner = Planner(sizes, settings, cached_solution)
     over = planner.left_out
     return Preview(
@@ -91,8 +104,11 @@ def preview_data(
     """The very plan that a Loader with these settings follows. `choices` are `Schedule`'s."""
     from vlmpack.data.schedule import Schedule
 
-    schedule = Schedule(data, settings, **choices)
-    planned, settings = schedule.plan(epoch), schedule.settings
+    return preview_of(Schedule(data, settings, **choices), epoch)
+
+
+def preview_of(schedule: "Schedule", epoch: int) -> Preview:
+    data, planned, settings = schedule.data, schedule.plan(epoch), schedule.settings
     sizes, is_on = schedule.sizes(planned.ids), bool(settings.share_prefix)
     sharing = settings if is_on else replace(settings, share_prefix=True, strategy="optimal")
     is_local = isinstance(planned.plan, LocalPlan)
@@ -108,6 +124,7 @@ def preview_data(
         planner=planner,
         epoch_plan=planned,
         sharing=measure_sharing(sizes, groups, is_on=is_on),
+        shared_sizes=groups.sizes,
         over_budget=schedule.left_out,
         left_out_by_cause=dict(bad_records + Counter(schedule.left_out.counts)),
         left_out=lambda: chain(data.skipped, schedule.skipped),

@@ -15,6 +15,7 @@ from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import KIND_BITS
 from vlmpack.models import Family
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Rows, Sizes, Store
+from vlmpack.planning.epoch.accumulation import with_accumulation
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
 from vlmpack.planning.jit import Ints
@@ -68,6 +69,7 @@ class Schedule:
         dummy_image: bool = True,
         shard_window: int | None = None,
         ranks_per_node: int | None = None,
+        samples_per_step: int | None = None,
         store: Store = cached_solution,
     ) -> None:
         self.data = data
@@ -76,15 +78,24 @@ class Schedule:
         dummies = dummies_for(data.family, int(kinds)) if dummy_image else Dummies()
         settings, self.left_out = apply_budgets(data.sizes(), settings, dummies)
         self.left_out.refuse_all()
+        ids = data.ids.array
+        self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
         self.settings = settings
+        if samples_per_step is not None:
+            first = self.epoch_ids(0)
+            self.settings = settings = with_accumulation(
+                samples_per_step,
+                settings,
+                self.sizes(first),
+                lambda tried: self._items(first, tried, is_local=False)[1],
+                store,
+            )
         self.locality = choose_locality(
             data.index, settings.world_size, shard_window, ranks_per_node
         )
         self.shape = Progress(
             settings.world_size, settings.batch_size, settings.grad_accum, 0, *self.locality
         )
-        ids = data.ids.array
-        self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
         self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
 
     @cached_property
@@ -120,6 +131,11 @@ class Schedule:
         for progress in done:
             ids = self._plan(ids, epoch, progress).unseen_after(progress.batches)
         return self._plan(ids, epoch, shape or self.shape)
+
+    def per_step(self, batches: int, epoch: int) -> tuple[float, float]:
+        """The mean samples and label tokens in the steps of an epoch of that many batches."""
+        ids, steps = self.epoch_ids(epoch), max(batches // self.settings.grad_accum, 1)
+        return len(ids) / steps, int(self.data.index.label_tokens[ids].sum(dtype=np.int64)) / steps
 
     def planner(self, ids: IdArray, settings: PlanSettings) -> tuple[Planner, Rows | None]:
         """The planner for these samples, with the groups that it packs if prefixes are shared."""

@@ -16,6 +16,7 @@ from vlmpack.data.load import load
 from vlmpack.data.preview import preview_data
 from vlmpack.demo.data import demo_records
 from vlmpack.loading.indexed.loader import Loader
+from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.tiny import tiny_idefics3
 from vlmpack.planning import STRATEGIES, PlanSettings
 from vlmpack.report.rows_plot import plot_rows
@@ -31,6 +32,7 @@ def run_demo(folder: Path, samples: int, steps: int, console: Console) -> dict[s
     parquet.write_table(pa.Table.from_pylist(records), folder / "train.parquet")
     texts = (text for record in records for turn in record["texts"] for text in turn.values())
     processor, model = tiny_idefics3(texts)
+    model = use_packed_attention(model)
     processor.save_pretrained(folder / "model")
 
     console.print("\n2. Measuring them, from the text and the images' sizes", style="bold")
@@ -42,7 +44,10 @@ def run_demo(folder: Path, samples: int, steps: int, console: Console) -> dict[s
     console.print("\n3. Planning with each strategy", style="bold")
     strategies = _compare_strategies(train, folder / "strategies.png", console)
 
-    console.print(f"\n4. Training a tiny Idefics3 for {steps} steps", style="bold")
+    console.print("\n4. Sharing a picture among the questions about it", style="bold")
+    sharing = _share(records, processor, model, console)
+
+    console.print(f"\n5. Training a tiny Idefics3 for {steps} steps", style="bold")
     before = _eval_loss(model, val)
     _train(model, train, steps, console)
     after = _eval_loss(model, val)
@@ -54,7 +59,8 @@ def run_demo(folder: Path, samples: int, steps: int, console: Console) -> dict[s
         "--max-tokens 1024 --world-size 8",
         soft_wrap=True,
     )
-    return {"strategies": strategies, "eval_loss_before": before, "eval_loss_after": after}
+    losses = {"eval_loss_before": before, "eval_loss_after": after}
+    return {"strategies": strategies, "sharing": sharing, **losses}
 
 
 def _compare_strategies(data: Dataset, picture: Path, console: Console) -> list[dict[str, Any]]:
@@ -74,6 +80,20 @@ def _compare_strategies(data: Dataset, picture: Path, console: Console) -> list[
         '"rows", here and in the picture, includes those added to fill the last step.'
     )
     return [summary.to_dict() for summary in summaries]
+
+
+@torch.no_grad()
+def _share(records: list[Any], processor: Any, model: Any, console: Console) -> dict[str, Any]:
+    """One record's questions as separate samples, as most question-answering sets have them."""
+    record = max(records, key=lambda each: (len(each["images"]) == 1, len(each["texts"])))
+    data = load([record | {"texts": [each]} for each in record["texts"][:5]], processor)
+    found = {}
+    for name, is_on in (("packed", False), ("share_prefix", True)):
+        (batch,) = Loader(data, int(data.index.tokens.sum()), share_prefix=is_on)
+        tokens, loss = batch["input_ids"].numel(), model(**batch).loss.item()
+        console.print(f"{name:>12}: {len(data)} questions take {tokens} tokens, loss {loss:.4f}")
+        found[name] = {"tokens": tokens, "loss": loss}
+    return found
 
 
 def _loader(data: Dataset) -> Loader:

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
-from vlmpack.distributed.ranks import Ranks, is_distributed
+from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError
+from vlmpack.integrations.evaluation.losses import evaluating, from_all_ranks
 from vlmpack.integrations.token_losses import token_losses
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.calling import Forward, caller, fields_of
@@ -90,16 +90,7 @@ class TokenMean:
     def over(self, ranks: Ranks) -> float:
         """Every rank must ask, and gets the same answer: NaN if there was no label token."""
         own = (math.fsum(map(float, self._sums)), math.fsum(map(float, self._tokens)))
-        totals = [own]
-        if ranks.world_size > 1:
-            if not is_distributed():
-                raise SettingsError(
-                    f"The loader has {ranks.world_size} ranks, whose losses cannot be added up "
-                    "here. Call init_process_group first, or pass world_size=1."
-                )
-            # Tensor-parallel ranks repeat both sums alike, which leaves the ratio as it is.
-            totals *= dist.get_world_size(ranks.group)
-            dist.all_gather_object(totals, own, group=ranks.group)
+        totals = from_all_ranks([own], ranks)
         tokens = sum(count for _, count in totals)
         return math.fsum(loss for loss, _ in totals) / tokens if tokens else math.nan
 
@@ -120,15 +111,9 @@ def eval_loss(
     call = caller(forward)
     device = device or next(model.parameters()).device
     mean = TokenMean()
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            for batch in recorder.watch(loader, split="eval") if recorder else loader:
-                mean.add(mean_loss(call(model, batch.to(device)), batch), own_weight(batch))
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(model):
+        for batch in recorder.watch(loader, split="eval") if recorder else loader:
+            mean.add(mean_loss(call(model, batch.to(device)), batch), own_weight(batch))
     return mean.over(loader.ranks)
 
 

@@ -19,6 +19,8 @@ from vlmpack.report.charts import (
 )
 from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
 from vlmpack.report.snippet import LoadArguments, script
+from vlmpack.sizing.costs import ModelCosts
+from vlmpack.sizing.forecast import CURRENT_BATCH_SIZE, Forecast, forecast_of
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Report:
     origin: LoadArguments
     settings: PlanSettings
     summary: PlanSummary
+    forecast: Forecast
     comparison: StrategyComparison
     histograms: list[Histogram]
     coverage: list[Coverage]
@@ -51,11 +54,17 @@ class Report:
             self.summary.to_dict()
             | {"strategies": [asdict(outcome) for outcome in self.comparison.outcomes.values()]}
             | {name: [asdict(entry) for entry in getattr(self, name)] for name in lists}
-            | {"code": self.code}
+            | {"code": self.code, "forecast": self.forecast.to_dict()}
         )
 
 
-def gather(preview: Preview, origin: LoadArguments, *, suggest: bool = True) -> Report:
+def gather(
+    preview: Preview,
+    origin: LoadArguments,
+    *,
+    suggest: bool = True,
+    forecast: Forecast | None = None,
+) -> Report:
     """Measure the chosen plan in full, and compare the other strategies with it."""
     planner, data = preview.planner, preview.data
     settings = preview.settings
@@ -72,6 +81,7 @@ def gather(preview: Preview, origin: LoadArguments, *, suggest: bool = True) -> 
         origin=origin,
         settings=settings,
         summary=summary,
+        forecast=forecast or forecast_of(preview, ModelCosts(), CURRENT_BATCH_SIZE),
         comparison=compare(preview, summary, origin.epoch),
         histograms=histograms(measured, over.positions, settings),
         coverage=coverage(measured.tokens, settings.max_tokens),

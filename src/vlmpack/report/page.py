@@ -12,6 +12,7 @@ from vlmpack.audit.findings import counted
 from vlmpack.report import row_parts
 from vlmpack.report.contents import Report
 from vlmpack.report.snippet import without_secrets
+from vlmpack.sizing.forecast import gain_text
 
 _CLASSES = {
     row_parts.IMAGE: "image",
@@ -37,6 +38,7 @@ def render(report: Report) -> bytes:
         "number": "{:,}".format,
         "percent": _percent,
         "counted": counted,
+        "gain": gain_text,
         "visible": _visible,
         "brief": _brief,
     }

@@ -1,5 +1,7 @@
 """A plan's summary, for the terminal."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -11,12 +13,12 @@ from vlmpack.planning import PlanSummary
 _SOURCES_SHOWN = 8
 
 
-def print_summary(summary: PlanSummary, console: Console) -> None:
+def print_summary(summary: PlanSummary, console: Console, forecast: Sequence[str] = ()) -> None:
     """Print steps, padding, idle time, and what is left out and why."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column()
-    for label, text in _lines(summary):
+    for label, text in [*_lines(summary), *[("forecast", "\n".join(forecast))] * bool(forecast)]:
         table.add_row(label, Text(printable(text), style="yellow" if label == "left out" else ""))
     console.print(table)
 
@@ -45,6 +47,7 @@ def _lines(summary: PlanSummary) -> list[tuple[str, str]]:
         ("samples", f"{summary.samples:,}, of {counted(summary.tokens, 'token')}"),
         ("rows", rows),
         ("steps", f"{summary.steps:,}, of {counted(summary.rows_per_step, 'row')} each"),
+        ("a step", f"{summary.step_text}, with grad_accum={summary.grad_accum}"),
         ("batches", f"{summary.batches:,} a rank"),
         ("padding", f"{summary.padding:.2%}"),
         ("idle", f"{idles}, on {counted(summary.world_size, 'rank')}"),

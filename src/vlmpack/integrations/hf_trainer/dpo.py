@@ -71,6 +71,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         _check_config(args, keywords)
         options = loader_options(args, train_dataset, keywords.get("max_tokens"))
+        options["loss_by_source"] = False  # which would be the chosen answers' cross-entropy
         if not isinstance(train_dataset, BaseLoader):
             options["logits"] = "labels"
         super().__init__(

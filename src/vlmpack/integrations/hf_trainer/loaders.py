@@ -1,5 +1,6 @@
 """Make a trainer's Loaders from its TrainingArguments, or check ready ones against them."""
 
+import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import fields, replace
 from inspect import signature
@@ -7,7 +8,7 @@ from typing import Any
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.ranks import Ranks
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
@@ -47,6 +48,27 @@ def check_unrestored(data: Data) -> None:
         )
 
 
+def set_accumulation(args: Any, data: object, options: Mapping[str, Any], wanted: int) -> None:
+    """For `samples_per_step`. It comes before the trainer is set up, which reads the argument."""
+    if args is None or not isinstance(data, Dataset):
+        raise SettingsError("samples_per_step needs args, and a Dataset as train_dataset.")
+    if getattr(args, "parallelism_config", None) is not None:
+        raise SettingsError(
+            "samples_per_step takes every process for a data-parallel rank. With a "
+            "parallelism_config, get the accumulation from `vlmpack plan --samples-per-step`."
+        )
+    ranks = Ranks(args.process_index, args.world_size)
+    settings = Loaders(args, ranks, options, label_logits=False).settings()
+    shape = {"batch_size": args.per_device_train_batch_size, "samples_per_step": wanted}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Left out")  # the trainer's own loader will say so
+        chosen = Loader(data, **settings | shape).settings.grad_accum
+    if (given := args.gradient_accumulation_steps) not in (1, chosen):
+        message = f"samples_per_step changes gradient_accumulation_steps from {given} to {chosen}."
+        warnings.warn(message, VlmpackWarning, stacklevel=3)
+    args.gradient_accumulation_steps = chosen
+
+
 class Loaders:
     """The training loader of one trainer, and a loader for each set that it evaluates."""
 
@@ -71,7 +93,7 @@ class Loaders:
             "grad_accum": args.gradient_accumulation_steps,
         }
         if isinstance(data, Dataset):
-            loader = self._made("train", data, self._settings() | shape)
+            loader = self._made("train", data, self.settings() | shape)
             return loader if self._options.get("prefetch") else _a_step_ahead(loader)
         if not isinstance(data, Sized) and args.max_steps <= 0:
             raise SettingsError(
@@ -97,9 +119,9 @@ class Loaders:
         shape = {"batch_size": self._args.per_device_eval_batch_size}
         if not isinstance(data, Dataset):
             return self._checked("eval_dataset", data, shape)
-        return self._made(data, data, self._settings() | shape | {"transform": None})
+        return self._made(data, data, self.settings() | shape | {"transform": None})
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         args = self._args
         settings = {
             "seed": args.seed if args.data_seed is None else args.data_seed,

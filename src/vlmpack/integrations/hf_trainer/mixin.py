@@ -1,7 +1,7 @@
 """`vlmpack.PackingMixin`: what turns a transformers Trainer into one that trains on packed rows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,12 @@ from vlmpack.integrations.hf_trainer.loaders import (
     Loaders,
     check_data,
     check_unrestored,
+    set_accumulation,
 )
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
 from vlmpack.integrations.hf_trainer.processors import check_processor, processor_of, save_whole
-from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, own_weight, summed_loss
+from vlmpack.integrations.loss import count_labels, mean_loss, own_weight, summed_loss
 from vlmpack.integrations.parallel import data_ranks
 from vlmpack.models import Family
 from vlmpack.models.attention.isolation import check_adapters
@@ -36,25 +37,14 @@ from vlmpack.integrations.hf_trainer.dataloaders import (  # noqa: E402
     TrainDataLoader,
     TrainerDataLoader,
 )
-from vlmpack.integrations.hf_trainer.resuming import Resuming  # noqa: E402
+from vlmpack.integrations.hf_trainer.evaluating import Evaluating, GenerationMetric  # noqa: E402
 
 BatchHook = Callable[[Batch, str], object]
 
 _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
-# Trainer gathers every output as a prediction. These have no value for each token, and a batch may
-# lack them or have them in any shape.
-_NOT_PREDICTIONS = (
-    "cache",
-    "image_hidden_states",
-    "image_outputs",
-    "past_key_values",
-    "rope_deltas",
-    "video_hidden_states",
-    "video_outputs",
-)
 
 
-class PackingMixin(Resuming):
+class PackingMixin(Evaluating):
     """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
 
     `train_dataset` and `eval_dataset` are vlmpack Datasets, packed by `max_tokens` and the other
@@ -64,6 +54,9 @@ class PackingMixin(Resuming):
     A model with sdpa or eager attention gets `use_packed_attention`, unless `packed_attention` is
     false.
 
+    A mixture's logs have each source's loss. `metrics_by_sample` gives `compute_metrics` a row for
+    each sample. `generation_metric(answers)` scores what `vlmpack.generate` gives at each evaluation.
+
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     It can read `self.batch`, with its `sources` and `columns`. Where labels have weights, that mean
     is `vlmpack.mean_loss(outputs, self.batch)`.
@@ -72,7 +65,6 @@ class PackingMixin(Resuming):
     batch: Batch | None = None  # the one that the model is being run on
     eval_dataset: Any
     loss_is_scaled_for_ga = True
-    _is_evaluating = _is_predicting = False
     _unchecked_loss: torch.Tensor | None = None
     _scale_is_checked = False
 
@@ -87,6 +79,10 @@ class PackingMixin(Resuming):
         on_batch: BatchHook | None = None,
         recorder: Recorder | None = None,
         packed_attention: bool = True,
+        loss_by_source: bool = True,
+        metrics_by_sample: bool = False,
+        generation_metric: GenerationMetric | None = None,
+        generation_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
@@ -103,6 +99,8 @@ class PackingMixin(Resuming):
             check_data("train_dataset", train_dataset)
             check_unrestored(train_dataset)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
+        if (wanted := options.pop("samples_per_step", None)) is not None:
+            set_accumulation(args, train_dataset, options, wanted)
 
         stand_in = self._stand_in()
         held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
@@ -113,7 +111,9 @@ class PackingMixin(Resuming):
         ranks = data_ranks(self.accelerator, self.get_tp_size())
         self._packed_attention = packed_attention
         self._loaders = Loaders(self.args, ranks, options, speedups.needs_only_label_logits(self))
-        self._eval_loss = TokenMean()
+        self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
+        self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
+        self._start_evaluating()
         # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
         self.__dict__["compute_loss"] = partial(self._weighted_loss, self.compute_loss)
         if self.compute_loss_func is not None:
@@ -143,15 +143,6 @@ class PackingMixin(Resuming):
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not family.shift_labels
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
-
-    def _refuse_generation(self, loss_only: bool | None = None) -> None:
-        loss_only = self.args.prediction_loss_only if loss_only is None else loss_only
-        if getattr(self.args, "predict_with_generate", False) and not loss_only:
-            raise SettingsError(
-                "predict_with_generate would generate once for each packed row, answers included, "
-                "and not once for each sample. Turn it off, and call generate on the prompts "
-                "yourself: data.conversation(id) has each sample's turns."
-            )
 
     @override
     def train(self, *given: Any, **keywords: Any) -> Any:
@@ -303,7 +294,11 @@ class PackingMixin(Resuming):
         weight = (
             count_labels(inputs["labels"]) if self.batch is None else self._weight_of(self.batch)
         )
-        result = compute_mean(model, inputs, return_outputs=return_outputs, num_items_in_batch=None)
+        wanted = return_outputs or self._losses is not None
+        result = compute_mean(model, inputs, return_outputs=wanted, num_items_in_batch=None)
+        self._note_losses(result)
+        if not return_outputs and isinstance(result, tuple):
+            result = result[0]
         if num_items_in_batch is None or self._is_evaluating:
             return result
         scale = self._loaders.ranks.world_size / (num_items_in_batch or 1)
@@ -328,46 +323,6 @@ class PackingMixin(Resuming):
             batches = self.args.gradient_accumulation_steps
             if batches > 1 and math.isclose(used * batches / given, 1, rel_tol=1e-2):
                 raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
-
-    @override
-    def prediction_step(
-        self, model: Any, inputs: Batch, prediction_loss_only: bool, *rest: Any, **keywords: Any
-    ) -> Any:
-        self._is_evaluating = True  # which wants each batch's mean
-        self._is_predicting = not prediction_loss_only
-        try:
-            arguments = self._arguments(inputs)  # some versions of TRL write into them
-            loss, logits, labels = super().prediction_step(
-                model, arguments, prediction_loss_only, *rest, **keywords
-            )
-        finally:
-            self._is_evaluating = self._is_predicting = False
-        if loss is not None:
-            self._eval_loss.add(loss, self._weight_of(inputs))
-        self._consumed(inputs, "eval")
-        return loss, logits, labels
-
-    @override
-    def evaluation_loop(
-        self,
-        dataloader: TrainerDataLoader,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        self._refuse_generation(prediction_loss_only)
-        if ignore_keys is None:
-            config = getattr(self.model, "config", None)
-            ignore_keys = getattr(config, "keys_to_ignore_at_inference", [])
-        ignore_keys = [*ignore_keys, *_NOT_PREDICTIONS]
-        self._eval_loss = TokenMean()
-        output = super().evaluation_loop(
-            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
-        if (name := f"{metric_key_prefix}_loss") in output.metrics:  # a mean of batch means
-            output.metrics[name] = self._eval_loss.over(self._loaders.ranks)
-        return output
 
 
 def _mean_by(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:

@@ -29,6 +29,7 @@ from vlmpack.loading.step_totals import StepTotals
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
 from vlmpack.planning.shuffle import mix
+from vlmpack.planning.stats.summary import step_text
 from vlmpack.skipped import Skipped
 
 
@@ -65,6 +66,7 @@ class Loader(BaseLoader[PlanPosition]):
         dummy_image: bool = True,
         shard_window: int | None = None,
         ranks_per_node: int | None = None,
+        samples_per_step: int | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(data, Dataset):
@@ -91,6 +93,7 @@ class Loader(BaseLoader[PlanPosition]):
             dummy_image=dummy_image,
             shard_window=shard_window,
             ranks_per_node=ranks_per_node,
+            samples_per_step=samples_per_step,
         )
         self._prepare()
         warn_left_out(self.schedule.skipped, len(data), "loader.skipped")
@@ -187,12 +190,14 @@ class Loader(BaseLoader[PlanPosition]):
                 shards.reached(job.position.consumed)
                 yield job, batch
 
-    def _jobs(self, start: PlanPosition, *, draws: bool = True) -> Iterator[BatchJob[PlanPosition]]:
+    def _jobs(
+        self, start: PlanPosition, *, draws: bool = True, rank: int | None = None
+    ) -> Iterator[BatchJob[PlanPosition]]:
         draw = mix(self.settings.seed, start.epoch) if draws else None
         plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
         for number in range(start.consumed, plan.batches):
             step, turn = divmod(number, grad_accum)
-            rows = plan.rows(self.rank, number)
+            rows = plan.rows(self.rank if rank is None else rank, number)
             ids = [sample_id for row in rows for group in row for sample_id in group]
             in_step = plan.step_ids(step)
             labels = index.label_tokens[in_step], index.label_weight[in_step]
@@ -214,6 +219,11 @@ class Loader(BaseLoader[PlanPosition]):
         assembler = Assembler(self.family, self.settings, options)
         jobs = self._jobs(self._epoch_start, draws=False)
         return (assembler.batch(job, Meter()) for job in jobs)
+
+    def batch_at(self, number: int, rank: int) -> Batch:
+        """Any rank's batch of this epoch, moving nothing and waiting for no rank."""
+        jobs = self._jobs(replace(self._epoch_start, consumed=number), draws=False, rank=rank)
+        return self._assembler.batch(next(jobs), Meter())
 
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
         """The ids that all ranks together train on in a step, numbered as in `batch.step`."""
@@ -240,6 +250,7 @@ class Loader(BaseLoader[PlanPosition]):
         return (
             f"Loader({len(self.schedule.ids):,} samples, {len(self.schedule.left_out):,} left out, "
             f"{len(self):,} batches of {settings.batch_size} x {settings.max_tokens} tokens, "
+            f"{step_text(*self.schedule.per_step(self._epoch_start.plan.batches, self.epoch))} a step, "
             f"strategy {settings.strategy}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )

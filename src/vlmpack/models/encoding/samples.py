@@ -1,7 +1,8 @@
 """From samples to tokens: their images' settings, their boxes and their branches."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,7 @@ class SampleEncoding:
     has_two_way_prompt = False  # whether every token of a prompt sees all the others
     box_style = boxes.BoxStyle()
     options: EncodeOptions
+    tokenizer: Any
     _encoder: Encoder
     _layouts: Memo[tuple[Any, ...], ImageLayout]
 
@@ -93,6 +95,18 @@ class SampleEncoding:
     def rendering(self, sample: Sample) -> str:
         """The chat template's text for one branch, with a placeholder for each media part."""
         return self._encoder.drafter.text(sample)
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens that end an answer."""
+        stops = {self._encoder.template.stops.token, self.tokenizer.eos_token} - {None, ""}
+        return sorted(self.tokenizer.convert_tokens_to_ids(list(stops)))
+
+    def text_of(self, answer: Sequence[int], stops: Collection[int] = ()) -> str:
+        """An answer up to its stop token. Other control tokens, as around a box, stay in it."""
+        stops = {*stops, *self.stop_token_ids}
+        kept = list(takewhile(lambda token: token not in stops, answer))
+        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
 
     def notices(self, sample: Sample, sizes: Sequence[MediaSize] = ()) -> list[Notice]:
         """What `encode` does with this sample's text that the user may not expect."""

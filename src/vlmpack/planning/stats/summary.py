@@ -55,11 +55,20 @@ class PlanSummary:
     left_out_by_cause: dict[str, int]
     suggestions: tuple[Suggestion, ...] = ()
     sharing: Sharing | None = None
+    grad_accum: int = 1
+    samples_per_step: float = 0.0
+    """The mean, and likewise for label tokens."""
+    label_tokens_per_step: float | None = None
+
+    @property
+    def step_text(self) -> str:
+        return step_text(self.samples_per_step, self.label_tokens_per_step)
 
     def __repr__(self) -> str:
         return (
             f"PlanSummary({self.samples:,} samples, {self.left_out:,} left out, {self.steps:,} "
-            f"steps, {self.padding:.2%} padding, {self.idle_tokens:.2%} idle in tokens, "
+            f"steps of {self.step_text}, "
+            f"{self.padding:.2%} padding, {self.idle_tokens:.2%} idle in tokens, "
             f"{self.packed_rows:,} rows against a lower bound of {self.lower_bound:,}, "
             f"strategy {self.strategy})"
         )
@@ -68,6 +77,11 @@ class PlanSummary:
         """Plain values, ready for JSON."""
         fields = asdict(self)
         return fields | {"suggestions": list(fields["suggestions"])}
+
+
+def step_text(samples: float, label_tokens: float | None) -> str:
+    labels = "" if label_tokens is None else f" and {label_tokens:,.0f} label tokens"
+    return f"{samples:,.1f} samples{labels}"
 
 
 def summarize(
@@ -116,6 +130,8 @@ def summarize(
         packed_rows=planner.packed_rows,
         filler_rows=int(np.count_nonzero(rows.counts() == 0)),
         steps=plan.steps,
+        grad_accum=settings.grad_accum,
+        samples_per_step=len(sample_rows.members) / plan.steps,
         batches=plan.batches,
         padding=1 - tokens / slots if slots else 0.0,
         idle_tokens=idle(sizes.tokens),

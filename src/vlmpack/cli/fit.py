@@ -1,0 +1,78 @@
+from dataclasses import asdict, replace
+from typing import Annotated, Any
+
+import typer
+
+from vlmpack.cli.flags import DataFlags, JsonFlag, RequiredData
+from vlmpack.cli.output import print_json, say
+from vlmpack.errors import SettingsError
+
+
+def fit(
+    source: RequiredData,
+    model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
+    flags: DataFlags,
+    memory_gb: Annotated[float | None, typer.Option(help="Default: all that is free.")] = None,
+    margin: Annotated[float, typer.Option(help="The share of that to leave unused.")] = 0.1,
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: Annotated[
+        str, typer.Option(help="The weights': float32, bfloat16 or auto.")
+    ] = "float32",
+    bf16: Annotated[bool, typer.Option("--bf16", help="Compute in bfloat16, by autocast.")] = False,
+    lora_rank: Annotated[
+        int | None, typer.Option(min=1, help="Train a LoRA on the language model's layers.")
+    ] = None,
+    gradient_checkpointing: Annotated[bool, typer.Option(help="Recompute activations.")] = False,
+    share_prefix: Annotated[bool, typer.Option(help="Compute shared prefixes once.")] = False,
+    logits: Annotated[str, typer.Option(help="all or labels.")] = "labels",
+    world_size: Annotated[int, typer.Option(min=1, help="The ranks that share an epoch.")] = 1,
+    samples_per_step: Annotated[int | None, typer.Option(help="Choose the accumulation.")] = None,
+    most_tokens: Annotated[int, typer.Option(min=1, help="The longest rows to try.")] = 32768,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the largest budgets that a device holds, and the time for an epoch, by real steps.
+
+    Example: vlmpack fit train.parquet --model HuggingFaceTB/SmolVLM-256M-Instruct --lora-rank 16
+    """
+    import torch
+
+    from vlmpack.sizing.fit import fit as search
+    from vlmpack.verification.setup import load_model
+
+    data = replace(flags, processor=flags.processor or model).load(source)
+    loaded = load_model(model, attention=None, dtype=dtype, device=device)
+    is_packed = not data.family.needs.refusal
+    if gradient_checkpointing:
+        loaded.gradient_checkpointing_enable({"use_reentrant": False})
+    found = search(
+        _with_lora(loaded, lora_rank) if lora_rank else loaded,
+        data,
+        memory_gb=memory_gb,
+        margin=margin,
+        most_tokens=most_tokens,
+        autocast=torch.bfloat16 if bf16 else None,
+        world_size=world_size,
+        on_trial=say,
+        share_prefix=share_prefix,
+        logits=logits,
+        samples_per_step=samples_per_step,
+        strategy="optimal" if is_packed else "by-length",
+    )
+    if as_json:
+        print_json(asdict(found))
+    else:
+        print(found)
+
+
+def _with_lora(model: Any, rank: int) -> Any:
+    import torch
+
+    from vlmpack.models.attention.packed import find_decoder
+
+    try:
+        import peft
+    except ImportError:
+        raise SettingsError("--lora-rank needs PEFT. Run: pip install peft") from None
+    own = set(find_decoder(model).base_model.modules())
+    linear = [n for n, m in model.named_modules() if m in own and isinstance(m, torch.nn.Linear)]
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=linear))

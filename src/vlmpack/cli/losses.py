@@ -1,0 +1,58 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, RequiredData
+from vlmpack.cli.output import picture_path, print_json, say
+from vlmpack.errors import printable
+
+
+def losses(
+    source: RequiredData,
+    model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
+    flags: DataFlags,
+    budgets: BudgetFlags,
+    top: Annotated[int, typer.Option(min=1, help="How many samples to list.")] = 10,
+    out: Annotated[Path | None, typer.Option(help="A folder for their pictures.")] = None,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give each source's loss, and list the samples with the highest, which are often wrong.
+
+    Example: vlmpack losses val.jsonl --model out/final --top 20 --out worst
+    """
+    from vlmpack.integrations.evaluation.losses import eval_losses
+    from vlmpack.loading.indexed.loader import Loader
+    from vlmpack.report.sample_view import draw_sample, spans
+    from vlmpack.verification.setup import load_model
+
+    data = replace(flags, processor=flags.processor or model).load(source, budgets)
+    data, is_packed = replace(data, proportions=None), not data.family.needs.refusal
+    loaded = load_model(
+        model, attention="packed" if is_packed else None, dtype=dtype, device=device
+    )
+    given: dict[str, Any] = {k: v for k, v in budgets.setting_values().items() if v is not None}
+    given.setdefault("max_tokens", int(data.index.tokens.max()))
+    alone = {"rank": 0, "world_size": 1, "dummy_image": False, "logits": "labels"}
+    loader = Loader(data, strategy="optimal" if is_packed else "by-length", **alone | given)
+    found = eval_losses(loaded, loader)
+    highest = [
+        each._asdict()
+        | {"place": data.place(each.id)}
+        | {"trained": " ".join(span.text for span in spans(data, each.id) if span.trained)}
+        for each in found.highest(top)
+    ]
+    for entry in highest if out else ():
+        draw_sample(data, entry["id"], picture_path(Path(str(out), f"sample-{entry['id']}.png")))
+    if out:
+        say(f"Saved {len(highest)} pictures in {out}")
+    if as_json:
+        print_json({"by_source": found.by_source(), "highest": highest})
+        return
+    for name, loss in found.by_source().items():
+        print(printable(f"{name}: {loss:.4f}"))
+    for entry in highest:
+        print(printable("{loss:7.3f}  sample {id} ({place}): {trained!r:.160}".format(**entry)))

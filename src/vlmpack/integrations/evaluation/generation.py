@@ -1,0 +1,44 @@
+"""`vlmpack.generate`: a model's answer to each sample, beside the reference."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from vlmpack.data.dataset import Dataset
+from vlmpack.integrations.evaluation.losses import evaluating, from_all_ranks
+from vlmpack.integrations.evaluation.prompts import PromptLoader
+
+
+class Answer(NamedTuple):
+    id: int
+    source: str
+    text: str
+    reference: str
+
+
+def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> list[Answer]:
+    """The answers of all ranks, by id. Every rank must call it.
+
+    `settings` go to the model's `generate`. By default it is greedy, writes up to 128 tokens, and
+    stops where an answer stops in training.
+    """
+    loader = prompts if isinstance(prompts, PromptLoader) else PromptLoader(prompts)
+    family = loader.data.family
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    theirs = model.generation_config.eos_token_id
+    stops = [*family.stop_token_ids, *([theirs] if isinstance(theirs, int) else theirs or ())]
+    usual = {"do_sample": False, "use_cache": True, "pad_token_id": family.pad_token_id}
+    usual |= {} if "max_length" in settings else {"max_new_tokens": 128}
+    settings = usual | {"eos_token_id": sorted(set(stops)) or None} | settings
+    answers, weight = [], next(model.parameters())
+    with evaluating(model):
+        for batch in loader:
+            ids = model.generate(**batch.to(weight.device), **settings)
+            written = getattr(ids, "sequences", ids)[:, batch["input_ids"].shape[1] :].tolist()
+            copies = len(written) // len(batch.sample_ids)  # with num_return_sequences
+            for at, tokens in enumerate(written if batch.references else ()):
+                row = at // copies
+                text, reference = family.text_of(tokens, stops), batch.references[row]
+                answers.append(Answer(*batch.sample_ids[row], *batch.sources[row], text, reference))
+    return sorted(from_all_ranks(answers, loader.ranks), key=lambda answer: answer.id)

@@ -1,0 +1,120 @@
+"""`vlmpack.PromptLoader`: each sample up to its last answer, in batches that `generate` takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmpack.batch import Batch
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.reading import read_item
+from vlmpack.distributed.ranks import find_ranks
+from vlmpack.errors import SettingsError
+from vlmpack.models import CollateOptions
+from vlmpack.models.attention.joined_videos import NEWLINES
+from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.row_tensors import TOKEN_COUNTS, VARLEN
+from vlmpack.planning.settings import whole_number
+
+_FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS, *VARLEN)
+_BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Prompts(Batch):
+    """Arguments for `generate`, padded on the left, with one sample and one reference a row.
+
+    A rank that has run out gets a filler, whose row has no id and no reference.
+    """
+
+    references: list[str] = field(default_factory=list)
+
+
+class PromptLoader:
+    """Every sample once over all ranks, each of which gets the same number of batches.
+
+    A prompt has the very tokens that precede the answer in training. Samples of like length share
+    a batch, and the longest come first.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        batch_size: int = 8,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+    ) -> None:
+        if not isinstance(data, Dataset) or not len(data):
+            raise SettingsError("Generation needs what vlmpack.load returns, with some samples.")
+        if data.family.options.train_on == "all":
+            raise SettingsError(
+                "With train_on='all' nothing marks where an answer starts. Load the data for "
+                "generation without it."
+            )
+        self.data, self.ranks = data, find_ranks(rank, world_size, group)
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        ids = data.ids.array
+        self._ids = ids[np.argsort(-data.index.tokens[ids], kind="stable")]
+
+    def __len__(self) -> int:
+        return -(-len(self._ids) // (self.batch_size * self.ranks.world_size))
+
+    def __iter__(self) -> Iterator[Prompts]:
+        self.ranks.check_current()
+        own = self._ids[self.ranks.rank :: self.ranks.world_size].tolist()
+        for start in range(0, len(self) * self.batch_size, self.batch_size):
+            if ids := own[start : start + self.batch_size]:
+                yield self._prompts(ids)
+            else:
+                filler = self._prompts([int(self._ids[-1])])
+                yield replace(filler, sample_ids=[[]], sources=[[]], references=[])
+
+    def _prompts(self, ids: Sequence[int]) -> Prompts:
+        family = self.data.family
+        items, answers = zip(*map(self._parted, ids), strict=True)
+        found = family.collate([[item] for item in items], options=CollateOptions(unpacked=True))
+        if NEWLINES in found:
+            raise SettingsError(
+                "This model generates only for videos of one length at a time. Use a batch size "
+                "of 1, or set num_frames."
+            )
+        arguments = {name: value for name, value in found.items() if name not in _FOR_TRAINING}
+        lengths = torch.tensor([item.encoded.tokens for item in items])
+        width = arguments["input_ids"].shape[1]
+        for name in arguments.keys() & _BY_TOKEN:
+            rows = zip(arguments[name], (width - lengths).tolist(), strict=True)
+            arguments[name] = torch.stack([row[:width].roll(gap, 0) for row, gap in rows])
+        arguments["attention_mask"] = (torch.arange(width) >= width - lengths[:, None]).long()
+        return Prompts(
+            arguments=arguments,
+            sample_ids=[[each] for each in ids],
+            sample_lengths=lengths[:, None].tolist(),
+            sources=[[self.data.source_of(each)] for each in ids],
+            num_label_tokens=0,
+            references=[family.text_of(answer) for answer in answers],
+        )
+
+    def _parted(self, sample_id: int) -> tuple[Item, list[int]]:
+        """The prompt, and the last answer's tokens. Of a pair, that is the chosen one."""
+        family, index = self.data.family, self.data.index
+        item, spans = family.branch_items(read_item(index, sample_id))[0]
+        encoded = item.encoded
+        trained = encoded.weights > 0
+        end = int(np.flatnonzero(trained)[-1]) + 1
+        start = int(np.flatnonzero(~trained[:end])[-1]) + 1
+        before = [span.layout for span in spans if span.start < start]
+        prompt = replace(
+            encoded,
+            ids=encoded.ids[:start],
+            repeats=encoded.repeats[:start],
+            weights=np.zeros(start, np.float32),
+            images=sum(layout.tiles for layout in before),
+            image_tokens=sum(sum(layout.runs) for layout in before),
+            media_counts=(),
+        )
+        media = item.media[: len(before)]
+        return Item(encoded=prompt, media=media), encoded.ids[start:end].tolist()

@@ -1,0 +1,83 @@
+"""Choose `grad_accum` so that a step holds about a given number of samples."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.planning.epoch.planner import Planner
+from vlmpack.planning.packing.optimal import Store
+from vlmpack.planning.settings import PlanSettings, whole_number
+from vlmpack.planning.shuffle import permutation
+from vlmpack.planning.sizes import Sizes
+
+SamplesInRow = Callable[[PlanSettings], float]
+
+_TOLERANCE = 0.05
+_TRIES = 5
+_PACKED_IN_FULL = 200_000
+
+
+def with_accumulation(
+    wanted: int,
+    settings: PlanSettings,
+    samples: Sizes,
+    items_for: Callable[[PlanSettings], Sizes],
+    store: Store,
+) -> PlanSettings:
+    """`items_for` gives what is packed: the samples, or their groups under those settings."""
+    if settings.grad_accum != 1:
+        raise SettingsError("samples_per_step chooses grad_accum, so leave out one of the two.")
+
+    @cache
+    def in_row(tried: PlanSettings) -> float:
+        items = items_for(tried)
+        in_item = len(samples) / len(items)
+        if len(items) > _PACKED_IN_FULL:
+            items = items.take(permutation(len(items), 0)[:_PACKED_IN_FULL])
+        # Only the real settings' packing has to be the same on all ranks.
+        planner = Planner(items, tried.for_groups(), store if tried == settings else None)
+        return in_item * len(items) / planner.packed_rows
+
+    least = int(samples.tokens.max()) + settings.dummy_tokens + (settings.reserved_tokens or 0)
+    wanted = whole_number("samples_per_step", wanted, 1)
+    return replace(settings, grad_accum=_accumulation(wanted, settings, in_row, least))
+
+
+def _accumulation(wanted: int, settings: PlanSettings, in_row: SamplesInRow, least: int) -> int:
+    """Warns if whole rows cannot come near. `least` tokens hold the longest sample."""
+    rows = settings.world_size * settings.batch_size
+    passes = wanted / (in_pass := rows * in_row(settings))
+    chosen = max(round(passes), 1)
+    if abs(chosen / passes - 1) <= _TOLERANCE:
+        return chosen
+    advice = "No max_tokens near it does better: change the batch size, or accept that."
+    for other in dict.fromkeys((math.ceil(passes), max(math.floor(passes), 1))):
+        if better := _budgets_for(wanted / (other * rows), settings, in_row, least):
+            advice = f"With {better}, steps would come within {_TOLERANCE:.0%}."
+            break
+    warnings.warn(
+        f"Whole rows give {chosen * in_pass:,.1f} samples a step, not samples_per_step={wanted}. "
+        + advice,
+        VlmpackWarning,
+        stacklevel=2,
+    )
+    return chosen
+
+
+def _budgets_for(wanted: float, settings: PlanSettings, in_row: SamplesInRow, least: int) -> str:
+    """The budgets that put `wanted` samples in a row, confirmed by packing. Or else nothing."""
+    found, tokens = in_row(settings), float(settings.max_tokens)
+    for _ in range(_TRIES * settings.is_packed):
+        tokens *= wanted / found
+        growth = tokens / settings.max_tokens
+        budgets = {"max_tokens": max(math.ceil(tokens), least)}
+        for name in ("max_images", "max_image_tokens"):
+            if growth > 1 and (limit := getattr(settings, name)):
+                budgets[name] = math.ceil(limit * growth)
+        found = in_row(replace(settings, **budgets))  # type: ignore[arg-type]
+        if abs(found / wanted - 1) <= _TOLERANCE:
+            return " and ".join(f"{name}={value}" for name, value in budgets.items())
+    return ""

@@ -1,0 +1,1 @@
+"""Before a run: what it will cost, and what fits a device."""

@@ -1,0 +1,242 @@
+"""`vlmpack.fit`: the largest budgets that a device holds, found by real steps."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from vlmpack.batch import Batch
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.preview import preview_of
+from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.loading.indexed.loader import Loader
+from vlmpack.models.attention.packed import use_packed_attention
+from vlmpack.models.calling import fields_of
+from vlmpack.sizing.memory import peak_bytes
+
+_MULTIPLE = 64
+_PRECISION = 1.06  # the search ends when the budgets that fit and fail are this close
+_TIMED_BATCHES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """`budgets` are arguments for `Loader`. The speed is one rank's, and the epoch that of all."""
+
+    budgets: dict[str, int]
+    peak_gb: float
+    memory_gb: float
+    is_limited_by_memory: bool
+    left_out: int
+    samples_per_second: float
+    epoch_seconds: float
+    samples_per_step: float
+    label_tokens_per_step: float
+
+    def __str__(self) -> str:
+        budgets = ", ".join(f"{name}={value}" for name, value in self.budgets.items())
+        lines = [
+            f"{budgets} fit: the heaviest rows took {self.peak_gb:.3g} of {self.memory_gb:.3g} GB."
+            + " Longer rows were not tried." * (not self.is_limited_by_memory),
+            f"A rank trains {self.samples_per_second:.3g} samples a second, and an epoch takes "
+            f"{_duration(self.epoch_seconds)}, without the exchange of gradients.",
+            f"A step has {self.samples_per_step:,.1f} samples and "
+            f"{self.label_tokens_per_step:,.0f} label tokens.",
+        ]
+        if self.left_out:
+            lines.append(f"{self.left_out:,} samples are too large for that, and are left out.")
+        return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    unit, length = next(each for each in (("h", 3600), ("min", 60), ("s", 0)) if seconds >= each[1])
+    return f"{seconds / (length or 1):.1f} {unit}"
+
+
+def fit(
+    model: torch.nn.Module,
+    data: Dataset,
+    *,
+    memory_gb: float | None = None,
+    margin: float = 0.1,
+    most_tokens: int = 32768,
+    autocast: torch.dtype | None = None,
+    world_size: int = 1,
+    on_trial: Callable[[str], object] = lambda line: None,
+    **options: Any,
+) -> Fit:
+    """Run AdamW steps that change no weight, on the heaviest rows of ever larger budgets.
+
+    Give the model as it will be trained: on its device, with any LoRA and checkpointing. It gets
+    `use_packed_attention`. `options` are the Loader's, such as `share_prefix`.
+    """
+    if not 0 <= margin < 1 or (memory_gb is not None and not memory_gb > 0):
+        raise SettingsError("fit needs a margin from 0 to below 1, and a memory_gb above 0.")
+    options = {"logits": "labels", "rank": 0, "world_size": world_size, **options}
+    trials = _Trials(model, data, options, autocast)
+    memory = memory_gb * 1e9 if memory_gb else trials.device_bytes()
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(trials.gpus):
+            warnings.filterwarnings("ignore", "Left out|Whole rows", VlmpackWarning)
+            model.train()
+            budgets, peak, is_limited = _search(
+                trials, memory * (1 - margin), most_tokens, on_trial
+            )
+            loader = trials.loader(budgets)
+            speed = trials.samples_per_second(loader)
+    finally:
+        model.zero_grad()
+        for module, training in modes.items():
+            module.training = training
+    samples, labels = loader.schedule.per_step(len(loader), 0)
+    return Fit(
+        budgets=budgets,
+        peak_gb=peak / 1e9,
+        memory_gb=memory / 1e9,
+        is_limited_by_memory=is_limited,
+        left_out=len(loader.schedule.left_out),
+        samples_per_second=speed,
+        epoch_seconds=len(loader.schedule.epoch_ids(0)) / speed / world_size,
+        samples_per_step=samples,
+        label_tokens_per_step=labels,
+    )
+
+
+def _search(
+    trials: "_Trials", limit: float, most_tokens: int, tell: Callable[[str], object]
+) -> tuple[dict[str, int], int, bool]:
+    """Double from the longest sample's length, and then bisect."""
+    tokens = trials.data.index.tokens[trials.data.ids.array]
+    spare = sum(each or 0 for each in trials.data.family.dummies(videos=True)[::2])
+    least, length = (_rounded_up(int(each) + spare) for each in (tokens.min(), tokens.max()))
+    most = min(most_tokens, _rounded_up(int(tokens.sum(dtype=np.int64)) + spare))
+    low, high, best, length = 0, 0, None, min(length, most)
+    while True:
+        budgets = trials.budgets(length)
+        peak = trials.peak(budgets, limit)
+        tell(f"max_tokens={length}: " + (f"{peak / 1e9:.3g} GB" if peak else "does not fit"))
+        if peak:
+            low, best = length, (budgets, peak)
+        else:
+            high = length
+        length = max(_rounded_up((low + high) // 2), least) if high else min(2 * low, most)
+        if length <= low or (high and (length >= high or high <= low * _PRECISION)):
+            break
+    if best is None:
+        raise SettingsError(
+            f"Not even rows of {high} tokens fit in {limit / 1e9:.3g} GB. Try LoRA, gradient "
+            "checkpointing, a smaller dtype or smaller images."
+        )
+    return *best, bool(high)
+
+
+def _rounded_up(tokens: int) -> int:
+    return -(-tokens // _MULTIPLE) * _MULTIPLE
+
+
+class _Trials:
+    def __init__(
+        self, model: Any, data: Dataset, options: dict[str, Any], autocast: torch.dtype | None
+    ) -> None:
+        self.model, self.data, self._options, self._autocast = model, data, options, autocast
+        if options.get("strategy", "optimal") not in ("pad", "pad-max", "by-length"):
+            use_packed_attention(model)
+        self._trained = [each for each in model.parameters() if each.requires_grad]
+        if not self._trained:
+            raise SettingsError("The model has no weight to train, so no step can be tried.")
+        self.device = self._trained[0].device
+        self.gpus = [self.device] * (self.device.type == "cuda")
+        self._optimizer = torch.optim.AdamW(self._trained, lr=0.0, weight_decay=0.0)
+        for weight in self._trained:  # as after a first step, and as under accumulation
+            weight.grad = torch.zeros_like(weight)
+        self._optimizer.step()
+
+    def device_bytes(self) -> float:
+        if self.gpus:
+            return float(torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved())
+        return float(psutil.virtual_memory().available)
+
+    def loader(self, budgets: dict[str, int]) -> Loader:
+        return Loader(self.data, check_ranks=False, **self._options | budgets)
+
+    def budgets(self, max_tokens: int) -> dict[str, int]:
+        """With the most images that this plan puts in a row, so that no later epoch has more."""
+        sizes = self._row_sizes(self.loader({"max_tokens": max_tokens}))
+        images = int(sizes["images"].max())
+        return {"max_tokens": max_tokens} | ({"max_images": images} if images else {})
+
+    def _row_sizes(self, loader: Loader) -> dict[str, Any]:
+        """For each batch of each rank, as [batch, rank]."""
+        planned = preview_of(loader.schedule, 0)
+        plan, sizes = planned.plan, planned.planner.sizes
+        attended = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
+        columns: dict[str, Any] = {
+            "tokens": sizes.tokens,
+            "images": sizes.images,
+            "seen": sizes.image_tokens,
+        }
+        found = {name: plan.rows.totals(column) for name, column in columns.items()}
+        found["labels"] = planned.sample_rows.totals(self.data.index.label_tokens[planned.ids])
+        squares = attended[plan.rows.members].astype(np.float64) ** 2
+        found["attention"] = np.bincount(plan.rows.owners(), squares, len(plan.rows))
+        shape = (plan.steps, loader.world_size, -1, loader.settings.batch_size)
+        return {
+            name: each[plan.table].reshape(shape).swapaxes(1, 2).reshape(-1, *shape[1::2])
+            for name, each in found.items()
+        }
+
+    def peak(self, budgets: dict[str, int], limit: float) -> int | None:
+        loader = self.loader(budgets)
+        sizes = {name: each.sum(axis=2) for name, each in self._row_sizes(loader).items()}
+        # The heaviest by each measure, and by all together.
+        shares = [each / max(each.max(), 1) for each in sizes.values()]
+        picks = {int((each + sum(shares) / 100).argmax()) for each in (*shares, sum(shares))}
+        peaks = []
+        for number, rank in sorted(divmod(pick, loader.world_size) for pick in picks):
+            batch = loader.batch_at(number, rank)
+            peak = peak_bytes(lambda b=batch: self._step(b), self.device, self._held(batch), limit)  # type: ignore[misc]
+            if peak is None:
+                return None
+            peaks.append(peak)
+        return max(peaks)
+
+    def _held(self, batch: Batch) -> Iterable[torch.Tensor]:
+        states = (value for state in self._optimizer.state.values() for value in state.values())
+        gradients = (weight.grad for weight in self._trained)
+        every = (*self.model.parameters(), *self.model.buffers(), *gradients, *states)
+        return filter(torch.is_tensor, (*every, *batch.values()))
+
+    def _step(self, batch: Batch) -> None:
+        # Weights and pairs change what is summed, and not what it takes.
+        plain = {
+            name: each.as_subclass(torch.Tensor) for name, each in batch.items() if "labels" in name
+        }
+        batch = replace(batch, arguments={**batch, **plain}).to(self.device)
+        with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
+            loss = fields_of(self.model(**batch))["loss"]
+        loss.backward()
+        self._optimizer.zero_grad(set_to_none=False)  # a gradient that is not finite would show
+        self._optimizer.step()
+
+    def samples_per_second(self, loader: Loader) -> float:
+        """Over a few batches as the loader gives them, after one that starts its workers."""
+        seconds, samples = [], []
+        start = time.perf_counter()
+        for batch in islice(loader, _TIMED_BATCHES + 1):
+            self._step(batch)
+            if self.gpus:
+                torch.cuda.synchronize(self.device)
+            seconds.append(-start + (start := time.perf_counter()))
+            samples.append(sum(map(len, batch.sample_ids)))
+        loader.close()
+        # By rows, since some hold many small samples and others one large one.
+        in_batch = len(loader.schedule.epoch_ids(0)) / len(loader) / loader.world_size
+        timed = [each for each, count in zip(seconds, samples, strict=True) if count] or seconds
+        return in_batch / float(np.mean(timed[1:] or timed))

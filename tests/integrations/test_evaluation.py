@@ -1,0 +1,141 @@
+"""Losses by sample and source, and answers by generation: alone and in the trainers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from support import data as tiny, kits, tiny as families
+
+import vlmpack
+from vlmpack.data.reading import read_item
+
+
+@pytest.fixture(scope="module")
+def mixture():
+    return vlmpack.mix({"a": tiny.dataset(9), "b": tiny.dataset(4, images=(0,))})
+
+
+def alone(model, data):
+    with torch.no_grad():
+        return {i: model(**data.sample(i)).loss.item() for i in data.ids}
+
+
+def mean_of(losses, data, source):
+    ids = [i for i in losses if data.source_of(i) == source]
+    return np.average([losses[i] for i in ids], weights=data.index.label_tokens[ids])
+
+
+def trainer_for(folder, data, arguments=(), **keywords):
+    usual = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    usual |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 2, "max_steps": 1}
+    args = transformers.TrainingArguments(folder, **usual | dict(arguments))
+    return vlmpack.Trainer(tiny.model(), args, None, data, data, max_tokens=400, **keywords)
+
+
+def test_losses_by_source_and_from_the_highest(mixture):
+    model = vlmpack.use_packed_attention(tiny.model())
+    expected = alone(model, mixture)
+    loader = vlmpack.Loader(mixture, 400, share_prefix=True, logits="labels")
+    found = vlmpack.eval_losses(model, loader)
+    assert {each.id: each.loss for each in found} == pytest.approx(expected, rel=1e-4)
+    assert found.by_source() == pytest.approx({s: mean_of(expected, mixture, s) for s in "ab"})
+    assert [each.loss for each in found.highest(3)] == pytest.approx(
+        sorted(expected.values())[:-4:-1]
+    )
+
+
+def test_a_trainer_logs_each_sources_loss_and_sizes_its_step(mixture, tmp_path):
+    rows = len(vlmpack.Loader(mixture, 400))
+    arguments = {"logging_steps": 1, "learning_rate": 0.0}
+    trainer = trainer_for(tmp_path, mixture, arguments, samples_per_step=13)
+    assert trainer.args.gradient_accumulation_steps == rows > 1
+    expected = alone(trainer.model, mixture)
+    trainer.train()
+    logged = trainer.state.log_history[0] | trainer.evaluate()
+    for source in "ab":
+        wanted = pytest.approx(mean_of(expected, mixture, source), rel=1e-4)
+        assert (logged[f"loss/{source}"], logged[f"eval_loss/{source}"]) == (wanted, wanted)
+
+
+@pytest.mark.parametrize("share_prefix", [False, True])
+def test_compute_metrics_can_have_samples(mixture, tmp_path, share_prefix):
+    given = []
+    options = {"compute_metrics": lambda found: given.append(found) or {}}
+    trainer = trainer_for(
+        tmp_path, mixture, metrics_by_sample=True, share_prefix=share_prefix, **options
+    )
+    output = trainer.predict(mixture)
+    assert np.array_equal(output.label_ids, given[0].label_ids)
+    for sample_id, logits, labels in zip(mixture.ids, *given[0], strict=True):
+        batch = mixture.sample(sample_id)
+        length = batch["input_ids"].shape[1]
+        assert labels.tolist() == batch["labels"][0].tolist() + [-100] * (len(labels) - length)
+        expected = trainer.model(**batch).logits[0].detach()
+        np.testing.assert_allclose(logits[:length], expected, atol=1e-4)
+
+
+def prompt_alone(data, sample_id):
+    """As a user would make it with the processor."""
+    images = map(Image.fromarray, read_item(data.index, sample_id).images)
+    messages = [
+        {
+            "role": turn.role,
+            "content": [
+                {"type": "text", "text": p}
+                if isinstance(p, str)
+                else {"type": "image", "image": next(images)}
+                for p in turn.parts
+            ],
+        }
+        for turn in data.conversation(sample_id).turns[:-1]
+    ]
+    how = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return data.processor.apply_chat_template(messages, add_generation_prompt=True, **how)
+
+
+_GENERATING = (
+    "idefics3",
+    "qwen2.5-vl",
+    "qwen3.5",
+    "llava-onevision",
+    "gemma3",
+    "gemma4",
+    "lfm2-vl",
+)
+
+
+@pytest.mark.parametrize("name", [each for each in _GENERATING if each in families.FAMILIES])
+def test_padded_prompts_give_the_answers_that_each_gives_alone(name):
+    data, model = kits.data(name), vlmpack.use_packed_attention(kits.model(name))
+    tokenizer = data.family.tokenizer
+    marks = {"suppress_tokens": sorted(tokenizer.added_tokens_decoder), "max_new_tokens": 4}
+    answers = vlmpack.generate(model, vlmpack.PromptLoader(data, 4), **marks)
+    assert [answer.id for answer in answers] == list(data.ids)
+    for answer in answers:
+        inputs = prompt_alone(data, answer.id)
+        written = kits.model(name).generate(**inputs, do_sample=False, **marks)[0, -4:]
+        assert answer.text == tokenizer.decode(written, clean_up_tokenization_spaces=False).strip()
+        assert answer.reference == data.conversation(answer.id).turns[-1].text
+
+
+@pytest.mark.parametrize("world_size", [1, 3, 20])
+def test_ranks_share_the_prompts_in_equal_numbers_of_batches(mixture, world_size):
+    ranks = [
+        list(vlmpack.PromptLoader(mixture, 2, rank=rank, world_size=world_size))
+        for rank in range(world_size)
+    ]
+    assert len(set(map(len, ranks))) == 1
+    ids = [i for batches in ranks for batch in batches for row in batch.sample_ids for i in row]
+    assert sorted(ids) == list(mixture.ids)
+
+
+def test_a_trainer_scores_generated_answers(mixture, tmp_path):
+    expected = vlmpack.generate(tiny.model(), mixture, max_new_tokens=2)
+    trainer = trainer_for(
+        tmp_path,
+        mixture,
+        generation_metric=lambda answers: {"same": float(answers == expected)},
+        generation_kwargs={"max_new_tokens": 2, "batch_size": 3},
+    )
+    assert trainer.evaluate()["eval_same"] == 1

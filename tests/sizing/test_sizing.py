@@ -1,0 +1,117 @@
+"""`samples_per_step`, the forecast and `fit`."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import data as tiny, kits
+from torch.utils.flop_counter import FlopCounterMode
+
+import vlmpack
+from vlmpack.data.preview import preview_sizes
+from vlmpack.planning import PlanSettings, Sizes
+from vlmpack.sizing.costs import ModelCosts, costs_of
+from vlmpack.sizing.forecast import forecast_of
+from vlmpack.sizing.memory import peak_bytes
+
+
+@pytest.fixture(scope="module")
+def data():
+    return tiny.dataset(300)
+
+
+@pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_samples_per_step_chooses_the_accumulation(data, world_size):
+    ranks = {"rank": 0, "world_size": world_size}
+    in_row = 300 / len(vlmpack.Loader(data, 400))
+    loader = vlmpack.Loader(data, 400, samples_per_step=round(6 * in_row), **ranks)
+    assert loader.settings.grad_accum == 6 // world_size
+    assert re.search(r"[\d.]+ samples and \d+ label tokens a step", repr(loader))
+    with pytest.raises(vlmpack.SettingsError, match="leave out one"):
+        vlmpack.Loader(data, 400, samples_per_step=8, grad_accum=2)
+
+
+@pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
+def test_the_max_tokens_that_is_suggested_comes_within_5_percent(data):
+    wanted = round(1.5 * 300 / len(vlmpack.Loader(data, 2000)))
+    with pytest.warns(vlmpack.VlmpackWarning, match="Whole rows give") as warned:
+        vlmpack.Loader(data, 2000, samples_per_step=wanted)
+    suggested = int(re.search(r"max_tokens=(\d+)", str(warned[0].message))[1])
+    loader = vlmpack.Loader(data, suggested, samples_per_step=wanted)
+    rows = len(vlmpack.Loader(data, suggested))
+    assert 300 / rows * loader.settings.grad_accum == pytest.approx(wanted, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "llava", "gemma4", "text"])
+def test_costs_are_the_multiplications_that_the_model_makes(name):
+    model, data = kits.model(name), kits.data(name)
+    costs, index = costs_of(model.config, data), data.index
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        for sample_id in data.ids:
+            model(**data.sample(sample_id))
+    linear = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.convolution)
+    counted = sum(counter.get_flop_counts()["Global"].get(each, 0) for each in linear) / 2
+    on_tokens = index.tokens.sum() * (costs.token + costs.output)
+    assert on_tokens + index.image_tokens.sum() * costs.image_token == pytest.approx(
+        counted, rel=0.1
+    )
+
+
+def forecast_for(tokens, batch_size, **settings):
+    preview = preview_sizes(Sizes(tokens=np.array(tokens)), PlanSettings(**settings))
+    return forecast_of(preview, ModelCosts(), batch_size)
+
+
+def test_the_forecast_says_when_there_is_no_gain():
+    even = forecast_for([100] * 400, 4, max_tokens=1000)
+    assert even.lines()[0].count("no gain") == 3
+    uneven = forecast_for([100, 900] * 200, 400, max_tokens=1000)
+    assert list(uneven.overall.values()) == pytest.approx([1.8, 1.8, 1])
+    on_ranks = forecast_for([100, 900] * 200, 1, max_tokens=1000, world_size=8)
+    assert on_ranks.then[0].waiting == 0 < on_ranks.now[0].waiting
+
+
+def test_the_forecast_gives_each_gain_apart():
+    model, records = kits.model("idefics3"), kits.records()[:1] * 5
+    repeated = vlmpack.Loader(vlmpack.load(records, kits.processor("idefics3")), 4096)
+    gains = vlmpack.forecast(repeated, model).gains
+    assert gains["packing"] == pytest.approx(1, abs=0.25)
+    assert gains["share_prefix"] > 3
+    assert gains['logits="labels"'] > 1
+
+
+def test_a_cpus_peak_counts_what_is_alive_at_once():
+    held = torch.zeros(1000, dtype=torch.uint8)
+
+    def work():
+        for _ in range(5):
+            (held[:500].repeat(4) + 1).sum(dtype=torch.uint8)
+
+    assert peak_bytes(work, held.device, [held], 10**6) == 5000
+    assert peak_bytes(work, held.device, [held], 4999) is None
+
+
+def test_fit_finds_budgets_that_hold_every_batch_and_changes_no_weight():
+    data, model = tiny.dataset(60), tiny.model().eval()
+    before = [weight.clone() for weight in model.parameters()]
+    roomy = vlmpack.fit(model, data, memory_gb=10, most_tokens=1024)
+    assert (roomy.budgets["max_tokens"], roomy.is_limited_by_memory) == (1024, False)
+    tight = vlmpack.fit(model, data, memory_gb=roomy.peak_gb * 0.8)
+    assert tight.is_limited_by_memory
+    assert tight.budgets["max_tokens"] < 1024
+    assert tight.epoch_seconds == pytest.approx((60 - tight.left_out) / tight.samples_per_second)
+    assert all(map(torch.equal, before, model.parameters()))
+    assert not model.training
+
+    optimizer = torch.optim.AdamW(model.train().parameters())
+
+    def epoch():
+        for batch in vlmpack.Loader(data, logits="labels", seed=5, **tight.budgets):
+            model(**batch).loss.backward()
+            optimizer.step()
+
+    assert peak_bytes(epoch, torch.device("cpu"), model.parameters(), tight.memory_gb * 1e9)
+    with pytest.raises(vlmpack.SettingsError, match="Not even rows of"):
+        vlmpack.fit(model, data, memory_gb=1e-6)
