@@ -3,13 +3,13 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import DataFlags, JsonFlag, RequiredData
+from vlmpack.cli.flags import DataFlags, JsonFlag, DataArgument
 from vlmpack.cli.output import print_json, say
 from vlmpack.errors import SettingsError
 
 
 def fit(
-    source: RequiredData,
+    source: DataArgument,
     model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
     flags: DataFlags,
     memory_gb: Annotated[float | None, typer.Option(help="Default: all that is free.")] = None,

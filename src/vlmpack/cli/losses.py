@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, RequiredData
+from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, DataArgument
 from vlmpack.cli.output import picture_path, print_json, say
 from vlmpack.errors import printable
 
 
 def losses(
-    source: RequiredData,
+    source: DataArgument,
     model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
     flags: DataFlags,
     budgets: BudgetFlags,

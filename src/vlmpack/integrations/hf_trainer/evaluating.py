@@ -121,7 +121,7 @@ class Evaluating(Resuming):
         return loss, logits, labels
 
     def _by_sample(self, batch: Batch, logits: Any, labels: torch.Tensor) -> tuple[Any, Any]:
-        """A row for each sample. Ranks gather equal numbers of rows, so spare ones have the id -1."""
+        """A row for each sample. Ranks gather equal numbers of rows; spare ones have the id -1."""
         found = [
             (ids[at], row, places)
             for row, (ids, leaves) in enumerate(zip(batch.sample_ids, batch.leaves, strict=True))

@@ -55,7 +55,7 @@ class PackingMixin(Evaluating):
     false.
 
     A mixture's logs have each source's loss. `metrics_by_sample` gives `compute_metrics` a row for
-    each sample. `generation_metric(answers)` scores what `vlmpack.generate` gives at each evaluation.
+    each sample. `generation_metric(answers)` scores what `vlmpack.generate` gives.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     It can read `self.batch`, with its `sources` and `columns`. Where labels have weights, that mean

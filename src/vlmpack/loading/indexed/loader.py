@@ -247,10 +247,10 @@ class Loader(BaseLoader[PlanPosition]):
 
     def __repr__(self) -> str:
         settings = self.settings
+        step = self.schedule.per_step(self._epoch_start.plan.batches, self.epoch)
         return (
             f"Loader({len(self.schedule.ids):,} samples, {len(self.schedule.left_out):,} left out, "
             f"{len(self):,} batches of {settings.batch_size} x {settings.max_tokens} tokens, "
-            f"{step_text(*self.schedule.per_step(self._epoch_start.plan.batches, self.epoch))} a step, "
-            f"strategy {settings.strategy}, epoch {self.epoch}, "
+            f"{step_text(*step)} a step, strategy {settings.strategy}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )
