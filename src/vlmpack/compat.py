@@ -137,7 +137,7 @@ def qwen3_replaces_wrapper(processor: Any) -> bool:
 def qwen_clip_positions(
     processor: Any, first: int, grid: tuple[int, ...], seconds: float, per_second: float
 ) -> torch.Tensor:
-    """The M-RoPE positions of a Qwen2-VL or 2.5-VL clip that starts at `first`, and of the next token.
+    """The M-RoPE positions of a Qwen2-VL or 2.5-VL clip from `first`, and of the next token.
 
     The rule has changed between versions, so the model's own method is asked. It needs no weights.
     """

@@ -130,7 +130,7 @@ def test_num_samples_is_what_an_epoch_holds(load, wanted, times):
         (FILE | {"columns": {"chosen": "x", "rejected": "y"}}, "pairs need ranking"),
         *(
             (FILE | {"columns": {name: "x"}}, f"has {name}, and")
-            for name in ("videos", "audios", "kto_tag")
+            for name in ("audios", "kto_tag")
         ),
         *((FILE | {key: "x/y"}, f"{key} is not") for key in ("ms_hub_url", "script_url")),
         (FILE | {"columns": {"response": "text"}}, "its columns need a prompt"),

@@ -228,7 +228,7 @@ def test_a_webdataset_key_ends_at_the_first_dot(tmp_path, tar_format):
         ("../3.pkl", b"never unpickled"),
         ("4.png", picture()),
         (link, b""),
-        ("6.mp4", b"video"),
+        ("6.wav", b"sound"),
         *[("7.txt", b"twice")] * 2,
     ]
     assert outlines(write(tmp_path / "a.tar", tar_bytes(members, tar_format))) == [

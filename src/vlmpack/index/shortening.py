@@ -22,7 +22,7 @@ Fits = Callable[[Sample], bool]
 
 @dataclass(frozen=True, kw_only=True)
 class Shortening:
-    """What to do with a sample over a limit: keep its start, all of it in pieces, or fewer frames."""
+    """What to do with a sample over a limit: keep its start, its pieces, or fewer frames."""
 
     overlong: Overlong
     max_tokens: int

@@ -58,7 +58,7 @@ class VideoRules:
         if len(frames) > _MOST_FRAMES:
             raise BadRecordError(
                 TOO_MANY_FRAMES,
-                f"it would give {len(frames):,} frames, over {_MOST_FRAMES:,}; set fps or max_frames",
+                f"it gives {len(frames):,} frames, over {_MOST_FRAMES:,}; set fps or max_frames",
             )
         frames *= self.frames_together if len(frames) == 1 else 1
         return self._laid_out(size, frames, self.shapes(size, len(frames)))
@@ -128,7 +128,7 @@ class VideoRules:
         return list(frames)
 
     def _sampled(self, size: VideoSize, how: dict[str, Any]) -> list[int]:
-        """By the processor's own method. Where it would refuse a short clip, all of that is used."""
+        """By the processor's own method. Where it would refuse a short clip, all is used."""
         if "fps" in how and not self.samples_by_rate:
             how = {"num_frames": max(int(size.frames / size.rate * how["fps"]), 1)}
         if size.frames < 2 or how.get("num_frames", 0) >= size.frames:

@@ -36,7 +36,7 @@ _NOTICES = {
     "variable_rate": "A video's frame rate varies. It is sampled by time, as a player shows it.",
     "cut_short": "A video is cut short. What there is of it is used; replace it to use all.",
     "video_end": "A video ends before its video_end. The stretch up to its end is used.",
-    "frame_rate": f"A list of frames has no fps, so its timestamps assume {_UNKNOWN_RATE} a second.",
+    "frame_rate": f"A list of frames has no fps, so timestamps assume {_UNKNOWN_RATE} a second.",
 }
 
 
@@ -78,7 +78,7 @@ class Scan:
         return ticks
 
     def plan(self, numbers: Sequence[int]) -> tuple[list[tuple[int, int | None]], list[int]]:
-        """The frames to decode, each with a key frame worth seeking to, and how often each is used."""
+        """The frames to decode, each with any key frame to seek to, and how often each is used."""
         wanted = np.array(numbers)
         if not self._is_even:
             wanted = np.searchsorted(self._ticks(), wanted + 1e-3, "right") - 1

@@ -30,7 +30,7 @@ def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:
 
 
 def with_settings(part: Ref, settings: Settings) -> Ref:
-    """The part with those of `settings` that apply to it and that it has no value of its own for."""
+    """The part with those of `settings` that apply to it, where it has no value of its own."""
     if not settings:
         return part
     given, own = dict(settings), dict(part.settings)
