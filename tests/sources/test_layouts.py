@@ -10,6 +10,7 @@ from support.containers import outline, picture
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.sample import ImageRef, Sample, Turn
 from vlmpack.sources import ReadOptions, read_record
+from vlmpack.sources.containers.json_shard import parse_json
 
 A, B = picture(8), picture(9)
 URI = "data:image/png;base64," + base64.b64encode(A).decode()
@@ -137,6 +138,14 @@ def test_a_turn_can_switch_its_loss_off(switch):
     record["messages"][1] |= switch
     record["messages"][3] |= {"weight": 1, "loss": None}
     assert [turn[0] for turn in read(record)[1::2]] == ["assistant (no loss)", "assistant"]
+
+
+def test_an_infinite_weight_in_json_is_refused_and_nan_is_a_missing_one():
+    def weighted(weight):
+        return parse_json(json.dumps(chat("Q", "A", weight=weight)))
+
+    assert read(weighted(float("inf"))) == "unsupported field"
+    assert read_record(weighted(float("nan")), ReadOptions()).weight == 1
 
 
 def test_only_the_completion_is_trained_on():

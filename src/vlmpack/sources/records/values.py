@@ -36,10 +36,15 @@ class SpelledFloat(float):
         return number
 
 
+def _constant(text: str) -> SpelledFloat | None:
+    """pandas writes NaN for a missing value. Infinity is a value, for its reader to judge."""
+    return None if text == "NaN" else SpelledFloat(text)
+
+
 def respell(value: Any, raw_json: str | bytes | None = None) -> Any:
     """A record again, with floats that know their spelling. This is slow, so it is done on need."""
     if raw_json is not None:
-        return json.loads(raw_json, parse_float=SpelledFloat, parse_constant=lambda _: None)
+        return json.loads(raw_json, parse_float=SpelledFloat, parse_constant=_constant)
     if isinstance(value, float):
         return SpelledFloat(str(value))
     if isinstance(value, Mapping):
