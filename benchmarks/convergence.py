@@ -9,6 +9,7 @@ import argparse
 import io
 import statistics
 import time
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -126,7 +127,8 @@ def main():
 
     def mixed(records):
         one_tile = {"processor_kwargs": {"do_image_splitting": False}}
-        return vlmpack.mix({n: vlmpack.load(r, processor, **one_tile) for n, r in records.items()})
+        load = partial(vlmpack.load, processor=processor, **one_tile)
+        return vlmpack.mix({n: load(r, text_only=n == "sums") for n, r in records.items()})
 
     data = mixed(records)
     held_out = vlmpack.Loader(mixed(sources(100, 1)), 1024, share_prefix=True, num_workers=0)
