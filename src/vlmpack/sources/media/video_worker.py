@@ -70,12 +70,14 @@ class Job:
         container, stream = self._open()
         with container:
             unit = float(stream.time_base)
-            stated = (stream.duration or 0) * unit or (container.duration or 0) / av.time_base
+            # Matroska states no duration for a stream, and FFmpeg may fill in the container's.
+            duration = 0 if "matroska" in container.format.name else stream.duration or 0
+            stated = duration * unit or (container.duration or 0) / av.time_base
             self._check(stream.width * stream.height, stated, most_seconds)
             state, shown, keys, stored = xxhash.xxh3_64(), [], [], []
             first, is_cut, end, number = None, False, 0.0, stream.index
             # A container's duration is that of its longest stream.
-            for packet in self._packets(container, *[stream] * bool(stream.duration)):
+            for packet in self._packets(container, *[stream] * bool(duration)):
                 if packet.stream_index != number:
                     end = max(end, float((packet.pts or 0) * packet.time_base))
                     continue
@@ -97,7 +99,9 @@ class Job:
             if first is None or not shown:
                 raise RefusedError("unreadable video", "has no frame that can be decoded")
             self._check(first.width * first.height, 0, most_seconds)
-            start = (stream.start_time or 0) * unit if stream.duration else 0
+            start = (stream.start_time or 0) * unit if duration else 0
+            if container.format.name == "mpeg":
+                keys = []  # after a seek, FFmpeg guesses a program stream's times, and can be wrong
             rates = (stream.average_rate, stream.guessed_rate)
             return {
                 **_times(stream, first, shown, stored, keys),

@@ -67,6 +67,8 @@ def take_videos(record: Fields, finder: ImageFinder) -> list[VideoRef]:
 def _is_frame(value: object) -> bool:
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
+    elif isinstance(value, ImageRef) and (value.data or value.path):
+        value = value.data or value.path
     if isinstance(value, bytes) and value.startswith((b"GIF8", b"RIFF")):
         return value[8:12] == b"WEBP"  # as opposed to AVI
     is_animated = isinstance(value, str) and extension_of(value) == "gif"
