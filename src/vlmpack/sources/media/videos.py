@@ -159,7 +159,7 @@ def _probe(
 ) -> Probe:
     count = len(_stretch(video, frames, rate))
     notices = notices + ["video_end"] * ((video.end or 0) > frames / rate + 1)
-    measured = VideoSize(*size, count, *rate.as_integer_ratio(), is_sampled=bool(video.frames))
+    measured = VideoSize(*size, count, *rate.as_integer_ratio(), 1 if video.frames else 0)
     return ImageInfo(measured, content), [Notice(n, _NOTICES[n], video.name) for n in notices]
 
 
