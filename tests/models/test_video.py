@@ -87,7 +87,7 @@ def test_packed_equals_alone(name, clips, how):
     room = int(data.index.tokens.sum()) // how.get("batch_size", 1) + 100
     loader = vlmpack.Loader(data, room, num_workers=0, **how)
     result = vlmpack.verify(vlmpack.use_packed_attention(video.model(name)), loader)
-    assert result.ok, str(result)
+    assert result.passed, str(result)
     assert next(iter(loader)).shares_prefix == ("share_prefix" in how)
 
 
