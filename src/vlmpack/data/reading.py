@@ -81,7 +81,8 @@ def item_of(
         if isinstance(size, VideoSize):
             if key not in decoded:
                 layout = own.cached_layout(VIDEO, tuple(size), True)
-                decoded[key] = _decode_clip(part, size, layout, measurer.options, place)
+                clip = cast(VideoRef, part)
+                decoded[key] = _decode_clip(clip, size, layout, measurer.options, place)
             found.append(DecodedMedia(part.kind, decoded[key], own, size))
             continue
         if key not in decoded:

@@ -260,7 +260,8 @@ class Family(SampleEncoding):
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
         """Frames that fill the images' token go among the images, in the order of the tokens."""
-        adapters, arguments = self.media_adapters(), {}
+        adapters = self.media_adapters()
+        arguments: dict[str, Any] = {}
         for token, adapter in {a.token: a for a in reversed(adapters.values())}.items():
             own = ([p for p in each if adapters[p.layout.kind].token == token] for each in samples)
             if found := list(filter(None, own)):

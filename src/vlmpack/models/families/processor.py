@@ -98,8 +98,10 @@ class ProcessorFamily(Family):
     def _video_with(self, own: Mapping[str, Any]) -> VideoRules | None:
         processor = self.processor
         rules = self.video_rules.get(type(getattr(processor, "video_processor", None)).__name__)
-        found = rules and rules(processor, own, getattr(self, "tile_shape", (0, 0)))
-        return found if found and found.token in processor.tokenizer.get_added_vocab() else None
+        if rules is None:
+            return None
+        found = rules(processor, own, getattr(self, "tile_shape", (0, 0)))
+        return found if found.token in processor.tokenizer.get_added_vocab() else None
 
     def encode(
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
@@ -116,7 +118,7 @@ class ProcessorFamily(Family):
 
     def token_types(self, rows: RowArrays) -> NDArray[np.uint8]:
         """0 for text, 1 for an image and 2 for a video."""
-        types = (rows.input_ids == self.image_token_id).astype(np.uint8)
+        types: NDArray[np.uint8] = (rows.input_ids == self.image_token_id).astype(np.uint8)
         if self.video:
             types[rows.input_ids == self._encoder.token_ids[VIDEO]] = 2
         return types

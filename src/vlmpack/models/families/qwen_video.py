@@ -96,7 +96,8 @@ class Qwen2Video(VideoRules):
                 )
         found = {"pixel_values_videos": buffer.flatten(1), "video_grid_thw": grids}
         if "second_per_grid_ts" in self.processor.model_input_names:
-            found["second_per_grid_ts"] = np.float32(list(map(self.seconds_per_step, layouts)))
+            seconds = [self.seconds_per_step(layout) for layout in layouts]
+            found["second_per_grid_ts"] = np.array(seconds, np.float32)
         return found
 
 

@@ -74,7 +74,8 @@ class Job:
             duration = 0 if "matroska" in container.format.name else stream.duration or 0
             stated = duration * unit or (container.duration or 0) / av.time_base
             self._check(stream.width * stream.height, stated, most_seconds)
-            state, shown, keys, stored = xxhash.xxh3_64(), [], [], []
+            state, shown, stored = xxhash.xxh3_64(), [], []
+            keys: list[int | None] = []
             first, is_cut, end, number = None, False, 0.0, stream.index
             # A container's duration is that of its longest stream.
             for packet in self._packets(container, *[stream] * bool(duration)):

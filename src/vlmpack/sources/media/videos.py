@@ -98,7 +98,7 @@ class Scan:
         pixels = data[: height * stride].reshape(height, stride)[:, : 3 * width]
         pixels = pixels.reshape(height, width, 3)
         pixels = pixels.swapaxes(0, 1) if self._transposes else pixels
-        return np.flip(pixels, [axis for axis in (0, 1) if self._mirrors[axis]])
+        return np.flip(pixels, tuple(axis for axis in (0, 1) if self._mirrors[axis]))
 
 
 _scans: Memo[str, Scan] = Memo(512)
@@ -113,7 +113,8 @@ def _scan(video: VideoRef, opened: OpenVideo, options: ReadOptions) -> Scan:
     def compute() -> Scan:
         is_kept = opened.size >= _STORED_FROM_BYTES or video.start or video.end is not None
         path = cache_path("videos", f"{key}.json") if is_kept else None
-        if (found := path and read_json(path)) is None:
+        found: Any = read_json(path) if path else None
+        if found is None:
             ((found, _),) = request(video, opened.file, options, "scan", limits[0])
             if path:
                 write_json(path, found)
