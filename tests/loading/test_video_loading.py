@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import data as tiny, video
+from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.data.check import Checker
@@ -129,3 +130,25 @@ def test_what_a_model_cannot_take_is_named(tmp_path):
     (batch,) = vlmpack.Loader(load(records, "llava-onevision"), 999)
     with pytest.raises(vlmpack.UnsupportedModelError, match="use_packed_attention"):
         video.model("llava-onevision")(**batch)
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_remote_clip_is_fetched_once_for_all_its_records(tmp_path, s3, is_link):  # noqa: F811
+    path = video.write(tmp_path / "a.mp4", 40, 4)
+    content = Path(path).read_bytes()
+    s3.put("a.mp4", content)
+    url = s3.web_url("a.mp4") if is_link else s3.url("a.mp4")
+
+    def records(name):
+        return [video.record([name], video_start=start) for start in (0, 5)]
+
+    with pytest.raises(vlmpack.VlmpackError, match="allow_urls"):
+        load(records(url), on_error="raise")
+    assert not s3.requests
+    s3.fail("cut")
+    access = {} if is_link else {"storage_options": s3.options}
+    remote = load(records(url), allow_urls=True, on_error="raise", **access)
+    (found,), (expected,) = (vlmpack.Loader(data, 4096) for data in (remote, load(records(path))))
+    for key in ("input_ids", "pixel_values_videos"):
+        np.testing.assert_array_equal(found[key], expected[key])
+    assert not s3.faults_left and len(content) <= s3.bytes_sent < 2 * len(content)
