@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 from support.data import llava_record, write_jsonl
@@ -21,6 +22,7 @@ def sizes(tmp_path, monkeypatch):
     (tmp_path / "sizes.csv").write_text("tokens\n5\n7\n")
 
 
+@pytest.mark.skipif(version("typer").startswith("0.16."), reason="it imports rich itself")
 def test_help_lists_whole_summaries_without_importing_rich_s_help():
     done = python("-X", "importtime", "-m", "vlmpack", "--help")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

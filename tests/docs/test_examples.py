@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import typer
+from support import pairs
 from support.manual import PAGES, SHELLS, examples, prose
 from support.processes import ROOT
 
@@ -56,6 +57,11 @@ def run_shell(example, command_line):
             assert status == 0, f"{example}: {' '.join(words)}\n{out}{err}"
 
 
+def skip_without_trl_1(example):
+    if "DPOTrainer" in example.code and not pairs.HAS_TRAINER:
+        pytest.skip("DPOTrainer needs TRL 1")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_s_examples_run_in_order(page, workplace, command_line, request, monkeypatch):
     monkeypatch.setattr(registry, "_REGISTERED", {})
@@ -64,6 +70,7 @@ def test_a_page_s_examples_run_in_order(page, workplace, command_line, request, 
     names = request.getfixturevalue("script_names") if has_fragments else {}
     names["__name__"] = __name__
     for example in runnable:
+        skip_without_trl_1(example)
         if example.language == "python":
             assert stays_local(example.code), f"{example} needs a server: mark it not run"
             exec(example.compiled(), names)
@@ -82,6 +89,7 @@ def test_few_examples_are_excused():
 @pytest.mark.parametrize("example", [e for e in EXAMPLES if e.language == "python"], ids=str)
 def test_python_examples_use_names_and_arguments_that_exist(example):
     example.compiled()
+    skip_without_trl_1(example)
     for node in ast.walk(ast.parse(example.code)):
         match node:
             case ast.ImportFrom(module=module, names=names):

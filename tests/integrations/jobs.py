@@ -118,6 +118,10 @@ def without_dummy_images(folder):
 
 if __name__ == "__main__":
     job, folder = sys.argv[1], Path(sys.argv[2])
+    # Trainer loads its optimizer to "cpu:0", a name that torch 2.9 does not know.
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     dist.init_process_group("gloo", timeout=timedelta(minutes=3))
     torch.save(dict(globals()[job](folder)), folder / f"{job}-{dist.get_rank()}.pt")
     if job == "two_ranks":

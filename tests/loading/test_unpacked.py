@@ -13,6 +13,7 @@ from support.data import ids_in, records, write_llava
 from support.training import check_gradients, loss_alone, run_trainer
 
 import vlmpack
+from vlmpack.compat import transformers_is_before
 from vlmpack.models.tiny import seeded_model
 from vlmpack.planning import Planner, PlanSettings, Sizes, summarize
 
@@ -39,6 +40,8 @@ def test_a_batch_is_the_processors_own_padded_batch(data):
     family, processor = data.family, kits.processor("mllama")
     apart = chats.ask(chats.image(9, 30), "And ", chats.image(30, 9), "Why?")
     samples = [*chats.conversations(), apart]
+    if transformers_is_before(5, 17):  # its processor refuses a mix of samples with and without
+        samples = [sample for sample in samples if sample.images]
     texts = [family.rendering(sample) for sample in samples]
     images = [[ref.pil for ref in sample.images] for sample in samples]
     how = {"padding": True, "padding_side": "right", "add_special_tokens": False}

@@ -89,7 +89,8 @@ def test_each_side_has_the_log_probability_that_it_has_alone(name):
     samples = map(data.conversation, data.ids)
     expected = torch.tensor([[alone(each.turns), alone(each.rejected)] for each in samples])
     vlmpack.use_packed_attention(model)
-    for options in ({"batch_size": 2}, {"share_prefix": True, "logits": "labels"}):
+    logits = "all" if tiny.ignores_loss_arguments(model) else "labels"
+    for options in ({"batch_size": 2}, {"share_prefix": True, "logits": logits}):
         (batch,) = vlmpack.Loader(data, 1000, pixels="exact", **options)
         found = torch.stack(vlmpack.pair_logprobs(model(**batch), batch), 1)
         order = [i for row in batch.sample_ids for i in row]

@@ -11,6 +11,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from support import pairs
 from support.processes import ROOT, python
 
 import vlmpack
@@ -34,6 +35,7 @@ IN_SUBMODULES = {
 }
 
 
+@pytest.mark.skipif(not pairs.HAS_TRAINER, reason="DPOTrainer needs TRL 1")
 def test_the_interface_is_the_one_written_down():
     found = runpy.run_path(str(ROOT / "scripts/public_interface.py"))["describe"]()
     written = Path(__file__).with_name("interface.txt").read_text()

@@ -322,6 +322,7 @@ def test_a_saved_dataset_is_read_by_split(dataset, tmp_path):
     assert outlines(tmp_path / "set", split="test") == [DOG]
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no mixed columns")
 def test_a_dataset_with_mixed_content_keeps_strings_and_parts():
     turns = [
         {"role": "user", "content": [{"type": "text", "text": "Q"}]},

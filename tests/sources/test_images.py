@@ -49,8 +49,6 @@ def assert_as_pillow_shows_it(data):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation_applies_to_the_size_and_the_pixels(kind, orientation):
-    if kind not in Image.registered_extensions().values():
-        pytest.skip(f"This Pillow has no {kind}")
     assert_as_pillow_shows_it(picture(21, 13, kind, exif=oriented(orientation)))
 
 

@@ -2,13 +2,16 @@
 
 import json
 import re
+import sys
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from support import tiny
 
-TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+# TRL 0.24 has none, but `make test-versions` lays it over a TRL that has.
+_FOLDERS = [Path(entry, "trl/chat_templates") for entry in sys.path]
+TEMPLATES = next(filter(Path.is_dir, _FOLDERS), _FOLDERS[0])
 EOS = "<eos>"
 # These are tokens in the real vocabularies. laguna's closing tag is left as text on purpose.
 TOKEN = re.compile(r"<[|\uff5c][^<>\s]+?>|<\w+\|>|</?s>|</?think>|<\w+_of_\w+>|\[/?INST\]")
@@ -45,6 +48,8 @@ def trace(*, as_text=False, ids=True):
 
 
 def source(name):
+    if not TEMPLATES.is_dir():
+        pytest.skip("this TRL has no chat templates")
     return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
 
 

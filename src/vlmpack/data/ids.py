@@ -42,7 +42,8 @@ class Ids(Sequence[int]):
         return np.array_equal(self.array, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self.array, dtype=dtype, copy=copy)
+        # NumPy 1 passes no `copy`, and refuses None for it.
+        return np.asarray(self.array, dtype, **({} if copy is None else {"copy": copy}))
 
     def __reduce__(self) -> tuple[type[Ids], tuple[NDArray[np.int64]]]:
         return Ids, (self.array,)  # an unpickled array would be writeable

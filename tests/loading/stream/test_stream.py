@@ -329,7 +329,7 @@ class TestStreamingDatasets:
         assert data.features["images"].feature.decode
 
     def test_sets_that_were_shuffled_differently_are_told_apart(self):
-        data = datasets.Dataset.from_list(RECORDS).to_iterable_dataset(num_shards=30)
+        data = datasets.Dataset.from_list(RECORDS).to_iterable_dataset(num_shards=3)
         one, other = (stream(data.shuffle(seed=seed)) for seed in (1, 2))
         with pytest.raises(ResumeError, match="data"):
             one.load_state_dict(other.state_dict())

@@ -20,6 +20,10 @@ require("trl", extra="trl", needed_by="vlmpack.DPOTrainer")
 
 import datasets  # noqa: E402
 import trl  # noqa: E402
+
+if trl.__version__.startswith("0."):  # whose own DPOTrainer does not import with transformers 5
+    raise ImportError(f"vlmpack.DPOTrainer needs TRL 1 or later, not {trl.__version__}.")
+
 from trl.trainer import dpo_config, dpo_trainer, utils  # noqa: E402
 
 from vlmpack.integrations.hf_trainer.trl_mixin import (  # noqa: E402
@@ -65,8 +69,6 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         processing_class: Any = None,
         **keywords: Any,
     ) -> None:
-        if trl.__version__.startswith("0."):
-            raise SettingsError(f"vlmpack.DPOTrainer needs TRL 1 or later, not {trl.__version__}.")
         if not isinstance(args, dpo_config.DPOConfig):
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         _check_config(args, keywords)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.util import find_spec
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -25,10 +24,8 @@ from vlmpack.sources.media.colour import depth_notices, is_deep, upright_rgb
 from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.options import ReadOptions
 
-# Pillow raises a KeyError if asked for a format that it lacks, and AVIF came in 11.2.
-_AVIF = ("AVIF",) if find_spec("PIL.AvifImagePlugin") else ()
 # Not every format that Pillow knows: it would run Ghostscript on an EPS file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", *_AVIF, "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
