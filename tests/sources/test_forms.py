@@ -277,7 +277,7 @@ def test_a_page_header_may_hold_fields_of_any_type():
     assert parser.position == len(header)
 
 
-@pytest.mark.skipif(datasets.__version__ == "4.0.0", reason="it misreads metadata.csv itself")
+@pytest.mark.skipif(datasets.__version__ == "4.0.0", reason="it refuses pandas 3's strings")
 def test_a_zipped_image_folder_is_read_through_datasets(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "photos.zip", "w") as archive:
         archive.writestr("metadata.csv", "file_name,text\na.png,red\nb.png,blue\n")

@@ -42,8 +42,9 @@ class Ids(Sequence[int]):
         return np.array_equal(self.array, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        # NumPy 1 passes no `copy`, and refuses None for it.
-        return np.asarray(self.array, dtype, **({} if copy is None else {"copy": copy}))
+        if copy is None:  # which NumPy 1 refuses
+            return np.asarray(self.array, dtype)
+        return np.array(self.array, dtype=dtype, copy=copy)
 
     def __reduce__(self) -> tuple[type[Ids], tuple[NDArray[np.int64]]]:
         return Ids, (self.array,)  # an unpickled array would be writeable
