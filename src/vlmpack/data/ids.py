@@ -42,6 +42,8 @@ class Ids(Sequence[int]):
         return np.array_equal(self.array, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is None:  # which NumPy 1 refuses
+            return np.asarray(self.array, dtype)
         return np.array(self.array, dtype=dtype, copy=copy)
 
     def __reduce__(self) -> tuple[type[Ids], tuple[NDArray[np.int64]]]:
