@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import DataFlags, JsonFlag, DataArgument
+from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag
 from vlmpack.cli.output import print_json, say
 from vlmpack.errors import SettingsError
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, DataArgument
+from vlmpack.cli.flags import BudgetFlags, DataArgument, DataFlags, JsonFlag
 from vlmpack.cli.output import picture_path, print_json, say
 from vlmpack.errors import printable
 
