@@ -93,6 +93,19 @@ def two_ranks(folder):
     for family in ("qwen2-vl", "llava"):
         trainer = make_trainer("trainer", kits.model(family), folder, max_tokens=200)
         yield (family, "predictions"), trainer.predict(kits.data(family))[:2]
+    odd = tiny.dataset(5)
+    yield "answers", vlmpack.generate(tiny.model(), vlmpack.PromptLoader(odd, 2), max_new_tokens=2)
+    yield "losses", list(vlmpack.eval_losses(tiny.model(), vlmpack.Loader(odd, MAX_TOKENS)))
+    trainer = make_trainer(
+        "trainer",
+        tiny.model(),
+        folder,
+        max_tokens=MAX_TOKENS,
+        metrics_by_sample=True,
+        generation_metric=lambda answers: {"ids": sum(2**each.id for each in answers)},
+        generation_kwargs={"max_new_tokens": 1, "batch_size": 2},
+    )
+    yield "by sample", tuple(trainer.predict(odd))
 
 
 def one_rank(folder):

@@ -139,3 +139,14 @@ def test_a_trainer_scores_generated_answers(mixture, tmp_path):
         generation_kwargs={"max_new_tokens": 2, "batch_size": 3},
     )
     assert trainer.evaluate()["eval_same"] == 1
+
+
+def test_two_ranks_each_get_every_samples_result_once(two_ranks):
+    data, model = tiny.dataset(5), tiny.model()
+    answers, losses = vlmpack.generate(model, data, max_new_tokens=2), alone(model, data)
+    assert two_ranks["answers"] == [answers, answers]
+    for found in two_ranks["losses"]:
+        assert [each.loss for each in found] == pytest.approx(list(losses.values()), rel=1e-4)
+    for _, labels, metrics in two_ranks["by sample"]:
+        assert metrics["test_ids"] == 0b11111
+        assert (labels != -100).sum(1).tolist() == data.index.label_tokens.tolist()

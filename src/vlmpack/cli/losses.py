@@ -36,10 +36,10 @@ def losses(
     )
     given: dict[str, Any] = {k: v for k, v in budgets.setting_values().items() if v is not None}
     given.setdefault("max_tokens", int(data.index.tokens.max()))
-    alone = {"rank": 0, "world_size": 1, "dummy_image": False, "logits": "labels"}
+    alone: dict[str, Any] = {"rank": 0, "world_size": 1, "dummy_image": False, "logits": "labels"}
     loader = Loader(data, strategy="optimal" if is_packed else "by-length", **alone | given)
     found = eval_losses(loaded, loader)
-    highest = [
+    highest: list[dict[str, Any]] = [
         each._asdict()
         | {"place": data.place(each.id)}
         | {"trained": " ".join(span.text for span in spans(data, each.id) if span.trained)}

@@ -66,7 +66,7 @@ def _weights(module: Any) -> dict[str, int]:
     return {
         name: weight.numel()
         for name, weight in module.named_parameters()
-        if weight.ndim > 1 and not ("embed" in name and "patch" not in name)
+        if weight.ndim > 1 and "position" not in name and ("embed" not in name or "patch" in name)
     }
 
 

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -164,7 +165,8 @@ class _Trials:
         return float(psutil.virtual_memory().available)
 
     def loader(self, budgets: dict[str, int]) -> Loader:
-        return Loader(self.data, check_ranks=False, **self._options | budgets)
+        options: dict[str, Any] = self._options | budgets
+        return Loader(self.data, check_ranks=False, **options)
 
     def budgets(self, max_tokens: int) -> dict[str, int]:
         """With the most images that this plan puts in a row, so that no later epoch has more."""
@@ -197,11 +199,11 @@ class _Trials:
         sizes = {name: each.sum(axis=2) for name, each in self._row_sizes(loader).items()}
         # The heaviest by each measure, and by all together.
         shares = [each / max(each.max(), 1) for each in sizes.values()]
-        picks = {int((each + sum(shares) / 100).argmax()) for each in (*shares, sum(shares))}
+        picks = {int(np.argmax(each + sum(shares) / 100)) for each in (*shares, sum(shares))}
         peaks = []
         for number, rank in sorted(divmod(pick, loader.world_size) for pick in picks):
             batch = loader.batch_at(number, rank)
-            peak = peak_bytes(lambda b=batch: self._step(b), self.device, self._held(batch), limit)  # type: ignore[misc]
+            peak = peak_bytes(partial(self._step, batch), self.device, self._held(batch), limit)
             if peak is None:
                 return None
             peaks.append(peak)
@@ -228,12 +230,14 @@ class _Trials:
     def samples_per_second(self, loader: Loader) -> float:
         """Over a few batches as the loader gives them, after one that starts its workers."""
         seconds, samples = [], []
-        start = time.perf_counter()
+        before = time.perf_counter()
         for batch in islice(loader, _TIMED_BATCHES + 1):
             self._step(batch)
             if self.gpus:
                 torch.cuda.synchronize(self.device)
-            seconds.append(-start + (start := time.perf_counter()))
+            now = time.perf_counter()
+            seconds.append(now - before)
+            before = now
             samples.append(sum(map(len, batch.sample_ids)))
         loader.close()
         # By rows, since some hold many small samples and others one large one.

@@ -40,5 +40,6 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
             for at, tokens in enumerate(written if batch.references else ()):
                 row = at // copies
                 text, reference = family.text_of(tokens, stops), batch.references[row]
-                answers.append(Answer(*batch.sample_ids[row], *batch.sources[row], text, reference))
+                (sample_id,), (source,) = batch.sample_ids[row], batch.sources[row]
+                answers.append(Answer(sample_id, source, text, reference))
     return sorted(from_all_ranks(answers, loader.ranks), key=lambda answer: answer.id)

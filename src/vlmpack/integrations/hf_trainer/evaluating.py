@@ -16,6 +16,7 @@ from vlmpack.integrations.evaluation.generation import Answer, generate
 from vlmpack.integrations.evaluation.losses import LossLog
 from vlmpack.integrations.evaluation.prompts import PromptLoader
 from vlmpack.integrations.hf_trainer.dataloaders import TrainerDataLoader
+from vlmpack.integrations.hf_trainer.loaders import Loaders
 from vlmpack.integrations.hf_trainer.resuming import Resuming
 from vlmpack.integrations.loss import TokenMean
 from vlmpack.models.row_tensors import IGNORE_INDEX
@@ -44,7 +45,7 @@ class Evaluating(Resuming):
     loss_by_source: bool
     metrics_by_sample: bool
     _is_evaluating = _is_predicting = False
-    _loaders: Any
+    _loaders: Loaders
     _arguments: Callable[[Any], Any]
     _consumed: Callable[[Batch, str], None]
     _weight_of: Callable[[Batch], torch.Tensor]
