@@ -125,7 +125,7 @@ def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecas
 
 def _parts(sizes: Sizes, costs: ModelCosts) -> Floats:
     """The tower, language model, attention and output layer, for each sample or group."""
-    tokens = sizes.tokens.astype(np.float64)
+    tokens = np.maximum(sizes.tokens, 1.0)  # a table of sizes may hold nothing but zeros
     attended = tokens if sizes.attention_tokens is None else sizes.attention_tokens * 1.0
     seen = np.zeros(len(sizes)) if sizes.image_tokens is None else sizes.image_tokens * 1.0
     in_image = seen if sizes.images is None else seen / np.maximum(sizes.images, 1)
@@ -166,5 +166,6 @@ def _overheads(preview: Preview, costs: ModelCosts) -> tuple[float, float]:
     rows = plan.rows
     work = np.bincount(rows.owners(), _parts(sizes, costs).sum(axis=0)[rows.members], len(rows))
     tokens = rows.totals(sizes.tokens)[plan.table].reshape(-1, preview.settings.batch_size)
-    padding = tokens.max(axis=1).sum(dtype=np.int64) * tokens.shape[1] / tokens.sum(dtype=np.int64)
+    tokens = np.maximum(tokens, 1.0)
+    padding = tokens.max(axis=1).sum() * tokens.shape[1] / tokens.sum()
     return _waiting(work[plan.table].sum(axis=2)) / work.sum(), float(padding)
