@@ -32,7 +32,7 @@ class Workshop:
         tiny.processor().save_pretrained(self.folder / "model")
         file = self.folder / "data.parquet"
         datasets.Dataset.from_list(tiny.records(32, images=(0, 0, 1))).to_parquet(file)
-        self.data = vlmpack.load(file, tiny.processor())
+        self.data = vlmpack.load(file, self.folder / "model")  # as the examples do
         self.train, self.val = self.data.split(0.25)
         tiny.write_llava(self.folder, 6, name="fragile.jsonl")
         self.fragile = vlmpack.load(self.folder / "fragile.jsonl", tiny.processor())

@@ -187,7 +187,9 @@ class ParquetShard(ColumnarShard):
         columns = [group.column(i) for i in range(group.num_columns)]
         packed = sum(column.total_compressed_size for column in columns)
         if self.remote and columns:
-            preload(stream, block_sizes.column_start(columns[0]), packed)
+            # Older writers put metadata between the columns, so the span is more than their sum.
+            first, last = (block_sizes.column_start(columns[at]) for at in (0, -1))
+            preload(stream, first, max(last + columns[-1].total_compressed_size - first, packed))
         # Without a preload, each page header would cost a request, so the footer's sizes are used.
         costly = self.remote and packed > MAX_PRELOAD_BYTES
         if costly and group.total_byte_size - packed < _ANY_BLOCK_BYTES:

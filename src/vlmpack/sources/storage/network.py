@@ -2,7 +2,9 @@
 
 import errno
 import logging
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -183,6 +185,15 @@ def _remedy(url: str, code: str) -> str:
     return "Check that the credentials, from the environment or storage_options, allow this."
 
 
+def _forget_event_loop() -> None:
+    """Its thread does not exist in a forked process. fsspec 2025.3 would wait for it for ever."""
+    if library := sys.modules.get("fsspec.asyn"):
+        library.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
+
+
 def web_timeout() -> Any:
     from aiohttp import ClientTimeout
 
@@ -224,7 +235,8 @@ async def _get(url: str, check_size: Callable[[int], None]) -> bytes:
 
 async def _without_login(request: Any, send: Any) -> Any:
     """Runs for each redirect too. With `trust_env`, aiohttp has added the login from ~/.netrc."""
-    request.headers.pop("Authorization", None)
+    for name in ("Authorization", "Cookie"):
+        request.headers.pop(name, None)
     request.url = _as_written(str(request.url))
     return await send(request)
 
