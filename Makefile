@@ -13,7 +13,9 @@ define install
 		mv .venv/installed-$(1).new .venv/installed-$(1); }
 endef
 
-.PHONY: install install-dev demo test test-versions test-oldest lint snapshot check-install
+SLOW := tests/audit/test_split_bug.py tests/docs tests/integrations tests/loading/test_remote.py
+
+.PHONY: install install-dev demo test test-slow test-versions test-oldest lint snapshot check-install
 
 install:
 	$(call install,package,.)
@@ -25,7 +27,10 @@ demo: install
 	$(BIN)/vlmpack demo
 
 test: install-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=,$(SLOW))
+
+test-slow: install-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(SLOW)
 
 test-versions: install-dev
 	$(BIN)/python scripts/other_versions.py transformers

@@ -134,7 +134,7 @@ def test_shell_examples_use_commands_and_files_that_exist(example):
 
 @pytest.mark.parametrize("command", cli.COMMANDS, ids=lambda command: command.__name__)
 def test_each_command_is_in_the_manual_and_its_help_s_example_parses(command):
-    assert f"`vlmpack {command.__name__}" in prose("docs/cli.md")
+    assert f"`vlmpack {command.__name__}" in prose("docs/api.md")
     parse(command.__doc__.partition("Example:")[2].split())
 
 

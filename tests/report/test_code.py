@@ -85,7 +85,7 @@ def test_credentials_are_left_to_the_environment(url):
 
 
 def test_the_manual_s_script_redraws_the_readme_s_picture(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/report.md").read_text()
+    manual = (ROOT / "docs/architecture.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("docs").mkdir()
     exec(re.search(r"<<'END'\n(.*?)\nEND", manual, re.S)[1], {})

@@ -1,4 +1,4 @@
-"""What the writer and the reader of a log agree on. docs/audit.md describes the lines."""
+"""What the writer and the reader of a log agree on. docs/architecture.md describes the lines."""
 
 import base64
 import zlib
