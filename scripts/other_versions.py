@@ -25,8 +25,7 @@ SUITES = ("models/test_*", "attention/test_*", "integrations/test_trainer_*")
 def lower_bounds() -> dict[str, str]:
     """The pin of each dependency and extra, by name."""
     extras = [line for extra, lines in EXTRAS.items() if extra != "dev" for line in lines]
-    peft = [line for line in EXTRAS["dev"] if line.startswith("peft")]  # it follows transformers
-    bounds = [line.partition(",")[0] for line in (*PROJECT["dependencies"], *extras, *peft)]
+    bounds = [line.partition(",")[0] for line in (*PROJECT["dependencies"], *extras)]
     return {bound.partition(">=")[0]: bound.replace(">=", "==") for bound in bounds}
 
 

@@ -72,7 +72,7 @@ def _with_lora(model: Any, rank: int) -> Any:
     try:
         import peft
     except ImportError:
-        raise SettingsError("--lora-rank needs PEFT. Run: pip install peft") from None
+        raise SettingsError('--lora-rank needs an extra: pip install ".[lora]"') from None
     own = set(find_decoder(model).base_model.modules())
     linear = [n for n, m in model.named_modules() if m in own and isinstance(m, torch.nn.Linear)]
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=linear))

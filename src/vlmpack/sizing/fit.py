@@ -69,7 +69,7 @@ def fit(
     most_tokens: int = 32768,
     autocast: torch.dtype | None = None,
     world_size: int = 1,
-    on_trial: Callable[[str], object] = lambda line: None,
+    on_trial: Callable[[str], object] | None = None,
     **options: Any,
 ) -> Fit:
     """Run AdamW steps that change no weight, on the heaviest rows of ever larger budgets.
@@ -111,7 +111,7 @@ def fit(
 
 
 def _search(
-    trials: "_Trials", limit: float, most_tokens: int, tell: Callable[[str], object]
+    trials: "_Trials", limit: float, most_tokens: int, tell: Callable[[str], object] | None
 ) -> tuple[dict[str, int], int, bool]:
     """Double from the longest sample's length, and then bisect."""
     tokens = trials.data.index.tokens[trials.data.ids.array]
@@ -122,7 +122,8 @@ def _search(
     while True:
         budgets = trials.budgets(length)
         peak = trials.peak(budgets, limit)
-        tell(f"max_tokens={length}: " + (f"{peak / 1e9:.3g} GB" if peak else "does not fit"))
+        if tell:
+            tell(f"max_tokens={length}: " + (f"{peak / 1e9:.3g} GB" if peak else "does not fit"))
         if peak:
             low, best = length, (budgets, peak)
         else:

@@ -40,7 +40,7 @@ _NOTICES = {
 }
 
 
-class Frame(NamedTuple):
+class VideoFrame(NamedTuple):
     """Upright RGB pixels. Unless `is_sound`, the frame is damaged or an earlier one stands in."""
 
     pixels: NDArray[np.uint8]
@@ -187,14 +187,14 @@ def _small(rate: Fraction) -> Fraction:
 
 def decode_frames(
     video: VideoRef, size: VideoSize, numbers: Sequence[int], options: ReadOptions
-) -> Iterator[Frame]:
+) -> Iterator[VideoFrame]:
     """These frames of the stretch, whose numbers must not fall. Only one is held at a time."""
     if video.frames:
         stretch = _stretch(video, len(video.frames), _rate_of_list(video))
         for number, uses in groupby(numbers):
             pixels = decode_image(video.frames[stretch[min(number, len(stretch) - 1)]], options)
             _check_unchanged(video, size, (*pixels.shape[1::-1], len(stretch)))
-            yield from (Frame(pixels) for _ in uses)
+            yield from (VideoFrame(pixels) for _ in uses)
         return
     with open_video(video, options, was_measured=True) as opened:
         scan = _scan(video, opened, options)
@@ -204,7 +204,7 @@ def decode_frames(
         shape = tuple(scan.unturned)
         replies = request(video, opened.file, options, "decode", plan, shape, scan.by_count)
         for count, (facts, data) in zip([*counts, 0], replies, strict=True):
-            yield from (Frame(scan.upright(data, facts[0]), facts[1]) for _ in range(count))
+            yield from (VideoFrame(scan.upright(data, facts[0]), facts[1]) for _ in range(count))
 
 
 def _check_unchanged(video: VideoRef, size: VideoSize, found: tuple[int, ...]) -> None:
