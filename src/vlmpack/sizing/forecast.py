@@ -101,7 +101,7 @@ def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecas
     def packed(sizes: Sizes, labels: float | None = None) -> Floats:
         parts = _parts(sizes, costs).sum(axis=1) * [1, padding, 1, padding]
         parts[3] = parts[3] if labels is None else labels * costs.output
-        return np.array([*parts, parts.sum() * waits]) / float(len(samples))
+        return np.append(parts / len(samples), parts.sum() * waits / len(samples))
 
     then = {"packing": packed(samples)}
     if preview.shared_sizes is not None and preview.data is not None:
@@ -150,7 +150,7 @@ def _batched(sizes: Sizes, costs: ModelCosts, way: str, shape: tuple[int, int, i
     batches = np.add.reduceat(_parts(sizes, costs), starts, axis=1)
     loads = np.pad(batches.sum(axis=0), (0, -len(starts) % (passes * ranks)))
     waiting = _waiting(loads.reshape(-1, passes, ranks).sum(axis=1))
-    return np.array([*batches.sum(axis=1), waiting]) / float(len(sizes))
+    return np.append(batches.sum(axis=1) / len(sizes), waiting / len(sizes))
 
 
 def _waiting(loads: Floats) -> float:
