@@ -3,7 +3,7 @@
 from support.data import image_bytes, processor, write_jsonl
 
 from vlmpack.data.load import measurer_for
-from vlmpack.index import measure, sharing
+from vlmpack.index import probing, sharing
 from vlmpack.sources import ReadOptions, open_source
 
 
@@ -20,8 +20,8 @@ def test_a_skipped_chunk_is_not_parsed(tmp_path, monkeypatch):
 def test_an_image_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(image_bytes(1))
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "?", "answer": "!", "image": "a.png"}])
-    reads, inspect = [], measure.inspect_image
-    monkeypatch.setitem(measure._PROBES, "image", lambda *a: reads.append(1) or inspect(*a))
+    reads, inspect = [], probing.inspect_image
+    monkeypatch.setitem(probing._PROBES, "image", lambda *a: reads.append(1) or inspect(*a))
     measurer = measurer_for(processor(), {})
     (shard,) = open_source(path, measurer.options)
     first, second = measurer.table(shard.scan()), measurer.table(shard.scan())

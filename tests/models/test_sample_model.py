@@ -179,4 +179,4 @@ def test_each_kind_of_media_goes_to_its_own_adapter(kits, monkeypatch):
     assert (batch["images"], batch["sounds"]) == ([[(4, 6)]], [2])
 
     (refused,) = kits("idefics3").family.encode([sample], [sizes])
-    assert "takes no sound" in str(refused)
+    assert "gives this model no sound" in str(refused)

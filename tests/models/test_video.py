@@ -1,5 +1,7 @@
 """The conformance suite for video: the processor's ids and pixels, and packed equals alone."""
 
+import pickle
+
 import pytest
 import torch
 from PIL import Image
@@ -142,3 +144,9 @@ def test_a_clip_over_budget_gets_fewer_frames_and_is_listed(name, clips):
     loader = vlmpack.Loader(data, **limits)
     lengths = {i: n for b in loader for i, n in zip(*b.sample_ids, *b.sample_lengths, strict=True)}
     assert lengths == dict(enumerate(data.index.tokens.tolist()))
+
+
+def test_a_family_that_has_seen_video_can_be_pickled(name, clips):
+    data = load(name, [video.record(clips[:1])])
+    copy = pickle.loads(pickle.dumps(data))
+    torch.testing.assert_close(dict(copy.sample(0)), dict(data.sample(0)))

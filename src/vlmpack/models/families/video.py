@@ -40,7 +40,11 @@ class VideoRules:
         self.processor, self.own, self.tile = processor, own, tile
         self.video_processor = processor.video_processor
         self.token = self.placeholder = str(processor.video_token)
-        self.module = sys.modules[type(self.video_processor).__module__]
+
+    @property
+    def module(self) -> Any:
+        """Not stored, as families are pickled."""
+        return sys.modules[type(self.video_processor).__module__]
 
     @cached_property
     def settings(self) -> dict[str, Any]:
