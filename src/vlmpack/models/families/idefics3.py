@@ -35,7 +35,10 @@ class SmolVLMVideo(VideoRules):
     def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
         super().__init__(processor, own, tile)
         self.token = processor.image_token
-        self.texts = sys.modules[type(processor).__module__]
+
+    @property
+    def texts(self) -> Any:
+        return sys.modules[type(self.processor).__module__]
 
     def default_sampling(self) -> dict[str, Any] | None:
         # `apply_chat_template` samples whenever the checkpoint has `video_sampling`.
