@@ -116,7 +116,9 @@ def bare_counts(plans, workers):
 
 
 def stock_counts(stock, workers, together):
-    batches = iter(torch.utils.data.DataLoader(stock, None, num_workers=workers))
+    # PyAV hangs in a forked worker once the parent has converted a frame.
+    how = {"num_workers": workers, "multiprocessing_context": "spawn"}
+    batches = iter(torch.utils.data.DataLoader(stock, None, **how))
     while True:
         yield sum(1 for _ in islice(batches, together))
 
