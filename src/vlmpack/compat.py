@@ -37,13 +37,6 @@ def two_way_allows_flash_attention() -> bool:
     return transformers_is_before(5, 27)
 
 
-@cache
-def gemma4_counts_frames() -> bool:
-    """Whether the model takes `num_frames_per_video`. In 5.20.1 its processor does not say so."""
-    model = import_module("transformers").Gemma4Model
-    return "num_frames_per_video" in signature(model.forward).parameters
-
-
 def token_libraries() -> dict[str, str]:
     """The versions of the libraries whose code decides a sample's tokens."""
     names = ("jinja2", "tokenizers", "transformers")

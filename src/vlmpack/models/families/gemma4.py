@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from vlmpack.compat import gemma4_counts_frames
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
 from vlmpack.models.families.patches import PatchListFamily, patch_lists
@@ -50,7 +49,7 @@ class Gemma4Video(VideoRules):
         side, least = self.settings["patch_size"], 0 if clips[0].is_dummy else self._most_patches
         pixels, grids = patch_lists(frames, side, least, self.normalization_for(options), options)
         places = _patch_places(grids, pixels.shape[1])
-        if not gemma4_counts_frames():
+        if "num_frames_per_video" not in self.video_processor.model_input_names:
             # Older models take clips of one length, and treat each frame by itself.
             return {"pixel_values_videos": pixels[None], "video_position_ids": places[None]}
         counts = np.array([len(clip.pixels) for clip in clips])
