@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from PIL import Image
-from support import video
+from support import tiny, video
 
 import vlmpack
 from vlmpack.data.reading import read_item
@@ -125,7 +125,8 @@ def test_every_batch_runs_the_vision_tower_equally_often(name, clips, kept):
     for rank in range(2):
         for batch in vlmpack.Loader(data, room, strategy="pad-max", world_size=2, rank=rank):
             calls.clear()
-            assert model(**batch).loss.isfinite()
+            is_finite = model(**batch).loss.isfinite()
+            assert is_finite or (tiny.ignores_loss_arguments(model) and not batch.sample_ids[0])
             counts.add(len(calls))
             seen += batch.sample_ids[0]
     is_one_call = name in ("smolvlm2", "internvl") or len(kept) == 3

@@ -47,7 +47,9 @@ _VIDEO = {
     "gemma4": ("<|video|>", _gemma4),
     "gemma4-two-way": ("<|video|>", _gemma4),
 }
-FAMILIES = tuple(name for name in _VIDEO if name in tiny.FAMILIES)
+# In that version Gemma 4's own forward drops an argument, and raises on every video.
+_BROKEN = ("gemma4", "gemma4-two-way") if tf.__version__ == "5.20.1" else ()
+FAMILIES = tuple(name for name in _VIDEO if name in tiny.FAMILIES and name not in _BROKEN)
 
 
 @cache

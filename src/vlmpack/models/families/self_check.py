@@ -43,9 +43,13 @@ def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
             continue  # records like this one are named as bad
         layout = family.cached_layout(VIDEO, tuple(size), True)
         shape = (layout.tiles, 3, size.height, size.width)
-        frames = torch.empty(shape, dtype=torch.uint8, device="meta")
-        how = video_call(family.video, [(frames, size, layout)], _QUICK)
-        expected = family.call(family.rendering(sample), [], **how)["input_ids"][0].tolist()
+        for device in ("meta", "cpu"):  # some processors read the pixels
+            frames = torch.zeros(shape, dtype=torch.uint8, device=device)
+            how = video_call(family.video, [(frames, size, layout)], _QUICK)
+            with suppress(*[NotImplementedError] * (device == "meta")):
+                found = family.call(family.rendering(sample), [], **how)
+                break
+        expected = found["input_ids"][0].tolist()
         if not np.array_equal(expected, encoded.expanded()[0]):
             raise UnsupportedModelError(
                 f"{type(family).__name__} doesn't fit this processor on a trial video of "
