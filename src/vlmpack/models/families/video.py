@@ -165,7 +165,9 @@ def video_call(
     metadata = [metadata_of(size, layout.frames) for _, size, layout in clips]
     settings = rules.call_settings(clips[0][2].tiles) | dict(more)
     own = {"video_metadata": metadata, "do_sample_frames": False, **settings}
-    return {"videos": [[frames for frames, _, _ in clips]], "videos_kwargs": own}
+    # transformers 5.6 gives a plain return_tensors to no part that has a dictionary of its own.
+    how = {"videos_kwargs": own, "common_kwargs": {"return_tensors": "pt"}}
+    return {"videos": [[frames for frames, _, _ in clips]], **how}
 
 
 def clock(seconds: float) -> str:
