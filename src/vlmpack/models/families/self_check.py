@@ -41,15 +41,10 @@ def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
         (encoded,) = encode([sample], [[size]])
         if isinstance(encoded, BadRecordError):
             continue  # records like this one are named as bad
-        layout = family.cached_layout(VIDEO, tuple(size), True)
-        shape = (layout.tiles, 3, size.height, size.width)
-        for device in ("meta", "cpu"):  # some processors read the pixels
-            frames = torch.zeros(shape, dtype=torch.uint8, device=device)
-            how = video_call(family.video, [(frames, size, layout)], _QUICK)
-            with suppress(*[NotImplementedError] * (device == "meta")):
-                found = family.call(family.rendering(sample), [], **how)
-                break
-        expected = found["input_ids"][0].tolist()
+        try:
+            expected = _video_ids(family, sample, size, "meta")
+        except NotImplementedError:  # the processor reads the pixels
+            expected = _video_ids(family, sample, size, "cpu")
         if not np.array_equal(expected, encoded.expanded()[0]):
             raise UnsupportedModelError(
                 f"{type(family).__name__} doesn't fit this processor on a trial video of "
@@ -57,6 +52,14 @@ def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
                 f"processor's {len(expected)}. Use a version of transformers that is tested"
             )
     family.tokenizer.backend_tokenizer.no_padding()  # which some processors switch on
+
+
+def _video_ids(family: Family, sample: Sample, size: VideoSize, device: str) -> Any:
+    layout = family.cached_layout(VIDEO, tuple(size), True)
+    shape = (layout.tiles, 3, size.height, size.width)
+    frames = torch.zeros(shape, dtype=torch.uint8, device=device)
+    how = video_call(family.video, [(frames, size, layout)], _QUICK)
+    return family.call(family.rendering(sample), [], **how)["input_ids"][0].tolist()
 
 
 def compare_with_tokenizer(family: Family) -> None:
