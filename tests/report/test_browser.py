@@ -98,7 +98,8 @@ def test_the_answer_comes_first_and_exactly_the_trained_text_is_marked(
     tab.set_viewport_size({"width": 390, "height": 800})
     tab.goto(page.as_uri())
     steps, padding = figures["steps"], figures["padding"]
-    answers = [f"{steps}", f"{padding:.1%}", f"{1 - steps / 8:.1%}", "0"]
+    gain = figures["forecast"]["overall"]["padded batches"]
+    answers = [f"{steps}", f"{padding:.1%}", f"{gain:.2f}x", "0"]
     assert tab.locator("#answer .figure").all_inner_texts() == answers
     assert tab.evaluate("answer.getBoundingClientRect().bottom") < 800
     found = spans(vlmpack.load(path, tiny_model), 0)

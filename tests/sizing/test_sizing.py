@@ -73,6 +73,12 @@ def test_the_forecast_says_when_there_is_no_gain():
     assert on_ranks.then[0].waiting == 0 < on_ranks.now[0].waiting
 
 
+def test_the_forecast_takes_the_longest_samples_that_a_plan_does():
+    longest = 2**31 - 1
+    forecast = forecast_for([longest, 9] * 4, 8, max_tokens=longest)
+    assert forecast.overall["padded batches"] > 1.9
+
+
 def test_the_forecast_gives_each_gain_apart():
     model, records = kits.model("idefics3"), kits.records()[:1] * 5
     repeated = vlmpack.Loader(vlmpack.load(records, kits.processor("idefics3")), 4096)

@@ -146,7 +146,7 @@ def _batched(sizes: Sizes, costs: ModelCosts, way: str, shape: tuple[int, int, i
     if not way.startswith("padding-free") and batch_size > 1:
         longest = np.maximum.reduceat(sizes.tokens, starts).repeat(batch_size)[: len(sizes)]
         # With a padding mask, attention cannot skip the half that is masked as the future.
-        sizes = replace(sizes, tokens=longest, attention_tokens=(longest * 2**0.5).astype(np.int64))
+        sizes, costs = replace(sizes, tokens=longest), replace(costs, pair=2 * costs.pair)
     batches = np.add.reduceat(_parts(sizes, costs), starts, axis=1)
     loads = np.pad(batches.sum(axis=0), (0, -len(starts) % (passes * ranks)))
     waiting = _waiting(loads.reshape(-1, passes, ranks).sum(axis=1))
