@@ -1,13 +1,13 @@
-"""What works, and what is said, without datasets and imagecodecs."""
+"""What works, and what is said, without the extras."""
 
 import sys
 
 import numpy as np
 import pytest
-from support import data as tiny
+from support import data as tiny, video
 
 import vlmpack
-from vlmpack.sources.media import images
+from vlmpack.sources.media import images, video_process
 
 
 @pytest.fixture
@@ -53,3 +53,28 @@ def test_pillow_gives_a_png_the_same_pixels(monkeypatch):
         assert images._imagecodecs() is None
     assert np.array_equal(slow, pixels())
     assert images._imagecodecs() is not None
+
+
+def test_video_names_its_extra(tmp_path, monkeypatch, cache):
+    video.write(tmp_path / "a.mp4")
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(["a.mp4"])])
+    processor = video.processor("qwen3-vl")
+    video_process.close_idle()
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(vlmpack.SettingsError, match=r'pip install "\.\[video\]"'):
+        vlmpack.load(path, processor)
+
+
+def test_near_images_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagehash", None)
+    with pytest.raises(vlmpack.SettingsError, match=r'pip install "\.\[dedup\]"'):
+        tiny.dataset(4).deduplicate(near_images=True)
+
+
+def test_fit_names_the_lora_extra_before_it_loads_anything(monkeypatch, command_line):
+    import vlmpack.verification.setup  # noqa: F401  transformers looks for peft when imported
+
+    monkeypatch.setitem(sys.modules, "peft", None)
+    status, _, errors = command_line("fit", "absent.jsonl", "--model", "absent", "--lora-rank", 4)
+    assert status == 2
+    assert 'pip install ".[lora]"' in errors

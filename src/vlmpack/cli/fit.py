@@ -5,7 +5,7 @@ import typer
 
 from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag
 from vlmpack.cli.output import print_json, say
-from vlmpack.errors import SettingsError
+from vlmpack.extras import require
 
 
 def fit(
@@ -39,6 +39,8 @@ def fit(
     from vlmpack.sizing.fit import fit as search
     from vlmpack.verification.setup import load_model
 
+    if lora_rank:
+        require("peft", extra="lora", needed_by="--lora-rank")
     data = replace(flags, processor=flags.processor or model).load(source)
     loaded = load_model(model, attention=None, dtype=dtype, device=device)
     is_packed = not data.family.needs.refusal
@@ -65,14 +67,11 @@ def fit(
 
 
 def _with_lora(model: Any, rank: int) -> Any:
+    import peft
     import torch
 
     from vlmpack.models.attention.packed import find_decoder
 
-    try:
-        import peft
-    except ImportError:
-        raise SettingsError('--lora-rank needs an extra: pip install ".[lora]"') from None
     own = set(find_decoder(model).base_model.modules())
     linear = [n for n, m in model.named_modules() if m in own and isinstance(m, torch.nn.Linear)]
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=linear))

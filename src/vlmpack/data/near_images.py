@@ -13,7 +13,8 @@ from PIL import Image
 
 from vlmpack.cache import cache_path, checked_read, checked_write
 from vlmpack.data.reading import decode_still, read_sample
-from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.errors import BadRecordError
+from vlmpack.extras import require
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, linked_names
 from vlmpack.planning.jit import Ints
@@ -57,12 +58,8 @@ def _near_pairs(prints: NDArray[np.uint8]) -> Iterator[NDArray[np.int64]]:
 
 def _fingerprints(index: Index, owners: Ints, images: Hashes) -> NDArray[np.uint8]:
     """Decodes each image once, unless the cache has the result for this set of images."""
-    try:
-        import imagehash
-    except ImportError:
-        raise SettingsError(
-            'near_images needs imagehash. In vlmpack\'s folder, run: pip install ".[dedup]"'
-        ) from None
+    require("imagehash", extra="dedup", needed_by="near_images")
+    import imagehash
 
     def of(at: int) -> bytes:
         part, line = index.find(int(owners[at]))

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from vlmpack.errors import DataError, SettingsError, VlmpackError
+from vlmpack.extras import require
 from vlmpack.index.measure import Measurer
 from vlmpack.index.sharing import MeasureJob, OnChunk, chunks, joined
 from vlmpack.index.stored import write_tables
@@ -21,12 +22,8 @@ def measure_on_ray(
     jobs: Sequence[MeasureJob], measurer: Measurer, address: str, on_chunk: OnChunk
 ) -> None:
     """Ray runs a killed worker's task again; a killed driver keeps the shards it has stored."""
-    try:
-        import ray
-    except ImportError as error:
-        raise SettingsError(
-            'Measuring on Ray needs an extra. In vlmpack\'s folder, run: pip install ".[ray]"'
-        ) from error
+    require("ray", extra="ray", needed_by="Measuring on Ray")
+    import ray
 
     connects = not ray.is_initialized()
     try:

@@ -11,7 +11,7 @@ from typing_extensions import override
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
-from vlmpack.integrations.extras import require
+from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.loaders import (
     LOADER_OPTIONS,

@@ -5,7 +5,7 @@ from typing import Any
 
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
-from vlmpack.integrations.extras import require
+from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer.speedups import with_all_logits
 from vlmpack.integrations.loss import count_labels
 from vlmpack.models import Family

@@ -9,7 +9,8 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-from vlmpack.errors import DataError, SettingsError, VlmpackError
+from vlmpack.errors import DataError, VlmpackError
+from vlmpack.extras import require
 from vlmpack.notices import Notice
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import table_rows
@@ -71,13 +72,9 @@ class XlsxShard(ConvertedShard):
         return self._reader.sample(fields, notices=notices)
 
     def _cells(self) -> Iterator[Any]:
-        try:
-            import openpyxl
-        except ImportError:
-            raise SettingsError(
-                f"{self.name} needs a package that is missing: in vlmpack's folder, run: "
-                'pip install ".[xlsx]"'
-            ) from None
+        require("openpyxl", extra="xlsx", needed_by=f"Reading {self.name}")
+        import openpyxl
+
         try:
             with self._options.storage.open(self._file) as stream:
                 members = (archive := zipfile.ZipFile(stream)).infolist()

@@ -18,6 +18,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngStream
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.extras import require
 from vlmpack.notices import Notice
 from vlmpack.sample import ImageRef, ImageSize, MediaSize
 from vlmpack.sources.media.colour import depth_notices, is_deep, upright_rgb
@@ -139,10 +140,9 @@ def _open(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if not data.startswith(_HEIC_BRANDS, 4):
             raise
-    try:
-        from pillow_heif import HeifImageFile
-    except ImportError:
-        raise SettingsError('Reading HEIC photos needs an extra: pip install ".[heic]"') from None
+    require("pillow_heif", extra="heic", needed_by="Reading HEIC photos")
+    from pillow_heif import HeifImageFile
+
     return HeifImageFile(io.BytesIO(data))
 
 

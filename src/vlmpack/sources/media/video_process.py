@@ -8,14 +8,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.errors import BadRecordError, SettingsError, VlmpackError
+from vlmpack.errors import BadRecordError, VlmpackError
+from vlmpack.extras import require
 from vlmpack.sample import VideoRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.threads import pause
@@ -28,10 +28,7 @@ _idle: list["_Decoder"] = []
 
 class _Decoder:
     def __init__(self) -> None:
-        if find_spec("av") is None:
-            raise SettingsError(
-                'Reading video needs PyAV. In vlmpack\'s folder, run: pip install ".[video]"'
-            )
+        require("av", extra="video", needed_by="Reading video")
         self.connection, theirs = socket.socketpair()
         with theirs:
             with suppress(OSError):  # a larger buffer only saves time
