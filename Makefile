@@ -13,7 +13,10 @@ define install
 		mv .venv/installed-$(1).new .venv/installed-$(1); }
 endef
 
-SLOW := tests/audit/test_split_bug.py tests/docs tests/integrations tests/loading/test_remote.py
+# The trainers, the manual's examples, and the files that spend their time starting processes.
+SLOW := tests/integrations tests/docs tests/audit/test_split_bug.py tests/index/test_ray.py \
+	tests/loading/test_interrupt.py tests/loading/test_ranks.py tests/loading/test_remote.py \
+	tests/loading/stream/test_ranks.py tests/verification/test_settings.py
 
 .PHONY: install install-dev demo test test-slow test-versions test-oldest lint snapshot check-install
 

@@ -2,32 +2,44 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from workload import SMOLLM, argument_parser, repeated
 
 import vlmpack
 
 
-def counter(file, name):
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+def counter(file, name, process="self"):
+    lines = Path("/proc", str(process), file).read_text().splitlines()
+    return next((int(line.split()[1]) for line in lines if line.startswith(f"{name}:")), 0)
 
 
-def load(source):
-    return vlmpack.load(**source, processor=vlmpack.FixedImageProcessor(SMOLLM))
+def private_megabytes():
+    """With that of the child processes, which decode video."""
+    total = counter("status", "RssAnon")
+    for child in psutil.Process().children():
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            total += counter("status", "RssAnon", child.pid)
+    return total / 1024
 
 
-def one_epoch(source, workers):
-    data = load(source)
+def load(source, processor):
+    return vlmpack.load(**source, processor=processor or vlmpack.FixedImageProcessor(SMOLLM))
+
+
+def one_epoch(source, processor, workers):
+    data = load(source, processor)
     loader = vlmpack.Loader(data, max_tokens=4096, max_images=32, num_workers=workers)
     size = sum(segment.part.shard.size_bytes for segment in data.index.segments)
-    holds_images = not any(image.path for image in data.conversation(data.ids[0]).images)
+    images = data.conversation(data.ids[0]).images
+    holds_images = images and not any(image.path for image in images)
     results = []
     for epoch in range(2):
         loader.set_epoch(epoch)
         before = counter("io", "rchar")
-        memory = [counter("status", "RssAnon") / 1024 for _ in loader]
+        memory = [private_megabytes() for _ in loader]
         read = (counter("io", "rchar") - before) / size
         third = len(memory) // 3
         peaks = ", ".join(f"{max(memory[n * third : (n + 1) * third]):.0f}" for n in range(3))
@@ -39,12 +51,16 @@ def one_epoch(source, workers):
 
 
 def main():
-    args = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--processor", help="a model's name, in place of images of 256 px")
+    args = parser.parse_args()
     for samples in (args.samples, 10 * args.samples):
         fresh = multiprocessing.get_context("spawn")
         with repeated(args.data, samples) as source, ProcessPoolExecutor(1, fresh) as pool:
-            load(source)  # here, so that what measuring leaves in the heap is not counted
-            print(*pool.submit(one_epoch, source, args.workers).result(), sep="\n", flush=True)
+            # Here, so that what measuring leaves in the heap is not counted.
+            load(source, args.processor)
+            epochs = pool.submit(one_epoch, source, args.processor, args.workers)
+            print(*epochs.result(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -241,8 +241,12 @@ class Ids(IterableDataset):
 
 def through_workers(batches, workers):
     context = {"multiprocessing_context": "fork"} if workers else {}
-    loader = DataLoader(Ids(batches), batch_size=None, num_workers=workers, **context)
-    return sorted(sample for ids in loader for sample in ids)
+    running = iter(DataLoader(Ids(batches), batch_size=None, num_workers=workers, **context))
+    try:
+        return sorted(sample for ids in running for sample in ids)
+    finally:
+        if workers:  # left to the garbage collector after an error, each takes 5 s to end
+            running._shutdown_workers()
 
 
 @pytest.mark.parametrize("ranks", [{}, {"rank": 0, "world_size": 2}])
