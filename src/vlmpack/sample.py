@@ -107,6 +107,8 @@ class VideoRef(MediaRef):
     start: float = 0.0
     end: float | None = None
     trusted: bool = False
+    # Tells a start of 0 that was asked for from the default, which a record's own start replaces.
+    has_own_start: bool = field(default=False, compare=False, repr=False)
 
     @property
     def files(self) -> tuple[MediaRef, ...]:

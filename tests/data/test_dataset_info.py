@@ -10,7 +10,7 @@ import vlmpack
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.dataset_info import read_dataset_info
-from vlmpack.sources.records.reader import read_record
+from vlmpack.sources.records.single import read_record
 
 pytestmark = pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
 FILE = {"file_name": "a.jsonl"}

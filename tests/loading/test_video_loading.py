@@ -1,6 +1,9 @@
 """Video from the records to the batches: measured once, decoded once, and split by file."""
 
 import json
+import os
+import shutil
+import signal
 from pathlib import Path
 
 import av
@@ -14,7 +17,8 @@ import vlmpack
 from vlmpack.data.check import Checker
 from vlmpack.data.reading import read_item
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.media import videos
+from vlmpack.sources.media import video_process, videos
+from vlmpack.sources.storage.network import StorageError
 
 
 def load(source, name="qwen3-vl", **options):
@@ -152,3 +156,57 @@ def test_a_remote_clip_is_fetched_once_for_all_its_records(tmp_path, s3, is_link
     for key in ("input_ids", "pixel_values_videos"):
         np.testing.assert_array_equal(found[key], expected[key])
     assert not s3.faults_left and len(content) <= s3.bytes_sent < 2 * len(content)
+
+
+def test_a_stalled_decoder_is_not_held_against_the_file(tmp_path):
+    clips = [video.write(tmp_path / f"{n}.mp4", first=n) for n in range(2)]
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(clips[:1])])
+    video_process.close_idle()
+    load([video.record(clips[1:])])
+    (decoder,) = video_process._idle
+    os.kill(decoder.process.pid, signal.SIGSTOP)
+    with pytest.raises(vlmpack.BadRecordError, match="decoder hung"):
+        load(path, video_timeout=1, on_error="raise")
+    assert len(load(path)) == 1
+
+
+def write_frames(folder, numbers):
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        Image.fromarray(video.numbered_frame(number)).save(folder / f"{number}.png")
+
+
+def test_a_folder_of_frames_is_followed(tmp_path):
+    def frames(data):
+        counts = []
+        data.filter(lambda sample: counts.append(sample.video_sizes[0].frames) or True)
+        return counts
+
+    write_frames(tmp_path / "grown", range(4))
+    write_frames(tmp_path / "filled", [])
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record([n]) for n in ("grown", "filled")])
+    assert frames(load(path)) == [4]
+    write_frames(tmp_path / "grown", range(4, 8))
+    assert frames(load(path)) == [8]
+    write_frames(tmp_path / "filled", range(2))
+    assert frames(load(path)) == [8, 2]
+
+
+def test_lost_access_to_frames_stops_the_job(tmp_path):
+    write_frames(tmp_path / "frames", range(2))
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [video.record([["frames/0.png", "frames/1.png"]])]
+    )
+    load(path)
+    data = load(path)
+    shutil.rmtree(tmp_path / "frames")
+    with pytest.raises(StorageError, match="Lost access"):
+        data.sample(0)
+
+
+def test_fewer_frames_leave_room_for_the_longest_prompt(tmp_path):
+    records = [{"video": video.write(tmp_path / "a.mp4", 60), "caption": "A circle."}]
+    how = {"caption_prompt": ["What?", "What is it? " * 10], "overlong": "fewer_frames"}
+    data = load(records, "qwen2-vl", max_tokens=120, **how)
+    assert len(data.shortened) == 1
+    assert tiny.ids_in(vlmpack.Loader(data, 120)) == [0]

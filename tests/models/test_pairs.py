@@ -6,7 +6,7 @@ from support import chats, data as files, kits, tiny
 
 import vlmpack
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.reader import read_record
+from vlmpack.sources.records.single import read_record
 
 PICTURE, OTHER = chats.image(70, 31).pil, chats.image(20, 45).pil
 

@@ -11,7 +11,7 @@ from support.agents import CALL, FUNCTION, TOOLS, trace
 import vlmpack
 from vlmpack.report.sample_view import spans
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.reader import read_record
+from vlmpack.sources.records.single import read_record
 
 NAMES = sorted(p.stem for p in agents.TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 OPENAI = {"tools": TOOLS, "messages": trace(as_text=True)}

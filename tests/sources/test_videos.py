@@ -18,7 +18,7 @@ from vlmpack import BadRecordError, VideoRef
 from vlmpack.sources import ReadOptions, open_source
 from vlmpack.sources.media import video_process
 from vlmpack.sources.media.videos import decode_frames, inspect_video
-from vlmpack.sources.records.reader import read_quietly
+from vlmpack.sources.records.single import read_quietly
 
 OPTIONS = ReadOptions()
 GOP = {"options": {"g": "10", "bf": "2", "sc_threshold": "0"}}
@@ -117,6 +117,22 @@ def test_a_file_cut_short_gives_what_there_is_and_is_named(tmp_path, name, muxin
     size, notices, numbers = shown(path)
     assert 20 < size.frames < 80
     assert (notices, numbers) == (["cut_short"], list(range(size.frames)))
+
+
+def test_joined_files_whose_times_repeat_are_named(tmp_path):
+    halves = [Path(video.write(tmp_path / f"{n}.ts", first=n)).read_bytes() for n in (0, 100)]
+    (tmp_path / "joined.ts").write_bytes(b"".join(halves))
+    assert "repeated_times" in shown(tmp_path / "joined.ts")[1]
+
+
+def test_a_damaged_start_is_named(tmp_path):
+    path = Path(video.write(tmp_path / "a.mp4", 30, **GOP))
+    with av.open(path) as container:
+        first = next(container.demux(video=0))
+        start, end = first.pos, first.pos + first.size
+    data = path.read_bytes()
+    path.write_bytes(data[:start] + bytes(end - start) + data[end:])
+    assert shown(path)[1:] == (["damaged_start"], list(range(10, 30)))
 
 
 def test_files_that_are_no_video_are_named(tmp_path):
@@ -255,3 +271,27 @@ def test_clips_in_webdataset_beside_captions_and_in_datasets(tmp_path):
     for source in (folder, tmp_path / "a.tar", table, tmp_path / "a.parquet"):
         ((_, sample),) = (each for shard in open_source(source, OPTIONS) for each in shard.scan())
         assert shown(*sample.videos)[2] == [0, 1, 2]
+
+
+def test_a_parts_start_of_0_beats_the_records():
+    starts = []
+    for own in ({"video_start": 0}, {"video_end": 3}):
+        part = {"type": "video", "video": "a.mp4", **own}
+        starts += [clip.start for clip in parts_of(asking([part], video_start=2))[1].videos]
+    assert starts == [0, 2]
+
+
+def test_a_dropped_turns_video_keeps_its_place():
+    texts = [{"user": f"<video>{word}", "assistant": "A."} for word in ("one", "two")]
+    record = {"videos": ["a.mp4", "b.mp4"], "texts": texts, "relevance_ratings": [1, 5]}
+    kinds, sample = parts_of(record, min_rating=3)
+    assert kinds == ["video", "video", "two"]
+    assert [clip.name for clip in sample.videos] == ["a.mp4", "b.mp4"]
+    _, sample = parts_of(record | {"relevance_ratings": [5, 1]}, min_rating=3)
+    assert [clip.name for clip in sample.videos] == ["a.mp4"]
+
+
+def test_a_cell_lists_videos(tmp_path):
+    (tmp_path / "a.csv").write_text('videos,question,answer\n"[""a.mp4"", ""b.mp4""]",Q?,A.\n')
+    ((_, sample),) = open_source(tmp_path / "a.csv")[0].scan()
+    assert [clip.name for clip in sample.videos] == ["a.mp4", "b.mp4"]

@@ -70,7 +70,7 @@ class Dataset:
 
     @property
     def shortened(self) -> list[Skipped]:
-        """The conversations that were cut or divided on request."""
+        """The samples that were cut, divided or given fewer frames on request."""
         return [note for note in self._notes if self.index.tokens[note.id]]
 
     @property

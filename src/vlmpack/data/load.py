@@ -60,8 +60,8 @@ def load(
         )
     elif max_tokens is not None or max_images is not None:
         raise SettingsError(
-            'load uses max_tokens and max_images only with overlong="cut" or "divide". '
-            "The budgets of a row belong to the Loader."
+            'load uses max_tokens and max_images only with overlong="cut", "divide" or '
+            '"fewer_frames". The budgets of a row belong to the Loader.'
         )
     measurer = replace(
         measurer_for(processor, options), shortening=shortening, files_remembered=1 << 18

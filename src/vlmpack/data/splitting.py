@@ -71,9 +71,7 @@ def _warn_of_common_image(
         return
     sample_id = int(ids[holders[0]])
     part, line = index.find(sample_id)
-    number = (
-        part.lines.values(line, ["media_hashes"])["media_hashes"].tolist().index(int(commonest))
-    )
+    number = part.lines.media_hashes(line).index(int(commonest))
     name = read_sample(index, sample_id).media[number].name
     warnings.warn(
         f"One image is in {len(holders):,} of {len(ids):,} samples, which must all go to one side "

@@ -19,6 +19,8 @@ from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.probing import Record, probe
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.image_bytes import listed_stamps
+from vlmpack.sources.media.video_process import CRASHED, HUNG
+from vlmpack.sources.records.videos import NO_FRAMES
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
 from vlmpack.threads import ThreadPool
@@ -47,7 +49,7 @@ def outdated(parts: Mapping[int, IndexedShard], *, check_images: bool) -> list[i
                 for number, part in parts.items()
                 if number in stale
                 or _was_edited(part, touched.get(number), pool)
-                or _any_differs(part, _failed_downloads(part), pool)
+                or _any_differs(part, _failed_downloads(part) + _failed_videos(part), pool)
             }
     return sorted(stale)
 
@@ -98,6 +100,12 @@ def _failed_downloads(part: IndexedShard) -> list[int]:
         # A missing object that is not on the web is noticed by its stamp when it turns up.
         if any(map(is_web, files)) or (all(found) and any(map(is_url, files)))
     ]
+
+
+def _failed_videos(part: IndexedShard) -> list[int]:
+    """Bad records whose cause may pass with no change to a file: a slow disk, an empty folder."""
+    may_pass = pc.is_in(part.lines.select("cause")["cause"], pa.array([HUNG, CRASHED, NO_FRAMES]))
+    return list(np.flatnonzero(may_pass.to_numpy()).tolist())
 
 
 def _was_edited(part: IndexedShard, stamps: dict[int, list[int]] | None, pool: Executor) -> bool:

@@ -134,9 +134,14 @@ class Measurer:
         """The most frames with which the sample fits, the same number for each of its videos."""
         frames = [size.frames for size in line.media_sizes if isinstance(size, VideoSize)]
         reserved = self.family.dummies(videos=bool(frames)).reserved or 0
+        worded = list(map(sample.with_prompt, sample.prompts))
 
-        def fits(result: Encoded | BadRecordError) -> bool:
-            return isinstance(result, Encoded) and limits.allows(result, reserved)
+        def fits(tried: Measurement, result: Encoded | BadRecordError) -> bool:
+            others = self._encode(worded, [tried.media_sizes] * len(worded)) if worded else []
+            return all(
+                isinstance(each, Encoded) and limits.allows(each, reserved)
+                for each in (result, *others)
+            )
 
         def limited(most: int) -> tuple[Measurement, Encoded | BadRecordError]:
             sizes = [
@@ -148,10 +153,10 @@ class Measurer:
             return fewer, self._encode([sample], [sizes])[0]
 
         is_bad = isinstance(whole, BadRecordError) and whole.cause != TOO_MANY_FRAMES
-        if not frames or is_bad or fits(whole):
+        if not frames or is_bad or fits(line, whole):
             return line, whole
-        found = limited(most_that_fit(max(frames), lambda most: fits(limited(most)[1])))
-        return found if fits(found[1]) else (line, whole)
+        found = limited(most_that_fit(max(frames), lambda most: fits(*limited(most))))
+        return found if fits(*found) else (line, whole)
 
     def _with_longest_prompt(self, line: Measurement, sample: Sample) -> Measurement:
         """The plan leaves room for any prompt, and shares only what comes before them all."""
@@ -173,7 +178,7 @@ class Measurer:
     def _shorten(
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
-        """The lines of a sample's pieces, or none if it cannot be parted."""
+        """The lines of a sample's pieces, or none if it cannot be split."""
         media = sample.media
 
         def encode(piece: Sample) -> Encoded | BadRecordError:
@@ -188,19 +193,19 @@ class Measurer:
             turns = tuple(t if t.trainable else replace(t, weight=1) for t in piece.turns)
             return _fits(encode(replace(piece, turns=turns)), shortening)
 
-        stretches = (Passages if sample.is_document else Exchanges)(sample, fits)
-        if len(stretches) < 2 or sample.rejected:
+        units = (Passages if sample.is_document else Exchanges)(sample, fits)
+        if len(units) < 2 or sample.rejected:
             return []
         # With "last", a piece without the last answer would have nothing to train on.
         keeps_end = self.family.options.train_on == "last" and not sample.is_document
         if keeps_end or shortening.overlong == "cut":
-            pieces = [stretches.ending() if keeps_end else next(stretches.pieces())]
-            kept = f"{'last' if keeps_end else 'first'} {stretches.share_of(pieces[0])}"
+            pieces = [units.ending() if keeps_end else next(units.pieces())]
+            kept = f"{'last' if keeps_end else 'first'} {units.share_of(pieces[0])}"
             cause, note = "cut", f"kept the {kept}"
         else:
-            pieces = list(stretches.pieces())
+            pieces = list(units.pieces())
             cause, note = "divided", f"into {len(pieces)} pieces"
-        if stretches.is_whole(pieces[0]):
+        if units.is_whole(pieces[0]):
             return []
         lines = []
         for number, piece in enumerate(pieces):
@@ -226,7 +231,7 @@ class Measurer:
 def _too_long(length: int, limit: int) -> BadRecordError:
     return BadRecordError(
         _TOO_LONG,
-        f"it has {length:,} bytes of text, over {limit:,}. Part a conversation with overlong, or "
+        f"it has {length:,} bytes of text, over {limit:,}. Split a conversation with overlong, or "
         "raise max_text_bytes: measuring can take 150 times a text's size in memory.",
     )
 

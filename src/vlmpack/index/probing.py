@@ -1,5 +1,6 @@
 """The measurements of a record that need no processor: its hash, and its media's sizes."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from vlmpack.sources.media.images import inspect_image
 from vlmpack.sources.media.videos import Probe, inspect_frames, inspect_video
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.shard import Locator
+from vlmpack.sources.storage.files import is_url
 
 Record = tuple[Locator, Sample | BadRecordError]
 Probed = dict[MediaRef, tuple[int, Probe | BadRecordError]]  # each file's stamp and header
@@ -78,10 +80,14 @@ def probe(
         return known[file][1]
 
     for part in sample.media:
-        is_list = isinstance(part, VideoRef) and part.frames
-        headers.append(
-            _of_frames(part, list(map(of_file, part.files))) if is_list else of_file(part)
-        )
+        if not (isinstance(part, VideoRef) and part.frames):
+            headers.append(of_file(part))
+            continue
+        if (first := part.frames[0].path) and not is_url(first):
+            # The frames may be all that their folder holds, and then a new file is one more.
+            paths.append(os.path.dirname(first))
+            stamps.append(file_stamp(paths[-1]))
+        headers.append(_of_frames(part, list(map(of_file, part.files))))
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
     hashes, sizes, notices = [], [], list(sample.notices)
     for header in headers:

@@ -1,4 +1,4 @@
-"""Part a sample that is over a limit: a conversation between exchanges, a text between images."""
+"""Split a sample that is over a limit: a conversation after an answer, a text before an image."""
 
 import re
 from bisect import bisect_left
@@ -31,7 +31,7 @@ class Shortening:
     def __post_init__(self) -> None:
         if self.overlong not in get_args(Overlong):
             raise SettingsError(
-                f'overlong must be "cut" or "divide", or "fewer_frames", not {self.overlong!r}.'
+                f'overlong must be "cut", "divide" or "fewer_frames", not {self.overlong!r}.'
             )
         if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
             raise SettingsError(
@@ -44,8 +44,11 @@ class Shortening:
         return few_images and encoded.tokens + reserved <= self.max_tokens
 
 
-class Stretches:
-    """A sample's stretches, and the pieces made of runs of them. One that never fits is alone."""
+class Units:
+    """A sample as units that are never split, from which pieces are made.
+
+    A piece is consecutive units. A unit that is too long by itself is a piece of its own.
+    """
 
     def __init__(self, sample: Sample, fits: Fits) -> None:
         self._sample, self._fits = sample, fits
@@ -63,7 +66,7 @@ class Stretches:
         return piece == self._piece(0, len(self))
 
     def pieces(self) -> Iterator[Sample]:
-        """The fewest pieces that fit and hold every stretch."""
+        """The fewest pieces that fit and hold every unit."""
         first = 0
         while first < len(self):
             taken = self._most_from(first)
@@ -71,7 +74,7 @@ class Stretches:
             first += taken
 
     def ending(self) -> Sample:
-        """The last stretches that fit."""
+        """The last units that fit."""
         end = len(self)
         return self._piece(
             end - most_that_fit(end, lambda n: self._fits(self._piece(end - n, end))), end
@@ -81,7 +84,7 @@ class Stretches:
         return most_that_fit(len(self) - first, lambda n: self._fits(self._piece(first, first + n)))
 
 
-class Exchanges(Stretches):
+class Exchanges(Units):
     """A conversation's questions, each with its answer and any use of tools on the way to that.
 
     Each piece repeats the system prompt and all earlier media, since its answers may be about them.
@@ -106,7 +109,7 @@ class Exchanges(Stretches):
         return replace(self._sample, turns=own)
 
 
-class Passages(Stretches):
+class Passages(Units):
     """A document's images, each with the text after it. Text that is too long is broken up."""
 
     def __init__(self, sample: Sample, fits: Fits) -> None:

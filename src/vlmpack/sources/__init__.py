@@ -6,7 +6,7 @@ from vlmpack.sources.media.images import ImageInfo, decode_image, probe_image
 from vlmpack.sources.opening import open_source
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import FILTERED
-from vlmpack.sources.records.reader import read_record
+from vlmpack.sources.records.single import read_record
 from vlmpack.sources.shard import Locator, Shard
 
 __all__ = [

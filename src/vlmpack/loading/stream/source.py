@@ -28,7 +28,7 @@ from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.containers.zipped_images import with_zipped_images
 from vlmpack.sources.opening import open_shards_or_iterable
-from vlmpack.sources.records.reader import read_quietly
+from vlmpack.sources.records.single import read_quietly
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
 from vlmpack.threads import ThreadPool
 

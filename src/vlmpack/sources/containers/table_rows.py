@@ -11,7 +11,7 @@ from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.records.values import parse_collection
 
 # Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
-_LIST_FIELDS = ("images", "messages", "texts", "history")
+_LIST_FIELDS = ("images", "videos", "messages", "texts", "history")
 _LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
 _MESSAGE_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
 

@@ -61,7 +61,9 @@ def probe_image(ref: ImageRef, options: ReadOptions) -> ImageInfo:
     return inspect_image(ref, options)[0]
 
 
-def inspect_image(ref: ImageRef, options: ReadOptions) -> tuple[ImageInfo, list[Notice]]:
+def inspect_image(
+    ref: ImageRef, options: ReadOptions, *, was_measured: bool = False
+) -> tuple[ImageInfo, list[Notice]]:
     """`probe_image`, with what decoding will pass over. Only grey of over 8 bits is decoded."""
     if ref.pil is not None:
         with _as_bad_record(ref):
@@ -73,7 +75,7 @@ def inspect_image(ref: ImageRef, options: ReadOptions) -> tuple[ImageInfo, list[
             notices = depth_notices(ref, ref.pil, options)
         content = hasher.intdigest()
     else:
-        data = image_bytes(ref, options)
+        data = image_bytes(ref, options, was_measured=was_measured)
         header, notices = _read_header(ref, data), []
         _check_pixels(ref, header.width, header.height, options)
         content = xxhash.xxh3_64_intdigest(data)

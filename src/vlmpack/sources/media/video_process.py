@@ -20,6 +20,8 @@ from vlmpack.sample import VideoRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.threads import pause
 
+HUNG, CRASHED = "video decoder hung", "video decoder crashed"
+
 _REQUESTS_EACH = 500  # before a process is replaced, so that no leak in a codec adds up
 _BUFFER_BYTES = 4 << 20
 
@@ -87,7 +89,7 @@ def request(
                 yield value, data
     except TimeoutError:
         raise BadRecordError(
-            "video decoder hung",
+            HUNG,
             f"{video.name} kept the decoder busy for {patience} s with no progress. Convert the "
             "file, or raise video_timeout if its disk is slow.",
         ) from None
@@ -97,7 +99,7 @@ def request(
                 "The video decoder could not start. Check that `python -c 'import av'` works."
             ) from None
         raise BadRecordError(
-            "video decoder crashed",
+            CRASHED,
             f"the decoder died on {video.name}. Convert the file, and check the free memory.",
         ) from None
     finally:

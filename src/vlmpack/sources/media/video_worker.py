@@ -77,6 +77,7 @@ class Job:
             state, shown, stored = xxhash.xxh3_64(), [], []
             keys: list[int | None] = []
             first, is_cut, end, number = None, False, 0.0, stream.index
+            has_lost_start = False
             # A container's duration is that of its longest stream.
             for packet in self._packets(container, *[stream] * bool(duration)):
                 if packet.stream_index != number:
@@ -85,6 +86,7 @@ class Job:
                 state.update(packet)
                 if first is None and packet.is_keyframe:
                     first = _alone(stream, packet)
+                has_lost_start |= first is None and not packet.is_discard
                 is_cut = packet.is_corrupt
                 if (first is not None or keys) and not packet.is_discard:
                     shown.append(packet.pts)
@@ -112,6 +114,7 @@ class Job:
                 "matrix": _matrix(first),
                 "rates": [rate.as_integer_ratio() for rate in rates if rate],
                 "has_sound": bool(container.streams.audio),
+                "has_lost_start": has_lost_start,
                 "is_cut": is_cut or end - start < stated - _SLACK_SECONDS,
             }
 
@@ -126,7 +129,11 @@ class Job:
     def decode(
         self, plan: Sequence[tuple[int, int | None]], size: tuple[int, int], by_count: bool
     ) -> None:
-        """Send a frame for each time in `plan`, after seeking to the key frame given with it."""
+        """Send a frame for each (target, key) in `plan`.
+
+        The target is a timestamp, or with `by_count` a frame's number. The key, if there is one, is
+        the timestamp of a key frame to seek to first.
+        """
         container, stream = self._open()
         wanted = None if by_count else {target for target, _ in plan}
         converter = av.video.reformatter.VideoReformatter()
@@ -205,6 +212,7 @@ def _times(
         "unit": unit.as_integer_ratio(),
         "keys": [] if by_count else sorted({key for key in keys if key is not None}),
         "by_count": bool(by_count),
+        "repeats": len(set(shown)) < len(shown),
     }
 
 

@@ -35,6 +35,10 @@ _NOTICES = {
     "sound_track": "Videos have a sound track, which is not used.",
     "variable_rate": "A video's frame rate varies. It is sampled by time, as a player shows it.",
     "cut_short": "A video is cut short. What there is of it is used; replace it to use all.",
+    "damaged_start": "A video's first frames cannot be decoded. It is used from the first that "
+    "can, and its times count from there; replace it to use all.",
+    "repeated_times": "A video's timestamps repeat, as when files are joined. Only one frame for "
+    "each time is used; convert the file to use all.",
     "video_end": "A video ends before its video_end. The stretch up to its end is used.",
     "frame_rate": f"A list of frames has no fps, so timestamps assume {_UNKNOWN_RATE} a second.",
 }
@@ -63,8 +67,13 @@ class Scan:
         self._is_even = bool((abs(self._ticks() - np.arange(len(self.times))) < 0.5).all())
         looks = (found["hash"], self.size, self._transposes, self._mirrors, float(self.rate))
         self.hash = xxhash.xxh3_64_intdigest(b"%a" % [looks])
-        flags = {"sound_track": found["has_sound"], "cut_short": found["is_cut"]}
-        flags["variable_rate"] = not self._is_even
+        flags = {
+            "sound_track": found["has_sound"],
+            "cut_short": found["is_cut"],
+            "damaged_start": found["has_lost_start"],
+            "repeated_times": found["repeats"],
+            "variable_rate": not self._is_even,
+        }
         self.notices = [name for name, is_so in flags.items() if is_so]
 
     def _rate(self, stated: list[Fraction]) -> Fraction:
@@ -106,7 +115,8 @@ _locks = [threading.Lock() for _ in range(64)]
 
 
 def _scan(video: VideoRef, opened: OpenVideo, options: ReadOptions) -> Scan:
-    """One for each file. A long one's is kept in the cache, for other processes and later runs."""
+    """A file is scanned once in a process. The scan of a large file, or of one that is used in
+    stretches, is also kept in the cache for other processes and later runs."""
     limits = options.max_video_seconds, options.max_frame_pixels
     key = digest([READER_VERSION, opened.version, limits])
 
@@ -133,9 +143,8 @@ def _scan(video: VideoRef, opened: OpenVideo, options: ReadOptions) -> Scan:
 def inspect_video(video: VideoRef, options: ReadOptions, *, was_measured: bool = False) -> Probe:
     """The size is that of the stretch, and the hash that of the whole file."""
     if video.frames:
-        return inspect_frames(
-            video, list(map(partial(inspect_image, options=options), video.frames))
-        )
+        inspect = partial(inspect_image, options=options, was_measured=was_measured)
+        return inspect_frames(video, list(map(inspect, video.frames)))
     with open_video(video, options, was_measured=was_measured) as opened:
         scan = _scan(video, opened, options)
     return _probe(video, scan.size, len(scan.times), scan.rate, scan.hash, scan.notices)

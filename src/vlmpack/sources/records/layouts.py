@@ -23,6 +23,7 @@ from vlmpack.sources.records.values import (
     is_empty,
     wrong_type,
 )
+from vlmpack.sources.records.videos import split_at_videos
 
 
 class Shapes:
@@ -56,7 +57,7 @@ class Shapes:
         pairs = entries(record.take("texts", "turns"), "'texts'")
         keep = rated_well(record, len(pairs), self._options.min_rating)
         drafts: list[DraftTurn] = []
-        waiting: list[DraftPart] = []  # dropped turns' images, for the next turn
+        waiting: list[DraftPart] = []  # dropped turns' images and videos, for the next turn
         for pair, kept in zip(pairs, keep, strict=True):
             exchange = self._messages.drafts([pair], account, path)
             if len(exchange) > 1 and exchange[0].role == "system":
@@ -67,7 +68,10 @@ class Shapes:
                 waiting = []
                 drafts += exchange
             elif exchange:
-                parts = self._markers.split(exchange[0].parts, account)
+                parts = exchange[0].parts
+                if "videos" in record and not is_empty(record.get("videos")):
+                    parts = [piece for part in parts for piece in split_at_videos(part)]
+                parts = self._markers.split(parts, account)
                 waiting += [part for part in parts if not isinstance(part, str)]
         return [*drafts, DraftTurn(LEFT_OUT, waiting)] if waiting else drafts
 

@@ -148,7 +148,7 @@ class MessageReader:
         )
 
     def _role(self, role: Any, message: Fields) -> str:
-        name = isinstance(role, str) and (self._roles.get(role) or self._roles.get(tidy(role)))
+        name = isinstance(role, str) and self._roles.get(role)
         if name:
             return name
         if role is None:

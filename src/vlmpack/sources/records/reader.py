@@ -1,12 +1,11 @@
 """One record, in whatever layout, to one Sample."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackError
-from vlmpack.notices import MAX_KINDS, Notice, warn_of
+from vlmpack.notices import Notice
 from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
@@ -301,34 +300,3 @@ def _as_record(value: object) -> Mapping[str, Any]:
     if items and isinstance(items[0], Mapping):
         return {"messages": items}
     raise BadRecordError("not a record", f"expected an object, found {brief(value)}.")
-
-
-_last_reader: tuple[ReadOptions, str, RecordReader, set[tuple[str, str]]] | None = None
-
-
-def _reader_for(options: ReadOptions) -> tuple[RecordReader, set[tuple[str, str]]]:
-    """The last call's reader if it fits, and the kinds of notice that it has warned of."""
-    global _last_reader
-    last, folder = _last_reader, os.getcwd()
-    if last is None or last[0] is not options or last[1] != folder:
-        last = _last_reader = options, folder, RecordReader(options, folder), set()
-    return last[2:]
-
-
-def read_quietly(record: object, options: ReadOptions) -> Sample:
-    """`read_record` for callers that count the sample's notices themselves."""
-    return _reader_for(options)[0].sample(record)
-
-
-def read_record(record: object, options: ReadOptions) -> Sample:
-    """One record from any iterable. Image paths start from image_root or the working folder.
-
-    Each kind of notice gives one warning, for as long as the same `options` are passed.
-    """
-    reader, warned = _reader_for(options)
-    sample = reader.sample(record)
-    new = [notice for notice in sample.notices if notice.kind not in warned]
-    if new and len(warned) < MAX_KINDS:
-        warned.update(notice.kind for notice in new)
-        warn_of(new, "the sample's .notices")
-    return sample

@@ -20,6 +20,7 @@ from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
 from vlmpack.sources.records.values import as_list, is_blank, is_empty, wrong_type
 
 VIDEO_MARKER = "<video>"
+NO_FRAMES = "video with no frames"
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d+)?)")
 
@@ -43,7 +44,7 @@ def one_video(value: Any, finder: ImageFinder, account: Account, path: str) -> V
         names = (name for name in names if extension_of(name) in IMAGE_EXTENSIONS)
         items = [os.path.join(file.path, name) for name in sorted(names, key=natural)]
     if not items:
-        raise BadRecordError("missing video", "its list or folder of frames is empty.")
+        raise BadRecordError(NO_FRAMES, "its list or folder of frames is empty.")
     frames = tuple(finder.one(item, account, f"{path}[]") for item in items)
     return VideoRef(name=f"the video that starts with {frames[0].name}", frames=frames)
 
@@ -82,7 +83,8 @@ def with_own_fields(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
     return [
         replace(
             with_settings(video, settings),
-            start=video.start or start or 0.0,
+            start=video.start if video.start or video.has_own_start else start or 0.0,
+            has_own_start=video.has_own_start or start is not None,
             end=end if video.end is None else video.end,
         )
         for video in videos
@@ -117,7 +119,7 @@ def place_videos(
     has_images |= any(isinstance(part, ImageRef) for part in parts)
     marker = VIDEO_MARKER if has_images or inline or VIDEO_MARKER in text else MARKER
     for draft in prompts:
-        draft.parts = [piece for part in draft.parts for piece in _split(part, marker)]
+        draft.parts = [piece for part in draft.parts for piece in split_at_videos(part, marker)]
     slots = sum(_is_slot(part) for draft in prompts for part in draft.parts)
     if not slots and [_file_of(each) for each in videos] == [_file_of(each) for each in inline]:
         videos = []  # named twice, in the message and in a column
@@ -146,7 +148,7 @@ def _is_slot(part: DraftPart) -> bool:
     return isinstance(part, Slot) and part.kind == VIDEO
 
 
-def _split(part: DraftPart, marker: str) -> list[DraftPart]:
+def split_at_videos(part: DraftPart, marker: str = VIDEO_MARKER) -> list[DraftPart]:
     """A line break beside a marker goes with it, as beside an image's."""
     if not isinstance(part, str):
         return [part]
