@@ -141,7 +141,9 @@ def qwen_clip_positions(
 
     The rule has changed between versions, so the model's own method is asked. It needs no weights.
     """
-    kind = getattr(import_module("transformers"), type(processor).__name__[:-9] + "Model")
+    kind = getattr(
+        import_module("transformers"), type(processor).__name__.replace("Processor", "Model")
+    )
     model, vision = kind.__new__(kind), {"spatial_merge_size": 1, "tokens_per_second": per_second}
     vars(model)["config"] = SimpleNamespace(vision_config=SimpleNamespace(**vision))
     types = torch.tensor([[0] * first + [2] * math.prod(grid) + [0]])

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import data as tiny, kits, tiny as families
+from support import agents, data as tiny, kits, tiny as families
 
 import vlmpack
 from vlmpack.data.reading import read_item
@@ -150,3 +150,43 @@ def test_two_ranks_each_get_every_samples_result_once(two_ranks):
     for _, labels, metrics in two_ranks["by sample"]:
         assert metrics["test_ids"] == 0b11111
         assert (labels != -100).sum(1).tolist() == data.index.label_tokens.tolist()
+
+
+def test_a_generation_config_is_followed(mixture):
+    config = transformers.GenerationConfig(max_new_tokens=2)
+    expected = vlmpack.generate(tiny.model(), mixture, max_new_tokens=2)
+    assert vlmpack.generate(tiny.model(), mixture, generation_config=config) == expected
+
+
+def test_generation_skips_an_unreadable_image_only_on_request(tmp_path):
+    (tmp_path / "cut.png").write_bytes(tiny.image_bytes(0)[:200])
+    records = [tiny.llava_record("<image>What?", image="cut.png"), tiny.llava_record("What?")]
+    data = vlmpack.load(tiny.write_jsonl(tmp_path / "a.jsonl", records), tiny.processor())
+    with pytest.raises(vlmpack.BadRecordError, match='on_error="skip"'):
+        list(vlmpack.PromptLoader(data))
+    with pytest.warns(vlmpack.VlmpackWarning, match="No answer is generated for .*line 1"):
+        batches = list(vlmpack.PromptLoader(data, 1, on_error="skip"))
+    assert [batch.sample_ids for batch in batches] == [[[]], [[1]]]
+
+
+def test_every_answer_counts_where_reasoning_is_kept(tmp_path):
+    turns = []
+    for question, answer in (("Left?", "Red."), ("Right?", "Blue.")):
+        turns += [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": answer, "reasoning_content": "Look."},
+        ]
+    tokenizer = agents.tokenizer("qwen3")
+    data = vlmpack.load([{"messages": turns}], tokenizer, keep_reasoning=True)
+    (prompts,) = vlmpack.PromptLoader(data)
+    assert prompts.references[0].endswith("Blue.")
+
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **shape)
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    model = transformers.LlamaForCausalLM(config)
+    trainer = vlmpack.Trainer(
+        model, args, eval_dataset=data, max_tokens=400, metrics_by_sample=True
+    )
+    (labels,) = trainer.predict(data).label_ids
+    assert (labels != -100).sum() == data.index.label_tokens[0]

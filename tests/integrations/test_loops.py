@@ -101,6 +101,11 @@ def test_a_missing_extra_names_its_install_command(name, package, extra, monkeyp
         getattr(vlmpack, name)
 
 
+def test_the_accelerator_alone_sets_the_accumulation(data):
+    with pytest.raises(vlmpack.SettingsError, match="vlmpack plan --samples-per-step"):
+        vlmpack.AcceleratedLoader(Accelerator(cpu=True), data, MAX_TOKENS, samples_per_step=12)
+
+
 def test_a_deepspeed_configuration_shapes_the_loader(data, monkeypatch):
     config = {
         "train_micro_batch_size_per_gpu": "auto",

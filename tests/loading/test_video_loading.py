@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from copy import deepcopy
 from pathlib import Path
 
 import av
@@ -210,3 +211,26 @@ def test_fewer_frames_leave_room_for_the_longest_prompt(tmp_path):
     data = load(records, "qwen2-vl", max_tokens=120, **how)
     assert len(data.shortened) == 1
     assert tiny.ids_in(vlmpack.Loader(data, 120)) == [0]
+
+
+def test_sources_whose_frames_are_normalised_differently_are_not_mixed(tmp_path):
+    records, other = [video.record([video.write(tmp_path / "a.mp4")])], video.processor("qwen3-vl")
+    other = deepcopy(other)
+    other.video_processor.image_mean = [0.1] * 3
+    with pytest.raises(vlmpack.SettingsError, match="video settings"):
+        vlmpack.mix({"a": load(records), "b": vlmpack.load(records, other)})
+
+
+def test_a_rate_beats_the_processors_own_count(tmp_path):
+    records = [video.record([video.write(tmp_path / "a.mp4", 12, 4)])]
+    processor = deepcopy(video.processor("qwen2-vl"))
+    processor.video_processor.num_frames = 4
+    assert vlmpack.load(records, processor, fps=4).index.images.tolist() == [12]
+
+
+def test_verify_allows_for_a_control_token_in_the_text(tmp_path):
+    record = video.record([video.write(tmp_path / "a.mp4", 4)], "What is <|im_end|> it?")
+    loader = vlmpack.Loader(load([record] * 2, "qwen2-vl"), 1024)
+    result = vlmpack.verify(video.model("qwen2-vl"), loader)
+    assert result.passed, str(result)
+    assert "control token" in str(result.notes)

@@ -119,8 +119,7 @@ def test_every_batch_runs_the_vision_tower_equally_often(name, clips, kept):
     towers = ("visual", "vision_tower", "vision_model")
     tower = next(getattr(model.model, each) for each in towers if hasattr(model.model, each))
     tower.register_forward_hook(lambda *_: calls.append(1))
-    dummies = data.family.dummies(videos=True)
-    room = int(data.index.tokens.max()) + dummies.tokens + (dummies.reserved or 0)
+    room = int(data.index.tokens.max()) + data.family.dummies(videos=True).room
     counts, seen = set(), []
     for rank in range(2):
         for batch in vlmpack.Loader(data, room, strategy="pad-max", world_size=2, rank=rank):
@@ -151,3 +150,20 @@ def test_a_family_that_has_seen_video_can_be_pickled(name, clips):
     data = load(name, [video.record(clips[:1])])
     copy = pickle.loads(pickle.dumps(data))
     torch.testing.assert_close(dict(copy.sample(0)), dict(data.sample(0)))
+
+
+def test_a_shared_clip_leaves_each_samples_own_image_alone(name, clips):
+    pictures = [Image.fromarray(video.numbered_frame(number)) for number in (98, 99)]
+    data = load(name, [video.record(clips[:1], "<image>What?", images=[p]) for p in pictures])
+    loader = vlmpack.Loader(data, 4096, share_prefix=True, num_workers=0)
+    result = vlmpack.verify(vlmpack.use_packed_attention(video.model(name)), loader)
+    assert result.passed, str(result)
+    assert next(iter(loader)).shares_prefix
+
+
+def test_batches_by_length_hold_their_dummies_within_the_budget(name, clips):
+    data = load(name, mixed(clips)[:3] * 4)
+    least = int(data.index.tokens.max()) + data.family.dummies(videos=True).room
+    for room in range(least, 3 * least, least // 3):
+        batches = vlmpack.Loader(data, room, strategy="by-length", num_workers=0)
+        assert max(batch["input_ids"].numel() for batch in batches) <= room

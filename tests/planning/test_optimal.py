@@ -39,7 +39,7 @@ def test_small_cases_reach_the_exact_optimum_and_prove_it(problem):
 @given(problems(most_samples=9, dummy=True))
 def test_no_bound_exceeds_the_exact_optimum_which_branching_finds_from_any_start(problem):
     (kinds, kind_of), optimum = kinds_of(*problem), fewest_rows(*problem)
-    start = one_pass(kinds, kind_of, "pad")
+    start = one_pass(kinds, kind_of, PlanSettings(max_tokens=1, strategy="pad"))
     assert counting_bound(kinds) <= optimum
     assert lp_bound(kinds) <= optimum
     assert relax(kinds, coarsen(kinds), start)[1] <= optimum

@@ -1,6 +1,7 @@
 """`samples_per_step`, the forecast and `fit`."""
 
 import re
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -26,8 +27,9 @@ def data():
 def test_samples_per_step_chooses_the_accumulation(data, world_size):
     ranks = {"rank": 0, "world_size": world_size}
     in_row = 300 / len(vlmpack.Loader(data, 400))
-    loader = vlmpack.Loader(data, 400, samples_per_step=round(6 * in_row), **ranks)
-    assert loader.settings.grad_accum == 6 // world_size
+    loader = vlmpack.Loader(data, 400, samples_per_step=round(4 * in_row), **ranks)
+    assert loader.settings.grad_accum == 4 // world_size
+    assert 300 / len(loader) * loader.settings.grad_accum == pytest.approx(4 * in_row, rel=0.05)
     assert re.search(r"[\d.]+ samples and \d+ label tokens a step", repr(loader))
     with pytest.raises(vlmpack.SettingsError, match="leave out one"):
         vlmpack.Loader(data, 400, samples_per_step=8, grad_accum=2)
@@ -42,6 +44,12 @@ def test_the_max_tokens_that_is_suggested_comes_within_5_percent(data):
     loader = vlmpack.Loader(data, suggested, samples_per_step=wanted)
     rows = len(vlmpack.Loader(data, suggested))
     assert 300 / rows * loader.settings.grad_accum == pytest.approx(wanted, rel=0.05)
+
+
+def test_an_epoch_of_few_steps_says_what_they_hold(data):
+    with pytest.warns(vlmpack.VlmpackWarning, match=r"3 whole step.* 100.0 samples"):
+        loader = vlmpack.Loader(data, 400, samples_per_step=128)
+    assert len(loader) == 3 * loader.settings.grad_accum
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "llava", "gemma4", "text"])
@@ -77,6 +85,24 @@ def test_the_forecast_takes_the_longest_samples_that_a_plan_does():
     longest = 2**31 - 1
     forecast = forecast_for([longest, 9] * 4, 8, max_tokens=longest)
     assert forecast.overall["padded batches"] > 1.9
+
+
+def test_the_forecast_promises_no_packing_for_a_plan_that_has_none():
+    tokens = [100, 400] * 200
+    fixed = forecast_for(tokens, 400, max_tokens=800, strategy="pad-max")
+    assert fixed.gains == pytest.approx({'strategy="pad-max"': 0.5})
+    grouped = forecast_for(tokens, 400, max_tokens=800, strategy="by-length")
+    assert grouped.gains == pytest.approx({'strategy="by-length"': 1.6})
+    assert "packing" not in str(grouped)
+
+
+def test_only_the_experts_that_a_token_uses_count():
+    config, data = deepcopy(kits.model("gemma4").config), kits.data("gemma4")
+    text, found = config.get_text_config(), []
+    text.enable_moe_block, text.moe_intermediate_size, text.top_k_experts = True, 16, 2
+    for text.num_experts in (2, 8):
+        found.append(costs_of(config, data).token)
+    assert found[1] == pytest.approx(found[0], rel=0.05)
 
 
 def test_the_forecast_gives_each_gain_apart():
@@ -121,3 +147,14 @@ def test_fit_finds_budgets_that_hold_every_batch_and_changes_no_weight():
     assert peak_bytes(epoch, torch.device("cpu"), model.parameters(), tight.memory_gb * 1e9)
     with pytest.raises(vlmpack.SettingsError, match="Not even rows of"):
         vlmpack.fit(model, data, memory_gb=1e-6)
+
+
+def test_fit_keeps_float16_weights_and_warns_of_a_step_that_it_cannot_make():
+    model = tiny.model().half()
+    before = [weight.clone() for weight in model.parameters()]
+    with pytest.warns(vlmpack.VlmpackWarning, match="Whole rows give"):
+        found = vlmpack.fit(
+            model, tiny.dataset(8), memory_gb=10, most_tokens=512, samples_per_step=1
+        )
+    assert found.grad_accum == 1
+    assert all(map(torch.equal, before, model.parameters()))

@@ -43,7 +43,7 @@ def report(
     flags = replace(flags, processor=flags.processor or model) if source else flags
     preview = dry_run.preview(source, flags, planning)
     forecast = forecast_of(preview, _costs(preview, model, flags), current_batch_size)
-    origin = _origin(source, flags, planning, dry_run)
+    origin = replace(_origin(source, flags, planning, dry_run), model=model)
     contents = gather(preview, origin, suggest=suggest, forecast=forecast)
     out.write_bytes(render(contents))
     if as_json:

@@ -25,6 +25,11 @@ class AcceleratedLoader(Loader):
     """
 
     def __init__(self, accelerator: Any, data: Dataset, max_tokens: int, **options: Any) -> None:
+        if options.get("samples_per_step") is not None:
+            raise SettingsError(
+                "The Accelerator sets the accumulation, so samples_per_step cannot. Give it the "
+                "grad_accum that `vlmpack plan --samples-per-step` prints."
+            )
         plugin = accelerator.deepspeed_plugin
         deepspeed = plugin.deepspeed_config if plugin is not None else {}
         ranks = data_ranks(accelerator, deepspeed.get("tensor_parallel", {}).get("autotp_size"))

@@ -135,12 +135,11 @@ class Assembler:
         self._gpu = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else -1
         # FlashAttention reads boundaries from positions only where a batch has a single row.
         shares_rows = settings.batch_size > 1 and settings.is_packed
+        # Room is reserved only for data that has images beside its videos.
         only_video = settings.dummy_video and not settings.reserved_tokens
         # Only a stream can meet a video that its settings did not foresee.
-        is_foreseen = settings.dummy_video or not (
-            settings.dummy_tokens and settings.world_size > 1
-        )
-        self._warns_of_video = not is_foreseen
+        needs_dummies = settings.dummy_tokens > 0 and settings.world_size > 1
+        self._warns_of_video = needs_dummies and not settings.dummy_video
         self._collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,

@@ -11,7 +11,7 @@ STATE_VERSION = 1
 DIGEST_CHARACTERS = 10
 
 # These may change between saving and resuming; the other settings may not.
-_STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
+STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
 
 
 class Position(Protocol):
@@ -54,7 +54,7 @@ def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str
     facts: dict[str, Any] = {name: text[:DIGEST_CHARACTERS] for name, text in fingerprint.items()}
     for name, value in asdict(settings).items():
         # Unset options are left out, so that adding one to the library keeps old states valid.
-        if name not in _STEP_SHAPE and value is not None:
+        if name not in STEP_SHAPE and value is not None:
             facts[name] = list(value.values()) if isinstance(value, dict) else value
     return facts
 

@@ -176,6 +176,7 @@ class Family(SampleEncoding):
         }
         return self.fingerprint() | {
             "image settings": _digest([self.image_token, settings]),
+            "video settings": _digest(self.video and self.video.common_settings()),
             "labels": self._labels_digest({}),
         }
 
@@ -196,7 +197,10 @@ class Family(SampleEncoding):
         return self._dummy(IMAGE)[0].tokens if self.image_token else 0
 
     def dummies(self, *, images: bool = True, videos: bool = False) -> Dummies:
-        """What makes every batch run the vision tower equally often, for data of these kinds."""
+        """What makes every batch run the vision tower equally often, for data of these kinds.
+
+        With both kinds, any batch may lack one, so every row keeps room for the larger dummy.
+        """
         if not (videos and self.video) or self.video.token == self.image_token:
             return Dummies(self.dummy_tokens)
         tokens = self._dummy(VIDEO)[0].tokens

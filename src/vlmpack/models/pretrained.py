@@ -128,3 +128,10 @@ def _change_overrides(processor: Any, changes: Mapping[str, Any]) -> None:
         processor.images_kwargs[key] = value = changes.get(key, saved.get(key, old))
         if key in saved or value != defaults.get(key):
             saved[key] = value
+
+
+def auto_class(config: Any) -> Any:
+    """The transformers class that makes a model to train from this configuration."""
+    library: Any = transformers
+    has_images = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return library.AutoModelForImageTextToText if has_images else library.AutoModelForCausalLM

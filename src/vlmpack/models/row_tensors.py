@@ -14,6 +14,7 @@ IGNORE_INDEX = -100
 LABEL_LOGITS = ("logits_to_keep", "shift_labels")
 VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 TOKEN_COUNTS = "token_counts"
+TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _PADDING_SEGMENT = 256
 
 

@@ -56,6 +56,11 @@ class Dummies(NamedTuple):
     video: bool | None = None
     reserved: int | None = None
 
+    @property
+    def room(self) -> int:
+        """The most tokens that dummies add to a row."""
+        return self.tokens + (self.reserved or 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:

@@ -19,8 +19,7 @@ from vlmpack.report.charts import (
 )
 from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
 from vlmpack.report.snippet import LoadArguments, script
-from vlmpack.sizing.costs import ModelCosts
-from vlmpack.sizing.forecast import CURRENT_BATCH_SIZE, Forecast, forecast_of
+from vlmpack.sizing.forecast import Forecast
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 if TYPE_CHECKING:
@@ -62,8 +61,8 @@ def gather(
     preview: Preview,
     origin: LoadArguments,
     *,
-    suggest: bool = True,
-    forecast: Forecast | None = None,
+    suggest: bool,
+    forecast: Forecast,
 ) -> Report:
     """Measure the chosen plan in full, and compare the other strategies with it."""
     planner, data = preview.planner, preview.data
@@ -81,7 +80,7 @@ def gather(
         origin=origin,
         settings=settings,
         summary=summary,
-        forecast=forecast or forecast_of(preview, ModelCosts(), CURRENT_BATCH_SIZE),
+        forecast=forecast,
         comparison=compare(preview, summary, origin.epoch),
         histograms=histograms(measured, over.positions, settings),
         coverage=coverage(measured.tokens, settings.max_tokens),

@@ -23,8 +23,8 @@ torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl")
 _TRAINING = """\
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 for batch in loader:
-    loss = model(**batch.to(device)).loss
-    vlmpack.scale_loss(loss, batch, loader.world_size).backward()
+    outputs = model(**batch.to(device))
+    vlmpack.scale_loss(outputs, batch, loader.world_size).backward()
     if batch.ends_step:
         optimizer.step()
         optimizer.zero_grad()
@@ -46,6 +46,7 @@ class LoadArguments:
 
     source: str
     processor: str | None = None
+    model: str | None = None  # where it is not the processor's
     fixed_images: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     split: Mapping[str, Any] = field(default_factory=dict)
@@ -121,7 +122,7 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
     else:
         load = "model = AutoModelForImageTextToText.from_pretrained"
         text += "# In bfloat16, most of AdamW's updates would be rounded away.\n"
-        text += _call(load, processor, dtype=_Code("torch.float32"))
+        text += _call(load, origin.model or processor, dtype=_Code("torch.float32"))
         text += "model.to(device).train()\n"
         text += "model = vlmpack.use_packed_attention(model)\n" * settings.is_packed
         if is_distributed:

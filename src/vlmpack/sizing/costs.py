@@ -32,16 +32,13 @@ class ModelCosts:
 def costs_of(config: Any, data: "Dataset") -> ModelCosts:
     """The model is built on the meta device, where it takes no memory and loads no weights."""
     import torch
-    import transformers
 
     from vlmpack.models.attention.packed import find_decoder
+    from vlmpack.models.pretrained import auto_class
 
-    library: Any = transformers
-    has_images = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = library.AutoModelForImageTextToText if has_images else library.AutoModelForCausalLM
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            model = auto.from_config(config)
+            model = auto_class(config).from_config(config)
     except ValueError as error:
         raise SettingsError(f"Cannot build a {config.model_type} to count it: {error}") from error
     text, decoder = config.get_text_config(), find_decoder(model).base_model
@@ -49,8 +46,9 @@ def costs_of(config: Any, data: "Dataset") -> ModelCosts:
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     attending = sum(kind not in ("linear_attention", "conv") for kind in kinds)
     image_token = tower_pair = 0.0
-    if has_images and (patches := _patches_per_token(data, config.vision_config)):
-        image_token, tower_pair = _tower(model, decoder, config.vision_config, patches)
+    vision = getattr(config, "vision_config", None)
+    if vision is not None and (patches := _patches_per_token(data, vision)):
+        image_token, tower_pair = _tower(model, decoder, vision, patches)
     return ModelCosts(
         name=config.name_or_path or config.model_type,
         token=_active_weights(decoder, text),
@@ -73,7 +71,8 @@ def _weights(module: Any) -> dict[str, int]:
 def _active_weights(decoder: Any, text: Any) -> float:
     names = ("num_experts", "num_local_experts", "n_routed_experts")
     experts = next(filter(None, (getattr(text, name, None) for name in names)), 1)
-    share = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+    used = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+    share = (used or experts) / experts
     return sum(n * (share if ".experts." in name else 1) for name, n in _weights(decoder).items())
 
 

@@ -19,6 +19,7 @@ from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.calling import fields_of
+from vlmpack.planning.settings import BY_LENGTH, UNPACKED
 from vlmpack.sizing.memory import peak_bytes
 
 _MULTIPLE = 64
@@ -37,6 +38,7 @@ class Fit:
     left_out: int
     samples_per_second: float
     epoch_seconds: float
+    grad_accum: int
     samples_per_step: float
     label_tokens_per_step: float
 
@@ -47,8 +49,8 @@ class Fit:
             + " Longer rows were not tried." * (not self.is_limited_by_memory),
             f"A rank trains {self.samples_per_second:.3g} samples a second, and an epoch takes "
             f"{_duration(self.epoch_seconds)}, without the exchange of gradients.",
-            f"A step has {self.samples_per_step:,.1f} samples and "
-            f"{self.label_tokens_per_step:,.0f} label tokens.",
+            f"With grad_accum={self.grad_accum}, a step has {self.samples_per_step:,.1f} samples "
+            f"and {self.label_tokens_per_step:,.0f} label tokens.",
         ]
         if self.left_out:
             lines.append(f"{self.left_out:,} samples are too large for that, and are left out.")
@@ -69,6 +71,7 @@ def fit(
     most_tokens: int = 32768,
     autocast: torch.dtype | None = None,
     world_size: int = 1,
+    samples_per_step: int | None = None,
     on_trial: Callable[[str], object] | None = None,
     **options: Any,
 ) -> Fit:
@@ -85,12 +88,12 @@ def fit(
     modes = {module: module.training for module in model.modules()}
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(trials.gpus):
-            warnings.filterwarnings("ignore", "Left out|Whole rows", VlmpackWarning)
+            warnings.filterwarnings("ignore", "Left out", VlmpackWarning)
             model.train()
-            budgets, peak, is_limited = _search(
-                trials, memory * (1 - margin), most_tokens, on_trial
-            )
-            loader = trials.loader(budgets)
+            trials.allocate()
+            limit = memory * (1 - margin)
+            budgets, peak, is_limited = _search(trials, limit, most_tokens, on_trial)
+            loader = trials.loader(budgets, samples_per_step=samples_per_step)
             speed = trials.samples_per_second(loader)
     finally:
         model.zero_grad()
@@ -105,6 +108,7 @@ def fit(
         left_out=len(loader.schedule.left_out),
         samples_per_second=speed,
         epoch_seconds=len(loader.schedule.epoch_ids(0)) / speed / world_size,
+        grad_accum=loader.settings.grad_accum,
         samples_per_step=samples,
         label_tokens_per_step=labels,
     )
@@ -115,7 +119,7 @@ def _search(
 ) -> tuple[dict[str, int], int, bool]:
     """Double from the longest sample's length, and then bisect."""
     tokens = trials.data.index.tokens[trials.data.ids.array]
-    spare = sum(each or 0 for each in trials.data.family.dummies(videos=True)[::2])
+    spare = trials.data.family.dummies(videos=True).room
     least, length = (_rounded_up(int(each) + spare) for each in (tokens.min(), tokens.max()))
     most = min(most_tokens, _rounded_up(int(tokens.sum(dtype=np.int64)) + spare))
     low, high, best, length = 0, 0, None, min(length, most)
@@ -148,25 +152,35 @@ class _Trials:
         self, model: Any, data: Dataset, options: dict[str, Any], autocast: torch.dtype | None
     ) -> None:
         self.model, self.data, self._options, self._autocast = model, data, options, autocast
-        if options.get("strategy", "optimal") not in ("pad", "pad-max", "by-length"):
+        if options.get("strategy", "optimal") not in (*UNPACKED, BY_LENGTH):
             use_packed_attention(model)
         self._trained = [each for each in model.parameters() if each.requires_grad]
         if not self._trained:
             raise SettingsError("The model has no weight to train, so no step can be tried.")
         self.device = self._trained[0].device
         self.gpus = [self.device] * (self.device.type == "cuda")
-        self._optimizer = torch.optim.AdamW(self._trained, lr=0.0, weight_decay=0.0)
-        for weight in self._trained:  # as after a first step, and as under accumulation
-            weight.grad = torch.zeros_like(weight)
-        self._optimizer.step()
+        # The usual eps is 0 in float16, and then a step with no gradient would give NaN weights.
+        self._optimizer = torch.optim.AdamW(self._trained, lr=0.0, eps=1e-3, weight_decay=0.0)
+
+    def allocate(self) -> None:
+        """The gradients and the optimizer's state, as after a first step."""
+        try:
+            for weight in self._trained:
+                weight.grad = torch.zeros_like(weight)
+            self._optimizer.step()
+        except torch.OutOfMemoryError as error:
+            raise SettingsError(
+                "The gradients and AdamW's state do not fit beside the weights. Try LoRA."
+            ) from error
 
     def device_bytes(self) -> float:
         if self.gpus:
-            return float(torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved())
+            free, _ = torch.cuda.mem_get_info(self.device)
+            return float(free + torch.cuda.memory_reserved(self.device))
         return float(psutil.virtual_memory().available)
 
-    def loader(self, budgets: dict[str, int]) -> Loader:
-        options: dict[str, Any] = self._options | budgets
+    def loader(self, budgets: dict[str, int], **more: Any) -> Loader:
+        options: dict[str, Any] = self._options | budgets | more
         return Loader(self.data, check_ranks=False, **options)
 
     def budgets(self, max_tokens: int) -> dict[str, int]:
@@ -176,7 +190,7 @@ class _Trials:
         return {"max_tokens": max_tokens} | ({"max_images": images} if images else {})
 
     def _row_sizes(self, loader: Loader) -> dict[str, Any]:
-        """For each batch of each rank, as [batch, rank]."""
+        """Each row's sizes, as [batch, rank, row]."""
         planned = preview_of(loader.schedule, 0)
         plan, sizes = planned.plan, planned.planner.sizes
         attended = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
@@ -217,7 +231,7 @@ class _Trials:
         return filter(torch.is_tensor, (*every, *batch.values()))
 
     def _step(self, batch: Batch) -> None:
-        # Weights and pairs change what is summed, and not what it takes.
+        # Plain labels allow the model's own loss on weighted batches. It takes the same memory.
         plain = {
             name: each.as_subclass(torch.Tensor) for name, each in batch.items() if "labels" in name
         }
@@ -225,7 +239,8 @@ class _Trials:
         with torch.autocast(self.device.type, self._autocast, enabled=self._autocast is not None):
             loss = fields_of(self.model(**batch))["loss"]
         loss.backward()
-        self._optimizer.zero_grad(set_to_none=False)  # a gradient that is not finite would show
+        # Zeroed first: even at lr=0, a gradient that is not finite would make its weight NaN.
+        self._optimizer.zero_grad(set_to_none=False)
         self._optimizer.step()
 
     def samples_per_second(self, loader: Loader) -> float:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from vlmpack.data.preview import Preview
 from vlmpack.planning import Sizes
 from vlmpack.planning.settings import whole_number
+from vlmpack.planning.stats.summary import row_widths
 from vlmpack.sizing.costs import ModelCosts
 
 Floats = NDArray[np.float64]
@@ -61,7 +62,7 @@ class Forecast:
         against = (
             f"{gain_text(each.total / packed.total)} against {each.way}" for each in self.now
         )
-        lines = [f"packing: {', '.join(against)}"]
+        lines = [f"{packed.way}: {', '.join(against)}"]
         lines += [f"{each.way}: {gain_text(self.gains[each.way])}" for each in others]
         if others:
             overall = (f"{gain_text(gain)} against {way}" for way, gain in self.overall.items())
@@ -87,32 +88,15 @@ def gain_text(gain: float) -> str:
 def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecast:
     """The batches of now are simulated on the same ranks, on a random draw of large data."""
     batch_size, settings = whole_number("the current batch size", batch_size, 1), preview.settings
-    planned = preview.sample_rows.members
-    samples = preview.sizes.take(planned)
+    samples = preview.sizes.take(preview.sample_rows.members)
     # As many samples in a step as the plan has, since accumulation evens out the ranks.
-    passes = max(round(len(samples) / preview.plan.steps / settings.world_size / batch_size), 1)
+    grad_accum = max(round(len(samples) / preview.plan.steps / settings.world_size / batch_size), 1)
     drawn = samples.take(np.random.default_rng(0).permutation(len(samples))[:_DRAWN])
     now = {
-        way: _batched(drawn, costs, way, (batch_size, passes, settings.world_size))
+        way: _batched(drawn, costs, way, (batch_size, grad_accum, settings.world_size))
         for way in ("padded batches", "length-grouped batches", "padding-free batches")
     }
-    waits, padding = _overheads(preview, costs)
-
-    def packed(sizes: Sizes, labels: float | None = None) -> Floats:
-        parts = _parts(sizes, costs).sum(axis=1) * [1, padding, 1, padding]
-        parts[3] = parts[3] if labels is None else labels * costs.output
-        return np.append(parts / len(samples), parts.sum() * waits / len(samples))
-
-    then = {"packing": packed(samples)}
-    if preview.shared_sizes is not None and preview.data is not None:
-        then["share_prefix"] = packed(preview.shared_sizes)
-        if costs.output:
-            labels = preview.data.index.label_tokens[preview.ids].sum(dtype=np.int64)
-            # Each row of a batch gets logits wherever any of them has a label.
-            kept = min(
-                labels * settings.batch_size, preview.shared_sizes.tokens.sum(dtype=np.int64)
-            )
-            then['logits="labels"'] = packed(preview.shared_sizes, float(kept))
+    then = _packed_ways(preview, costs) if settings.is_packed else _unpacked_way(preview, costs)
     whole = now["padded batches"].sum()
     names = ("tower", "language_model", "attention", "output_layer", "waiting")
 
@@ -121,6 +105,45 @@ def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecas
         return [Compute(way=way, **dict(zip(names, parts[way], strict=True))) for way in ways]
 
     return Forecast(model=costs.name, batch_size=batch_size, now=shares(now), then=shares(then))
+
+
+def _packed_ways(preview: Preview, costs: ModelCosts) -> dict[str, Floats]:
+    samples = preview.sizes.take(preview.sample_rows.members)
+    waits, padding = _overheads(preview, costs)
+
+    def packed(sizes: Sizes, labels: float | None = None) -> Floats:
+        parts = _parts(sizes, costs).sum(axis=1) * [1, padding, 1, padding]
+        parts[3] = parts[3] if labels is None else labels * costs.output
+        return np.append(parts / len(samples), parts.sum() * waits / len(samples))
+
+    ways, shared = {"packing": packed(samples)}, preview.shared_sizes
+    if shared is not None and preview.data is not None:
+        ways["share_prefix"] = packed(shared)
+        if costs.output:
+            labels = preview.data.index.label_tokens[preview.ids].sum(dtype=np.int64)
+            # Each row of a batch gets logits wherever any of them has a label.
+            kept = min(labels * preview.settings.batch_size, shared.tokens.sum(dtype=np.int64))
+            ways['logits="labels"'] = packed(shared, float(kept))
+    return ways
+
+
+def _unpacked_way(preview: Preview, costs: ModelCosts) -> dict[str, Floats]:
+    """A plan of padded batches, as it is: its model may allow neither packing nor sharing."""
+    plan, sizes, settings = preview.plan, preview.planner.sizes, preview.settings
+    rows, widths = plan.rows, np.zeros(len(plan.rows), np.int64)
+    widths[plan.table.ravel()] = row_widths(sizes, plan)
+    lengths = (widths // np.maximum(rows.counts(), 1))[rows.owners()]
+    if settings.strategy != "pad" or settings.batch_size > 1:
+        costs = _under_mask(costs)
+    parts = _parts(replace(sizes.take(rows.members), tokens=lengths), costs)
+    work = np.bincount(rows.owners(), parts.sum(axis=0), len(rows))
+    total = np.append(parts.sum(axis=1), _waiting(work[plan.table].sum(axis=2)))
+    return {f'strategy="{settings.strategy}"': total / len(lengths)}
+
+
+def _under_mask(costs: ModelCosts) -> ModelCosts:
+    """With a padding mask, attention cannot skip the half that is masked as the future."""
+    return replace(costs, pair=2 * costs.pair)
 
 
 def _parts(sizes: Sizes, costs: ModelCosts) -> Floats:
@@ -136,7 +159,7 @@ def _parts(sizes: Sizes, costs: ModelCosts) -> Floats:
 
 def _batched(sizes: Sizes, costs: ModelCosts, way: str, shape: tuple[int, int, int]) -> Floats:
     """The four parts and the waiting, for each sample on average."""
-    batch_size, passes, ranks = shape
+    batch_size, grad_accum, ranks = shape
     order = np.arange(len(sizes))
     if way.startswith("length"):
         order = np.lexsort(
@@ -145,11 +168,10 @@ def _batched(sizes: Sizes, costs: ModelCosts, way: str, shape: tuple[int, int, i
     sizes, starts = sizes.take(order), np.arange(0, len(sizes), batch_size)
     if not way.startswith("padding-free") and batch_size > 1:
         longest = np.maximum.reduceat(sizes.tokens, starts).repeat(batch_size)[: len(sizes)]
-        # With a padding mask, attention cannot skip the half that is masked as the future.
-        sizes, costs = replace(sizes, tokens=longest), replace(costs, pair=2 * costs.pair)
+        sizes, costs = replace(sizes, tokens=longest), _under_mask(costs)
     batches = np.add.reduceat(_parts(sizes, costs), starts, axis=1)
-    loads = np.pad(batches.sum(axis=0), (0, -len(starts) % (passes * ranks)))
-    waiting = _waiting(loads.reshape(-1, passes, ranks).sum(axis=1))
+    loads = np.pad(batches.sum(axis=0), (0, -len(starts) % (grad_accum * ranks)))
+    waiting = _waiting(loads.reshape(-1, grad_accum, ranks).sum(axis=1))
     return np.append(batches.sum(axis=1) / len(sizes), waiting / len(sizes))
 
 
@@ -161,8 +183,6 @@ def _waiting(loads: Floats) -> float:
 def _overheads(preview: Preview, costs: ModelCosts) -> tuple[float, float]:
     """The plan's waiting as a share of its work, and its positions for each token."""
     plan, sizes = preview.plan, preview.planner.sizes
-    if not preview.settings.is_packed:
-        return 0.0, 1.0
     rows = plan.rows
     work = np.bincount(rows.owners(), _parts(sizes, costs).sum(axis=0)[rows.members], len(rows))
     tokens = rows.totals(sizes.tokens)[plan.table].reshape(-1, preview.settings.batch_size)

@@ -10,7 +10,8 @@ from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters, needs_of
 from vlmpack.models.attention.tree import TreePositions
-from vlmpack.verification.reference import TYPE_KEYS, BatchSample, ModelInputs
+from vlmpack.models.row_tensors import TYPE_KEYS
+from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
 
@@ -138,7 +139,7 @@ def explain_difference(
                 if (found != expected[0]).any():
                     evidence += f" The batch's {key} are not the processor's."
                     return FailedCheck(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
-    with_images = [sample for sample in samples if "pixel_values" in sample.alone]
+    with_images = [sample for sample in samples if sample.alone.keys() & PIXEL_KEYS]
     # Where the samples with images are also the later ones of their rows, either may be the cause.
     later = [sample for sample in samples if sample.places[-1] >= len(sample.places)]
     if list(wrong) == later and later != with_images:

@@ -22,7 +22,6 @@ from vlmpack.sources.media.videos import decode_frames
 
 ModelInputs = Mapping[str, Any]
 PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
-TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS)
 
 
@@ -112,25 +111,19 @@ def _from_processor(
     if family.own_template and "\n" in conversation.turns[-1].text:
         return None, "its answer has several lines"
     pictures = [Image.fromarray(pixels) for pixels in item.images]
+    (owner,) = owners
     if conversation.videos:
-        return _with_videos(owners.pop(), conversation, item, pictures, options)
-    images = iter(pictures)
-    messages = [
-        {
-            "role": turn.role,
-            "content": turn.text if processor is None else [_part(p, images) for p in turn.parts],
-        }
-        for turn in conversation.turns
-    ]
-    try:
-        if family.follows_template and owners == {family} and _is_plain(conversation, family):
-            output = (processor or family.tokenizer).apply_chat_template(
-                messages, tokenize=True, return_dict=True, return_tensors="pt"
-            )
-        else:
-            output = owners.pop().call(family.rendering(conversation), pictures)
-    except Exception as error:  # a template or a processor can raise anything
-        return None, f"the processor's apply_chat_template raised {error!r}"
+        output = _with_videos(owner, conversation, item, pictures, options)
+        if output is None:
+            return None, "processors cannot join these videos, or these with images"
+    else:
+        try:
+            if family.follows_template and owner is family and _is_plain(conversation, family):
+                output = _from_template(family, conversation, pictures)
+            else:
+                output = owner.call(family.rendering(conversation), pictures)
+        except Exception as error:  # a template or a processor can raise anything
+            return None, f"the processor's apply_chat_template raised {error!r}"
     if not torch.equal(output["input_ids"], unpacked["input_ids"]):
         text = "".join(conversation.texts)
         if conversation.is_document and processor is None:
@@ -140,10 +133,24 @@ def _from_processor(
     return dict(output), None
 
 
+def _from_template(family: Family, sample: Sample, pictures: list[Image.Image]) -> Any:
+    processor, images = getattr(family, "processor", None), iter(pictures)
+    messages = [
+        {
+            "role": turn.role,
+            "content": turn.text if processor is None else [_part(p, images) for p in turn.parts],
+        }
+        for turn in sample.turns
+    ]
+    return (processor or family.tokenizer).apply_chat_template(
+        messages, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+
 def _with_videos(
     family: Family, sample: Sample, item: Item, images: list[Image.Image], options: ReadOptions
-) -> tuple[ModelInputs | None, str | None]:
-    """The processor gets the chosen frames at their own size."""
+) -> Any:
+    """The processor gets the chosen frames at their own size. None if it cannot take them."""
     clips = []
     sizes = [part.size for part in item.media if part.size]
     for video, size in zip(sample.videos, sizes, strict=True):
@@ -152,9 +159,9 @@ def _with_videos(
         clips.append((torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2), size, layout))
     is_joined = family.video.token == family.image_token and len(item.media) > 1
     if is_joined or len({len(frames) for frames, _, _ in clips}) > 1:
-        return None, "processors cannot join these videos, or these with images"
+        return None
     output = family.call(family.rendering(sample), images, **video_call(family.video, clips))
-    return {name: value for name, value in output.items() if name != "video_metadata"}, None
+    return {name: value for name, value in output.items() if name != "video_metadata"}
 
 
 def _is_plain(sample: Sample, family: Family) -> bool:

@@ -18,7 +18,7 @@ from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
-from vlmpack.verification.reference import BatchSample, ModelInputs, samples_of
+from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs, samples_of
 from vlmpack.verification.result import FailedCheck, Fault, LogitChanges, Verification
 from vlmpack.verification.runner import Runner
 
@@ -119,7 +119,7 @@ def _examine(
     found = [*pixel_faults(samples, batch), *wrong_labels]
     if wrong_labels:  # they may be out of the vocabulary's range
         batch = {name: value for name, value in batch.items() if name != "labels"}
-    if "pixel_values" not in batch and any("pixel_values" in s.alone for s in samples):
+    if any(key in s.alone for key in PIXEL_KEYS if key not in batch for s in samples):
         return found, None
 
     try:

@@ -14,6 +14,7 @@ from vlmpack.demo.data import demo_records
 from vlmpack.errors import SettingsError
 from vlmpack.index.table import KIND_BITS
 from vlmpack.models.attention.packed import use_packed_attention
+from vlmpack.models.pretrained import auto_class
 from vlmpack.sample import VIDEO
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -33,8 +34,7 @@ def load_model(name: str, *, attention: str | None, dtype: str, device: str | No
     library: Any = transformers
     try:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        has_images = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        auto = library.AutoModelForImageTextToText if has_images else library.AutoModelForCausalLM
+        auto = auto_class(config)
         chosen = {} if attention in (None, "packed") else {"attn_implementation": attention}
         model = auto.from_pretrained(name, dtype=dtype, trust_remote_code=False, **chosen)
     except Exception as error:  # each file format's library has errors of its own
@@ -82,9 +82,5 @@ def short_selection(data: Dataset, rows: int) -> tuple[Dataset, int]:
     # The slack lets any packer fit them, and leaves some padding to be tested too.
     length = max(int(tokens.sum()) // rows, int(tokens.max())) + int(np.median(tokens)) // 2
     has_video = bool((data.index.kinds[ids] & KIND_BITS[VIDEO]).any())
-    length += (
-        int(tokens.min())
-        + data.family.dummy_tokens
-        + (data.family.dummies(videos=has_video).reserved or 0)
-    )
+    length += int(tokens.min()) + data.family.dummies(videos=has_video).room
     return replace(data.select(chosen), proportions=None), length

@@ -28,9 +28,17 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
         model = model.module
     theirs = model.generation_config.eos_token_id
     stops = [*family.stop_token_ids, *([theirs] if isinstance(theirs, int) else theirs or ())]
-    usual = {"do_sample": False, "use_cache": True, "pad_token_id": family.pad_token_id}
-    usual |= {} if "max_length" in settings else {"max_new_tokens": 128}
-    settings = usual | {"eos_token_id": sorted(set(stops)) or None} | settings
+    usual: dict[str, Any] = {
+        "do_sample": False,
+        "use_cache": True,
+        "pad_token_id": family.pad_token_id,
+    }
+    usual |= {"eos_token_id": sorted(set(stops)) or None}
+    # An argument would override the user's generation_config.
+    config = settings.get("generation_config")
+    given = {*settings, *(() if config is None else config.to_diff_dict())}
+    usual |= {} if "max_length" in given else {"max_new_tokens": 128}
+    settings = {name: value for name, value in usual.items() if name not in given} | settings
     answers, weight = [], next(model.parameters())
     with evaluating(model):
         for batch in loader:

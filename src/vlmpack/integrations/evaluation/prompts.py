@@ -1,25 +1,30 @@
 """`vlmpack.PromptLoader`: each sample up to its last answer, in batches that `generate` takes."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from vlmpack.batch import Batch
+from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
 from vlmpack.distributed.ranks import find_ranks
-from vlmpack.errors import SettingsError
+from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.models import CollateOptions
 from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.encoding.encoded import Item
-from vlmpack.models.row_tensors import TOKEN_COUNTS, VARLEN
+from vlmpack.models.row_tensors import TOKEN_COUNTS, TYPE_KEYS, VARLEN
 from vlmpack.planning.settings import whole_number
 
 _FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS, *VARLEN)
-_BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+_BY_TOKEN = ("input_ids", *TYPE_KEYS, "cross_attention_mask")
+
+_Parted = tuple[Item, list[int]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,7 +41,8 @@ class PromptLoader:
     """Every sample once over all ranks, each of which gets the same number of batches.
 
     A prompt has the very tokens that precede the answer in training. Samples of like length share
-    a batch, and the longest come first.
+    a batch, and the longest come first. With `on_error="skip"`, a sample that proves unreadable
+    is left out with a warning.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class PromptLoader:
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
+        on_error: OnError = "raise",
     ) -> None:
         if not isinstance(data, Dataset) or not len(data):
             raise SettingsError("Generation needs what vlmpack.load returns, with some samples.")
@@ -57,6 +64,7 @@ class PromptLoader:
             )
         self.data, self.ranks = data, find_ranks(rank, world_size, group)
         self.batch_size = whole_number("batch_size", batch_size, 1)
+        self._policy = BadRecordPolicy(on_error)
         ids = data.ids.array
         self._ids = ids[np.argsort(-data.index.tokens[ids], kind="stable")]
 
@@ -67,15 +75,25 @@ class PromptLoader:
         self.ranks.check_current()
         own = self._ids[self.ranks.rank :: self.ranks.world_size].tolist()
         for start in range(0, len(self) * self.batch_size, self.batch_size):
-            if ids := own[start : start + self.batch_size]:
-                yield self._prompts(ids)
-            else:
-                filler = self._prompts([int(self._ids[-1])])
+            if parted := dict(self._readable(own[start : start + self.batch_size])):
+                yield self._prompts(parted)
+            elif shortest := dict(islice(self._readable(self._ids[::-1].tolist()), 1)):
+                filler = self._prompts(shortest)
                 yield replace(filler, sample_ids=[[]], sources=[[]], references=[])
+            else:
+                raise DataError("No sample can be read. Run `vlmpack check --decode` on the data.")
 
-    def _prompts(self, ids: Sequence[int]) -> Prompts:
-        family = self.data.family
-        items, answers = zip(*map(self._parted, ids), strict=True)
+    def _readable(self, ids: Sequence[int]) -> Iterator[tuple[int, _Parted]]:
+        for sample_id in ids:
+            try:
+                yield sample_id, self._parted(sample_id)
+            except BadRecordError as error:
+                reason = self._policy.skip(sample_id, error).reason
+                warnings.warn(f"No answer is generated for {reason}", VlmpackWarning, stacklevel=1)
+
+    def _prompts(self, parted: dict[int, _Parted]) -> Prompts:
+        family, ids = self.data.family, list(parted)
+        items, answers = zip(*parted.values(), strict=True)
         found = family.collate([[item] for item in items], options=CollateOptions(unpacked=True))
         if NEWLINES in found:
             raise SettingsError(
@@ -98,10 +116,11 @@ class PromptLoader:
             references=[family.text_of(answer) for answer in answers],
         )
 
-    def _parted(self, sample_id: int) -> tuple[Item, list[int]]:
+    def _parted(self, sample_id: int) -> _Parted:
         """The prompt, and the last answer's tokens. Of a pair, that is the chosen one."""
         family, index = self.data.family, self.data.index
-        item, spans = family.branch_items(read_item(index, sample_id))[0]
+        branches = family.branch_items(read_item(index, sample_id))
+        item, spans = [each for each in branches if (each[0].encoded.weights > 0).any()][-1]
         encoded = item.encoded
         trained = encoded.weights > 0
         end = int(np.flatnonzero(trained)[-1]) + 1

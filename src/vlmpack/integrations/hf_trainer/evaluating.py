@@ -1,6 +1,7 @@
 """A trainer's evaluation: the exact loss, losses by source, and metrics by sample."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -105,7 +106,7 @@ class Evaluating(Resuming):
     def prediction_step(
         self, model: Any, inputs: Batch, prediction_loss_only: bool, *rest: Any, **keywords: Any
     ) -> Any:
-        self._is_evaluating = True  # which wants each batch's mean
+        self._is_evaluating = True  # so the loss is the batch's mean, not its share of a step
         self._is_predicting = not prediction_loss_only
         try:
             arguments = self._arguments(inputs)  # some versions of TRL write into them
@@ -123,12 +124,15 @@ class Evaluating(Resuming):
 
     def _by_sample(self, batch: Batch, logits: Any, labels: torch.Tensor) -> tuple[Any, Any]:
         """A row for each sample. Ranks gather equal numbers of rows; spare ones have the id -1."""
-        found = [
-            (ids[at], row, places)
-            for row, (ids, leaves) in enumerate(zip(batch.sample_ids, batch.leaves, strict=True))
-            for (at, branch), places in zip(leaves, sample_places(batch.segments[row]), strict=True)
-            if not branch
-        ]
+        branches: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        for row, (own, leaves) in enumerate(zip(batch.sample_ids, batch.leaves, strict=True)):
+            for (at, branch), places in zip(
+                leaves, sample_places(batch.segments[row]), strict=True
+            ):
+                # Under keep_reasoning each answer has a branch. A rejected answer has no labels.
+                if not branch or (labels[row, places] != IGNORE_INDEX).any():
+                    branches[own[at], row].append(places)
+        found = [(*key, torch.cat(places)) for key, places in branches.items()]
         count = self.accelerator.gather(labels.new_tensor([len(found)])).max().item() or 1
         found += [(-1, 0, torch.zeros(1, dtype=torch.int64))] * (count - len(found))
         ids = labels.new_tensor([each[0] for each in found])
@@ -198,6 +202,7 @@ class Evaluating(Resuming):
             settings.pop("batch_size", 8),
             rank=ranks.rank,
             world_size=ranks.world_size,
+            on_error=loader.options.on_error,
         )
         with self.accelerator.autocast():
             return generate(self.accelerator.unwrap_model(self.model), prompts, **settings)

@@ -16,6 +16,7 @@ import xxhash
 from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.planning.prefix_groups import packed_size
+from vlmpack.sample import IMAGE
 
 _ARRAYS = ("ids", "repeats", "weights")
 _RUNS_BETWEEN_CUTS = 32
@@ -183,10 +184,11 @@ def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
         shared = sum(span.start < branch.start for span in branch.spans)
         media += branch.item.media[shared:]
         layouts += [span.layout for span in branch.spans[shared:]]
-        if shared:
+        # An image's layout may depend on whether its sample has others. A video does not count.
+        if any(span.layout.kind == IMAGE for span in branch.spans[:shared]):
             media_counts[-1] += len(branch.spans) - shared
-        elif branch.spans:
-            media_counts.append(len(branch.spans))
+        elif branch.spans[shared:]:
+            media_counts.append(len(branch.spans) - shared)
 
     arrays = {
         name: np.concatenate([getattr(each.item.encoded, name)[each.start :] for each in tree])

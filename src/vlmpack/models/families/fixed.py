@@ -85,7 +85,7 @@ class FixedFamily(Family):
         pictures = [picture for sample in samples for picture in sample]
         tiles = sum(picture.layout.tiles for picture in pictures)
         buffer = image_ops.pixel_buffer((tiles, 3, self._side, self._side), options)
-        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        normalization = self.normalization.on_host(options)
         free = buffer.numpy()
         for picture in pictures:
             for canvas in self.canvases(picture, options):

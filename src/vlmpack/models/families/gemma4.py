@@ -47,7 +47,9 @@ class Gemma4Video(VideoRules):
         clips = [clip for sample in samples for clip in sample]
         frames = [frame for clip in clips for frame in clip.pixels]
         side, least = self.settings["patch_size"], 0 if clips[0].is_dummy else self._most_patches
-        pixels, grids = patch_lists(frames, side, least, self.normalization_for(options), options)
+        pixels, grids = patch_lists(
+            frames, side, least, self.normalization.on_host(options), options
+        )
         places = _patch_places(grids, pixels.shape[1])
         if "num_frames_per_video" not in self.video_processor.model_input_names:
             # Older models take clips of one length, and treat each frame by itself.

@@ -21,12 +21,12 @@ from vlmpack.models.encoding.image_layout import (
 )
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.options import CollateOptions, EncodeOptions
+from vlmpack.models.row_tensors import TYPE_KEYS
 from vlmpack.sample import ImageSize
 
 _PROBE = ImageSize(224, 224)
 _DUMMY_SIZES = (_PROBE, ImageSize(8, 8), ImageSize(224, 4), ImageSize(4, 224))
 _TEXT_KEYS = ("input_ids", "attention_mask")
-_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 EDGE = "|"  # text around the placeholder, so that decoding keeps the image's own spaces
 
 
@@ -76,7 +76,7 @@ class GeneralFamily(ProcessorFamily):
     ) -> dict[str, Any]:
         self.refuse_uint8(options)
         output = _call(self.processor, [picture.pixels for sample in samples for picture in sample])
-        return {key: value for key, value in output.items() if key not in _TEXT_KEYS + _TYPE_KEYS}
+        return {key: value for key, value in output.items() if key not in _TEXT_KEYS + TYPE_KEYS}
 
     def refuse_uint8(self, options: CollateOptions) -> None:
         if options.uint8:
@@ -102,9 +102,9 @@ def why_not_packed(output: Any) -> str | None:
         return "its model needs grid positions (M-RoPE)"
     if "labels" in output:
         return "it makes labels of its own"
-    if any(key in output and output[key].any() for key in _TYPE_KEYS):
+    if any(key in output and output[key].any() for key in TYPE_KEYS):
         return "its model takes token types, to make masks or positions from"
-    if others := _per_token(output) - {*_TEXT_KEYS, *_TYPE_KEYS}:
+    if others := _per_token(output) - {*_TEXT_KEYS, *TYPE_KEYS}:
         return f"its model takes {min(others)}, which has a value for each token"
     return None
 

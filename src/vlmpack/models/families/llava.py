@@ -153,7 +153,7 @@ class OneVisionVideo(VideoRules):
         counts = list(map(len, clips))
         buffer = pixel_buffer((sum(counts), 3, *self.tile), options)
         for frames, out in zip(clips, buffer.split(counts), strict=True):
-            write_frames(frames, out.numpy(), self.normalization_for(options))
+            write_frames(frames, out.numpy(), self.normalization.on_host(options))
         if len(set(counts)) > 1:
             return {"pixel_values_videos": buffer[None].as_subclass(JoinedVideos)}
         return {"pixel_values_videos": buffer.view(len(clips), -1, *buffer.shape[1:])}

@@ -35,7 +35,7 @@ class PatchListFamily(ProcessorFamily):
             return {name: output[name] for name in ("pixel_values", *self.grid_arguments([], 0))}
         canvases = [canvas for picture in pictures for canvas in self.canvases(picture)]
         least = 0 if pictures[0].is_dummy else self.most_patches
-        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        normalization = self.normalization.on_host(options)
         buffer, grids = patch_lists(canvases, self.patch_size, least, normalization, options)
         return {"pixel_values": buffer, **self.grid_arguments(grids, buffer.shape[1])}
 
@@ -50,7 +50,7 @@ def patch_lists(
     normalization: image_ops.Normalization,
     options: CollateOptions,
 ) -> tuple[torch.Tensor, list[tuple[int, int]]]:
-    """Each canvas's patches, padded to at `least` that many, and its rows and columns of them."""
+    """Each canvas's patches, padded to the most or to `least`, and their rows and columns."""
     grids = [(canvas.shape[0] // side, canvas.shape[1] // side) for canvas in canvases]
     counts = patch_counts(grids).tolist()
     buffer = image_ops.pixel_buffer((len(canvases), max(*counts, least), side * side * 3), options)

@@ -50,7 +50,7 @@ class PixtralFamily(ProcessorFamily):
             output = self.process(images, uint8=options.uint8, patch_size=self._cell)
             return {"pixel_values": output["pixel_values"], "image_sizes": sizes}
         buffer = image_ops.pixel_buffer((len(pictures), 3, *sizes.max(axis=0).tolist()), options)
-        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        normalization = self.normalization.on_host(options)
         for picture, (height, width), out in zip(pictures, sizes, buffer.numpy(), strict=True):
             canvas = self.resize(picture.pixels, int(height), int(width))
             image_ops.write_tiles(canvas, out[None, :, :height, :width], normalization)

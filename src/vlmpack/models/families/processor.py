@@ -231,7 +231,7 @@ class TiledFamily(ProcessorFamily):
         pictures = [picture for sample in samples for picture in sample]
         total = sum(picture.layout.tiles for picture in pictures)
         buffer = image_ops.pixel_buffer((total, 3, *self.tile_shape), options)
-        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        normalization = self.normalization.on_host(options)
         free = buffer.numpy()
         for picture in pictures:
             out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
@@ -260,4 +260,4 @@ class TiledFamily(ProcessorFamily):
                 "this processor normalises frames and images differently, and they share one "
                 "tensor; leave out uint8"
             )
-        return self.video.normalization_for(options)
+        return self.video.normalization.on_host(options)

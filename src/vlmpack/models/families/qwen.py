@@ -98,7 +98,7 @@ class QwenFamily(ProcessorFamily):
         counts = grids.prod(axis=1)
         shape = (3, self.settings["temporal_patch_size"], self._patch, self._patch)
         buffer = image_ops.pixel_buffer((int(counts.sum()), *shape), options)
-        normalization = image_ops.UNCHANGED if options.uint8 else self.normalization
+        normalization = self.normalization.on_host(options)
         outs = np.split(buffer.numpy(), counts.cumsum()[:-1])
         for picture, grid, out in zip(pictures, grids, outs, strict=True):
             if self.is_exact(picture, options):

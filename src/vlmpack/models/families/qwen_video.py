@@ -1,6 +1,7 @@
 """Qwen-VL's video: pairs of frames as patches, with time in the positions or in the text."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any, cast
 
 import numpy as np
@@ -24,6 +25,8 @@ class Qwen2Video(VideoRules):
         self.frames_together = self.video_processor.temporal_patch_size
         self._patch, self._merge = self.video_processor.patch_size, self.video_processor.merge_size
         self._cell = self._patch * self._merge
+        self.sampler = copy(self.video_processor)
+        self.sampler.num_frames = None  # its own would win over the fps that it is given
 
     def grid(self, frames: int, shape: tuple[int, int]) -> tuple[int, int, int]:
         """In tokens, along time, height and width."""
@@ -82,7 +85,7 @@ class Qwen2Video(VideoRules):
         shape = (int(counts.sum()), 3, together, self._patch, self._patch)
         buffer, normalization = (
             image_ops.pixel_buffer(shape, options),
-            self.normalization_for(options),
+            self.normalization.on_host(options),
         )
         outs = np.split(buffer.numpy(), counts.cumsum()[:-1])
         for clip, grid, out in zip(clips, grids, outs, strict=True):

@@ -14,7 +14,7 @@ from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.chat_template import TRIAL
 from vlmpack.models.families.video import video_call
 from vlmpack.models.family import Family
-from vlmpack.sample import VIDEO, ImageRef, ImageSize, Sample, Turn, VideoRef, VideoSize
+from vlmpack.sample import VIDEO, ImageRef, ImageSize, MediaRef, Sample, Turn, VideoRef, VideoSize
 
 ORDINARY_SIZES = (ImageSize(300, 170), ImageSize(90, 250), ImageSize(64, 64))
 _ORDINARY: tuple[list[ImageSize], ...] = ([], [ORDINARY_SIZES[0]], [*ORDINARY_SIZES[1:]])
@@ -35,8 +35,7 @@ def compare_with_processor(
 
 
 def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
-    question = Turn(role="user", parts=(VideoRef(name="trial"), "What?"))
-    sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",), name=TRIAL)))
+    sample = _trial([VideoRef(name="trial")])
     for size in _CLIPS:
         (encoded,) = encode([sample], [[size]])
         if isinstance(encoded, BadRecordError):
@@ -77,6 +76,11 @@ def compare_with_tokenizer(family: Family) -> None:
     _compare(family, family.tokenizer, [[]], _ORDINARY[1:] if family.image_token else [], ids)
 
 
+def _trial(media: Sequence[MediaRef]) -> Sample:
+    question = Turn(role="user", parts=(*media, "What?"))
+    return Sample(turns=(question, Turn(role="assistant", parts=("Grey.",), name=TRIAL)))
+
+
 def _compare(
     family: Family,
     processor: Any,
@@ -85,8 +89,7 @@ def _compare(
     ids_of: Callable[[str, Sequence[ImageSize]], Any],
 ) -> None:
     for sizes in (*required, *refusable):
-        question = Turn(role="user", parts=(*[ImageRef(name="trial")] * len(sizes), "What?"))
-        sample = Sample(turns=(question, Turn(role="assistant", parts=("Grey.",), name=TRIAL)))
+        sample = _trial([ImageRef(name="trial")] * len(sizes))
         (encoded,) = family.encode([sample], [sizes])
         may_be_refused = sizes not in required
         if isinstance(encoded, BadRecordError):

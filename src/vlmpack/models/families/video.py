@@ -32,13 +32,13 @@ class VideoRules:
 
     known: tuple[str, ...] = SAMPLING
     samples_by_rate = False  # whether the processor has its own rule for fps
-    frames_together = 1  # that the vision tower merges
+    frames_together = 1  # consecutive frames that the vision tower merges into one step
 
     def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
         for name in sorted(own.keys() - self.known):
             raise no_such_setting(name, self.known)
         self.processor, self.own, self.tile = processor, own, tile
-        self.video_processor = processor.video_processor
+        self.video_processor = self.sampler = processor.video_processor
         self.token = self.placeholder = str(processor.video_token)
 
     @property
@@ -54,6 +54,10 @@ class VideoRules:
     def normalization(self) -> image_ops.Normalization:
         return image_ops.Normalization.of(self.settings)
 
+    def common_settings(self) -> list[Any]:
+        """What the sources of a mixture must share, as one family collates all their clips."""
+        return [self.normalization.mean.tolist(), self.normalization.std.tolist(), self.tile]
+
     def adapter(self) -> MediaAdapter:
         return MediaAdapter(self.token, self.placeholder, size_of, self.layout, self.arguments)
 
@@ -64,7 +68,8 @@ class VideoRules:
                 TOO_MANY_FRAMES,
                 f"it gives {len(frames):,} frames, over {_MOST_FRAMES:,}; set fps or max_frames",
             )
-        frames *= self.frames_together if len(frames) == 1 else 1
+        if len(frames) == 1:  # it is repeated, to fill one step
+            frames *= self.frames_together
         return self._laid_out(size, frames, self.shapes(size, len(frames)))
 
     def _laid_out(
@@ -107,9 +112,6 @@ class VideoRules:
         """What makes the processor itself follow the settings here, for that many frames."""
         return {}
 
-    def normalization_for(self, options: CollateOptions) -> image_ops.Normalization:
-        return image_ops.UNCHANGED if options.uint8 else self.normalization
-
     def default_sampling(self) -> dict[str, Any] | None:
         """None if the processor takes every frame."""
         if not self.settings.get("do_sample_frames"):
@@ -126,9 +128,8 @@ class VideoRules:
         frames = self._sampled(size, how) if how else range(size.frames)
         most = min(filter(None, (self.own.get("max_frames"), size.most_frames, len(frames))))
         if most < len(frames):
-            return self._sampled(size, {"num_frames": most - most % self.frames_together or 1})[
-                :most
-            ]
+            whole_steps = most - most % self.frames_together
+            return self._sampled(size, {"num_frames": whole_steps or 1})[:most]
         return list(frames)
 
     def _sampled(self, size: VideoSize, how: dict[str, Any]) -> list[int]:
@@ -137,9 +138,9 @@ class VideoRules:
             how = {"num_frames": max(int(size.frames / size.rate * how["fps"]), 1)}
         if size.frames < 2 or how.get("num_frames", 0) >= size.frames:
             return list(range(size.frames))
-        if how.get("num_frames") == 1 < self.frames_together:
+        if how.get("num_frames") == 1 and self.frames_together > 1:
             how = {"num_frames": self.frames_together}
-        found = self.video_processor.sample_frames(metadata_of(size), **self.sampling(size, how))
+        found = self.sampler.sample_frames(metadata_of(size), **self.sampling(size, how))
         return list(np.clip(np.asarray(found), 0, size.frames - 1).tolist())
 
     def sampling(self, size: VideoSize, how: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,10 @@ class Normalization:
             mean=np.asarray(mean, np.float32) * scale, std=np.asarray(std, np.float32) * scale
         )
 
+    def on_host(self, options: CollateOptions) -> "Normalization":
+        """What collation applies. With `uint8`, `Batch.to` normalises on the device instead."""
+        return UNCHANGED if options.uint8 else self
+
     def apply(self, pixels: torch.Tensor) -> torch.Tensor:
         """Floats from uint8 of the shape (..., 3, height, width), on the same device."""
         floats = pixels.to(torch.float32)

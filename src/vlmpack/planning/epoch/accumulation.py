@@ -43,26 +43,50 @@ def with_accumulation(
 
     least = int(samples.tokens.max()) + settings.dummy_tokens + (settings.reserved_tokens or 0)
     wanted = whole_number("samples_per_step", wanted, 1)
-    return replace(settings, grad_accum=_accumulation(wanted, settings, in_row, least))
+    chosen = _accumulation(wanted, settings, in_row, least)
+    _warn_of_few_steps(wanted, len(samples), chosen * _in_batches(settings, in_row))
+    return replace(settings, grad_accum=chosen)
+
+
+def _in_batches(settings: PlanSettings, in_row: SamplesInRow) -> float:
+    """The samples in one batch on every rank."""
+    return settings.world_size * settings.batch_size * in_row(settings)
+
+
+def _warn_of_few_steps(wanted: int, samples: int, in_full_step: float) -> None:
+    """An epoch is spread over a whole number of steps, which matters where they are few."""
+    steps = math.ceil(round(samples / in_full_step, 6))
+    if _is_near(in_full_step, wanted) and not _is_near(samples / steps, wanted):
+        warnings.warn(
+            f"An epoch of {samples:,} samples takes {steps} whole step(s), so a step has "
+            f"{samples / steps:,.1f} samples, not samples_per_step={wanted}. A smaller step would "
+            "come nearer.",
+            VlmpackWarning,
+            stacklevel=1,
+        )
+
+
+def _is_near(found: float, wanted: float) -> bool:
+    return abs(found / wanted - 1) <= _TOLERANCE
 
 
 def _accumulation(wanted: int, settings: PlanSettings, in_row: SamplesInRow, least: int) -> int:
     """Warns if whole rows cannot come near. `least` tokens hold the longest sample."""
     rows = settings.world_size * settings.batch_size
-    passes = wanted / (in_pass := rows * in_row(settings))
-    chosen = max(round(passes), 1)
-    if abs(chosen / passes - 1) <= _TOLERANCE:
+    exact = wanted / (in_batches := _in_batches(settings, in_row))
+    chosen = max(round(exact), 1)
+    if _is_near(chosen, exact):
         return chosen
     advice = "No max_tokens near it does better: change the batch size, or accept that."
-    for other in dict.fromkeys((math.ceil(passes), max(math.floor(passes), 1))):
+    for other in dict.fromkeys((math.ceil(exact), max(math.floor(exact), 1))):
         if better := _budgets_for(wanted / (other * rows), settings, in_row, least):
             advice = f"With {better}, steps would come within {_TOLERANCE:.0%}."
             break
     warnings.warn(
-        f"Whole rows give {chosen * in_pass:,.1f} samples a step, not samples_per_step={wanted}. "
-        + advice,
+        f"Whole rows give {chosen * in_batches:,.1f} samples a step, not "
+        f"samples_per_step={wanted}. {advice}",
         VlmpackWarning,
-        stacklevel=2,
+        stacklevel=1,
     )
     return chosen
 
@@ -78,6 +102,6 @@ def _budgets_for(wanted: float, settings: PlanSettings, in_row: SamplesInRow, le
             if growth > 1 and (limit := getattr(settings, name)):
                 budgets[name] = math.ceil(limit * growth)
         found = in_row(replace(settings, **budgets))  # type: ignore[arg-type]
-        if abs(found / wanted - 1) <= _TOLERANCE:
+        if _is_near(found, wanted):
             return " and ".join(f"{name}={value}" for name, value in budgets.items())
     return ""

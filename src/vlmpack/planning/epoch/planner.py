@@ -49,7 +49,7 @@ class Planner:
         else:
             if settings.strategy == "greedy" and settings.shuffle:
                 kind_of = kind_of[permutation(len(kind_of), settings.seed)]
-            packing = one_pass(self.kinds, kind_of, settings.strategy)
+            packing = one_pass(self.kinds, kind_of, settings)
         self.packed_rows = packing.rows
         """The number of rows before it is rounded up to whole steps."""
         self.steps = -(-packing.rows // settings.rows_per_step)

@@ -50,18 +50,19 @@ def pack(
         return Rows.of([])
     kinds, kind_of = classify(sizes, settings, 0)
     packing = (
-        optimal(kinds, None)[0] if strategy == "optimal" else one_pass(kinds, kind_of, strategy)
+        optimal(kinds, None)[0] if strategy == "optimal" else one_pass(kinds, kind_of, settings)
     )
     rows = packing.fill(*group_by(kind_of, len(kinds)))
     return rows.take(permutation(len(rows), seed)) if strategy == "balanced" else rows
 
 
-def one_pass(kinds: Kinds, sequence: Ints, strategy: str) -> KindPacking:
+def one_pass(kinds: Kinds, sequence: Ints, settings: PlanSettings) -> KindPacking:
     """Pack by any strategy but `optimal`. `sequence` holds each sample's kind, in order."""
+    strategy = settings.strategy
     if strategy in UNPACKED:
         return KindPacking.once(Rows(sequence, np.arange(len(sequence) + 1)))
     if strategy == BY_LENGTH:
-        return by_length(kinds)
+        return by_length(kinds, settings.reserved_tokens or 0)
     if strategy == "greedy":
         return heuristics.greedy(kinds, sequence)
     return (

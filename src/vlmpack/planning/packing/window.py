@@ -53,7 +53,7 @@ class WindowPacker:
         if settings.strategy == "optimal":
             packing = integer_search(kinds, seed, haste=self._haste)
         else:
-            packing = one_pass(kinds, kind_of, settings.strategy)
+            packing = one_pass(kinds, kind_of, settings)
         rows = packing.fill(*group_by(kind_of, len(kinds)))
 
         carried = np.zeros(len(rows), bool)
