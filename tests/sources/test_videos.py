@@ -73,13 +73,9 @@ def test_a_varying_rate_is_sampled_as_a_player_shows_it(tmp_path):
 
 
 def test_an_edit_list_hides_frames(tmp_path):
-    whole = video.write(tmp_path / "whole.mp4", 30, 10, **GOP)
-    with av.open(whole) as source, av.open(str(tmp_path / "cut.mp4"), "w") as cut:
-        stream = cut.add_stream_from_template(source.streams.video[0])
-        for packet in filter(lambda packet: packet.size, source.demux()):
-            shift = int(Fraction(4, 10) / packet.time_base)
-            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
-            cut.mux(packet)
+    video.write(tmp_path / "cut.mp4", rate=10, times=range(-400, 2600, 100), **GOP)
+    with av.open(tmp_path / "cut.mp4") as written:
+        assert sum(packet.is_discard for packet in written.demux()) == 4
     assert shown(tmp_path / "cut.mp4")[1:] == ([], list(range(4, 30)))
 
 

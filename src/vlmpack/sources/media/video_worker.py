@@ -21,6 +21,8 @@ import xxhash
 # Containers that hold their own data. Playlists, concat lists and image patterns name other files.
 _FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,gif,ivf,mxf,h264,hevc,yuv4mpegpipe"
 _SLACK_SECONDS = 0.5  # by which a whole file may end before its header says
+# Given options, PyAV 17 and older crash on a file that names no stream in its header, such as FLV.
+_TAKES_PROBING_OPTIONS = tuple(map(int, av.__version__.split(".")[:2])) >= (18, 1)
 
 
 class RefusedError(Exception):
@@ -48,7 +50,8 @@ class Job:
         closed = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
         # Padding makes a frame in the decoder a little larger than it is shown.
         limit = {"max_pixels": str(min(2 * self._most_pixels + (1 << 16), 2**31 - 1))}
-        container = av.open(self._file, "r", container_options=closed, options=limit)
+        probing = limit if _TAKES_PROBING_OPTIONS else None
+        container = av.open(self._file, "r", container_options=closed, options=probing)
         for stream in container.streams.video:
             if not stream.disposition & av.stream.Disposition.attached_pic:
                 if stream.codec_context is None:
