@@ -47,7 +47,7 @@ def test_the_code_for_several_ranks_joins_the_job_that_torchrun_describes(
         monkeypatch.setenv(name, str(value))
     names = run_code(page)
     assert isinstance(names["model"], torch.nn.parallel.DistributedDataParallel)
-    assert names["loss"].isfinite()
+    assert names["outputs"].loss.isfinite()
     assert not torch.distributed.is_initialized()
 
 
