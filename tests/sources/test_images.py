@@ -13,8 +13,10 @@ from support.containers import encode, outlines, picture, write
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.sample import ImageRef
 from vlmpack.sources import ReadOptions, decode_image, file_stamp, probe_image
+from vlmpack.sources.media import images
 
 OPTIONS = ReadOptions()
+IS_RECENT = tuple(map(int, Image.__version__.split(".")[:2])) >= (11, 3)
 
 
 def ref(data):
@@ -46,7 +48,7 @@ def assert_as_pillow_shows_it(data):
         np.testing.assert_array_equal(pixels, expected)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * IS_RECENT])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation_applies_to_the_size_and_the_pixels(kind, orientation):
     assert_as_pillow_shows_it(picture(21, 13, kind, exif=oriented(orientation)))
@@ -63,7 +65,7 @@ def test_rotation_is_found_after_the_pixels_of_a_png_and_in_xmp():
     data = picture(21, 13)
     late = data[:-12] + png_chunk(b"eXIf", oriented(6).tobytes()[6:]) + data[-12:]
     xmp = picture(21, 13, "JPEG", xmp=b'<x tiff:Orientation="6"/>')
-    for image in (late, xmp):
+    for image in (late, *[xmp] * IS_RECENT):
         assert probe_image(ref(image), OPTIONS).size == (13, 21)
         assert_as_pillow_shows_it(image)
 
@@ -249,3 +251,9 @@ def test_a_heic_photo_is_read_upright_or_names_its_extra(orientation, monkeypatc
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(SettingsError, match=r"\[heic\]"):
         probe_image(ref, ReadOptions())
+
+
+def test_avif_is_refused_by_name_where_pillow_lacks_it(monkeypatch):
+    monkeypatch.setattr(images, "_FORMATS", ["JPEG", "PNG"])
+    with pytest.raises(SettingsError, match=r"AVIF images needs Pillow 11\.3"):
+        probe_image(ref(b"\0\0\0\x20ftypavif" + bytes(40)), OPTIONS)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -26,7 +27,9 @@ from vlmpack.sources.media.image_bytes import image_bytes
 from vlmpack.sources.options import ReadOptions
 
 # Not every format that Pillow knows: it would run Ghostscript on an EPS file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000"]
+if find_spec("PIL.AvifImagePlugin") is None:
+    _FORMATS.remove("AVIF")
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
@@ -140,6 +143,8 @@ def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
+        if data.startswith(b"ftypavi", 4) and "AVIF" not in _FORMATS:
+            raise SettingsError("Reading AVIF images needs Pillow 11.3 or later.") from None
         if not data.startswith(_HEIC_BRANDS, 4):
             raise
     require("pillow_heif", extra="heic", needed_by="Reading HEIC photos")
@@ -156,8 +161,15 @@ def _read_header(ref: ImageRef, data: bytes) -> _Header:
             if data.startswith(_JPEG_SIGNATURE) and (jpeg := _open_jpeg(data)).layers < 4:
                 return _Header(*jpeg.size, _orientation_in(jpeg.info), plain=True)
         with _open(data) as image:
-            orientation = 1 if image.format == "TIFF" else _orientation(image)
-            return _Header(*image.size, orientation, False, is_deep(image), _has_more_frames(image))
+            size, orientation = _stored_size(image), _orientation(image)
+            return _Header(*size, orientation, False, is_deep(image), _has_more_frames(image))
+
+
+def _stored_size(image: Any) -> tuple[int, int]:
+    """Whether a TIFF's `size` is already upright depends on Pillow's version."""
+    tags = (ExifTags.Base.ImageWidth, ExifTags.Base.ImageLength)
+    width, height = map(image.tag_v2.get, tags) if image.format == "TIFF" else image.size
+    return width, height
 
 
 def _has_more_frames(image: Image.Image) -> bool:
