@@ -121,6 +121,19 @@ def test_joined_files_whose_times_repeat_are_named(tmp_path):
     assert "repeated_times" in shown(tmp_path / "joined.ts")[1]
 
 
+def test_two_packets_for_one_time_lose_nothing(tmp_path):
+    with av.open(str(tmp_path / "a.webm"), "w") as container:
+        stream = container.add_stream("libvpx", rate=4)
+        stream.width, stream.height = 64, 48
+        frames = [av.VideoFrame.from_ndarray(video.numbered_frame(n), "rgb24") for n in range(6)]
+        packets = [packet for frame in (*frames, None) for packet in stream.encode(frame)]
+        for packet, time in zip(packets, (0, 1, 1, 2, 3, 4), strict=True):
+            packet.pts = packet.dts = time
+            container.mux(packet)
+    size, notices, _ = shown(tmp_path / "a.webm")
+    assert (size.frames, notices) == (5, [])
+
+
 def test_a_damaged_start_is_named(tmp_path):
     path = Path(video.write(tmp_path / "a.mp4", 30, **GOP))
     with av.open(path) as container:
@@ -287,7 +300,9 @@ def test_a_dropped_turns_video_keeps_its_place():
     assert [clip.name for clip in sample.videos] == ["a.mp4"]
 
 
-def test_a_cell_lists_videos(tmp_path):
-    (tmp_path / "a.csv").write_text('videos,question,answer\n"[""a.mp4"", ""b.mp4""]",Q?,A.\n')
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_cell_lists_videos(tmp_path, space):
+    cell = f'"{space}[""a.mp4"", ""b.mp4""]{space}"'
+    (tmp_path / "a.csv").write_text(f"videos,question,answer\n{cell},Q?,A.\n")
     ((_, sample),) = open_source(tmp_path / "a.csv")[0].scan()
     assert [clip.name for clip in sample.videos] == ["a.mp4", "b.mp4"]

@@ -48,7 +48,7 @@ def record_of(reader: RecordReader, names: Sequence[str], cells: Sequence[str]) 
 
 
 def _value(reader: RecordReader, name: str, cell: str) -> Any:
-    if not cell.startswith(("[", "{")):
+    if not (bare := cell.strip()).startswith(("[", "{")):
         return cell
     listed = reader.field_of(name) in _LIST_FIELDS or tidy(name).endswith(_LIST_COLUMNS)
-    return parse_collection(cell, name) if listed or _MESSAGE_LIST.match(cell) else cell
+    return parse_collection(bare, name) if listed or _MESSAGE_LIST.match(bare) else cell

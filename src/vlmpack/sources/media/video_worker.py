@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import av
@@ -215,7 +216,8 @@ def _times(
         "unit": unit.as_integer_ratio(),
         "keys": [] if by_count else sorted({key for key in keys if key is not None}),
         "by_count": bool(by_count),
-        "repeats": len(set(shown)) < len(shown),
+        # Neighbours may share a time: VP8 stores a hidden frame so, before the one that is shown.
+        "repeats": len(set(shown)) < sum(1 for _ in groupby(shown)),
     }
 
 
