@@ -49,7 +49,7 @@ def outdated(parts: Mapping[int, IndexedShard], *, check_images: bool) -> list[i
                 for number, part in parts.items()
                 if number in stale
                 or _was_edited(part, touched.get(number), pool)
-                or _any_differs(part, _failed_downloads(part) + _failed_videos(part), pool)
+                or _any_differs(part, _worth_retrying(part), pool)
             }
     return sorted(stale)
 
@@ -83,10 +83,16 @@ def _suspects(part: IndexedShard, count: int) -> Iterator[int]:
         yield line
 
 
-def _failed_downloads(part: IndexedShard) -> list[int]:
-    """Bad records with an image URL. Whatever the server answered, it may answer better now."""
+def _worth_retrying(part: IndexedShard) -> list[int]:
+    """Bad records that may be sound now, though no stamp has changed."""
     if (causes := part.lines.select("cause")["cause"]).null_count == len(causes):
         return []
+    videos = np.flatnonzero(pc.is_in(causes, pa.array([HUNG, CRASHED, NO_FRAMES])).to_numpy())
+    return [*_failed_downloads(part, causes), *videos.tolist()]
+
+
+def _failed_downloads(part: IndexedShard, causes: pa.ChunkedArray) -> list[int]:
+    """Bad records with an image URL. Whatever the server answered, it may answer better now."""
     table = part.lines.select("hash", "media_paths")
     unread = pc.and_(
         pc.equal(table["hash"], pa.scalar(0, pa.uint64())), pc.not_equal(causes, _NOT_ALLOWED)
@@ -100,12 +106,6 @@ def _failed_downloads(part: IndexedShard) -> list[int]:
         # A missing object that is not on the web is noticed by its stamp when it turns up.
         if any(map(is_web, files)) or (all(found) and any(map(is_url, files)))
     ]
-
-
-def _failed_videos(part: IndexedShard) -> list[int]:
-    """Bad records whose cause may pass with no change to a file: a slow disk, an empty folder."""
-    may_pass = pc.is_in(part.lines.select("cause")["cause"], pa.array([HUNG, CRASHED, NO_FRAMES]))
-    return list(np.flatnonzero(may_pass.to_numpy()).tolist())
 
 
 def _was_edited(part: IndexedShard, stamps: dict[int, list[int]] | None, pool: Executor) -> bool:

@@ -96,7 +96,11 @@ def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecas
         way: _batched(drawn, costs, way, (batch_size, grad_accum, settings.world_size))
         for way in ("padded batches", "length-grouped batches", "padding-free batches")
     }
-    then = _packed_ways(preview, costs) if settings.is_packed else _unpacked_way(preview, costs)
+    then = (
+        _packed_ways(preview, costs, samples)
+        if settings.is_packed
+        else _unpacked_way(preview, costs)
+    )
     whole = now["padded batches"].sum()
     names = ("tower", "language_model", "attention", "output_layer", "waiting")
 
@@ -107,8 +111,7 @@ def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int) -> Forecas
     return Forecast(model=costs.name, batch_size=batch_size, now=shares(now), then=shares(then))
 
 
-def _packed_ways(preview: Preview, costs: ModelCosts) -> dict[str, Floats]:
-    samples = preview.sizes.take(preview.sample_rows.members)
+def _packed_ways(preview: Preview, costs: ModelCosts, samples: Sizes) -> dict[str, Floats]:
     waits, padding = _overheads(preview, costs)
 
     def packed(sizes: Sizes, labels: float | None = None) -> Floats:

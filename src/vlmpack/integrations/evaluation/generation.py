@@ -32,8 +32,8 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
         "do_sample": False,
         "use_cache": True,
         "pad_token_id": family.pad_token_id,
+        "eos_token_id": sorted(set(stops)) or None,
     }
-    usual |= {"eos_token_id": sorted(set(stops)) or None}
     # An argument would override the user's generation_config.
     config = settings.get("generation_config")
     given = {*settings, *(() if config is None else config.to_diff_dict())}

@@ -125,14 +125,16 @@ class Evaluating(Resuming):
     def _by_sample(self, batch: Batch, logits: Any, labels: torch.Tensor) -> tuple[Any, Any]:
         """A row for each sample. Ranks gather equal numbers of rows; spare ones have the id -1."""
         branches: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
-        for row, (own, leaves) in enumerate(zip(batch.sample_ids, batch.leaves, strict=True)):
+        for row, leaves in enumerate(batch.leaves):
             for (at, branch), places in zip(
                 leaves, sample_places(batch.segments[row]), strict=True
             ):
                 # Under keep_reasoning each answer has a branch. A rejected answer has no labels.
                 if not branch or (labels[row, places] != IGNORE_INDEX).any():
-                    branches[own[at], row].append(places)
-        found = [(*key, torch.cat(places)) for key, places in branches.items()]
+                    branches[row, at].append(places)
+        found = [
+            (batch.sample_ids[row][at], row, torch.cat(own)) for (row, at), own in branches.items()
+        ]
         count = self.accelerator.gather(labels.new_tensor([len(found)])).max().item() or 1
         found += [(-1, 0, torch.zeros(1, dtype=torch.int64))] * (count - len(found))
         ids = labels.new_tensor([each[0] for each in found])
