@@ -213,6 +213,17 @@ def test_fewer_frames_leave_room_for_the_longest_prompt(tmp_path):
     assert tiny.ids_in(vlmpack.Loader(data, 120)) == [0]
 
 
+@pytest.mark.filterwarnings("ignore:.*divided")
+def test_the_pieces_of_a_talk_about_a_clip_leave_room_for_a_dummy(tmp_path):
+    exchange = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "Red."}]
+    talk = {"videos": [video.write(tmp_path / "a.mp4")], "messages": exchange * 40}
+    photo = {"image": Image.new("RGB", (40, 40)), "caption": "Black."}
+    for budget in range(200, 216, 4):
+        data = load([talk, photo], "qwen2-vl", overlong="divide", max_tokens=budget)
+        assert sorted(tiny.ids_in(vlmpack.Loader(data, budget))) == list(range(len(data)))
+        assert len(data) > 3
+
+
 def test_sources_whose_frames_are_normalised_differently_are_not_mixed(tmp_path):
     records, other = [video.record([video.write(tmp_path / "a.mp4")])], video.processor("qwen3-vl")
     other = deepcopy(other)

@@ -58,11 +58,11 @@ def test_a_long_document_is_divided_between_images_and_nothing_is_lost(loader):
     texts = [" ".join(files.WORDS[at:] * repeat) for at, repeat in [(0, 1), (1, 1), (2, 9)]]
     record = interleaved(None, texts[0], None, texts[1], None, f"{texts[2]}.\n\n{'红' * 90}")
     processor, limits = kits.processor("qwen3-vl"), {"overlong": "divide", "max_tokens": 90}
-    how = {"shuffle": False, "strategy": "pad", "max_tokens": 100}
+    how = {"shuffle": False, "strategy": "pad", "max_tokens": 90}
     if loader == "load":
         batches = list(vlmpack.Loader(vlmpack.load([record], processor, **limits), **how))
     else:
-        batches = list(vlmpack.stream([record], processor, dummy_image=False, **how | limits))
+        batches = list(vlmpack.stream([record], processor, **how | limits))
     decoded = [
         processor.decode(batch["input_ids"][0][batch["attention_mask"][0] > 0]) for batch in batches
     ]

@@ -20,6 +20,7 @@ from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.notices import Notice, merged
+from vlmpack.planning.settings import Dummies
 from vlmpack.sample import MediaSize, Sample, VideoSize
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Shard
@@ -122,24 +123,31 @@ class Measurer:
             return [as_bad(line, result)]
         if isinstance(result, Encoded) and (found := self.family.notices(sample, line.media_sizes)):
             line = replace(line, notices=unsettled([*line.notices, *found], self.options))
-        if shortening and not _fits(result, shortening):
+        if shortening and not _fits(result, shortening, self._dummies(sample)):
             return self._shorten(line, sample, shortening) or [self._with(line, sample, result)]
         if sample.prompts:
             return [self._with_longest_prompt(line, sample)]
         return [self._with(line, sample, result)]
+
+    def _dummies(self, sample: Sample) -> Dummies:
+        """What a shortened sample leaves room for, so that a loader takes its fullest pieces."""
+        # Saved states hold the pieces of other conversations, which must therefore stay the same.
+        if not (sample.is_document or sample.videos):
+            return Dummies()
+        return self.family.dummies(videos=bool(sample.videos))
 
     def _with_fewer_frames(
         self, line: Measurement, sample: Sample, whole: Encoded | BadRecordError, limits: Shortening
     ) -> tuple[Measurement, Encoded | BadRecordError]:
         """The most frames with which the sample fits, the same number for each of its videos."""
         frames = [size.frames for size in line.media_sizes if isinstance(size, VideoSize)]
-        reserved = self.family.dummies(videos=bool(frames)).reserved or 0
+        dummies = self._dummies(sample)
         worded = list(map(sample.with_prompt, sample.prompts))
 
         def fits(tried: Measurement, result: Encoded | BadRecordError) -> bool:
             others = self._encode(worded, [tried.media_sizes] * len(worded)) if worded else []
             return all(
-                isinstance(each, Encoded) and limits.allows(each, reserved)
+                isinstance(each, Encoded) and limits.allows(each, dummies)
                 for each in (result, *others)
             )
 
@@ -179,7 +187,7 @@ class Measurer:
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
         """The lines of a sample's pieces, or none if it cannot be split."""
-        media = sample.media
+        media, dummies = sample.media, self._dummies(sample)
 
         def encode(piece: Sample) -> Encoded | BadRecordError:
             order = list(map(media.index, piece.media))
@@ -191,7 +199,7 @@ class Measurer:
         def fits(piece: Sample) -> bool:
             # A piece with its loss switched off is still measured by its length.
             turns = tuple(t if t.trainable else replace(t, weight=1) for t in piece.turns)
-            return _fits(encode(replace(piece, turns=turns)), shortening)
+            return _fits(encode(replace(piece, turns=turns)), shortening, dummies)
 
         units = (Passages if sample.is_document else Exchanges)(sample, fits)
         if len(units) < 2 or sample.rejected:
@@ -236,9 +244,11 @@ def _too_long(length: int, limit: int) -> BadRecordError:
     )
 
 
-def _fits(result: Encoded | BadRecordError, shortening: Shortening) -> bool:
+def _fits(result: Encoded | BadRecordError, shortening: Shortening, dummies: Dummies) -> bool:
     """Other faults than length are reported when the piece is measured."""
-    return shortening.allows(result) if isinstance(result, Encoded) else result.cause != _TOO_LONG
+    if isinstance(result, Encoded):
+        return shortening.allows(result, dummies)
+    return result.cause != _TOO_LONG
 
 
 def _notices_counted(lines: list[Measurement]) -> list[Measurement]:

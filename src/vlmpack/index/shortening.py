@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.planning.settings import Dummies
 from vlmpack.sample import MediaRef, Sample
 
 # After each paragraph, line, sentence, word and character.
@@ -39,9 +40,10 @@ class Shortening:
                 f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
             )
 
-    def allows(self, encoded: Encoded, reserved: int = 0) -> bool:
+    def allows(self, encoded: Encoded, dummies: Dummies) -> bool:
+        room = (dummies.reserved or 0) if encoded.images else dummies.room
         few_images = self.max_images is None or encoded.images <= self.max_images
-        return few_images and encoded.tokens + reserved <= self.max_tokens
+        return few_images and encoded.tokens + room <= self.max_tokens
 
 
 class Units:
