@@ -1,10 +1,12 @@
 import copy
 import errno
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.cache import CacheError
-from vlmpack.index import Measurer, sharing
+from vlmpack.index import Measurer, sharing, workers
 from vlmpack.index.stored import read_table, write_tables
 from vlmpack.index.table import FORMAT_VERSION
 from vlmpack.sources.storage.network import ATTEMPTS
@@ -255,3 +257,17 @@ def test_worker_processes_give_the_same_index(tmp_path, monkeypatch):
     together = vlmpack.load(str(tmp_path / "*.jsonl"), processor(), num_workers=2)
     assert tables(together) == tables(alone)
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "options", "daemon", "expected"),
+    [(0.01, {}, False, 0), (4, {}, False, 3), (4, {"num_workers": 1}, False, 0), (4, {}, True, 0)],
+)
+def test_workers_join_slow_measuring(tmp_path, monkeypatch, seconds, options, daemon, expected):
+    started, clock = [], itertools.count(step=seconds)
+    monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(workers, "_start", lambda count, *rest: started.append(count))
+    monkeypatch.setattr("loky.cpu_count", lambda: 4)
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", daemon)
+    vlmpack.load(write_llava(tmp_path, 4), processor(), **options)
+    assert sum(started) == expected

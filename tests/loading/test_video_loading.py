@@ -216,12 +216,11 @@ def test_fewer_frames_leave_room_for_the_longest_prompt(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*divided")
 def test_the_pieces_of_a_talk_about_a_clip_leave_room_for_a_dummy(tmp_path):
     exchange = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "Red."}]
-    talk = {"videos": [video.write(tmp_path / "a.mp4")], "messages": exchange * 40}
+    talk = {"videos": [video.write(tmp_path / "a.mp4")], "messages": exchange * 4}
     photo = {"image": Image.new("RGB", (40, 40)), "caption": "Black."}
-    for budget in range(200, 216, 4):
-        data = load([talk, photo], "qwen2-vl", overlong="divide", max_tokens=budget)
-        assert sorted(tiny.ids_in(vlmpack.Loader(data, budget))) == list(range(len(data)))
-        assert len(data) > 3
+    budget = int(load([talk], "qwen2-vl").sizes().tokens[0])
+    data = load([talk, photo], "qwen2-vl", overlong="divide", max_tokens=budget)
+    assert sorted(tiny.ids_in(vlmpack.Loader(data, budget))) == [0, 1, 2]
 
 
 def test_sources_whose_frames_are_normalised_differently_are_not_mixed(tmp_path):

@@ -1,8 +1,6 @@
 """Get a source's index: from the cache where it is current, by measuring where it is not."""
 
 import os
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -29,21 +27,16 @@ from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.sharing import (
     INDEX_FOLDER,
     MeasureJob,
-    OnChunk,
     chunks,
     discard_if_damaged,
     index_path,
     is_stored,
     joined,
-    measure_together,
 )
+from vlmpack.index.workers import measure_in_processes
 from vlmpack.progress import progress
 from vlmpack.sources import FILTERED
 from vlmpack.sources.shard import Locator, Shard
-
-# A worker process takes seconds to import its libraries, so each gets at least this much data.
-BYTES_PER_WORKER = 64 << 20
-MAX_AUTOMATIC_WORKERS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,46 +116,16 @@ class Indexer:
             if self.ray_address is not None:
                 measure_on_ray(missing, self.measurer, self.ray_address, on_chunk)
             else:
-                self._measure_in_processes(self._from_own_start(missing), on_chunk)
+                processes = 1 if self.stop_at_bad else self.num_workers
+                measure_in_processes(
+                    self._from_own_start(missing), self.measurer, on_chunk, processes
+                )
 
     def _from_own_start(self, jobs: Sequence[MeasureJob]) -> list[MeasureJob]:
         """Ranks begin at different shards, since nodes with only a remote cache share no locks."""
         rank, ranks = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
         start = 0 if self.stop_at_bad else len(jobs) * rank // max(ranks, 1)
         return [*jobs[start:], *jobs[:start]]
-
-    def _measure_in_processes(self, jobs: Sequence[MeasureJob], on_chunk: OnChunk) -> None:
-        others = self._process_count(jobs) - 1
-        if others < 1:
-            measure_together(jobs, self.measurer, on_chunk)
-            return
-        # Unlike multiprocessing, loky needs no __main__ guard in the user's script.
-        from loky import ProcessPoolExecutor
-
-        pool = ProcessPoolExecutor(
-            others,
-            initializer=_end_with,
-            initargs=(os.getpid(),),
-            env={"TOKENIZERS_PARALLELISM": "false"},
-        )
-        try:
-            for _ in range(others):
-                pool.submit(measure_together, jobs, self.measurer, lambda shard, table: None)
-            # The workers' results are not read: this process redoes whatever they fail at.
-            measure_together(jobs, self.measurer, on_chunk)
-        finally:
-            pool.shutdown(kill_workers=True)
-
-    def _process_count(self, jobs: Sequence[MeasureJob]) -> int:
-        if self.stop_at_bad:
-            return 1
-        if self.num_workers is not None:
-            return self.num_workers
-        from loky import cpu_count
-
-        cores: int = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        work = sum(job.shard.size_bytes or 0 for job in jobs) // BYTES_PER_WORKER
-        return min(cores, work, MAX_AUTOMATIC_WORKERS)
 
     def _measure_in_memory(self, shard: Shard) -> pa.Table:
         tables = []
@@ -188,14 +151,3 @@ def _numbered(key: str, number: int) -> Path:
 
 def _latest_number(key: str) -> int:
     return next(number for number in count() if not _numbered(key, number + 1).exists())
-
-
-def _end_with(parent: int) -> None:
-    """Make this worker exit when its parent does, which a killed parent cannot see to."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, name="vlmpack-parent", daemon=True).start()
