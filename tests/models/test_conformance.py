@@ -205,7 +205,8 @@ def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_ki
         warnings.simplefilter("always")
         batch = family.collate(rows, options=CollateOptions(varlen=True))
     model(**batch)
-    assert reached or family.name == "gemma3n"  # whose tower is a convolutional network
+    # These two have no attention in their towers.
+    assert reached or model.config.model_type in ("gemma3n", "gemma4_unified")
     warned = any("vision tower" in str(each.message) for each in caught)
     # Older models keep them from the tower, and there the warning is needless.
     assert any(reached) == warned or (transformers_is_before(5, 27) and not any(reached))

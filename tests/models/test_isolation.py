@@ -67,6 +67,12 @@ def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
         check_quietly(copy.copy(kit.family), kit.model.config)
 
 
+@pytest.mark.parametrize("model_type", sorted({"t5", "diffusion_gemma"} & {*tf.CONFIG_MAPPING}))
+def test_an_encoder_and_a_decoder_are_refused_unpacked_too(kits, model_type):
+    with pytest.raises(UnsupportedModelError, match="an encoder and a decoder"):
+        kits("gemma4").family.check_model(tf.AutoConfig.for_model(model_type), packed=False)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "reason"),
     [

@@ -116,7 +116,7 @@ def test_shared_gradients_equal_those_of_the_processors_own_input(name, clips):
 def test_every_batch_runs_the_vision_tower_equally_often(name, clips, kept):
     data = load(name, [mixed(clips)[at] for at in kept])
     model, calls = vlmpack.use_packed_attention(video.model(name)), []
-    towers = ("visual", "vision_tower", "vision_model")
+    towers = ("visual", "vision_tower", "vision_model", "embed_vision")
     tower = next(getattr(model.model, each) for each in towers if hasattr(model.model, each))
     tower.register_forward_hook(lambda *_: calls.append(1))
     room = int(data.index.tokens.max()) + data.family.dummies(videos=True).room

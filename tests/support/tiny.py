@@ -180,6 +180,7 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Any]]] = {
     "qwen4": partial(recent.qwen3_5, "Qwen4", **recent.INDEXER),
     "gemma4": partial(recent.gemma4, num_kv_shared_layers=2),
     "gemma4-two-way": partial(recent.gemma4, use_bidirectional_attention="vision"),
+    "gemma4-unified": partial(recent.gemma4, "Gemma4Unified"),
     "gemma3n": recent.gemma3n,
     "pixtral": recent.pixtral,
     "mistral3": partial(recent.pixtral, "Mistral3", merge=2),
@@ -189,14 +190,15 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Any]]] = {
     "paddleocr-vl": recent.paddleocr,
     "paligemma": recent.paligemma,
 }
-_NEWER = {"qwen4": "Qwen4Config"}  # than the oldest transformers that is tested
+# These came after the oldest transformers that is tested.
+_NEWER = {"qwen4": "Qwen4Config", "gemma4-unified": "Gemma4UnifiedConfig"}
 FAMILIES = tuple(
     name
     for name in _BUILDERS
     if hasattr(tf, _NEWER.get(name, "AutoConfig")) and name not in types_that_leak_here()
 )
 VISION_FAMILIES = FAMILIES[1:]
-TWO_WAY = {"gemma3", "gemma4-two-way", "paligemma"} & set(FAMILIES)
+TWO_WAY = {"gemma3", "gemma4-two-way", "gemma4-unified", "paligemma"} & set(FAMILIES)
 RECURRENT = {"qwen3.5", "qwen3.5-moe", "qwen4", "lfm2-vl"} & set(FAMILIES)
 _BUILDERS["mllama"] = recent.mllama
 BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama", "paligemma")} | {

@@ -79,28 +79,31 @@ _GEMMA_MARKS = {
 _GEMMA_TEMPLATE = GEMMA_TEMPLATE.replace("<start_of_image>", "<image_soft_token>")
 
 
-def gemma4(**text):
+def gemma4(kind="Gemma4", **text):
     tokenizer = _gemma_tokenizer(**_GEMMA_MARKS)
-    processor = tf.Gemma4Processor(
-        tf.Gemma4AudioFeatureExtractor(),
-        tf.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70),
+    patches = {"patch_size": 2, "pooling_kernel_size": 2}
+    processor = getattr(tf, f"{kind}Processor")(
+        getattr(tf, f"{kind}AudioFeatureExtractor")(),
+        getattr(tf, f"{kind}ImageProcessor")(**patches, max_soft_tokens=70),
         tokenizer,
-        tf.Gemma4VideoProcessor(),
+        getattr(tf, f"{kind}VideoProcessor")(),
         chat_template=_GEMMA_TEMPLATE,
     )
-    sizes = {"num_hidden_layers": 4, "global_head_dim": 16, "hidden_size_per_layer_input": 8}
-    heads = {"num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
-    config = tf.Gemma4Config(
-        vision_config={**LAYERS, **heads, "patch_size": 2, "pooling_kernel_size": 2}
-        | {"position_embedding_size": 256},
-        text_config=text_config(
-            tokenizer, vocab_size_per_layer_input=len(tokenizer), **_SLIDING | sizes | text
-        ),
+    text |= {"num_hidden_layers": 4, "global_head_dim": 16}
+    if kind == "Gemma4":
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
+        heads = {"num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 1}
+        vision = LAYERS | heads | {"position_embedding_size": 256}
+    else:
+        vision = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 256}
+    config = getattr(tf, f"{kind}Config")(
+        vision_config=vision | patches,
+        text_config=text_config(tokenizer, **_SLIDING | text),
         image_token_id=tokenizer.image_token_id,
         video_token_id=processor.video_token_id,
         audio_token_id=tokenizer.audio_token_id,
     )
-    model = model_of(tf.Gemma4ForConditionalGeneration, config)
+    model = model_of(getattr(tf, f"{kind}ForConditionalGeneration"), config)
     for name, weight in model.named_parameters():
         if name.endswith("q_norm.weight"):  # its attention has no scale of its own
             weight.data /= 4

@@ -31,8 +31,8 @@ def _smolvlm():
     return tf.SmolVLMVideoProcessor(max_image_size={"longest_edge": 32}, video_sampling=sampling)
 
 
-def _gemma4():
-    return tf.Gemma4VideoProcessor(patch_size=2, pooling_kernel_size=2, num_frames=3)
+def _gemma4(kind="Gemma4"):
+    return getattr(tf, f"{kind}VideoProcessor")(patch_size=2, pooling_kernel_size=2, num_frames=3)
 
 
 # What the template writes for a video, and the video processor.
@@ -46,6 +46,7 @@ _VIDEO = {
     "internvl": ("<video>\n", lambda: tf.InternVLVideoProcessor(size=SQUARE)),
     "gemma4": ("<|video|>", _gemma4),
     "gemma4-two-way": ("<|video|>", _gemma4),
+    "gemma4-unified": ("<|video|>", lambda: _gemma4("Gemma4Unified")),
 }
 # In that version Gemma 4's own forward drops an argument, and raises on every video.
 _BROKEN = ("gemma4", "gemma4-two-way") if tf.__version__ == "5.20.1" else ()

@@ -16,7 +16,12 @@ from vlmpack.compat import token_libraries
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.memo import Memo
 from vlmpack.models.adapters import MediaAdapter
-from vlmpack.models.attention.isolation import UNPACKED_REMEDY, ModelNeeds, needs_of
+from vlmpack.models.attention.isolation import (
+    UNPACKED_REMEDY,
+    ModelNeeds,
+    check_one_sequence,
+    needs_of,
+)
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.models.encoding.chat_template import template_of
 from vlmpack.models.encoding.encoded import Encoded, Item
@@ -142,6 +147,7 @@ class Family(SampleEncoding):
         needs = self._needs_of(config)
         if packed:
             needs.check_packing()
+        check_one_sequence(config)
         expected = getattr(config, "image_token_id", None)
         if None not in (expected, self.image_token_id) and expected != self.image_token_id:
             raise UnsupportedModelError(

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.models.attention.isolation import check_one_sequence
 from vlmpack.models.families.fixed import FixedFamily, FixedImageProcessor
 from vlmpack.models.families.gemma3 import Gemma3Family, Gemma3nFamily
 from vlmpack.models.families.gemma4 import Gemma4Family
@@ -29,6 +30,7 @@ _BUILT_IN: dict[str, type[ProcessorFamily]] = {
     "Gemma3Processor": Gemma3Family,
     "Gemma3nProcessor": Gemma3nFamily,
     "Gemma4Processor": Gemma4Family,
+    "Gemma4UnifiedProcessor": Gemma4Family,
     "Glm46VProcessor": Glm4vFamily,
     "Glm4vProcessor": Glm4vFamily,
     "Idefics3Processor": Idefics3Family,
@@ -73,11 +75,7 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
         return _checked(fixed(own_processor(processor, kwargs), options))
 
     config = find_config(processor, kwargs)
-    if getattr(config, "is_encoder_decoder", False):  # first, as this reason matters most
-        raise UnsupportedModelError(
-            f"{config.model_type} has an encoder and a decoder, and vlmpack's batches are for "
-            "models that continue one sequence. Train it on batches made by its own processor"
-        )
+    check_one_sequence(config)  # first, as this reason matters most
     own = own_processor(processor, kwargs)
     has_images = hasattr(own, "tokenizer")
     family = _with_images(own, options) if has_images else _checked(Family(own, options))

@@ -16,6 +16,7 @@ from vlmpack.models.attention.model_types import (
     PROVED_WITH_IMAGES,
     REFUSED,
     RUN_BY_SAMPLE,
+    UNDECLARED_ENCODER_DECODERS,
 )
 
 UNPACKED_REMEDY = 'Train it unpacked, with strategy="by-length" or strategy="pad"'
@@ -79,6 +80,16 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
 
 def check_isolation(config: Any) -> None:
     needs_of(config).check_packing()
+
+
+def check_one_sequence(config: Any) -> None:
+    """Raise UnsupportedModelError for a model that no batch of vlmpack's suits, packed or not."""
+    kind = getattr(config, "model_type", None)
+    if getattr(config, "is_encoder_decoder", False) or kind in UNDECLARED_ENCODER_DECODERS:
+        raise UnsupportedModelError(
+            f"{kind} has an encoder and a decoder, and vlmpack's batches are for models that "
+            "continue one sequence. Train it on batches made by its own processor"
+        )
 
 
 def check_adapters(model: Any) -> None:

@@ -8,8 +8,9 @@ def _names(text: str) -> frozenset[str]:
 # A type is listed only while a test shows, on each tested version of transformers, that its packed
 # samples get the logits that they get alone. `tests/models/test_isolation.py` holds both to that.
 PROVED_WITH_IMAGES = _names(
-    "gemma3 gemma3n gemma4 glm46v glm4v idefics3 internvl lfm2_vl llava llava_next llava_onevision "
-    "mistral3 paddleocr_vl paligemma qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen4 smolvlm"
+    "gemma3 gemma3n gemma4 gemma4_unified glm46v glm4v idefics3 internvl lfm2_vl llava llava_next "
+    "llava_onevision mistral3 paddleocr_vl paligemma qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe "
+    "qwen3_vl qwen4 smolvlm"
 )
 PROVED_TEXT = _names(
     "cohere cohere2 gemma gemma2 gemma3_text glm4 gpt2 gpt_neox gpt_oss granite llama ministral "
@@ -26,6 +27,8 @@ GRID_POSITIONS = _names(
     "hunyuan_vl paddleocr_vl qwen2_5_omni qwen2_5_omni_thinker qwen2_5_vl qwen2_vl qwen3_omni_moe "
     "qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe"
 )
+
+UNDECLARED_ENCODER_DECODERS = _names("diffusion_gemma")
 
 REFUSED = {
     "it hashes runs of bytes across the boundaries of samples": _names("blt"),

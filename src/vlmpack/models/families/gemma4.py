@@ -1,7 +1,7 @@
 """Gemma 4: each image scaled to a budget of patches. The larger models attend both ways in it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,38 +15,52 @@ from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import ImageSize, VideoSize
 
 
+class Patching(NamedTuple):
+    """An image becomes at most `most` patches, and `pooling` x `pooling` of them one token."""
+
+    side: int
+    most: int
+    pooling: int
+
+    @classmethod
+    def of(cls, processor: Any, settings: Mapping[str, Any]) -> "Patching":
+        side, pooling = settings["patch_size"], settings["pooling_kernel_size"]
+        if "Unified" in type(processor).__name__:  # no vision tower: a token's pixels are one patch
+            side, pooling = side * pooling, 1
+        return cls(side, settings["max_soft_tokens"] * pooling**2, pooling)
+
+    @property
+    def cell(self) -> int:
+        return self.side * self.pooling
+
+
 class Gemma4Video(VideoRules):
     """Each frame is like a small image, with its time before it."""
 
     @property
-    def _cell(self) -> int:
-        return int(self.settings["patch_size"] * self.settings["pooling_kernel_size"])
-
-    @property
-    def _most_patches(self) -> int:
-        return int(self.settings["max_soft_tokens"] * self.settings["pooling_kernel_size"] ** 2)
+    def _patching(self) -> Patching:
+        return Patching.of(self.processor, self.settings)
 
     def least_shape(self) -> tuple[int, int]:
-        return self._cell, self._cell
+        return self._patching.cell, self._patching.cell
 
     def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
-        side, pooling = self.settings["patch_size"], self.settings["pooling_kernel_size"]
         fit = self.module.get_aspect_ratio_preserving_size
-        return (fit(size.height, size.width, side, self._most_patches, pooling),)
+        return (fit(size.height, size.width, *self._patching),)
 
     def parts(
         self, size: VideoSize, frames: Sequence[int], shape: tuple[int, int]
     ) -> Iterable[str | int]:
         for at, frame in enumerate(frames):
             yield f"{' ' * bool(at)}{clock(frame / size.rate)} {self.processor.boi_token}"
-            yield from (shape[0] * shape[1] // self._cell**2, self.processor.eoi_token)
+            yield from (shape[0] * shape[1] // self._patching.cell**2, self.processor.eoi_token)
 
     def arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
         clips = [clip for sample in samples for clip in sample]
         frames = [frame for clip in clips for frame in clip.pixels]
-        side, least = self.settings["patch_size"], 0 if clips[0].is_dummy else self._most_patches
+        side, least = self._patching.side, 0 if clips[0].is_dummy else self._patching.most
         pixels, grids = patch_lists(
             frames, side, least, self.normalization.on_host(options), options
         )
@@ -70,27 +84,29 @@ class Gemma4Family(PatchListFamily):
     name = "gemma4"
     follows_forks = True
     box_style = BoxStyle(y_first=True)
-    image_processors = ("Gemma4ImageProcessor",)
-    video_rules: Mapping[str, type[VideoRules]] = {"Gemma4VideoProcessor": Gemma4Video}
+    image_processors = ("Gemma4ImageProcessor", "Gemma4UnifiedImageProcessor")
+    video_rules: Mapping[str, type[VideoRules]] = {
+        "Gemma4VideoProcessor": Gemma4Video,
+        "Gemma4UnifiedVideoProcessor": Gemma4Video,
+    }
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)
-        self.patch_size = self.settings["patch_size"]
-        self._pooling: int = self.settings["pooling_kernel_size"]
-        self.most_patches = self.settings["max_soft_tokens"] * self._pooling**2
+        self._patching = Patching.of(processor, self.settings)
+        self.patch_size, self.most_patches, _ = self._patching
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         height, width = self.processor_module.get_aspect_ratio_preserving_size(
-            size.height, size.width, self.patch_size, self.most_patches, self._pooling
+            size.height, size.width, *self._patching
         )
-        cell = self.patch_size * self._pooling
+        cell = self._patching.cell
         return self._layout_of(height // cell, width // cell)
 
     def dummy(self) -> Picture:
         return dummy_picture(self._layout_of(1, 1))
 
     def canvases(self, picture: Picture) -> Iterable[Pixels]:
-        cell = self.patch_size * self._pooling
+        cell = self._patching.cell
         yield self.resize(picture.pixels, *(count * cell for count in picture.layout.grid))
 
     def grid_arguments(self, grids: Sequence[tuple[int, int]], width: int) -> dict[str, Any]:
