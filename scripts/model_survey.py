@@ -12,6 +12,8 @@ import multiprocessing
 import sys
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import vlmpack
-from vlmpack.models.attention.isolation import needs_of
+from vlmpack.models.attention.isolation import check_one_sequence, needs_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support import any_model, chats, kits, tiny  # type: ignore[import-not-found]
 
-REAL_WEIGHTS = {"idefics3": "SmolVLM-256M-Instruct"}
+REAL_WEIGHTS = {"idefics3": "SmolVLM-256M-Instruct", "smolvlm": "SmolVLM2-256M-Video-Instruct"}
 HEADINGS = {
     "wrong": "Faults in vlmpack",
     "packed": "Packed, and equal to each sample alone",
@@ -43,8 +45,15 @@ def build(model_type: str) -> Any:
     processor, model = any_model.build(model_type)
     with torch.no_grad():
         for sample in chats.conversations()[:3]:
-            model(**chats.processed(processor, sample))
+            if len(sample.images) < 2:
+                model(**chats.processed(processor, sample))
     return processor, model
+
+
+def records() -> list[Any]:
+    """Four samples, and one more that shares a prefix."""
+    found = kits.records(turns=1)[:4]
+    return [*found, found[1]]
 
 
 def judge(model_type: str) -> tuple[str, str]:
@@ -54,21 +63,33 @@ def judge(model_type: str) -> tuple[str, str]:
         print(f"  {model_type} was not built: {error!r:.200}", file=sys.stderr)
         return by_configuration(model_type)
     try:
-        data = vlmpack.load(kits.records(turns=1)[:4], processor, on_error="raise")
+        data = vlmpack.load(records(), processor, on_error="raise")
         data.family.check_model(model.config, packed=False)
     except vlmpack.VlmpackError as error:
         return "refused", reason_in(str(error))
-    refusal, tokens = data.family.needs.refusal, int(data.index.tokens.sum())
-    budget, strategy = (4 * tokens, "by-length") if refusal else (tokens + 50, "optimal")
-    if not refusal and data.family.needs.packed_attention:
-        vlmpack.use_packed_attention(model)
-    loader = vlmpack.Loader(data, budget, strategy=strategy, num_workers=0)
-    if not (result := vlmpack.verify(model, loader, batches=3 if refusal else 1)):
-        return "wrong", f"{'unpacked' if refusal else 'packed'}: {result.findings[0].evidence}"
+    refusal = data.family.needs.refusal
+    for way, loader in loaders(data, model):
+        if not (result := vlmpack.verify(model, loader, batches=3 if refusal else 1)):
+            return "wrong", f"{way}: {result.findings[0].evidence}"
+    vlmpack.forecast(loader, model)
     if refusal:
         return "unpacked", reason_in(refusal)
     is_general = data.family.name == "general"
     return "packed", "the general adapter" if is_general else f"the family `{data.family.name}`"
+
+
+def loaders(data: Any, model: Any) -> Iterator[tuple[str, Any]]:
+    """Each way to train the model, which is prepared for it before its loader is given."""
+    needs, tokens = data.family.needs, int(data.index.tokens.sum())
+    loader = partial(vlmpack.Loader, data, num_workers=0)
+    if needs.refusal:
+        yield "unpacked", loader(4 * tokens, strategy="by-length")
+        return
+    if not needs.packed_attention:
+        yield "packed", loader(tokens + 50)
+    vlmpack.use_packed_attention(model)
+    yield "per-sample attention", loader(tokens + 50, logits="labels")
+    yield "shared prefixes", loader(tokens + 50, share_prefix=True)
 
 
 def by_configuration(model_type: str) -> tuple[str, str]:
@@ -76,7 +97,9 @@ def by_configuration(model_type: str) -> tuple[str, str]:
         config = transformers.AutoConfig.for_model(model_type)
     except Exception:
         return "not built", "it has no default configuration; run `verify`"
-    if config.is_encoder_decoder:
+    try:
+        check_one_sequence(config)
+    except vlmpack.UnsupportedModelError:
         return "not built", "refused: it has an encoder and a decoder"
     if refusal := needs_of(config).refusal:
         return "not built", f"not packed: {reason_in(refusal)}"
@@ -86,6 +109,12 @@ def by_configuration(model_type: str) -> tuple[str, str]:
 def reason_in(message: str) -> str:
     if "ids differ" in message:
         return "the general adapter's ids differ from the processor's on a trial sample"
+    if "the processor fails" in message:
+        return "its processor fails on a trial sample"
+    if "takes images at token" in message:
+        return "the general adapter takes another of its image tokens for the model's"
+    if "fails on a text" in message:
+        return "its processor fails on a text with its bare image token"
     reason = message.partition(": ")[2] or f"its processor {message.partition(' ')[2]}"
     return reason.partition(". ")[0].partition("; ")[0].partition(" (")[0]
 

@@ -62,7 +62,8 @@ def image_overrides(processor: Any) -> Mapping[str, Any]:
 def image_placeholder(processor: Any) -> str:
     """What a chat template writes for an image. Gemma 3's `image_token` is not that in 5.6."""
     is_gemma3 = any(base.__name__ == "Gemma3Processor" for base in type(processor).__mro__)
-    return str(processor.boi_token if is_gemma3 else processor.image_token)
+    usual = getattr(processor, "image_placeholder_token", None) or processor.image_token
+    return str(processor.boi_token if is_gemma3 else usual)
 
 
 def image_text(processor: Any, outputs: dict[str, Any]) -> str:

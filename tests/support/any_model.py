@@ -3,10 +3,12 @@
 import inspect
 import re
 from collections import Counter
+from functools import reduce
 
 import torch
 import transformers as tf
 from PIL import Image
+from support.model_settings import SETTINGS
 from support.tiny_parts import CHATML_TOKENS, chatml, tokenizer_with
 
 from vlmpack.models.tiny import seeded_model
@@ -20,15 +22,6 @@ _CHOSEN = re.compile(r"experts_per_tok|^moe_(top)?k$")
 _LAYER_NUMBERS = re.compile(r"indexes|indices|feature_layer|cross_attention_layers")
 _MOST_WEIGHTS = 80_000_000
 _SPARE_IDS = 16
-# Types whose checkpoints come with another's processor.
-_PROCESSOR_OF = {
-    "cosmos3_omni": "qwen3_vl",
-    "glm4v_moe": "glm4v",
-    "glm_ocr": "glm46v",
-    "glmga": "glm46v",
-    "qwen2_5_omni_thinker": "qwen2_5_omni",
-    "qwen3_omni_moe_thinker": "qwen3_omni_moe",
-}
 _USUAL_PARTS = {
     "image_processor": tf.Qwen2VLImageProcessor,
     "video_processor": tf.Qwen2VLVideoProcessor,
@@ -37,11 +30,21 @@ _USUAL_PARTS = {
 }
 
 
+def _processor_for(model_type):
+    own, settings = SETTINGS.get(model_type, {}), tf.AutoConfig.for_model(model_type).to_dict()
+    _set(settings, own.get("config", {}), str)
+    made = _processor(model_type, settings.get("vision_config") or {}, own)
+    made.chat_template = "{{ bos_token }}" + chatml(f"{_marker(made, own)}\n")
+    return made
+
+
 def build(model_type):
-    processor = _processor(model_type)
-    usual = tf.AutoConfig.for_model(model_type)
-    ids, vocabulary = _token_ids(processor), len(processor.tokenizer) + _SPARE_IDS
+    usual, own = tf.AutoConfig.for_model(model_type), SETTINGS.get(model_type, {})
+    processor = _processor_for(model_type)
+    ids = _token_ids(processor, _marker(processor, own))
+    vocabulary = len(processor.tokenizer) + _SPARE_IDS
     settings = _shrunk(usual.to_dict(), vocabulary, ids)
+    _set(settings, own.get("config", {}), processor.tokenizer.convert_tokens_to_ids)
     config = type(usual).from_dict(settings)
     model_class = tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     with torch.device("meta"):
@@ -54,15 +57,25 @@ def build(model_type):
     return processor, model
 
 
-def _processor(model_type):
-    config = tf.CONFIG_MAPPING[_PROCESSOR_OF.get(model_type, model_type)]
+def _marker(processor, own):
+    return own.get("marker", getattr(processor, "image_token", ""))
+
+
+def _set(settings, changes, id_of):
+    for path, value in changes.items():
+        *outer, key = path.split(".")
+        reduce(dict.get, outer, settings)[key] = id_of(value) if key.endswith("_id") else value
+
+
+def _processor(model_type, vision, own):
+    config = tf.CONFIG_MAPPING[own.get("like", model_type)]
     kind = tf.PROCESSOR_MAPPING[config]
     # The real vocabularies are not at hand, so take the tokens that the processor's code names.
     code = inspect.getsource(inspect.getmodule(kind))
     written = re.findall(r"""["'](<[^<>{}\s"']+>|\[[A-Z_]+\])["']""", code)
     needed = set(re.findall(r"""tokenizer(?:\.|, ")(\w+_token)(?:_id)?\b""", code))
     needed -= {"bos_token", "eos_token", "pad_token", "unk_token", "add_bos_token", "add_eos_token"}
-    named = {name: f"<{name}>" for name in sorted(needed)}
+    named = {name: f"<{name}>" for name in sorted(needed)} | own.get("tokens", {})
     tokens = dict.fromkeys([*CHATML_TOKENS, *written, *named.values()])
     parts = {"tokenizer": tokenizer_with(*tokens, extra_special_tokens=named)}
     mappings = {
@@ -78,36 +91,36 @@ def _processor(model_type):
         found = found.get("torchvision") or found["pil"] if isinstance(found, dict) else found
         parts[name] = found() if found else parts["tokenizer"]
     processor = kind(**parts)
-    _fit_images(processor, getattr(tf.AutoConfig.for_model(model_type), "vision_config", None))
-    marker = f"{getattr(processor, 'image_token', '')}\n"
-    processor.chat_template = "{{ bos_token }}" + chatml(marker)
+    _fit_images(processor, vision)
+    vars(processor).update(own.get("processor", {}))
+    vars(processor.image_processor).update(own.get("images", {}))
     return processor
 
 
 def _fit_images(processor, vision):
     """A processor's defaults often differ from those of its model's configuration."""
-    images, side = processor.image_processor, getattr(vision, "image_size", None)
+    images, side = processor.image_processor, vision.get("image_size")
     for owner in (processor, images):
         is_number = isinstance(getattr(owner, "patch_size", ()), int | None)
-        if is_number and isinstance(getattr(vision, "patch_size", None), int):
-            owner.patch_size = vision.patch_size
+        if is_number and isinstance(vision.get("patch_size"), int):
+            owner.patch_size = vision["patch_size"]
     size = dict(getattr(images, "size", None) or {})
     if isinstance(side, int) and set(size) in ({"height", "width"}, {"shortest_edge"}):
         images.size = type(images.size)(**dict.fromkeys(size, side))
         if getattr(images, "crop_size", None):
             images.crop_size = type(images.crop_size)(height=side, width=side)
-    if getattr(vision, "model_type", "") == "clip_vision_model":
+    if vision.get("model_type") == "clip_vision_model":
         processor.num_additional_image_tokens = 1
         processor.vision_feature_select_strategy = "default"
 
 
-def _token_ids(processor):
+def _token_ids(processor, marker):
     tokenizer, ids = processor.tokenizer, {}
     for owner in (tokenizer, processor):
         for name in dir(owner):
             if name.endswith("_token") and isinstance(token := getattr(owner, name), str):
                 ids[name] = tokenizer.convert_tokens_to_ids(token)
-    if marker := getattr(processor, "image_token", None):
+    if marker:
         image = Image.new("RGB", (90, 70))
         written = processor(text=[str(marker)], images=[[image]], return_tensors="pt")["input_ids"]
         counts = Counter(i for i in map(int, written[0]) if i in tokenizer.added_tokens_decoder)
