@@ -1,5 +1,6 @@
 """What a warm load notices, what it rightly passes over, and what checking costs."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -83,11 +84,37 @@ def test_an_edited_prompt_file_is_noticed_in_every_shard(tmp_path):
     assert len(ids_in(vlmpack.Loader(after, 1024))) == 6
 
 
-def test_a_layout_that_draws_its_prompt_at_random_keeps_its_cache(tmp_path):
+@pytest.mark.parametrize("field", ["loss_weight", "tiling", "masked"])
+def test_an_edit_to_a_layout_s_weights_or_settings_is_noticed(tmp_path, field):
+    path, setting = write_llava(tmp_path, 1), tmp_path / "setting"
+
+    def layout(record):
+        (question, answer), change = record["conversations"], {field: setting.read_text()}
+        if field == "masked":
+            again = question | {"value": "Sure?"}
+            return record | {"conversations": [question, answer | change, again, answer]}
+        return record | change
+
+    setting.write_text("1")
+    before = vlmpack.load(path, processor(), layout=layout)
+    setting.write_text("2" if field == "loss_weight" else "0")
+    with pytest.raises(vlmpack.BadRecordError, match="record changed"):
+        before.sample(0)
+    after = vlmpack.load(path, processor(), layout=layout)
+    records = [layout(json.loads(path.read_text()))]
+    expected = vlmpack.load(records, processor(), image_root=tmp_path)
+    assert after.fingerprint == expected.fingerprint != before.fingerprint
+
+
+@pytest.mark.parametrize("drawn", ["prompt", "loss_weight"])
+def test_a_layout_that_draws_at_random_keeps_its_cache(tmp_path, drawn):
     path = write_llava(tmp_path, 4)
 
     def layout(record):
-        return llava_record(f"<image>{random.SystemRandom().random()}", image=record["image"])
+        number = 1 + random.SystemRandom().random()
+        if drawn == "loss_weight":
+            return record | {drawn: number}
+        return llava_record(f"<image>{number}", image=record["image"])
 
     data = vlmpack.load(path, processor(), layout=layout)
     assert vlmpack.load(path, processor(), layout=layout).fingerprint == data.fingerprint

@@ -1,6 +1,6 @@
 """Find the shards whose records are no longer what was measured, though their files are the same.
 
-Cheap signs pick the records to look at. Those are read again, and their content hash decides.
+Cheap signs pick the records to look at. Those are read again, and their hashes decide.
 """
 
 from collections import defaultdict
@@ -134,7 +134,8 @@ def _any_differs(part: IndexedShard, lines: Iterable[int], pool: Executor) -> bo
         probed = list(pool.map(lambda found: probe(found, part.options), map(record, some)))
         causes = part.lines.select("cause")["cause"]
         for line, now in zip(some, probed, strict=True):
-            is_same = now.hash == part.lines.values(line, ["hash"])["hash"]
+            hashes = {"hash": now.hash, "settings_hash": now.settings_hash}
+            is_same = hashes == part.lines.values(line, hashes)
             is_same &= now.cause is None or now.cause == causes[line].as_py()
             if not is_same and not part.is_random(now.locator):
                 return True

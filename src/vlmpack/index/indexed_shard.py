@@ -14,7 +14,7 @@ import xxhash
 from vlmpack.cache import REPAIRS, DamagedCacheError
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.index.measure import Measurer
-from vlmpack.index.probing import content_hash
+from vlmpack.index.probing import content_hash, settings_hash
 from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
 from vlmpack.index.stored import CheckedTable, open_table
 from vlmpack.models.encoding.encoded import Encoded
@@ -88,13 +88,15 @@ class IndexedShard:
         return table
 
     def unchanged_sample(self, line: int) -> Sample:
-        """A line's record, if its text is still what was measured."""
+        """A line's record, if its text and settings are still what was measured."""
         found = self.lines.values(line, ["locator", "hash", "media_hashes"])
         locator, hashes = Locator(*found["locator"].tolist()), found["media_hashes"].tolist()
         sample = self.shard.read(locator)
-        if len(sample.media) == len(hashes) and content_hash(sample, hashes) == found["hash"]:
-            return sample
-        if self.is_random(locator):
+        is_same = len(sample.media) == len(hashes) and content_hash(sample, hashes) == found["hash"]
+        if is_same and self.shard.runs_user_code:  # any other edit shows in the file itself
+            measured = self.lines.values(line, ["settings_hash"])["settings_hash"]
+            is_same = settings_hash(sample) == measured
+        if is_same or self.is_random(locator):
             return sample
         raise BadRecordError(
             "record changed",
@@ -135,12 +137,12 @@ class IndexedShard:
     def is_random(self, locator: Locator) -> bool:
         """Whether the user's code gives this record differently from one read to the next."""
         return self.shard.runs_user_code and any(
-            self._turns(locator) != self._turns(locator) for _ in range(_READS_TO_SEE_CHANCE)
+            self._read(locator) != self._read(locator) for _ in range(_READS_TO_SEE_CHANCE)
         )
 
-    def _turns(self, locator: Locator) -> object:
+    def _read(self, locator: Locator) -> object:
         try:
-            return self.shard.read(locator).turns
+            return self.shard.read(locator)
         except BadRecordError as error:
             return error.cause
 

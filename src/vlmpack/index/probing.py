@@ -51,6 +51,17 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
     return state.intdigest()
 
 
+def settings_hash(sample: Sample) -> int:
+    """Of all else that decides tokens and labels. Samples that differ only here are duplicates."""
+    turns = [
+        (turn.weight, turn.name, turn.call_id, [call.id for call in turn.tool_calls])
+        for turn in sample.turns + sample.rejected
+    ]
+    media = [part.settings for part in sample.media]
+    own = float(sample.weight), sample.template_kwargs, sample.prompts, sample.continues
+    return xxhash.xxh3_64_intdigest(b"%a" % [turns, media, own])
+
+
 def probe(
     record: Record,
     options: ReadOptions,
@@ -98,6 +109,7 @@ def probe(
         notices += header[1]
     return line(
         hash=content_hash(sample, hashes),
+        settings_hash=settings_hash(sample),
         media_hashes=hashes,
         media_sizes=sizes,
         notices=unsettled(notices, options),

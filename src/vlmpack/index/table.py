@@ -15,7 +15,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -37,6 +37,7 @@ class Measurement:
     is_drawn: bool = False
     encoded: Encoded | None = None
     hash: int = 0
+    settings_hash: int = 0
     media_hashes: Sequence[int] = ()
     media_sizes: Sequence[MediaSize] = ()
     media_paths: Sequence[str] = ()
@@ -130,6 +131,7 @@ COLUMNS = {
     "kinds": Column(pa.int8(), whole=True),
     "is_drawn": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
+    "settings_hash": Column(pa.uint64()),
     "media_hashes": Column(pa.list_(pa.uint64())),
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
     "media_paths": Column(pa.list_(pa.string())),
