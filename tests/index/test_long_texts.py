@@ -56,6 +56,11 @@ def test_too_long_a_text_is_refused_untokenised_until_the_limit_is_raised(tokeni
     assert vlmpack.load(source, processor(), max_text_bytes=500).ids == [0, 1]
 
 
+def test_the_names_that_fill_placeholders_count_as_text():
+    source = [chat("<ref-object>") | {"objects": {"ref": ["red " * n]}} for n in (1, 100)]
+    assert vlmpack.load(source, processor(), max_text_bytes=300).ids == [0]
+
+
 def test_long_texts_are_not_tokenised_together(tokenised):
     assert len(vlmpack.load([chat("red " * 40_000)] * 3, processor())) == 3
     assert 160_000 < max(tokenised) < 170_000

@@ -14,7 +14,7 @@ _GROUP_CHARACTERS = 1 << 19
 
 def text_bytes(sample: Sample) -> int:
     """The size of a sample's text in UTF-8."""
-    texts = sample.texts
+    texts = [*sample.texts, *sample.refs]
     return sum(len(t) if t.isascii() else len(t.encode(errors="surrogatepass")) for t in texts)
 
 
