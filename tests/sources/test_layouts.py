@@ -328,6 +328,9 @@ def test_the_key_follows_a_layout_function_and_what_it_refers_to():
         {"min_rating": "3"},
         {"max_depth": 0},
         {"shard_cache_gb": -1},
+        *({name: 2017} for name in ("image_root", "ignore_fields", "encoding", "delimiter")),
+        {"storage_options": "anon"},
+        {"allow_urls": "false"},
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,12 @@ LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 
 _ANSWER_RULES = ("majority", "first", "all", "json")
 _NOT_IN_KEY = ("storage_options", "shard_cache_gb", "text_only", "token", "video_timeout")
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("revision", "token", "encoding", "delimiter"), (str, "text, in quotes")),
+    "image_root": (str | os.PathLike, "a path or URL, in quotes"),
+    "ignore_fields": (Iterable, "a list of names"),
+    "storage_options": (Mapping, "a mapping from names to values"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +95,7 @@ class ReadOptions:
     shard_cache_gb: float | None = None
 
     def __post_init__(self) -> None:
+        self._check_types()
         ignored = self.ignore_fields
         names = ignored.split(",") if isinstance(ignored, str) else ignored or ()
         self._set("ignore_fields", tuple(sorted({tidy(name) for name in names})))
@@ -114,6 +121,16 @@ class ReadOptions:
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
+    def _check_types(self) -> None:
+        """A recipe's values are whatever YAML took them for."""
+        for name, (kinds, wanted) in _TYPES.items():
+            if not (getattr(self, name) is None or isinstance(getattr(self, name), kinds)):
+                raise SettingsError(f"{name} must be {wanted}.")  # the value may be a secret
+        for option in dataclasses.fields(self):
+            value = getattr(self, option.name)
+            if option.type is bool and isinstance(value, str) and value:  # "false" would be true
+                raise SettingsError(f"{option.name} must be true or false, not the text {value!r}.")
+
     def _check_choices(self) -> None:
         if self.answer_index not in (None, 0, 1):
             raise SettingsError(f"answer_index must be 0 or 1, not {self.answer_index!r}.")
@@ -122,9 +139,6 @@ class ReadOptions:
             raise SettingsError("answer_index and a 'hint' in columns need join_choices=True.")
 
     def _check_text_settings(self) -> None:
-        for name in ("revision", "token"):
-            if not isinstance(getattr(self, name), str | None):
-                raise SettingsError(f"{name} must be text, in quotes.")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise SettingsError(
                 f"delimiter must be one character, such as ';' or 'tab', not {self.delimiter!r}."
