@@ -1,12 +1,16 @@
 """The processor that the trainers save, and the models and base classes that they refuse."""
 
+import ast
+import re
+import warnings
+
 import peft
 import pytest
 import torch
 import transformers
 import trl
 from PIL import Image
-from support import data as tiny, kits, tiny as families
+from support import data as tiny, kits, tiny as families, video
 from support.training import ONE_STEP, SAVING, both
 
 import vlmpack
@@ -65,6 +69,38 @@ def test_another_processor_is_refused(change, named, make):
     for attempt in (trainer.train, lambda: make(**given)):
         with pytest.raises(vlmpack.SettingsError, match=f"in: {named}"):
             attempt()
+
+
+def test_a_processor_with_other_video_settings_is_refused_for_video(make, tmp_path):
+    clip = {"video": [Image.new("RGB", (16, 16))] * 2, "question": "What?", "answer": "Black."}
+    data = vlmpack.load([clip], video.processor("qwen2-vl"))
+    data.processor.save_pretrained(tmp_path / "saved")
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "saved")
+    given = {"model": video.model("qwen2-vl"), "train_dataset": data, "processing_class": processor}
+    make(**given)
+    processor.video_processor.max_frames = 3
+    with pytest.raises(vlmpack.SettingsError, match=r"in: video_processor\.max_frames"):
+        make(**given)
+    make(**given | {"train_dataset": vlmpack.load(kits.records(), data.processor)})  # no video
+
+
+@pytest.mark.parametrize(
+    ("family", "size"), [("idefics3", {"tiling": False}), ("qwen2-vl", {"max_pixels": 256})]
+)
+def test_image_sizes_that_would_not_be_saved_are_named_with_a_remedy(family, size, make):
+    def trainer(**options):
+        data = vlmpack.load(kits.records(), kits.processor(family), **options)
+        return make(model=kits.model(family), train_dataset=data, processing_class=None)
+
+    with pytest.warns(vlmpack.VlmpackWarning, match="saved processor will not") as warned:
+        tokens = trainer(**size).train_dataset.index.tokens
+    remedy = ast.literal_eval(
+        re.search(r"\{.*\}", str(warned.pop(vlmpack.VlmpackWarning).message))[0]
+    )
+    assert (trainer(processor_kwargs=remedy).train_dataset.index.tokens == tokens).all()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", vlmpack.VlmpackWarning)
+        trainer(processor_kwargs=remedy, **size)
 
 
 def test_changing_a_datasets_processor_does_not_change_the_dataset(data):

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
+from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import speedups
@@ -24,7 +25,12 @@ from vlmpack.integrations.hf_trainer.loaders import (
 )
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
-from vlmpack.integrations.hf_trainer.processors import check_processor, processor_of, save_whole
+from vlmpack.integrations.hf_trainer.processors import (
+    check_processor,
+    processor_of,
+    save_whole,
+    warn_of_unsaved_sizes,
+)
 from vlmpack.integrations.loss import count_labels, mean_loss, own_weight, summed_loss
 from vlmpack.integrations.parallel import data_ranks
 from vlmpack.models import Family
@@ -120,6 +126,8 @@ class PackingMixin(Evaluating):
             self.compute_loss_func: Any = partial(_mean_by, self.compute_loss_func)
         if train_dataset is not None:
             self.get_train_dataloader()  # whatever is wrong shows now, not an epoch later
+            if isinstance(data := getattr(train_dataset, "data", train_dataset), Dataset):
+                warn_of_unsaved_sizes(data)
         for data in eval_sets:
             self.get_eval_dataloader(data)
         if eval_sets and self.compute_metrics is not None:
@@ -176,7 +184,7 @@ class PackingMixin(Evaluating):
             self.processing_class: Any = processor_of(family)
             self.callback_handler.processing_class = self.processing_class
         else:
-            check_processor(self.processing_class, family)
+            check_processor(self.processing_class, self.train_loader)
         return TrainDataLoader(self.train_loader, partial(self._started, "train"), self._if_empty)
 
     @override

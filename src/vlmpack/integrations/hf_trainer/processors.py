@@ -1,17 +1,28 @@
 """Make sure that a model is saved with the processor that prepared its training data."""
 
 import json
+import warnings
 from typing import Any
 
 from vlmpack.compat import image_overrides
-from vlmpack.errors import SettingsError
+from vlmpack.data.dataset import Dataset
+from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.index.table import KIND_BITS
+from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.families.fixed import FixedImageProcessor
+from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.pretrained import own_processor
+from vlmpack.sample import VIDEO
+from vlmpack.sources.records.fields import IMAGE_SETTINGS
 
 _TRIAL_TEXT = "Is Café № 12 OPEN?\n\n  Yes."
 _SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token")
-_IGNORED = {"auto_map", "image_processor_type", "processor_class", "video_processor"}
+_IGNORED = {
+    *("auto_map", "image_processor_type", "processor_class"),
+    *("video_processor", "video_processor_type"),
+}
 
 
 def processor_of(family: Family) -> Any:
@@ -20,13 +31,38 @@ def processor_of(family: Family) -> Any:
     return own_processor(family.tokenizer if is_fixed else family.made_from, {})
 
 
-def check_processor(given: Any, family: Family) -> None:
-    """`given` must equal the family's processor, or its tokenizer or image processor."""
-    if differences := _differences(given, family):
+def check_processor(given: Any, loader: BaseLoader[Any]) -> None:
+    """`given` must equal the loader's processor, or its tokenizer or image processor."""
+    if differences := _differences(given, loader.family) + _video_differences(given, loader):
         raise SettingsError(
             "processing_class differs from the processor that train_dataset was loaded with, in: "
             f"{', '.join(differences)}. The saved model would get other inputs than it was "
             "trained on. Leave processing_class out, or make your changes before vlmpack.load."
+        )
+
+
+def warn_of_unsaved_sizes(data: Dataset) -> None:
+    """Image sizes that `load` set for all the data belong to no processor, so none saves them."""
+    family, sources = data.family, [each.part.options for each in data.index.segments]
+    if not (isinstance(family, ProcessorFamily) and data.index.images.any()):
+        return
+    common = {
+        name: value
+        for name, value in sources[0].media_settings.items()
+        if name in IMAGE_SETTINGS and all(getattr(other, name) == value for other in sources)
+    }
+    try:
+        changes = family.changes_for(common) if common else {}
+    except BadRecordError:  # a limit that only this family's videos take
+        return
+    if family.settings | changes != family.settings:
+        given = ", ".join(f"{name}={value}" for name, value in common.items())
+        warnings.warn(
+            f"The data was loaded with {given}, which the saved processor will not have, so the "
+            "saved model would get other images than it was trained on. To save it, load with "
+            f"processor_kwargs={changes} instead.",
+            VlmpackWarning,
+            stacklevel=3,
         )
 
 
@@ -62,7 +98,7 @@ def _differences(given: Any, family: Family) -> list[str]:
         theirs, ours = _plain(given.to_dict()), _plain(trained.image_processor.to_dict())
     else:
         return found
-    return found + sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))
+    return found + _unequal(theirs, ours)
 
 
 def _same_tokens(given: Any, trained: Any, *, is_whole: bool) -> bool:
@@ -84,6 +120,23 @@ def _settings(processor: Any) -> dict[str, Any]:
     own = processor.to_dict()
     images = own.pop("image_processor")
     return _plain(own | images | image_overrides(processor))
+
+
+def _video_differences(given: Any, loader: BaseLoader[Any]) -> list[str]:
+    """Only for data with video, of which a stream's one sign is its dummy."""
+    if isinstance(loader, Loader):
+        has_video = bool((loader.data.index.kinds & KIND_BITS[VIDEO]).any())
+    else:
+        has_video = bool(loader.settings.dummy_video)
+    both = [getattr(each, "video_processor", None) for each in (given, loader.family.made_from)]
+    if not has_video or None in both:
+        return []
+    theirs, ours = (_plain(each.to_dict()) for each in both if each is not None)
+    return [f"video_processor.{name}" for name in _unequal(theirs, ours)]
+
+
+def _unequal(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    return sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
