@@ -15,6 +15,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.load import load
 from vlmpack.data.preview import preview_data
 from vlmpack.demo.data import demo_records
+from vlmpack.integrations.loss import eval_loss
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.tiny import tiny_idefics3
@@ -48,9 +49,9 @@ def run_demo(folder: Path, samples: int, steps: int, console: Console) -> dict[s
     sharing = _share(records, processor, model, console)
 
     console.print(f"\n5. Training a tiny Idefics3 for {steps} steps", style="bold")
-    before = _eval_loss(model, val)
+    before = eval_loss(model, _loader(val))
     _train(model, train, steps, console)
-    after = _eval_loss(model, val)
+    after = eval_loss(model, _loader(val))
     model.save_pretrained(folder / "model")
     console.print(f"The held-out loss went from {before:.2f} to {after:.2f}.")
     console.print(
@@ -121,10 +122,3 @@ def _train(model: Any, data: Dataset, steps: int, console: Console) -> None:
         if done == steps:
             break
     console.print(str(loader.stats()), soft_wrap=True)
-
-
-@torch.no_grad()
-def _eval_loss(model: Any, data: Dataset) -> float:
-    model.eval()
-    losses = [(model(**b).loss.item(), b.num_label_tokens) for b in _loader(data)]
-    return float(sum(loss * tokens for loss, tokens in losses) / sum(n for _, n in losses))
