@@ -22,6 +22,7 @@ from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.options import Logits
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import BY_LENGTH, whole_number
+from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
@@ -170,11 +171,16 @@ class Assembler:
                 ]
         if self._by_length:
             loaded = [[sample] for row in loaded for sample in row] or [[]]
+        collate = self._collate
+        parts = (part for row in loaded for _, item in row for part in item.media)
+        if not collate.dummy_video and any(part.kind == VIDEO for part in parts):
+            # The video runs the vision tower, and its row has kept no room for a dummy image.
+            collate = replace(collate, dummy_image=False)
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
             batch = self._family.batch(
                 loaded,
                 length=self._length,
-                options=self._collate,
+                options=collate,
                 skipped=tuple(skipped),
                 epoch=epoch,
                 step=job.step,
