@@ -1,5 +1,6 @@
 """Each kind of data and option gives through a stream what it gives through a Loader."""
 
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -102,6 +103,30 @@ def test_two_ranks_that_resume_get_a_loaders_samples_and_true_totals(case, tmp_p
         assert (batch.total_weight or batch.num_label_tokens) == pytest.approx(weight, rel=1e-5)
         assert batch.num_samples == len(tiny.ids_in(step))
         assert batch["input_ids"].shape[1] <= loading["max_tokens"]
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_sample_tokens": 100}])
+def test_the_pieces_of_a_long_text_all_fit_beside_the_dummy_image(limit):
+    records = [{"text": " ".join(tiny.WORDS * 60)}]
+    whole = vlmpack.load(records, tiny.processor()).index.tokens[0]
+    stream = vlmpack.stream(records, tiny.processor(), 256, overlong="divide", **limit)
+    assert sum(sum(batch.sample_lengths[0]) for batch in stream) >= whole
+    assert not stream.skipped
+
+
+def test_an_epoch_that_the_first_release_began_ends_with_its_pieces():
+    turns = [{"user": f"Turn {n}?", "assistant": "red " * (n % 7 + 1)} for n in range(120)]
+    stream = vlmpack.stream([{"texts": turns}], tiny.processor(), 128, overlong="divide")
+    now = tiny.ids_in(stream)
+    stream._epoch_start = replace(stream._epoch_start, revision=0)
+    then, states = zip(*((b.sample_ids, stream.state_dict()) for b in stream), strict=True)
+    assert stream.skipped and len(then) < len(now)
+    del states[0]["revision"]
+    stream.load_state_dict(states[0])
+    assert tuple(batch.sample_ids for batch in stream) == then[1:]
+    assert stream.state_dict() == states[-1]
+    stream.rewind(1)
+    assert sorted(tiny.ids_in(stream)) == sorted(now)
 
 
 def test_an_unforeseen_video_gets_no_dummy_image_for_which_its_row_has_no_room(tmp_path):

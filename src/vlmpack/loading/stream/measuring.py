@@ -9,15 +9,16 @@ import numpy as np
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
 from vlmpack.errors import BadRecordError, SettingsError
-from vlmpack.index import Measurer
+from vlmpack.index import Measurer, Shortening
 from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
-from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample
+from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged, warn_of
+from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import whole_number
 from vlmpack.planning.shuffle import mix
@@ -57,6 +58,19 @@ class Split:
         return {"eval" if found else "train" for found in is_eval}
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShorteningToRows(Shortening):
+    """Shortens to what the packer takes, which is less than `max_tokens` beside a dummy image."""
+
+    settings: PlanSettings
+
+    def allows(self, encoded: Encoded, reserved: int = 0) -> bool:
+        size = MeasuredSample(
+            id=0, tokens=encoded.tokens, images=encoded.images, image_tokens=encoded.image_tokens
+        )
+        return super().allows(encoded, reserved) and not LeftOut(sizes_of([size]), self.settings)
+
+
 class NoticeTally:
     """The notices of the latest pass. Each kind is warned of once, with its count so far."""
 
@@ -91,6 +105,14 @@ class StreamMeasurer:
     skipped: SkipLog
     shortened: SkipLog = field(default_factory=SkipLog)
     notices: NoticeTally = field(default_factory=NoticeTally)
+
+    def in_revision(self, revision: int, settings: PlanSettings) -> "StreamMeasurer":
+        """The same logs, with the samples of that revision of the stream."""
+        measurer = self.measurer
+        if revision and measurer.shortening:
+            shortening = ShorteningToRows(**vars(measurer.shortening), settings=settings)
+            measurer = replace(measurer, shortening=shortening)
+        return replace(self, measurer=measurer)
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.

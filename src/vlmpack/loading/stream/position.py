@@ -11,6 +11,9 @@ from vlmpack.loading.stream.window_packer import ResumePoint
 from vlmpack.planning import PlanSettings
 
 _KIND = "Stream"
+# Raise this when the same records and settings give other samples. A restored epoch ends under
+# the revision that it began with: see `StreamMeasurer.in_revision`.
+REVISION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class StreamPosition:
     first_step: int = 0
     resume_points: tuple[ResumePoint, ...] = ()
     digest: str = ""
+    revision: int = REVISION
 
     def after(self, batches: int, found: StepGroup) -> "StreamPosition":
         return StreamPosition(
@@ -30,6 +34,7 @@ class StreamPosition:
             first_step=found.first_step,
             resume_points=tuple(found.resume_points),
             digest=found.digest,
+            revision=self.revision,
         )
 
     def confirm(self, found: StepGroup) -> None:
@@ -56,6 +61,7 @@ def save(
         "first_step": position.first_step,
         "marks": [list(point) for point in position.resume_points],
         "digest": position.digest,
+        "revision": position.revision,
     }
 
 
@@ -69,6 +75,7 @@ def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> 
             first_step=_count(state["first_step"]),
             resume_points=tuple(ResumePoint._make(map(_count, point)) for point in state["marks"]),
             digest=str(state["digest"]),
+            revision=_count(state.get("revision", 0)) if state["batches"] else REVISION,
         )
         ranks = saved_shape["world_size"] if position.batches else 0
         if len(position.resume_points) != ranks or bool(position.digest) != bool(ranks):
@@ -77,6 +84,8 @@ def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> 
             raise ValueError("its batches come before its first step")
     except (KeyError, TypeError, ValueError) as error:
         raise ResumeError(f"The state is damaged ({error!r}). Use another checkpoint.") from None
+    if position.revision > REVISION:
+        raise ResumeError("The state was saved by a later version of vlmpack. Upgrade vlmpack.")
     for name, saved in saved_shape.items():
         if saved != getattr(settings, name):
             raise ResumeError(

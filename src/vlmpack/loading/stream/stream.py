@@ -187,7 +187,8 @@ class Stream(BaseLoader[StreamPosition]):
         self._records.warn(at_end=True)
 
     def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
-        records, start = self._records, running.start
+        start = running.start
+        records = self._records.in_revision(start.revision, self.settings)
         sync = StepSync(
             reader=records.source.reader,
             window=WindowOptions(
