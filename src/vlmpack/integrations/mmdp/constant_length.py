@@ -26,7 +26,7 @@ from vlmpack.integrations.mmdp.workers import (
 )
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.skip_log import SkipLog
-from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
+from vlmpack.loading.stream.hf_datasets import counts_records, is_streaming_set, shard_scans
 from vlmpack.loading.stream.readers import (
     IterableReader,
     RandomAccessReader,
@@ -193,7 +193,8 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         dataset = self.dataset
         if has_random_access(dataset):
             return RandomAccessReader(len(dataset), dataset.__getitem__)
-        if is_streaming_set(dataset) and (scans := shard_scans(dataset)):
+        scans = shard_scans(dataset) if is_streaming_set(dataset) else None
+        if scans and not counts_records(dataset):
             return ShardedReader([partial(undivided, scan) for scan in scans])
         worker, workers = worker_and_count()
         loader, is_compared = loader_name(), workers == 1

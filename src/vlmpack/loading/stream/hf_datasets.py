@@ -1,11 +1,16 @@
 """What a streaming `datasets` set needs before it can be divided between ranks."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from vlmpack.errors import SettingsError
 from vlmpack.loading.stream.readers import Scan
+from vlmpack.sources.containers.arrow_rows import RowConverter
 
 # Steps that give the same records shard by shard as on the whole set. `take`, `skip` and
 # `interleave_datasets` do not. The names are private to `datasets`, so any other counts as unsafe.
@@ -41,3 +46,48 @@ def shard_scans(dataset: Any) -> list[Scan] | None:
     if step is not None or shards < 2:
         return None
     return [partial(dataset.shard, num_shards=shards, index=index) for index in range(shards)]
+
+
+def counts_records(dataset: Any) -> bool:
+    """Whether a step goes by the records' numbers, which would restart in each shard.
+
+    `add_column` is such a step: it would give every shard the first shard's values.
+    """
+    names = "with_indices", "drop_last_batch"
+    return any(getattr(step, name, False) for step in _steps(dataset) for name in names)
+
+
+def value_converter(dataset: Any) -> Callable[[Any], Any]:
+    """Gives a record's class labels, dates and short floats the values that `load` reads."""
+    features = dataset.features or {}
+    wanted = {name: kind for name, kind in features.items() if _is_converted(kind)}
+    if not wanted:
+        return lambda record: record
+    schema = type(features)(wanted).arrow_schema
+    converter = RowConverter(schema)
+
+    def converted(record: Any) -> Any:
+        # `with_format` gives arrays in place of numbers.
+        own = {name: getattr(record.get(name), "tolist", None) for name in wanted}
+        values = {name: plain() if plain else record.get(name) for name, plain in own.items()}
+        with suppress(pa.ArrowException):  # a value that belies its type is read as it is
+            return {**record, **converter.rows(pa.Table.from_pylist([values], schema))[0]}
+        return record
+
+    return converted
+
+
+def _is_converted(feature: Any) -> bool:
+    name = type(feature).__name__
+    if name != "Value":
+        return name == "ClassLabel"
+    kind = feature.pa_type
+    return bool(pa.types.is_temporal(kind) or pa.types.is_decimal(kind) or kind == pa.float32())
+
+
+def _steps(dataset: Any) -> Iterator[Any]:
+    waiting = [getattr(dataset, "_ex_iterable", None)]
+    while waiting:
+        if (step := waiting.pop()) is not None:
+            yield step
+            waiting += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]

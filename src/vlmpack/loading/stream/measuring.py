@@ -108,11 +108,12 @@ class StreamMeasurer:
 
     def in_revision(self, revision: int, settings: PlanSettings) -> "StreamMeasurer":
         """The same logs, with the samples of that revision of the stream."""
-        measurer = self.measurer
-        if revision and measurer.shortening:
-            shortening = ShorteningToRows(**vars(measurer.shortening), settings=settings)
-            measurer = replace(measurer, shortening=shortening)
-        return replace(self, measurer=measurer)
+        if not revision:
+            return replace(self, source=self.source.in_revision_0 or self.source)
+        if not self.measurer.shortening:
+            return self
+        shortening = ShorteningToRows(**vars(self.measurer.shortening), settings=settings)
+        return replace(self, measurer=replace(self.measurer, shortening=shortening))
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.

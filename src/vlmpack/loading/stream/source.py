@@ -4,7 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,13 +13,19 @@ from vlmpack.cache import digest
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.index.probing import Record, content_hash
-from vlmpack.loading.stream.hf_datasets import is_streaming_set, shard_scans
+from vlmpack.loading.stream.hf_datasets import (
+    counts_records,
+    is_streaming_set,
+    shard_scans,
+    value_converter,
+)
 from vlmpack.loading.stream.readers import (
     POSITION_BITS,
     IterableReader,
     RandomAccessReader,
     RawRecord,
     Reader,
+    Scan,
     ShardedReader,
 )
 from vlmpack.loading.stream.row_groups import RowGroupSpan, cut, is_worth_cutting
@@ -46,6 +52,7 @@ class StreamSource:
     parse: Callable[[RawRecord], tuple[Record, str]]
     place: Callable[[int], str | None]
     fingerprint: str
+    in_revision_0: "StreamSource | None" = None  # where that was read in another way
 
 
 def open_stream_source(
@@ -149,27 +156,33 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         except BadRecordError as error:
             return Locator(0, 0, 0), error
 
-    def place(sample_id: int) -> str:
-        shard, position = divmod(sample_id, 1 << POSITION_BITS)
-        return (
-            f"{name}, shard {shard}, record {position}" if scans else f"{name}, record {sample_id}"
+    def of(scans: list[Scan] | None, convert: Callable[[Any], Any]) -> StreamSource:
+        def place(sample_id: int) -> str:
+            shard, position = divmod(sample_id, 1 << POSITION_BITS)
+            return f"{name}, {f'shard {shard}, ' if scans or shard else ''}record {position}"
+
+        return StreamSource(
+            name=name,
+            reader=ShardedReader(scans) if scans else IterableReader(source, describe),
+            parse=lambda raw: (read(convert(raw.value)), place(raw.id)),
+            place=place,
+            fingerprint=digest(["iterable", len(shards or ()), order_facts]),
         )
 
-    name, scans = "the source", None
+    name, shards = "the source", None
     if is_dataset := is_streaming_set(source):
         with suppress(ValueError):  # raised where the columns' types are unknown
             source = source.decode(False)  # images stay encoded, and hash as they do in `load`
-        name, scans = "the dataset", shard_scans(source)
+        name, shards = "the dataset", shard_scans(source)
     describe = (lambda value: _text_hash(read(value))) if check_order else None
     # An unseeded shuffle would number the shards differently on each rank.
-    order_facts = [describe(value) for value in islice(scans[0](), 1)] if scans and describe else []
-    return StreamSource(
-        name=name,
-        reader=ShardedReader(scans) if scans else IterableReader(source, describe),
-        parse=lambda raw: (read(raw.value), place(raw.id)),
-        place=place,
-        fingerprint=digest(["iterable", len(scans or ()), order_facts]),
-    )
+    order_facts = list(map(describe, islice(shards[0](), 1))) if shards and describe else []
+    plain = of(shards, lambda value: value)
+    if not is_dataset:
+        return plain
+    # A layout function gets the records as the user's own loop over the set does.
+    convert = (lambda value: value) if callable(options.layout) else value_converter(source)
+    return replace(of(None if counts_records(source) else shards, convert), in_revision_0=plain)
 
 
 def _text_hash(record: Record) -> int:
