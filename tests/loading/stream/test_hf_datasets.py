@@ -76,3 +76,26 @@ def test_an_epoch_that_the_first_release_began_ends_as_it_was_read_then():
     del states[0]["revision"]
     batches.load_state_dict(states[0])
     assert tuple(batch.sample_ids for batch in batches) == then[1:]
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda data, seed: data.shuffle(seed),
+        lambda data, seed: data.shuffle(seed).to_iterable_dataset(2),
+        lambda data, seed: data.to_iterable_dataset(4).shuffle(seed),
+        lambda data, seed: data.to_iterable_dataset(4).shuffle(seed).take(6),
+        lambda data, seed: data.to_iterable_dataset().skip(seed),
+    ],
+)
+def test_a_state_is_refused_by_another_shuffle_though_the_texts_are_alike(shuffled):
+    data = datasets.Dataset.from_dict({"question": ["What?"] * 8, "answer": ["red"] * 8})
+    first = stream(source := shuffled(data, 1))
+    state = [first.state_dict() for _ in first][1]
+    list(source)
+    for same in (source, shuffled(data, 1)):
+        stream(same).load_state_dict(state)
+    with pytest.raises(vlmpack.ResumeError, match="not shuffled or selected"):
+        stream(shuffled(data, 2)).load_state_dict(state)
+    del state["order"]
+    stream(source).load_state_dict(state)

@@ -177,6 +177,7 @@ class TestBatches:
             (RECORDS, {"side": "eval"}, "needs eval_fraction"),
             (RECORDS, {"eval_fraction": 10}, "eval_fraction"),
             (RECORDS, {"eval_size": 10}, "vlmpack.load"),
+            (RECORDS, {"samples_per_step": 10}, "Set grad_accum"),
             (RECORDS, {"max_bad_fraction": 2}, "max_bad_fraction"),
             (RECORDS[0], {}, "Cannot stream a dict"),
             (7, {}, "Cannot stream a"),
@@ -237,9 +238,9 @@ class TestRanksPlayedInTurn:
         assert sorted(ids_in(b for rank in ranks for b in rank)) == list(range(60))
 
     def test_a_source_whose_order_changes_between_readings_is_refused(self):
-        starts = iter(range(9))
+        orders = iter([RECORDS, [RECORDS[0], *RECORDS[:0:-1]]])
         with pytest.raises(SettingsError, match="same record"):
-            list(stream(lambda: iter(RECORDS[next(starts) :]), rank=0, world_size=2))
+            list(stream(lambda: next(orders), rank=0, world_size=2))
 
 
 class TestRowGroups:

@@ -26,7 +26,12 @@ from vlmpack.integrations.mmdp.workers import (
 )
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.skip_log import SkipLog
-from vlmpack.loading.stream.hf_datasets import counts_records, is_streaming_set, shard_scans
+from vlmpack.loading.stream.hf_datasets import (
+    counts_records,
+    is_streaming_set,
+    order_of,
+    shard_scans,
+)
 from vlmpack.loading.stream.readers import (
     IterableReader,
     RandomAccessReader,
@@ -266,6 +271,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             facts["length"] = len(self.dataset)
         if self.check_order:
             facts["first sample"] = samples.first_tokens(self._first_sample())
+            facts["order"] = order_of(self.dataset)
         return facts
 
     def _first_sample(self) -> Any:

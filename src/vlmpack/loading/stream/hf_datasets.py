@@ -1,14 +1,19 @@
-"""What a streaming `datasets` set needs before it can be divided between ranks."""
+"""What a `datasets` set needs before it can be streamed and divided between ranks."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import xxhash
 
+from vlmpack.cache import digest
 from vlmpack.errors import SettingsError
+from vlmpack.loading.state import DIGEST_CHARACTERS
 from vlmpack.loading.stream.readers import Scan
 from vlmpack.sources.containers.arrow_rows import RowConverter
 
@@ -25,6 +30,7 @@ _SHARD_BY_SHARD = {
     "RebatchedArrowExamplesIterable",
     "SelectColumnsIterable",
 }
+_ORDERING = ("buffer_size", "max_input_shards", "n", "probabilities")
 
 
 def is_streaming_set(source: object) -> bool:
@@ -55,6 +61,25 @@ def counts_records(dataset: Any) -> bool:
     """
     names = "with_indices", "drop_last_batch"
     return any(getattr(step, name, False) for step in _steps(dataset) for name in names)
+
+
+def order_of(source: Any) -> str:
+    """A digest of how a `datasets` set was shuffled and cut, or "" if it was not.
+
+    A few records cannot show that: two shuffles often begin with the same one.
+    """
+    sets, facts = [source], []
+    for step in _steps(source):
+        if isinstance(generator := getattr(step, "generator", None), np.random.Generator):
+            facts.append(repr(deepcopy(generator).integers(2**63).item()))
+        facts += [f"{name} {getattr(step, name)}" for name in _ORDERING if hasattr(step, name)]
+        shards = getattr(step, "kwargs", {}).get("shards")  # from `to_iterable_dataset`
+        sets += shards if isinstance(shards, list) else []
+    datasets = sys.modules.get("datasets")
+    for each in sets:
+        if datasets and isinstance(each, datasets.Dataset) and each._indices is not None:
+            facts.append(xxhash.xxh3_64_hexdigest(each._indices.column(0).to_numpy().data))
+    return digest(facts)[:DIGEST_CHARACTERS] if facts else ""
 
 
 def value_converter(dataset: Any) -> Callable[[Any], Any]:

@@ -18,6 +18,7 @@ from vlmpack.planning.shuffle import permutation
 Scan = Callable[[], Iterable[Any]]
 
 POSITION_BITS = 32
+COMPARED_RECORDS = 8  # One is too few, as many records may have the same text.
 _SHARDS_AT_ONCE = 4
 
 
@@ -130,7 +131,7 @@ def _round_robin(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
 class IterableReader(ShardedReader):
     """Any iterable, or a function that returns one. It is partitioned by position.
 
-    `describe` hashes a record. Ranks compare the first record's hash and the source's length.
+    `describe` hashes a record. Ranks compare the first few hashes and the source's length.
     """
 
     def __init__(self, source: Any, describe: Callable[[Any], int] | None) -> None:
@@ -163,8 +164,8 @@ class IterableReader(ShardedReader):
             records = iter(source if isinstance(source, Iterable) else source())
         length = 0
         for length, record in enumerate(records, 1):
-            if length == 1 and self._describe is not None and record is not None:
-                self._note("first", self._describe(record))
+            if length <= COMPARED_RECORDS and self._describe is not None and record is not None:
+                self._note(f"record {length}", self._describe(record))
             yield record
         self._note("length", length)
 

@@ -20,6 +20,7 @@ from vlmpack.loading.stream.hf_datasets import (
     value_converter,
 )
 from vlmpack.loading.stream.readers import (
+    COMPARED_RECORDS,
     POSITION_BITS,
     IterableReader,
     RandomAccessReader,
@@ -40,7 +41,6 @@ from vlmpack.threads import ThreadPool
 
 _MAX_REMOTE_FOOTERS = 256  # Every rank asks for every footer.
 _PARALLEL_REQUESTS = 16
-_COMPARED_RECORDS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ def _of_list(shard: ListShard, check_order: bool) -> StreamSource:
     def place(position: int) -> str | None:
         return shard.place(Locator(position, 0, position)) if position < length else None
 
-    compared = range(0, length, -(-length // _COMPARED_RECORDS)) if check_order else ()
+    compared = range(0, length, -(-length // COMPARED_RECORDS)) if check_order else ()
     return StreamSource(
         name=shard.name,
         reader=RandomAccessReader(length, fetch),

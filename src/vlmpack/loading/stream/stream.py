@@ -10,7 +10,7 @@ from typing import Any
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.data.load import measurer_for
-from vlmpack.errors import DataError, SettingsError
+from vlmpack.errors import DataError, ResumeError, SettingsError
 from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.index.shortening import Overlong
@@ -19,6 +19,7 @@ from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity, refuse_changes
+from vlmpack.loading.stream.hf_datasets import order_of
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
 from vlmpack.loading.stream.source import open_stream_source
@@ -32,6 +33,14 @@ from vlmpack.planning.settings import whole_number
 from vlmpack.planning.shuffle import mix
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
+
+_INSTEAD_OF = {
+    "eval_size": "Use eval_fraction alone",
+    "group_by": "Use eval_fraction alone",
+    "samples_per_step": "Set grad_accum",
+    "shard_window": "Leave it out",
+    "ranks_per_node": "Leave it out",
+}
 
 
 class Stream(BaseLoader[StreamPosition]):
@@ -63,10 +72,10 @@ class Stream(BaseLoader[StreamPosition]):
         check_order: bool = True,
         **options: Any,
     ) -> None:
-        if unknowable := sorted({"eval_size", "group_by"} & set(options)):
+        if unknowable := sorted(_INSTEAD_OF.keys() & options.keys()):
             raise SettingsError(
                 f"{unknowable[0]} needs all records at once, and a stream sees one at a time. "
-                "Use eval_fraction alone, or vlmpack.load."
+                f"{_INSTEAD_OF[unknowable[0]]}, or use vlmpack.load."
             )
         planning, loading, splitting, reading, encoding = sort_options(
             options, PlanSettings, LoadOptions, Split, ReadOptions, EncodeOptions
@@ -92,6 +101,7 @@ class Stream(BaseLoader[StreamPosition]):
         self._open_source = partial(
             open_stream_source, source, measurer.options, check_order=check_order
         )
+        self._order = order_of(source) if check_order else None
         _ = self._identity  # opens the source
         self._prepare()
 
@@ -149,14 +159,21 @@ class Stream(BaseLoader[StreamPosition]):
         return StreamPosition(epoch=epoch)
 
     def _save(self, position: StreamPosition) -> dict[str, Any]:
-        reading = self._measurer.options.facts()
-        return save(position, self._identity, self.settings) | {"reading": reading}
+        more = {"reading": self._measurer.options.facts(), "order": self._order}
+        return save(position, self._identity, self.settings) | more
 
     def _restore(self, state: Mapping[str, Any]) -> StreamPosition:
         position = restore(state, self._identity, self.settings)
         reading = state.get("reading")  # which states from 0.1.0 lack
         if isinstance(reading, Mapping):
             refuse_changes("Stream", reading, self._measurer.options.facts())
+        orders = {state.get("order"), self._order} - {None}
+        if position.batches and len(orders) > 1:
+            raise ResumeError(
+                "Cannot resume: the data is not shuffled or selected as it was when the state was "
+                "saved, so samples would be lost or repeated. Give its shuffle the seed that it "
+                "had then, or begin a new epoch without the state."
+            )
         return position
 
     def _facts(self, start: StreamPosition) -> dict[str, Any]:
