@@ -5,6 +5,7 @@ import traceback
 import datasets
 import pytest
 import torch
+from support import pairs, weighted
 from support.data import model, processor, records
 from support.tokenised import Counted, SelfDividing, ids_of, samples
 from torch.utils.data import DataLoader
@@ -95,11 +96,33 @@ def test_padding_that_a_sample_brings_is_removed():
         ({"labels": [1]}, "one length"),
         ({"attention_mask": [1, 0, 1]}, "packed already"),
         ({"pixel_values": torch.zeros(1)}, "would be lost"),
+        ({"pixel_values": torch.zeros(1), "images": []}, "would be lost"),
+        ({"pixel_values_videos": torch.zeros(1)}, "video would be lost"),
+        ({"rejected_input_ids": [1, 4]}, "rejected answer would be lost"),
     ],
 )
 def test_a_malformed_sample_is_named(change, message):
     with pytest.raises(DataError, match=f"sample 1: .*{message}"):
         list(packed([SAMPLES[0], {"input_ids": [1, 2, 3], "labels": [1, 2, 3]} | change]))
+
+
+def test_pairs_and_weights_that_vlmpack_has_tokenised_are_refused():
+    for data, message in ((pairs.data(1), "position_ids"), (weighted.data(), "loss weights")):
+        with pytest.raises(DataError, match=f"sample 0: .*{message}"):
+            list(ConstantLengthDataset([{**data.sample(0), "images": [torch.zeros(3, 2, 2)]}]))
+
+
+def test_keys_that_are_not_passed_on_are_named_once():
+    more = {"loss_scale": 2.0, "videos": ["a.mp4"], "audio": None, "pixel_values": None}
+    with pytest.warns(VlmpackWarning, match="pass on 'loss_scale', 'videos'. ") as warned:
+        list(packed([sample | more for sample in SAMPLES]))
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("none", [None, []])
+def test_an_image_is_kept_beside_an_empty_column_of_images(none):
+    (row,) = packed([SAMPLES[0] | {"images": none, "image": torch.zeros(3, 2, 2)}])
+    assert len(row["images"]) == 1
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

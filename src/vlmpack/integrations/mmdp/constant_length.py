@@ -32,6 +32,7 @@ from vlmpack.loading.stream.hf_datasets import (
     order_of,
     shard_scans,
 )
+from vlmpack.loading.stream.measuring import NoticeTally
 from vlmpack.loading.stream.readers import (
     IterableReader,
     RandomAccessReader,
@@ -130,6 +131,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         self._job = find_job(*self._given)
         self._number = next(_numbers) if world_size != 1 else -1
         self._skip_log = SkipLog()
+        self._notices = NoticeTally()
         self._is_spent = False
         # The chosen epoch and the one reached, where workers that outlive a pass can see them.
         self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
@@ -228,9 +230,13 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             first.rendezvous.reporting_errors() if first.rendezvous else nullcontext(),
         ):
             for row in rows:
-                self._skip_log.warn("Left out", "the dataset's .skipped", again=False)
+                self._warn(at_end=False)
                 yield row
-        self._skip_log.warn("Left out", "the dataset's .skipped", again=True)
+        self._warn(at_end=True)
+
+    def _warn(self, *, at_end: bool) -> None:
+        self._skip_log.warn("Left out", "the dataset's .skipped", again=at_end)
+        self._notices.warn(())
 
     def _produce(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
         if first.rendezvous is not None:
@@ -289,6 +295,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
 
     def _report(self, measured: MeasuredRecords) -> None:
         self._skip_log.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in measured.skipped])
+        self._notices.add(measured)
 
 
 def _filler_cost(entry: MeasuredSample) -> tuple[bool, int]:

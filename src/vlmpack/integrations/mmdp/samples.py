@@ -13,7 +13,19 @@ from vlmpack.errors import BadRecordError, DataError
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, Row
 from vlmpack.models.row_tensors import IGNORE_INDEX, RowSample, assemble_rows
+from vlmpack.models.weighted_labels import WeightedLabels
+from vlmpack.notices import Notice
 from vlmpack.skipped import Skipped
+
+# The keys that a row or its batch has too.
+_PASSED_ON = {"input_ids", "labels", "attention_mask", "position_ids", "use_cache"}
+# Training without these is never what was meant. Any other key may be a leftover column.
+_ESSENTIAL = {
+    "pixel_values_videos": "video",
+    "input_features": "audio",
+    "rejected_input_ids": "rejected answer",
+}
+_REMEDY = "Give the records to vlmpack.load or vlmpack.stream"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -41,6 +53,7 @@ def measure(raws: Sequence[RawRecord], *, labels_shifted: bool | None) -> Measur
                 id=raw.id, tokens=tokens, images=images, place=place, payload=sample
             )
             measured.entries.append(entry)
+            measured.notices += _unused_keys(raw.value, place)
     return measured
 
 
@@ -65,6 +78,7 @@ def tokenised(value: Any, labels_shifted: bool | None) -> Tokenised:
             "its attention_mask has zeros between ones, as if it were packed already. Give one "
             "sample at a time, padded only at its ends."
         )
+    _refuse_what_would_be_lost(value, kept, len(input_ids))
     input_ids, labels = input_ids[kept], labels[kept]  # copies: the user's sample is not changed
     aligned, shifted = not labels_shifted, bool(labels_shifted)
     if labels_shifted is None:
@@ -76,6 +90,46 @@ def tokenised(value: Any, labels_shifted: bool | None) -> Tokenised:
     if not aligned:
         labels[-1] = IGNORE_INDEX
     return Tokenised(input_ids=input_ids, labels=labels, images=_images(value))
+
+
+def _refuse_what_would_be_lost(sample: Mapping[str, Any], kept: NDArray[Any], length: int) -> None:
+    for key, part in _ESSENTIAL.items():
+        if _has(sample, key):
+            raise DataError(f"it has {key}, so its {part} would be lost. {_REMEDY}.")
+    if _has(sample, "pixel_values") and not _has(sample, _image_key(sample)):
+        raise DataError(
+            "it has pixel_values, which would be lost. Put its pictures under 'images'."
+        )
+    if isinstance(sample["labels"], WeightedLabels):
+        raise DataError(f"it has loss weights, which would be lost. {_REMEDY}.")
+    positions = np.asarray(sample.get("position_ids"))
+    if positions.shape[-1:] == (length,) and (np.diff(positions[..., kept]) != 1).any():
+        raise DataError(
+            "its position_ids do not rise by one, as those of a preference pair, a packed row or "
+            f"an image's grid, and would be lost. {_REMEDY}."
+        )
+
+
+def _unused_keys(sample: Mapping[str, Any], place: str) -> list[Notice]:
+    others = sample.keys() - _PASSED_ON - {_image_key(sample)}
+    if not (names := sorted(repr(key) for key in others if _has(sample, key))):
+        return []
+    message = (
+        f"ConstantLengthDataset does not pass on {', '.join(names)}. Remove what the model does "
+        f"not need. {_REMEDY} for video, loss weights or preference pairs."
+    )
+    return [Notice("", message, place=place)]
+
+
+def _has(sample: Mapping[str, Any], key: str) -> bool:
+    value = sample.get(key)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return 0 not in value.shape
+    return len(value) > 0 if isinstance(value, list | tuple) else value is not None
+
+
+def _image_key(sample: Mapping[str, Any]) -> str:
+    return "images" if _has(sample, "images") else "image"
 
 
 def _column(sample: Mapping[str, Any], name: str) -> NDArray[np.int64]:
@@ -96,11 +150,7 @@ def _repeats(labels: NDArray[np.int64], input_ids: NDArray[np.int64]) -> bool:
 
 
 def _images(sample: Mapping[str, Any]) -> list[Any]:
-    if "pixel_values" in sample and "images" not in sample:
-        raise DataError(
-            "it has pixel_values, which would be lost. Put its pictures under 'images'."
-        )
-    images = sample.get("images", sample.get("image"))
+    images = sample.get(_image_key(sample))
     if images is None:
         return []
     if isinstance(images, torch.Tensor | np.ndarray):
