@@ -213,3 +213,13 @@ def test_a_loop_inside_a_hook_is_the_users_own(new):
 
 def test_two_ranks_with_loaders_made_before_fit(tmp_path):
     check_two_ranks(tmp_path)
+
+
+def test_a_loader_that_chose_its_accumulation_keeps_it(new):
+    loader = new(samples_per_step=12)
+    chosen = loader.settings.grad_accum
+    assert chosen > 1
+    module = fit(loader, max_epochs=1, accumulate_grad_batches=chosen)
+    assert module.ids(0) == by_hand(new(samples_per_step=12), 0)
+    with pytest.raises(vlmpack.SettingsError, match=f"planned steps of {chosen}"):
+        fit(new(samples_per_step=12), max_epochs=1, accumulate_grad_batches=chosen + 1)

@@ -65,7 +65,8 @@ class LightningPasses(Generic[P]):
                 "batches itself. Pass trainer.fit a ckpt_path, which restores the loader too."
             )
         grad_accum = loader._asked.grad_accum
-        if grad_accum == 1 and (is_new_fit or not self._step_ends):
+        # With samples_per_step, the loader has chosen its step although none was asked for.
+        if loader.settings.grad_accum == 1 and (is_new_fit or not self._step_ends):
             grad_accum = trainer.accumulate_grad_batches
         _join(loader, _ranks_of(loader, trainer, is_training=True), grad_accum)
         if is_new_fit and progress.is_resuming:
