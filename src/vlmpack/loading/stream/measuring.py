@@ -125,6 +125,7 @@ class StreamMeasurer:
         for line in self.measurer.lines(records):
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
+            measured.later_pieces += line.piece > 0
             note = BadRecordError(line.cause or "", line.detail or "", place)
             if line.encoded is None or not isinstance(sample, Sample):
                 measured.skipped.append(self.policy.skip(sample_id, note))

@@ -57,6 +57,7 @@ class MeasuredRecords:
     shortened: list[Skipped] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     bad: int = 0
+    later_pieces: int = 0  # of divided records. Each may be bad, so each counts as a record.
 
 
 class ResumePoint(NamedTuple):
@@ -196,7 +197,7 @@ class PartitionPacker:
             reason = f"{entries[at].place}: {left_out.reason(at)}"
             measured.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
         entries = measured.entries = [entries[at] for at in left_out.kept()]
-        self.records += len(records)
+        self.records += len(records) + measured.later_pieces
         self.bad += measured.bad
         if self._report is None:
             entries = [replace(entry, payload=None, place="") for entry in entries]
