@@ -68,7 +68,7 @@ class LoadOptions:
             )
         if isinstance(self.keep_columns, str):
             object.__setattr__(self, "keep_columns", (self.keep_columns,))
-        BadRecordPolicy(self.on_error, self.max_bad_fraction)
+        _ = self.policy  # checks its two settings
         if not isinstance(self.num_workers, int) or self.num_workers < 0:
             raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
         if self.prefetch is not None and self.prefetch < 1:
@@ -82,6 +82,10 @@ class LoadOptions:
 
     def packs(self, settings: PlanSettings) -> bool:
         return settings.is_packed or self.padding == "none"
+
+    @property
+    def policy(self) -> BadRecordPolicy:
+        return BadRecordPolicy(self.on_error, self.max_bad_fraction)
 
     @property
     def depth(self) -> int:
@@ -127,7 +131,6 @@ class Assembler:
             family.check_sharing()
         self._family = family
         self._options = options
-        self._policy = BadRecordPolicy(options.on_error)
         self._seed = settings.seed % 2**64
         padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
         self._length = settings.max_tokens if padding == "max_tokens" else None
@@ -218,7 +221,7 @@ class Assembler:
                 try:
                     loaded.append((sample_id, self._reduced(fetch(sample_id, decoded))))
                 except BadRecordError as error:
-                    skipped.append(self._policy.skip(sample_id, error))
+                    skipped.append(self._options.policy.skip(sample_id, error))
             trees += self._family.join(loaded)
         return trees
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import BadRecordPolicy, SkipCeiling
+from vlmpack.data.bad_records import SkipCeiling
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
@@ -247,7 +247,7 @@ class BaseLoader(ABC, Generic[P]):
         self, jobs: Iterable[BatchJob[P]], running: Pass[P]
     ) -> Iterator[Iterator[tuple[BatchJob[P], Batch]]]:
         options = self.options
-        policy = BadRecordPolicy(options.on_error, options.max_bad_fraction)
+        ceiling = SkipCeiling(options.policy, self._skip_log.overview)
         with prefetch(
             partial(self._make_batch, self._assembler, running.meter),
             jobs,
@@ -256,7 +256,7 @@ class BaseLoader(ABC, Generic[P]):
             depth=options.depth,
             stop=running.stop,
         ) as made:
-            yield map(partial(self._noted, SkipCeiling(policy, self._skip_log.overview)), made)
+            yield map(partial(self._noted, ceiling), made)
 
     def _noted(
         self, ceiling: SkipCeiling, made: tuple[BatchJob[P], Batch]

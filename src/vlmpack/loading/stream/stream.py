@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import BadRecordPolicy, OnError
+from vlmpack.data.bad_records import OnError
 from vlmpack.data.load import measurer_for
 from vlmpack.errors import DataError, ResumeError, SettingsError
 from vlmpack.index import Shortening
@@ -81,7 +81,6 @@ class Stream(BaseLoader[StreamPosition]):
             options, PlanSettings, LoadOptions, Split, ReadOptions, EncodeOptions
         )
         self.window = whole_number("window", window, 1)
-        self._policy = BadRecordPolicy(on_error, max_bad_fraction)
         self._split = Split(**splitting)
         load_options = LoadOptions(on_error=on_error, max_bad_fraction=max_bad_fraction, **loading)
         measurer = measurer_for(processor, reading | encoding)
@@ -115,7 +114,7 @@ class Stream(BaseLoader[StreamPosition]):
             source=self._open_source(world_size=self.world_size),
             measurer=self._measurer,
             split=self._split,
-            policy=self._policy,
+            policy=self.options.policy,
             skipped=self._skip_log,
         )
 
