@@ -223,3 +223,10 @@ def test_a_loader_that_chose_its_accumulation_keeps_it(new):
     assert module.ids(0) == by_hand(new(samples_per_step=12), 0)
     with pytest.raises(vlmpack.SettingsError, match=f"planned steps of {chosen}"):
         fit(new(samples_per_step=12), max_epochs=1, accumulate_grad_batches=chosen + 1)
+
+
+def test_a_generator_that_was_looked_at_is_refused_though_the_stream_is_planned_again():
+    stream = vlmpack.stream(iter(RECORDS), tiny.processor(), MAX_TOKENS, window=4, num_workers=0)
+    next(iter(stream))
+    with pytest.raises(vlmpack.SettingsError, match="only once"):
+        fit(stream, max_epochs=1, accumulate_grad_batches=2)

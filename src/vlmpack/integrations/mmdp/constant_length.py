@@ -38,6 +38,7 @@ from vlmpack.loading.stream.readers import (
     RandomAccessReader,
     Reader,
     ShardedReader,
+    SingleUse,
     different_orders,
 )
 from vlmpack.loading.stream.step_sync import StepSync
@@ -132,7 +133,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         self._number = next(_numbers) if world_size != 1 else -1
         self._skip_log = SkipLog()
         self._notices = NoticeTally()
-        self._is_spent = False
+        self._once = SingleUse(dataset) if isinstance(dataset, Iterator) else None
         # The chosen epoch and the one reached, where workers that outlive a pass can see them.
         self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
         self._reader()  # refuses a dataset that is divided already
@@ -214,16 +215,10 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
             is_compared = True
             return first
 
-        source = dataset if isinstance(dataset, Iterator) else partial(undivided, dataset)
+        source = self._once or partial(undivided, dataset)
         return IterableReader(source, describe if self.check_order else None)
 
     def _consume(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
-        if isinstance(self.dataset, Iterator) and self._is_spent:
-            raise SettingsError(
-                "The dataset is an iterator that an earlier pass has used. Pass a function that "
-                "returns a new one each time."
-            )
-        self._is_spent = True
         rows = Background(self._produce(first), ahead=self.queue_size, stop=first.stop)
         with (
             closing(rows),

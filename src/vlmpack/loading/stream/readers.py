@@ -128,8 +128,25 @@ def _round_robin(iterators: Iterable[Iterator[Any]]) -> Iterator[Any]:
             yield value
 
 
+class SingleUse:
+    """An iterator, as a function that gives it once. It outlives its readers."""
+
+    def __init__(self, records: Iterator[Any]) -> None:
+        self._records = records
+        self._is_used = False
+
+    def __call__(self) -> Iterator[Any]:
+        if self._is_used:
+            raise SettingsError(
+                f"The source is a {type(self._records).__name__}, which can be read only once, and "
+                "an earlier pass has used it. Pass a function that returns a new one each time."
+            )
+        self._is_used = True
+        return self._records
+
+
 class IterableReader(ShardedReader):
-    """Any iterable, or a function that returns one. It is partitioned by position.
+    """An iterable, a function that returns one, or a `SingleUse`. It is partitioned by position.
 
     `describe` hashes a record. Ranks compare the first few hashes and the source's length.
     """
@@ -143,16 +160,11 @@ class IterableReader(ShardedReader):
 
     def prepare(self, starts: Sequence[ReadOffset]) -> None:
         self._seen = {}
-        if not isinstance(self._source, Iterator):
+        if not isinstance(self._source, SingleUse):
             return
-        if self._copies is not None:
-            raise SettingsError(
-                f"The source is a {type(self._source).__name__}, which can be read only once, and "
-                "an earlier pass has used it. Pass a function that returns a new one each time."
-            )
         # Skip to the earliest start before `tee`, which would keep the skipped records in memory.
         passed = min(start.passed for start in starts)
-        rest = islice(self._source, passed, None)
+        rest = islice(self._source(), passed, None)
         copies = tee(rest, len(starts)) if len(starts) > 1 else [rest]
         self._copies = [chain(repeat(None, passed), copy) for copy in copies]
 

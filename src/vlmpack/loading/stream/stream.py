@@ -22,6 +22,7 @@ from vlmpack.loading.state import NextPass, identity, refuse_changes
 from vlmpack.loading.stream.hf_datasets import order_of
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
+from vlmpack.loading.stream.readers import SingleUse
 from vlmpack.loading.stream.source import open_stream_source
 from vlmpack.loading.stream.step_sync import StepGroup, StepSync
 from vlmpack.loading.stream.window_packer import WindowOptions
@@ -33,6 +34,7 @@ from vlmpack.planning.settings import whole_number
 from vlmpack.planning.shuffle import mix
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
+from vlmpack.sources.opening import has_random_access
 
 _INSTEAD_OF = {
     "eval_size": "Use eval_fraction alone",
@@ -97,6 +99,8 @@ class Stream(BaseLoader[StreamPosition]):
         else:
             settings = replace(settings, dummy_video=None)
         self._asked, self._measurer = settings, measurer
+        if isinstance(source, Iterator) and not has_random_access(source):
+            source = SingleUse(source)
         self._open_source = partial(
             open_stream_source, source, measurer.options, check_order=check_order
         )
