@@ -74,7 +74,8 @@ def test_an_epoch_that_the_first_release_began_ends_as_it_was_read_then():
     then, states = zip(*((b.sample_ids, batches.state_dict()) for b in batches), strict=True)
     assert [[1 << 32]] in then
     del states[0]["revision"]
-    batches.load_state_dict(states[0])
+    with pytest.warns(vlmpack.VlmpackWarning, match="class labels as numbers"):
+        batches.load_state_dict(states[0])
     assert tuple(batch.sample_ids for batch in batches) == then[1:]
 
 

@@ -82,13 +82,13 @@ def order_of(source: Any) -> str:
     return digest(facts)[:DIGEST_CHARACTERS] if facts else ""
 
 
-def value_converter(dataset: Any) -> Callable[[Any], Any]:
+def value_converter(dataset: Any) -> Callable[[Any], Any] | None:
     """Gives a record's class labels, dates and short floats the values that `load` reads."""
     features = dataset.features or {}
     wanted = {name: kind for name, kind in features.items() if _is_converted(kind)}
     if not wanted:
-        return lambda record: record
-    schema = type(features)(wanted).arrow_schema
+        return None
+    schema = type(dataset.features)(wanted).arrow_schema
     converter = RowConverter(schema)
 
     def converted(record: Any) -> Any:

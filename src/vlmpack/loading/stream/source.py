@@ -156,7 +156,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         except BadRecordError as error:
             return Locator(0, 0, 0), error
 
-    def of(scans: list[Scan] | None, convert: Callable[[Any], Any]) -> StreamSource:
+    def of(scans: list[Scan] | None, convert: Callable[[Any], Any] | None) -> StreamSource:
         def place(sample_id: int) -> str:
             shard, position = divmod(sample_id, 1 << POSITION_BITS)
             return f"{name}, {f'shard {shard}, ' if scans or shard else ''}record {position}"
@@ -164,7 +164,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         return StreamSource(
             name=name,
             reader=ShardedReader(scans) if scans else IterableReader(source, describe),
-            parse=lambda raw: (read(convert(raw.value)), place(raw.id)),
+            parse=lambda raw: (read(convert(raw.value) if convert else raw.value), place(raw.id)),
             place=place,
             fingerprint=digest(["iterable", len(shards or ()), order_facts]),
         )
@@ -177,12 +177,11 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
     describe = (lambda value: _text_hash(read(value))) if check_order else None
     # An unseeded shuffle would number the shards differently on each rank.
     order_facts = list(map(describe, islice(shards[0](), 1))) if shards and describe else []
-    plain = of(shards, lambda value: value)
-    if not is_dataset:
-        return plain
+    plain = of(shards, None)
     # A layout function gets the records as the user's own loop over the set does.
-    convert = (lambda value: value) if callable(options.layout) else value_converter(source)
-    return replace(of(None if counts_records(source) else shards, convert), in_revision_0=plain)
+    convert = value_converter(source) if is_dataset and not callable(options.layout) else None
+    scans = shards if shards and not counts_records(source) else None
+    return replace(of(scans, convert), in_revision_0=plain) if convert or scans != shards else plain
 
 
 def _text_hash(record: Record) -> int:

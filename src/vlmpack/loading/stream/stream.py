@@ -1,5 +1,6 @@
 """`vlmpack.stream`: one rank's batches, from a source that has not been measured."""
 
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from typing import Any
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import OnError
 from vlmpack.data.load import measurer_for
-from vlmpack.errors import DataError, ResumeError, SettingsError
+from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
 from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.index.shortening import Overlong
@@ -43,6 +44,11 @@ _INSTEAD_OF = {
     "shard_window": "Leave it out",
     "ranks_per_node": "Leave it out",
 }
+_READ_AS_BEFORE = (
+    "The state is from a version of vlmpack that read this set's class labels as numbers, and "
+    "restarted the indices of add_column, map and filter in each shard. The rest of this epoch is "
+    "read so too. If your samples depend on those, begin a new epoch without the state."
+)
 
 
 class Stream(BaseLoader[StreamPosition]):
@@ -177,6 +183,8 @@ class Stream(BaseLoader[StreamPosition]):
                 "saved, so samples would be lost or repeated. Give its shuffle the seed that it "
                 "had then, or begin a new epoch without the state."
             )
+        if not position.revision and self._records.source.in_revision_0:
+            warnings.warn(_READ_AS_BEFORE, VlmpackWarning, 3)
         return position
 
     def _facts(self, start: StreamPosition) -> dict[str, Any]:
