@@ -26,8 +26,12 @@ def with_accumulation(
     samples: Sizes,
     items_for: Callable[[PlanSettings], Sizes],
     store: Store,
+    local_steps: Callable[[PlanSettings], int] | None = None,
 ) -> PlanSettings:
-    """`items_for` gives what is packed: the samples, or their groups under those settings."""
+    """`items_for` gives what is packed: the samples, or their groups under those settings.
+
+    Under a local plan, `local_steps` gives the steps of an epoch with the chosen settings.
+    """
     if settings.grad_accum != 1:
         raise SettingsError("samples_per_step chooses grad_accum, so leave out one of the two.")
 
@@ -44,8 +48,11 @@ def with_accumulation(
     least = int(samples.tokens.max()) + settings.dummy_tokens + (settings.reserved_tokens or 0)
     wanted = whole_number("samples_per_step", wanted, 1)
     chosen = _accumulation(wanted, settings, in_row, least)
-    _warn_of_few_steps(wanted, len(samples), chosen * _in_batches(settings, in_row))
-    return replace(settings, grad_accum=chosen)
+    in_step = _spread(wanted, len(samples), chosen * _in_batches(settings, in_row))
+    settings = replace(settings, grad_accum=chosen)
+    if local_steps is not None:
+        _warn_of_local_plan(wanted, in_step, len(samples) / local_steps(settings), chosen)
+    return settings
 
 
 def _in_batches(settings: PlanSettings, in_row: SamplesInRow) -> float:
@@ -53,8 +60,8 @@ def _in_batches(settings: PlanSettings, in_row: SamplesInRow) -> float:
     return settings.world_size * settings.batch_size * in_row(settings)
 
 
-def _warn_of_few_steps(wanted: int, samples: int, in_full_step: float) -> None:
-    """An epoch is spread over a whole number of steps, which matters where they are few."""
+def _spread(wanted: int, samples: int, in_full_step: float) -> float:
+    """The samples in each of an epoch's whole steps. Warns where they are too few to come near."""
     steps = math.ceil(round(samples / in_full_step, 6))
     if _is_near(in_full_step, wanted) and not _is_near(samples / steps, wanted):
         warnings.warn(
@@ -64,6 +71,22 @@ def _warn_of_few_steps(wanted: int, samples: int, in_full_step: float) -> None:
             VlmpackWarning,
             stacklevel=1,
         )
+    return samples / steps
+
+
+def _warn_of_local_plan(wanted: int, expected: float, found: float, chosen: int) -> None:
+    """Windows pack less well than all the data, and share prefixes only within a shard."""
+    # A miss that a global plan has too is not the windows' doing, and has its own warning.
+    if _is_near(found, wanted) or (_is_near(found, expected) and not _is_near(expected, wanted)):
+        return
+    better = max(round(chosen * wanted / found), 1)
+    other = f" Or set grad_accum={better} in place of samples_per_step." * (better != chosen)
+    warnings.warn(
+        f"The local plan packs a few shards at a time, so a step has {found:,.1f} samples, not "
+        f"samples_per_step={wanted}. Raise shard_window, or set it to 0 for a global plan.{other}",
+        VlmpackWarning,
+        stacklevel=1,
+    )
 
 
 def _is_near(found: float, wanted: float) -> bool:
