@@ -201,6 +201,7 @@ def test_check_passes_sound_data(run, tmp_path):
         ("plan --max-tokens 9", "either DATA or --sizes"),
         ("plan --sizes sizes.csv", "--max-tokens"),
         ("plan --sizes sizes.csv --max-tokens 2", "raise max_tokens to 5"),
+        ("plan --sizes sizes.csv --max-tokens 2 --samples-per-step 4", "raise max_tokens to 5"),
         ("plan --sizes sizes.csv --max-tokens 9 --strategy best", "choose from"),
         ("plan --sizes sizes.csv --max-tokens 9 --out plan.txt", ".parquet"),
         ("plan --sizes sizes.csv --max-tokens 9 --eval-size 1", "measured already"),

@@ -1,12 +1,13 @@
 """The warnings of `samples_per_step`, on sizes alone."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from vlmpack.errors import VlmpackWarning
-from vlmpack.planning import PlanSettings, Sizes
+from vlmpack.planning import Planner, PlanSettings, Sizes
 from vlmpack.planning.epoch.accumulation import with_accumulation
 from vlmpack.planning.epoch.local_plan import LocalPlan
 
@@ -35,3 +36,12 @@ def test_a_local_plan_is_not_blamed_for_what_whole_rows_miss():
     with pytest.warns(VlmpackWarning, match="Whole rows") as warned:
         chosen_for(7, local_steps=steps_with(5))
     assert len(warned) == 1
+
+
+def test_batches_by_length_get_a_max_tokens_that_comes_near():
+    settings = replace(SETTINGS, strategy="by-length")
+    with pytest.warns(VlmpackWarning, match=r"With max_tokens=\d+,") as warned:
+        chosen_for(8, settings)
+    suggested = int(re.search(r"max_tokens=(\d+)", str(warned[0].message))[1])
+    better = chosen_for(8, replace(settings, max_tokens=suggested))
+    assert 600 / Planner(SIZES, better).steps == 8

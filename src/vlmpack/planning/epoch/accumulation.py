@@ -9,7 +9,7 @@ from functools import cache
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.planning.epoch.planner import Planner
 from vlmpack.planning.packing.optimal import Store
-from vlmpack.planning.settings import PlanSettings, whole_number
+from vlmpack.planning.settings import BY_LENGTH, UNPACKED, PlanSettings, whole_number
 from vlmpack.planning.shuffle import permutation
 from vlmpack.planning.sizes import Sizes
 
@@ -34,6 +34,8 @@ def with_accumulation(
     """
     if settings.grad_accum != 1:
         raise SettingsError("samples_per_step chooses grad_accum, so leave out one of the two.")
+    if not len(samples):
+        return settings  # the planner then says why none is left
 
     @cache
     def in_row(tried: PlanSettings) -> float:
@@ -100,7 +102,8 @@ def _accumulation(wanted: int, settings: PlanSettings, in_row: SamplesInRow, lea
     chosen = max(round(exact), 1)
     if _is_near(chosen, exact):
         return chosen
-    advice = "No max_tokens near it does better: change the batch size, or accept that."
+    change = "samples_per_step" if settings.strategy == BY_LENGTH else "the batch size"
+    advice = f"No max_tokens near it does better: change {change}, or accept that."
     for other in dict.fromkeys((math.ceil(exact), max(math.floor(exact), 1))):
         if better := _budgets_for(wanted / (other * rows), settings, in_row, least):
             advice = f"With {better}, steps would come within {_TOLERANCE:.0%}."
@@ -117,7 +120,7 @@ def _accumulation(wanted: int, settings: PlanSettings, in_row: SamplesInRow, lea
 def _budgets_for(wanted: float, settings: PlanSettings, in_row: SamplesInRow, least: int) -> str:
     """The budgets that put `wanted` samples in a row, confirmed by packing. Or else nothing."""
     found, tokens = in_row(settings), float(settings.max_tokens)
-    for _ in range(_TRIES * settings.is_packed):
+    for _ in range(_TRIES * (settings.strategy not in UNPACKED)):
         tokens *= wanted / found
         growth = tokens / settings.max_tokens
         budgets = {"max_tokens": max(math.ceil(tokens), least)}
