@@ -1,3 +1,4 @@
+import re
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -6,7 +7,7 @@ from hypothesis import given, strategies as st
 from support.size_tables import all_rows, problems, row_fits, seeded, tiled_mix
 
 from vlmpack.errors import SettingsError
-from vlmpack.planning import STRATEGIES, CostWeights, Planner, PlanSettings, Sizes
+from vlmpack.planning import STRATEGIES, CostWeights, LeftOut, Planner, PlanSettings, Sizes
 
 SIZES = tiled_mix(500, 0.2)
 SETTINGS = PlanSettings(max_tokens=4096, max_images=14, strategy="ffd")
@@ -100,6 +101,19 @@ def test_samples_over_a_limit_are_left_out_with_the_number_to_change():
     assert "max_images to 4" in left_out.reason(3)
     assert "max_tokens to 21, or pass dummy_image=False" in left_out.reason(4)
     assert sorted(planner.plan(0).step_samples(0)) == [0, 5]
+
+
+@pytest.mark.parametrize("reserved", [None, 4])
+@pytest.mark.parametrize(("tokens", "images"), [(30, 0), (30, 1), (19, 0), (19, 3), (30, 3)])
+def test_the_limits_that_a_reason_names_are_the_least_that_keep_the_sample(
+    tokens, images, reserved
+):
+    sizes = Sizes(tokens=np.array([tokens]), images=np.array([images]))
+    settings = PlanSettings(max_tokens=20, max_images=2, dummy_tokens=3, reserved_tokens=reserved)
+    named = dict(re.findall(r"raise (\w+) to (\d+)", LeftOut(sizes, settings).reason(0)))
+    raised = replace(settings, **{name: int(value) for name, value in named.items()})
+    assert not LeftOut(sizes, raised)
+    assert all(LeftOut(sizes, replace(raised, **{n: int(v) - 1})) for n, v in named.items())
 
 
 @pytest.mark.parametrize(("images", "steps"), [([0, 0], 2), ([0, 1], 1), ([1, 1], 1)])

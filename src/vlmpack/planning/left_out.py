@@ -33,6 +33,7 @@ class LeftOut:
         self._sizes = sizes
         self._max_tokens = settings.max_tokens
         self._dummy_if_kept, self._reserved = settings.dummy_tokens, settings.reserved_tokens or 0
+        self._text_only = ~sizes.has_image() if settings.dummy_tokens else None
         self._limits = _limits(sizes, settings)
         self.counts: dict[str, int] = {}
         self._out = np.zeros(len(sizes), bool)
@@ -41,18 +42,21 @@ class LeftOut:
         if self._reserved:
             self._add(_NO_ROOM_FOR_DUMMY, sizes.tokens > settings.row_tokens)
         self.dummy_tokens = 0
-        if settings.dummy_tokens:
-            text_only = ~sizes.has_image()
-            if (text_only & ~self._out).any():
-                self.dummy_tokens = settings.dummy_tokens
-                too_long = sizes.tokens > settings.row_tokens - self.dummy_tokens
-                self._add(_NO_ROOM_FOR_DUMMY, text_only & too_long)
+        if self._text_only is not None and (self._text_only & ~self._out).any():
+            self.dummy_tokens = settings.dummy_tokens
+            too_long = sizes.tokens > settings.row_tokens - self.dummy_tokens
+            self._add(_NO_ROOM_FOR_DUMMY, self._text_only & too_long)
         self.positions: Ints = np.flatnonzero(self._out)
 
     def _add(self, cause: str, over: Flags) -> None:
         if count := int(np.count_nonzero(over & ~self._out)):
             self.counts[cause] = count
             self._out |= over
+
+    def _room(self, positions: Ints | int) -> Ints | int:
+        """The tokens that dummies take in a row that holds each of these samples alone."""
+        text_only = 0 if self._text_only is None else self._text_only[positions]
+        return self._reserved + self._dummy_if_kept * text_only
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -65,33 +69,28 @@ class LeftOut:
         """Every limit that the sample is over, and what to raise it to."""
         if not self._out[position]:
             raise SettingsError(f"sample {position} is not left out")
+        tokens, room = int(self._sizes.tokens[position]), int(self._room(position))
         reasons = [
             f"its {size} {limit.unit} are over {limit.setting}={limit.value}: "
-            f"raise {limit.setting} to {size}"
+            f"raise {limit.setting} to {size + room * (limit.setting == 'max_tokens')}"
             for limit in self._limits
             if (size := int(limit.column[position])) > limit.value
         ]
-        tokens = int(self._sizes.tokens[position])
-        if self._reserved and not reasons:
-            more = self._reserved + self._dummy_if_kept * (not self._sizes.has_image()[position])
-            return (
-                f"its {tokens} tokens leave no room for {more} of a dummy image or video within "
-                f"max_tokens={self._max_tokens}: raise max_tokens to {tokens + more}, or pass "
-                "dummy_image=False"
+        if tokens <= self._max_tokens < tokens + room:
+            dummy = "a dummy image or video" if self._reserved else "the dummy image"
+            reasons.append(
+                f"its {tokens} tokens leave no room for the {room} of {dummy} that its row gets, "
+                f"within max_tokens={self._max_tokens}: raise max_tokens to {tokens + room}, or "
+                "pass dummy_image=False"
             )
-        return "; ".join(reasons) or (
-            f"its {tokens} tokens of text leave {_NO_ROOM_FOR_DUMMY} of {self.dummy_tokens} "
-            f"tokens that a row with no image gets, within max_tokens={self._max_tokens}: "
-            f"raise max_tokens to {tokens + self.dummy_tokens}, or pass dummy_image=False"
-        )
+        return "; ".join(reasons)
 
     def to_keep_all(self) -> Iterator[tuple[str, int, int]]:
         """For each exceeded limit: its name, the value that admits all, and the samples over it."""
         for limit in self._limits:
             needs = limit.column[self.positions].astype(np.int64)
             if limit.setting == "max_tokens":
-                needs += self._reserved
-                needs[~self._sizes.take(self.positions).has_image()] += self._dummy_if_kept
+                needs += self._room(self.positions)
             if over := int(np.count_nonzero(needs > limit.value)):
                 yield limit.setting, int(needs.max()), over
 
