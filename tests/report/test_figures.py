@@ -157,3 +157,15 @@ def test_an_image_that_cannot_be_decoded_is_named_on_its_sample(report, tmp_path
     whole = (tmp_path / "0.jpg").read_bytes()
     (tmp_path / "0.jpg").write_bytes(whole[:-900] + b"\xff\xc4" * 449 + whole[-2:])
     assert re.search(r"cannot be loaded: .*0\.jpg", report(*flags)[1].read_text())
+
+
+def test_with_shared_prefixes_the_sources_shares_add_up(report, tmp_path, tiny_model):
+    write_llava(tmp_path, 1)
+    for name in "ab":
+        lines = [llava_record(f"<image>{name} {n}?", image="0.jpg") for n in range(5)]
+        write_jsonl(tmp_path / f"{name}.jsonl", lines)
+    (tmp_path / "mix.yaml").write_text("sources: [{path: a.jsonl, repeat: 3}, b.jsonl]")
+    flags = ["mix.yaml", "--processor", tiny_model, "--max-tokens", 400, "--no-suggest"]
+    page = report(*flags, "--share-prefix")[1].read_text()
+    assert re.findall(r"<td>([\d.]+)%<svg", page) == ["75.0", "75.0", "25.0", "25.0"]
+    assert "Try <code>--share" not in report(*flags, "--strategy", "pad")[1].read_text()

@@ -69,12 +69,11 @@ def gather(
     settings = preview.settings
     summary = preview.summary(suggest=suggest)
     # A dataset's planner has only the samples that fit, with a mixture's repeats.
-    measured, over, shown = planner.sizes, planner.left_out, []
+    measured, over, shown = planner.sizes, preview.over_budget, []
     if data is not None:
         from vlmpack.report.cards import cards
 
         measured = data.sizes()
-        over = LeftOut(measured, settings)
         shown = cards(data, preview.ids, settings.seed)
     return Report(
         origin=origin,
