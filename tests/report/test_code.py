@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import kits
-from support.data import model, processor, write_llava
+from support.data import llava_record, model, processor, write_jsonl, write_llava
 from support.processes import ROOT
 
 from vlmpack.planning import Planner, PlanSettings
@@ -58,6 +58,25 @@ def test_the_code_for_a_custom_model_gives_batches_of_square_images(report, tmp_
     names = run_code(page)
     assert names["batch"].step == figures["steps"] - 1
     assert names["batch"]["pixel_values"].shape[-2:] == (16, 16)
+
+
+def test_the_code_for_a_text_model_loads_it(report, tmp_path):
+    for part in (kits.processor("text"), kits.model("text")):
+        part.save_pretrained(tmp_path / "text")
+    path = write_jsonl(tmp_path / "a.jsonl", [llava_record("Hello?")])
+    _, page = report(path, "--processor", "text", "--max-tokens", 128)
+    assert run_code(page)["outputs"].loss.isfinite()
+
+
+def test_the_code_for_pairs_learns_to_prefer_or_says_that_it_does_not(report, tmp_path, tiny_model):
+    pairs = [{"prompt": f"Is it {n}?", "chosen": "red", "rejected": "blue"} for n in range(4)]
+    flags = ["--processor", tiny_model, "--max-tokens", 128, "--strategy", "pad"]
+    names = run_code(report(write_jsonl(tmp_path / "a.jsonl", pairs), *flags)[1])
+    assert names["margins"].item() > 0
+    write_jsonl(tmp_path / "b.jsonl", [llava_record("Hello?")])
+    figures, page = report("*.jsonl", *flags)
+    assert "does not use their rejected answers" in figures["code"]
+    assert run_code(page)["outputs"].loss.isfinite()
 
 
 def test_the_code_for_sizes_makes_the_same_plan_and_a_loader(report, tmp_path):

@@ -18,7 +18,7 @@ from vlmpack.report.charts import (
     sources,
 )
 from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
-from vlmpack.report.snippet import LoadArguments, script
+from vlmpack.report.snippet import DataNeeds, LoadArguments, script
 from vlmpack.sizing.forecast import Forecast
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
@@ -70,11 +70,19 @@ def gather(
     summary = preview.summary(suggest=suggest)
     # A dataset's planner has only the samples that fit, with a mixture's repeats.
     measured, over, shown = planner.sizes, preview.over_budget, []
+    needs = None
     if data is not None:
         from vlmpack.report.cards import cards
+        from vlmpack.report.trees import count_trees
 
         measured = data.sizes()
         shown = cards(data, preview.ids, settings.seed)
+        trees, pairs = count_trees(data)
+        needs = DataNeeds(
+            takes_images=bool(data.family.image_token),
+            has_trees=trees > 0,
+            share_of_pairs=pairs / len(data),
+        )
     return Report(
         origin=origin,
         settings=settings,
@@ -89,7 +97,7 @@ def gather(
         shortened=0 if data is None else len(data.shortened),
         is_local=isinstance(preview.plan, LocalPlan),
         cards=shown,
-        code=script(origin, settings),
+        code=script(origin, settings, needs),
     )
 
 

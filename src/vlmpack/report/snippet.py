@@ -9,6 +9,7 @@ from vlmpack.planning import CostWeights, PlanSettings
 
 _URL_SECRET = re.compile(r"(?<=://)[^/\s@]+@|(?P<url>\bhttps?://[^\s?]{1,2000})\?\S*[^\s,:]")
 _LINE = 100
+_AUTO_CLASSES = {True: "AutoModelForImageTextToText", False: "AutoModelForCausalLM"}
 
 _ONE_PROCESS = """\
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,6 +29,24 @@ for batch in loader:
     if batch.ends_step:
         optimizer.step()
         optimizer.zero_grad()
+"""
+_PAIR_TRAINING = """\
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+for batch in loader:  # of preference pairs, so the loss is DPO's
+    batch = batch.to(device)
+    chosen, rejected = vlmpack.pair_logprobs(model(**batch), batch)
+    with torch.no_grad():
+        old_chosen, old_rejected = vlmpack.pair_logprobs(reference(**batch), batch)
+    margins = (chosen - old_chosen) - (rejected - old_rejected)
+    loss = -torch.nn.functional.logsigmoid(0.1 * margins).sum()
+    (loss * loader.world_size / batch.num_samples).backward()
+    if batch.ends_step:
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+_SOME_PAIRS = """\
+# Some samples are preference pairs, and this loop does not use their rejected answers.
+# For DPO, give vlmpack.DPOTrainer data.filter(lambda sample: sample.is_pair).
 """
 _OWN_MODEL = """\
 for batch in loader:
@@ -54,6 +73,15 @@ class LoadArguments:
     epoch: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class DataNeeds:
+    """What the samples ask of the model and of the loop."""
+
+    takes_images: bool = True
+    has_trees: bool = False
+    share_of_pairs: float = 0.0
+
+
 class _Code(str):
     """An argument that is Python code, and so is written without quotes."""
 
@@ -66,14 +94,18 @@ def without_secrets(text: str) -> str:
     return _URL_SECRET.sub(lambda found: found["url"] or "", text)
 
 
-def script(origin: LoadArguments, settings: PlanSettings) -> str:
+def script(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds | None = None) -> str:
     """A whole Python file."""
-    body = _on_sizes(origin, settings) if origin.processor is None else _on_data(origin, settings)
+    if origin.processor is None:
+        body = _on_sizes(origin, settings)
+    else:
+        body = _on_data(origin, settings, needs or DataNeeds())
     imports = {
+        "copy.deepcopy(": "import copy",
         "json.loads(os": "import json",
         "os.environ[": "import os\n",
         "torch.": "import torch",
-        "AutoModelForImageTextToText.": "from transformers import AutoModelForImageTextToText\n",
+        **{f"{auto}.": f"from transformers import {auto}\n" for auto in _AUTO_CLASSES.values()},
         "vlmpack.": "import vlmpack",
         "= Planner(": "from vlmpack.planning import Planner, PlanSettings",
         "= read_sizes(": "from vlmpack.sources.sizes_csv import read_sizes",
@@ -95,7 +127,7 @@ def _on_sizes(origin: LoadArguments, settings: PlanSettings) -> str:
     )
 
 
-def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
+def _on_data(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) -> str:
     source: str = origin.source
     if without_secrets(source) != source:
         source = _Code('os.environ["DATA_URL"]')
@@ -117,19 +149,25 @@ def _on_data(origin: LoadArguments, settings: PlanSettings) -> str:
         text += _call("train, val = data.split", **origin.split)
     text += _call("loader = vlmpack.Loader", _Code("train" if origin.split else "data"), **loader)
     text += f"loader.set_epoch({origin.epoch})\n\n"
-    if origin.fixed_images:
-        text += _OWN_MODEL
-    else:
-        load = "model = AutoModelForImageTextToText.from_pretrained"
-        text += "# In bfloat16, most of AdamW's updates would be rounded away.\n"
-        text += _call(load, origin.model or processor, dtype=_Code("torch.float32"))
-        text += "model.to(device).train()\n"
-        text += "model = vlmpack.use_packed_attention(model)\n" * settings.is_packed
-        if is_distributed:
-            wrap = "model = torch.nn.parallel.DistributedDataParallel"
-            text += _call(wrap, _Code("model"), find_unused_parameters=True)
-        text += _TRAINING
+    text += _OWN_MODEL if origin.fixed_images else _training(origin, settings, needs)
     return text + "torch.distributed.destroy_process_group()\n" * is_distributed
+
+
+def _training(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) -> str:
+    load = f"model = {_AUTO_CLASSES[needs.takes_images]}.from_pretrained"
+    text = "# In bfloat16, most of AdamW's updates would be rounded away.\n"
+    text += _call(load, origin.model or origin.processor, dtype=_Code("torch.float32"))
+    text += "model.to(device).train()\n"
+    if is_dpo := needs.share_of_pairs == 1:
+        text += "reference = vlmpack.use_packed_attention(copy.deepcopy(model).eval())\n"
+    if settings.is_packed or needs.has_trees:
+        text += "model = vlmpack.use_packed_attention(model)\n"
+    if settings.world_size > 1:
+        wrap = "model = torch.nn.parallel.DistributedDataParallel"
+        text += _call(wrap, _Code("model"), find_unused_parameters=True)
+    if is_dpo:
+        return text + _PAIR_TRAINING
+    return text + _SOME_PAIRS * bool(needs.share_of_pairs) + _TRAINING
 
 
 def _changed(settings: PlanSettings) -> dict[str, Any]:
