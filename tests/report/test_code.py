@@ -93,9 +93,8 @@ def test_the_code_for_sizes_makes_the_same_plan_and_a_loader(report, tmp_path):
     "url", ["https://me:hush@data.test/a.tar", "https://data.test/a.tar?s=hush"]
 )
 def test_credentials_are_left_to_the_environment(url):
-    origin = LoadArguments(
-        source=url, processor="m", options={"storage_options": {"secret": "hush"}, "token": "hush"}
-    )
+    options = {"storage_options": {"secret": "hush"}, "token": "hush", "image_root": url}
+    origin = LoadArguments(source=url, processor="m", options=options)
     code = script(origin, PlanSettings(max_tokens=8))
     compile(code, "train.py", "exec")
     assert "hush" not in code

@@ -132,6 +132,9 @@ def _on_data(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) ->
     if without_secrets(source) != source:
         source = _Code('os.environ["DATA_URL"]')
     options = dict(origin.options)
+    root = str(options.get("image_root"))
+    if without_secrets(root) != root:
+        options["image_root"] = _Code('os.environ["IMAGE_ROOT"]')
     if "storage_options" in options:
         options["storage_options"] = _Code('json.loads(os.environ["STORAGE_OPTIONS"])')
     if "token" in options:
