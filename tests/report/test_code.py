@@ -66,6 +66,7 @@ def test_the_code_for_a_text_model_loads_it(report, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [llava_record("Hello?")])
     _, page = report(path, "--processor", "text", "--max-tokens", 128)
     assert run_code(page)["outputs"].loss.isfinite()
+    assert "=False" not in page.read_text()
 
 
 def test_the_code_for_pairs_learns_to_prefer_or_says_that_it_does_not(report, tmp_path, tiny_model):

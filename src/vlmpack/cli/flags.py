@@ -99,7 +99,11 @@ class SourceFlags:
 
     def options(self) -> dict[str, Any]:
         """The flags that were given, as keyword arguments of `load`."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
+        given = {
+            field.name: value
+            for field in fields(self)
+            if (value := getattr(self, field.name)) is not field.default
+        }
         for name in ("columns", "roles", "processor_kwargs", "chat_template_kwargs", "option"):
             if name in given:
                 given[name] = _parse_pairs(

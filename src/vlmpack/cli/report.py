@@ -78,9 +78,7 @@ def _origin(
 
     if source is None:
         return LoadArguments(source=str(dry_run.sizes), epoch=dry_run.epoch)
-    options = {
-        name: value for name, value in flags.options().items() if name != "allow_urls" or value
-    }
+    options = flags.options()
     if flags.overlong:
         options |= _given(planning, "max_tokens", "max_images")
     split = _given(dry_run, "eval_fraction", "eval_size", "group_by")
