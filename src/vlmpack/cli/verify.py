@@ -37,15 +37,19 @@ def verify(
     """
     from vlmpack import verification
     from vlmpack.loading.indexed.loader import Loader
+    from vlmpack.models.attention.packed import use_packed_attention
+    from vlmpack.report.trees import count_trees
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
-    if shares := bool(budgets.setting_values()["share_prefix"]):
-        attn_implementation = attn_implementation or "packed"
+    shares = bool(budgets.setting_values()["share_prefix"])
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
     flags, rows = replace(flags, processor=flags.processor or model), batch_size * batches
     has_images = loaded.config.get_text_config() is not loaded.config
     records: Any = source or generated_records(images=has_images, rows=rows, share_prefix=shares)
     data = flags.load(records, budgets)
+    needs_own = shares or data.family.needs.packed_attention or count_trees(data).trees
+    if needs_own and attn_implementation is None:
+        loaded = use_packed_attention(loaded)
     if budgets.max_tokens is None:
         data, length = short_selection(data, rows)
         budgets = replace(budgets, max_tokens=length)

@@ -1,0 +1,36 @@
+"""The commands on preference pairs, video, and models with needs of their own."""
+
+import json
+
+import pytest
+from support import data as tiny, kits
+
+PAIR = {"prompt": "Which?", "chosen": "red", "rejected": "blue green"}
+
+
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("model"), tiny.processor(), tiny.model())
+
+
+@pytest.fixture
+def run(command_line, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "pairs.jsonl", [PAIR | {"prompt": f"{n}?"} for n in range(4)])
+    return command_line
+
+
+def test_verify_gives_pairs_the_attention_that_they_need(run, model):
+    status, output, _ = run("verify", "pairs.jsonl", "--model", model, "--json")
+    assert (status, json.loads(output)["attention"]) == (0, "vlmpack_sdpa")
+
+
+def test_verify_gives_recurrent_layers_the_attention_that_they_need(run, tmp_path):
+    folder = saved(tmp_path / "model", kits.processor("lfm2-vl"), kits.model("lfm2-vl"))
+    assert run("verify", "--model", folder)[0] == 0
