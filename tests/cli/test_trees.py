@@ -34,3 +34,12 @@ def test_verify_gives_pairs_the_attention_that_they_need(run, model):
 def test_verify_gives_recurrent_layers_the_attention_that_they_need(run, tmp_path):
     folder = saved(tmp_path / "model", kits.processor("lfm2-vl"), kits.model("lfm2-vl"))
     assert run("verify", "--model", folder)[0] == 0
+
+
+def test_a_dry_run_refuses_to_pack_what_the_loader_would_not(run, tmp_path):
+    folder = saved(tmp_path / "model", kits.processor("mllama"), kits.model("mllama").config)
+    flags = [tiny.write_llava(tmp_path, 2), "--processor", folder, "--max-tokens", 300]
+    for command in ("plan", "report"):
+        status, _, errors = run(command, *flags)
+        assert (status, "by-length" in errors) == (2, True)
+    assert run("plan", *flags, "--strategy", "by-length")[0] == 0

@@ -69,6 +69,11 @@ class DryRunFlags:
         if source is None or self.sizes is not None:
             raise SettingsError("Give either DATA or --sizes FILE.csv.")
         data = flags.load(source, planning)
+        # A plan that the Loader would refuse must not be presented as a gain.
+        if settings.is_packed:
+            data.family.needs.check_packing()
+        if settings.share_prefix:
+            data.family.check_sharing()
         if (self.eval_fraction, self.eval_size, self.group_by) != (None, None, None):
             data, _ = data.split(
                 self.eval_fraction,
