@@ -42,7 +42,7 @@ def losses(
     highest: list[dict[str, Any]] = [
         each._asdict()
         | {"place": data.place(each.id)}
-        | {"trained": " ".join(span.text for span in spans(data, each.id) if span.trained)}
+        | {"trained": " ".join(span.text for span in spans(data, each.id) if span.weight > 0)}
         for each in found.highest(top)
     ]
     for entry in highest if out else ():

@@ -25,7 +25,7 @@ def show(
     """
     from rich.text import Text
 
-    from vlmpack.report.sample_view import draw_sample, spans
+    from vlmpack.report.sample_view import draw_sample, rejected_tokens, spans
 
     data = flags.load(source)
     if sample is None and not len(data):
@@ -41,6 +41,7 @@ def show(
         "place": data.place(sample_id),
         "tokens": int(data.index.tokens[sample_id]),
         "label_tokens": batch.num_label_tokens,
+        "rejected_tokens": (rejected := rejected_tokens(pieces)),
         "images": int(data.index.images[sample_id]),
         "picture": str(picture),
         "fields": [{"field": field, "use": use} for field, use in uses],
@@ -57,8 +58,10 @@ def show(
     terminal = console()
     heading = (
         "Sample {id} ({place}): {tokens:,} tokens, {images} images or tiles. "
-        "The {label_tokens:,} tokens in [[ ]] are trained on.\n"
+        "The {marked:,} tokens in [[ ]] are trained on"
+        + ", {rejected_tokens:,} of them as the rejected answer" * bool(rejected)
+        + ".\n"
     )
-    terminal.print(printable(heading.format(**facts)))
+    terminal.print(printable(heading.format(**facts, marked=batch.num_label_tokens + rejected)))
     terminal.print(text, soft_wrap=True)
     terminal.print(printable("\n".join(["", *field_lines(uses), f"Saved {picture}"])))

@@ -14,7 +14,8 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import decode_still, read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.planning.jit import Ints
-from vlmpack.report.sample_view import TokenSpan, spans
+from vlmpack.report.sample_view import TokenSpan, rejected_tokens, spans
+from vlmpack.sample import VideoSize
 
 _CARDS, _THUMBNAILS, _THUMBNAIL_PIXELS = 6, 3, 320
 _SPANS, _SPAN_CHARACTERS, _SPAN_LINES = 9, 600, 16
@@ -44,7 +45,9 @@ class Card:
     place: str
     tokens: int
     label_tokens: int
-    pictures: int
+    rejected_tokens: int
+    images: int
+    videos: int
     thumbnails: list[Thumbnail]
     fault: str
     """Why the images could not be decoded, if so."""
@@ -84,16 +87,19 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
             thumbnails.append(Thumbnail(base64.b64encode(file.getvalue()).decode(), *size[:2]))
     except BadRecordError as error:
         fault = str(error)
+    pieces, videos = spans(data, sample_id), sum(isinstance(size, VideoSize) for size in sizes)
     return Card(
         id=sample_id,
         why=why,
         place=data.place(sample_id),
         tokens=int(data.index.tokens[sample_id]),
         label_tokens=int(data.index.label_tokens[sample_id]),
-        pictures=len(sizes),
+        rejected_tokens=rejected_tokens(pieces),
+        images=len(sizes) - videos,
+        videos=videos,
         thumbnails=thumbnails,
         fault=fault,
-        excerpts=list(_excerpts(spans(data, sample_id))),
+        excerpts=list(_excerpts(pieces)),
     )
 
 

@@ -63,6 +63,11 @@ def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
     return found
 
 
+def rejected_tokens(found: list[TokenSpan]) -> int:
+    """These are marked as trained on, but have no labels."""
+    return sum(span.tokens for span in found if span.weight < 0)
+
+
 def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     """Save the sample's images, as the loader decodes them, above its prompts and answers."""
     from matplotlib.figure import Figure
