@@ -41,6 +41,7 @@ def check(
     from vlmpack.options import sort_options
     from vlmpack.sources import ReadOptions
 
+    out = out and writable(out, source=source)
     reading, encoding = sort_options(flags.options(), ReadOptions, EncodeOptions)
     settings = budgets.settings() if budgets != BudgetFlags() else None
     family, encodes = None, EncodeOptions(**encoding) != EncodeOptions()
@@ -80,7 +81,7 @@ def check(
         "notices": [asdict(notice) for notice in found.notices],
     }
     if out is not None:
-        writable(out).write_text(json.dumps(result, indent=2))
+        out.write_text(json.dumps(result, indent=2))
     if as_json:
         print_json(result)
     else:

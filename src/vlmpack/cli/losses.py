@@ -29,6 +29,8 @@ def losses(
     from vlmpack.report.sample_view import draw_sample, spans
     from vlmpack.verification.setup import load_model
 
+    if out:
+        picture_path(out / "sample.png")  # a mistake shows before the model runs
     data = replace(flags, processor=flags.processor or model).load(source, budgets)
     data, is_packed = replace(data, proportions=None), not data.family.needs.refusal
     loaded = load_model(

@@ -1,6 +1,7 @@
 """How commands print: results on standard output, everything else on standard error."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -43,10 +44,12 @@ def print_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
 
 
-def writable(path: Path, *suffixes: str) -> Path:
-    """Check that `path` has one of `suffixes`, if given, and create its folder."""
+def writable(path: Path, *suffixes: str, source: str | Path | None = None) -> Path:
+    """Check that `path` has one of `suffixes`, if given, and is not `source`. Create its folder."""
     if suffixes and path.suffix.lower() not in suffixes:
         raise SettingsError(f"{path}: give a file name that ends in {' or '.join(suffixes)}.")
+    if source is not None and os.path.realpath(os.path.expanduser(source)) == str(path.resolve()):
+        raise SettingsError(f"{path} is the input, and would be overwritten: give another name.")
     if path.is_dir():
         raise SettingsError(f"{path} is a folder: give the name of a file to write.")
     try:

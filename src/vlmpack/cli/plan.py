@@ -36,7 +36,7 @@ def plan(
     """
     from vlmpack.report.plan_text import print_summary
 
-    out = out and writable(out, ".parquet", ".csv")
+    out = out and writable(out, ".parquet", ".csv", source=source or dry_run.sizes)
     plot = plot and picture_path(plot)
     preview = dry_run.preview(source, flags, planning)
     answers: dict[str, Any] = {}
