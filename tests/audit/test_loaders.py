@@ -288,3 +288,15 @@ def test_streams_of_different_iterables_are_told_apart_by_name(tmp_path):
             list(recorder.watch(batches, split=split, source=f"file {seed}"))
     audit = vlmpack.audit_logs(tmp_path)
     assert audit.ok and audit.training[0].distinct == audit.evaluation[0].distinct == 4
+
+
+def test_prompts_for_generation_are_not_logged_as_training(tmp_path):
+    prompts = vlmpack.PromptLoader(sides()[1], 4)
+    with vlmpack.Recorder(tmp_path) as recorder:
+        list(recorder.watch(loader()))
+        with pytest.raises(vlmpack.SettingsError, match='split="generation"'):
+            list(recorder.watch(prompts))
+        for _ in range(2):
+            list(recorder.watch(prompts, split="generation"))
+    audit = vlmpack.audit_logs(tmp_path)
+    assert (audit.ok, audit.evaluation[0].passes, audit.evaluation[0].distinct) == (True, 2, 10)

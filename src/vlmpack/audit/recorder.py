@@ -86,6 +86,11 @@ class Recorder:
         ids = ids_or_batch
         if hasattr(ids_or_batch, "sample_ids"):
             batch = ids_or_batch
+            if hasattr(batch, "references") and is_training(split):
+                raise SettingsError(
+                    f"A PromptLoader's batches are not trained on, but their split is {split!r}. "
+                    'Pass split="generation", and source= if their data is not the training set\'s.'
+                )
             ids = batch.sample_ids
             epoch = batch.epoch if epoch is None else epoch
             if step is None:
