@@ -266,3 +266,21 @@ def test_escape_codes_in_names_do_not_reach_the_terminal(run, tiny, tmp_path, co
 def test_an_unusable_processor_setting_is_the_user_s_error(run, tiny, tmp_path, setting):
     status, _, errors = run("index", write_llava(tmp_path, 1), *tiny, "--processor-kwargs", setting)
     assert (status, setting.partition("=")[0] in errors) == (2, True)
+
+
+def test_show_takes_the_length_that_overlong_needs(run, tiny, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "red green " * 40}])
+    how = ["show", path, *tiny, "--max-tokens", 50, "--sample", 1, "--json"]
+    assert json.loads(run(*how, "--overlong", "divide")[1])["tokens"] <= 50
+    assert "only with --overlong" in run(*how)[2]
+
+
+def test_plan_splits_by_near_images_as_python_does(run, tiny, tmp_path):
+    path = write_llava(tmp_path, 12)
+    for number in range(6):
+        Image.open(tmp_path / f"{number}.jpg").save(tmp_path / f"{number + 6}.jpg", "PNG")
+    flags = ["--max-tokens", 4000, "--eval-size", 6, "--step", 0, "--no-suggest", "--json"]
+    planned = json.loads(run("plan", path, *tiny, *flags, "--near-images")[1])["step_samples"]
+    data = vlmpack.load(path, processor())
+    assert planned == list(data.split(eval_size=6, near_images=True)[0].ids)
+    assert planned != json.loads(run("plan", path, *tiny, *flags)[1])["step_samples"]

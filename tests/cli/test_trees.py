@@ -6,6 +6,7 @@ import pytest
 from support import data as tiny, kits, video
 
 PAIR = {"prompt": "Which?", "chosen": "red", "rejected": "blue green"}
+PADDED = ("--pad-to-multiple-of", 64)
 
 
 def saved(folder, *parts):
@@ -27,7 +28,7 @@ def run(command_line, monkeypatch, tmp_path):
 
 
 def test_verify_gives_pairs_the_attention_that_they_need(run, model):
-    status, output, _ = run("verify", "pairs.jsonl", "--model", model, "--json")
+    status, output, _ = run("verify", "pairs.jsonl", "--model", model, *PADDED, "--json")
     assert (status, json.loads(output)["attention"]) == (0, "vlmpack_sdpa")
 
 

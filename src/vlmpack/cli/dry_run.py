@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import DataFlags, PlanFlags
+from vlmpack.cli.flags import DataFlags, PlanFlags, given_flags
 from vlmpack.errors import SettingsError
 from vlmpack.progress import progress
 
@@ -33,6 +33,12 @@ class DryRunFlags:
         str | None,
         typer.Option(help="A column that the split keeps whole.", rich_help_panel=_PANEL),
     ] = None
+    near_images: Annotated[
+        bool | None,
+        typer.Option(
+            "--near-images", help="Split keeps like images together.", rich_help_panel=_PANEL
+        ),
+    ] = None
     dummy_image: Annotated[
         bool, typer.Option(help="Keep room for a dummy image in text rows.", rich_help_panel=_PANEL)
     ] = True
@@ -47,6 +53,11 @@ class DryRunFlags:
         int | None,
         typer.Option(help="Choose --grad-accum for about this many.", rich_help_panel="Steps"),
     ] = None
+
+    def split_options(self, seed: int) -> dict[str, Any]:
+        """The arguments of `Dataset.split`, or none if no split is asked for."""
+        given = given_flags(self, "eval_fraction", "eval_size", "group_by", "near_images")
+        return given and given | {"seed": seed}
 
     def preview(self, source: str | None, flags: DataFlags, planning: PlanFlags) -> "Preview":
         from vlmpack.data.preview import preview_data, preview_sizes
@@ -74,13 +85,8 @@ class DryRunFlags:
             data.family.needs.check_packing()
         if settings.share_prefix:
             data.family.check_sharing()
-        if (self.eval_fraction, self.eval_size, self.group_by) != (None, None, None):
-            data, _ = data.split(
-                self.eval_fraction,
-                eval_size=self.eval_size,
-                seed=planning.seed,
-                group_by=self.group_by,
-            )
+        if split := self.split_options(planning.seed):
+            data, _ = data.split(**split)
         with progress("Planning"):
             return preview_data(
                 data,

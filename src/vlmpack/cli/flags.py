@@ -118,13 +118,11 @@ class SourceFlags:
         if self.processor is None:
             say(f"No --processor given: using {DEFAULT_PROCESSOR}.")
         name = self.processor or DEFAULT_PROCESSOR
-        fixed = {"image_size": self.image_size, "image_tokens": self.image_tokens}
-        if all(value is None for value in fixed.values()):
+        if not (fixed := given_flags(self, "image_size", "image_tokens")):
             return name
         from vlmpack.models import FixedImageProcessor
 
-        given: dict[str, Any] = {key: value for key, value in fixed.items() if value is not None}
-        return FixedImageProcessor(name, **given)
+        return FixedImageProcessor(name, **fixed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,12 +138,22 @@ class DataFlags(SourceFlags):
     )
     num_workers: Annotated[_Number, _reading("Processes that share the measuring.")] = None
 
-    def load(self, source: str, budgets: "BudgetFlags | None" = None, **more: Any) -> "Dataset":
+    def load(self, source: str, limits: "BudgetFlags | OverlongFlags", **more: Any) -> "Dataset":
         from vlmpack.data.load import load
 
-        if self.overlong and budgets:
-            more |= {"max_tokens": budgets.max_tokens, "max_images": budgets.max_images}
+        if self.overlong:
+            more |= given_flags(limits, "max_tokens", "max_images")
+        elif isinstance(limits, OverlongFlags) and limits != OverlongFlags():
+            raise SettingsError("The index holds for any budgets: give them only with --overlong.")
         return load(source, self.chosen_processor(), **(self.options() | more))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverlongFlags:
+    """The limits for --overlong, in commands that have no budgets."""
+
+    max_tokens: Annotated[_Number, _reading("The length for --overlong.")] = None
+    max_images: Annotated[_Number, _reading("The images for --overlong.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +203,10 @@ class PlanFlags(BudgetFlags):
         pairs = _parse_pairs("cost_weights", self.cost_weights or [], typed=True)
         weights = CostWeights(**sort_options(pairs, CostWeights)[0])
         return super().setting_values() | {"cost_weights": weights}
+
+
+def given_flags(group: object, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(group, name)) is not None}
 
 
 def _parse_pairs(name: str, words: list[str], *, typed: bool) -> dict[str, Any]:

@@ -3,16 +3,15 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataArgument, DataFlags, JsonFlag
+from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag, OverlongFlags
 from vlmpack.cli.output import print_json
-from vlmpack.errors import SettingsError, printable
+from vlmpack.errors import printable
 
 
 def index(
     source: DataArgument,
     flags: DataFlags,
-    max_tokens: Annotated[int | None, typer.Option(help="The length for --overlong.")] = None,
-    max_images: Annotated[int | None, typer.Option(help="The images for --overlong.")] = None,
+    limits: OverlongFlags,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure the shards on a Ray cluster.")
     ] = None,
@@ -24,10 +23,7 @@ def index(
     """
     from vlmpack.cache import cache_folder, cache_url
 
-    if not flags.overlong and (max_tokens, max_images) != (None, None):
-        raise SettingsError("The index holds for any budgets: give them only with --overlong.")
-    budgets = BudgetFlags(max_tokens=max_tokens, max_images=max_images)
-    data = flags.load(source, budgets, ray_address=ray)
+    data = flags.load(source, limits, ray_address=ray)
     cache = cache_url() or str(cache_folder(""))
     if not as_json:
         print(printable(f"{data}\nThe index is in {cache}"))

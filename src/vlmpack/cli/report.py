@@ -1,11 +1,18 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vlmpack.cli.dry_run import DryRunFlags
-from vlmpack.cli.flags import DEFAULT_PROCESSOR, DataFlags, JsonFlag, OptionalData, PlanFlags
+from vlmpack.cli.flags import (
+    DEFAULT_PROCESSOR,
+    DataFlags,
+    JsonFlag,
+    OptionalData,
+    PlanFlags,
+    given_flags,
+)
 from vlmpack.cli.output import console, print_json, say, writable
 from vlmpack.errors import SettingsError
 
@@ -80,19 +87,14 @@ def _origin(
         return LoadArguments(source=str(dry_run.sizes), epoch=dry_run.epoch)
     options = flags.options()
     if flags.overlong:
-        options |= _given(planning, "max_tokens", "max_images")
-    split = _given(dry_run, "eval_fraction", "eval_size", "group_by")
-    loading = _given(dry_run, "shard_window", "ranks_per_node")
+        options |= given_flags(planning, "max_tokens", "max_images")
+    loading = given_flags(dry_run, "shard_window", "ranks_per_node")
     return LoadArguments(
         source=source,
         processor=flags.processor or DEFAULT_PROCESSOR,
-        fixed_images=_given(flags, "image_size", "image_tokens"),
+        fixed_images=given_flags(flags, "image_size", "image_tokens"),
         options=options,
-        split=split and split | {"seed": planning.seed},
+        split=dry_run.split_options(planning.seed),
         loading=loading if dry_run.dummy_image else loading | {"dummy_image": False},
         epoch=dry_run.epoch,
     )
-
-
-def _given(group: object, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(group, name)) is not None}

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag
+from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag, OverlongFlags
 from vlmpack.cli.output import console, field_lines, picture_path, print_json
 from vlmpack.errors import DataError, printable
 
@@ -12,6 +12,7 @@ from vlmpack.errors import DataError, printable
 def show(
     source: DataArgument,
     flags: DataFlags,
+    limits: OverlongFlags,
     sample: Annotated[
         int | None, typer.Option("--sample", "--id", help="The sample's id. Default: a random one.")
     ] = None,
@@ -27,7 +28,7 @@ def show(
 
     from vlmpack.report.sample_view import draw_sample, rejected_tokens, spans
 
-    data = flags.load(source)
+    data = flags.load(source, limits)
     if sample is None and not len(data):
         raise DataError(f"{source} has no usable sample to show. `vlmpack check` says why.")
     sample_id = Random(seed).choice(data.ids) if sample is None else sample

@@ -23,6 +23,9 @@ def verify(
         bool | None, typer.Option(help="Add FlashAttention's cu_seq_lens to batches.")
     ] = None,
     padding: Annotated[str | None, typer.Option(help="max_tokens, longest or none.")] = None,
+    pad_to_multiple_of: Annotated[
+        int | None, typer.Option(min=1, help="Pad rows to a multiple of this.")
+    ] = None,
     logits: Annotated[str | None, typer.Option(help="all or labels.")] = None,
     batches: Annotated[int, typer.Option(min=1, help="Batches to compare.")] = 1,
     tolerance: Annotated[float | None, typer.Option(help="Default: from rounding noise.")] = None,
@@ -52,8 +55,9 @@ def verify(
         loaded = use_packed_attention(loaded)
     if budgets.max_tokens is None:
         data, length = short_selection(data, rows)
-        budgets = replace(budgets, max_tokens=length)
+        budgets = replace(budgets, max_tokens=length + -length % (pad_to_multiple_of or 1))
     given = {**budgets.setting_values(), "varlen": varlen, "padding": padding, "logits": logits}
+    given["pad_to_multiple_of"] = pad_to_multiple_of
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     loader = Loader(data, batch_size=batch_size, rank=0, world_size=1, **options)
     say(f"Comparing packed with alone, in batches of {batch_size} x {budgets.max_tokens} tokens.")
