@@ -7,6 +7,7 @@ import pytest
 from support.data import llava_record, write_jsonl, write_llava
 from support.processes import python
 
+import vlmpack
 from vlmpack.planning import STRATEGIES, Sizes
 from vlmpack.report import comparison
 from vlmpack.report.row_parts import IMAGE, PADDING, TEXT, row_parts
@@ -169,3 +170,14 @@ def test_with_shared_prefixes_the_sources_shares_add_up(report, tmp_path, tiny_m
     page = report(*flags, "--share-prefix")[1].read_text()
     assert re.findall(r"<td>([\d.]+)%<svg", page) == ["75.0", "75.0", "25.0", "25.0"]
     assert "Try <code>--share" not in report(*flags, "--strategy", "pad")[1].read_text()
+
+
+def test_the_padding_of_batches_by_length_is_the_loader_s(report, tmp_path, tiny_model):
+    path = write_llava(tmp_path, 2)
+    texts = write_jsonl(tmp_path / "texts", [llava_record("red " * n) for n in range(1, 9)])
+    path.write_text(path.read_text() + texts.read_text())
+    flags = ["--processor", tiny_model, "--max-tokens", 300, "--no-suggest"]
+    figures, _ = report(path, *flags, "--strategy", "by-length")
+    loader = vlmpack.Loader(vlmpack.load(path, tiny_model), 300, strategy="by-length")
+    positions = sum(batch["input_ids"].numel() for batch in loader)
+    assert figures["padding"] == 1 - figures["tokens"] / positions

@@ -13,7 +13,7 @@ from vlmpack.planning.packing.kinds import BUDGETS, DUMMY
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import BY_LENGTH
 from vlmpack.planning.shuffle import permutation
-from vlmpack.planning.sizes import Sizes
+from vlmpack.planning.sizes import LARGEST, Sizes
 from vlmpack.planning.stats.sharing import Sharing
 from vlmpack.planning.stats.suggest import Suggestion
 
@@ -159,9 +159,13 @@ def row_widths(sizes: Sizes, plan: Plan) -> Ints:
     """The most that each row is padded to, in the order of `plan.table.ravel()`."""
     settings = plan.settings
     if settings.strategy == BY_LENGTH:
-        longest = np.zeros(len(plan.rows), np.int64)
-        np.maximum.at(longest, plan.rows.owners(), sizes.tokens[plan.rows.members])
-        slots: Ints = (longest * plan.rows.counts())[plan.table.ravel()]
+        owners, members = plan.rows.owners(), plan.rows.members
+        longest, shortest = np.zeros(len(plan.rows), np.int64), np.full(len(plan.rows), LARGEST)
+        np.maximum.at(longest, owners, sizes.tokens[members])
+        # The loader adds a dummy to the batch's shortest row, which may then be its longest.
+        dummies = settings.dummy_tokens * ~sizes.has_image() + (settings.reserved_tokens or 0)
+        np.minimum.at(shortest, owners, (sizes.tokens + dummies)[members])
+        slots: Ints = (np.maximum(longest, shortest) * plan.rows.counts())[plan.table.ravel()]
         return slots
     if settings.strategy != "pad":
         return np.broadcast_to(np.int64(settings.max_tokens), len(plan.rows))
