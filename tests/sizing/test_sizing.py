@@ -52,6 +52,16 @@ def test_an_epoch_of_few_steps_says_what_they_hold(data):
     assert len(loader) == 3 * loader.settings.grad_accum
 
 
+def test_a_local_plan_says_when_its_steps_miss_samples_per_step(tmp_path):
+    for shard in range(30):
+        tiny.write_jsonl(tmp_path / f"{shard}.jsonl", [tiny.llava_record(f"{shard + 10}?")] * 4)
+    data = vlmpack.load(tmp_path / "*.jsonl", tiny.processor(), text_only=True)
+    three = 3 * int(data.index.tokens.max())
+    with pytest.warns(vlmpack.VlmpackWarning, match=r"local plan.* 8.0 samples.*grad_accum=6 "):
+        loader = vlmpack.Loader(data, three, samples_per_step=12, shard_window=1, strategy="ffd")
+    assert "8.0 samples" in repr(loader)
+
+
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "llava", "gemma4", "text"])
 def test_costs_are_the_multiplications_that_the_model_makes(name):
     model, data = kits.model(name), kits.data(name)

@@ -81,6 +81,9 @@ class Schedule:
         ids = data.ids.array
         self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
         self.settings = settings
+        self.locality = choose_locality(
+            data.index, settings.world_size, shard_window, ranks_per_node
+        )
         if samples_per_step is not None:
             first = self.epoch_ids(0)
             self.settings = settings = with_accumulation(
@@ -89,14 +92,18 @@ class Schedule:
                 self.sizes(first),
                 lambda tried: self._items(first, tried, is_local=False)[1],
                 store,
+                self._steps_with if self.locality.shard_window else None,
             )
-        self.locality = choose_locality(
-            data.index, settings.world_size, shard_window, ranks_per_node
-        )
-        self.shape = Progress(
+        self.shape = self._shape_of(settings)
+        self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
+
+    def _shape_of(self, settings: PlanSettings) -> Progress:
+        return Progress(
             settings.world_size, settings.batch_size, settings.grad_accum, 0, *self.locality
         )
-        self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
+
+    def _steps_with(self, settings: PlanSettings) -> int:
+        return self.plan(0, shape=self._shape_of(settings)).batches // settings.grad_accum
 
     @cached_property
     def skipped(self) -> list[Skipped]:

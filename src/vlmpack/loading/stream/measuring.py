@@ -20,7 +20,7 @@ from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged, warn_of
 from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
-from vlmpack.planning.settings import whole_number
+from vlmpack.planning.settings import Dummies, whole_number
 from vlmpack.planning.shuffle import mix
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
@@ -64,11 +64,12 @@ class ShorteningToRows(Shortening):
 
     settings: PlanSettings
 
-    def allows(self, encoded: Encoded, reserved: int = 0) -> bool:
+    def allows(self, encoded: Encoded, dummies: Dummies) -> bool:
+        """The settings hold the stream's real dummies."""
         size = MeasuredSample(
             id=0, tokens=encoded.tokens, images=encoded.images, image_tokens=encoded.image_tokens
         )
-        return super().allows(encoded, reserved) and not LeftOut(sizes_of([size]), self.settings)
+        return not LeftOut(sizes_of([size]), self.settings)
 
 
 class NoticeTally:
