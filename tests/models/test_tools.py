@@ -9,6 +9,7 @@ from support import agents, chats, data as tiny, kits
 from support.agents import CALL, FUNCTION, TOOLS, trace
 
 import vlmpack
+from vlmpack.models import EncodeOptions
 from vlmpack.report.sample_view import spans
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.single import read_record
@@ -155,3 +156,45 @@ def test_a_long_trace_is_divided_between_questions_and_keeps_its_tools():
 def test_a_template_without_tools_makes_a_bad_record():
     with pytest.raises(vlmpack.BadRecordError, match="tool use not in the chat template"):
         vlmpack.load([OPENAI], tiny.processor(), on_error="raise")
+
+
+def trained_in(name, *records, **options):
+    family = vlmpack.family_for(agents.tokenizer(name), EncodeOptions(**options))
+    samples = [read_record({"tools": TOOLS} | record, ReadOptions()) for record in records]
+    return [chats.trained_texts(family, chats.encode(family, sample)) for sample in samples]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4", "gptoss"])
+def test_a_greeting_after_the_schemas_has_the_same_labels_whatever_came_before(name):
+    messages = [{"role": "system", "content": "Help."}, {"role": "assistant", "content": "Hello."}]
+    other = [{"type": "function", "function": FUNCTION | {"name": "climate"}}]
+    first, second = trained_in(name, {"messages": messages}, {"messages": messages, "tools": other})
+    assert first == second and "outside" not in first[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4", "gptoss"])
+def test_an_empty_result_has_no_loss_either(name):
+    silent = trace()
+    silent[2]["content"] = ""
+    found, expected = trained_in(name, {"messages": silent}, {"messages": trace()})
+    assert found == expected
+
+
+@pytest.mark.parametrize("kept", [(0, 1, 3), (0, 3, 5)])
+def test_an_answer_that_follows_no_question_starts_after_its_prompt(kept):
+    (found,) = trained_in("olmo3_instruct", {"messages": [trace()[at] for at in kept]})
+    assert "assistant" not in "".join(found)
+
+
+def test_an_earlier_answer_does_not_stand_in_for_a_last_one_that_is_switched_off():
+    messages = trace()
+    messages[-1] |= {"content": "", "loss": False}
+    with pytest.raises(vlmpack.BadRecordError, match="nothing to train on"):
+        trained_in("qwen3_vl", {"messages": messages}, train_on="last")
+
+
+def test_an_answer_of_empty_think_tags_is_named_under_keep_reasoning():
+    messages = trace()
+    messages[3]["content"] = "<think></think>"
+    with pytest.raises(vlmpack.BadRecordError, match="turn 4 has no text"):
+        trained_in("qwen3", {"messages": messages}, keep_reasoning=True)

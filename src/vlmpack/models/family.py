@@ -37,6 +37,7 @@ from vlmpack.planning.settings import Dummies
 from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
+_MENDED_ENCODINGS = 1  # raise it after mending a rare fault: indexes are made again, states resume
 _VARLEN_WARNING = (
     "this model can hand the text's cu_seq_lens to its vision tower, which FlashAttention would "
     "then cut in the wrong places. If you use it, do so for the text alone: "
@@ -195,7 +196,7 @@ class Family(SampleEncoding):
 
         Saved states leave it out, so that they resume after an upgrade that changes no size.
         """
-        return [token_libraries()]
+        return [token_libraries(), _MENDED_ENCODINGS]
 
     @cached_property
     def dummy_tokens(self) -> int:
@@ -401,6 +402,5 @@ def _digest(value: Any) -> str:
 
 
 def _tensor(value: Any, options: CollateOptions) -> Any:
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value)
+    value = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
     return value.pin_memory() if isinstance(value, torch.Tensor) and pins(options) else value

@@ -47,13 +47,12 @@ def anchored(turns: Sequence[Turn]) -> Anchored:
 
 
 def without_anchors(rendering: str) -> tuple[str, dict[int, list[int]]]:
-    """The plain text, and where in it each anchor's text first starts and ends."""
+    """The plain text, and where in it each anchor's text starts and ends, each time."""
     first, *pieces = ANCHOR.split(rendering)
     places: dict[int, list[int]] = {}
     length = len(first)
     for number, piece in zip(pieces[::2], pieces[1::2], strict=True):
-        own = places.setdefault(int(number), [])
-        own += [length] * (len(own) < 2)  # some templates repeat a call's name in its result
+        places.setdefault(int(number), []).append(length)
         length += len(piece)
     return first + "".join(pieces[1::2]), places
 

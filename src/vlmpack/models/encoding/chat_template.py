@@ -9,6 +9,7 @@ located as `anchors.py` says.
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -72,7 +73,7 @@ class ChatTemplate:
         if source == NO_TEMPLATE:
             self._variables["placeholders"], takes_parts = placeholders, True
         self._placeholders = placeholders
-        self._openings: Memo[tuple[Any, ...], str] = Memo()
+        self._openings: Memo[tuple[str, str], str] = Memo(256)
         self._media_texts: Memo[str, str] = Memo()
         self._skeletons: Memo[tuple[Any, ...], _Skeleton] = Memo()
         question, answer = _QUESTION, Turn(role="assistant", parts=(SLOT,))
@@ -150,7 +151,7 @@ class ChatTemplate:
         spans: dict[int, CharRange] = {}
         without_reasoning = []
         for number, (at, kind) in enumerate(owners):
-            if own := places.get(number):
+            if own := places.get(number, [])[:2]:  # some templates repeat a call's name later
                 start, end = spans.get(at, (own[0], own[-1]))
                 spans[at] = min(start, own[0]), max(end, own[-1])
             elif kind == anchors.REASONING:
@@ -164,48 +165,50 @@ class ChatTemplate:
         if found != text:
             raise _lost(len(turns) - 1)
         answers: dict[int, CharRange] = {}
-        previous = growth = 0
-        for at, span in sorted(spans.items()):
-            start, end = span[0] + growth, span[1] + growth
-            last_text = end
+        edges = sorted(edge for own in places.values() for edge in own)
+        previous = closed = 0
+        for at, (start, end) in sorted(spans.items()):
             if turns[at].role == "assistant":
                 if start < previous:
                     raise _lost(at)
-                opening = self._opening(marked[:at], tools)
-                start = previous + self._prompt_length(opening, text[previous:start])
-                length = len(text)
-                text, end = self._closed(text, end, marked[at], at)
-                growth += len(text) - length
-                answers[at] = start, end
-            previous = last_text
+                # An empty result has no anchor, but may repeat that of its call's name.
+                previous = max([previous, *edges[: bisect_left(edges, start)][-1:]])
+                gap, growth = found[previous:start], len(text) - len(found)
+                start = previous + self._prompt_length(self._opening(marked[:at], tools, gap), gap)
+                text, stop = self._closed(text, end + growth, marked[at], at)
+                answers[at], closed = (max(start + growth, closed), stop), stop
+            previous = end
         return Rendering(text, answers, without_reasoning)
 
-    def _opening(self, before: Sequence[Turn], tools: Sequence[str]) -> str:
-        """All that follows the last text of these turns, with the generation prompt."""
+    def _opening(self, before: Sequence[Turn], tools: Sequence[str], gap: str) -> str:
+        """All that follows the last text of these turns, with the generation prompt.
+
+        `gap` follows that text in the whole rendering. Both may hold schemas or a call's id.
+        """
 
         def compute() -> str:
             return anchors.after_anchors(self._apply(before, tools, prompt=True))
 
-        if not before or before[-1].role == "assistant" or before[-1].is_empty:
+        if not before or before[-1].role == "assistant":
             return compute()
-        shape = [_kind(part) for part in before[-1].parts if part != ""]
-        spaces = before[-1].text.rpartition(SLOT)[2]
-        media_near = [len(turn.media) for turn in before[-8:] if turn.role == "tool"]
-        return self._openings.get((before[-1].role, spaces, *shape, *media_near), compute)
+        return self._openings.get((before[-1].role, gap), compute)
 
-    @staticmethod
-    def _prompt_length(opening: str, gap: str) -> int:
+    def _prompt_length(self, opening: str, gap: str) -> int:
         """A template may leave a prompt's end, such as a think tag, out of an earlier turn."""
         shared = _shared_start(opening, gap)
-        is_whole = shared in (len(opening), len(gap))
-        return shared if is_whole else max(gap.rfind(end, 0, shared) for end in "\n>]") + 1
+        if shared in (len(opening), len(gap)):
+            return shared
+        # It may also end a turn in another way when none follows. Then only the prompt is alike.
+        if (at := gap.rfind(self.stops.first_token(self._prompt) or SLOT)) >= shared:
+            return at + self._prompt_length(self._prompt, gap[at:])
+        return max(gap.rfind(end, 0, shared) for end in "\n>]") + 1
 
     def _closed(self, text: str, end: int, turn: Turn, at: int) -> tuple[str, int]:
         """As `Stops.close`. What follows a call's name shows in a rendering that ends with it."""
         if not turn.tool_calls:
             return self.stops.close(text, end)
         alone, places = anchors.without_anchors(self._apply([_QUESTION, turn]))
-        ending = alone[max(map(max, places.values())) :].rstrip()
+        ending = alone[max(max(own[:2]) for own in places.values()) :].rstrip()
         body, stop, _ = ending.partition(self.stops.token or SLOT)
         if not text.startswith(body, end):
             raise _lost(at)

@@ -63,8 +63,7 @@ class Drafter:
         if train_on == "all":
             own = [(span, turns[at].weight * weight) for at, span in answers.items()]
             return text, [((0, len(text)), weight), *(mark for mark in own if mark[1] != weight)]
-        chosen = sorted(answers)[-1:] if train_on == "last" else sorted(answers)
-        chosen = [turn for turn in chosen if turns[turn].trainable]
+        chosen = [at for at in self._answers_to_train(branch) if at in answers]
         if all(turns[turn].is_empty for turn in chosen):
             raise self.nothing_to_train_on()
         if branch.rejected:  # TRL scores all that follows the prompt, a last line break included
@@ -91,12 +90,17 @@ class Drafter:
             "loss switched on; add an answer, or use train_on='all'",
         )
 
+    def _answers_to_train(self, sample: Sample) -> list[int]:
+        found = [at for at, turn in enumerate(sample.turns) if turn.role == "assistant"]
+        found = found[-1:] if self._options.train_on == "last" else found
+        return [at for at in found if sample.turns[at].trainable]
+
     def _lost(self, branch: Sample) -> Iterator[str]:
-        text, answers, without_reasoning = self._render(branch)
-        for at in sorted(answers)[-1 if self._options.train_on == "last" else 0 :]:
+        text, _, without_reasoning = self._render(branch)
+        for at in self._answers_to_train(branch):
             turn = branch.turns[at]
             tagged = _THINK_TAGS.match(turn.text)
-            if turn.trainable and (at in without_reasoning or (tagged and tagged[1] not in text)):
+            if at in without_reasoning or (tagged and tagged[1] not in text):
                 yield turn.reasoning or (tagged[1] if tagged else "")
 
     def _template_for(self, sample: Sample) -> ChatTemplate:
@@ -146,11 +150,16 @@ class Drafter:
 
         @cache
         def until(at: int) -> str:
+            if turns[at].is_empty:
+                raise BadRecordError(
+                    "empty answer",
+                    f"turn {at + 1} has no text after its reasoning; fill it in, remove it, or "
+                    'give it "loss": false',
+                )
             text, answers, _ = self._render(replace(sample, turns=sample.turns[: at + 1]))
             return text[: answers[at][1]]
 
-        turns = sample.turns
-        left = {at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.trainable}
+        turns, left = sample.turns, set(self._answers_to_train(sample))
         while left:
             last = max(left)
             own = {at for at in left if until(last).startswith(until(at))}
