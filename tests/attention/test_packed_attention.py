@@ -1,5 +1,8 @@
 """Per-sample attention gives what the dense mask gives, at the cost of the samples' squares."""
 
+import pickle
+import sys
+
 import pytest
 import torch
 import transformers as tf
@@ -183,6 +186,18 @@ def test_a_saved_model_has_no_trace_of_it(name, tmp_path):
     loaded = type(model).from_pretrained(tmp_path)
     assert loaded.config.get_text_config()._attn_implementation == "sdpa"
     torch.testing.assert_close(*(each(**kits.batch(name)).logits for each in (loaded, model)))
+
+
+def test_an_unpickled_model_brings_its_attention_along(monkeypatch):
+    model, batch = vlmpack.use_packed_attention(text_model("Llama")), text_batch([9, 4])
+    expected, pickled = model(**batch).logits, pickle.dumps(model)
+    # As in a new process, which would take seconds to start.
+    for interface in (tf.AttentionInterface, tf.AttentionMaskInterface):
+        monkeypatch.delitem(interface._global_mapping, "vlmpack_sdpa")
+    for name in ("hooks", "functions"):
+        monkeypatch.delitem(sys.modules, f"vlmpack.models.attention.{name}")
+        monkeypatch.delattr(sys.modules["vlmpack.models.attention"], name)
+    assert pickle.loads(pickled)(**batch).logits.equal(expected)
 
 
 def test_the_vision_tower_keeps_its_attention():

@@ -125,7 +125,7 @@ def test_kernels_get_both_kinds_of_boundary_and_are_dropped_if_they_leak(
     monkeypatch.setattr(module, "causal_conv1d_fn", conv)
     monkeypatch.setattr(row_kernels, "DEVICES", ("cpu",))
     monkeypatch.setattr(row_kernels, "_usable", {})
-    monkeypatch.setattr("vlmpack.models.attention.packed.in_one_call", lambda *_: None)
+    monkeypatch.setattr("vlmpack.models.attention.functions.in_one_call", lambda *_: None)
     with caplog.at_level(logging.WARNING, "vlmpack"):
         model(**batch)
     calls.clear()

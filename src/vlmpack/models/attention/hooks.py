@@ -6,14 +6,12 @@ import torch
 from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA
 from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
 from vlmpack.models.attention.recurrent import TREE, isolate_layers
 from vlmpack.models.attention.tree import Tree, TreePositions
 from vlmpack.models.row_tensors import TOKEN_COUNTS, VARLEN
-
-PACKED_SDPA = "vlmpack_sdpa"
-PACKED_EAGER = "vlmpack_eager"
 
 
 def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
