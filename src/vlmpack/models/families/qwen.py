@@ -13,7 +13,13 @@ from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, VideoLayout, dummy_picture
 from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.processor import ProcessorFamily
-from vlmpack.models.families.qwen_video import Qwen2Video, Qwen3Video
+from vlmpack.models.families.qwen_video import (
+    LIMITS,
+    Qwen2Video,
+    Qwen3Video,
+    limits_as_settings,
+    size_with_limits,
+)
 from vlmpack.models.families.video import VideoRules
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
@@ -22,7 +28,6 @@ from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
 _TOKENS_PER_SECOND = 2  # in every released Qwen2.5-VL
-_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _BOX_STYLES = {
     "Qwen2VLProcessor": BoxStyle(
         box="<|box_start|>({},{}),({},{})<|box_end|>",
@@ -39,7 +44,7 @@ class QwenFamily(ProcessorFamily):
     follows_forks = True
     image_processors: tuple[str, ...] = ("Qwen2VLImageProcessor",)
     merges_in_blocks = True  # whether the patches of one token are consecutive
-    varying_settings = ("size", *_LIMITS)
+    varying_settings = ("size", *LIMITS)
     copies = 1  # how often the limits on pixels count an image
     video_rules: Mapping[str, type[VideoRules]] = {
         "Qwen2VLVideoProcessor": Qwen2Video,
@@ -54,22 +59,17 @@ class QwenFamily(ProcessorFamily):
         super().__init__(processor, options)
         self._patch: int = self.settings["patch_size"]
         self._merge: int = self.settings["merge_size"]
-        # The constructor moves these two into `size`. Assigned later, they override it.
-        for name, edge in _LIMITS.items():
-            if self.settings.get(name) is not None:
-                self.settings["size"] = {**self.settings["size"], edge: self.settings[name]}
+        self.settings["size"] = size_with_limits(self.settings, processor.image_processor)
         self.box_style = _BOX_STYLES.get(type(processor).__name__, self.box_style)
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
-        for name in sorted(settings.keys() - _LIMITS.keys()):
-            raise no_such_setting(name, list(_LIMITS))
-        given = {_LIMITS[name]: value * self.copies for name, value in settings.items()}
-        least, most = (given.get(edge, self.settings["size"][edge]) for edge in _LIMITS.values())
+        for name in sorted(settings.keys() - LIMITS.keys()):
+            raise no_such_setting(name, list(LIMITS))
+        given = {LIMITS[name]: value * self.copies for name, value in settings.items()}
+        least, most = (given.get(edge, self.settings["size"][edge]) for edge in LIMITS.values())
         if least > most:  # the processor's own limit gives way
             least = most = given.get("longest_edge", least)
-        held = {"min_pixels": least, "max_pixels": most}
-        overriding = {name: value for name, value in held.items() if self.settings.get(name)}
-        return {"size": {"shortest_edge": least, "longest_edge": most}, **overriding}
+        return limits_as_settings(least, most, self.settings, self.processor.image_processor)
 
     def size_as_seen(self, layout: ImageLayout) -> ImageSize:
         if isinstance(layout, VideoLayout):

@@ -13,6 +13,29 @@ from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels import image_ops
 from vlmpack.sample import VideoSize
 
+LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+
+
+def _assigned_limits(settings: Mapping[str, Any], processor: Any) -> list[str]:
+    """The constructor moves these into `size`. Assigned later, they override it."""
+    known = processor.valid_kwargs.__annotations__
+    return [name for name in LIMITS if name in known and settings.get(name) is not None]
+
+
+def size_with_limits(settings: Mapping[str, Any], processor: Any) -> Any:
+    """The `size` that an image or video processor with these settings really uses."""
+    assigned = {LIMITS[name]: settings[name] for name in _assigned_limits(settings, processor)}
+    return {**settings["size"], **assigned} if assigned else settings["size"]
+
+
+def limits_as_settings(
+    least: int, most: int, settings: Mapping[str, Any], processor: Any
+) -> dict[str, Any]:
+    """The arguments that make it use other limits."""
+    size = {"shortest_edge": least, "longest_edge": most}
+    overriding = {name: size[LIMITS[name]] for name in _assigned_limits(settings, processor)}
+    return {"size": size, **overriding}
+
 
 class Qwen2Video(VideoRules):
     """One run of tokens for a clip. The processor's limits on pixels are a frame's."""
@@ -45,17 +68,20 @@ class Qwen2Video(VideoRules):
         return self._ordered(self.own.get("video_min_pixels", least), most)
 
     def _default_limits(self) -> tuple[int, int]:
-        return self.settings["size"]["shortest_edge"], self.settings["size"]["longest_edge"]
+        size = size_with_limits(self.settings, self.video_processor)
+        return size["shortest_edge"], size["longest_edge"]
 
     def _ordered(self, least: int, most: int) -> tuple[int, int]:
         """The processor's own limit gives way to one that was set."""
-        only_least = self.own.keys() & PIXEL_LIMITS == {"video_min_pixels"}
+        if not (own := self.own.keys() & PIXEL_LIMITS):
+            return least, most
+        only_least = own == {"video_min_pixels"}
         return (least, max(least, most)) if only_least else (min(least, most), max(most, 1))
 
     def call_settings(self, frames: int) -> dict[str, Any]:
-        return {
-            "size": dict(zip(("shortest_edge", "longest_edge"), self.limits(frames), strict=True))
-        }
+        if not self.own.keys() & PIXEL_LIMITS:
+            return {}
+        return limits_as_settings(*self.limits(frames), self.settings, self.video_processor)
 
     def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
         least, most = self.limits(frames)

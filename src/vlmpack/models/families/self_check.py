@@ -48,7 +48,9 @@ def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
             raise UnsupportedModelError(
                 f"{type(family).__name__} doesn't fit this processor on a trial video of "
                 f"{size.width} x {size.height}: its {encoded.tokens} ids differ from the "
-                f"processor's {len(expected)}. Use a version of transformers that is tested"
+                f"processor's {len(expected)}. If you changed the video processor after loading "
+                "it, undo that, and give load settings such as video_max_pixels or fps; otherwise "
+                "use a version of transformers that is tested"
             )
     family.tokenizer.backend_tokenizer.no_padding()  # which some processors switch on
 
