@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from support import chats, kits
+from support import agents, chats, kits
 
 import vlmpack
 from vlmpack.report.sample_view import draw_sample, spans
@@ -109,3 +109,12 @@ def test_show_draws_a_box_where_the_model_will_take_it_to_be(tmp_path):
     assert drawn(boxed(bbox=[[20, 30, 120, 80]])) == pytest.approx(2, rel=0.05)
     assert drawn(plain, rescale_boxes=True) == pytest.approx(2, rel=0.05)
     assert drawn(plain) == pytest.approx(4, rel=0.1)  # taken as thousandths of each side
+
+
+def test_a_box_in_a_calls_arguments_is_rescaled_too():
+    zoom = record("")
+    call = {"name": "zoom", "arguments": {"bbox_2d": [20, 30, 150, 100]}}
+    zoom["messages"][1]["tool_calls"] = [{"function": call}]
+    processor, _ = agents.vision_processor("qwen3-vl", "qwen3_vl")
+    data = vlmpack.load([zoom], processor, rescale_boxes=True)
+    assert "[100, 300, 750, 1000]" in next(span.text for span in spans(data, 0) if span.trained)

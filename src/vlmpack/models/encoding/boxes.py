@@ -47,7 +47,7 @@ def has_json_boxes(sample: Sample) -> bool:
         "_2d" in text and _IN_JSON.search(text)
         for turn in (*sample.turns, *sample.rejected)
         if turn.role == "assistant"
-        for text in (turn.reasoning, turn.text)
+        for text in _texts(turn)
     )
 
 
@@ -80,7 +80,7 @@ def trained_boxes(sample: Sample, frames: Sequence[Frame], rescale: bool) -> lis
     found = [(_scaled(box, frames), box.image) for box in sample.boxes]
     for turn, images in _with_latest_images(sample.turns, sample):
         if turn.role == "assistant" and images:
-            text = turn.reasoning + turn.text
+            text = "".join(_texts(turn))
             text = _rescaled([frames[at] for at in images], text) if rescale else text
             lists = [each for _, held in _IN_JSON.findall(text) for each in _LIST.findall(held)]
             found += [(_numbers(each), images[-1]) for each in lists]
@@ -123,9 +123,14 @@ def _with_latest_images(turns: Sequence[Turn], sample: Sample) -> Iterator[tuple
         yield turn, latest
 
 
+def _texts(turn: Turn) -> tuple[str, ...]:
+    return turn.reasoning, turn.text, *(call.arguments for call in turn.tool_calls)
+
+
 def _rewritten(turn: Turn, change: Callable[[str], str]) -> Turn:
     parts = tuple(change(part) if isinstance(part, str) else part for part in turn.parts)
-    return replace(turn, parts=parts, reasoning=change(turn.reasoning))
+    calls = tuple(call._replace(arguments=change(call.arguments)) for call in turn.tool_calls)
+    return replace(turn, parts=parts, reasoning=change(turn.reasoning), tool_calls=calls)
 
 
 def _outside(values: Sequence[float], frame: Frame) -> BadRecordError:
