@@ -275,3 +275,14 @@ def test_a_tokenizer_that_cannot_be_guarded_is_refused():
     tokenizer = sentencepiece_like(normalizer=normalizers.BertNormalizer(), normalized=True)
     with pytest.raises(UnsupportedModelError, match="private-use"):
         family_for(tokenizer)
+
+
+def test_an_image_that_is_turned_keeps_the_loss_between_its_tiles(kits):
+    family = family_for(kits("lfm2-vl").processor, EncodeOptions(train_on="all"))
+    (tall,), (wide,) = (
+        chats.items(family, [chats.ask(chats.image(*size), "What?")])
+        for size in [(100, 300), (300, 100)]
+    )
+    turned = family.with_pixels(tall, wide.images).encoded
+    assert turned.ids.tolist() == wide.encoded.ids.tolist() != tall.encoded.ids.tolist()
+    assert turned.weights.tolist() == wide.encoded.weights.tolist()

@@ -212,12 +212,14 @@ class Encoder:
             sizes = [(each.tokens, each.images, each.image_tokens) for each in (was, alone)]
             if sizes[0] != sizes[1]:
                 return None
-            first, last = self._media_places(alone.ids)[[0, -1]]
+            places = self._media_places(alone.ids)
+            first, last = places[[0, -1]]
+            # The text between tiles keeps its loss, which it has with train_on="all".
+            weights = np.full_like(alone.weights, encoded.weights[span.start : span.end].max())
+            weights[places] = 0
             arrays = [
                 np.concatenate([whole[: span.start], part[first : last + 1], whole[span.end :]])
-                for whole, part in zip(
-                    arrays, (alone.ids, alone.repeats, alone.weights), strict=True
-                )
+                for whole, part in zip(arrays, (alone.ids, alone.repeats, weights), strict=True)
             ]
         return replace(encoded, ids=arrays[0], repeats=arrays[1], weights=arrays[2])
 
