@@ -85,6 +85,19 @@ def test_flex_attention_gives_the_same_logits(name, share_prefix, kernels_on_the
         torch.testing.assert_close(found, model(**batch).logits, atol=1e-4, rtol=0)
 
 
+def test_flex_attention_stays_compiled_through_many_variants(kernels_on_the_cpu, monkeypatch):
+    limits = []
+
+    def flex_attention(query, *_, **__):  # compiling them would take seconds
+        limits.append(torch._dynamo.config.recompile_limit)
+        return query
+
+    monkeypatch.setattr(row_kernels, "flex_attention", flex_attention)
+    monkeypatch.setattr(row_kernels, "_error", lambda *_: 0)
+    prepared("text")(**batch_of("text"))
+    assert min(limits) >= 64 > torch._dynamo.config.recompile_limit
+
+
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_kernel_is_used_only_if_it_passes_its_trial(
     is_right, kernels_on_the_cpu, monkeypatch, caplog

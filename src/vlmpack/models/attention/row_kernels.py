@@ -19,6 +19,7 @@ Kernel = Callable[[States, Blocks, float | None], torch.Tensor]
 
 DEVICES = ("cuda",)
 _ALLOWED_ERROR = 0.03  # of the norm: above bfloat16's rounding, and far below a wrong mask's
+_MOST_COMPILATIONS = 128  # one for each rule, kind of shape and mode of autograd
 _usable: dict[tuple[Any, ...], bool] = {}
 
 
@@ -29,7 +30,7 @@ def varlen(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in states)
     if (groups := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 has no enable_gqa here
         key, value = (each.repeat_interleave(groups, 1) for each in (key, value))
-    offsets, longest = blocks.cu_seq_lens, max(blocks.lengths)
+    offsets, longest = blocks.cu_seq_lens.to(query.device), max(blocks.lengths)
     output: Any = varlen_attn(
         query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=(-1, 0)
     )
@@ -39,7 +40,10 @@ def varlen(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
 def flex(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
     """FlexAttention, for any rule: trees, sliding windows and two-way images."""
     attend: Any = _compiled_flex() if states[0].is_cuda else flex_attention
-    output: Any = attend(*states, block_mask=blocks.flex_mask, scale=scale, enable_gqa=True)
+    # Past its limit, torch would run it uncompiled, with a square of scores for each head.
+    limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        output: Any = attend(*states, block_mask=blocks.flex_mask, scale=scale, enable_gqa=True)
     return torch.transpose(output, 1, 2).contiguous()
 
 
@@ -59,7 +63,9 @@ def in_one_call(
         states = tuple(each.to(torch.get_autocast_dtype(device.type)) for each in states)
     is_tree = blocks.lengths != blocks.key_lengths
     is_plain = not is_tree and states[0].itemsize == 2 and not any(blocks.needs_mask)
-    for kernel in (varlen, flex) if is_plain else (flex,):
+    # In a model that is spread over devices, the rule's tensors lie on the first alone.
+    has_rule = torch.device(blocks.how.get("device", device)) == device
+    for kernel in [varlen] * is_plain + [flex] * has_rule:
         sizes = [(each.dtype, each.shape[1], each.shape[3]) for each in states]
         case = (kernel, device, is_tree, *sizes)
         error = partial(_error, kernel, states, blocks, scale, reference)
@@ -80,7 +86,7 @@ def passes_trial(
             problem = repr(failure)
         if problem:
             logging.getLogger("vlmpack").warning(
-                "Samples are run one at a time, not by %s: %.200s", name, problem
+                "A slower way is used in place of %s: %.200s", name, problem
             )
         _usable[case] = not problem
     return _usable[case]
