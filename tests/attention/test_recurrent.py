@@ -84,6 +84,21 @@ def test_generation_and_padded_batches_are_left_alone(name):
     assert vlmpack.verify(stock(name), padded)
 
 
+@recurrent_families
+@torch.no_grad()
+def test_rows_with_only_their_positions_stay_apart_whatever_the_cache(name):
+    ids = torch.randint(20, 100, (2, 9), generator=torch.Generator().manual_seed(0))
+    model, places = stock(name), torch.arange(9)
+    expected = model(input_ids=ids).logits
+    vlmpack.use_packed_attention(model)
+    for cache in ({}, {"use_cache": False}):
+        for tokens, positions in [(ids, (1, 1)), (ids, (2, 1)), (ids.view(1, -1), (1, 2))]:
+            positions = places.repeat(*positions)
+            positions = positions if name == "lfm2-vl" else positions.expand(4, -1, -1)
+            found = model(input_ids=tokens, position_ids=positions, **cache).logits
+            torch.testing.assert_close(found.view_as(expected), expected, atol=1e-4, rtol=0)
+
+
 def test_the_layers_cost_what_the_samples_alone_do():
     def flops(model, batches):
         with FlopCounterMode(display=False) as counter:
@@ -131,6 +146,20 @@ def test_kernels_get_both_kinds_of_boundary_and_are_dropped_if_they_leak(
     calls.clear()
     torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
     assert (len(calls) == 1, "differs by" not in caplog.text) == (len(reads) == 2,) * 2
+
+
+def test_the_kernels_trial_leaves_modes_and_gradients_as_they_were(monkeypatch):
+    monkeypatch.setattr(row_kernels, "DEVICES", ("cpu",))
+    monkeypatch.setattr(row_kernels, "_usable", {})
+    monkeypatch.setattr("vlmpack.models.attention.functions.in_one_call", lambda *_: None)
+    model = vlmpack.use_packed_attention(stock("qwen3.5"))
+    layer = model.model.language_model.layers[0].linear_attn
+    layer.out_proj.train()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**kits.batch("qwen3.5")).loss
+    loss.backward()
+    assert row_kernels._usable and layer.out_proj.training and not layer.training
+    assert all(weight.grad is not None for weight in layer.parameters())
 
 
 @pytest.mark.parametrize("name", sorted({"qwen3.5", "qwen4"} & tiny.RECURRENT))

@@ -33,8 +33,20 @@ def _before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(positions, TreePositions):
         return args, _with_tree(kwargs, config)
     if config.model_type in RUN_BY_SAMPLE and TREE not in kwargs and _may_be_packed(kwargs):
-        return args, _by_sample(kwargs, Tree.of_restarts(_text_axis(positions)), config)
+        return args, _with_restarts(args, kwargs, config)
     return args, kwargs
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _with_restarts(args: Any, kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
+    """For anyone's positions, of which one row may serve the whole batch."""
+    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    rows = next((len(each) for each in inputs if each is not None), -1)
+    tree = Tree.of_restarts(_text_axis(kwargs["position_ids"]).expand(rows, -1))
+    # By default a model makes a cache, through which each sample would continue the one before.
+    if kwargs.get("use_cache") is None and len(tree.branches) == tree.shape[0]:
+        return kwargs
+    return _by_sample(kwargs | {"use_cache": False}, tree, config)
 
 
 def _may_be_packed(kwargs: dict[str, Any]) -> bool:

@@ -106,7 +106,8 @@ class BySample:
 
     def _has_kernel(self, states: Tensor, others: dict[str, Any]) -> bool:
         def error() -> float:
-            generator, modes = torch.Generator().manual_seed(0), self._module.training
+            generator = torch.Generator().manual_seed(0)
+            modes = {part: part.training for part in self._module.modules()}
             noise = [torch.randn(n, states.shape[2], generator=generator) for n in _TRIAL_LENGTHS]
             pieces = [[each.to(states)] for each in noise]
             try:
@@ -117,7 +118,10 @@ class BySample:
                         for run in (self._joined, self._padded)
                     )
             finally:
-                self._module.train(modes)
+                for part, mode in modes.items():
+                    part.training = mode
+                # Older torch would reuse the weights that were cast here, which get no gradient.
+                torch.clear_autocast_cache()
             return float((found - expected).norm(dim=1).max() / expected.norm(dim=1).mean())
 
         name = f"the kernels of {type(self._module).__name__}"
