@@ -121,3 +121,18 @@ def test_verify_decides_on_an_unproved_model():
     sound, leaky = (seeded_model(c, config, gain=1.0) for c in (tf.LlamaForCausalLM, Forgetful))
     assert vlmpack.verify(sound, loaded.loader("text"))
     assert "leak" in {each.fault for each in vlmpack.verify(leaky, loaded.loader("text")).findings}
+
+
+@pytest.mark.filterwarnings("error::vlmpack.VlmpackWarning")
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_sample_that_changes_its_neighbours_rotary_frequencies_is_warned_of(kind, kits):
+    family = vlmpack.family_for(kits("text").processor)
+    short, long = chats.items(family, [chats.ask("Red?"), chats.ask("Is it red? " * 9)])
+    limit, config = short.encoded.tokens, tf.Phi3Config()
+    config.max_position_embeddings = limit if kind == "dynamic" else 4096
+    config.rope_parameters = {"rope_type": kind, "original_max_position_embeddings": limit}
+    family.check_model(config)
+    family.collate([[short, short]])
+    family.collate([[long]])
+    with pytest.warns(vlmpack.VlmpackWarning, match=f"over {limit} tokens"):
+        family.collate([[short], [long]])

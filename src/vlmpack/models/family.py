@@ -24,7 +24,7 @@ from vlmpack.models.attention.isolation import (
 )
 from vlmpack.models.attention.tree import TreePositions
 from vlmpack.models.encoding.chat_template import template_of
-from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.models.encoding.encoded import Encoded, Item, leaves_in
 from vlmpack.models.encoding.encoder import Encoder
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, dummy_picture, size_of
 from vlmpack.models.encoding.samples import SampleEncoding
@@ -245,6 +245,7 @@ class Family(SampleEncoding):
         read sample boundaries from `position_ids`.
         """
         laid, samples = self._lay_out(rows, length, options)
+        self.needs.check_lengths(laid)
         arguments: dict[str, Any] = {
             "input_ids": laid.input_ids,
             "position_ids": laid.position_ids,
@@ -298,7 +299,7 @@ class Family(SampleEncoding):
         laid = assemble_rows(expanded, pad_id=self.pad_token_id)
         width = arguments["input_ids"].shape[-1]
         weights = np.pad(laid.weights, [(0, 0), (0, max(width - laid.weights.shape[1], 0))])
-        leaves = [_leaves(row) for row in rows]
+        leaves = list(map(leaves_in, rows))
         if fields.get("total_weight") is not None:
             arguments = {k: guarded(v) if k.endswith("labels") else v for k, v in arguments.items()}
         return Batch(
@@ -385,16 +386,6 @@ class Family(SampleEncoding):
     def _as_targets(self, values: np.ndarray) -> np.ndarray:
         # What rolls round to the end belongs to a first token, which never has loss.
         return np.roll(values, -1, axis=1) if self.shift_labels else values
-
-
-def _leaves(row: Sequence[tuple[int | list[int], Item]]) -> list[tuple[int, int]]:
-    leaves: list[tuple[int, int]] = []
-    first = 0
-    for ids, item in row:
-        own = item.encoded.leaves or [(at, 0) for at in range(np.size(ids))]
-        leaves += [(first + at, branch) for at, branch in own]
-        first += np.size(ids)
-    return leaves
 
 
 def _digest(value: Any) -> str:

@@ -18,6 +18,7 @@ from vlmpack.models.attention.model_types import (
     RUN_BY_SAMPLE,
     UNDECLARED_ENCODER_DECODERS,
 )
+from vlmpack.models.row_tensors import RowArrays
 
 UNPACKED_REMEDY = 'Train it unpacked, with strategy="by-length" or strategy="pad"'
 LEAKS_HERE = "before transformers 5.27, its attention mask is not made from position_ids"
@@ -46,6 +47,18 @@ class ModelNeeds:
     packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
     token_counts: bool = False  # whether it has a load-balancing loss
     tokens_per_second: float | None = None  # the scale of Qwen2.5-VL's time axis
+    fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
+
+    def check_lengths(self, rows: RowArrays) -> None:
+        limit = self.fixed_rope_length
+        if limit and rows.position_ids.max() >= limit and sum(map(len, rows.segments)) > 1:
+            warnings.warn(
+                f"A batch holds a sample of over {limit} tokens, for which this model changes its "
+                "rotary frequencies. The batch's other samples get those too, and not their own. "
+                f'Set max_tokens={limit}, or use strategy="pad" with batch_size=1.',
+                VlmpackWarning,
+                stacklevel=1,
+            )
 
     def check_packing(self) -> None:
         """Raise UnsupportedModelError if packed samples would mix, and warn if they may."""
@@ -75,7 +88,17 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
         tokens_per_second=getattr(
             getattr(config, "vision_config", None), "tokens_per_second", None
         ),
+        fixed_rope_length=_fixed_rope_length(text),
     )
+
+
+def _fixed_rope_length(text: Any) -> int | None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    limits = {
+        "longrope": rope.get("original_max_position_embeddings"),
+        "dynamic": getattr(text, "max_position_embeddings", None),
+    }
+    return limits.get(rope.get("rope_type", ""))
 
 
 def check_isolation(config: Any) -> None:

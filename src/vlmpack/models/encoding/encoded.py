@@ -129,3 +129,14 @@ class Item:
     @property
     def images(self) -> list[NDArray[np.uint8]]:
         return [part.pixels for part in self.media if part.kind == IMAGE]
+
+
+def leaves_in(row: Sequence[tuple[int | list[int], Item]]) -> list[tuple[int, int]]:
+    """As `Batch.leaves`, for a row of items with their samples' ids."""
+    leaves: list[tuple[int, int]] = []
+    first = 0
+    for ids, item in row:
+        own = item.encoded.leaves or [(at, 0) for at in range(np.size(ids))]
+        leaves += [(first + at, branch) for at, branch in own]
+        first += np.size(ids)
+    return leaves
