@@ -42,7 +42,8 @@ def test_forgetting_the_line_raises_where_positions_alone_would_leak(name):
     expected = alone(model, kits.data(name), batch)
     assert (model(**plain(batch)).logits[0] - expected).abs().max() > 1e-2
     prepared = vlmpack.use_packed_attention(vlmpack.use_packed_attention(model))
-    for each in (prepared, copy.deepcopy(prepared)):
+    unpickled = pickle.loads(pickle.dumps(vlmpack.use_packed_attention(stock(name))))
+    for each in (prepared, copy.deepcopy(prepared), unpickled):
         for arguments in (batch, plain(batch)):
             torch.testing.assert_close(each(**arguments).logits[0], expected, atol=1e-4, rtol=0)
 

@@ -5,7 +5,7 @@ any prefix that it shares. Where a GPU kernel takes the boundaries, that is one 
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -39,7 +39,9 @@ class BySample:
     """A layer's `forward`. Older transformers gives the tree only to the layer around it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._forward = module, module.forward
+        self._module = module
+        # A bound method is pickled by its name, which then leads back to this object.
+        self._forward = vars(module).get("forward") or partial(type(module).forward, module)
         self._tree: Tree | None = None
 
     def take_tree(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
