@@ -32,7 +32,7 @@ from vlmpack.sources.records.fields import (
 from vlmpack.sources.storage.files import Storage, absolute
 
 # Raise this when the same file would give other samples, locators or notices.
-READER_VERSION = 8
+READER_VERSION = 9
 
 LayoutFunction = Callable[[dict[str, Any]], Sample | Mapping[str, Any] | None]
 

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmpack.errors import DataError
+from vlmpack.sources.records.cells import holds_list
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.records.values import parse_collection
 
-# Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
-_LIST_FIELDS = ("images", "videos", "messages", "texts", "history")
-_LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
 _MESSAGE_LIST = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
 
 
@@ -50,5 +48,5 @@ def record_of(reader: RecordReader, names: Sequence[str], cells: Sequence[str]) 
 def _value(reader: RecordReader, name: str, cell: str) -> Any:
     if not (bare := cell.strip()).startswith(("[", "{")):
         return cell
-    listed = reader.field_of(name) in _LIST_FIELDS or tidy(name).endswith(_LIST_COLUMNS)
+    listed = holds_list(name, reader.field_of(name))
     return parse_collection(bare, name) if listed or _MESSAGE_LIST.match(bare) else cell

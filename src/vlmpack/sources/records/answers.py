@@ -11,8 +11,8 @@ from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.metadata import is_metadata
 from vlmpack.sources.records.values import as_json, as_list, as_text, brief, is_blank
 
-_TEXT_KEYS = ("answer", "text", "caption", "raw")
-_NAMES = Names({"text": _TEXT_KEYS})
+TEXT_KEYS = ("answer", "text", "caption", "raw")
+_NAMES = Names({"text": TEXT_KEYS})
 # Only an annotation has these, as in VQAv2, SQuAD and Karpathy's splits.
 _ANNOTATION_KEYS = frozenset(("answer_id", "answer_confidence", "answer_start", "sentid"))
 _MAX_ANNOTATORS = 20
@@ -87,19 +87,19 @@ def _is_collection(value: object) -> bool:
 
 
 def _text_in(item: Mapping[str, Any]) -> Any:
-    return next((item[key] for key in _TEXT_KEYS if item.get(key) is not None), None)
+    return next((item[key] for key in TEXT_KEYS if item.get(key) is not None), None)
 
 
 def _is_annotation(item: object, *, plural: bool) -> bool:
     """VQAv2 and COCO wrap each text in an object that says who wrote it."""
-    if not isinstance(item, Mapping) or item.keys().isdisjoint(_TEXT_KEYS):
+    if not isinstance(item, Mapping) or item.keys().isdisjoint(TEXT_KEYS):
         return False
     text = _text_in(item)
     if any(map(_is_collection, as_list(text) or [text])):
         return False
     if not _ANNOTATION_KEYS.isdisjoint(item):
         return True
-    others = (key for key in item if key not in _TEXT_KEYS and key != "tokens")
+    others = (key for key in item if key not in TEXT_KEYS and key != "tokens")
     return plural and all(is_metadata(key) or not _is_collection(item[key]) for key in others)
 
 

@@ -78,8 +78,9 @@ class Shapes:
     def question(self, record: Fields) -> list[DraftTurn]:
         account, path = record.account, record.path("question")
         drafts = self._history(record)
-        if self._messages.holds_messages(record.get("question")):
-            prompt = self._conversation(record, "question", "turns with no loss")
+        asked = "question" if "input" not in record.keys or "question" in record else "input"
+        if self._messages.holds_messages(record.get(asked)):
+            prompt = self._conversation(record, asked, "turns with no loss")
             for draft in prompt:  # only the completion is trained on
                 draft.weight = float(draft.role != "assistant")
             return drafts + prompt + self.completion(record)

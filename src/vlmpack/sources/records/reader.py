@@ -11,6 +11,7 @@ from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields, objects, pairs, placing, tools, videos, webdataset
 from vlmpack.sources.records.account import Account, Fields, Names
+from vlmpack.sources.records.cells import name_written_out, with_cells_parsed
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.layouts import Shapes
@@ -164,6 +165,9 @@ class RecordReader:
     def _read(self, values: Mapping[str, Any], account: Account) -> Sample:
         if webdataset.KEY in values:
             values = webdataset.flatten(values, tuple(self._options.ignore_fields))
+        values = with_cells_parsed(
+            values, self._names, keep_answers=self._options.answers == "json"
+        )
         try:
             record = account.open(values, self._names, "record")
             objects.check_placeholders(record)
@@ -288,7 +292,10 @@ class RecordReader:
             placing.check_answer_markers(drafts, unplaced, markers, account, listed=listed)
         for turn in turns:
             if turn.role == "assistant":
-                markers.name_in_answer(turn.text, account, unplaced=bool(unplaced))
+                markers.name_in_answer(text := turn.text, account, unplaced=bool(unplaced))
+                name_written_out(text, account)
+            elif turn.role == "user" and turn.parts and isinstance(last := turn.parts[-1], str):
+                name_written_out(last, account)
         return turns
 
 

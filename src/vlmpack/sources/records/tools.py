@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from vlmpack.errors import BadRecordError
@@ -9,7 +10,7 @@ from vlmpack.sample import ToolCall
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.fields import TOOL_CALL
 from vlmpack.sources.records.turns import DraftTurn, Thought
-from vlmpack.sources.records.values import as_list, as_text, brief, is_empty
+from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
 
@@ -113,6 +114,9 @@ def _parsed(value: Any, name: str) -> Any:
     try:
         return json.loads(value)
     except ValueError:
+        with suppress(BadRecordError):
+            if not isinstance(printed := parse_collection(value, name), str):
+                return printed
         raise _not_read(name, value, "JSON") from None
 
 

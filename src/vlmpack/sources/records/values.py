@@ -140,7 +140,7 @@ def parse_collection(cell: str, name: str) -> Any:
         return respell(None, cell)
     if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell)  # how pandas saves a list; it runs no code
+            return respell(ast.literal_eval(cell))  # how pandas saves a list; it runs no code
     if cell.startswith("{") or not cell.rstrip().endswith("]"):
         return cell
     raise BadRecordError(
