@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from vlmpack.sources import ReadOptions
@@ -83,3 +84,60 @@ def test_a_piece_of_a_record_in_a_turns_text_is_named(record, name):
 def test_other_json_in_an_answer_is_not_named():
     for answer in ('[{"type": "text", "bbox": [1, 2, 3, 4]}]', '{"from": "Oslo", "value": 3}'):
         assert named({"question": "Q", "answer": answer}) == []
+
+
+def call(arguments):
+    return said("assistant", None, tool_calls=[{"name": "rain", "arguments": arguments}])
+
+
+def test_nulls_that_a_table_left_in_json_are_not_trained_on():
+    filled = {"name": "rain", "parameters": {"properties": {"city": {"type": "string"}, "n": None}}}
+    sample = read_json(
+        {
+            "tools": [filled],
+            "messages": [Q | {"tool_calls": None}, call({"city": "Oslo", "n": None})],
+            "chat_template_kwargs": {"enable_thinking": None, "effort": "low"},
+        }
+    )
+    clean = {"tools": [SCHEMA], "messages": [Q, call({"city": "Oslo"})]}
+    assert sample == read_json(clean | {"chat_template_kwargs": {"effort": "low"}})
+    assert [notice.name for notice in sample.notices] == ["arguments"]
+
+
+def test_real_nulls_in_json_stay():
+    schema = {"name": "rain", "parameters": {"properties": {"city": {"default": None}}}}
+    sample = read_json({"tools": [schema], "messages": [Q, call({"city": None})]})
+    assert "null" in sample.tools[0]
+    assert sample.turns[1].tool_calls[0].arguments == '{"city": null}'
+
+
+def test_arguments_may_hold_the_arrays_of_a_data_frame():
+    sample = read({"messages": [Q, call({"days": np.array([1, 2])})]})
+    assert sample.turns[1].tool_calls[0].arguments == '{"days": [1, 2]}'
+
+
+def test_anthropics_schema_gets_the_name_that_templates_read():
+    theirs = {"name": "rain", "input_schema": SCHEMA["parameters"]}
+    assert read(CHAT | {"tools": [theirs]}) == read(CHAT | {"tools": [SCHEMA]})
+
+
+def test_null_fields_of_an_answer_from_a_table_are_named():
+    answer = {"total": "3", "tax": None}
+    for record in ({"question": "Q", "answer": answer}, {"messages": [Q, said("gpt", answer)]}):
+        assert [notice.name for notice in read(record).notices] == ["null_in_answer"]
+        assert named(record) == []
+
+
+def test_captions_with_no_known_text_are_named():
+    record = {"video": "a.mp4", "captions": [{"idx": "1", "content": "C"}]}
+    assert named(record) == [""]
+    assert named(record, answers="json") == []
+
+
+def test_an_index_that_became_a_float_is_still_an_index():
+    def trained(answer, choices):
+        record = {"question": "Q", "choices": choices, "answer": answer}
+        return read(record, join_choices=True, answer_index=0).turns[1].text
+
+    assert trained(1.0, ["x", "y"]) == trained("1.0", ["x", "y"]) == "B"
+    assert trained("1.0", ["1.0", "2.5"]) == "1.0"

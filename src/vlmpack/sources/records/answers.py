@@ -48,8 +48,27 @@ def answer_texts(
                 "pass answers='majority', 'first' or 'all'.",
                 brief(value),
             )
+    if rule is None and tidy(path) == "captions" and isinstance(items[0], Mapping):
+        account.notice(
+            "",
+            f"The objects in {path!r} have no 'caption' or 'text', and are trained on as JSON. "
+            "Confirm that with answers='json', or choose the text in a layout function.",
+            brief(value),
+        )
+    return [json_answer(value, account, path)]
+
+
+def json_answer(value: object, account: Account, path: str) -> str:
     account.uses[path] = "answer, as JSON"
-    return [as_json(value, "the answer")]
+    text = as_json(value, "the answer")
+    if not account.is_from_json and '": null' in text:
+        account.notice(
+            "null_in_answer",
+            "An answer that is trained on as JSON has null fields, which Parquet and Arrow add "
+            "for the keys of other records. If they do not belong, store the answers as JSON text.",
+            brief(text),
+        )
+    return text
 
 
 def lists_answer(annotations: object, answer: object) -> bool:

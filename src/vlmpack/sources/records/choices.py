@@ -96,13 +96,16 @@ def _line(label: str, choice: object) -> str:
 
 def _letter(answer: object, choices: dict[str, Any], record: Fields, first: int | None) -> object:
     """The label of the choice that an index points to. Any other answer stays as it is."""
-    digits = isinstance(answer, str) and answer.isdecimal() and len(answer) < 10
-    whole = isinstance(answer, numbers.Integral) and not isinstance(answer, bool)
-    if not (digits or whole):
+    number = str(answer).removesuffix(".0")  # pandas makes floats of a column with a gap
+    digits = isinstance(answer, str)
+    is_index = number.isdecimal() and len(number) < 10
+    if not (is_index or (isinstance(answer, numbers.Integral) and not isinstance(answer, bool))):
+        return answer
+    if number != str(answer) and str(answer) in map(str, choices.values()):
         return answer
     if first is None:
         same_type = (c for c in choices.values() if isinstance(c, str) == digits)
-        if str(answer) in choices or str(answer) in map(str, same_type):
+        if number in choices or number in map(str, same_type):
             return answer
         record.account.notice(
             "",
@@ -111,7 +114,7 @@ def _letter(answer: object, choices: dict[str, Any], record: Fields, first: int 
             "if the first choice is 1.",
             brief(answer),
         )
-    index = int(str(answer)) - (first or 0)
+    index = int(number) - (first or 0)
     labels = list(choices)
     if not 0 <= index < len(labels) or is_blank(choices[labels[index]]):
         raise BadRecordError(

@@ -9,6 +9,7 @@ from vlmpack.sample import VIDEO
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
+from vlmpack.sources.records.answers import json_answer
 from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
 from vlmpack.sources.records.markers import MARKER
 from vlmpack.sources.records.media_settings import take_settings, with_settings
@@ -113,7 +114,9 @@ class PartReader:
                 )
             inner = path if isinstance(content, Mapping) else f"{path}[]"
             return self._parts(items, account, inner, what)
-        account.uses[path] = f"{'answer' if what == _ANSWER else 'result'}, as JSON"
+        if what == _ANSWER:
+            return [json_answer(content, account, path)]
+        account.uses[path] = "result, as JSON"
         return [as_json(content, what)]
 
     def _parts(self, items: list[Any], account: Account, path: str, what: str) -> list[DraftPart]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ToolCall
 from vlmpack.sources.records.account import Account, Fields
@@ -12,6 +14,11 @@ from vlmpack.sources.records.fields import TOOL_CALL
 from vlmpack.sources.records.turns import DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
+SCHEMAS = "tool schemas"
+
+_SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}
+_MAY_BE_NULL = ("default", "const", "example", "examples", "enum", "strict")
+_FIRST_OBJECTS = 8
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
 
 
@@ -21,10 +28,13 @@ def take_tools(record: Fields) -> tuple[str, ...]:
     if name is None:
         return ()
     schemas = []
-    for tool in _objects(record.take(name, "tool schemas"), name, record.account):
+    given = record.take(name, SCHEMAS)
+    for tool in _objects(given, name, record.account, is_filled=_has_filled_nulls(given)):
         function = _parsed(tool.get("function", tool), name)
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise _not_read(name, tool, "a schema with a name")
+        if "parameters" not in function:  # which templates read; Anthropic has another name
+            function = {_SCHEMA_NAMES.get(key, key): item for key, item in function.items()}
         if isinstance(function.get("parameters"), str):
             function = {**function, "parameters": _parsed(function["parameters"], name)}
         wrapper = tool if "function" in tool else {"type": "function"}
@@ -36,7 +46,8 @@ def take_template_kwargs(record: Fields) -> str:
     name = "chat_template_kwargs"
     if is_empty(record.get(name)):
         return ""
-    found = _objects(record.take(name, "given to the chat template"), name, record.account)
+    given = record.take(name, "given to the chat template")
+    found = _objects(given, name, record.account, is_filled=True)
     if len(found) != 1:
         raise _not_read(name, found, "one object")
     return _as_text(dict(sorted(found[0].items())), name)
@@ -44,7 +55,12 @@ def take_template_kwargs(record: Fields) -> str:
 
 def read_calls(value: object, name: str, account: Account) -> tuple[ToolCall, ...]:
     calls = []
-    for call in _objects(value, name, account):
+    # Only a table gives the field of calls to a question.
+    is_filled = any(
+        each.values.get("role") == "user" and each.values.get(name, ...) is None
+        for each in account.opened[:_FIRST_OBJECTS]
+    )
+    for call in _objects(value, name, account, is_filled=is_filled):
         function = _parsed(call.get("function", call), name)
         is_call = isinstance(function, Mapping) and function.keys() <= _CALL_KEYS
         if not (is_call and isinstance(function.get("name"), str) and function["name"].strip()):
@@ -83,8 +99,13 @@ def with_calls_joined(drafts: list[DraftTurn]) -> list[DraftTurn]:
     return joined
 
 
-def _objects(value: object, name: str, account: Account) -> list[Mapping[str, Any]]:
-    value = _parsed(value if account.is_from_json else _without_nulls(value, name, account), name)
+def _objects(
+    value: object, name: str, account: Account, *, is_filled: bool
+) -> list[Mapping[str, Any]]:
+    """`is_filled` says that it has been through a table, even if it now comes from JSON."""
+    if is_filled or not account.is_from_json:
+        value = _without_nulls(value, name, account)
+    value = _parsed(value, name)
     listed = as_list(value)
     items = [_parsed(item, name) for item in ([value] if listed is None else listed)]
     for item in items:
@@ -96,7 +117,8 @@ def _objects(value: object, name: str, account: Account) -> list[Mapping[str, An
 def _without_nulls(value: object, name: str, account: Account) -> Any:
     """A table gives every object the keys of all the others, with nulls for those it lacks."""
     if isinstance(value, Mapping):
-        if isinstance(own := value.get("arguments"), Mapping) and None in own.values():
+        own = value.get("arguments")
+        if isinstance(own, Mapping) and any(item is None for item in own.values()):
             account.notice(
                 "arguments",
                 "Tool arguments that are null are left out, as tables add those. To keep real "
@@ -104,8 +126,16 @@ def _without_nulls(value: object, name: str, account: Account) -> Any:
                 brief(own),
             )
         return {k: _without_nulls(v, name, account) for k, v in value.items() if v is not None}
-    items = as_list(value)
+    items = as_list(value.tolist() if isinstance(value, np.ndarray) else value)
     return value if items is None else [_without_nulls(item, name, account) for item in items]
+
+
+def _has_filled_nulls(schema: object) -> bool:
+    """Whether it has a null where no schema can."""
+    if isinstance(schema, dict):
+        kept = (item for key, item in schema.items() if key not in _MAY_BE_NULL)
+        return any(item is None or _has_filled_nulls(item) for item in kept)
+    return isinstance(schema, list) and any(map(_has_filled_nulls, schema))
 
 
 def _parsed(value: Any, name: str) -> Any:
@@ -128,8 +158,9 @@ def _as_text(value: object, name: str) -> str:
 
 
 def _not_read(name: str, value: object, wanted: str) -> BadRecordError:
+    ignore = f" If it means something else, pass ignore_fields=[{name!r}]."
     return BadRecordError(
         "unreadable field",
         f"{name!r} holds {brief(value)}, which is not {wanted}. Correct it in the data, or with a "
-        f"layout function. If it means something else, pass ignore_fields=[{name!r}].",
+        f"layout function.{ignore * ('.' not in name)}",  # a message's content cannot be ignored
     )
