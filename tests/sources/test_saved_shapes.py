@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from vlmpack.errors import BadRecordError
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.reader import RecordReader
 
@@ -141,3 +142,27 @@ def test_an_index_that_became_a_float_is_still_an_index():
 
     assert trained(1.0, ["x", "y"]) == trained("1.0", ["x", "y"]) == "B"
     assert trained("1.0", ["1.0", "2.5"]) == "1.0"
+
+
+def test_a_prompt_that_the_sides_do_not_repeat_is_named():
+    sides = {"chosen": [Q, A], "rejected": [Q, B]}
+    assert named(sides | {"prompt": "Q", "messages": [Q, A]}) == []
+    assert named(sides | {"prompt": [{"from": "human", "value": "Q"}]}) == []
+    assert named(sides | {"prompt": [said("system", "Be brief")]}) == ["prompt"]
+    assert named(sides | {"prompt": "Be brief"}, columns={"system": "prompt"}) == []
+
+
+def test_a_pair_that_cannot_be_read_names_its_cause():
+    record = CHAT | {"chosen": A, "rejected": B}
+    with pytest.raises(BadRecordError, match=r"ends in an answer.*ignore_fields=\['chosen'\]"):
+        read(record)
+    assert read(record, ignore_fields=["chosen"]).rejected[1].text == "B"
+    with pytest.raises(BadRecordError, match="chosen answer is empty"):
+        read({"prompt": "Q", "chosen": "", "rejected": "B"})
+
+
+def test_no_advice_replaces_a_side_or_adds_one_to_the_question():
+    (notice,) = read({"prompt": "Q", "chosen": "A", "rejected": "B", "answer": "gold"}).notices
+    assert "columns" not in notice.message
+    (notice,) = read({"prompt": "Q", "response": "A", "response_rejected": "B"}).notices
+    assert "columns" not in notice.message

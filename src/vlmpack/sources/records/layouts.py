@@ -39,6 +39,15 @@ class Shapes:
         drafts = self._conversation(record, "messages", "turns")
         if drafts and drafts[-1].role in ("user", "tool") and "answer" in record:
             drafts += self.completion(record)
+        elif (
+            drafts and "rejected" in record and record.keys.get("answer") == record.keys["rejected"]
+        ):
+            raise BadRecordError(
+                "unsupported field",
+                "its conversation ends in an answer, and it has 'chosen' too. If that answer is "
+                "the chosen one, pass ignore_fields=['chosen']. If not, a layout function can "
+                "remove it.",
+            )
         history = record.get("history")
         # A plain text under this name, such as a patient's history, is left to be named.
         if history is None or (isinstance(history, str) and not history.lstrip().startswith("[")):

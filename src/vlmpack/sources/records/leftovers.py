@@ -27,7 +27,7 @@ _CHOICE = re.compile(r"(option|choice|candidate)(s|_?[0-9]+|_[a-z])")
 # Added to the question, these would give the answer away, or are not text for a model.
 _NOT_FOR_QUESTION = re.compile(
     r"answer|label|target|truth|correct|solution|explanation|rationale|reason|thought|weight|loss"
-    r"|mask|score|reward|video|audio|(^|_)(gt|gold|cot)($|_)"
+    r"|mask|score|reward|video|audio|chosen|rejected|(^|_)(gt|gold|cot)($|_)"
 )
 _BY_FUNCTION = "A layout function can add it to the conversation."
 
@@ -170,7 +170,8 @@ def _advice(
         return f"If it is the record's image, pass columns={{'image': {key!r}}}."
     name = FIELD_NAMES.get(tidy(key))
     if name in ("answer", "caption", "messages") and name in fields:
-        if name in options.named_columns or fields.key(name) in fields.rest:
+        is_side = any(fields.keys[name] == fields.keys.get(side) for side in ("chosen", "rejected"))
+        if is_side or name in options.named_columns or fields.key(name) in fields.rest:
             return _BY_FUNCTION
         return f"To read it in place of {fields.key(name)!r}, pass columns={{{name!r}: {key!r}}}."
     one_question = isinstance(fields.get("question") or "", str)

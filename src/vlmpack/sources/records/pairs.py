@@ -3,13 +3,15 @@
 The record is read once for each side, with that side's fields in the place of the usual ones.
 """
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.markers import MARKER
 from vlmpack.sources.records.messages import MessageReader
-from vlmpack.sources.records.values import is_empty
+from vlmpack.sources.records.values import as_list, is_empty
 
 OTHER_ANSWER = "rejected_response"
 _STANDS_FOR = {"rejected_messages": "messages", "rejected_images": "images"}
@@ -29,11 +31,14 @@ def choose_side(record: Fields, messages: MessageReader, *, rejected: bool) -> N
     if own in record and ("chosen" in record or "answer" not in record):
         if messages.opens_conversation(record.get(own)):
             for name in ("messages", "question"):
-                record.take(name, "repeats the pair's own turns")
+                if _repeats_a_side(record, name):
+                    record.take(name, "repeats the pair's own turns")
                 keys.pop(name, None)
             keys["messages"] = keys[own]
         else:
-            keys["answer"] = keys[own]
+            keys["answer" if "chosen" in record else OTHER_ANSWER] = keys[own]
+    elif own == "chosen" and own in keys and keys.keys().isdisjoint(("answer", "messages")):
+        raise BadRecordError("nothing to train on", "its chosen answer is empty.")
     elif own == "rejected":
         keys[OTHER_ANSWER] = keys[own]
     for name, usual in _STANDS_FOR.items():
@@ -45,6 +50,23 @@ def choose_side(record: Fields, messages: MessageReader, *, rejected: bool) -> N
     if not rejected:
         keys.pop(OTHER_ANSWER, None)
     record.keys = keys
+
+
+def _repeats_a_side(record: Fields, name: str) -> bool:
+    sides = [*_texts(record.get("chosen")), *_texts(record.get("rejected"))]
+    whole = "\n".join(sides)
+    return all(text in whole for text in _texts(record.get(name)))
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.replace(MARKER, "").strip()
+    elif isinstance(value, Mapping):
+        for key in value.keys() - {"role", "from", "type"}:
+            yield from _texts(value[key])
+    else:
+        for item in as_list(value) or ():
+            yield from _texts(item)
 
 
 def paired(chosen: Sample, rejected: Sample) -> Sample:

@@ -33,7 +33,10 @@ _REMEDIES = {
         "A weight is a number of 0 or more. If it is 0 nowhere in the data, pass "
         "ignore_fields=[{name!r}] to weigh all answers alike."
     )),
-    "chosen": "With no rejected answer beside it, pass columns={{'answer': 'chosen'}}.",
+    "chosen": (
+        "It has no rejected answer beside it: fill that in, or remove the record. If no record "
+        "has one, pass columns={{'answer': 'chosen'}}."
+    ),
     **dict.fromkeys(("rejected", "rejected_response", "rejected_messages"), _WITHOUT),
     **dict.fromkeys(("reasoning_content", "thinking", "objects"), _WITHOUT),
 }  # fmt: skip
