@@ -166,3 +166,44 @@ def test_no_advice_replaces_a_side_or_adds_one_to_the_question():
     assert "columns" not in notice.message
     (notice,) = read({"prompt": "Q", "response": "A", "response_rejected": "B"}).notices
     assert "columns" not in notice.message
+
+
+@pytest.mark.parametrize("field", [{"video_id": "v_1"}, {"path": "clips/1.mp4"}])
+def test_a_video_that_is_only_referred_to_is_named(field):
+    assert named(CHAT | field) == list(field)
+    assert named(CHAT | field | {"video": "clips/1.mp4"}) == []
+
+
+def test_a_placeholder_with_no_objects_is_named():
+    def boxed(answer):
+        return {"images": ["a.jpg"], "messages": [Q, said("assistant", answer)]}
+
+    assert named(boxed("<bbox>") | {"objects": None}) == ["<bbox>"]
+    assert named(boxed("<bbox>") | {"objects": {"bbox": [[1, 2, 3, 4]]}}) == []
+    assert named(boxed("<bbox>1 2 3 4</bbox>")) == []
+
+
+def test_tools_that_the_text_already_spells_out_are_named():
+    system = said("system", f"<tools>{[SCHEMA]}</tools>")
+    result = said("tool", "<tool_response>\nwet\n</tool_response>")
+    hermes = {"tools": [SCHEMA], "messages": [system, Q, A, result, B]}
+    assert sorted(named(hermes)) == ["<tool_response>", "schemas_twice"]
+    assert named(hermes, ignore_fields=["tools"], roles={"tool": "user"}) == []
+    xlam = {"query": "Q", "answers": '[{"name": "rain", "arguments": {}}]', "tools": [SCHEMA]}
+    assert named(xlam) == ["calls_as_text"]
+
+
+def test_an_answer_with_no_question_is_named():
+    assert named({"messages": [A]}) == ["no_question"]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "function_call", "call_id": "1", "name": "rain", "arguments": "{}"},
+        said("assistant", [{"type": "tool_use", "name": "rain", "input": {}}]),
+    ],
+)
+def test_a_call_in_a_form_that_is_not_read_says_which_is(item):
+    with pytest.raises(BadRecordError, match="make it 'tool_calls'"):
+        read({"messages": [Q, item]})

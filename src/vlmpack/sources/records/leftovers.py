@@ -9,13 +9,15 @@ from vlmpack.sample import MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
-from vlmpack.sources.records.fields import FIELD_NAMES, tidy
+from vlmpack.sources.records.fields import FIELD_NAMES, is_video_name, tidy
 from vlmpack.sources.records.metadata import is_metadata
 from vlmpack.sources.records.values import as_list, brief, is_empty
 from vlmpack.sources.storage.files import is_url
 
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
-_IMAGE_ID = re.compile(r"(image|img|photo|picture|coco)_?(id|ids|idx|index|name)|(image_)?url")
+_IMAGE_ID = re.compile(
+    r"(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name)|(image_)?url"
+)
 _MAX_LABEL_CHARACTERS = 200
 _LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution")
 _INSTRUCTIONS = ("task", "detail", "format")  # labels in some sets, and orders in others
@@ -91,9 +93,15 @@ def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     if not known:
         # COCO's "filepath" is a folder, and a URL need not end in an extension.
         return FIELD_NAMES.get(tidy(key)) == "images" and _names_images(key, value, images)
+    if not images and _names_video(value):
+        return False
     if not images and _IMAGE_ID.fullmatch(tidy(key)):
         return tidy(key) == "url"
     return not _is_prose(key, value) or bool(_LONG_METADATA.search(tidy(key)))
+
+
+def _names_video(value: object) -> bool:
+    return isinstance(value, str) and is_video_name(value)
 
 
 def _would_be_read(key: Any) -> bool:
@@ -164,7 +172,11 @@ def _advice(
         )
     if fields.kind != "record":
         return _BY_FUNCTION
+    if not images and _names_video(value):
+        return f"If it is the record's video, pass columns={{'video': {key!r}}}."
     if not images and _IMAGE_ID.fullmatch(tidy(key)):
+        if tidy(key).startswith("vid"):
+            return "The record has no video. A layout function can make a video's path from it."
         return "The record has no image. A layout function can make an image's path from it."
     if not images and isinstance(value, str) and is_url(value):
         return f"If it is the record's image, pass columns={{'image': {key!r}}}."

@@ -112,8 +112,6 @@ class Markers:
 
     def name_in_answer(self, text: str, account: Account, *, unplaced: bool) -> None:
         """Name an image's path in an answer, and a marker there if some image has no place."""
-        if "<" not in text:
-            return
         names = [
             (f"{match[1]}{PATH_IN_MARKER}{match[3]}", match[0])
             for match in _TAGGED_PATH.finditer(text)
@@ -145,6 +143,8 @@ class Markers:
 def _foreign_message(marker: str) -> str:
     start = f"{marker!r} looks like another trainer's marker, and stays in the prompt as text."
     is_half = marker.count("<") == 1 and re.search("(?i)start|end|begin|[be]os|^</", marker)
+    if marker == "<video>":
+        return f"{start} The record has no video: name its field with columns={{'video': ...}}."
     if is_half or re.search("(?i)video|audio", marker):
         return f"{start} A layout function can remove it."
     return f"{start} If it stands for an image, pass markers=[{marker!r}]."

@@ -140,6 +140,14 @@ class MessageReader:
         if role != "tool":
             parts = self.parts.prompt(content, message.account, path, f"a {role} turn")
             return DraftTurn(role, parts)
+        if isinstance(content, str) and content.lstrip().startswith("<tool_response>"):
+            message.account.notice(
+                "<tool_response>",
+                "A tool's result has its own <tool_response> tags, and the chat template adds its "
+                "markup round them. To keep only the data's, read it as the user's turn, as in "
+                "roles={'tool': 'user'}.",
+                brief(content),
+            )
         return DraftTurn(
             role,
             self.parts.result(content, message.account, path),
@@ -151,6 +159,12 @@ class MessageReader:
         name = isinstance(role, str) and self._roles.get(role)
         if name:
             return name
+        if role is None and "call_id" in message.values:  # an item of the Responses API
+            raise BadRecordError(
+                "unsupported field",
+                f"the item {brief(message.values)} is not a message. A layout function can make "
+                "it 'tool_calls' or a 'tool' message.",
+            )
         if role is None:
             raise BadRecordError(
                 "unknown role",

@@ -9,10 +9,11 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import Box, Sample, Turn
-from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
 _PLACEHOLDERS = ("<ref-object>", "<bbox>")
+_FILLS = "fills placeholders"
 _KEYS = {"ref", "bbox", "bbox_type", "image_id"}
 
 
@@ -23,7 +24,7 @@ def take_objects(record: Fields) -> Mapping[str, Any] | None:
     text = repr([value for value in record.values.values() if not isinstance(value, bytes)])
     if not any(placeholder in text for placeholder in _PLACEHOLDERS):
         return None
-    value = record.take("objects", "fills placeholders")
+    value = record.take("objects", _FILLS)
     objects = parse_collection(value, "objects") if isinstance(value, str) else value
     if isinstance(objects, Mapping):
         objects = {key: item for key, item in objects.items() if item is not None}
@@ -39,6 +40,19 @@ def check_placeholders(record: Fields) -> None:
         for placeholder in _PLACEHOLDERS:
             if placeholder in text and placeholder.replace("<", "</") not in text:
                 raise _bad(f"it is ignored, though it fills {placeholder}. Let it be read")
+
+
+def name_unfilled(answer: str, account: Account) -> None:
+    """With a closing tag, it is the model's own markup."""
+    for placeholder in _PLACEHOLDERS:
+        is_bare = placeholder in answer and placeholder.replace("<", "</") not in answer
+        if is_bare and _FILLS not in account.uses.values():
+            account.notice(
+                placeholder,
+                f"An answer has {placeholder}, and its record has no 'objects' to fill it, so it "
+                "is trained on as text. Add 'objects', or leave the record out.",
+                brief(answer),
+            )
 
 
 def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:

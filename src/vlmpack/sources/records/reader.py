@@ -36,6 +36,10 @@ from vlmpack.sources.records.values import (
 _EXTRA_FIELDS = frozenset(
     ("tools", "functions", "chat_template_kwargs", *fields.IMAGE_SETTINGS, *fields.REASONING_FIELDS)
 )
+_NO_QUESTION = (
+    "A conversation is only an answer, and gets the chat template. If it is a pre-training text, "
+    "as in ms-swift, a layout function can return it as {'text': ...}."
+)
 _OWN_SYSTEM = (
     "Some records have a system prompt of their own, which they keep. To give them the one in "
     "`system`, remove theirs with a layout function."
@@ -219,6 +223,10 @@ class RecordReader:
             self._name_fallbacks(record)
         turns = turns_with_settings(self._turns(record, drafts, shape), settings)
         check_turns(turns)
+        if schemas:
+            tools.name_written_tools(turns, schemas, record.account)
+        if len(turns) == 1 and turns[0].role == "assistant":
+            record.account.notice("no_question", _NO_QUESTION, brief(turns[0].text))
         prompts = self._options.caption_prompt
         return Sample(
             turns=turns,
@@ -292,7 +300,9 @@ class RecordReader:
             placing.check_answer_markers(drafts, unplaced, markers, account, listed=listed)
         for turn in turns:
             if turn.role == "assistant":
-                markers.name_in_answer(text := turn.text, account, unplaced=bool(unplaced))
+                if "<" in (text := turn.text):
+                    markers.name_in_answer(text, account, unplaced=bool(unplaced))
+                    objects.name_unfilled(text, account)
                 name_written_out(text, account)
             elif turn.role == "user" and turn.parts and isinstance(last := turn.parts[-1], str):
                 name_written_out(last, account)

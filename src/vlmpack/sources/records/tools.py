@@ -1,14 +1,15 @@
 """Tool schemas, calls and results, as OpenAI, ms-swift and LLaMA-Factory write them."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ToolCall
+from vlmpack.sample import ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.fields import TOOL_CALL
 from vlmpack.sources.records.turns import DraftTurn, Thought
@@ -18,6 +19,7 @@ SCHEMAS = "tool schemas"
 
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}
 _MAY_BE_NULL = ("default", "const", "example", "examples", "enum", "strict")
+_WRITTEN_CALL = re.compile(r"""\[?\s*\{\s*"name":\s*"[^"]*",\s*"(arguments|parameters)":""")
 _FIRST_OBJECTS = 8
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
 
@@ -71,6 +73,27 @@ def read_calls(value: object, name: str, account: Account) -> tuple[ToolCall, ..
         own_name, own_id = as_text(function["name"], name), as_text(call.get("id"), name)
         calls.append(ToolCall(own_name, _as_text(arguments, name), own_id))
     return tuple(calls)
+
+
+def name_written_tools(turns: Sequence[Turn], schemas: Sequence[str], account: Account) -> None:
+    """Hermes and xLAM write into the text what the chat template would write too."""
+    name = json.loads(schemas[0])["function"]["name"]
+    for turn in turns:
+        text = turn.text
+        if turn.role == "system" and re.search(rf"""name["']: ?["']{re.escape(name)}["']""", text):
+            account.notice(
+                "schemas_twice",
+                "A system prompt lists the tools, and the chat template writes them again. To "
+                "keep only the prompt's, pass ignore_fields=['tools'].",
+                brief(text),
+            )
+        elif turn.role == "assistant" and _WRITTEN_CALL.match(text):
+            account.notice(
+                "calls_as_text",
+                "An answer is tool calls written as JSON, and is trained on as typed. For the "
+                "chat template's own form, a layout function can move them to 'tool_calls'.",
+                brief(text),
+            )
 
 
 def with_calls_joined(drafts: list[DraftTurn]) -> list[DraftTurn]:
