@@ -207,3 +207,11 @@ def test_an_answer_with_no_question_is_named():
 def test_a_call_in_a_form_that_is_not_read_says_which_is(item):
     with pytest.raises(BadRecordError, match="make it 'tool_calls'"):
         read({"messages": [Q, item]})
+
+
+def test_fineweb_is_read_as_it_is_published():
+    record = {"text": "T", "id": "1", "dump": "CC-MAIN-2013-20", "url": "http://a.org/"}
+    record |= {"file_path": "s3://crawl/1.warc.gz", "language_score": 0.9, "token_count": 1}
+    assert read(record).is_document
+    assert named(record) == []
+    assert read({"text": "T", "file_path": "1.jpg"}).images

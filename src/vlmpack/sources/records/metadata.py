@@ -26,7 +26,8 @@ _WHOLE_NAMES = """
     answer_confidence answer_start raw_answer sentences_tokens
     detail cache_control cache_point thought_signature parallel_tool_calls max_tokens temperature
     top_p generation_config inference_config safety_settings finish_reason stop_reason usage
-    meta metadata meta_data meta_info
+    meta metadata meta_data meta_info general_metadata ds_name signature
+    dump token_count language_score language_script ucsf_document_page_no
 """
 _ENDINGS, _NAMES = frozenset(_LAST_WORDS.split()), frozenset(_WHOLE_NAMES.split())
 _ABOUT_LOSS = re.compile("mask|loss|ignore|weight")

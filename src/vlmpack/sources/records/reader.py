@@ -203,6 +203,8 @@ class RecordReader:
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
         if "messages" in record.keys and tidy(record.key("messages")) == "contents":
             self._keep_only_gemini_contents(record)
+        if "file_path" in record.values and "images" not in self._named:
+            _take_crawl_file(record)
         shape = self._detector.shape(record)
         if "label" in record.keys:
             check_label(record, shape)
@@ -307,6 +309,15 @@ class RecordReader:
             elif turn.role == "user" and turn.parts and isinstance(last := turn.parts[-1], str):
                 name_written_out(last, account)
         return turns
+
+
+def _take_crawl_file(record: Fields) -> None:
+    """FineWeb and its like name the archive that a text is from, under a name for images."""
+    path = record.values["file_path"]
+    is_archive = isinstance(path, str) and path.endswith((".warc.gz", ".wet.gz", ".warc"))
+    if is_archive and record.keys.get("images") == ["file_path"]:
+        record.take_key("file_path", "metadata")
+        record.keys = {name: keys for name, keys in record.keys.items() if name != "images"}
 
 
 def _as_record(value: object) -> Mapping[str, Any]:
