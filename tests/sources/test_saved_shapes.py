@@ -215,3 +215,27 @@ def test_fineweb_is_read_as_it_is_published():
     assert read(record).is_document
     assert named(record) == []
     assert read({"text": "T", "file_path": "1.jpg"}).images
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_a_caption_or_label_that_is_a_list_as_text_is_named(write):
+    for key, more in (("caption", {}), ("label", {"query": "Q"})):
+        record = {"image": "a.jpg", key: write(["one", "two"]), **more}
+        columns = {"answer": key} if more else {}
+        assert named(record, columns=columns) == [""]
+        assert read(record, columns=columns, answers="first").turns[1].text == "one"
+        assert read(record, columns=columns, answers="json").turns[1].text == record[key]
+
+
+def test_squads_answers_as_text_are_read():
+    answers = json.dumps({"text": ["A"], "answer_start": [3]})
+    assert read({"question": "Q", "answers": answers}) == read(CHAT)
+
+
+def test_data_under_input_is_not_taken_for_messages():
+    assert read({"input": {"parts": ["bolt"]}, "output": "A"}).turns[0].text[0] == "{"
+
+
+def test_messages_as_text_are_named_with_a_marker_inside():
+    prompt = json.dumps([said("user", "<image>Q")])
+    assert named({"prompt": prompt, "image": "a.jpg", "answer": "A"}) == ["messages_as_text"]

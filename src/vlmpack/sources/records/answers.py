@@ -9,7 +9,14 @@ from typing import Any
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.metadata import is_metadata
-from vlmpack.sources.records.values import as_json, as_list, as_text, brief, is_blank
+from vlmpack.sources.records.values import (
+    as_json,
+    as_list,
+    as_text,
+    brief,
+    is_blank,
+    parse_collection,
+)
 
 TEXT_KEYS = ("answer", "text", "caption", "raw")
 _NAMES = Names({"text": TEXT_KEYS})
@@ -17,6 +24,7 @@ _NAMES = Names({"text": TEXT_KEYS})
 _ANNOTATION_KEYS = frozenset(("answer_id", "answer_confidence", "answer_start", "sentid"))
 _MAX_ANNOTATORS = 20
 _ONE_AUTHOR = ("solution", "output", "response", "completion")  # never a list of votes
+_LIST_OF_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
 _NOT_WORDS = re.compile(r"\W+")
 
 
@@ -24,6 +32,8 @@ def answer_texts(
     value: object, account: Account, path: str, rule: str | None, *, caption: bool = False
 ) -> list[str]:
     """The texts to train on, chosen by the `answers` option's `rule`. There is at least one."""
+    if isinstance(value, str) and value.startswith("[") and (caption or tidy(path) == "label"):
+        value = _listed_texts(value, account, path, rule)
     if not _is_collection(value):
         return [as_text(value, "the answer")]
     if is_blank(value):
@@ -56,6 +66,21 @@ def answer_texts(
             brief(value),
         )
     return [json_answer(value, account, path)]
+
+
+def _listed_texts(text: str, account: Account, path: str, rule: str | None) -> object:
+    """Flickr30k's captions and ChartQA's labels are lists, which a table may hold as text."""
+    if rule == "json" or not _LIST_OF_TEXTS.fullmatch(text):
+        return text
+    if rule:
+        return parse_collection(text, path)
+    account.notice(
+        "",
+        f"{path!r} is a list written as text, and is trained on with its brackets. Confirm that "
+        "with answers='json'. If it lists alternatives, pass answers='majority', 'first' or 'all'.",
+        brief(text),
+    )
+    return text
 
 
 def json_answer(value: object, account: Account, path: str) -> str:

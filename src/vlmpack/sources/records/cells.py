@@ -70,6 +70,8 @@ def with_cells_parsed(
 
 
 def _lists_texts(value: object) -> bool:
+    if isinstance(value, dict):
+        return "answer_start" in value  # SQuAD's
     return isinstance(value, list) and all(
         isinstance(item, str) or (isinstance(item, dict) and not item.keys().isdisjoint(TEXT_KEYS))
         for item in value

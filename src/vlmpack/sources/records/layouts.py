@@ -87,7 +87,9 @@ class Shapes:
     def question(self, record: Fields) -> list[DraftTurn]:
         account, path = record.account, record.path("question")
         drafts = self._history(record)
-        asked = "question" if "input" not in record.keys or "question" in record else "input"
+        is_input = "input" in record.keys and "question" not in record
+        is_input = is_input and self._messages.opens_conversation(record.get("input"))
+        asked = "input" if is_input else "question"
         if self._messages.holds_messages(record.get(asked)):
             prompt = self._conversation(record, asked, "turns with no loss")
             for draft in prompt:  # only the completion is trained on

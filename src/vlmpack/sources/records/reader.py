@@ -286,6 +286,8 @@ class RecordReader:
             videos.place_videos(drafts, clips, record, has_images=bool(images))
         prompts, media = [], list[MediaRef](images)
         for draft in drafts:
+            if draft.role == "user" and draft.parts and isinstance(last := draft.parts[-1], str):
+                name_written_out(last, account)
             if draft.role != "assistant":
                 prompts += [part for part in draft.parts if isinstance(part, str)]
                 draft.parts = markers.split(draft.parts, account)
@@ -306,8 +308,6 @@ class RecordReader:
                     markers.name_in_answer(text, account, unplaced=bool(unplaced))
                     objects.name_unfilled(text, account)
                 name_written_out(text, account)
-            elif turn.role == "user" and turn.parts and isinstance(last := turn.parts[-1], str):
-                name_written_out(last, account)
         return turns
 
 
