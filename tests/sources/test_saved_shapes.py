@@ -239,3 +239,22 @@ def test_data_under_input_is_not_taken_for_messages():
 def test_messages_as_text_are_named_with_a_marker_inside():
     prompt = json.dumps([said("user", "<image>Q")])
     assert named({"prompt": prompt, "image": "a.jpg", "answer": "A"}) == ["messages_as_text"]
+
+
+@pytest.mark.parametrize("label", [0, "0", "0.0"])
+def test_a_bad_completion_is_refused_however_its_label_is_saved(label):
+    with pytest.raises(BadRecordError, match="bad one"):
+        read({"prompt": "Q", "completion": "A", "label": label})
+
+
+@pytest.mark.parametrize("flag", [False, "True", 0])
+def test_a_flag_named_rejected_makes_no_pair(flag):
+    with pytest.raises(BadRecordError, match="If it flags a bad record"):
+        read(CHAT | {"rejected": flag})
+    assert read({"prompt": "Q", "chosen": "False?", "rejected": flag}).rejected
+
+
+@pytest.mark.parametrize("field", [{"timestamp": [1, 3]}, {"start_time": 1}])
+def test_a_stretch_under_another_name_is_named(field):
+    (notice,) = read(CHAT | {"video": "a.mp4"} | field).notices
+    assert "video_start" in notice.message

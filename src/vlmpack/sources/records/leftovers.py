@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import MediaRef
+from vlmpack.sample import VIDEO, MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
@@ -18,6 +18,7 @@ _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 _IMAGE_ID = re.compile(
     r"(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name)|(image_)?url"
 )
+_STRETCH = re.compile(r"(start|end)(_time|_sec)?|timestamps?")
 _MAX_LABEL_CHARACTERS = 200
 _LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution")
 _INSTRUCTIONS = ("task", "detail", "format")  # labels in some sets, and orders in others
@@ -93,7 +94,7 @@ def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     if not known:
         # COCO's "filepath" is a folder, and a URL need not end in an extension.
         return FIELD_NAMES.get(tidy(key)) == "images" and _names_images(key, value, images)
-    if not images and _names_video(value):
+    if (not images and _names_video(value)) or (as_list(value) and _may_be_stretch(key, images)):
         return False
     if not images and _IMAGE_ID.fullmatch(tidy(key)):
         return tidy(key) == "url"
@@ -102,6 +103,10 @@ def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
 
 def _names_video(value: object) -> bool:
     return isinstance(value, str) and is_video_name(value)
+
+
+def _may_be_stretch(key: Any, media: Sequence[MediaRef]) -> bool:
+    return any(each.kind == VIDEO for each in media) and bool(_STRETCH.fullmatch(tidy(key)))
 
 
 def _would_be_read(key: Any) -> bool:
@@ -172,6 +177,11 @@ def _advice(
         )
     if fields.kind != "record":
         return _BY_FUNCTION
+    if _may_be_stretch(key, images):
+        return (
+            "The whole video is used. If only this stretch is meant, a layout function can give "
+            "it as video_start and video_end."
+        )
     if not images and _names_video(value):
         return f"If it is the record's video, pass columns={{'video': {key!r}}}."
     if not images and _IMAGE_ID.fullmatch(tidy(key)):

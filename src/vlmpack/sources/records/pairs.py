@@ -15,13 +15,16 @@ from vlmpack.sources.records.values import as_list, is_empty
 
 OTHER_ANSWER = "rejected_response"
 _STANDS_FOR = {"rejected_messages": "messages", "rejected_images": "images"}
+_FLAGS = ("true", "false", "0", "1", "0.0", "1.0")
 _REJECTED = ("rejected", OTHER_ANSWER, *_STANDS_FOR)
 
 
 def is_pair(record: Fields) -> bool:
     if record.keys.keys().isdisjoint(_REJECTED):
         return False
-    return not all(is_empty(record.get(name)) for name in _REJECTED)
+    # With no 'chosen', such a 'rejected' is a reviewer's flag.
+    is_flag = "chosen" not in record and str(record.get("rejected")).lower()[:6] in _FLAGS
+    return not all(is_empty(record.get(name)) for name in _REJECTED[is_flag:])
 
 
 def choose_side(record: Fields, messages: MessageReader, *, rejected: bool) -> None:

@@ -37,7 +37,11 @@ _REMEDIES = {
         "It has no rejected answer beside it: fill that in, or remove the record. If no record "
         "has one, pass columns={{'answer': 'chosen'}}."
     ),
-    **dict.fromkeys(("rejected", "rejected_response", "rejected_messages"), _WITHOUT),
+    "rejected": (
+        "If it flags a bad record, a layout function can return None for those, and remove the "
+        f"field from the others. {_WITHOUT}"
+    ),
+    **dict.fromkeys(("rejected_response", "rejected_messages"), _WITHOUT),
     **dict.fromkeys(("reasoning_content", "thinking", "objects"), _WITHOUT),
 }  # fmt: skip
 # As a record's column, "reasoning" is often a note on the answer, so there it is only named.
@@ -101,7 +105,8 @@ def check_label(record: Fields, shape: str) -> None:
         return
     label = record.get("label")
     # Beside messages, a label of 0 or 1 may be a class id, so only true and false are verdicts.
-    if isinstance(label, bool | str):
+    is_number = isinstance(label, str) and label in ("0", "1", "0.0", "1.0")  # from a CSV file
+    if isinstance(label, bool | str) and not is_number:
         verdict = _VERDICTS.get(str(label).lower())
     else:
         verdict = None if shape == "messages" else _as_switch(label)
