@@ -258,3 +258,14 @@ def test_a_flag_named_rejected_makes_no_pair(flag):
 def test_a_stretch_under_another_name_is_named(field):
     (notice,) = read(CHAT | {"video": "a.mp4"} | field).notices
     assert "video_start" in notice.message
+
+
+def test_a_tars_json_keeps_its_nulls_and_names_its_rejected_image():
+    nulls = {"messages": [Q, call({"city": None}), said("assistant", {"tax": None})]}
+    sample = read({"__key__": "0", "json": nulls})
+    assert sample == read_json(nulls)
+    assert not sample.notices
+    pair = CHAT | {"images": ["0.a.jpg"], "rejected_images": ["0.b.jpg"]}
+    sample = read({"__key__": "0", "json": pair, "a.jpg": b"a", "b.jpg": b"b"})
+    assert [image.data for image in sample.images] == [b"a", b"b"]
+    assert not sample.notices

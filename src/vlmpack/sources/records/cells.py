@@ -26,7 +26,6 @@ _PARTS = re.compile(
     r"""|tool_use|function_call)["']"""
 )
 _POSITION = re.compile(r"""(?:box|poly|point|coord|position|rect|["'][xy][01]?["'])[\w"']*:""")
-_PAIR = re.compile(r"""["']chosen["']:.*["']rejected["']:""", re.DOTALL)
 
 
 def holds_list(key: object, name: str | None) -> bool:
@@ -86,7 +85,7 @@ def name_written_out(text: str, account: Account) -> None:
         what = "messages"
     elif text[0] == "[" and _PARTS.search(text) and not _POSITION.search(text):
         what = "parts"  # a page's regions have such types too, but with positions
-    elif text[0] == "{" and _PAIR.search(text):
+    elif text[0] == "{" and '"chosen":' in text and '"rejected":' in text:
         what = "pairs"
     else:
         return

@@ -80,7 +80,9 @@ class RecordReader:
             return self._checked(value, value.record)
         record = _as_record(value)
         shaped: Any = record
-        account = Account(is_from_json=raw_json is not None)
+        # A tar's members are JSON files. `datasets` makes a table of them, and adds __url__.
+        is_member = webdataset.KEY in record and "__url__" not in record
+        account = Account(is_from_json=raw_json is not None or is_member)
         if callable(self._options.layout):
             shaped, raw_json = self._call_layout(record), None
             if isinstance(shaped, Sample):

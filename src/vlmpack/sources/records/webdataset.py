@@ -17,6 +17,7 @@ from vlmpack.sources.records.values import as_list
 
 KEY = "__key__"
 
+_OTHER_IMAGE_KEYS = ("url", "path", "rejected_images")
 _AUDIO_EXTENSIONS = ("wav", "mp3", "flac", "ogg", "m4a")
 
 
@@ -96,7 +97,7 @@ def _attach(field: str, value: Any, images: Mapping[str, Any], used: list[str]) 
         return {name: _attach(name, item, images, used) for name, item in value.items()}
     if isinstance(value, list):
         return [_attach(field, item, images, used) for item in value]
-    names_image = FIELD_NAMES.get(tidy(field)) in ("images", "videos") or field in ("url", "path")
+    names_image = FIELD_NAMES.get(tidy(field)) in ("images", "videos") or field in _OTHER_IMAGE_KEYS
     if names_image and isinstance(value, str) and value in images:
         used.append(value)
         return images[value]
