@@ -118,3 +118,12 @@ def test_a_box_in_a_calls_arguments_is_rescaled_too():
     processor, _ = agents.vision_processor("qwen3-vl", "qwen3_vl")
     data = vlmpack.load([zoom], processor, rescale_boxes=True)
     assert "[100, 300, 750, 1000]" in next(span.text for span in spans(data, 0) if span.trained)
+
+
+def test_a_placeholder_in_a_calls_arguments_is_filled():
+    click = record("") | {"objects": {"bbox": [[20, 30]]}}
+    call = {"name": "click", "arguments": {"position": "<bbox>"}}
+    click["messages"][0]["content"] = "<image>Click it."
+    click["messages"][1] = {"role": "tool_call", "content": json.dumps(call)}
+    data = vlmpack.load([click], agents.vision_processor("qwen3-vl", "qwen3_vl")[0])
+    assert '"position": "[100, 300]"' in next(span.text for span in spans(data, 0) if span.trained)

@@ -269,3 +269,9 @@ def test_a_tars_json_keeps_its_nulls_and_names_its_rejected_image():
     sample = read({"__key__": "0", "json": pair, "a.jpg": b"a", "b.jpg": b"b"})
     assert [image.data for image in sample.images] == [b"a", b"b"]
     assert not sample.notices
+
+
+def test_a_call_message_may_begin_with_reasoning():
+    call = '<think>\nIt may be wet.\n</think>\n\n{"name": "rain", "arguments": {}}'
+    answer = read({"messages": [Q, said("function_call", call)]}).turns[1]
+    assert (answer.reasoning, answer.tool_calls[0].name) == ("It may be wet.", "rain")

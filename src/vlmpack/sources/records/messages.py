@@ -1,5 +1,6 @@
 """Lists of messages, as LLaVA, ShareGPT, OpenAI, ms-swift, TRL and Gemini write them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -17,6 +18,7 @@ from vlmpack.sources.records.training_fields import loss_weight
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_empty, wrong_type
 
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)  # as LLaMA-Factory has it
 _PLAIN_ROLES = ("system", "user", "assistant")
 _PAIR_FIELDS = {"user": ("user", "human"), "assistant": ("assistant",)}
 
@@ -136,7 +138,10 @@ class MessageReader:
         if role == "assistant":
             return DraftTurn(role, self.parts.answer(content, message.account, path))
         if role == fields.TOOL_CALL:
-            return DraftTurn(role, [], tool_calls=read_calls(content, path, message.account))
+            thought = isinstance(content, str) and _THOUGHT_FIRST.fullmatch(content)
+            calls = read_calls(thought[2] if thought else content, path, message.account)
+            reasoning = as_text(thought[1].strip(), "the reasoning") if thought else ""
+            return DraftTurn(role, [Thought(reasoning)] if reasoning else [], tool_calls=calls)
         if role != "tool":
             parts = self.parts.prompt(content, message.account, path, f"a {role} turn")
             return DraftTurn(role, parts)

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import Box, Sample, Turn
+from vlmpack.sample import Box, Sample, ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
@@ -91,13 +91,22 @@ def _numbered(turns: tuple[Turn, ...], wanted: tuple[int, int]) -> tuple[Turn, .
     """Numbers keep a placeholder with its value when a conversation is divided."""
     counters = {placeholder: count() for placeholder in _PLACEHOLDERS}
 
-    def number(text: Any) -> Any:
+    def number(text: Any, pattern: str = "|".join(counters)) -> Any:
         if not isinstance(text, str):
             return text
-        return re.sub("|".join(counters), lambda m: f"{m[0][:-1]}:{next(counters[m[0]])}>", text)
+        return re.sub(pattern, lambda m: f"{m[0][:-1]}:{next(counters[m[0]])}>", text)
+
+    def in_call(call: ToolCall) -> ToolCall:
+        """Boxes only, as a name could hold quotes that would break the JSON."""
+        return call._replace(arguments=number(call.arguments, "<bbox>"))
 
     numbered = tuple(
-        replace(turn, reasoning=number(turn.reasoning), parts=tuple(map(number, turn.parts)))
+        replace(
+            turn,
+            reasoning=number(turn.reasoning),
+            parts=tuple(map(number, turn.parts)),
+            tool_calls=tuple(map(in_call, turn.tool_calls)),
+        )
         for turn in turns
     )
     for (placeholder, counter), expected in zip(counters.items(), wanted, strict=True):
