@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import trl
 from support import data as tiny, kits, weighted
 from support.training import MAX_TOKENS, ONE_STEP, both, ids_of
 
@@ -103,3 +104,14 @@ def test_sample_losses_are_those_of_the_samples_alone(options):
     alone = [data.sample(i) for i in tiny.ids_in([batch])]
     assert tokens.tolist() == [each.num_label_tokens for each in alone]
     torch.testing.assert_close(loss / tokens, torch.stack([model(**each).loss for each in alone]))
+
+
+@pytest.mark.skipif(not hasattr(trl.SFTConfig, "router_aux_loss_coef"), reason="new in TRL")
+def test_trl_balances_experts_alike_with_and_without_weights(make):
+    def loss(weight):
+        data = vlmpack.load(kits.records(), kits.processor("qwen3.5-moe"), loss_weight=weight)
+        given = {"model": kits.model("qwen3.5-moe"), "processing_class": None}
+        trainer = make("sft", {"router_aux_loss_coef": 0.5}, train_dataset=data, **given)
+        return trainer.evaluate(data.select([1, 3]))["eval_loss"]
+
+    assert loss(2) == pytest.approx(loss(1), rel=1e-5)

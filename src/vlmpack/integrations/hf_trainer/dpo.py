@@ -118,8 +118,8 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         arguments = speedups.without_labels(batch, all_logits=self._is_predicting)
         with torch.no_grad(), self._reference() as reference:
             before = pair_losses(reference(**arguments), batch)
-        is_balanced = getattr(self, "aux_loss_enabled", False)
-        outputs = model(**arguments, **{"output_router_logits": True} if is_balanced else {})
+        balancing = speedups.balancing_arguments(self)
+        outputs = model(**arguments | balancing)
         chosen, rejected = pair_losses(outputs, batch)
         rewards = Rewards(
             chosen=self.args.beta * (before[0].loss - chosen.loss),
@@ -133,8 +133,8 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         kinds = zip(self.loss_types, self.loss_weights, strict=True)
         losses = torch.stack([weight * LOSSES[kind](rewards) for kind, weight in kinds])
         loss = losses.sum() / max(len(chosen.loss), 1)
-        if is_balanced:
-            loss = loss + self.router_aux_loss_coef * outputs.aux_loss
+        if balancing:
+            loss = loss + speedups.balancing_loss(self, outputs)
         self._note(rewards, rejected.loss)
         return (loss, outputs) if return_outputs else loss
 

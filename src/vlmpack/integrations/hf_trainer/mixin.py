@@ -286,8 +286,9 @@ class PackingMixin(Evaluating):
                 "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
                 "label_smoothing_factor and loss_type."
             )
-        outputs = model(**speedups.without_labels(batch, all_logits=self._is_predicting))
-        loss = mean_loss(outputs, batch) + speedups.balancing_loss(self.model, outputs)
+        arguments = speedups.without_labels(batch, all_logits=self._is_predicting)
+        outputs = model(**arguments | speedups.balancing_arguments(self))
+        loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
         return (loss, outputs) if return_outputs else loss
 
     def _weighted_loss(

@@ -68,11 +68,18 @@ def without_labels(batch: Batch, *, all_logits: bool = False) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in unused}
 
 
-def balancing_loss(model: Any, outputs: Any) -> Any:
-    """What a mixture of experts would have added to its own loss."""
+def balancing_arguments(trainer: Any) -> dict[str, Any]:
+    """TRL balances a mixture of experts even where the model's configuration does not ask."""
+    return {"output_router_logits": True} if getattr(trainer, "aux_loss_enabled", False) else {}
+
+
+def balancing_loss(trainer: Any, outputs: Any) -> Any:
+    """What TRL, or else a mixture of experts itself, would have added to the loss."""
     if (loss := getattr(outputs, "aux_loss", None)) is None:
         return 0.0
-    return model.config.get_text_config().router_aux_loss_coef * loss
+    if (factor := getattr(trainer, "router_aux_loss_coef", None)) is None:
+        factor = trainer.model.config.get_text_config().router_aux_loss_coef
+    return factor * loss
 
 
 def with_kept_labels(inputs: dict[str, Any]) -> dict[str, Any]:
