@@ -115,3 +115,8 @@ def test_trl_balances_experts_alike_with_and_without_weights(make):
         return trainer.evaluate(data.select([1, 3]))["eval_loss"]
 
     assert loss(2) == pytest.approx(loss(1), rel=1e-5)
+
+
+def test_a_compute_loss_func_is_refused_as_it_gets_no_weights(train):
+    with pytest.raises(vlmpack.SettingsError, match="override compute_loss"):
+        train(train_dataset=weighted.data(), compute_loss_func=lambda out, *_, **__: out[0].mean())

@@ -276,20 +276,26 @@ class PackingMixin(Evaluating):
         theirs = super().compute_loss
         batch = self.batch
         is_stock = theirs.__module__.startswith(("transformers.", "trl."))
-        if batch is None or batch.total_weight is None or not is_stock or self.compute_loss_func:
+        if batch is not None and batch.total_weight is not None:
+            self._refuse_other_losses(is_stock)
+        if batch is None or batch.total_weight is None or not is_stock:
             return theirs(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-            )
-        is_usual = getattr(self.args, "loss_type", None) in (None, "nll", "chunked_nll")
-        if self.label_smoother is not None or not is_usual:
-            raise SettingsError(
-                "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
-                "label_smoothing_factor and loss_type."
             )
         arguments = speedups.without_labels(batch, all_logits=self._is_predicting)
         outputs = model(**arguments | speedups.balancing_arguments(self))
         loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
         return (loss, outputs) if return_outputs else loss
+
+    def _refuse_other_losses(self, is_stock: bool) -> None:
+        kind = getattr(self.args, "loss_type", None) if is_stock else None
+        is_usual = kind in (None, "nll", "chunked_nll")
+        if self.label_smoother is not None or self.compute_loss_func is not None or not is_usual:
+            raise SettingsError(
+                "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
+                "label_smoothing_factor, loss_type and compute_loss_func. For another loss, "
+                "override compute_loss, and apply self.batch.weights there."
+            )
 
     def _weighted_loss(
         self,
