@@ -120,3 +120,14 @@ def test_trl_balances_experts_alike_with_and_without_weights(make):
 def test_a_compute_loss_func_is_refused_as_it_gets_no_weights(train):
     with pytest.raises(vlmpack.SettingsError, match="override compute_loss"):
         train(train_dataset=weighted.data(), compute_loss_func=lambda out, *_, **__: out[0].mean())
+
+
+def test_a_subclass_can_change_the_inputs_of_a_weighted_step(make):
+    class Own(vlmpack.Trainer):
+        def compute_loss(self, model, inputs, **how):
+            return super().compute_loss(model, inputs | {"output_hidden_states": True}, **how)
+
+    trainer, seen = make(trainer_class=Own, **weighted.SQUARE), []
+    trainer.model.register_forward_hook(lambda _, __, out: seen.append(out.hidden_states))
+    trainer.evaluate(weighted.data().select([0]))
+    assert seen[0] is not None

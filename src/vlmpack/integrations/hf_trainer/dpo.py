@@ -115,7 +115,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
     ) -> Any:
         if (batch := self.batch) is None:
             raise SettingsError("compute_loss needs the batch that the trainer is running.")
-        arguments = speedups.without_labels(batch, all_logits=self._is_predicting)
+        arguments = speedups.without_labels(batch, inputs, all_logits=self._is_predicting)
         with torch.no_grad(), self._reference() as reference:
             before = pair_losses(reference(**arguments), batch)
         balancing = speedups.balancing_arguments(self)

@@ -282,7 +282,7 @@ class PackingMixin(Evaluating):
             return theirs(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
-        arguments = speedups.without_labels(batch, all_logits=self._is_predicting)
+        arguments = speedups.without_labels(batch, inputs, all_logits=self._is_predicting)
         outputs = model(**arguments | speedups.balancing_arguments(self))
         loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
         return (loss, outputs) if return_outputs else loss

@@ -61,9 +61,13 @@ def with_all_logits(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in LABEL_LOGITS}
 
 
-def without_labels(batch: Batch, *, all_logits: bool = False) -> dict[str, Any]:
-    """Arguments that make a model give logits, and spare it a loss that would not be used."""
-    arguments = with_all_logits(dict(batch)) if all_logits else batch
+def without_labels(batch: Batch, inputs: dict[str, Any], *, all_logits: bool) -> dict[str, Any]:
+    """Arguments that make a model give logits, and spare it a loss that would not be used.
+
+    `inputs` has what the trainer or a subclass made of the batch, and TRL's notes to itself.
+    """
+    arguments = {**batch, **{k: value for k, value in inputs.items() if not k.startswith("_")}}
+    arguments = with_all_logits(arguments) if all_logits else arguments
     unused = ("labels", "shift_labels", "num_items_in_batch")
     return {name: value for name, value in arguments.items() if name not in unused}
 
