@@ -34,11 +34,12 @@ def test_every_loss_and_its_gradients_equal_trls(tmp_path):
 
 @pytest.mark.parametrize("share_prefix", [False, True])
 def test_a_step_of_uneven_batches_is_the_mean_over_its_pairs(tmp_path, share_prefix):
-    options = {"share_prefix": share_prefix}
-    ours = pairs.run_dpo(tmp_path, pairs.data(7), options=options, gradient_accumulation_steps=8)
+    settings = {"loss_type": ["sigmoid", "sft"]}
+    more = {"options": {"share_prefix": share_prefix}, "gradient_accumulation_steps": 8}
+    ours = pairs.run_dpo(tmp_path, pairs.data(7), **settings, **more)
     assert ids_of([ours]) == list(range(7))
     assert len({len(batch.ids) for batch in ours.batches}) > 1
-    check_equal(ours, pairs.run_trl(tmp_path, pairs.records(7)))
+    check_equal(ours, pairs.run_trl(tmp_path, pairs.records(7), **settings))
 
 
 def test_an_adapter_switched_off_is_the_reference(tmp_path):

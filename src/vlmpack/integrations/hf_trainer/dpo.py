@@ -127,6 +127,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
             chosen_tokens=chosen.label_tokens,
             rejected_tokens=rejected.label_tokens,
             chosen_loss=chosen.loss,
+            mean_chosen_tokens=batch.num_label_tokens / max(batch.num_samples, 1),
             beta=self.args.beta,
             smoothing=self.args.label_smoothing,
         )

@@ -16,6 +16,7 @@ class Rewards(NamedTuple):
     chosen_tokens: Tensor
     rejected_tokens: Tensor
     chosen_loss: Tensor
+    mean_chosen_tokens: float  # in the whole step
     beta: float
     smoothing: float
 
@@ -44,6 +45,6 @@ LOSSES: dict[str, Callable[[Rewards], Tensor]] = {
     "sppo_hard": lambda r: ((r.chosen - 0.5).square() + (r.rejected + 0.5).square()) / r.beta**2,
     "apo_zero": lambda r: torch.sigmoid(-r.chosen) + torch.sigmoid(r.rejected),
     "apo_down": lambda r: torch.sigmoid(r.chosen) + torch.sigmoid(-r.margin),
-    # Its mean over the pairs is the mean over the batch's chosen tokens.
-    "sft": lambda r: r.chosen_loss / r.chosen_tokens.float().mean(),
+    # Its mean over the pairs is the mean over the step's chosen tokens.
+    "sft": lambda r: r.chosen_loss / r.mean_chosen_tokens,
 }
