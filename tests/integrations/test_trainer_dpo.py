@@ -104,3 +104,11 @@ def test_each_kind_of_trainer_refuses_the_others_data(tmp_path, train):
     for kind in ("trainer", "sft"):
         with pytest.raises(vlmpack.SettingsError, match=r"Use vlmpack\.DPOTrainer"):
             train(kind, train_dataset=pairs.data(2))
+
+
+@pytest.mark.parametrize("by_sample", [False, True])
+def test_predictions_have_the_chosen_answers_labels(tmp_path, by_sample):
+    data, models = pairs.data(3), (tiny.model(), tiny.model())
+    options = {"train_dataset": data, "max_tokens": 200, "metrics_by_sample": by_sample}
+    labels = vlmpack.DPOTrainer(*models, pairs.config(tmp_path), **options).predict(data).label_ids
+    assert (labels != -100).sum() == data.index.label_tokens.sum()

@@ -99,6 +99,10 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         if batch.total_weight is not None:
             raise SettingsError("Every pair weighs the same. Leave out loss_reduction and weights.")
 
+    def _predicted_labels(self, arguments: dict[str, Any], theirs: Any) -> Any:
+        """TRL gives the input ids for labels, in which nothing marks prompts or padding."""
+        return None if theirs is None else arguments["labels"]
+
     def _weight_of(self, batch: Batch) -> torch.Tensor:
         return torch.tensor(sum(map(len, batch.sample_ids)))
 

@@ -115,12 +115,16 @@ class Evaluating(Resuming):
             )
         finally:
             self._is_evaluating = self._is_predicting = False
+        labels = self._predicted_labels(arguments, labels)
         if loss is not None:
             self._eval_loss.add(loss, self._weight_of(inputs))
         if self.metrics_by_sample and logits is not None:
             logits, labels = self._by_sample(inputs, logits, labels)
         self._consumed(inputs, "eval")
         return loss, logits, labels
+
+    def _predicted_labels(self, arguments: dict[str, Any], theirs: Any) -> Any:
+        return theirs
 
     def _by_sample(self, batch: Batch, logits: Any, labels: torch.Tensor) -> tuple[Any, Any]:
         """A row for each sample. Ranks gather equal numbers of rows; spare ones have the id -1."""
