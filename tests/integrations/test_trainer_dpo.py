@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from support import data as tiny, pairs
+from support import data as tiny, kits, pairs
 from support.training import ids_of
 
 import vlmpack
@@ -112,3 +112,10 @@ def test_predictions_have_the_chosen_answers_labels(tmp_path, by_sample):
     options = {"train_dataset": data, "max_tokens": 200, "metrics_by_sample": by_sample}
     labels = vlmpack.DPOTrainer(*models, pairs.config(tmp_path), **options).predict(data).label_ids
     assert (labels != -100).sum() == data.index.label_tokens.sum()
+
+
+def test_a_model_that_cannot_be_packed_is_not_told_to_do_what_it_did(tmp_path):
+    data = vlmpack.load(pairs.records(2), kits.processor("mllama"))
+    given = kits.model("mllama"), kits.model("mllama"), pairs.config(tmp_path)
+    with pytest.raises(vlmpack.UnsupportedModelError, match="TRL's own DPOTrainer"):
+        vlmpack.DPOTrainer(*given, train_dataset=data, max_tokens=400, strategy="by-length")

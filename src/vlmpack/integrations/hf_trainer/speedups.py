@@ -31,7 +31,16 @@ def choose_attention(model: Any, loader: BaseLoader[Any], *, has_trees: bool = F
                 "FlashAttention cannot follow shared prefixes. Load the language model with "
                 'attn_implementation="sdpa", or leave out share_prefix and keep_reasoning.'
             )
-        use_packed_attention(model)
+        try:
+            use_packed_attention(model)
+        except UnsupportedModelError as error:
+            if loader.options.packs(loader.settings):
+                raise
+            raise UnsupportedModelError(
+                "Preference pairs and keep_reasoning put a sample's branches in one row under any "
+                "strategy, and this model cannot keep them apart. Use TRL's own DPOTrainer, or "
+                "load without keep_reasoning."
+            ) from error
     elif decoder is not None and loader.options.packs(loader.settings):
         if decoder.config._attn_implementation in _DENSE:
             with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
