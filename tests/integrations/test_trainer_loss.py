@@ -176,3 +176,17 @@ def test_sft_gives_each_eval_set_its_own_metrics(make, data):
         alone = trainer.evaluate(held_out)
         for metric in ("entropy", "mean_token_accuracy"):
             assert together[f"eval_{name}_{metric}"] == alone[f"eval_{metric}"]
+
+
+@pytest.mark.parametrize("strategy", ["optimal", "by-length"])
+def test_neftune_s_noise_is_that_of_the_samples_unpacked(strategy, train, data):
+    texts = data.select([i for i in data.ids if not data.index.images[i]][:4])
+    model, seen = tiny.model(), []
+    model.model.text_model.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["inputs_embeds"].detach()), with_kwargs=True
+    )
+    torch.nn.init.zeros_(model.get_input_embeddings().weight)
+    options = {"train_dataset": texts, "max_tokens": 2000, "strategy": strategy}
+    train("trainer", {"neftune_noise_alpha": 5.0}, model=model, **options)
+    (noise,), longest = seen, data.index.tokens[texts.ids.array].max()
+    assert noise.max().item() == pytest.approx(5 / (longest * noise.shape[2]) ** 0.5, rel=0.01)

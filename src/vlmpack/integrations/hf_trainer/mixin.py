@@ -23,6 +23,7 @@ from vlmpack.integrations.hf_trainer.loaders import (
     check_unrestored,
     set_accumulation,
 )
+from vlmpack.integrations.hf_trainer.neftune import fit_noise
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
 from vlmpack.integrations.hf_trainer.processors import (
@@ -325,6 +326,8 @@ class PackingMixin(Evaluating):
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
         # Trainer's documented sign that the loss is this batch's share of the step's already.
         self.model_accepts_loss_kwargs = True
+        if (alpha := self.neftune_noise_alpha) is not None:
+            fit_noise(self.accelerator.unwrap_model(self.model), alpha, inputs)
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._check_scale(loss)
         self._consumed(inputs, "train")
