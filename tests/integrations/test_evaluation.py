@@ -190,3 +190,20 @@ def test_every_answer_counts_where_reasoning_is_kept(tmp_path):
     )
     (labels,) = trainer.predict(data).label_ids
     assert (labels != -100).sum() == data.index.label_tokens[0]
+
+
+def test_metrics_by_sample_with_experts_that_are_balanced(make):
+    data, model = kits.data("qwen3.5-moe").select([1, 3]), kits.model("qwen3.5-moe")
+    model.config.text_config.output_router_logits = True
+    trainer = make(model=model, train_dataset=data, processing_class=None, metrics_by_sample=True)
+    logits, labels, _ = trainer.predict(data)
+    assert logits.shape[:2] == labels.shape == (2, data.index.tokens[1])
+
+
+@pytest.mark.parametrize("share_prefix", [False, True])
+def test_a_sample_that_a_row_repeats_is_given_once(make, share_prefix):
+    data = vlmpack.mix({"a": tiny.dataset(2), "b": tiny.dataset(3)}, repeats={"a": 3, "b": 1})
+    loader = vlmpack.Loader(data, 4000, share_prefix=share_prefix)
+    assert [len(row) for row in loader.batch_at(0, 0).sample_ids] == [9]
+    labels = make(metrics_by_sample=True).predict(loader).label_ids
+    assert (labels != -100).sum(1).tolist() == data.index.label_tokens.tolist()

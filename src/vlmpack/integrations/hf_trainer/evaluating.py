@@ -177,6 +177,8 @@ class Evaluating(Resuming):
             config = getattr(self.model, "config", None)
             ignore_keys = getattr(config, "keys_to_ignore_at_inference", [])
         ignore_keys = [*ignore_keys, *_NOT_PREDICTIONS]
+        if self.metrics_by_sample:  # a mixture of experts gives these for the whole batch
+            ignore_keys += ["aux_loss", "router_logits"]
         self._eval_loss, self._gathered_ids = TokenMean(), []
         self._eval_losses = self._log_for(dataloader.loader)
         theirs: Any = self.compute_metrics
