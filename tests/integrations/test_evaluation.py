@@ -207,3 +207,10 @@ def test_a_sample_that_a_row_repeats_is_given_once(make, share_prefix):
     assert [len(row) for row in loader.batch_at(0, 0).sample_ids] == [9]
     labels = make(metrics_by_sample=True).predict(loader).label_ids
     assert (labels != -100).sum(1).tolist() == data.index.label_tokens.tolist()
+
+
+def test_data_that_gives_no_prompts_is_refused_before_training(make):
+    given = tiny.records(2), tiny.processor()
+    for data in (vlmpack.stream(*given, 400), vlmpack.load(*given, train_on="all")):
+        with pytest.raises(vlmpack.SettingsError, match=r"[Gg]eneration"):
+            make(eval_dataset=data, generation_metric=dict)

@@ -203,14 +203,18 @@ class Evaluating(Resuming):
             output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in found.items()})
         return output
 
-    def _answers(self, loader: Any) -> list[Answer]:
-        settings, ranks = dict(self.generation_kwargs), self._loaders.ranks
-        prompts = PromptLoader(
+    def _prompts_of(self, loader: Any) -> PromptLoader:
+        ranks = self._loaders.ranks
+        return PromptLoader(
             getattr(loader, "data", loader),
-            settings.pop("batch_size", 8),
+            self.generation_kwargs.get("batch_size", 8),
             rank=ranks.rank,
             world_size=ranks.world_size,
             on_error=loader.options.on_error,
         )
+
+    def _answers(self, loader: Any) -> list[Answer]:
+        settings = {k: value for k, value in self.generation_kwargs.items() if k != "batch_size"}
+        prompts = self._prompts_of(loader)
         with self.accelerator.autocast():
             return generate(self.accelerator.unwrap_model(self.model), prompts, **settings)

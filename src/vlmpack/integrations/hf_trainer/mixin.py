@@ -130,7 +130,9 @@ class PackingMixin(Evaluating):
             if isinstance(data := getattr(train_dataset, "data", train_dataset), Dataset):
                 warn_of_unsaved_sizes(data)
         for data in eval_sets:
-            self.get_eval_dataloader(data)
+            loader = self.get_eval_dataloader(data).loader
+            if generation_metric is not None:
+                self._prompts_of(loader)
         if eval_sets and self.compute_metrics is not None:
             self._refuse_generation()
 
