@@ -105,9 +105,11 @@ _GENERATING = (
 )
 
 
-@pytest.mark.parametrize("name", [each for each in _GENERATING if each in families.FAMILIES])
+@pytest.mark.parametrize("name", [*(n for n in _GENERATING if n in families.FAMILIES), "mllama"])
 def test_padded_prompts_give_the_answers_that_each_gives_alone(name):
-    data, model = kits.data(name), vlmpack.use_packed_attention(kits.model(name))
+    data, model = kits.data(name), kits.model(name)
+    if name != "mllama":
+        vlmpack.use_packed_attention(model)
     tokenizer = data.family.tokenizer
     marks = {"suppress_tokens": sorted(tokenizer.added_tokens_decoder), "max_new_tokens": 4}
     answers = vlmpack.generate(model, vlmpack.PromptLoader(data, 4), **marks)

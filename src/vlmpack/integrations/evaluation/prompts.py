@@ -66,16 +66,22 @@ class PromptLoader:
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self._policy = BadRecordPolicy(on_error)
         ids = data.ids.array
-        self._ids = ids[np.argsort(-data.index.tokens[ids], kind="stable")]
+        self._ids = ids = ids[np.argsort(-data.index.tokens[ids], kind="stable")]
+        groups = [ids]
+        if data.family.sees_all_images:  # the blank images that pad a batch would change answers
+            counts = data.index.images[ids]
+            groups = [ids[counts == count] for count in np.unique(counts)[::-1]]
+        size = self.batch_size * self.ranks.world_size
+        self._rounds = [own[at : at + size] for own in groups for at in range(0, len(own), size)]
 
     def __len__(self) -> int:
-        return -(-len(self._ids) // (self.batch_size * self.ranks.world_size))
+        return len(self._rounds)
 
     def __iter__(self) -> Iterator[Prompts]:
         self.ranks.check_current()
-        own = self._ids[self.ranks.rank :: self.ranks.world_size].tolist()
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
-            if parted := dict(self._readable(own[start : start + self.batch_size])):
+        for ids in self._rounds:
+            own = ids[self.ranks.rank :: self.ranks.world_size].tolist()
+            if parted := dict(self._readable(own)):
                 yield self._prompts(parted)
             elif shortest := dict(islice(self._readable(self._ids[::-1].tolist()), 1)):
                 filler = self._prompts(shortest)
