@@ -37,6 +37,8 @@ def test_the_trainers(kind, reduction, train):
     weighted.check_gradients(run.gradients, ids_of([run]), reduction)
     expected = weighted.loss_alone(tiny.model(), range(10), reduction).item()
     assert run.eval_loss == pytest.approx(expected, rel=1e-5)
+    if kind == "sft":
+        assert run.history[-1]["eval_num_tokens"] == data.index.tokens[ids_of([run])].sum()
 
 
 @pytest.mark.parametrize("logits", ["all", "labels"])

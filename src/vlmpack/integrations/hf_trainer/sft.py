@@ -92,8 +92,8 @@ class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         for values in means:
             values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
         self._tokens_in_means[split] = earlier + labels if means else self._tokens_in_means[split]
-        if "num_tokens" in metrics:
-            if split == "train":
-                self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
+        if split == "train":
+            self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
+        if "num_tokens" in metrics or batch.total_weight is not None:
             metrics["num_tokens"] = [self._tokens_trained]
         super()._consumed(batch, split)
