@@ -57,6 +57,7 @@ scenarios = {
     "seed": lambda: epoch(seed=int(rank == 2)),
     "split seed": lambda: epoch(data.split(0.25, seed=rank)[0]),
     "batch size": lambda: epoch(batch_size=1 + (rank == 3)),
+    "reduction": lambda: epoch(loss_reduction="sample" if rank == 1 else "token"),
     "epoch": lambda: epoch(number=int(rank > 0)),
     "resume": resumed_on_rank_0_only,
     "val": lambda: epoch(val),

@@ -45,6 +45,7 @@ def test_training_and_evaluation_see_each_sample_once_in_equal_steps(job):
         ("seed", "seed"),
         ("split seed", "split"),
         ("batch size", "batch_size"),
+        ("reduction", "loss_reduction"),
         ("epoch", "epoch"),
         ("resume", "resume position"),
     ],

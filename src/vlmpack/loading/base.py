@@ -203,7 +203,8 @@ class BaseLoader(ABC, Generic[P]):
         start, stop = self._next_start, Event()
         rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
         if rendezvous is not None:
-            rendezvous.compare(self._facts(start))
+            # It is no part of a position, but ranks that differ in it weigh their losses wrongly.
+            rendezvous.compare(self._facts(start) | {"loss_reduction": self.options.loss_reduction})
         self._passes.drop_finished()
         if not self._passes.under_way:
             self._position = start
