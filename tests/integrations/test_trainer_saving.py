@@ -173,3 +173,9 @@ def test_a_trainer_that_draws_steps_of_another_size_is_stopped(train, monkeypatc
     monkeypatch.setattr(transformers.Trainer, "get_batch_samples", fewer)
     with pytest.raises(vlmpack.SettingsError, match="steps are not the loader's"):
         train(arguments=ONE_STEP)
+
+
+def test_a_stream_s_unsaved_image_sizes_are_named_too(make):
+    data = vlmpack.stream(kits.records(), tiny.processor(), 400, tiling=False)
+    with pytest.warns(vlmpack.VlmpackWarning, match="saved processor will not"):
+        make("trainer", {"max_steps": 1}, train_dataset=data, max_tokens=None)

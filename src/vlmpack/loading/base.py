@@ -30,6 +30,7 @@ from vlmpack.models import Family
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
+from vlmpack.sources import ReadOptions
 
 logger = logging.getLogger("vlmpack")
 
@@ -90,6 +91,10 @@ class BaseLoader(ABC, Generic[P]):
 
     @abstractmethod
     def _batches(self, running: Pass[P]) -> Generator[tuple[BatchJob[P], Batch], None, None]: ...
+
+    @abstractmethod
+    def _image_sources(self) -> list[ReadOptions]:
+        """How each source is read. Empty if the data is known to have no image."""
 
     def epoch_samples(self) -> dict[str, NDArray[np.integer[Any]]]:
         """Sets of ids that are known before this epoch is read, by name. A stream knows none."""

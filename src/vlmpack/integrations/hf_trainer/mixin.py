@@ -10,7 +10,6 @@ from typing_extensions import override
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
-from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import speedups
@@ -127,8 +126,7 @@ class PackingMixin(Evaluating):
             self.compute_loss_func: Any = partial(_mean_by, self.compute_loss_func)
         if train_dataset is not None:
             self.get_train_dataloader()  # whatever is wrong shows now, not an epoch later
-            if isinstance(data := getattr(train_dataset, "data", train_dataset), Dataset):
-                warn_of_unsaved_sizes(data)
+            warn_of_unsaved_sizes(self.train_loader)
         for data in eval_sets:
             loader = self.get_eval_dataloader(data).loader
             if generation_metric is not None:

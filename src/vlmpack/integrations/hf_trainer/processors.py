@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 from vlmpack.compat import image_overrides
-from vlmpack.data.dataset import Dataset
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
 from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.base import BaseLoader
@@ -41,10 +40,10 @@ def check_processor(given: Any, loader: BaseLoader[Any]) -> None:
         )
 
 
-def warn_of_unsaved_sizes(data: Dataset) -> None:
-    """Image sizes that `load` set for all the data belong to no processor, so none saves them."""
-    family, sources = data.family, [each.part.options for each in data.index.segments]
-    if not (isinstance(family, ProcessorFamily) and data.index.images.any()):
+def warn_of_unsaved_sizes(loader: BaseLoader[Any]) -> None:
+    """Image sizes that were set for all the data belong to no processor, so none saves them."""
+    family, sources = loader.family, loader._image_sources()
+    if not (isinstance(family, ProcessorFamily) and sources):
         return
     common = {
         name: value

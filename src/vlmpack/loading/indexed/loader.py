@@ -31,6 +31,7 @@ from vlmpack.planning import Place, PlanSettings
 from vlmpack.planning.shuffle import mix
 from vlmpack.planning.stats.summary import step_text
 from vlmpack.skipped import Skipped
+from vlmpack.sources import ReadOptions
 
 
 class Loader(BaseLoader[PlanPosition]):
@@ -179,6 +180,10 @@ class Loader(BaseLoader[PlanPosition]):
             "epoch": start.epoch,
             "plan": state["plan"],
         }
+
+    def _image_sources(self) -> list[ReadOptions]:
+        index = self.data.index
+        return [each.part.options for each in index.segments] if index.images.any() else []
 
     def _batches(
         self, running: Pass[PlanPosition]

@@ -191,6 +191,9 @@ class Stream(BaseLoader[StreamPosition]):
         state = self._save(start)
         return {**state.pop("identity"), **state.pop("reading"), **state}
 
+    def _image_sources(self) -> list[ReadOptions]:
+        return [self._measurer.options]
+
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
