@@ -46,7 +46,7 @@ loader = vlmpack.Loader(
 print(data, loader, sep="\n")
 
 for batch in islice(loader, args.steps or None):
-    loss = model(**batch.to(device)).loss
+    loss = vlmpack.mean_loss(model(**batch.to(device)), batch)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

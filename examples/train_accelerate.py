@@ -33,7 +33,7 @@ with vlmpack.Recorder(flags.out / "logs") as recorder:
         loader.set_epoch(epoch)
         for batch in recorder.watch(loader):
             with accelerator.accumulate(model):
-                accelerator.backward(loader.scale_loss(model(**batch).loss, batch))
+                accelerator.backward(loader.scale_loss(model(**batch), batch))
                 optimizer.step()
                 optimizer.zero_grad()
             if batch.ends_step:

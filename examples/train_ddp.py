@@ -34,8 +34,8 @@ with vlmpack.Recorder(flags.out / "logs") as recorder:
         loader.set_epoch(epoch)
         for batch in recorder.watch(loader):
             with nullcontext() if batch.ends_step else ddp.no_sync():
-                loss = ddp(**batch.to(device)).loss
-                vlmpack.scale_loss(loss, batch, loader.world_size).backward()
+                loss = vlmpack.scale_loss(ddp(**batch.to(device)), batch, loader.world_size)
+                loss.backward()
             if not batch.ends_step:
                 continue
             optimizer.step()

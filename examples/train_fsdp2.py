@@ -44,8 +44,8 @@ with vlmpack.Recorder(flags.out / "logs") as recorder:
     for epoch in range(loader.epoch, flags.epochs):
         loader.set_epoch(epoch)
         for batch in recorder.watch(loader):
-            loss = model(**batch.to(device)).loss
-            vlmpack.scale_loss(loss, batch, loader.world_size).backward()
+            loss = vlmpack.scale_loss(model(**batch.to(device)), batch, loader.world_size)
+            loss.backward()
             if not batch.ends_step:
                 continue
             optimizer.step()

@@ -19,7 +19,7 @@ class Finetuning(lightning.LightningModule):
     def training_step(self, batch):
         # Lightning averages over ranks and over a step's batches.
         averaged = self.trainer.world_size * self.trainer.accumulate_grad_batches
-        return vlmpack.scale_loss(self.model(**batch).loss, batch, averaged)
+        return vlmpack.scale_loss(self.model(**batch), batch, averaged)
 
     def validation_step(self, batch):
         tokens = int((batch["labels"] != -100).sum())

@@ -39,8 +39,8 @@ def on_each_worker(config):
         for epoch in range(loader.epoch, flags.epochs):
             loader.set_epoch(epoch)
             for batch in recorder.watch(loader):
-                loss = ddp(**batch.to(get_device())).loss
-                vlmpack.scale_loss(loss, batch, loader.world_size).backward()
+                loss = vlmpack.scale_loss(ddp(**batch.to(get_device())), batch, loader.world_size)
+                loss.backward()
                 if batch.ends_step:
                     optimizer.step()
                     optimizer.zero_grad()

@@ -1,10 +1,11 @@
 """Loss weights and `loss_reduction`, against each sample run alone."""
 
+import datasets
 import pytest
 import torch
 import trl
 from support import data as tiny, kits, weighted
-from support.training import MAX_TOKENS, ONE_STEP, both, ids_of
+from support.training import MAX_TOKENS, ONE_STEP, both, ids_of, run_example
 
 import vlmpack
 
@@ -133,3 +134,12 @@ def test_a_subclass_can_change_the_inputs_of_a_weighted_step(make):
     trainer.model.register_forward_hook(lambda _, __, out: seen.append(out.hidden_states))
     trainer.evaluate(weighted.data().select([0]))
     assert seen[0] is not None
+
+
+def test_an_example_trains_on_data_with_weights(tmp_path):
+    for part in (tiny.model(), tiny.processor()):
+        part.save_pretrained(tmp_path / "model")
+    datasets.Dataset.from_list(weighted.records()).to_parquet(file := tmp_path / "data.parquet")
+    flags = "--model", tmp_path / "model", "--out", tmp_path, "--eval-fraction", 0.3
+    run = run_example("accelerate", file, *flags)
+    weighted.check_gradients(run.gradients, ids_of([run], step=0))

@@ -19,7 +19,7 @@ class AcceleratedLoader(Loader):
         loader = vlmpack.AcceleratedLoader(accelerator, train, max_tokens=4096)
         for batch in loader:
             with accelerator.accumulate(model):
-                accelerator.backward(loader.scale_loss(model(**batch).loss, batch))
+                accelerator.backward(loader.scale_loss(model(**batch), batch))
 
     `accelerator.prepare` returns it unchanged. To evaluate, use a plain `Loader`.
     """
@@ -65,6 +65,6 @@ class AcceleratedLoader(Loader):
         accelerator.step = self.next_pass().first_turn
         return (batch.to(accelerator.device) for batch in super().__iter__())
 
-    def scale_loss(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def scale_loss(self, loss: Any, batch: Batch) -> torch.Tensor:
         """As `vlmpack.scale_loss`, for `accelerator.backward`, which divides by `grad_accum`."""
         return scale_loss(loss, batch, self.world_size * self.settings.grad_accum)
