@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
-from support import kits, processes
+from support import data as tiny, kits, pairs, processes
 
 import vlmpack
 from vlmpack.data.epoch_plan import EpochPlan
@@ -234,3 +234,9 @@ def test_one_rank_verifies_alone_and_training_goes_on(tmp_path):
     assert found["passed"], found
     assert "before FSDP" in found["sharded"]
     assert found["losses"][0] == pytest.approx(found["losses"][1])
+
+
+def test_pairs_that_each_have_a_row_are_verified():
+    loader = vlmpack.Loader(pairs.data(2), 800, strategy="by-length")
+    result = vlmpack.verify(vlmpack.use_packed_attention(tiny.model()), loader)
+    assert result, result

@@ -69,7 +69,7 @@ def verify(
             found, trial = _examine(runner, family, samples, arguments, tolerance)
             findings += found
             measurements += [trial.measurement(batch.sample_ids)] if trial else []
-    if not any(map(_shares_a_row, chosen)):
+    if not any(_shares_a_row(batch, loader) for batch in chosen):
         findings.append(causes.NO_SHARED_ROW)
 
     notes = [
@@ -152,10 +152,10 @@ def _examine(
     return [*found, *loss_faults(packed, batch, runner.precision), *trial.findings()], trial
 
 
-def _shares_a_row(batch: Batch) -> bool:
-    """Or, where rows are padded and masked, whether samples share the batch."""
-    if "attention_mask" in batch:
-        return sum(map(len, batch.sample_ids)) > 1
+def _shares_a_row(batch: Batch, loader: Loader) -> bool:
+    """Or, where each sample has a row, whether samples or their branches share the batch."""
+    if not loader.options.packs(loader.settings):
+        return sum(map(len, batch.leaves)) > 1
     return any(len(row) > 1 for row in batch.sample_ids)
 
 
@@ -170,7 +170,7 @@ def _peek(loader: Loader, count: int) -> list[Batch]:
     for batch in islice(
         loader.peek(replace(loader.options, transform=None)), count + _FURTHER_BATCHES
     ):
-        alike = by_merit[_shares_a_row(batch) + batch.shares_prefix]
+        alike = by_merit[_shares_a_row(batch, loader) + batch.shares_prefix]
         if any(batch.sample_ids) and len(alike) < count:
             alike.append(batch)
         if len(by_merit[best]) == count:
