@@ -271,3 +271,24 @@ def test_workers_join_slow_measuring(tmp_path, monkeypatch, seconds, options, da
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", daemon)
     vlmpack.load(write_llava(tmp_path, 4), processor(), **options)
     assert sum(started) == expected
+
+
+@pytest.mark.parametrize("in_worker", ["As the script set it", "As the module has it"])
+def test_a_worker_whose_layout_differs_measures_nothing(tmp_path, monkeypatch, in_worker, recwarn):
+    def start(count, jobs, measurer, expected, pools):
+        with monkeypatch.context() as patch:
+            patch.setenv("PROMPT", in_worker)
+            workers._work(jobs, measurer, expected)
+        helped.append(jobs[0].path.exists())
+
+    def layout(record):
+        return {"question": os.getenv("PROMPT"), "answer": record["a"]}
+
+    helped, path = [], tmp_path / "a.jsonl"
+    path.write_text('{"a": "red"}')
+    monkeypatch.setenv("PROMPT", "As the script set it")
+    monkeypatch.setattr(workers, "_start", start)
+    data = vlmpack.load(path, processor(), layout=layout, num_workers=2)
+    assert "As the script set it" in processor().decode(data.sample(0)["input_ids"][0])
+    warned = any("without workers" in str(each.message) for each in recwarn)
+    assert helped == [not warned] == ["script" in in_worker]

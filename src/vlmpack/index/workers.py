@@ -4,17 +4,25 @@ import multiprocessing
 import os
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cache
+from itertools import islice
 from typing import Any
 
+from vlmpack.errors import VlmpackWarning
 from vlmpack.index.measure import Measurer
+from vlmpack.index.probing import probe
 from vlmpack.index.sharing import MeasureJob, OnChunk, measure_together
 
 # A worker takes seconds to import its libraries, so each needs this much data or this long a wait.
 BYTES_PER_WORKER = 64 << 20
 SECONDS_PER_WORKER = 1.5
 MAX_AUTOMATIC_WORKERS = 16
+_TRIAL_RECORDS = 32
+
+_Trial = list[tuple[int, int]]
 
 
 def measure_in_processes(
@@ -24,13 +32,18 @@ def measure_in_processes(
     began, running = time.monotonic(), 1
     by_size = sum(job.shard.size_bytes for job in jobs) // BYTES_PER_WORKER
 
+    @cache
+    def expected() -> _Trial | None:
+        found = _trial(jobs, measurer)
+        return found if found == _trial(jobs, measurer) else None  # a layout may draw at random
+
     def add_workers() -> None:
         nonlocal running
         # A file's size misses the cost of the images and videos that it names.
         by_time = 1 + int((time.monotonic() - began) / SECONDS_PER_WORKER)
         wanted = _affordable(max(by_size, by_time)) if processes is None else processes
         if wanted > running:
-            _start(wanted - running, jobs, measurer, pools)
+            _start(wanted - running, jobs, measurer, expected(), pools)
             running = wanted
 
     def after_chunk(*chunk: Any) -> None:
@@ -48,11 +61,38 @@ def _affordable(processes: int) -> int:
         return 1
     from loky import cpu_count
 
-    cores: int = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores: int = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return min(processes, cores, MAX_AUTOMATIC_WORKERS)
 
 
-def _start(count: int, jobs: Sequence[MeasureJob], measurer: Measurer, pools: ExitStack) -> None:
+def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:
+    """The hashes of the first few samples that the user's code makes in this process."""
+    records = (record for job in jobs if job.shard.runs_user_code for record in job.shard.scan())
+    lines = (probe(record, measurer.options) for record in islice(records, _TRIAL_RECORDS))
+    return [(line.hash, line.settings_hash) for line in lines]
+
+
+def _work(jobs: Sequence[MeasureJob], measurer: Measurer, expected: _Trial | None) -> None:
+    # A worker imports modules afresh, and so lacks whatever the script has changed in them.
+    if expected and _trial(jobs, measurer) != expected:
+        warnings.warn(
+            f"{jobs[0].shard.name}: the layout function or transform gives other samples in a new "
+            "process, so it is measured without workers. Pass the function its settings with "
+            "functools.partial, rather than changing a module's variables.",
+            VlmpackWarning,
+            1,
+        )
+        return
+    measure_together(jobs, measurer, lambda shard, table: None)
+
+
+def _start(
+    count: int,
+    jobs: Sequence[MeasureJob],
+    measurer: Measurer,
+    expected: _Trial | None,
+    pools: ExitStack,
+) -> None:
     # Unlike multiprocessing, loky needs no __main__ guard in the user's script.
     from loky import ProcessPoolExecutor
 
@@ -64,7 +104,7 @@ def _start(count: int, jobs: Sequence[MeasureJob], measurer: Measurer, pools: Ex
     )
     pools.callback(pool.shutdown, kill_workers=True)
     for _ in range(count):
-        pool.submit(measure_together, jobs, measurer, lambda shard, table: None)
+        pool.submit(_work, jobs, measurer, expected)
 
 
 def _end_with(parent: int) -> None:
