@@ -1,9 +1,20 @@
 """Copy cached files to and from a remote cache, where VLMPACK_CACHE is a URL."""
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
-from vlmpack.cache import CacheError, atomic_write, cache_folder, cache_url
+from filelock import FileLock
+
+from vlmpack.cache import (
+    CacheError,
+    atomic_write,
+    cache_folder,
+    cache_path,
+    cache_url,
+    digest,
+    quick_write,
+)
 from vlmpack.errors import VlmpackWarning
 from vlmpack.sources.storage.files import Storage
 
@@ -20,13 +31,14 @@ def fetch(path: Path) -> bool:
         raise CacheError(f"cannot read the cache that VLMPACK_CACHE names. {error}") from error
     with atomic_write(path) as file:
         file.write(content)
+    quick_write(_receipt(url), b"")
     return True
 
 
-def publish(path: Path) -> None:
-    """Send a file of the local cache to the remote one, which may be read-only."""
+def publish(path: Path) -> bool:
+    """Send a file of the local cache to the remote one. False if there is no writable one."""
     if (url := _url_of(path)) is None:
-        return
+        return False
     try:
         Storage().write_bytes(url, path.read_bytes())
     except FileNotFoundError as error:
@@ -37,6 +49,23 @@ def publish(path: Path) -> None:
     except PermissionError:
         message = f"{cache_url()} is read-only, so what is measured here stays on this machine."
         warnings.warn(message, VlmpackWarning, 1)
+        return False
+    quick_write(_receipt(url), b"")
+    return True
+
+
+def publish_unsent(paths: Iterable[Path]) -> None:
+    """Send what was made before the cache was remote, or by a process that ended too soon."""
+    for path in paths:
+        if (url := _url_of(path)) and not _receipt(url).exists():
+            with FileLock(path.with_suffix(".lock")):  # which its maker holds while sending it
+                if not (_receipt(url).exists() or publish(path)):
+                    return
+
+
+def _receipt(url: str) -> Path:
+    """Exists once the remote cache is known to have the file, so a warm start need not ask."""
+    return cache_path("sent", digest(url))
 
 
 def _url_of(path: Path) -> str | None:

@@ -292,3 +292,16 @@ def test_a_worker_whose_layout_differs_measures_nothing(tmp_path, monkeypatch, i
     assert "As the script set it" in processor().decode(data.sample(0)["input_ids"][0])
     warned = any("without workers" in str(each.message) for each in recwarn)
     assert helped == [not warned] == ["script" in in_worker]
+
+
+def test_a_remote_cache_gets_what_was_measured_and_not_sent(tmp_path, s3, monkeypatch, measured):  # noqa: F811
+    path = write_llava(tmp_path, 3)
+    monkeypatch.delenv("VLMPACK_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    vlmpack.load(path, processor())
+    monkeypatch.setenv("VLMPACK_CACHE", s3.url("cache"))
+    vlmpack.load(path, processor())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+    monkeypatch.setattr("vlmpack.mirror.publish", lambda path: pytest.fail("sent again"))
+    vlmpack.load(path, processor())
+    assert len(measured) == 3

@@ -34,6 +34,7 @@ from vlmpack.index.sharing import (
     joined,
 )
 from vlmpack.index.workers import measure_in_processes
+from vlmpack.mirror import publish_unsent
 from vlmpack.progress import progress
 from vlmpack.sources import FILTERED
 from vlmpack.sources.shard import Locator, Shard
@@ -87,6 +88,7 @@ class Indexer:
 
         current = once_a_node(digest([keys, self.check_images]), current_numbers)
         parts |= opened({i: number for i, number in enumerate(current) if number != numbers[i]})
+        publish_unsent(map(_numbered, keys, current))
         return list(parts.values())
 
     def _open(self, jobs: Sequence[MeasureJob]) -> list[IndexedShard]:
