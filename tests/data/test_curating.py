@@ -145,3 +145,13 @@ def test_a_streams_batches_hold_columns_and_sources():
     assert len(batch.sources[0]) == 3
     with pytest.warns(vlmpack.VlmpackWarning, match="column 'levle'"):
         list(vlmpack.stream(records, tiny.processor(), 900, keep_columns="levle", num_workers=0))
+
+
+@pytest.mark.filterwarnings("ignore:.*divided")
+def test_a_copy_that_is_divided_elsewhere_goes_whole():
+    long, text = [{"text": "red green blue. " * 40}], kits.processor("text")
+    whole, coarse, fine = (
+        vlmpack.load(long, text, overlong="divide", max_tokens=most) for most in (900, 100, 40)
+    )
+    for first, second in [(whole, fine), (coarse, fine), (fine, coarse), (fine, fine)]:
+        assert vlmpack.mix([first, second]).deduplicate().ids == first.ids

@@ -85,5 +85,23 @@ def first_of_each(index: Index, ids: NDArray[np.int64], *, near_images: bool) ->
         for at in np.unique(owners[groups != images]).tolist():
             own = groups[slice(*np.searchsorted(owners, [at, at + 1]))]
             hashes[at] = content_hash(read_sample(index, int(ids[at])), own.tolist())
-    keys = np.stack([hashes, index.column("piece")[ids].astype(np.uint64)], axis=1)
-    return ids[np.sort(np.unique(keys, axis=0, return_index=True)[1])]
+    pieces = index.column("piece")[ids].astype(np.uint64)
+    _, first, kind = np.unique(hashes, return_index=True, return_inverse=True)
+    is_kept = np.zeros(len(ids), np.bool_)
+    is_kept[_firsts(hashes, pieces)] = True
+    # A copy may be divided at other places, so only the first record's own pieces stay.
+    later = np.flatnonzero((pieces > 0) & np.isin(hashes, hashes[~is_kept]))
+    pairs = zip(ids[later].tolist(), ids[first[kind[later]]].tolist(), strict=True)
+    own_pieces = later[[_record(index, a) == _record(index, b) for a, b in pairs]]
+    is_kept[later] = False
+    is_kept[own_pieces[_firsts(hashes[own_pieces], pieces[own_pieces])]] = True
+    return ids[is_kept]
+
+
+def _firsts(*columns: NDArray[np.uint64]) -> NDArray[np.intp]:
+    return np.unique(np.stack(columns, axis=1), axis=0, return_index=True)[1]
+
+
+def _record(index: Index, sample_id: int) -> object:
+    part, line = index.find(sample_id)
+    return part, part.lines.locator(line)
