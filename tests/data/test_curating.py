@@ -155,3 +155,15 @@ def test_a_copy_that_is_divided_elsewhere_goes_whole():
     )
     for first, second in [(whole, fine), (coarse, fine), (fine, coarse), (fine, fine)]:
         assert vlmpack.mix([first, second]).deduplicate().ids == first.ids
+
+
+def test_an_image_that_could_not_be_compared_is_named_and_tried_again(tmp_path, cache):
+    for side in (160, 100):
+        (tmp_path / f"{side}.png").write_bytes(photo(0, side)["bytes"])
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [asked("160.png"), asked("100.png")])
+    data = vlmpack.load(path, tiny.processor())
+    (tmp_path / "100.png").rename(tmp_path / "away")
+    with pytest.warns(vlmpack.VlmpackWarning, match="could not read 1 of 2 images.*line 2"):
+        assert data.deduplicate(near_images=True).ids == [0, 1]
+    (tmp_path / "away").rename(tmp_path / "100.png")
+    assert data.deduplicate(near_images=True).ids == [0]

@@ -1,8 +1,8 @@
 """Group images that look the same, such as a resized or recompressed copy and its original."""
 
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image
 
 from vlmpack.cache import cache_path, checked_read, checked_write
 from vlmpack.data.reading import decode_still, read_sample
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, VlmpackWarning
 from vlmpack.extras import require
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, linked_names
@@ -27,6 +27,7 @@ _BANDS = 16
 _MOST_BITS = _BANDS - 1  # in which near images differ, so that one band of theirs is equal
 _ONES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
 _AT_ONCE = 256
+_UNREAD = 255  # in every byte. A perceptual hash has at most half of its bits set.
 
 
 def image_groups(index: Index, owners: Ints, images: Hashes) -> Hashes:
@@ -57,32 +58,56 @@ def _near_pairs(prints: NDArray[np.uint8]) -> Iterator[NDArray[np.int64]]:
 
 
 def _fingerprints(index: Index, owners: Ints, images: Hashes) -> NDArray[np.uint8]:
-    """Decodes each image once, unless the cache has the result for this set of images."""
+    """Decodes each image once, unless the cache has the result for this set of images.
+
+    Those that could not be read are tried again each time.
+    """
     require("imagehash", extra="dedup", needed_by="near_images")
     import imagehash
+
+    width = _SIDE**2 // 8
+    faults: dict[int, BadRecordError] = {}
+
+    def unlike_any(at: int) -> bytes:
+        return b"".join(xxhash.xxh3_128_digest(images[at].tobytes(), seed) for seed in (0, 1))
 
     def of(at: int) -> bytes:
         part, line = index.find(int(owners[at]))
         number = part.lines.media_hashes(line).index(int(images[at]))
-        with suppress(BadRecordError):  # which is reported when the sample is loaded
+        try:
             image = read_sample(index, int(owners[at])).media[number]
-            if image.kind == IMAGE:  # videos that share one frame may differ in all the others
-                pixels = decode_still(image, part.lines.media_sizes(line)[number], part.options)
-                return np.packbits(imagehash.phash(Image.fromarray(pixels), _SIDE).hash).tobytes()
-        return b"".join(xxhash.xxh3_128_digest(images[at].tobytes(), seed) for seed in (0, 1))
+            if image.kind != IMAGE:  # videos that share one frame may differ in all the others
+                return unlike_any(at)
+            pixels = decode_still(image, part.lines.media_sizes(line)[number], part.options)
+        except BadRecordError as error:
+            faults[at] = error.at(index.place(int(owners[at])))
+            return bytes([_UNREAD]) * width
+        return np.packbits(imagehash.phash(Image.fromarray(pixels), _SIDE).hash).tobytes()
 
     path = cache_path("perceptual", f"{xxhash.xxh3_128_hexdigest(images.tobytes())}.bin")
     with FileLock(path.with_suffix(".lock")):
-        if (stored := checked_read(path)) is None:
-            found = [b""] * len(images)
-            order = np.argsort(owners, kind="stable").tolist()  # as the files hold them
+        stored = checked_read(path) or bytes([_UNREAD]) * width * len(images)
+        prints = np.frombuffer(stored, np.uint8).reshape(len(images), width).copy()
+        unread = np.flatnonzero((prints == _UNREAD).all(axis=1))
+        # In the order that the files hold them.
+        if order := unread[np.argsort(owners[unread], kind="stable")].tolist():
             pool = ThreadPool(os.cpu_count() or 1, "vlmpack-hash")
             with pool, progress("Comparing", "images") as advance:
                 for start in range(0, len(order), _AT_ONCE):
                     jobs = {at: pool.submit(of, at) for at in order[start : start + _AT_ONCE]}
                     for at, job in jobs.items():
-                        found[at] = job.result()
+                        prints[at] = list(job.result())
                     advance(len(jobs))
+        if len(order) > len(faults):
             with checked_write(path) as file:
-                file.write(stored := b"".join(found))
-    return np.frombuffer(stored, np.uint8).reshape(len(images), _SIDE**2 // 8)
+                file.write(prints.tobytes())
+    for at in faults:
+        prints[at] = list(unlike_any(at))
+    if faults:
+        warnings.warn(
+            f"near_images could not read {len(faults):,} of {len(images):,} images, so their near "
+            f"copies are not found. Mend them, and run this again. One is {faults[min(faults)]}",
+            VlmpackWarning,
+            5,
+        )
+    return prints
