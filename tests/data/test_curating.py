@@ -167,3 +167,13 @@ def test_an_image_that_could_not_be_compared_is_named_and_tried_again(tmp_path, 
         assert data.deduplicate(near_images=True).ids == [0, 1]
     (tmp_path / "away").rename(tmp_path / "100.png")
     assert data.deduplicate(near_images=True).ids == [0]
+
+
+def test_a_caption_that_cannot_be_shortened_still_draws_its_prompt():
+    records = [{"image": photo(0, 40), "caption": "red bar"}]
+    prompts = ["Caption.", "Describe the picture in a few words."]
+    plain, cut = (
+        vlmpack.load(records, tiny.processor(), caption_prompt=prompts, **more).index
+        for more in ({}, {"overlong": "cut", "max_tokens": 9})
+    )
+    assert cut.column("is_drawn").all() and cut.tokens == plain.tokens

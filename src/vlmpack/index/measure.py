@@ -123,8 +123,12 @@ class Measurer:
             return [as_bad(line, result)]
         if isinstance(result, Encoded) and (found := self.family.notices(sample, line.media_sizes)):
             line = replace(line, notices=unsettled([*line.notices, *found], self.options))
-        if shortening and not _fits(result, shortening, self._dummies(sample)):
-            return self._shorten(line, sample, shortening) or [self._with(line, sample, result)]
+        if (
+            shortening
+            and not _fits(result, shortening, self._dummies(sample))
+            and (pieces := self._shorten(line, sample, shortening))
+        ):
+            return pieces
         if sample.prompts:
             return [self._with_longest_prompt(line, sample)]
         return [self._with(line, sample, result)]
