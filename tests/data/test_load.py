@@ -2,6 +2,7 @@ import json
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 from support.data import (
     dataset,
@@ -166,3 +167,11 @@ def test_an_answer_is_never_cut():
     assert trained_text(data, 0) == " ".join(ANSWERS).split()
     with pytest.warns(vlmpack.VlmpackWarning, match="over budget"):
         assert [entry.id for entry in vlmpack.Loader(data, 50).skipped] == [0]
+
+
+def test_the_limits_for_overlong_are_whole_numbers(tmp_path):
+    path, limits = write_llava(tmp_path, 1), np.array([900, 30])
+    vlmpack.load(path, processor(), overlong="cut", max_tokens=limits[0], max_images=limits[1])
+    for wrong in ("3", -1):
+        with pytest.raises(vlmpack.SettingsError, match="max_images"):
+            vlmpack.load(path, processor(), overlong="cut", max_tokens=900, max_images=wrong)

@@ -5,11 +5,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.planning.settings import Dummies
+from vlmpack.planning.settings import Dummies, whole_number
 from vlmpack.sample import MediaRef, Sample
 
 # After each paragraph, line, sentence, word and character.
@@ -34,11 +35,14 @@ class Shortening:
             raise SettingsError(
                 f'overlong must be "cut", "divide" or "fewer_frames", not {self.overlong!r}.'
             )
-        if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
+        if not isinstance(self.max_tokens, Integral) or self.max_tokens < 1:
             raise SettingsError(
                 f"overlong={self.overlong!r} needs the length to shorten to, but max_tokens is "
                 f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
             )
+        for name in ("max_tokens", "max_images"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, value, 0))
 
     def allows(self, encoded: Encoded, dummies: Dummies) -> bool:
         room = (dummies.reserved or 0) if encoded.images else dummies.room
