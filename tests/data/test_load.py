@@ -175,3 +175,11 @@ def test_the_limits_for_overlong_are_whole_numbers(tmp_path):
     for wrong in ("3", -1):
         with pytest.raises(vlmpack.SettingsError, match="max_images"):
             vlmpack.load(path, processor(), overlong="cut", max_tokens=900, max_images=wrong)
+
+
+def test_check_takes_no_sound_record_for_a_duplicate_of_a_bad_one():
+    (record,) = records(1, images=[1])
+    checker = Checker(options=ReadOptions(), family=dataset(1).family)
+    faults = checker.check([record | {"max_pixels": 900}, record, record]).faults
+    assert [note.id for note in faults] == [0, 2]
+    assert "sample 1" in faults[1].detail

@@ -80,9 +80,10 @@ class Checker:
         first_with_hash: dict[int, int] = {}
         has_images, readable = False, 0
         for shard, sample, line, faults in self._lines(source):
-            first = first_with_hash.setdefault(line.hash, result.records)
-            if line.cause is None and first != result.records:
-                faults.append(("duplicate", f"it repeats sample {first}; remove one"))
+            if line.cause is None:  # a sound record does not repeat a bad one
+                first = first_with_hash.setdefault(line.hash, result.records)
+                if first != result.records:
+                    faults.append(("duplicate", f"it repeats sample {first}; remove one"))
             if faults or line.notices:
                 place = shard.name if line.locator == _WHOLE_FILE else shard.place(line.locator)
                 result.faults += [Note(result.records, place, *fault) for fault in faults]
