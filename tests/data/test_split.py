@@ -153,3 +153,10 @@ def test_select_takes_a_mask_over_the_samples_or_over_the_source():
             train.select(wrong)
     with pytest.warns(vlmpack.VlmpackWarning, match="takes each once"):
         assert train.select(odd * 2).ids == odd
+
+
+@pytest.mark.filterwarnings("error:One image", "ignore:.*divided")
+def test_the_image_of_a_divided_record_is_not_taken_for_a_placeholder():
+    long = {"texts": [None, "red green blue. " * 200], "images": [image_bytes(0), None]}
+    data = vlmpack.load([long, {"text": "red"}], processor(), overlong="divide", max_tokens=60)
+    assert len(data.split(eval_size=1)[0]) > 20

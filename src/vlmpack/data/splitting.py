@@ -62,12 +62,15 @@ def _warn_of_common_image(
     index: Index, ids: NDArray[np.integer[Any]], owners: NDArray[np.int64], hashes: Hashes
 ) -> None:
     """A placeholder ties all its samples into one group, so the other side never sees them."""
-    if not len(hashes):
+    # The later pieces of a divided record list all its images again.
+    is_whole = index.column("piece")[ids][owners] == 0
+    if not is_whole.any():
         return
-    values, counts = np.unique(hashes, return_counts=True)
+    values, counts = np.unique(hashes[is_whole], return_counts=True)
     commonest = values[counts.argmax()]
     holders = np.unique(owners[hashes == commonest])
-    if len(holders) < max(_COMMON_SAMPLES, _COMMON_SHARE * len(ids)):
+    records = len(np.unique(owners[is_whole & (hashes == commonest)]))
+    if records < _COMMON_SAMPLES or len(holders) < _COMMON_SHARE * len(ids):
         return
     sample_id = int(ids[holders[0]])
     part, line = index.find(sample_id)
