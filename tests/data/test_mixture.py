@@ -61,6 +61,7 @@ def test_the_split_comes_before_repeating_and_spans_the_sources(sources):
 def test_mixing_sources_that_were_split_apart_warns_only_if_eval_data_leaks(sources, recwarn):
     train, _ = sources["pictures"].split(eval_size=5)
     vlmpack.mix([train, train, sources["text"]])
+    vlmpack.mix([train.select(train.ids[:7]), train.select(train.ids[7:])], [1, 3])
     assert not [w for w in recwarn if w.category is vlmpack.VlmpackWarning]
     with pytest.warns(vlmpack.VlmpackWarning, match="'b' has .* split of 'a' held out"):
         vlmpack.mix({"a": train, "b": sources["pictures"]})

@@ -48,6 +48,7 @@ class Dataset:
     role: str = "train"
     is_split: bool = False
     split_seeds: tuple[int, ...] = ()  # of the splits that these samples have been through
+    held_out: tuple[Ids, ...] = ()  # the eval sides that `split` took from them
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -126,8 +127,9 @@ class Dataset:
             self.index, ids, eval_fraction, eval_size, seed, group_by, self.split_seeds, near_images
         )
         seeds = (*self.split_seeds, int(seed))
-        train = replace(self, ids=Ids(ids[~is_eval]), is_split=True, split_seeds=seeds)
-        return train, replace(train, ids=Ids(ids[is_eval]), proportions=None, role="eval")
+        side, val = replace(self, is_split=True, split_seeds=seeds), Ids(ids[is_eval])
+        train = replace(side, ids=Ids(ids[~is_eval]), held_out=(*self.held_out, val))
+        return train, replace(side, ids=val, proportions=None, role="eval")
 
     def select(self, ids: Iterable[int] | Iterable[bool]) -> Dataset:
         """The samples with these ids, which they keep.

@@ -91,10 +91,10 @@ def _warn_of_leaks(named: Mapping[str, Dataset]) -> None:
         owners, images = data.index.media_hashes()
         usable = np.flatnonzero(data.index.tokens)
         hashes = np.concatenate([data.index.hash[usable], images])
-        is_kept = np.isin(np.concatenate([usable, owners]), data.ids.array)
-        kept[name] = hashes[is_kept]
-        if data.is_split and data.role == "train":
-            held_out[name] = np.setdiff1d(hashes[~is_kept], kept[name])
+        holders = np.concatenate([usable, owners])
+        kept[name] = hashes[np.isin(holders, data.ids.array)]
+        if data.held_out and data.role == "train":
+            held_out[name] = hashes[np.isin(holders, np.concatenate(data.held_out))]
     for name, hashes in held_out.items():
         for other, data in named.items():
             if data.role == "train" and np.isin(hashes, kept[other]).any():
