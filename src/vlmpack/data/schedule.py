@@ -1,6 +1,6 @@
 """From a dataset and settings to each epoch's plan, in sample ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -55,7 +55,23 @@ def apply_budgets(
     if dummies.tokens and sizes.has_image()[left_out.kept()].any():
         settings = settings.with_dummies(dummies)
         left_out = LeftOut(sizes, settings)
+    elif dummies.tokens and sizes.has_image().any():
+        left_out = _AllMediaLeftOut(sizes, settings, dummies)
     return settings, left_out
+
+
+class _AllMediaLeftOut(LeftOut):
+    """Higher budgets may let media in, and the dummies with it, so the advice counts their room."""
+
+    def __init__(self, sizes: Sizes, settings: PlanSettings, dummies: Dummies) -> None:
+        super().__init__(sizes, settings)
+        self._with_dummies = LeftOut(sizes, settings.with_dummies(dummies))
+
+    def reason(self, position: int) -> str:
+        return self._with_dummies.reason(position)
+
+    def to_keep_all(self) -> Iterator[tuple[str, int, int]]:
+        return self._with_dummies.to_keep_all()
 
 
 class Schedule:
