@@ -95,3 +95,18 @@ def test_a_terminal_gets_a_progress_bar_on_rank_0_only(rank, shown):
         drawn = os.read(screen, 1 << 16)
     os.close(screen)
     assert (b"Measuring" in drawn) == shown
+
+
+@pytest.mark.parametrize("name", ["processor", "source"])
+def test_option_refuses_what_has_a_place_of_its_own(command_line, name):
+    status, _, errors = command_line("index", "a.jsonl", "--option", f"{name}=x")
+    assert status == 2
+    assert f"cannot set the {name}" in errors
+
+
+def test_option_is_not_overruled_by_what_a_command_adds(command_line, monkeypatch):
+    given = {}
+    monkeypatch.setattr("vlmpack.data.load.load", lambda *_, **options: given.update(options))
+    limits = ["--overlong", "cut", "--max-tokens", 9, "--option", "max_tokens=7"]
+    command_line("index", "a.jsonl", *limits, "--option", "ray_address=auto")
+    assert (given["max_tokens"], given["ray_address"]) == (7, "auto")

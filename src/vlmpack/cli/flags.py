@@ -112,6 +112,9 @@ class SourceFlags:
         for name in ("processor", "image_size", "image_tokens"):
             given.pop(name, None)
         others = given.pop("option", {})
+        for name, remedy in (("source", "as DATA"), ("processor", "with --processor")):
+            if name in others:
+                raise SettingsError(f"--option cannot set the {name}. Give it {remedy}.")
         return {**given, **others}
 
     def chosen_processor(self) -> Any:
@@ -145,7 +148,7 @@ class DataFlags(SourceFlags):
             more |= given_flags(limits, "max_tokens", "max_images")
         elif isinstance(limits, OverlongFlags) and limits != OverlongFlags():
             raise SettingsError("The index holds for any budgets: give them only with --overlong.")
-        return load(source, self.chosen_processor(), **(self.options() | more))
+        return load(source, self.chosen_processor(), **(more | self.options()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,7 +87,7 @@ def _origin(
         return LoadArguments(source=str(dry_run.sizes), epoch=dry_run.epoch)
     options = flags.options()
     if flags.overlong:
-        options |= given_flags(planning, "max_tokens", "max_images")
+        options = given_flags(planning, "max_tokens", "max_images") | options
     loading = given_flags(dry_run, "shard_window", "ranks_per_node")
     return LoadArguments(
         source=source,
