@@ -142,4 +142,5 @@ def test_an_example_trains_on_data_with_weights(tmp_path):
     datasets.Dataset.from_list(weighted.records()).to_parquet(file := tmp_path / "data.parquet")
     flags = "--model", tmp_path / "model", "--out", tmp_path, "--eval-fraction", 0.3
     run = run_example("accelerate", file, *flags)
-    weighted.check_gradients(run.gradients, ids_of([run], step=0))
+    # In transformers 5.6 a saved processor comes back with another resampling filter.
+    weighted.check_gradients(run.gradients, ids_of([run], step=0), processor=tmp_path / "model")

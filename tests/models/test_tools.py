@@ -182,6 +182,8 @@ def test_an_empty_result_has_no_loss_either(name):
 
 @pytest.mark.parametrize("kept", [(0, 1, 3), (0, 3, 5)])
 def test_an_answer_that_follows_no_question_starts_after_its_prompt(kept):
+    if "olmo3_instruct" not in NAMES:
+        pytest.skip("this TRL does not have OLMo 3's template")
     (found,) = trained_in("olmo3_instruct", {"messages": [trace()[at] for at in kept]})
     assert "assistant" not in "".join(found)
 

@@ -49,7 +49,7 @@ _VIDEO = {
     "gemma4-unified": ("<|video|>", lambda: _gemma4("Gemma4Unified")),
 }
 # In that version Gemma 4's own forward drops an argument, and raises on every video.
-_BROKEN = ("gemma4", "gemma4-two-way") if tf.__version__ == "5.20.1" else ()
+_BROKEN = ("gemma4", "gemma4-two-way", "gemma4-unified") if tf.__version__ == "5.20.1" else ()
 FAMILIES = tuple(name for name in _VIDEO if name in tiny.FAMILIES and name not in _BROKEN)
 
 

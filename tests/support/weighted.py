@@ -21,8 +21,8 @@ def records():
 
 
 @cache
-def data():
-    return vlmpack.load(records(), tiny.processor())
+def data(processor=None):
+    return vlmpack.load(records(), processor or tiny.processor())
 
 
 def loaders(max_tokens, **options):
@@ -30,11 +30,11 @@ def loaders(max_tokens, **options):
     yield "stream", vlmpack.stream(records(), tiny.processor(), max_tokens, **SQUARE, **options)
 
 
-def loss_alone(model, ids, reduction="token"):
+def loss_alone(model, ids, reduction="token", processor=None):
     """An answer is a run of labels, and takes its weight from the record."""
     total = weight = 0
     for sample_id in ids:
-        record, arguments = records()[sample_id], dict(data().sample(sample_id))
+        record, arguments = records()[sample_id], dict(data(processor).sample(sample_id))
         labels = torch.tensor(arguments.pop("labels")[0, 1:].tolist())
         logits, has_loss = model(**arguments).logits[0, :-1], labels != -100
         losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
@@ -45,9 +45,9 @@ def loss_alone(model, ids, reduction="token"):
     return total / weight
 
 
-def check_gradients(found, ids, reduction="token"):
+def check_gradients(found, ids, reduction="token", processor=None):
     model = tiny.model()
-    loss_alone(model, ids, reduction).backward()
+    loss_alone(model, ids, reduction, processor).backward()
     expected = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     assert expected
     torch.testing.assert_close({k: found[k] for k in expected}, expected, rtol=1e-3, atol=1e-6)
