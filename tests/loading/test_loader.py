@@ -176,9 +176,9 @@ def test_leaving_the_loop_early_leaves_no_thread(data):
 
 def test_workers_stay_a_bounded_way_ahead(data, monkeypatch):
     read = []
-    read_item = loader_module.read_item
+    original = loader_module.read_undecoded
     monkeypatch.setattr(
-        loader_module, "read_item", lambda *a, **k: read.append(a) or read_item(*a, **k)
+        loader_module, "read_undecoded", lambda *a, **k: read.append(a) or original(*a, **k)
     )
     loader = vlmpack.Loader(data, 400, strategy="pad", prefetch=3)
     for consumed, _ in enumerate(loader, 1):

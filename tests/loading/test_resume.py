@@ -45,9 +45,9 @@ def test_resuming_at_every_batch_gives_the_rest_and_decodes_only_that(data, monk
     next_epoch = ids_in(first)
 
     read = []
-    read_item = loader_module.read_item
+    original = loader_module.read_undecoded
     monkeypatch.setattr(
-        loader_module, "read_item", lambda *a, **k: read.append(a[1]) or read_item(*a, **k)
+        loader_module, "read_undecoded", lambda *a, **k: read.append(a[1]) or original(*a, **k)
     )
     for done, state in enumerate(states):
         assert len(json.dumps(state)) < 1024

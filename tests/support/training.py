@@ -75,12 +75,12 @@ def weights_of(model):
 def watching():
     """Note decoded samples, recorded batches and optimizer steps, changing none of them."""
     run, gradients = Run(), {}
-    read_item, record = loader_module.read_item, vlmpack.Recorder.record
+    read_undecoded, record = loader_module.read_undecoded, vlmpack.Recorder.record
     clip = Accelerator.clip_grad_norm_
 
     def reading(index, sample_id, *more, **how):
         run.decoded.append(sample_id)
-        return read_item(index, sample_id, *more, **how)
+        return read_undecoded(index, sample_id, *more, **how)
 
     def recording(recorder, batch, *, split, **how):
         run.note(batch, split)
@@ -106,7 +106,7 @@ def watching():
         run.weights = weights_of(model)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(loader_module, "read_item", reading))
+        stack.enter_context(patch.object(loader_module, "read_undecoded", reading))
         stack.enter_context(patch.object(vlmpack.Recorder, "record", recording))
         stack.enter_context(patch.object(Accelerator, "clip_grad_norm_", clipping))
         stack.enter_context(register_optimizer_step_pre_hook(stepping))

@@ -17,7 +17,7 @@ from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import mix
 from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, VideoRef, VideoSize
-from vlmpack.sources import Locator, ReadOptions, decode_image
+from vlmpack.sources import ReadOptions, decode_image
 from vlmpack.sources.media.access import ImageUnavailableError
 from vlmpack.sources.media.image_bytes import check_access
 from vlmpack.sources.media.videos import decode_frames
@@ -27,34 +27,40 @@ Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of o
 
 def read_sample(index: Index, sample_id: int) -> Sample:
     part, line = index.find(sample_id)
-    return part.unchanged_sample(line)
+    return part.unchanged_sample(part.lines.measurement(line))
 
 
-def read_item(
-    index: Index, sample_id: int, decoded: Decoded | None = None, draw: int | None = None
-) -> Item:
-    """The seed `draw` chooses among the sample's prompts. Without it, it has the longest."""
+def read_item(index: Index, sample_id: int) -> Item:
+    return read_undecoded(index, sample_id, {})()
+
+
+def read_undecoded(
+    index: Index, sample_id: int, decoded: Decoded, draw: int | None = None
+) -> Callable[[], Item]:
+    """Read a sample's record and images, and return the function that decodes them.
+
+    The seed `draw` chooses among the sample's prompts. Without it, it has the longest.
+    """
     part, line = index.find(sample_id)
-    lines, decoded = part.lines, {} if decoded is None else decoded
-    encoded = lines.encoded(line)
+    encoded = part.lines.encoded(line)
     if not encoded.images:
-        return Item(encoded=encoded)
-    found = lines.values(line, ["locator", "is_drawn", "media_sizes", "media_hashes"])
-    measured = Measurement(
-        locator=Locator(*found["locator"].tolist()),
-        is_drawn=found["is_drawn"],
-        encoded=encoded,
-        media_sizes=found["media_sizes"],
-        media_hashes=found["media_hashes"].tolist(),
-    )
+        return partial(Item, encoded=encoded)
+    measured = part.lines.measurement(line, encoded)
     place = partial(part.shard.place, measured.locator)
+    own_draw = None if draw is None or not measured.is_drawn else mix(draw, sample_id)
     try:
-        sample = part.unchanged_sample(line)
-        media = part.unchanged_media(line, sample, encoded, decoded)
-        own_draw = None if draw is None or not measured.is_drawn else mix(draw, sample_id)
-        return item_of(sample, media, measured, part.measurer, decoded, own_draw, place)
+        sample = part.unchanged_sample(measured)
+        media = part.unchanged_media(measured, sample, encoded, decoded)
     except BadRecordError as error:
         raise error.at(place()) from error
+
+    def decode() -> Item:
+        try:
+            return item_of(sample, media, measured, part.measurer, decoded, own_draw, place)
+        except BadRecordError as error:
+            raise error.at(place()) from error
+
+    return decode
 
 
 def item_of(

@@ -78,7 +78,8 @@ def _suspects(part: IndexedShard, count: int) -> Iterator[int]:
     paths = part.lines.select("media_paths")["media_paths"]
     for line in _spread(len(paths), count):
         with suppress(BadRecordError):
-            if [ref.path for ref in part.unchanged_sample(line).files] == paths[line].as_py():
+            sample = part.unchanged_sample(part.lines.measurement(line))
+            if [ref.path for ref in sample.files] == paths[line].as_py():
                 continue
         yield line
 

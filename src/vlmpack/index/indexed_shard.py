@@ -17,6 +17,7 @@ from vlmpack.index.measure import Measurer
 from vlmpack.index.probing import content_hash, settings_hash
 from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
 from vlmpack.index.stored import CheckedTable, open_table
+from vlmpack.index.table import Measurement
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.sample import ImageRef, MediaRef, MediaSize, Sample, VideoRef
 from vlmpack.sources import ReadOptions, probe_image
@@ -87,15 +88,13 @@ class IndexedShard:
             )
         return table
 
-    def unchanged_sample(self, line: int) -> Sample:
+    def unchanged_sample(self, line: Measurement) -> Sample:
         """A line's record, if its text and settings are still what was measured."""
-        found = self.lines.values(line, ["locator", "hash", "media_hashes"])
-        locator, hashes = Locator(*found["locator"].tolist()), found["media_hashes"].tolist()
+        locator, hashes = line.locator, line.media_hashes
         sample = self.shard.read(locator)
-        is_same = len(sample.media) == len(hashes) and content_hash(sample, hashes) == found["hash"]
+        is_same = len(sample.media) == len(hashes) and content_hash(sample, hashes) == line.hash
         if is_same and self.shard.runs_user_code:  # any other edit shows in the file itself
-            measured = self.lines.values(line, ["settings_hash"])["settings_hash"]
-            is_same = settings_hash(sample) == measured
+            is_same = settings_hash(sample) == line.settings_hash
         if is_same or self.is_random(locator):
             return sample
         raise BadRecordError(
@@ -106,19 +105,19 @@ class IndexedShard:
         )
 
     def unchanged_media(
-        self, line: int, sample: Sample, encoded: Encoded, known: Container[int] = ()
+        self, line: Measurement, sample: Sample, encoded: Encoded, known: Container[int] = ()
     ) -> list[MediaRef]:
         """A record's media, with the bytes read of those in use, if they are what was measured.
 
         Those whose hash is `known` are not read.
         """
-        hashes, sizes = self.lines.media_hashes(line), self.lines.media_sizes(line)
+        hashes, sizes = line.media_hashes, line.media_sizes
         media, used = sample.media, encoded.used(range(len(sizes)))
         for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
             is_wanted = at in used and part.pixels_hash(measured, size) not in known
             if is_wanted and isinstance(part, VideoRef):
                 is_same = inspect_video(part, self.options, was_measured=True)[0].hash == measured
-                if not (is_same or self.is_random(self.lines.locator(line))):
+                if not (is_same or self.is_random(line.locator)):
                     raise video_changed(part)
             if not (is_wanted and isinstance(part, ImageRef) and part.pil is None):
                 continue
@@ -126,7 +125,7 @@ class IndexedShard:
             media[at] = loaded = replace(part, data=data, path=None)
             if xxhash.xxh3_64_intdigest(data) == measured:
                 continue
-            if not self.is_random(self.lines.locator(line)):
+            if not self.is_random(line.locator):
                 now, change = probe_image(loaded, self.options).size, "has other content than"
                 if now != size:
                     change = "is {}x{}, but was {}x{}".format(*now, *size)
@@ -158,6 +157,14 @@ class Lines:
 
     def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:
         return self._look_up(lambda table: table.values(line, names))
+
+    def measurement(self, line: int, encoded: Encoded | None = None) -> Measurement:
+        """All that reading the line's record needs, in one look-up."""
+        names = ["locator", "is_drawn", "hash", "settings_hash", "media_sizes", "media_hashes"]
+        found = self.values(line, names)
+        found["locator"] = Locator(*found["locator"].tolist())
+        found["media_hashes"] = found["media_hashes"].tolist()
+        return Measurement(encoded=encoded, **found)
 
     def locator(self, line: int) -> Locator:
         return Locator(*self.values(line, ["locator"])["locator"].tolist())

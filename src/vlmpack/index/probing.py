@@ -34,21 +34,21 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
         media = sample.media
         again = [media_hashes[media.index(part)] for turn in sample.rejected for part in turn.media]
         hashes = iter([*media_hashes[: sum(len(turn.media) for turn in sample.turns)], *again])
-    state = xxhash.xxh3_64()
+    pieces = []
     for turn in sample.turns + sample.rejected:
-        state.update(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
+        pieces.append(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
         for part in turn.parts:
             if isinstance(part, str):
-                state.update(b"\xfe" + part.encode(errors="surrogatepass"))
+                pieces.append(b"\xfe" + part.encode(errors="surrogatepass"))
             else:
-                state.update(b"\xff" + next(hashes).to_bytes(8, "little"))
+                pieces.append(b"\xff" + next(hashes).to_bytes(8, "little"))
                 if isinstance(part, VideoRef):
-                    state.update(b"%a" % [float(part.start), float(part.end or 0)])
+                    pieces.append(b"%a" % [float(part.start), float(part.end or 0)])
         if turn.reasoning or turn.tool_calls:
-            state.update(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
+            pieces.append(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
     if sample.tools or sample.boxes or sample.refs:
-        state.update(b"\xfb%a" % [sample.tools, sample.refs, list(map(tuple, sample.boxes))])
-    return state.intdigest()
+        pieces.append(b"\xfb%a" % [sample.tools, sample.refs, list(map(tuple, sample.boxes))])
+    return xxhash.xxh3_64_intdigest(b"".join(pieces))
 
 
 def settings_hash(sample: Sample) -> int:

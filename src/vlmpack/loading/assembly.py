@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Generic, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
+Fetch = Callable[[int, Decoded], Callable[[], Item]]  # reads a sample, and returns what decodes it
 Padding = Literal["max_tokens", "longest", "none"]
 
 _UNFORESEEN_VIDEO = (
@@ -97,7 +99,7 @@ class BatchJob(Generic[P]):
     """One batch to make: `rows` of groups of ids, and the `position` once it is handed out."""
 
     rows: Sequence[Sequence[Sequence[int]]]
-    fetch: Callable[[int, Decoded], Item]
+    fetch: Fetch
     source_of: Callable[[int], str]
     record_of: Callable[[int], Mapping[str, Any]]
     step: int
@@ -209,21 +211,28 @@ class Assembler:
         return {name: [[record.get(name) for record in row] for row in rows] for name in names}
 
     def _fetch_row(
-        self,
-        row: Sequence[Sequence[int]],
-        fetch: Callable[[int, Decoded], Item],
-        skipped: list[Skipped],
+        self, row: Sequence[Sequence[int]], fetch: Fetch, skipped: list[Skipped]
     ) -> list[tuple[list[int], Item]]:
-        trees = []
-        for group in row:
-            loaded, decoded = [], Decoded()
-            for sample_id in group:
+        """Reading many records in a run is quicker than decoding after each.
+
+        A run has one sample of each group, as the next ones reuse the images that it decoded.
+        """
+        loaded: list[list[tuple[int, Item]]] = [[] for _ in row]
+        decoded = [Decoded() for _ in row]
+        for run in zip_longest(*row):
+            read = {}
+            for group, sample_id in enumerate(run):
                 try:
-                    loaded.append((sample_id, self._reduced(fetch(sample_id, decoded))))
+                    if sample_id is not None:
+                        read[group] = fetch(sample_id, decoded[group])
                 except BadRecordError as error:
                     skipped.append(self._options.policy.skip(sample_id, error))
-            trees += self._family.join(loaded)
-        return trees
+            for group, decode in read.items():
+                try:
+                    loaded[group].append((run[group], self._reduced(decode())))
+                except BadRecordError as error:
+                    skipped.append(self._options.policy.skip(run[group], error))
+        return [tree for group in loaded for tree in self._family.join(group)]
 
     def _reduced(self, item: Item) -> Item:
         if not (power := POWERS[self._options.loss_reduction]):

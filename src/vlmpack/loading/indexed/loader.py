@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import warn_left_out
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.reading import read_item, read_sample
+from vlmpack.data.reading import read_sample, read_undecoded
 from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
@@ -209,7 +209,7 @@ class Loader(BaseLoader[PlanPosition]):
             yield BatchJob(
                 rows=rows,
                 with_media=int(np.count_nonzero(index.images[ids])),
-                fetch=partial(read_item, index, draw=draw),
+                fetch=partial(read_undecoded, index, draw=draw),
                 source_of=self.data.source_of,
                 record_of=lambda sample_id: read_sample(index, sample_id).record,
                 step=start.steps_before_plan + step,

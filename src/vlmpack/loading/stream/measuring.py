@@ -1,7 +1,8 @@
 """Measure a stream's records, keep one side of the split, and say what is left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -144,15 +145,18 @@ class StreamMeasurer:
         line = probe(record, self.measurer.options)
         return line.cause is not None or "eval" in self.split.sides(line)
 
-    def decode(
+    def fetch(
         self, samples: Mapping[int, MeasuredSample], draw: int, sample_id: int, decoded: Decoded
-    ) -> Item:
-        entry = samples[sample_id]
+    ) -> Callable[[], Item]:
+        """The record was read when it was measured, so only decoding is left."""
+        own_draw = mix(draw, sample_id) if samples[sample_id].payload[1].is_drawn else None
+        return partial(self._decode, samples[sample_id], own_draw, decoded)
+
+    def _decode(self, entry: MeasuredSample, draw: int | None, decoded: Decoded) -> Item:
         sample, line = entry.payload
-        own_draw = mix(draw, sample_id) if line.is_drawn else None
         try:
             return item_of(
-                sample, sample.media, line, self.measurer, decoded, own_draw, lambda: entry.place
+                sample, sample.media, line, self.measurer, decoded, draw, lambda: entry.place
             )
         except BadRecordError as error:
             raise error.at(entry.place) from error

@@ -267,7 +267,7 @@ class Stream(BaseLoader[StreamPosition]):
                         samples = {s.id: s for row in rows for entry in row for s in entry.samples}
                         yield BatchJob(
                             rows=[[[s.id for s in e.samples] for e in row] for row in rows],
-                            fetch=partial(self._records.decode, samples, draw),
+                            fetch=partial(self._records.fetch, samples, draw),
                             source_of=lambda _: self._records.source.name,
                             record_of=partial(self._records.record, samples),
                             with_media=sum(sample.images > 0 for sample in samples.values()),

@@ -124,23 +124,23 @@ def read_errors(ref: StoredRef) -> Iterator[None]:
         raise ImageUnavailableError(f"unreadable {kind}", detail) from None
 
 
-def open_local(path: str) -> int:
+def open_local(path: str) -> tuple[int, int]:
+    """A descriptor, and the file's size."""
     if "\0" in path:
         raise FileNotFoundError(path)
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would block here
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
         os.close(descriptor)
         raise OSError("it is not a file")
-    return descriptor
+    return descriptor, status.st_size
 
 
 def _read_local(path: str, options: ReadOptions) -> bytes:
-    descriptor = open_local(path)
+    descriptor, size = open_local(path)
     try:
-        status = os.fstat(descriptor)
-        _check_size(path, status.st_size, options)
-        data = os.read(descriptor, status.st_size)
-        while len(data) < status.st_size and (more := os.read(descriptor, status.st_size)):
+        _check_size(path, size, options)
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size)):
             data += more
         return data
     finally:

@@ -40,7 +40,7 @@ def open_video(video: VideoRef, options: ReadOptions, *, was_measured: bool) -> 
     path = video.path or ""
     try:
         with read_errors(video):
-            descriptor, name = _copy(video, options) if is_url(path) else (open_local(path), "")
+            descriptor, name = _copy(video, options) if is_url(path) else (open_local(path)[0], "")
     except ImageUnavailableError as error:
         check_access(video, error, options, was_measured=was_measured)
         raise
