@@ -96,6 +96,9 @@ class BaseLoader(ABC, Generic[P]):
     def _image_sources(self) -> list[ReadOptions]:
         """How each source is read. Empty if the data is known to have no image."""
 
+    @abstractmethod
+    def _has_video(self) -> bool: ...
+
     def epoch_samples(self) -> dict[str, NDArray[np.integer[Any]]]:
         """Sets of ids that are known before this epoch is read, by name. A stream knows none."""
         return {}

@@ -6,14 +6,11 @@ from typing import Any
 
 from vlmpack.compat import image_overrides
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
-from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.base import BaseLoader
-from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.families.fixed import FixedImageProcessor
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.pretrained import own_processor
-from vlmpack.sample import VIDEO
 from vlmpack.sources.records.fields import IMAGE_SETTINGS
 
 _TRIAL_TEXT = "Is Café № 12 OPEN?\n\n  Yes."
@@ -122,13 +119,8 @@ def _settings(processor: Any) -> dict[str, Any]:
 
 
 def _video_differences(given: Any, loader: BaseLoader[Any]) -> list[str]:
-    """Only for data with video, of which a stream's one sign is its dummy."""
-    if isinstance(loader, Loader):
-        has_video = bool((loader.data.index.kinds & KIND_BITS[VIDEO]).any())
-    else:
-        has_video = bool(loader.settings.dummy_video)
     both = [getattr(each, "video_processor", None) for each in (given, loader.family.made_from)]
-    if not has_video or None in both:
+    if not loader._has_video() or None in both:
         return []
     theirs, ours = (_plain(each.to_dict()) for each in both if each is not None)
     return [f"video_processor.{name}" for name in _unequal(theirs, ours)]

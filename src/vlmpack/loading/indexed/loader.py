@@ -18,6 +18,7 @@ from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.position import PlanPosition, restore, save
@@ -30,6 +31,7 @@ from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
 from vlmpack.planning.shuffle import mix
 from vlmpack.planning.stats.summary import step_text
+from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
@@ -184,6 +186,9 @@ class Loader(BaseLoader[PlanPosition]):
     def _image_sources(self) -> list[ReadOptions]:
         index = self.data.index
         return [each.part.options for each in index.segments] if index.images.any() else []
+
+    def _has_video(self) -> bool:
+        return bool((self.data.index.kinds & KIND_BITS[VIDEO]).any())
 
     def _batches(
         self, running: Pass[PlanPosition]

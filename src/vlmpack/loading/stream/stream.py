@@ -194,6 +194,10 @@ class Stream(BaseLoader[StreamPosition]):
     def _image_sources(self) -> list[ReadOptions]:
         return [self._measurer.options]
 
+    def _has_video(self) -> bool:
+        """Before the records are read, the only sign is the dummy that the user asked for."""
+        return bool(self.settings.dummy_video)
+
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
