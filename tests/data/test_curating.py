@@ -176,4 +176,4 @@ def test_a_caption_that_cannot_be_shortened_still_draws_its_prompt():
         vlmpack.load(records, tiny.processor(), caption_prompt=prompts, **more).index
         for more in ({}, {"overlong": "cut", "max_tokens": 9})
     )
-    assert cut.column("is_drawn").all() and cut.tokens == plain.tokens
+    assert cut.column("has_random_prompt").all() and cut.tokens == plain.tokens

@@ -11,7 +11,7 @@ from support import kits
 from support.data import image_bytes, llava_record, processor, records, write_jsonl
 
 import vlmpack
-from vlmpack.index import sharing
+from vlmpack.index import cooperative
 from vlmpack.notices import MAX_KINDS, Notice, merged
 from vlmpack.sources import ReadOptions, decode_image
 
@@ -44,7 +44,7 @@ def path(tmp_path):
 def test_one_warning_has_the_count_and_place_from_a_cold_cache_a_warm_one_and_a_stream(
     path, cache, monkeypatch
 ):
-    monkeypatch.setattr(sharing, "CHUNK_RECORDS", 5)
+    monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 5)
     cold, warm = (warned(lambda: vlmpack.load(path, processor())) for _ in range(2))
     batches = vlmpack.stream(path, processor(), 512)
     assert cold == warm == warned(lambda: [list(batches), list(batches)])

@@ -24,7 +24,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.cache import CacheError
-from vlmpack.index import Measurer, sharing, workers
+from vlmpack.index import Measurer, cooperative, workers
 from vlmpack.index.stored import read_table, write_tables
 from vlmpack.index.table import FORMAT_VERSION
 from vlmpack.sources.storage.network import ATTEMPTS
@@ -43,7 +43,7 @@ def measured(monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sharing, "CHUNK_RECORDS", 4)
+    monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 4)
 
 
 def tables(data):
@@ -244,7 +244,7 @@ def test_worker_processes_give_the_same_index(tmp_path, monkeypatch):
     alone = vlmpack.load(str(tmp_path / "*.jsonl"), processor())
     monkeypatch.setenv("VLMPACK_CACHE", str(tmp_path / "second"))
     # This process only waits, so that the worker has to do it all.
-    monkeypatch.setattr(sharing, "_join", lambda *arguments: None)
+    monkeypatch.setattr(cooperative, "_join", lambda *arguments: None)
 
     def wait_for_worker(job, *arguments, wait):
         for _ in range(1200):
@@ -253,7 +253,7 @@ def test_worker_processes_give_the_same_index(tmp_path, monkeypatch):
             time.sleep(0.1)
         pytest.fail("no worker measured the shard")
 
-    monkeypatch.setattr(sharing, "_lead", wait_for_worker)
+    monkeypatch.setattr(cooperative, "_lead", wait_for_worker)
     together = vlmpack.load(str(tmp_path / "*.jsonl"), processor(), num_workers=2)
     assert tables(together) == tables(alone)
     assert not multiprocessing.active_children()

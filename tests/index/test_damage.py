@@ -12,7 +12,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 import vlmpack
 from vlmpack.cache import checked_read, checked_write
 from vlmpack.data.solutions import cached_solution
-from vlmpack.index import Measurer, sharing
+from vlmpack.index import Measurer, cooperative
 from vlmpack.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -84,7 +84,7 @@ def test_a_remote_cache_s_damaged_index_is_replaced(tmp_path, s3, monkeypatch): 
     path = write_llava(tmp_path, 3)
     expected = load_on("first")
     (index,) = tmp_path.rglob("*-0.arrow")
-    key, sound = f"cache/{sharing.INDEX_FOLDER}/{index.name}", index.read_bytes()
+    key, sound = f"cache/{cooperative.INDEX_FOLDER}/{index.name}", index.read_bytes()
     s3.put(key, zeroed(sound, None))
     assert load_on("second") == expected
     assert s3.get(key) == sound
@@ -139,7 +139,7 @@ def test_a_damaged_copy_of_a_compressed_file_is_made_again(tmp_path, cache):
 
 
 def test_a_damaged_chunk_of_an_interrupted_run_is_measured_again(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(sharing, "CHUNK_RECORDS", 2)
+    monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 2)
     path, table = write_llava(tmp_path, 6), Measurer.table
     with monkeypatch.context() as patch:
         patch.setattr(

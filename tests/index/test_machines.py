@@ -18,7 +18,7 @@ from support.data import contents, ids_in, processor, records, write_llava
 
 import vlmpack
 from vlmpack import cache as cache_module
-from vlmpack.index import Measurer, sharing
+from vlmpack.index import Measurer, cooperative
 from vlmpack.sources.storage import shard_cache
 
 NOBODY = 65534
@@ -102,7 +102,7 @@ print(fused_resize.__file__)
 
 def test_a_node_that_another_overtakes_still_gets_every_record(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    monkeypatch.setattr(sharing, "CHUNK_RECORDS", 2)
+    monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 2)
     path, table = write_llava(tmp_path, 7), Measurer.table
 
     def overtaken(*arguments):

@@ -3,17 +3,17 @@
 from support.data import image_bytes, processor, write_jsonl
 
 from vlmpack.data.load import measurer_for
-from vlmpack.index import probing, sharing
+from vlmpack.index import cooperative, probing
 from vlmpack.sources import ReadOptions, open_source
 
 
 def test_a_skipped_chunk_is_not_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "CHUNK_RECORDS", 2)
+    monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 2)
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "?", "answer": c} for c in "abcde"])
     seen = []
     options = ReadOptions(layout=lambda record: seen.append(record["answer"]) or record)
     (shard,) = open_source(path, options)
-    taken = [list(chunk) for at, chunk in enumerate(sharing.chunks(shard)) if at != 1]
+    taken = [list(chunk) for at, chunk in enumerate(cooperative.chunks(shard)) if at != 1]
     assert [sample.turns[1].text for chunk in taken for _, sample in chunk] == seen == list("abe")
 
 

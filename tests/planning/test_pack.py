@@ -8,7 +8,7 @@ from support.size_tables import problems, row_fits, seeded
 
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.planning import STRATEGIES, Sizes, pack
-from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation
 
 
 def packed(sizes: Sizes, budgets: dict, strategy: str):
@@ -140,9 +140,21 @@ def test_bad_input_is_refused_by_name(arguments, error, message):
 
 
 def test_the_shuffle_is_the_same_in_every_version():
-    assert mix(1, 2) == 1277021547479123805
+    assert derive_seed(1, 2) == 1277021547479123805
     assert permutation(8, 1, 2).tolist() == [0, 1, 4, 3, 7, 6, 2, 5]
-    assert len({mix(0), mix(0, 0), mix(-1), mix(2**64), mix(1, 2), mix(2, 1)}) == 6
+    assert (
+        len(
+            {
+                derive_seed(0),
+                derive_seed(0, 0),
+                derive_seed(-1),
+                derive_seed(2**64),
+                derive_seed(1, 2),
+                derive_seed(2, 1),
+            }
+        )
+        == 6
+    )
 
 
 def test_every_order_is_about_equally_likely():

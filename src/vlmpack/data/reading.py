@@ -15,7 +15,7 @@ from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
 from vlmpack.models.encoding.image_layout import VideoLayout
 from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, VideoRef, VideoSize
 from vlmpack.sources import ReadOptions, decode_image
 from vlmpack.sources.media.access import ImageUnavailableError
@@ -47,7 +47,9 @@ def read_undecoded(
         return partial(Item, encoded=encoded)
     measured = part.lines.measurement(line, encoded)
     place = partial(part.shard.place, measured.locator)
-    own_draw = None if draw is None or not measured.is_drawn else mix(draw, sample_id)
+    own_draw = (
+        None if draw is None or not measured.has_random_prompt else derive_seed(draw, sample_id)
+    )
     try:
         sample = part.unchanged_sample(measured)
         media = part.unchanged_media(measured, sample, encoded, decoded)
@@ -94,7 +96,7 @@ def item_of(
         if key not in decoded:
             decoded[key] = _decode_image(part, size, measurer.options)
         found.append(DecodedMedia(part.kind, decoded[key], own))
-    if line.is_drawn and draw is not None:
+    if line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
         (result,) = family.encode([worded], [sizes])
         if isinstance(result, BadRecordError):

@@ -15,7 +15,7 @@ from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, group_names
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import Sample
 
 # An image is warned of if it is in this many samples and in this share of them.
@@ -49,7 +49,9 @@ def eval_mask(
     if eval_fraction is not None:
         # The same seed would rank the groups as before, and the best ranked are gone already.
         uses = earlier_seeds.count(int(seed))
-        is_eval = by_fraction(names, eval_fraction, mix(int(seed), uses) if uses else int(seed))
+        is_eval = by_fraction(
+            names, eval_fraction, derive_seed(int(seed), uses) if uses else int(seed)
+        )
         wanted = eval_fraction * len(ids)
         _check_outcome(is_eval, names, wanted, low=wanted / 3, high=2 * wanted + 10)
     elif eval_size is not None:

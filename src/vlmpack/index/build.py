@@ -19,12 +19,7 @@ from vlmpack.cache import (
 )
 from vlmpack.errors import BadRecordError
 from vlmpack.index.changes import outdated
-from vlmpack.index.index import Index
-from vlmpack.index.indexed_shard import IndexedShard
-from vlmpack.index.measure import Measurer
-from vlmpack.index.node import once_a_node
-from vlmpack.index.on_ray import measure_on_ray
-from vlmpack.index.sharing import (
+from vlmpack.index.cooperative import (
     INDEX_FOLDER,
     MeasureJob,
     chunks,
@@ -33,6 +28,11 @@ from vlmpack.index.sharing import (
     is_stored,
     joined,
 )
+from vlmpack.index.index import Index
+from vlmpack.index.indexed_shard import IndexedShard
+from vlmpack.index.measure import Measurer
+from vlmpack.index.node import once_a_node
+from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.workers import measure_in_processes
 from vlmpack.mirror import publish_unsent
 from vlmpack.progress import progress

@@ -16,8 +16,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from vlmpack.cache import DamagedCacheError, digest
+from vlmpack.index.cooperative import index_path
 from vlmpack.index.indexed_shard import IndexedShard
-from vlmpack.index.sharing import index_path
 from vlmpack.index.stored import read_table, write_tables
 from vlmpack.index.table import COLUMNS, SIZES_SCHEMA
 from vlmpack.notices import Notice, merged

@@ -13,9 +13,9 @@ import xxhash
 
 from vlmpack.cache import REPAIRS, DamagedCacheError
 from vlmpack.errors import BadRecordError, DataError
+from vlmpack.index.cooperative import MeasureJob, discard_if_damaged, measure_together
 from vlmpack.index.measure import Measurer
 from vlmpack.index.probing import content_hash, settings_hash
-from vlmpack.index.sharing import MeasureJob, discard_if_damaged, measure_together
 from vlmpack.index.stored import CheckedTable, open_table
 from vlmpack.index.table import Measurement
 from vlmpack.models.encoding.encoded import Encoded
@@ -160,7 +160,14 @@ class Lines:
 
     def measurement(self, line: int, encoded: Encoded | None = None) -> Measurement:
         """All that reading the line's record needs, in one look-up."""
-        names = ["locator", "is_drawn", "hash", "settings_hash", "media_sizes", "media_hashes"]
+        names = [
+            "locator",
+            "has_random_prompt",
+            "hash",
+            "settings_hash",
+            "media_sizes",
+            "media_hashes",
+        ]
         found = self.values(line, names)
         found["locator"] = Locator(*found["locator"].tolist())
         found["media_hashes"] = found["media_hashes"].tolist()

@@ -184,7 +184,7 @@ class Measurer:
         shortest = min(len(result.ids) for result in results)
         differ = np.ptp([result.ids[:shortest] for result in results], axis=0) > 0
         longest = max(results, key=lambda result: result.tokens)
-        line = replace(line, is_drawn=True)
+        line = replace(line, has_random_prompt=True)
         return self._with(line, sample, longest, int(np.append(differ, True).argmax()))
 
     def _shorten(

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from vlmpack.errors import DataError, SettingsError, VlmpackError
 from vlmpack.extras import require
+from vlmpack.index.cooperative import MeasureJob, OnChunk, chunks, joined
 from vlmpack.index.measure import Measurer
-from vlmpack.index.sharing import MeasureJob, OnChunk, chunks, joined
 from vlmpack.index.stored import write_tables
 from vlmpack.index.table import SCHEMA
 from vlmpack.mirror import publish

@@ -15,7 +15,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -28,13 +28,13 @@ class Measurement:
     """What measuring found out about one sample.
 
     A bad record has a `cause` and nothing `encoded`; a shortened conversation has both.
-    `piece` is above 0 for the later pieces of a divided conversation. With `is_drawn`, each epoch
-    draws the sample's prompt, and `encoded` has the longest.
+    `piece` is above 0 for the later pieces of a divided conversation. With `has_random_prompt`,
+    each epoch draws the sample's prompt, and `encoded` has the longest.
     """
 
     locator: Locator
     piece: int = 0
-    is_drawn: bool = False
+    has_random_prompt: bool = False
     encoded: Encoded | None = None
     hash: int = 0
     settings_hash: int = 0
@@ -129,7 +129,7 @@ COLUMNS = {
     "label_tokens": Column(pa.int32(), whole=True),
     "label_weight": Column(pa.float32(), whole=True),
     "kinds": Column(pa.int8(), whole=True),
-    "is_drawn": Column(pa.int8(), int, bool),
+    "has_random_prompt": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "settings_hash": Column(pa.uint64()),
     "media_hashes": Column(pa.list_(pa.uint64())),

@@ -12,9 +12,9 @@ from itertools import islice
 from typing import Any
 
 from vlmpack.errors import VlmpackWarning
+from vlmpack.index.cooperative import MeasureJob, OnChunk, measure_together
 from vlmpack.index.measure import Measurer
 from vlmpack.index.probing import probe
-from vlmpack.index.sharing import MeasureJob, OnChunk, measure_together
 
 # A worker takes seconds to import its libraries, so each needs this much data or this long a wait.
 BYTES_PER_WORKER = 64 << 20

@@ -42,7 +42,7 @@ class BaseLoader(ABC, Generic[P]):
     out of a pickle, so that a copy takes its rank from the process that first uses it.
     """
 
-    _asked: PlanSettings  # `settings`, before the ranks and the data have had their say
+    _asked: PlanSettings  # the settings as the user passed them
     _epoch = 0
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
@@ -211,7 +211,7 @@ class BaseLoader(ABC, Generic[P]):
         start, stop = self._next_start, Event()
         rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
         if rendezvous is not None:
-            # It is no part of a position, but ranks that differ in it weigh their losses wrongly.
+            # `loss_reduction` is not checkpointed, but the ranks must agree on it.
             rendezvous.compare(self._facts(start) | {"loss_reduction": self.options.loss_reduction})
         self._passes.drop_finished()
         if not self._passes.under_way:

@@ -28,8 +28,8 @@ class Pass(Generic[P]):
 class OpenPasses(Generic[P]):
     """The saved position is that of the open pass that is furthest on.
 
-    An iterator that took one batch is usually left over from a look at the data, so it gives way
-    to a later pass. It could also be a training loop at its first batch, hence `warn_if_unclear`.
+    If you peek at one batch and then start a loop, `state_dict()` follows the loop. The peek could
+    also be a training loop at its first batch, hence `warn_if_unclear`.
     """
 
     def __init__(self) -> None:

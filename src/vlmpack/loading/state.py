@@ -1,7 +1,7 @@
 """A loader's position, its saved form, and the checks that it belongs to a given loader."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from vlmpack.errors import ResumeError, differences
@@ -12,6 +12,24 @@ DIGEST_CHARACTERS = 10
 
 # These may change between saving and resuming; the other settings may not.
 STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
+
+# A setting's id in a state, and its attribute today. The ids are stored, so they never change.
+# A new setting that shapes the plan gets a line here, and is None where it changes nothing.
+_SETTING_IDS = {
+    "max_tokens": "max_tokens",
+    "max_images": "max_images",
+    "max_image_tokens": "max_image_tokens",
+    "max_sample_tokens": "max_sample_tokens",
+    "max_sample_images": "max_sample_images",
+    "strategy": "strategy",
+    "seed": "seed",
+    "balance": "balance",
+    "shuffle": "shuffle",
+    "dummy_tokens": "dummy_tokens",
+    "share_prefix": "share_prefix",
+    "dummy_video": "dummy_video",
+    "reserved_tokens": "reserved_tokens",
+}
 
 
 class Position(Protocol):
@@ -52,10 +70,12 @@ class NextPass:
 def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str, Any]:
     """All that must stay the same for a position to keep its meaning, as plain JSON."""
     facts: dict[str, Any] = {name: text[:DIGEST_CHARACTERS] for name, text in fingerprint.items()}
-    for name, value in asdict(settings).items():
+    for stored, attribute in _SETTING_IDS.items():
         # Unset options are left out, so that adding one to the library keeps old states valid.
-        if name not in STEP_SHAPE and value is not None:
-            facts[name] = list(value.values()) if isinstance(value, dict) else value
+        if (value := getattr(settings, attribute)) is not None:
+            facts[stored] = value
+    weights = settings.cost_weights
+    facts["cost_weights"] = [weights.tokens, weights.attention, weights.images]
     return facts
 
 

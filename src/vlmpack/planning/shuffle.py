@@ -13,7 +13,7 @@ _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
 
 
-def mix(*key: int) -> int:
+def derive_seed(*key: int) -> int:
     """Hash integers of any size and sign to one in [0, 2**63). Order matters."""
     state = len(key)
     for part in map(operator.index, key):
@@ -31,12 +31,12 @@ def mix(*key: int) -> int:
 def permutation(n: int, *key: int) -> Ints:
     """The numbers below `n` (as int32) in an order fixed by `key`."""
     order = np.arange(n, dtype=np.int32)
-    shuffle_groups(order, np.array([0, n], np.int64), mix(*key))
+    shuffle_groups(order, np.array([0, n], np.int64), derive_seed(*key))
     return order
 
 
 def random_stream(key: int) -> Ints:
-    """The state of a random generator for `draw`, seeded with a result of `mix`."""
+    """The state of a random generator for `draw`, seeded with a result of `derive_seed`."""
     return np.array([key], np.uint64)
 
 

@@ -29,7 +29,7 @@ from vlmpack.loading.stats import Meter
 from vlmpack.loading.step_totals import StepTotals
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 from vlmpack.planning.stats.summary import step_text
 from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
@@ -203,7 +203,7 @@ class Loader(BaseLoader[PlanPosition]):
     def _jobs(
         self, start: PlanPosition, *, draws: bool = True, rank: int | None = None
     ) -> Iterator[BatchJob[PlanPosition]]:
-        draw = mix(self.settings.seed, start.epoch) if draws else None
+        draw = derive_seed(self.settings.seed, start.epoch) if draws else None
         plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
         for number in range(start.consumed, plan.batches):
             step, turn = divmod(number, grad_accum)

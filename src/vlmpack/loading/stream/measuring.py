@@ -22,7 +22,7 @@ from vlmpack.notices import Notice, merged, warn_of
 from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import Dummies, whole_number
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import Locator
@@ -149,7 +149,11 @@ class StreamMeasurer:
         self, samples: Mapping[int, MeasuredSample], draw: int, sample_id: int, decoded: Decoded
     ) -> Callable[[], Item]:
         """The record was read when it was measured, so only decoding is left."""
-        own_draw = mix(draw, sample_id) if samples[sample_id].payload[1].is_drawn else None
+        own_draw = (
+            derive_seed(draw, sample_id)
+            if samples[sample_id].payload[1].has_random_prompt
+            else None
+        )
         return partial(self._decode, samples[sample_id], own_draw, decoded)
 
     def _decode(self, entry: MeasuredSample, draw: int | None, decoded: Decoded) -> Item:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation
 
 _WHOLE = 1 << 32
 _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly
@@ -29,7 +29,7 @@ class Sharding:
 
     def turn(self, *purpose: int) -> int:
         """The partition that gets the first record."""
-        return 0 if self.key is None else mix(self.key, *purpose) % self.partitions
+        return 0 if self.key is None else derive_seed(self.key, *purpose) % self.partitions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ from vlmpack.loading.stream.window_packer import (
 from vlmpack.planning import PlanSettings, Rows
 from vlmpack.planning.epoch.rank_balance import row_costs
 from vlmpack.planning.settings import UNPACKED
-from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,7 @@ class StepSync:
         settings = self._settings
         ranks = [self.rank] if self.rendezvous or self.alone else range(settings.world_size)
         starts = {rank: resume_points[rank] if resume_points else ResumePoint() for rank in ranks}
-        key = mix(settings.seed, self.epoch)
+        key = derive_seed(settings.seed, self.epoch)
         sharding = Sharding(
             partitions=settings.world_size * self.workers, key=key if settings.shuffle else None
         )
@@ -112,7 +112,7 @@ class StepSync:
             packers[rank] = PartitionPacker(
                 self.reader.read(sharding, partition, start.offset, self.stop),
                 self.window,
-                key=mix(key, partition),
+                key=derive_seed(key, partition),
                 start=start,
                 report=self.report if rank == self.rank else None,
             )

@@ -32,7 +32,7 @@ from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.opening import has_random_access
@@ -260,7 +260,7 @@ class Stream(BaseLoader[StreamPosition]):
     def _jobs(
         self, groups: Iterable[StepGroup], start: StreamPosition
     ) -> Iterator[BatchJob[StreamPosition]]:
-        grad_accum, draw = self.settings.grad_accum, mix(self.settings.seed, start.epoch)
+        grad_accum, draw = self.settings.grad_accum, derive_seed(self.settings.seed, start.epoch)
         for group in groups:
             waiting = deque(group.rows)
             group.rows.clear()  # so that a sample's bytes are freed with its batch

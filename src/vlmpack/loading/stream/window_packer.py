@@ -15,7 +15,7 @@ from vlmpack.loading.stream.readers import RawRecord, ReadOffset
 from vlmpack.notices import Notice
 from vlmpack.planning import LeftOut, PlanSettings, Sizes, WindowPacker
 from vlmpack.planning.prefix_groups import Prefixes, find_groups
-from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 # Every 16th window is flushed, carrying nothing over, which gives a resume point.
@@ -156,7 +156,7 @@ class PartitionPacker:
         self._records.close()
 
     def _pack_window(self) -> None:
-        window, seed = self._window, mix(self._key, self._windows)
+        window, seed = self._window, derive_seed(self._key, self._windows)
         with window.meter.stage("read and measure"):
             fresh = self._fill()
         self._windows += 1

@@ -19,7 +19,7 @@ from vlmpack.planning.packing.optimal import Store
 from vlmpack.planning.packing.window import WindowPacker
 from vlmpack.planning.rows import Rows, join_rows
 from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
-from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
+from vlmpack.planning.shuffle import derive_seed, group_by, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
 
 _ROUNDS = 4
@@ -45,7 +45,7 @@ class LocalPlan(Plan):
         epoch: int,
         store: Store | None = None,
     ) -> None:
-        key = mix(settings.seed, whole_number("epoch", epoch, 0))
+        key = derive_seed(settings.seed, whole_number("epoch", epoch, 0))
         node = replace(settings, world_size=ranks_per_node)
         nodes = settings.world_size // ranks_per_node
         windows = _Windows(sizes, shard, settings, shard_window, nodes, key, store)
@@ -53,7 +53,7 @@ class LocalPlan(Plan):
         self.packed_rows = sum(map(len, packed))
         steps = -(-max(map(len, packed)) // node.rows_per_step)
         share = steps * node.rows_per_step
-        rows = join_rows([_split_rows(own, share, mix(key, 1)) for own in packed])
+        rows = join_rows([_split_rows(own, share, derive_seed(key, 1)) for own in packed])
 
         table: Ints = np.arange(len(rows), dtype=np.int32).reshape(len(packed), share)
         # A block that reached over several windows would need all their shards at once.
@@ -65,7 +65,7 @@ class LocalPlan(Plan):
             and block > 1
         ):
             cost = row_costs(rows, sizes, settings.cost_weights)
-            table = _balance_across_nodes(table, cost, steps, block, mix(key, 2))
+            table = _balance_across_nodes(table, cost, steps, block, derive_seed(key, 2))
         by_step = table.reshape(len(packed), steps, -1).transpose(1, 0, 2)
         super().__init__(rows, by_step.reshape(-1, node.rows_per_step), sizes, node)
         self.settings, self.steps, self.batches = settings, steps, steps * settings.grad_accum
@@ -90,7 +90,7 @@ class _Windows:
             shard = _stratified_shuffle(sizes, shard, shards, min(window, shards), key)[shard]
         self._sequence, starts = group_by(shard, shards)
         if settings.shuffle:
-            shuffle_groups(self._sequence, starts, mix(key, 3))
+            shuffle_groups(self._sequence, starts, derive_seed(key, 3))
         self._sizes, self._nodes, self._key, self._store = sizes, nodes, key, store
         self._one_rank = replace(settings, world_size=1, batch_size=1, grad_accum=1)
         haste = min(max(len(sizes) // _FULL_EFFORT_SAMPLES, 1), _MOST_HASTE)
@@ -124,7 +124,7 @@ class _Windows:
     def _pack(self, start: int, end: int) -> Rows:
         if (start, end) not in self._packed:
             positions = self._sequence[start:end]
-            sizes, seed = self._sizes.take(positions), mix(self._key, start) % 2**31
+            sizes, seed = self._sizes.take(positions), derive_seed(self._key, start) % 2**31
             if self._uses_lp and len(positions):
                 plan = Planner(sizes, replace(self._one_rank, seed=seed), self._store).plan()
                 rows = plan.rows.take(plan.table.ravel())
@@ -150,9 +150,9 @@ def _stratified_shuffle(sizes: Sizes, shard: Ints, shards: int, window: int, key
     source = total(sizes.source) // np.bincount(shard)
     shuffled = permutation(shards, key, 4)
     alike = shuffled[np.lexsort((density[shuffled], source[shuffled]))].astype(np.int32)
-    shuffle_groups(alike, np.arange(window + 1) * shards // window, mix(key, 5))
+    shuffle_groups(alike, np.arange(window + 1) * shards // window, derive_seed(key, 5))
     # A golden-ratio sequence spreads similar shards evenly through the order.
-    angles = np.arange(shards, dtype=np.uint64) * _GOLDEN + np.uint64(mix(key, 6) % 2**64)
+    angles = np.arange(shards, dtype=np.uint64) * _GOLDEN + np.uint64(derive_seed(key, 6) % 2**64)
     places = np.empty(shards, np.int32)
     places[alike[np.argsort(angles)]] = np.arange(shards)
     return places

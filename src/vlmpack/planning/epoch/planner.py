@@ -13,7 +13,7 @@ from vlmpack.planning.packing.kinds import classify
 from vlmpack.planning.packing.optimal import Store, optimal
 from vlmpack.planning.packing.packers import one_pass
 from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
-from vlmpack.planning.shuffle import group_by, mix, permutation, shuffle_groups
+from vlmpack.planning.shuffle import derive_seed, group_by, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
 
 
@@ -79,17 +79,19 @@ class Planner:
     def plan(self, epoch: int = 0) -> Plan:
         """The plan of one epoch."""
         settings = self.settings
-        key = mix(settings.seed, whole_number("epoch", epoch, 0))
-        packing = self._recombiner.packing(mix(key, 2)) if self._recombiner else self._packing
+        key = derive_seed(settings.seed, whole_number("epoch", epoch, 0))
+        packing = (
+            self._recombiner.packing(derive_seed(key, 2)) if self._recombiner else self._packing
+        )
         queue = self._by_kind
         if settings.shuffle:
             queue = queue.copy()
-            shuffle_groups(queue, self._starts, mix(key, 0))
+            shuffle_groups(queue, self._starts, derive_seed(key, 0))
         rows = packing.fill(queue, self._starts).with_fillers(self.steps * settings.rows_per_step)
         del queue
 
         if settings.shuffle and settings.balance and settings.strategy not in UNPACKED:
-            steps = balanced_steps(rows, self.sizes, settings, mix(key, 1))
+            steps = balanced_steps(rows, self.sizes, settings, derive_seed(key, 1))
         else:
             steps = np.arange(len(rows), dtype=np.int32)
             if settings.shuffle:

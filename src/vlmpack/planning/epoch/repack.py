@@ -5,7 +5,7 @@ import numpy as np
 from vlmpack.planning.packing.kinds import IMAGES, WHOLE, KindPacking, Kinds
 from vlmpack.planning.packing.local_search import even_out, recombine
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 
 _ALLOWED_REPEATS = WHOLE // 50  # Recombine only if over 2% of pairs would share a row again.
 _SAMPLES_AT_ONCE = 1 << 16  # Few enough to stay in the processor's cache.
@@ -28,7 +28,7 @@ def fill_last_step(
     taken = packing.first_rows(order, wanted)
     rows = _split_off(packing.expanded(taken), kinds, extra)
     if may_mix:
-        rows = even_out(rows, kinds, mix(0), min(4_000 * len(rows.members), 30_000_000))
+        rows = even_out(rows, kinds, derive_seed(0), min(4_000 * len(rows.members), 30_000_000))
     return packing.without(taken) + KindPacking.once(rows)
 
 
@@ -81,8 +81,10 @@ class Recombiner:
             some = rows.take(np.arange(part, len(rows), parts))
             work = max(_WORK_PER_SAMPLE * len(some.members), 1_000_000)
             rounds = max(min(_WORK // parts // work, 40), 2)
-            some = recombine(some, self._kinds, mix(key, part, 0), work, rounds)
+            some = recombine(some, self._kinds, derive_seed(key, part, 0), work, rounds)
             # Recombining leaves the loads uneven, and steps balance better with even rows.
             work = min(_EVEN_OUT_WORK // parts, 4_000 * len(some.members))
-            packings.append(KindPacking.once(even_out(some, self._kinds, mix(key, part, 1), work)))
+            packings.append(
+                KindPacking.once(even_out(some, self._kinds, derive_seed(key, part, 1), work))
+            )
         return KindPacking.joined(packings) if parts else self._fixed

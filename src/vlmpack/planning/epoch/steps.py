@@ -10,7 +10,7 @@ from vlmpack.planning.jit import Ints, compiled
 from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings
-from vlmpack.planning.shuffle import draw, group_by, mix, permutation, random_stream
+from vlmpack.planning.shuffle import derive_seed, draw, group_by, permutation, random_stream
 from vlmpack.planning.sizes import Sizes
 
 _MILLION = 1_000_000
@@ -40,7 +40,7 @@ def balanced_steps(rows: Rows, sizes: Sizes, settings: PlanSettings, key: int) -
     sources = source_counts(rows, sizes)
     if per_step > 1 and len(steps) > 1 and sources.size:
         ceilings = [_ceilings(load[steps]) for load in loads]
-        mix_sources(steps, loads, ceilings, sources, rows.counts(), mix(key, 3))
+        mix_sources(steps, loads, ceilings, sources, rows.counts(), derive_seed(key, 3))
     steps = steps[permutation(len(steps), key, 1)]
     if 2 < len(steps) <= _TREND_FREE_STEPS:
         steps = steps[_trend_free_order(_step_features(steps, rows, loads, sources), key)]
@@ -117,7 +117,7 @@ def _trend_free_order(features: Ints, key: int) -> Ints:
     order = np.arange(steps)
     trend = order @ features
     # A trend of steps**3 / 6 is a rank correlation of 1; this allows 0.01.
-    _swap_away_trends(features, trend, steps**3 // 600, order, random_stream(mix(key, 2)))
+    _swap_away_trends(features, trend, steps**3 // 600, order, random_stream(derive_seed(key, 2)))
     return order
 
 

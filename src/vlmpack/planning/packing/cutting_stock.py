@@ -17,7 +17,7 @@ from vlmpack.planning.packing.kinds import TOKENS, KindPacking, Kinds
 from vlmpack.planning.packing.knapsack import MOST_IN_A_PATTERN, ROW_PRICE, Grid, Knapsack, on_grid
 from vlmpack.planning.packing.size_classes import merge, unmerge
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.shuffle import mix
+from vlmpack.planning.shuffle import derive_seed
 
 _GRID_CELLS = 1 << 17
 _CLASSES = 256
@@ -168,7 +168,7 @@ def _generate_columns(master: "_Master", grid: Grid, rounds: int) -> Ints:
             most = max(int(knapsack.worth.max()), 1)
             if (proven := int(knapsack.price @ demand) / most) > bound:
                 bound, best_price = proven, knapsack.price * (ROW_PRICE / most)
-            offered = knapsack.patterns(demand > 0, mix(turn))
+            offered = knapsack.patterns(demand > 0, derive_seed(turn))
             prices = duals.tolist()
             better += [row for row in offered if sum(prices[at] for at in row) > 1 + 1e-6]
             if len(set(better)) > len(demand) // 3:

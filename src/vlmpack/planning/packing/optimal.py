@@ -19,7 +19,7 @@ from vlmpack.planning.packing.kinds import KindPacking, Kinds
 from vlmpack.planning.packing.local_search import eliminate_rows, gather_slack
 from vlmpack.planning.packing.row_filling import fill_rows
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.shuffle import mix, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 
@@ -58,7 +58,7 @@ def integer_search(
     divisor = min(haste, _MAX_EFFORT_DIVISOR)
     best = first_fit_decreasing(kinds)
     if best.rows > goal:
-        best = _fewest(fill_rows(kinds, mix(seed, 0), _ROW_ENDINGS // divisor, haste), best)
+        best = _fewest(fill_rows(kinds, derive_seed(seed, 0), _ROW_ENDINGS // divisor, haste), best)
     if best.rows > goal:
         best = _eliminate_lightest(
             _fewest(best, balanced(kinds)), kinds, seed, goal, 1_000 // divisor
@@ -107,7 +107,7 @@ def _recover_rounding_loss(packing: KindPacking, kinds: Kinds) -> KindPacking:
     bundles = packing.repeats // bundle
     rows, rest = packing.expanded(bundles), packing.without(bundles * bundle)
     if len(rows) > 1:
-        rows = gather_slack(rows, kinds, mix(0), min(1_000 * len(rows.members), 60_000_000))
+        rows = gather_slack(rows, kinds, derive_seed(0), min(1_000 * len(rows.members), 60_000_000))
         packing = rest + KindPacking(patterns=rows, repeats=np.full(len(rows), bundle))
     order = np.argsort(packing.fullness(kinds), kind="stable")
     taken = packing.first_rows(order, max(packing.rows // 6, 50))
@@ -131,7 +131,7 @@ def _eliminate_lightest(
     rows, rest = packing.expanded(taken), packing.without(taken)
     work = effort * min(len(rows.members) + 100, 1_000)
     return rest + KindPacking.once(
-        eliminate_rows(rows, kinds, mix(seed, 2), work, goal - rest.rows)
+        eliminate_rows(rows, kinds, derive_seed(seed, 2), work, goal - rest.rows)
     )
 
 

@@ -18,7 +18,7 @@ from vlmpack.planning.packing.kinds import (
     fits,
 )
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.shuffle import draw, mix, random_stream
+from vlmpack.planning.shuffle import derive_seed, draw, random_stream
 
 _BUCKETS = 16
 _KINDS_AT_ONCE = 1 << 17
@@ -43,7 +43,7 @@ def fill_rows(kinds: Kinds, key: int, endings: int, repeats: int = 1) -> KindPac
     for part in range(parts):
         chosen = present[part::parts]
         some = Kinds(size=kinds.size[chosen], count=kinds.count[chosen], limits=kinds.limits)
-        packings.append(_fill_part(some, chosen, mix(key, part), tries, most_repeats))
+        packings.append(_fill_part(some, chosen, derive_seed(key, part), tries, most_repeats))
     return KindPacking.joined(packings)
 
 

@@ -77,7 +77,7 @@ def _lists_texts(value: object) -> bool:
     )
 
 
-def name_written_out(text: str, account: Account) -> None:
+def warn_if_text_is_json(text: str, account: Account) -> None:
     """Name a turn whose text is a piece of a record, which was probably not meant as text."""
     if not text.startswith(_OPENERS):
         return

@@ -11,7 +11,7 @@ from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import fields, objects, pairs, placing, tools, videos, webdataset
 from vlmpack.sources.records.account import Account, Fields, Names
-from vlmpack.sources.records.cells import name_written_out, with_cells_parsed
+from vlmpack.sources.records.cells import warn_if_text_is_json, with_cells_parsed
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.layouts import Shapes
@@ -289,7 +289,7 @@ class RecordReader:
         prompts, media = [], list[MediaRef](images)
         for draft in drafts:
             if draft.role == "user" and draft.parts and isinstance(last := draft.parts[-1], str):
-                name_written_out(last, account)
+                warn_if_text_is_json(last, account)
             if draft.role != "assistant":
                 prompts += [part for part in draft.parts if isinstance(part, str)]
                 draft.parts = markers.split(draft.parts, account)
@@ -309,7 +309,7 @@ class RecordReader:
                 if "<" in (text := turn.text):
                     markers.name_in_answer(text, account, unplaced=bool(unplaced))
                     objects.name_unfilled(text, account)
-                name_written_out(text, account)
+                warn_if_text_is_json(text, account)
         return turns
 
 
