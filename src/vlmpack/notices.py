@@ -32,9 +32,9 @@ class Notice:
 
     def __str__(self) -> str:
         if not self.records:  # it is about whole files
-            return self.message
+            return f"{self.message} ({self.example})" if self.example else self.message
         count = f"{self.records:,} record{'s' * (self.records != 1)}"
-        example = ": ".join(filter(None, (self.place, self.example)))
+        example = ": ".join(filter(None, (self.place, self.example))).replace("\n", "\\n")
         return f"{self.message} ({count}{example and '; first at '}{example})"
 
 
@@ -46,15 +46,17 @@ def merged(notices: Iterable[Notice]) -> list[Notice]:
     first: dict[tuple[str, str], Notice] = {}
     counts: dict[tuple[str, str], int] = {}
     for notice in notices:
-        if notice.kind not in first and len(first) >= MAX_KINDS:
-            notice = replace(notice, name=_OTHERS.name, message=_OTHERS.message)
+        # Questions have room of their own, so that no number of notices can hide them.
+        room = MAX_KINDS if type(notice) is Notice else 2 * MAX_KINDS
+        if notice.kind not in first and len(first) >= room:
+            notice = replace(_OTHERS, records=notice.records)
         first.setdefault(notice.kind, notice)
         counts[notice.kind] = counts.get(notice.kind, 0) + notice.records
     return [replace(notice, records=counts[kind]) for kind, notice in first.items()]
 
 
 def warn_of(notices: Sequence[Notice], listed_in: str) -> None:
-    if not notices:
+    if not (notices := [notice for notice in notices if type(notice) is Notice]):
         return
     lines = ["Some of the data is not trained on as you may expect:"]
     lines += [f"- {notice}" for notice in notices[:_SHOWN]]

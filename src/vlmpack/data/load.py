@@ -20,6 +20,7 @@ from vlmpack.models import EncodeOptions, family_for
 from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
 from vlmpack.planning.settings import whole_number
+from vlmpack.questions import UnclearSourceError, decide
 from vlmpack.sources import ReadOptions, open_source
 from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import warn_of_empty
@@ -109,6 +110,8 @@ def _measured(source: Any, indexer: Indexer, policy: BadRecordPolicy) -> Dataset
     name = Path(source).name if is_path else type(source).__name__
     if not len(index):
         raise DataError(f"{source if is_path else 'The source'} holds no records.")
+    if questions := decide(index.notices(), {})[1]:
+        raise UnclearSourceError(name, questions)
     filled = {segment.part.shard.name for segment in index.segments}
     warn_of_empty([shard for shard in shards if shard.name not in filled])
     data = Dataset(

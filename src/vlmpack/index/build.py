@@ -36,6 +36,7 @@ from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.workers import measure_in_processes
 from vlmpack.mirror import publish_unsent
 from vlmpack.progress import progress
+from vlmpack.questions import UNCLEAR
 from vlmpack.sources import FILTERED
 from vlmpack.sources.shard import Locator, Shard
 
@@ -142,7 +143,7 @@ class Indexer:
         if not self.stop_at_bad:
             return
         for bad in table.filter(pc.equal(table["tokens"], 0)).to_pylist():
-            if bad["cause"] not in FILTERED:
+            if bad["cause"] not in (*FILTERED, UNCLEAR):
                 place = shard.place(Locator(*bad["locator"]))
                 raise BadRecordError(bad["cause"], bad["detail"], place)
 

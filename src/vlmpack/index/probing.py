@@ -12,6 +12,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.notices import Notice
+from vlmpack.questions import UnclearRecordError
 from vlmpack.sample import IMAGE, VIDEO, MediaRef, Sample, VideoRef
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.images import inspect_image
@@ -103,7 +104,7 @@ def probe(
     hashes, sizes, notices = [], [], list(sample.notices)
     for header in headers:
         if isinstance(header, BadRecordError):
-            return as_bad(line(), header)
+            return as_bad(line(notices=unsettled(notices, options)), header)
         hashes.append(header[0].hash)
         sizes.append(header[0].size)
         notices += header[1]
@@ -144,4 +145,5 @@ def _header(
 
 
 def as_bad(line: Measurement, error: BadRecordError) -> Measurement:
-    return replace(line, encoded=None, cause=error.cause, detail=error.detail)
+    notices = [*line.notices, *(error.questions if isinstance(error, UnclearRecordError) else ())]
+    return replace(line, encoded=None, cause=error.cause, detail=error.detail, notices=notices)

@@ -1,8 +1,7 @@
 """The columns of a shard's measurements, which have one line a sample."""
 
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.notices import Notice
+from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
@@ -97,11 +97,7 @@ def _unpack_pairs(stored: Int32s) -> tuple[tuple[int, ...], ...]:
 
 
 def _pack_notices(notices: Sequence[Notice]) -> str | None:
-    return json.dumps([astuple(notice) for notice in notices]) if notices else None
-
-
-def _unpack_notices(stored: str) -> list[Notice]:
-    return [Notice(*values) for values in json.loads(stored)]
+    return to_json(notices) if notices else None
 
 
 class Column(NamedTuple):
@@ -144,7 +140,7 @@ COLUMNS = {
     "leaves": _PAIRS,
     "media_order": _NUMBERS,
     "media_counts": _NUMBERS,
-    "notices": Column(pa.string(), _pack_notices, _unpack_notices),
+    "notices": Column(pa.string(), _pack_notices, from_json),
     "cause": Column(pa.string()),
     # A message may quote text that is not valid Unicode.
     "detail": Column(pa.string(), lambda text: text and text.encode(errors="backslashreplace")),

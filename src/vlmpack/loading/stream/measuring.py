@@ -23,6 +23,7 @@ from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import Dummies, whole_number
 from vlmpack.planning.shuffle import derive_seed
+from vlmpack.questions import Question, UnclearSourceError, decide
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import Locator
@@ -124,7 +125,11 @@ class StreamMeasurer:
         if self.split.side == "eval":
             records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
         measured = MeasuredRecords()
-        for line in self.measurer.lines(records):
+        lines = self.measurer.lines(records)
+        found = (replace(n, place=parsed[at.locator.offset][1]) for at in lines for n in at.notices)
+        if questions := decide(merged(n for n in found if type(n) is Question), {})[1]:
+            raise UnclearSourceError(self.source.name, questions)
+        for line in lines:
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
             measured.later_pieces += line.piece > 0

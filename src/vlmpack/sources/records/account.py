@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from vlmpack.notices import Notice
+from vlmpack.questions import Question
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.values import is_blank
 
@@ -74,6 +75,10 @@ class Account:
     def notice(self, name: str, message: str, example: str = "") -> None:
         if (name, message) not in self.notices:
             self.notices[name, message] = Notice(name, message, example)
+
+    def ask(self, question: Question) -> None:
+        """Stop the source before training. Go on reading, so that all is asked at once."""
+        self.notices.setdefault(question.kind, question)
 
 
 class Fields:
