@@ -20,7 +20,7 @@ from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
-from vlmpack.loading.lightning import LightningPasses, calling_loop
+from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog
@@ -174,8 +174,9 @@ class BaseLoader(ABC, Generic[P]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
-        if loop := calling_loop(self):
-            return self._save(self._lightning.saved_position(loop))
+        if calling := self._drivers.calling(self):
+            driver, loop = calling
+            return self._save(driver.saved_position(loop))
         self._passes.warn_if_unclear()
         return self._save(self._position)
 
@@ -201,8 +202,9 @@ class BaseLoader(ABC, Generic[P]):
     # Passes
 
     def __iter__(self) -> Iterator[Batch]:
-        if loop := calling_loop(self):
-            return self._lightning.begin(self, loop)
+        if calling := self._drivers.calling(self):
+            driver, loop = calling
+            return driver.begin(self, loop)
         return self._begin_pass()
 
     def _begin_pass(self) -> Generator[Batch, None, None]:
@@ -315,8 +317,8 @@ class BaseLoader(ABC, Generic[P]):
         return OpenPasses()
 
     @cached_property
-    def _lightning(self) -> LightningPasses[P]:
-        return LightningPasses()
+    def _drivers(self) -> Drivers:
+        return Drivers()
 
     @property
     def skipped(self) -> list[Skipped]:

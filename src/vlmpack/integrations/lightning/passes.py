@@ -5,8 +5,6 @@ the first pass, and it reads one batch ahead of a stream, whose state it then sa
 looks at who is calling it, and asks the trainer. Lightning is never imported here.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections import deque
@@ -14,34 +12,19 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import closing
 from dataclasses import InitVar, fields, make_dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 import torch
 
 from vlmpack.batch import Arguments, Batch
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import ResumeError, SettingsError
-from vlmpack.loading.lightning_progress import FitProgress
+from vlmpack.integrations.lightning.progress import FitProgress
+from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.state import P
 
-if TYPE_CHECKING:
-    from vlmpack.loading.base import BaseLoader
-
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-
-
-def calling_loop(loader: object) -> Any | None:
-    """The Lightning loop that is calling a method of `loader` itself, not through a user's hook."""
-    if not any(package in sys.modules for package in _PACKAGES):
-        return None
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
-            if hasattr(loop := frame.f_locals.get("self"), "on_iteration_done"):
-                return loop
-        elif frame.f_locals.get("self") is not loader:
-            break
-    return None
 
 
 class LightningPasses(Generic[P]):
@@ -51,6 +34,18 @@ class LightningPasses(Generic[P]):
         # The latest steps' ends, each with the trainer's count of batches once it is trained on.
         # One may be in training, and one read ahead.
         self._step_ends: deque[tuple[int, P]] = deque(maxlen=3)
+
+    def calling_loop(self, loader: BaseLoader[P]) -> Any | None:
+        """The Lightning loop that is calling `loader` itself, not through a user's hook."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            caller = frame.f_locals.get("self")
+            if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+                if hasattr(caller, "on_iteration_done"):
+                    return caller
+            elif caller is not loader and not isinstance(caller, Drivers):
+                break
+        return None
 
     def begin(self, loader: BaseLoader[P], loop: Any) -> Iterator[Batch]:
         """Lightning drops some of its iterators unused, so the pass starts at its first batch."""

@@ -1,0 +1,1 @@
+"""PyTorch Lightning: a loader follows the trainer that iterates it."""
