@@ -28,9 +28,8 @@ def isolate_layers(decoder: torch.nn.Module) -> None:
     for layer in list(decoder.modules()):
         for name, child in layer.named_children():
             is_unmasked = name in ("linear_attn", "conv") or hasattr(child, "indexer")
-            is_new = not isinstance(child.forward, BySample)
-            if is_unmasked and is_new and hasattr(child, "layer_idx"):
-                child.forward = by_sample = BySample(child)
+            if is_unmasked and hasattr(child, "layer_idx") and not hasattr(child, "_by_sample"):
+                child._by_sample = by_sample = BySample(child)  # type: ignore[assignment]
                 child._z3_leaf = True  # type: ignore[assignment]  # ZeRO-3 gathers it all at once
                 layer.register_forward_pre_hook(by_sample.take_tree, with_kwargs=True)
 
@@ -40,11 +39,20 @@ class BySample:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        # A bound method is pickled by its name, which then leads back to this object.
-        self._forward = vars(module).get("forward") or partial(type(module).forward, module)
         self._tree: Tree | None = None
+        self._wrap()
+
+    def _wrap(self) -> None:
+        module = self._module
+        own = vars(module).get("forward")
+        if own is not self:
+            # A bound method is pickled by its name, which then leads back to this object.
+            is_stock = getattr(own, "__func__", own) in (None, type(module).forward)
+            self._forward: Any = partial(type(module).forward, module) if is_stock else own
+            module.forward = self
 
     def take_tree(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self._wrap()  # transformers' use_kernels sets `forward` anew at each change of mode
         self._tree = kwargs.get(TREE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
