@@ -6,12 +6,14 @@ Never rewrite a file under stored/. With a release's source on the path, this ad
 """
 
 import json
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 import xxhash
 
 import vlmpack
@@ -20,10 +22,19 @@ STORED = Path(__file__).with_name("stored")
 INPUTS = STORED / "inputs"
 RELEASES = sorted(folder.name for folder in STORED.glob("[0-9]*"))
 BEFORE_SAVING = 3
+FAMILIES = INPUTS / "families"
+WITH_VIDEO = "gemma4 gemma4-unified internvl llava-onevision qwen2-vl qwen2.5-vl qwen3-vl smolvlm2"
+# The model arguments that are compared. A later release may add others.
+ARGUMENTS = """aspect_ratio_ids aspect_ratio_mask attention_mask batch_num_images
+    cross_attention_mask cu_seq_lens_k cu_seq_lens_q image_grid_thw image_position_ids image_sizes
+    input_ids labels max_length_k max_length_q mm_token_type_ids num_frames_per_video
+    num_items_in_batch pixel_attention_mask pixel_values pixel_values_videos position_ids
+    spatial_shapes token_type_ids use_cache video_grid_thw video_position_ids"""
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmpack.VlmpackWarning")
 
 
+@cache
 def load(name, processor="processor", **options):
     return vlmpack.load(INPUTS / name, INPUTS / processor, image_root=INPUTS, **options)
 
@@ -67,6 +78,42 @@ def stream(name, processor="processor", **options):
     )
 
 
+def of_family(family, name, max_tokens, **options):
+    return vlmpack.Loader(load(name, FAMILIES / family), max_tokens, seed=3, **options)
+
+
+def plain_family(family, **ranks):
+    name = "text.jsonl" if family == "text" else "questions.jsonl"
+    strategy = "by-length" if family == "mllama" else "optimal"
+    return of_family(family, name, 400, strategy=strategy, **ranks)
+
+
+def custom_model(kind, **ranks):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FAMILIES / "text")
+    if kind == "fixed":
+        processor = vlmpack.FixedImageProcessor(tokenizer, 16, 4, shift_labels=True)
+    else:
+        names = ["image_token", "global_image_token", "r1c1", "r1c2", "r2c1", "r2c2"]
+        tokens = {name: f"<|{name}|>" for name in names}
+        tokenizer.add_tokens(list(tokens.values()), special_tokens=True)
+        sizes = {"vit_img_size": 16, "mp_image_token_length": 4, "max_img_size": 32}
+        config = SimpleNamespace(**sizes, vlm_extra_tokens=tokens)
+        processor = vlmpack.NanoVLMProcessor(tokenizer, config)
+    return vlmpack.Loader(vlmpack.load(INPUTS / "questions.jsonl", processor), 400, **ranks)
+
+
+def divided_and_shared(**ranks):
+    data = load("shards", FAMILIES / "qwen2-vl", overlong="divide", max_tokens=200)
+    return vlmpack.Loader(data, 800, share_prefix=True, **ranks)
+
+
+def sized_steps(**options):
+    return vlmpack.Loader(load("shards"), 400, samples_per_step=24, seed=3, **options)
+
+
+questions = partial(of_family, "qwen2-vl", "questions.jsonl", 200)
+pairs = partial(of_family, "idefics3", "pairs.jsonl", 300)
+
 # How each loader is made, and on how many ranks.
 CASES = {
     "local-plan": (local_plan, 4),
@@ -81,22 +128,43 @@ CASES = {
     "stream-parquet": (partial(stream, "rows.parquet", window=16, eval_fraction=0.2), 3),
     "stream-row-groups": (partial(stream, "rows.parquet", window=16, batch_size=2), 1),
     "stream-qwen": (partial(stream, "shards", "qwen", window=16), 2),
+    "shared": (partial(questions, share_prefix=True), 2),
+    "shared-in-threes": (partial(questions, share_prefix=3, grad_accum=2), 1),
+    "shared-text": (partial(of_family, "text", "text.jsonl", 250, share_prefix=True), 1),
+    "shared-divided": (divided_and_shared, 2),
+    "pairs": (pairs, 2),
+    "pairs-shared": (partial(pairs, share_prefix=True), 1),
+    "samples-per-step": (sized_steps, 2),
+    "samples-per-step-local": (partial(sized_steps, shard_window=2, ranks_per_node=1), 2),
+    "samples-per-step-shared": (partial(questions, samples_per_step=10, share_prefix=True), 1),
+    "stream-pairs": (partial(stream, "pairs.jsonl", FAMILIES / "idefics3", window=8), 1),
+    "stream-video": (partial(stream, "videos.jsonl", FAMILIES / "qwen2-vl", window=8), 1),
+    "stream-divided": (partial(stream, "shards", overlong="divide", window=16), 2),
+    "family-fixed": (partial(custom_model, "fixed"), 1),
+    "family-nanovlm": (partial(custom_model, "nanovlm"), 1),
 }
+for family in sorted(folder.name for folder in FAMILIES.iterdir()):
+    CASES[f"family-{family}"] = partial(plain_family, family), 1
+for family in WITH_VIDEO.split():
+    CASES[f"video-{family}"] = partial(of_family, family, "videos.jsonl", 600), 1
 
 
 def described(batch):
-    """Pixels count by shape alone, as their rounding depends on the processor and its libraries."""
+    """The digest has the pixels' shape alone, as their rounding depends on the libraries."""
     arguments = {
         name: (value.shape if value.is_floating_point() else value.tolist())
         if torch.is_tensor(value)
         else value
         for name, value in batch.items()
+        if name in ARGUMENTS.split()
     }
+    pixels = [batch[name].flatten() for name in sorted(batch) if name.startswith("pixel_values")]
     return {
         "ids": batch.sample_ids,
         "place": [batch.epoch, batch.step, batch.index, batch.ends_step],
         "label tokens": batch.num_label_tokens,
         "arguments": xxhash.xxh3_64_hexdigest(json.dumps(arguments, sort_keys=True).encode()),
+        "pixels": [round(part.mean().item(), 3) for each in pixels for part in each.chunk(5)],
     }
 
 
@@ -110,33 +178,34 @@ def saved(release, case):
     return json.loads((STORED / release / "states" / f"{case}.json").read_text())
 
 
-def resumed(state, loaders):
-    for loader in loaders:
-        loader.load_state_dict(state)
-    return [[described(batch) for batch in loader] for loader in loaders]
+def check_resuming(stored, loaders):
+    for loader, batches in zip(loaders, stored["rest"], strict=True):
+        loader.load_state_dict(stored["state"])
+        assert json.loads(json.dumps(loader.state_dict())).items() >= stored["state"].items()
+        assert batches
+        for found, expected in zip(map(described, loader), batches, strict=True):
+            pixels = found.pop("pixels")
+            assert found == {name: expected[name] for name in found}
+            if "pixels" in expected:  # the earliest files have none
+                assert pixels == pytest.approx(expected["pixels"], abs=0.02)
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_stored_state_resumes_with_the_same_batches_on_every_rank(release, case):
-    stored = saved(release, case)
-    assert all(stored["rest"])
-    assert resumed(stored["state"], loaders(case)) == stored["rest"]
-
-
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("release", RELEASES)
-def test_a_restored_state_is_saved_with_all_that_it_held(release, case):
-    state, loader = saved(release, case)["state"], loaders(case)[-1]
-    loader.load_state_dict(state)
-    assert json.loads(json.dumps(loader.state_dict())).items() >= state.items()
+    config = FAMILIES / case.partition("-")[2] / "config.json"
+    if config.exists():
+        model_type = json.loads(config.read_text())["model_type"]
+        if model_type not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"this transformers has no {model_type}")
+    check_resuming(saved(release, case), loaders(case))
 
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_state_saved_after_a_change_of_world_size_resumes(release):
     stored = saved(release, "resized")
     assert len(stored["state"]["stretches"]) == 2
-    assert resumed(stored["state"], loaders("several-ranks", 2)) == stored["rest"]
+    check_resuming(stored, loaders("several-ranks", 2))
 
 
 def store(path, loaders, batches):
@@ -152,10 +221,11 @@ def store(path, loaders, batches):
 if __name__ == "__main__":
     folder = STORED / vlmpack.__version__ / "states"
     folder.mkdir(exist_ok=True)
-    for case in CASES:
+    for case in (case for case in CASES if not (folder / f"{case}.json").exists()):
         for loader in (group := loaders(case)):
             loader.set_epoch(1)
-        store(folder / f"{case}.json", group, 23 if case == "stream-shards" else BEFORE_SAVING)
+        batches = 23 if case == "stream-shards" else 1 if "video" in case else BEFORE_SAVING
+        store(folder / f"{case}.json", group, batches)
     for loader in (group := loaders("several-ranks", 2)):
         loader.load_state_dict(saved(vlmpack.__version__, "several-ranks")["state"])
     store(folder / "resized.json", group, 1)
