@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.dpo_losses import LOSSES, Rewards
 from vlmpack.integrations.hf_trainer.loaders import Batches
+from vlmpack.integrations.hf_trainer.step_loss import Pairs
 from vlmpack.integrations.token_losses import pair_losses
 from vlmpack.loading.base import BaseLoader
 
@@ -26,11 +26,8 @@ if trl.__version__.startswith("0."):  # whose own DPOTrainer does not import wit
 
 from trl.trainer import dpo_config, dpo_trainer, utils  # noqa: E402
 
-from vlmpack.integrations.hf_trainer.trl_mixin import (  # noqa: E402
-    TrlMixin,
-    loader_options,
-    processor_for,
-)
+from vlmpack.integrations.hf_trainer import trl_support  # noqa: E402
+from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
 
 _ONLY = {
     "f_divergence_type": "reverse_kl",
@@ -46,7 +43,7 @@ class _InTrainersOrder(dpo_trainer.DPOTrainer):
         super().__init__(model, ref_model, *given, **keywords)
 
 
-class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
+class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
     """TRL's DPOTrainer on packed rows, in which a pair's prompt and images are computed once.
 
         pairs = vlmpack.load("pairs.jsonl", processor)
@@ -57,6 +54,8 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
     """
 
     args: Any
+    data_collator: Any
+    _mean_over = Pairs()
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         if not isinstance(args, dpo_config.DPOConfig):
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         _check_config(args, keywords)
-        options = loader_options(args, train_dataset, keywords.get("max_tokens"))
+        options = trl_support.loader_options(args, train_dataset, keywords.get("max_tokens"))
         options["loss_by_source"] = False  # which would be the chosen answers' cross-entropy
         if not isinstance(train_dataset, BaseLoader):
             options["logits"] = "labels"
@@ -83,9 +82,18 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
             train_dataset,
             eval_dataset,
             ref_model=ref_model,
-            processing_class=processing_class or processor_for(train_dataset),
+            processing_class=processing_class or trl_support.processor_for(train_dataset),
             **options | keywords,
         )
+        self.data_collator = None  # unused, and with its own TRL would look into each eval set
+        trl_support.check_metrics(self)
+
+    @override
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+    def _own_eval_metrics(self, prefix: str) -> dict[str, float]:
+        return trl_support.take_eval_metrics(self, prefix)
 
     def _stand_in(self) -> Any:
         return datasets.Dataset.from_list([{"prompt": ".", "chosen": ".", "rejected": "."}])
@@ -95,19 +103,9 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         for model in filter(lambda each: each is not None, (self.model, self.ref_model)):
             speedups.choose_attention(model, loader, has_trees=True)
 
-    def _check_batch(self, batch: Batch) -> None:
-        if batch.total_weight is not None:
-            raise SettingsError("Every pair weighs the same. Leave out loss_reduction and weights.")
-
     def _predicted_labels(self, arguments: dict[str, Any], theirs: Any) -> Any:
         """TRL gives the input ids for labels, in which nothing marks prompts or padding."""
         return None if theirs is None else arguments["labels"]
-
-    def _weight_of(self, batch: Batch) -> torch.Tensor:
-        return torch.tensor(sum(map(len, batch.sample_ids)))
-
-    def _step_weight(self, batch: Batch) -> float:
-        return batch.num_samples
 
     @override
     def compute_loss(
@@ -164,7 +162,7 @@ class DPOTrainer(TrlMixin, _InTrainersOrder):  # type: ignore[misc]
         }
         own = torch.stack([*values.values(), torch.ones_like(rejected_loss)]).detach().sum(1)
         *sums, pairs = self.accelerator.gather(own[None]).sum(0).tolist()
-        metrics = self._metrics["eval" if self._is_evaluating else "train"]
+        metrics = self._metrics["eval" if self._evaluation else "train"]
         for name, total in zip(values, sums, strict=True):
             metrics[name] += [total / max(pairs, 1)] * int(pairs)
 

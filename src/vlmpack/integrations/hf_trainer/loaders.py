@@ -40,6 +40,18 @@ def check_data(name: str, data: object) -> None:
         )
 
 
+def check_datasets(train: Data | None, held_out: Data | dict[str, Data] | None) -> list[Data]:
+    """Check a trainer's data, and return its eval sets."""
+    named = held_out if isinstance(held_out, dict) else {"": held_out}
+    eval_sets = [data for data in named.values() if data is not None]
+    for data in eval_sets:
+        check_data("eval_dataset", data)
+    if train is not None:
+        check_data("train_dataset", train)
+        check_unrestored(train)
+    return eval_sets
+
+
 def check_unrestored(data: Data) -> None:
     if isinstance(data, BaseLoader) and data.resumed:
         raise SettingsError(

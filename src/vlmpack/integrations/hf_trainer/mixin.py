@@ -1,9 +1,13 @@
-"""`vlmpack.PackingMixin`: what turns a transformers Trainer into one that trains on packed rows."""
+"""`vlmpack.PackingMixin`: what turns a transformers Trainer into one that trains on packed rows.
 
-import math
+It holds every method of Trainer that vlmpack overrides. The modules beside it do the work.
+"""
+
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
@@ -12,28 +16,15 @@ from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
-from vlmpack.integrations.hf_trainer import speedups
-from vlmpack.integrations.hf_trainer.loaders import (
-    LOADER_OPTIONS,
-    Batches,
-    Data,
-    Loaders,
-    check_data,
-    check_unrestored,
-    set_accumulation,
-)
+from vlmpack.integrations.hf_trainer import evaluation, loaders, processors, speedups, step_loss
+from vlmpack.integrations.hf_trainer.loaders import LOADER_OPTIONS, Batches, Data
 from vlmpack.integrations.hf_trainer.neftune import fit_noise
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
-from vlmpack.integrations.hf_trainer.precision import warn_if_updates_vanish
-from vlmpack.integrations.hf_trainer.processors import (
-    check_processor,
-    processor_of,
-    save_whole,
-    warn_of_unsaved_sizes,
-)
-from vlmpack.integrations.loss import count_labels, mean_loss, own_weight, summed_loss
+from vlmpack.integrations.hf_trainer.precision import check_precision
+from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
+from vlmpack.integrations.hf_trainer.training_run import TrainingRun, place_loader
+from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, summed_loss
 from vlmpack.integrations.parallel import data_ranks
-from vlmpack.models import Family
 from vlmpack.models.attention.isolation import check_adapters
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
@@ -43,14 +34,14 @@ from vlmpack.integrations.hf_trainer.dataloaders import (  # noqa: E402
     TrainDataLoader,
     TrainerDataLoader,
 )
-from vlmpack.integrations.hf_trainer.evaluating import Evaluating, GenerationMetric  # noqa: E402
 
-BatchHook = Callable[[Batch, str], object]
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
 
-_PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 
-
-class PackingMixin(Evaluating):
+class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
 
     `train_dataset` and `eval_dataset` are vlmpack Datasets, packed by `max_tokens` and the other
@@ -71,8 +62,12 @@ class PackingMixin(Evaluating):
     batch: Batch | None = None  # the one that the model is being run on
     eval_dataset: Any
     loss_is_scaled_for_ga = True
-    _unchecked_loss: torch.Tensor | None = None
-    _scale_is_checked = False
+    _mean_over: step_loss.LabelTokens | step_loss.Pairs = step_loss.LabelTokens()
+    _resume_from: Any = None
+    _run: TrainingRun | None = None  # the latest
+    _model_hooks: ExitStack | None = None  # while `train` runs
+    _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
+    _is_predicting = False
 
     def __init__(
         self,
@@ -82,12 +77,12 @@ class PackingMixin(Evaluating):
         train_dataset: Data | None = None,
         eval_dataset: Data | dict[str, Data] | None = None,
         *more: Any,
-        on_batch: BatchHook | None = None,
+        on_batch: Callable[[Batch, str], object] | None = None,
         recorder: Recorder | None = None,
         packed_attention: bool = True,
         loss_by_source: bool = True,
         metrics_by_sample: bool = False,
-        generation_metric: GenerationMetric | None = None,
+        generation_metric: evaluation.GenerationMetric | None = None,
         generation_kwargs: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
@@ -97,42 +92,43 @@ class PackingMixin(Evaluating):
                 "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
                 "augment images, pass transform."
             )
-        named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
-        eval_sets = [data for data in named.values() if data is not None]
-        for data in eval_sets:
-            check_data("eval_dataset", data)
-        if train_dataset is not None:
-            check_data("train_dataset", train_dataset)
-            check_unrestored(train_dataset)
+        eval_sets = loaders.check_datasets(train_dataset, eval_dataset)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
         if (wanted := options.pop("samples_per_step", None)) is not None:
-            set_accumulation(args, train_dataset, options, wanted)
+            loaders.set_accumulation(args, train_dataset, options, wanted)
 
         stand_in = self._stand_in()
         held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
         super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self.on_batch = on_batch
-        self.recorder = recorder
-        ranks = data_ranks(self.accelerator, self.get_tp_size())
-        self._packed_attention = packed_attention
-        self._loaders = Loaders(self.args, ranks, options, speedups.needs_only_label_logits(self))
+        self.on_batch, self.recorder = on_batch, recorder
         self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
         self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
-        self._start_evaluating()
+        self._packed_attention = packed_attention
+        self._ranks = data_ranks(self.accelerator, self.get_tp_size())
+        label_logits = speedups.needs_only_label_logits(self)
+        self._loaders = loaders.Loaders(self.args, self._ranks, options, label_logits)
+        self._source_losses = step_loss.SourceLosses(train_dataset, is_wanted=loss_by_source)
+        self._scale_check = step_loss.ScaleCheck()
         # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
-        self.__dict__["compute_loss"] = partial(self._weighted_loss, self.compute_loss)
+        self.__dict__["compute_loss"] = partial(self._share_of_step, self.compute_loss)
         if self.compute_loss_func is not None:
-            self.compute_loss_func: Any = partial(_mean_by, self.compute_loss_func)
+            self.compute_loss_func: Any = partial(step_loss.batch_mean, self.compute_loss_func)
+
+        # Whatever is wrong shows now, not an epoch later.
+        if metrics_by_sample:
+            evaluation.check_metrics_by_sample(self.args)
         if train_dataset is not None:
-            self.get_train_dataloader()  # whatever is wrong shows now, not an epoch later
-            warn_of_unsaved_sizes(self.train_loader)
+            self.get_train_dataloader()
+            processors.warn_of_unsaved_sizes(self.train_loader)
         for data in eval_sets:
             loader = self.get_eval_dataloader(data).loader
             if generation_metric is not None:
-                self._prompts_of(loader)
-        if eval_sets and self.compute_metrics is not None:
-            self._refuse_generation()
+                evaluation.prompts_of(loader, self.generation_kwargs, self._ranks)
+            if self.compute_metrics is not None:
+                evaluation.refuse_generation(self.args)
+
+    # What the trainers for TRL change
 
     def _stand_in(self) -> Any:
         """What the base class gets in place of the data while it is set up."""
@@ -143,32 +139,29 @@ class PackingMixin(Evaluating):
             check_adapters(self.model)
         if (config := getattr(self.model, "config", None)) is not None:
             loader.family.check_model(config, packed=packed)
-        self._check(loader.family)
+        if self.label_smoother is not None:
+            # Trainer shifts labels for the smoother only if the model is text-only.
+            shift = not loader.family.shift_labels
+            self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
         if self._packed_attention:
             speedups.choose_attention(self.model, loader)
 
-    def _check(self, family: Family) -> None:
-        if self.label_smoother is not None:
-            # Trainer shifts labels for the smoother only if the model is text-only.
-            shift = not family.shift_labels
-            self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
+    def _loss_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
+        return choose(inputs)
 
-    @override
-    def train(self, *given: Any, **keywords: Any) -> Any:
-        # DeepSpeed and FSDP can keep float32 copies, and so can optimizers other than PyTorch's.
-        is_plain = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        is_default = self.optimizer is None and self.args.optim in _PLAIN_OPTIMIZERS
-        if (is_plain or is_default) and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            rate = self.optimizer.defaults["lr"] if is_plain else self.args.learning_rate
-            warn_if_updates_vanish(self.model, rate)
-        return super().train(*given, **keywords)
+    def _predicted_labels(self, arguments: dict[str, Any], theirs: Any) -> Any:
+        return theirs
 
-    @override
-    def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
-        super().save_model(output_dir, *rest, **keywords)
-        if self.args.should_save and self.train_dataset is not None:
-            folder = output_dir or self.args.output_dir
-            save_whole(self.processing_class, self.train_dataset.family, folder)
+    def _own_eval_metrics(self, prefix: str) -> dict[str, float]:
+        return {}
+
+    def _after_batch(self, batch: Batch, split: str) -> None:
+        self.batch = None
+        if self.recorder is not None:
+            self.recorder.record(batch, split=split)
+        if self.on_batch is not None:
+            self.on_batch(batch, split)
 
     # Data
 
@@ -179,21 +172,21 @@ class PackingMixin(Evaluating):
 
     @override
     def get_train_dataloader(self) -> TrainerDataLoader:
-        family = self.train_loader.family
-        self._fit_model(self.train_loader)
+        loader = self.train_loader
+        self._fit_model(loader)
         if self.processing_class is None:
-            self.processing_class: Any = processor_of(family)
+            self.processing_class: Any = processors.processor_of(loader.family)
             self.callback_handler.processing_class = self.processing_class
         else:
-            check_processor(self.processing_class, self.train_loader)
-        return TrainDataLoader(self.train_loader, partial(self._started, "train"), self._if_empty)
+            processors.check_processor(self.processing_class, loader)
+        return TrainDataLoader(loader, partial(self._begin_pass, "train"), self._if_empty)
 
     @override
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
         self._fit_model(loader)
-        return EvalDataLoader(loader, partial(self._started, "eval"))
+        return EvalDataLoader(loader, partial(self._begin_pass, "eval"))
 
     @override
     def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
@@ -201,50 +194,86 @@ class PackingMixin(Evaluating):
 
     @override
     def _prepare_inputs(self, inputs: Any) -> Any:
-        return super()._prepare_inputs(self._arguments(inputs))
+        return super()._prepare_inputs(self._model_arguments(inputs))
 
-    def _arguments(self, inputs: Any) -> Any:
+    def _model_arguments(self, inputs: Any) -> Any:
         if not isinstance(inputs, Batch):
             return inputs
-        self._check_batch(inputs)
+        self._mean_over.check(inputs)
         self.batch = inputs.to(self.args.device)
-        return self._for_loss(dict(self.batch))
+        return self._loss_inputs(dict(self.batch))
 
-    def _check_batch(self, batch: Batch) -> None:
-        if batch.weights is not None and (batch.weights < 0).any():
-            raise SettingsError(
-                "The data has preference pairs, whose rejected answers this trainer would not use. "
-                "Use vlmpack.DPOTrainer, or load only the chosen answers, with "
-                "columns={'answer': 'chosen'} and the rejected field in ignore_fields."
-            )
-
-    def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
-        return choose(inputs)
-
-    def _started(self, split: str, loader: Batches) -> None:
+    def _begin_pass(self, split: str, loader: Batches) -> None:
         if self.recorder is not None:
             self.recorder.begin(loader, split=split)
 
-    def _consumed(self, batch: Batch, split: str) -> None:
-        self.batch = None
-        if self.recorder is not None:
-            self.recorder.record(batch, split=split)
-        if self.on_batch is not None:
-            self.on_batch(batch, split)
+    def _if_empty(self) -> bool:
+        run = self._run if self.is_in_train else None
+        return run is not None and run.leave_finished_epoch(self.state.global_step)
 
-    def _total(self, own: float | torch.Tensor) -> Any:
-        """A count or a weight summed over the data-parallel ranks."""
+    def _sum_over_ranks(self, own: float | torch.Tensor) -> Any:
         counts = self.accelerator.gather(torch.as_tensor(own, device=self.args.device).reshape(1))
-        total = counts.sum().item() * self._loaders.ranks.world_size
+        total = counts.sum().item() * self._ranks.world_size  # tensor-parallel peers count once
         return total / len(counts) if counts.is_floating_point() else total // len(counts)
 
     @override
     def _track_num_input_tokens(self, inputs: Batch) -> None:
         if self.args.include_num_input_tokens_seen == "non_padding":
-            self.state.num_input_tokens_seen += self._total(sum(map(sum, inputs.sample_lengths)))
+            own = sum(map(sum, inputs.sample_lengths))
+            self.state.num_input_tokens_seen += self._sum_over_ranks(own)
         else:
             super()._track_num_input_tokens(inputs)
+
+    # Runs and checkpoints
+
+    @override
+    def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
+        check_precision(self)
+        self._resume_from = resume_from_checkpoint
+        self._model_hooks = hooks = ExitStack()
+        self._accept_saved_names(self.model)
+        try:
+            if rest:
+                return super().train(resume_from_checkpoint, *rest, **keywords)
+            return super().train(resume_from_checkpoint=resume_from_checkpoint, **keywords)
+        finally:
+            self._model_hooks = None
+            hooks.close()
+            if self._run and self._run in self.callback_handler.callbacks:
+                self.remove_callback(self._run)
+                self.args.ignore_data_skip = self._run.ignore_data_skip
+                self._run.loader.close()
+
+    @override
+    def call_model_init(self, *given: Any, **keywords: Any) -> Any:
+        model = super().call_model_init(*given, **keywords)
+        self._accept_saved_names(model)
+        return model
+
+    def _accept_saved_names(self, model: Any) -> None:
+        has_own_files = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if self._model_hooks is not None and not has_own_files:
+            self._model_hooks.enter_context(accepting_saved_names(model))
+
+    @override
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        first_step = place_loader(self.train_loader, args, self._resume_from)
+        if self._resume_from and self.recorder is not None:
+            self.recorder.resume(first_step)
+        self._run = TrainingRun(self.train_loader, args, first_step)
+        self.callback_handler.callbacks.insert(0, self._run)
+        args.ignore_data_skip = True  # until training begins; the loader is in its place already
+        return self._run.training_values(args)
+
+    @override
+    def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
+        # Trainer begins a checkpoint with this call, so no finished one is without the position.
+        folder, step = output_dir or self.args.output_dir, self.state.global_step
+        if self._run and self.args.should_save and Path(folder).name == f"checkpoint-{step}":
+            self._run.save(Path(folder), step)
+        super().save_model(output_dir, *rest, **keywords)
+        if self.args.should_save and self.train_dataset is not None:
+            processors.save_whole(self.processing_class, self.train_dataset.family, folder)
 
     # The loss
 
@@ -257,14 +286,24 @@ class PackingMixin(Evaluating):
         if not batches:
             return batches, None
         if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
-            return batches, self._total(sum(map(self._weight_of, batches)))
-        return batches, self._step_weight(batches[0])
+            return batches, self._sum_over_ranks(sum(map(self._mean_over.in_batch, batches)))
+        return batches, self._mean_over.in_step(batches[0])
 
-    def _weight_of(self, batch: Batch) -> torch.Tensor:
-        return own_weight(batch)
-
-    def _step_weight(self, batch: Batch) -> float:
-        return batch.num_label_tokens if batch.total_weight is None else batch.total_weight
+    @override
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+        run = self._run if self.is_in_train else None
+        if run and inputs.ends_step != self.accelerator.sync_gradients:
+            raise unexpected(f"its optimizer steps are not the loader's, at batch {inputs.index}")
+        # Trainer's documented sign that the loss is this batch's share of the step's already.
+        self.model_accepts_loss_kwargs = True
+        if (alpha := self.neftune_noise_alpha) is not None:
+            fit_noise(self.accelerator.unwrap_model(self.model), alpha, inputs)
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        self._scale_check.compare(loss, self.args.gradient_accumulation_steps)
+        if run and inputs.ends_step:
+            run.note_step(self.state.global_step)
+        self._after_batch(inputs, "train")
+        return loss
 
     @override
     def compute_loss(
@@ -274,11 +313,10 @@ class PackingMixin(Evaluating):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        theirs = super().compute_loss
-        batch = self.batch
+        theirs, batch = super().compute_loss, self.batch
         is_stock = theirs.__module__.startswith(("transformers.", "trl."))
         if batch is not None and batch.total_weight is not None:
-            self._refuse_other_losses(is_stock)
+            step_loss.refuse_weights_in_other_losses(self, is_stock=is_stock)
         if batch is None or batch.total_weight is None or not is_stock:
             return theirs(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
@@ -288,17 +326,7 @@ class PackingMixin(Evaluating):
         loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
         return (loss, outputs) if return_outputs else loss
 
-    def _refuse_other_losses(self, is_stock: bool) -> None:
-        kind = getattr(self.args, "loss_type", None) if is_stock else None
-        is_usual = kind in (None, "nll", "chunked_nll")
-        if self.label_smoother is not None or self.compute_loss_func is not None or not is_usual:
-            raise SettingsError(
-                "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
-                "label_smoothing_factor, loss_type and compute_loss_func. For another loss, "
-                "override compute_loss, and apply self.batch.weights there."
-            )
-
-    def _weighted_loss(
+    def _share_of_step(
         self,
         compute_mean: Callable[..., Any],
         model: Any,
@@ -306,43 +334,79 @@ class PackingMixin(Evaluating):
         return_outputs: bool = False,
         num_items_in_batch: int | None = None,
     ) -> Any:
+        """The batch's mean loss, weighted by its share of the step unless this is evaluation."""
+        batch = self.batch
         # Counted first, as `compute_mean` may pop the labels.
         weight = (
-            count_labels(inputs["labels"]) if self.batch is None else self._weight_of(self.batch)
+            count_labels(inputs["labels"]) if batch is None else self._mean_over.in_batch(batch)
         )
-        wanted = return_outputs or self._losses is not None
+        by_source = self._evaluation.source_losses if self._evaluation else self._source_losses
+        wanted = return_outputs or by_source.needs_outputs
         result = compute_mean(model, inputs, return_outputs=wanted, num_items_in_batch=None)
-        self._note_losses(result)
-        if not return_outputs and isinstance(result, tuple):
-            result = result[0]
-        if num_items_in_batch is None or self._is_evaluating:
-            return result
-        scale = self._loaders.ranks.world_size / (num_items_in_batch or 1)
-        loss = summed_loss(result[0] if return_outputs else result, weight) * scale
-        self._unchecked_loss = None if self._scale_is_checked else loss.detach().clone()
-        return (loss, result[1]) if return_outputs else loss
+        loss, outputs = result if isinstance(result, tuple) else (result, {})
+        by_source.add(outputs, batch)
+        if num_items_in_batch is not None and self._evaluation is None:
+            loss = summed_loss(loss, weight) * (self._ranks.world_size / (num_items_in_batch or 1))
+            self._scale_check.note(loss)
+        return (loss, outputs) if return_outputs else loss
 
     @override
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
-        # Trainer's documented sign that the loss is this batch's share of the step's already.
-        self.model_accepts_loss_kwargs = True
-        if (alpha := self.neftune_noise_alpha) is not None:
-            fit_noise(self.accelerator.unwrap_model(self.model), alpha, inputs)
-        loss = super().training_step(model, inputs, num_items_in_batch)
-        self._check_scale(loss)
-        self._consumed(inputs, "train")
-        return loss
+    def log(self, logs: dict[str, float], *rest: Any, **keywords: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._source_losses.collect("loss", self._ranks))
+        super().log(logs, *rest, **keywords)
 
-    def _check_scale(self, used: torch.Tensor) -> None:
-        """Once, that Trainer has not divided the loss by the number of batches as well."""
-        given, self._unchecked_loss = self._unchecked_loss, None
-        if given is not None and given != 0:
-            self._scale_is_checked = True
-            batches = self.args.gradient_accumulation_steps
-            if batches > 1 and math.isclose(used * batches / given, 1, rel_tol=1e-2):
-                raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
+    # Evaluation
 
+    @override
+    def evaluation_loop(
+        self,
+        dataloader: TrainerDataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        evaluation.refuse_generation(self.args, prediction_loss_only)
+        self._evaluation = running = evaluation.Evaluation(
+            TokenMean(),
+            step_loss.SourceLosses(dataloader.loader, is_wanted=self.loss_by_source),
+            evaluation.SampleRows(self.accelerator.gather) if self.metrics_by_sample else None,
+        )
+        ignore_keys = running.keys_to_ignore(ignore_keys, self.model)
+        theirs: Any = self.compute_metrics
+        self.compute_metrics: Any = running.metrics_function(theirs)
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self.compute_metrics, self._evaluation = theirs, None
+        output = running.corrected(output, metric_key_prefix, self._ranks)
+        if self.generation_metric is not None:
+            answers = evaluation.answers_to(self, dataloader.loader, self._ranks)
+            found = self.generation_metric(answers)
+            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in found.items()})
+        output.metrics.update(self._own_eval_metrics(metric_key_prefix))
+        return output
 
-def _mean_by(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:
-    """Call a user's `compute_loss_func` so that it gives the batch's mean."""
-    return loss_of(outputs, labels, num_items_in_batch=count_labels(labels).clamp(min=1))
+    @override
+    def prediction_step(
+        self, model: Any, inputs: Batch, prediction_loss_only: bool, *rest: Any, **keywords: Any
+    ) -> Any:
+        self._is_predicting = not prediction_loss_only
+        try:
+            arguments = self._model_arguments(inputs)  # some versions of TRL write into them
+            loss, logits, labels = super().prediction_step(
+                model, arguments, prediction_loss_only, *rest, **keywords
+            )
+        finally:
+            self._is_predicting = False
+        labels = self._predicted_labels(arguments, labels)
+        if (running := self._evaluation) is not None:
+            if loss is not None:
+                running.loss.add(loss, self._mean_over.in_batch(inputs))
+            if running.rows is not None and logits is not None:
+                logits, labels = running.rows.split(inputs, logits, labels)
+        self._after_batch(inputs, "eval")
+        return loss, logits, labels

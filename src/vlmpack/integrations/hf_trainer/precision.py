@@ -1,12 +1,24 @@
 """Notice a run whose weights are too coarse for its updates."""
 
 import warnings
+from typing import Any
 
 import torch
 
 from vlmpack.errors import VlmpackWarning
 
 _SAMPLED = 1024  # values of each tensor
+_PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
+
+
+def check_precision(trainer: Any) -> None:
+    # DeepSpeed and FSDP can keep float32 copies, and so can optimizers other than PyTorch's.
+    optimizer, args = trainer.optimizer, trainer.args
+    is_plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    is_default = optimizer is None and args.optim in _PLAIN_OPTIMIZERS
+    if (is_plain or is_default) and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        rate = optimizer.defaults["lr"] if is_plain else args.learning_rate
+        warn_if_updates_vanish(trainer.model, rate)
 
 
 @torch.no_grad()

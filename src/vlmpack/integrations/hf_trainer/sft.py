@@ -3,35 +3,35 @@
 from copy import copy
 from typing import Any
 
+from typing_extensions import override
+
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
+from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.hf_trainer.speedups import with_all_logits
 from vlmpack.integrations.loss import count_labels
-from vlmpack.models import Family
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
 
 import datasets  # noqa: E402
 from trl.trainer import sft_config, sft_trainer  # noqa: E402
 
-from vlmpack.integrations.hf_trainer.trl_mixin import (  # noqa: E402
-    TrlMixin,
-    loader_options,
-    processor_for,
-)
+from vlmpack.integrations.hf_trainer import trl_support  # noqa: E402
+from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
 
 _TOKEN_MEANS = ("entropy", "mean_token_accuracy")
 _DONE_BY_VLMPACK = ("packing", "eval_packing", "padding_free", "assistant_only_loss")
 
 
-class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
+class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     """TRL's SFTTrainer on packed rows, images included. It takes `vlmpack.Trainer`'s arguments.
 
     TRL keeps the loss, PEFT and the metrics. The template and the labels are `vlmpack.load`'s.
     """
 
     args: Any
+    data_collator: Any
 
     def __init__(self, model: Any, args: Any = None, *more: Any, **keywords: Any) -> None:
         if keywords.get("formatting_func") or getattr(args, "chat_template_path", None):
@@ -44,15 +44,28 @@ class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         self._tokens_trained = 0
         train = more[1] if len(more) > 1 else keywords.get("train_dataset")
         if len(more) > 3:
-            more = (*more[:3], more[3] or processor_for(train), *more[4:])
+            more = (*more[:3], more[3] or trl_support.processor_for(train), *more[4:])
         else:
-            keywords["processing_class"] = keywords.get("processing_class") or processor_for(train)
+            keywords["processing_class"] = keywords.get(
+                "processing_class"
+            ) or trl_support.processor_for(train)
         if isinstance(args, sft_config.SFTConfig):
-            keywords = loader_options(args, train, keywords.get("max_tokens")) | keywords
+            keywords = (
+                trl_support.loader_options(args, train, keywords.get("max_tokens")) | keywords
+            )
             if any(getattr(args, name) for name in _DONE_BY_VLMPACK):
                 args = copy(args)
                 vars(args).update(dict.fromkeys(_DONE_BY_VLMPACK, False))
         super().__init__(model, args, *more, **keywords)
+        self.data_collator = None  # unused, and with its own TRL would look into each eval set
+        trl_support.check_metrics(self)
+
+    @override
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+    def _own_eval_metrics(self, prefix: str) -> dict[str, float]:
+        return trl_support.take_eval_metrics(self, prefix)
 
     def _stand_in(self) -> Any:
         # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
@@ -62,8 +75,9 @@ class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         ]
         return datasets.Dataset.from_list([{"messages": chat}])
 
-    def _check(self, family: Family) -> None:
-        super()._check(family)
+    def _fit_model(self, loader: Batches) -> None:
+        super()._fit_model(loader)
+        family = loader.family
         if family.shift_labels:
             raise SettingsError(
                 "SFTTrainer shifts labels itself, and these are shifted already. "
@@ -77,13 +91,13 @@ class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
                 f"train_on={train_on!r}. Choose the labels in vlmpack.load, and leave both unset."
             )
 
-    def _for_loss(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _loss_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return with_all_logits(inputs)  # TRL's loss chooses the positions itself
 
-    def _consumed(self, batch: Batch, split: str) -> None:
+    def _after_batch(self, batch: Batch, split: str) -> None:
         """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""
         metrics = self._metrics[split]
-        labels = self._total(count_labels(batch["labels"]))
+        labels = self._sum_over_ranks(count_labels(batch["labels"]))
         # TRL measures nothing in a step that has loss weights.
         measured = _TOKEN_MEANS if batch.total_weight is None else ()
         means = [metrics[name] for name in measured if metrics.get(name)]
@@ -93,7 +107,7 @@ class SFTTrainer(TrlMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             values[:] = [(values[0] * earlier + values[-1] * labels) / max(earlier + labels, 1)]
         self._tokens_in_means[split] = earlier + labels if means else self._tokens_in_means[split]
         if split == "train":
-            self._tokens_trained += self._total(sum(map(sum, batch.sample_lengths)))
+            self._tokens_trained += self._sum_over_ranks(sum(map(sum, batch.sample_lengths)))
         if "num_tokens" in metrics or batch.total_weight is not None:
             metrics["num_tokens"] = [self._tokens_trained]
-        super()._consumed(batch, split)
+        super()._after_batch(batch, split)

@@ -1,4 +1,4 @@
-"""The half of `PackingMixin` that makes Trainer follow the loader's epochs and position.
+"""Make Trainer follow the loader's epochs and position.
 
 Trainer works both out from the step count, taking all epochs and steps to be of one size. So it is
 told that an epoch may last the whole run and that no batch is to be skipped, and a callback ends
@@ -7,31 +7,27 @@ each epoch where the loader's ends.
 
 import json
 import math
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
-from typing_extensions import override
 
-from vlmpack.batch import Batch
 from vlmpack.errors import ResumeError
 from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.hf_trainer.overrides import unexpected
-from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
 from vlmpack.integrations.schedule import steps_left
 from vlmpack.loading.indexed.loader import Loader
 
 STATE_NAME = "vlmpack_state.json"
 
 if TYPE_CHECKING:
-    _Trainer = _Callback = Any
+    _Callback = Any
 else:
-    _Trainer, _Callback = object, TrainerCallback
+    _Callback = TrainerCallback
 
 
-class FollowLoader(_Callback):  # type: ignore[misc,valid-type]
+class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
     """Keeps one run's epochs and positions. It comes first, so other callbacks see its values."""
 
     def __init__(self, loader: Batches, args: Any, first_step: int) -> None:
@@ -59,6 +55,24 @@ class FollowLoader(_Callback):  # type: ignore[misc,valid-type]
         else:
             self._done = start.steps_begun
             self.steps_in_epoch = self._done + start.batches // self.loader.settings.grad_accum
+
+    def training_values(self, args: Any) -> tuple[Any, ...]:
+        """The result of Trainer's `set_initial_training_values`."""
+        loader = self.loader
+        rows, expected = loader.settings.rows_per_step, loader.epoch_samples().get("expected")
+        # For a stream, Trainer's rate of samples can only be one of rows.
+        samples = rows * self.steps_in_epoch if expected is None else len(expected)
+        if args.max_steps > 0:
+            # Epochs differ in length, so this is only a bound: the step count ends the run.
+            epochs = self.max_steps + 1
+            in_all = samples * self.max_steps / self.steps_in_epoch
+        else:
+            epochs = math.ceil(args.num_train_epochs) - loader.epoch
+            in_all = samples * args.num_train_epochs
+        epochs = epochs if self.max_steps > self.first_step else 0
+        longest = max(self.max_steps, 1)
+        batches = longest * loader.settings.grad_accum
+        return epochs, longest, samples, in_all, rows, batches, self.max_steps
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         args.ignore_data_skip = self.ignore_data_skip
@@ -91,9 +105,13 @@ class FollowLoader(_Callback):  # type: ignore[misc,valid-type]
         if args.should_save and self._saved_at != state.global_step:  # `save_model` was bypassed
             self.save(Path(args.output_dir, f"checkpoint-{state.global_step}"), state.global_step)
 
-    def next_epoch(self) -> None:
+    def leave_finished_epoch(self, step: int) -> bool:
+        """If a resumed run has just begun with an empty epoch, go on to the next one."""
+        if not 0 < self.first_step == step:
+            return False
         self._epoch, self._done = self._epoch + 1, 0
         self.loader.set_epoch(self._epoch)
+        return True
 
     def note_step(self, step: int) -> None:
         """The model has run on the last batch of the step that follows `step`."""
@@ -111,102 +129,18 @@ class FollowLoader(_Callback):  # type: ignore[misc,valid-type]
         return self._positions[max(known for known in self._positions if known <= step)]
 
 
-class Resuming(_Trainer):  # type: ignore[misc,valid-type]
-    """Needs `train_loader` and `recorder`."""
-
-    _resumed_from: Any = None
-    _follower: FollowLoader | None = None  # of the latest run
-    _hooks: ExitStack | None = None  # while `train` runs
-
-    @override
-    def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
-        self._resumed_from = resume_from_checkpoint
-        self._hooks = hooks = ExitStack()
-        self._accept_saved_names(self.model)
-        try:
-            if rest:
-                return super().train(resume_from_checkpoint, *rest, **keywords)
-            return super().train(resume_from_checkpoint=resume_from_checkpoint, **keywords)
-        finally:
-            self._hooks = None
-            hooks.close()
-            if self._follower and self._follower in self.callback_handler.callbacks:
-                self.remove_callback(self._follower)
-                self.args.ignore_data_skip = self._follower.ignore_data_skip
-                self._follower.loader.close()
-
-    @override
-    def call_model_init(self, *given: Any, **keywords: Any) -> Any:
-        model = super().call_model_init(*given, **keywords)
-        self._accept_saved_names(model)
-        return model
-
-    def _accept_saved_names(self, model: Any) -> None:
-        # DeepSpeed and FSDP resume from files of their own.
-        if self._hooks is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            self._hooks.enter_context(accepting_saved_names(model))
-
-    @override
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        loader = self.train_loader
-        self._follower = run = FollowLoader(loader, args, self._place(loader, args))
-        self.callback_handler.callbacks.insert(0, run)
-        args.ignore_data_skip = True  # until training begins; the loader is in its place already
-        rows, expected = loader.settings.rows_per_step, loader.epoch_samples().get("expected")
-        # For a stream, Trainer's rate of samples can only be one of rows.
-        samples = rows * run.steps_in_epoch if expected is None else len(expected)
-        if args.max_steps > 0:
-            # Epochs differ in length, so this is only a bound: the step count ends the run.
-            epochs = run.max_steps + 1
-            in_all = samples * run.max_steps / run.steps_in_epoch
-        else:
-            epochs = math.ceil(args.num_train_epochs) - loader.epoch
-            in_all = samples * args.num_train_epochs
-        epochs = epochs if run.max_steps > run.first_step else 0
-        longest = max(run.max_steps, 1)
-        batches = longest * loader.settings.grad_accum
-        return epochs, longest, samples, in_all, rows, batches, run.max_steps
-
-    def _if_empty(self) -> bool:
-        run = self._follower
-        if run is None or not self.is_in_train or not 0 < run.first_step == self.state.global_step:
-            return False
-        run.next_epoch()
-        return True
-
-    def _place(self, loader: Batches, args: Any) -> int:
-        """Put the loader where the run starts, and give the steps taken before."""
-        if not self._resumed_from:
-            loader.rewind(0)
-            return 0
-        is_last = self._resumed_from is True
-        checkpoint = Path(get_last_checkpoint(args.output_dir) if is_last else self._resumed_from)
-        saved = json.loads((checkpoint / "trainer_state.json").read_text())
-        if args.ignore_data_skip:
-            loader.rewind(int(saved["epoch"] or 0))
-        else:
-            _restore(loader, checkpoint / STATE_NAME)
-        if self.recorder is not None:
-            self.recorder.resume(saved["global_step"])
-        return int(saved["global_step"])
-
-    @override
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
-        run = self._follower if self.is_in_train else None
-        if run and inputs.ends_step != self.accelerator.sync_gradients:
-            raise unexpected(f"its optimizer steps are not the loader's, at batch {inputs.index}")
-        loss = super().training_step(model, inputs, num_items_in_batch)
-        if run and inputs.ends_step:
-            run.note_step(self.state.global_step)
-        return loss
-
-    @override
-    def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
-        # Trainer begins a checkpoint with this call, so no finished one is without the position.
-        folder, step = Path(output_dir or ""), self.state.global_step
-        if self._follower and self.args.should_save and folder.name == f"checkpoint-{step}":
-            self._follower.save(folder, step)
-        super().save_model(output_dir, *rest, **keywords)
+def place_loader(loader: Batches, args: Any, resume_from: Any) -> int:
+    """Put the loader where the run starts, and return the steps taken before."""
+    if not resume_from:
+        loader.rewind(0)
+        return 0
+    checkpoint = Path(get_last_checkpoint(args.output_dir) if resume_from is True else resume_from)
+    saved = json.loads((checkpoint / "trainer_state.json").read_text())
+    if args.ignore_data_skip:
+        loader.rewind(int(saved["epoch"] or 0))
+    else:
+        _restore(loader, checkpoint / STATE_NAME)
+    return int(saved["global_step"])
 
 
 def _restore(loader: Batches, file: Path) -> None:

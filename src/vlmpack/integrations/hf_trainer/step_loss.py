@@ -1,0 +1,108 @@
+"""What a trainer's loss is a mean over, and its parts by source."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vlmpack.batch import Batch
+from vlmpack.distributed.ranks import Ranks
+from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.integrations.evaluation.losses import LossLog
+from vlmpack.integrations.hf_trainer.overrides import unexpected
+from vlmpack.integrations.loss import count_labels, own_weight
+
+
+class LabelTokens:
+    """The loss is a mean over label tokens, by their weights."""
+
+    def check(self, batch: Batch) -> None:
+        if batch.weights is not None and (batch.weights < 0).any():
+            raise SettingsError(
+                "The data has preference pairs, whose rejected answers this trainer would not use. "
+                "Use vlmpack.DPOTrainer, or load only the chosen answers, with "
+                "columns={'answer': 'chosen'} and the rejected field in ignore_fields."
+            )
+
+    def in_batch(self, batch: Batch) -> torch.Tensor:
+        return own_weight(batch)
+
+    def in_step(self, batch: Batch) -> float:
+        return batch.num_label_tokens if batch.total_weight is None else batch.total_weight
+
+
+class Pairs:
+    """The loss is a mean over preference pairs."""
+
+    def check(self, batch: Batch) -> None:
+        if batch.total_weight is not None:
+            raise SettingsError("Every pair weighs the same. Leave out loss_reduction and weights.")
+
+    def in_batch(self, batch: Batch) -> torch.Tensor:
+        return torch.tensor(sum(map(len, batch.sample_ids)))
+
+    def in_step(self, batch: Batch) -> float:
+        return batch.num_samples
+
+
+def refuse_weights_in_other_losses(trainer: Any, *, is_stock: bool) -> None:
+    kind = getattr(trainer.args, "loss_type", None) if is_stock else None
+    is_usual = kind in (None, "nll", "chunked_nll")
+    if trainer.label_smoother is not None or trainer.compute_loss_func is not None or not is_usual:
+        raise SettingsError(
+            "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
+            "label_smoothing_factor, loss_type and compute_loss_func. For another loss, "
+            "override compute_loss, and apply self.batch.weights there."
+        )
+
+
+def batch_mean(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:
+    """Call a user's `compute_loss_func` so that it gives the batch's mean."""
+    return loss_of(outputs, labels, num_items_in_batch=count_labels(labels).clamp(min=1))
+
+
+class ScaleCheck:
+    """Checks once that Trainer does not divide a weighted loss by the number of batches too."""
+
+    _given: torch.Tensor | None = None
+    _is_done = False
+
+    def note(self, given: torch.Tensor) -> None:
+        self._given = None if self._is_done else given.detach().clone()
+
+    def compare(self, used: torch.Tensor, batches: int) -> None:
+        given, self._given = self._given, None
+        if given is not None and given != 0:
+            self._is_done = True
+            if batches > 1 and math.isclose(used * batches / given, 1, rel_tol=1e-2):
+                raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
+
+
+class SourceLosses:
+    """Each source's loss since the last log. It notes nothing unless `data` is a mixture."""
+
+    def __init__(self, data: Any, *, is_wanted: bool) -> None:
+        sources = getattr(getattr(data, "data", data), "sources", ())
+        self._log = LossLog() if is_wanted and len(sources) > 1 else None
+
+    @property
+    def needs_outputs(self) -> bool:
+        return self._log is not None
+
+    def add(self, outputs: Any, batch: Batch | None) -> None:
+        if self._log is None or batch is None:
+            return
+        try:
+            self._log.add(outputs, batch)
+        except SettingsError:
+            message = (
+                "Losses by source need the logits, which this loss does not give. With TRL, set "
+                'loss_type="nll". Or pass loss_by_source=False.'
+            )
+            warnings.warn(message, VlmpackWarning, stacklevel=1)
+
+    def collect(self, name: str, ranks: Ranks) -> dict[str, float]:
+        found = {} if self._log is None else self._log.collect(ranks).by_source()
+        return {f"{name}/{source}": loss for source, loss in found.items()}
