@@ -111,8 +111,7 @@ def test_a_table_adds_no_null_arguments(tmp_path):
     other[1]["tool_calls"][0]["function"] = {"name": "weather", "arguments": {"day": "today"}}
     records = [{"tools": TOOLS, "messages": each} for each in (trace(), other)]
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "traces.parquet")
-    with pytest.warns(vlmpack.VlmpackWarning, match="arguments that are null"):
-        data = vlmpack.load(tmp_path / "traces.parquet", agents.tokenizer("qwen3_vl"))
+    data = vlmpack.load(tmp_path / "traces.parquet", agents.tokenizer("qwen3_vl"))
     assert '"arguments": {"day": "today"}' in trained(data, 1)[0]
 
 

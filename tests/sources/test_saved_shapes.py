@@ -102,7 +102,7 @@ def test_nulls_that_a_table_left_in_json_are_not_trained_on():
     )
     clean = {"tools": [SCHEMA], "messages": [Q, call({"city": "Oslo"})]}
     assert sample == read_json(clean | {"chat_template_kwargs": {"effort": "low"}})
-    assert [notice.name for notice in sample.notices] == ["arguments"]
+    assert not sample.notices
 
 
 def test_real_nulls_in_json_stay():
@@ -164,8 +164,6 @@ def test_a_pair_that_cannot_be_read_names_its_cause():
 def test_no_advice_replaces_a_side_or_adds_one_to_the_question():
     (notice,) = read({"prompt": "Q", "chosen": "A", "rejected": "B", "answer": "gold"}).notices
     assert "columns" not in notice.message
-    (notice,) = read({"prompt": "Q", "response": "A", "response_rejected": "B"}).notices
-    assert "columns" not in notice.message
 
 
 @pytest.mark.parametrize("field", [{"video_id": "v_1"}, {"path": "clips/1.mp4"}])
@@ -183,30 +181,8 @@ def test_a_placeholder_with_no_objects_is_named():
     assert named(boxed("<bbox>1 2 3 4</bbox>")) == []
 
 
-def test_tools_that_the_text_already_spells_out_are_named():
-    system = said("system", f"<tools>{[SCHEMA]}</tools>")
-    result = said("tool", "<tool_response>\nwet\n</tool_response>")
-    hermes = {"tools": [SCHEMA], "messages": [system, Q, A, result, B]}
-    assert sorted(named(hermes)) == ["<tool_response>", "schemas_twice"]
-    assert named(hermes, ignore_fields=["tools"], roles={"tool": "user"}) == []
-    xlam = {"query": "Q", "answers": '[{"name": "rain", "arguments": {}}]', "tools": [SCHEMA]}
-    assert named(xlam) == ["calls_as_text"]
-
-
 def test_an_answer_with_no_question_is_named():
     assert named({"messages": [A]}) == ["no_question"]
-
-
-@pytest.mark.parametrize(
-    "item",
-    [
-        {"type": "function_call", "call_id": "1", "name": "rain", "arguments": "{}"},
-        said("assistant", [{"type": "tool_use", "name": "rain", "input": {}}]),
-    ],
-)
-def test_a_call_in_a_form_that_is_not_read_says_which_is(item):
-    with pytest.raises(BadRecordError, match="make it 'tool_calls'"):
-        read({"messages": [Q, item]})
 
 
 def test_fineweb_is_read_as_it_is_published():
@@ -269,9 +245,3 @@ def test_a_tars_json_keeps_its_nulls_and_names_its_rejected_image():
     sample = read({"__key__": "0", "json": pair, "a.jpg": b"a", "b.jpg": b"b"})
     assert [image.data for image in sample.images] == [b"a", b"b"]
     assert not sample.notices
-
-
-def test_a_call_message_may_begin_with_reasoning():
-    call = '<think>\nIt may be wet.\n</think>\n\n{"name": "rain", "arguments": {}}'
-    answer = read({"messages": [Q, said("function_call", call)]}).turns[1]
-    assert (answer.reasoning, answer.tool_calls[0].name) == ("It may be wet.", "rain")

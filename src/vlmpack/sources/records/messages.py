@@ -1,6 +1,5 @@
 """Lists of messages, as LLaVA, ShareGPT, OpenAI, ms-swift, TRL and Gemini write them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -13,12 +12,12 @@ from vlmpack.sources.records import fields
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.parts import TEXT, PartReader
-from vlmpack.sources.records.tools import read_calls, with_calls_joined
+from vlmpack.sources.records.tool_messages import as_openai, with_calls_joined
+from vlmpack.sources.records.tools import read_calls, text_and_calls
 from vlmpack.sources.records.training_fields import loss_weight
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_empty, wrong_type
 
-_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)  # as LLaMA-Factory has it
 _PLAIN_ROLES = ("system", "user", "assistant")
 _PAIR_FIELDS = {"user": ("user", "human"), "assistant": ("assistant",)}
 
@@ -77,7 +76,8 @@ class MessageReader:
                     continue
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {path!r}", "an object", message)
-            drafts += self._message(account.open(message, self._names, "message", inner))
+            for each in as_openai(message):
+                drafts += self._message(account.open(each, self._names, "message", inner))
             is_plain = False
         return drafts if is_plain else with_calls_joined(drafts)
 
@@ -111,7 +111,11 @@ class MessageReader:
                 f"a user turn has no content: {brief(message.values)}. If another key holds it, "
                 "name that with columns={'content': ...}.",
             )
-        draft = self._turn(message, "content", name)
+        if calls and is_empty(message.get("content")):  # where [] is no answer in JSON
+            message.take("content", TEXT)
+            draft = DraftTurn(name, [])
+        else:
+            draft = self._turn(message, "content", name)
         draft.parts[:0] = images
         if name in ("assistant", fields.TOOL_CALL):
             draft.parts[:0] = thoughts
@@ -138,21 +142,11 @@ class MessageReader:
         if role == "assistant":
             return DraftTurn(role, self.parts.answer(content, message.account, path))
         if role == fields.TOOL_CALL:
-            thought = isinstance(content, str) and _THOUGHT_FIRST.fullmatch(content)
-            calls = read_calls(thought[2] if thought else content, path, message.account)
-            reasoning = as_text(thought[1].strip(), "the reasoning") if thought else ""
-            return DraftTurn(role, [Thought(reasoning)] if reasoning else [], tool_calls=calls)
+            text, calls = text_and_calls(content, path, message.account)
+            return DraftTurn(role, [text], tool_calls=calls)
         if role != "tool":
             parts = self.parts.prompt(content, message.account, path, f"a {role} turn")
             return DraftTurn(role, parts)
-        if isinstance(content, str) and content.lstrip().startswith("<tool_response>"):
-            message.account.notice(
-                "<tool_response>",
-                "A tool's result has its own <tool_response> tags, and the chat template adds its "
-                "markup round them. To keep only the data's, read it as the user's turn, as in "
-                "roles={'tool': 'user'}.",
-                brief(content),
-            )
         return DraftTurn(
             role,
             self.parts.result(content, message.account, path),
@@ -164,12 +158,6 @@ class MessageReader:
         name = isinstance(role, str) and self._roles.get(role)
         if name:
             return name
-        if role is None and "call_id" in message.values:  # an item of the Responses API
-            raise BadRecordError(
-                "unsupported field",
-                f"the item {brief(message.values)} is not a message. A layout function can make "
-                "it 'tool_calls' or a 'tool' message.",
-            )
         if role is None:
             raise BadRecordError(
                 "unknown role",

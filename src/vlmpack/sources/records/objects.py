@@ -8,12 +8,14 @@ from itertools import count
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import Box, Sample, ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
 _PLACEHOLDERS = ("<ref-object>", "<bbox>")
 _FILLS = "fills placeholders"
+_MOST_SHARE = 1.05  # annotations often overshoot an edge a little
 _KEYS = {"ref", "bbox", "bbox_type", "image_id"}
 
 
@@ -42,17 +44,14 @@ def check_placeholders(record: Fields) -> None:
                 raise _bad(f"it is ignored, though it fills {placeholder}. Let it be read")
 
 
-def name_unfilled(answer: str, account: Account) -> None:
+def ask_if_unfilled(answer: str, account: Account) -> None:
     """With a closing tag, it is the model's own markup."""
     for placeholder in _PLACEHOLDERS:
         is_bare = placeholder in answer and placeholder.replace("<", "</") not in answer
         if is_bare and _FILLS not in account.uses.values():
-            account.notice(
-                placeholder,
-                f"An answer has {placeholder}, and its record has no 'objects' to fill it, so it "
-                "is trained on as text. Add 'objects', or leave the record out.",
-                brief(answer),
-            )
+            message = f"An answer has {placeholder}, and its record has no 'objects' to fill it."
+            answers = (Answer("train on the boxes, add 'objects' to the records"),)
+            account.ask(Question(placeholder, message, brief(answer), answers=answers))
 
 
 def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:
@@ -66,13 +65,19 @@ def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:
             f"its {len(boxes)} boxes are in the images {brief(images)}, and the record has "
             f"{len(sample.media)}. Give each box an image_id, counted from 0"
         )
-    pairs = zip(boxes, images, strict=True)
+    corners = list(map(_corners, boxes))
+    # No box lies within one pixel, though a point may be in an image's corner.
+    in_shares = kind == "norm1" or (
+        all(max(box) <= _MOST_SHARE for box in corners)
+        and any(len(box) == 4 or box[0] % 1 or box[1] % 1 for box in corners)
+    )
+    pairs = zip(corners, images, strict=True)
     return replace(
         sample,
         turns=_numbered(sample.turns, (len(refs), len(boxes))),
         rejected=sample.rejected and _numbered(sample.rejected, (len(refs), len(boxes))),
         refs=refs,
-        boxes=tuple(Box(_corners(box), int(image), kind == "norm1") for box, image in pairs),
+        boxes=tuple(Box(box, int(image), in_shares) for box, image in pairs),
     )
 
 
@@ -84,6 +89,11 @@ def _corners(box: object) -> tuple[float, ...]:
         numbers = ()
     if len(numbers) not in (2, 4) or not all(map(math.isfinite, numbers)):
         raise _bad(f"it has the box {brief(box)}. Give x1, y1, x2, y2, or x, y for a point")
+    if len(numbers) == 4 and (numbers[2] <= numbers[0] or numbers[3] <= numbers[1]):
+        raise _bad(
+            f"the box {brief(box)} ends before it starts. Give x1, y1, x2, y2, and not a width "
+            "and a height"
+        )
     return numbers
 
 

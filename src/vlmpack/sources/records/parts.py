@@ -169,12 +169,10 @@ class PartReader:
             return Slot(number, settings=settings)
         if not kind and "cachepoint" in part:
             return ""
-        is_tool = kind in _TOOL_USE or any(name in part for name in _TOOL_USE)
-        remedy = "make it 'tool_calls' or a 'tool' message" if is_tool else "write it as text"
         raise BadRecordError(
             "unsupported field",
             f"{what} has the part {brief(part.values)}, which is not text or media. A layout "
-            f"function can {remedy}.",
+            "function can write it as text.",
         )
 
     def _video(self, part: Fields) -> DraftPart:

@@ -61,11 +61,18 @@ def take_marked_images(drafts: list[DraftTurn]) -> list[ImageRef]:
 
 
 def check_answer_markers(
-    drafts: list[DraftTurn], unplaced: int, markers: Markers, account: Account, *, listed: bool
+    drafts: list[DraftTurn],
+    unplaced: int,
+    markers: Markers,
+    account: Account,
+    *,
+    listed: bool,
+    is_side: bool,
 ) -> None:
     """Refuse a record whose images are used up only if the markers in its answers count."""
     found = list(markers.in_answers(drafts))
-    if len(found) != unplaced:
+    # The other side of a pair may have the rest.
+    if not (len(found) == unplaced or (is_side and 0 < len(found) < unplaced)):
         return
     text = found[0].string
     # Beside a lone image, which often has no marker, one within a sentence may be just a word.

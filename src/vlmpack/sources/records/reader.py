@@ -20,6 +20,7 @@ from vlmpack.sources.records.markers import Markers
 from vlmpack.sources.records.media_settings import take_settings, turns_with_settings, with_settings
 from vlmpack.sources.records.messages import MessageReader, take_reasoning
 from vlmpack.sources.records.ratings import rating_names
+from vlmpack.sources.records.tool_messages import with_results_in_order
 from vlmpack.sources.records.training_fields import check_label, loss_weight
 from vlmpack.sources.records.turns import DraftTurn, check_turns
 from vlmpack.sources.records.values import (
@@ -145,7 +146,7 @@ class RecordReader:
         sample = replace(sample, turns=turns, record=record)
         if rejected:
             sample = pairs.paired(sample, Sample(turns=rejected))
-        return self._with_options(sample, account)
+        return self._with_options(with_results_in_order(sample), account)
 
     def _checked_turns(self, given: Sequence[Turn], account: Account) -> tuple[Turn, ...]:
         turns = []
@@ -175,11 +176,12 @@ class RecordReader:
             values, self._names, keep_answers=self._options.answers == "json"
         )
         try:
-            record = account.open(values, self._names, "record")
+            record = account.open(pairs.with_input_opened(values), self._names, "record")
             objects.check_placeholders(record)
             found = objects.take_objects(record)
             sample = self._read_pair(record) if pairs.is_pair(record) else self._read_fields(record)
-            return sample if found is None else objects.with_objects(sample, found)
+            sample = sample if found is None else objects.with_objects(sample, found)
+            return with_results_in_order(sample)
         finally:
             account.opened.clear()  # a cycle, which would keep the record until a collection
 
@@ -218,7 +220,7 @@ class RecordReader:
             )
         drafts: list[DraftTurn] = getattr(self._shapes, shape)(record)
         if pairs.OTHER_ANSWER in record:
-            drafts[-1:] = self._shapes.completion(record, pairs.OTHER_ANSWER)
+            drafts = pairs.with_other_answer(drafts, record, self._shapes.completion)
         if thoughts and drafts:
             drafts[-1].parts[:0] = thoughts
         if "system" in record:
@@ -228,7 +230,7 @@ class RecordReader:
         turns = turns_with_settings(self._turns(record, drafts, shape), settings)
         check_turns(turns)
         if schemas:
-            tools.name_written_tools(turns, schemas, record.account)
+            turns, schemas = tools.with_tools_written_once(turns, schemas, record.account)
         if len(turns) == 1 and turns[0].role == "assistant":
             record.account.notice("no_question", _NO_QUESTION, brief(turns[0].text))
         prompts = self._options.caption_prompt
@@ -303,12 +305,15 @@ class RecordReader:
         turns, unplaced = placing.place_images(drafts, images, account, numbered=numbered)
         if unplaced:
             listed = len(images) > 1 or as_list(record.get("images")) is not None
-            placing.check_answer_markers(drafts, unplaced, markers, account, listed=listed)
+            is_side = "rejected" in record or pairs.OTHER_ANSWER in record
+            placing.check_answer_markers(
+                drafts, unplaced, markers, account, listed=listed, is_side=is_side
+            )
         for turn in turns:
             if turn.role == "assistant":
                 if "<" in (text := turn.text):
                     markers.name_in_answer(text, account, unplaced=bool(unplaced))
-                    objects.name_unfilled(text, account)
+                    objects.ask_if_unfilled(text, account)
                 warn_if_text_is_json(text, account)
         return turns
 

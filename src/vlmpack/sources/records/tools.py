@@ -1,9 +1,11 @@
-"""Tool schemas, calls and results, as OpenAI, ms-swift and LLaMA-Factory write them."""
+"""Tool schemas and calls, as objects, as JSON text, or written out in an answer."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,6 @@ import numpy as np
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
-from vlmpack.sources.records.fields import TOOL_CALL
-from vlmpack.sources.records.turns import DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
 SCHEMAS = "tool schemas"
@@ -20,6 +20,9 @@ SCHEMAS = "tool schemas"
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}
 _MAY_BE_NULL = ("default", "const", "example", "examples", "enum", "strict")
 _WRITTEN_CALL = re.compile(r"""\[?\s*\{\s*"name":\s*"[^"]*",\s*"(arguments|parameters)":""")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_OWN_LINE = re.compile(r"""^[ \t]*(\[\s*)?\{\s*["']""", re.MULTILINE)
+_DECLARATIONS = ("function_declarations", "functionDeclarations")
 _FIRST_OBJECTS = 8
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
 
@@ -31,7 +34,8 @@ def take_tools(record: Fields) -> tuple[str, ...]:
         return ()
     schemas = []
     given = record.take(name, SCHEMAS)
-    for tool in _objects(given, name, record.account, is_filled=_has_filled_nulls(given)):
+    listed = _objects(given, name, record.account, is_filled=_has_filled_nulls(given))
+    for tool in chain.from_iterable(map(_declared, listed)):
         function = _parsed(tool.get("function", tool), name)
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise _not_read(name, tool, "a schema with a name")
@@ -42,6 +46,12 @@ def take_tools(record: Fields) -> tuple[str, ...]:
         wrapper = tool if "function" in tool else {"type": "function"}
         schemas.append(_as_text({**wrapper, "function": function}, name))
     return tuple(schemas)
+
+
+def _declared(tool: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    """Gemini lists several schemas in one tool."""
+    inner = next(filter(None, (as_list(tool.get(key)) for key in _DECLARATIONS)), [])
+    return inner if inner and all(isinstance(each, Mapping) for each in inner) else [tool]
 
 
 def take_template_kwargs(record: Fields) -> str:
@@ -68,6 +78,8 @@ def read_calls(value: object, name: str, account: Account) -> tuple[ToolCall, ..
         if not (is_call and isinstance(function.get("name"), str) and function["name"].strip()):
             raise _not_read(name, call, "a call with a name and arguments")
         arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, name)
+        while isinstance(arguments, str):  # logs often encode them once more than they were
+            arguments = _parsed(arguments or {}, name)
         if not isinstance(arguments, Mapping):
             raise _not_read(name, arguments, "an object of arguments")
         own_name, own_id = as_text(function["name"], name), as_text(call.get("id"), name)
@@ -75,51 +87,46 @@ def read_calls(value: object, name: str, account: Account) -> tuple[ToolCall, ..
     return tuple(calls)
 
 
-def name_written_tools(turns: Sequence[Turn], schemas: Sequence[str], account: Account) -> None:
-    """Hermes and xLAM write into the text what the chat template would write too."""
-    name = json.loads(schemas[0])["function"]["name"]
-    for turn in turns:
-        text = turn.text
-        if turn.role == "system" and re.search(rf"""name["']: ?["']{re.escape(name)}["']""", text):
-            account.notice(
-                "schemas_twice",
-                "A system prompt lists the tools, and the chat template writes them again. To "
-                "keep only the prompt's, pass ignore_fields=['tools'].",
-                brief(text),
-            )
-        elif turn.role == "assistant" and _WRITTEN_CALL.match(text):
-            account.notice(
-                "calls_as_text",
-                "An answer is tool calls written as JSON, and is trained on as typed. For the "
-                "chat template's own form, a layout function can move them to 'tool_calls'.",
-                brief(text),
-            )
+def text_and_calls(value: object, name: str, account: Account) -> tuple[str, tuple[ToolCall, ...]]:
+    """A call's message. Reasoning or other text may precede the calls, which may be in tags."""
+    if not isinstance(value, str):
+        return "", read_calls(value, name, account)
+    thought, end, rest = value.partition("</think>")
+    if not end or thought.lstrip().startswith(("{", "[")):
+        thought, end, rest = "", "", value
+    if rest.lstrip().startswith(("{", "[")):
+        pieces = ["", rest]
+    elif "<tool_call>" in rest:
+        pieces = _TAGGED_CALL.split(rest)
+    else:
+        start = found.start() if (found := _OWN_LINE.search(rest)) else 0
+        pieces = [rest[:start], rest[start:]]
+    calls = (call for each in pieces[1::2] for call in read_calls(each.strip(), name, account))
+    return as_text(thought + end + "".join(pieces[::2]), name).rstrip(), tuple(calls)
 
 
-def with_calls_joined(drafts: list[DraftTurn]) -> list[DraftTurn]:
-    """Put calls that are messages of their own into one answer, and name each result's call."""
-    joined: list[DraftTurn] = []
-    waiting: list[ToolCall] = []
-    for draft in drafts:
-        if draft.role == "tool" and waiting:
-            call = waiting.pop(0)
-            draft.name = draft.name or ("" if draft.call_id else call.name)
-        elif draft.role == TOOL_CALL and joined and joined[-1].role == "assistant":
-            if draft.weight != joined[-1].weight:
-                raise BadRecordError(
-                    "unsupported weight",
-                    "a tool call has another loss weight than the message before it, and the two "
-                    "are one turn. Give both the same.",
-                )
-            joined[-1].parts += [part for part in draft.parts if isinstance(part, Thought)]
-            joined[-1].tool_calls += draft.tool_calls
-            waiting += draft.tool_calls
-            continue
-        else:
-            draft.role = "assistant" if draft.role == TOOL_CALL else draft.role
-            waiting = list(draft.tool_calls)
-        joined.append(draft)
-    return joined
+def with_tools_written_once(
+    turns: tuple[Turn, ...], schemas: tuple[str, ...], account: Account
+) -> tuple[tuple[Turn, ...], tuple[str, ...]]:
+    """The turns and schemas for the chat template, where the text has tool use written out.
+
+    A system prompt that lists the tools, as Hermes' does, also says how to call them, so the text
+    stands as it is. Without one, an answer that is only calls in JSON, as xLAM's is, becomes calls.
+    """
+    names = {json.loads(schema)["function"]["name"] for schema in schemas}
+    system = turns[0].text if turns[0].role == "system" else ""
+    if names <= set(re.findall(r"""name["']: ?["']([^"']*)""", system)):
+        return turns, ()
+
+    def called(turn: Turn) -> Turn:
+        if turn.role == "assistant" and not turn.tool_calls and _WRITTEN_CALL.match(turn.text):
+            with suppress(BadRecordError):
+                calls = read_calls(turn.text, "answer", account)
+                if all(call.name in names for call in calls):
+                    return replace(turn, parts=(), tool_calls=calls)
+        return turn
+
+    return tuple(map(called, turns)), schemas
 
 
 def _objects(
@@ -127,7 +134,7 @@ def _objects(
 ) -> list[Mapping[str, Any]]:
     """`is_filled` says that it has been through a table, even if it now comes from JSON."""
     if is_filled or not account.is_from_json:
-        value = _without_nulls(value, name, account)
+        value = _without_nulls(value)
     value = _parsed(value, name)
     listed = as_list(value)
     items = [_parsed(item, name) for item in ([value] if listed is None else listed)]
@@ -137,20 +144,12 @@ def _objects(
     return items
 
 
-def _without_nulls(value: object, name: str, account: Account) -> Any:
+def _without_nulls(value: object) -> Any:
     """A table gives every object the keys of all the others, with nulls for those it lacks."""
     if isinstance(value, Mapping):
-        own = value.get("arguments")
-        if isinstance(own, Mapping) and any(item is None for item in own.values()):
-            account.notice(
-                "arguments",
-                "Tool arguments that are null are left out, as tables add those. To keep real "
-                "nulls, store the arguments as JSON text.",
-                brief(own),
-            )
-        return {k: _without_nulls(v, name, account) for k, v in value.items() if v is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     items = as_list(value.tolist() if isinstance(value, np.ndarray) else value)
-    return value if items is None else [_without_nulls(item, name, account) for item in items]
+    return value if items is None else list(map(_without_nulls, items))
 
 
 def _has_filled_nulls(schema: object) -> bool:
