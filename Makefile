@@ -18,7 +18,7 @@ SLOW := tests/integrations tests/docs tests/audit/test_split_bug.py tests/index/
 	tests/loading/test_interrupt.py tests/loading/test_ranks.py tests/loading/test_remote.py \
 	tests/loading/stream/test_ranks.py tests/verification/test_settings.py
 
-.PHONY: install install-dev demo test test-slow test-versions test-oldest lint snapshot check-install
+.PHONY: install install-dev demo test test-slow test-versions test-oldest lint check-install
 
 install:
 	$(call install,package,.)
@@ -46,9 +46,6 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-
-snapshot: install-dev
-	$(BIN)/python scripts/public_interface.py tests/package/interface.txt
 
 check-install:
 	$(PYTHON) scripts/check_install.py

@@ -1,15 +1,13 @@
-"""Write down everything that users' programs may rely on: names, signatures, options and flags.
+"""Print today's names, arguments, defaults and flags, one on a line.
 
-python scripts/public_interface.py [FILE]
+tests/package/interface.txt holds those of the lines that the manual promises.
+
+    python scripts/public_interface.py
 """
 
 import ast
-import dataclasses
 import inspect
-import sys
 from collections.abc import Iterator
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -22,48 +20,43 @@ from vlmpack.models import EncodeOptions
 from vlmpack.planning import PlanSettings
 from vlmpack.sources import ReadOptions
 
+# The groups of options that each call takes as keywords.
 OPTIONS = {
-    "load and stream": (ReadOptions, EncodeOptions),
-    "Loader and stream": (PlanSettings, LoadOptions),
-    "stream": (Split,),
+    "load": (ReadOptions, EncodeOptions),
+    "Loader": (PlanSettings, LoadOptions),
+    "stream": (ReadOptions, EncodeOptions, PlanSettings, LoadOptions, Split),
 }
 
 
-def describe() -> str:
-    return "\n".join(["# Written by `make snapshot`.", *_names(), *_options(), *_flags(), ""])
+def describe() -> list[str]:
+    return sorted({*_names(), *_flags()})
 
 
 def _names() -> Iterator[str]:
-    for name in dir(vlmpack):
+    for name in vlmpack.__all__:
         value = getattr(vlmpack, name)
-        yield ""
-        if value.__name__ != name:
-            yield f"{name} = {value.__name__}"
-        elif inspect.isclass(value):
-            bases = [base.__name__ for base in value.__bases__ if base is not object]
-            yield f"class {name}" + (f"({', '.join(bases)})" if bases else "")
-            yield from (f"    {line}" for line in _members(value))
-        else:
-            yield from _signature(f"def {name}", value)
-
-
-def _members(kind: type) -> Iterator[str]:
-    """What vlmpack's own classes define, with the attributes that their constructors set."""
-    public = [base for base in kind.__mro__[1:] if getattr(vlmpack, base.__name__, None) is base]
-    listed = {base for parent in public for base in parent.__mro__}
-    own = [b for b in kind.__mro__ if b.__module__.startswith("vlmpack") and b not in listed]
-    members = {name: value for base in reversed(own) for name, value in vars(base).items()}
-    attributes = {name for base in own for name in _attributes(base)}
-    for name in sorted(members.keys() | attributes):
-        value = members.get(name)
-        if name.startswith("_") and name not in ("__init__", "__call__", "__iter__", "__len__"):
+        yield name
+        if not inspect.isclass(value):
+            yield from _arguments(name, value)
             continue
-        if name in attributes or isinstance(value, property | cached_property):
-            yield f".{name}"
-        elif inspect.isfunction(function := getattr(value, "__func__", value)):
-            yield from _signature(f"def {name}", function)
-        else:
-            yield f".{name}"
+        yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
+        yield from _members(name, value)
+    for name, groups in OPTIONS.items():
+        for group in groups:
+            yield from _arguments(name, group)
+
+
+def _members(owner: str, kind: type) -> Iterator[str]:
+    """What vlmpack's own classes define, with the attributes that their methods set."""
+    own = [base for base in kind.__mro__ if base.__module__.startswith("vlmpack")]
+    for name in {name for base in own for name in (*vars(base), *_attributes(base))}:
+        value = getattr(kind, name, None)
+        if name == "__init__":
+            yield from _arguments(owner, value)
+        elif not name.startswith("_") or name in ("__call__", "__iter__", "__len__"):
+            yield f"{owner}.{name}"
+            if inspect.isroutine(value) and callable(value):
+                yield from _arguments(f"{owner}.{name}", value)
 
 
 def _attributes(kind: type) -> Iterator[str]:
@@ -74,44 +67,26 @@ def _attributes(kind: type) -> Iterator[str]:
                 yield name
 
 
-def _signature(head: str, function: Any) -> Iterator[str]:
-    """Without annotations, whose spelling changes with Python's version."""
-    words: list[str] = []
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.kind is parameter.KEYWORD_ONLY and not any(w[0] == "*" for w in words):
-            words.append("*")
-        if parameter.name not in ("self", "cls"):
-            words.append(str(parameter.replace(annotation=parameter.empty)))
-    if len(line := f"{head}({', '.join(words)})") <= 96:
-        yield line
-    else:
-        yield from (f"{head}(", *(f"    {word}," for word in words), ")")
-
-
-def _options() -> Iterator[str]:
-    for takers, kinds in OPTIONS.items():
-        yield f"\n**options of {takers}"
-        for field in (field for kind in kinds for field in dataclasses.fields(kind)):
-            default = field.default_factory() if callable(field.default_factory) else field.default
-            yield f"    {field.name}" + ("" if default is dataclasses.MISSING else f"={default!r}")
+def _arguments(name: str, function: Any) -> Iterator[str]:
+    """A line for each argument's place, if it has one, and one for its keyword and default."""
+    parameters = inspect.signature(function).parameters.values()
+    for place, each in enumerate((each for each in parameters if each.name != "self"), 1):
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
+            yield f"{name}({place}: {each.name})"
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            yield f"{name}({each.name}=)"
+            if each.default is not each.empty:
+                yield f"{name}({each.name}={each.default!r})"
 
 
 def _flags() -> Iterator[str]:
     root: Any = typer.main.get_command(app)
-    for name, command in [("", root), *sorted(root.commands.items())]:
-        yield f"\n$ vlmpack {name}".rstrip()
+    for name, command in [("", root), *root.commands.items()]:
+        start = f"$ vlmpack {name}".rstrip()
+        yield start
         for flag in command.params:
-            is_option = flag.opts[0].startswith("-")
-            words = [*flag.opts, *flag.secondary_opts] if is_option else [flag.metavar]
-            if flag.required:
-                words.append("(required)")
-            elif flag.default is not None:
-                words.append(f"= {flag.default}")
-            yield f"    {' '.join(words)}"
+            yield from (f"{start} {word}" for word in (*flag.opts, *flag.secondary_opts))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        Path(sys.argv[1]).write_text(describe())
-    else:
-        print(describe(), end="")
+    print(*describe(), sep="\n")

@@ -1,7 +1,10 @@
 """A bounded memo that, unlike `functools.lru_cache`, belongs to one object and can be pickled."""
 
 from collections.abc import Callable
+from threading import Lock
 from typing import Generic, TypeVar
+
+from cachetools import FIFOCache
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -11,16 +14,22 @@ class Memo(Generic[Key, Value]):
     """Safe to share among threads: at worst a value is computed twice."""
 
     def __init__(self, capacity: int = 1 << 14) -> None:
-        self._capacity = capacity
-        self._values: dict[Key, Value] = {}
+        self._values: FIFOCache[Key, Value] = FIFOCache(capacity)  # whose reads change nothing
+        self._writing = Lock()
 
     def get(self, key: Key, compute: Callable[[], Value]) -> Value:
-        value = self._values.get(key)
-        if value is None:
-            if len(self._values) >= self._capacity:
-                self._values.clear()
-            value = self._values[key] = compute()
+        try:
+            return self._values[key]
+        except KeyError:
+            pass
+        value = compute()
+        # Never wait: a forked process may have inherited the lock while it was held.
+        if self._writing.acquire(blocking=False):
+            try:
+                self._values[key] = value
+            finally:
+                self._writing.release()
         return value
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return Memo, (self._capacity,)
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return Memo, (self._values.maxsize,)

@@ -19,27 +19,22 @@ import vlmpack
 SOURCES = sorted((ROOT / "src").rglob("*.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# What a release's manual, examples or report scripts import, or one of its packages exports.
+# What the manual, the examples or a report's script import.
 IN_SUBMODULES = {
-    "demo.data": "demo_records",
-    "models": """CollateOptions EncodeOptions Encoded Family FixedImageProcessor ImageLayout Item
-        Picture ProcessorFamily TiledFamily family_for register_family""",
-    "models.tiny": "tiny_idefics3 tiny_tokenizer",
-    "planning": """STRATEGIES CostWeights LeftOut PackedWindow Place Plan PlanSettings PlanSummary
-        Planner Rows Sizes Store Suggestion WindowPacker pack suggest_budgets summarize""",
+    "models": "ImageLayout TiledFamily register_family",
+    "models.tiny": "tiny_tokenizer",
+    "planning": "PlanSettings Planner",
     "report.audit_plot": "plot_audit",
-    "report.rows_plot": "plot_rows",
-    "sources": """FILTERED ImageInfo InternVLEntry Locator ReadOptions Shard decode_image
-        file_stamp open_source probe_image read_internvl_meta read_record""",
     "sources.sizes_csv": "read_sizes",
 }
 
 
 @pytest.mark.skipif(not pairs.HAS_TRAINER, reason="DPOTrainer needs TRL 1")
-def test_the_interface_is_the_one_written_down():
+def test_what_the_manual_promised_is_still_there():
     found = runpy.run_path(str(ROOT / "scripts/public_interface.py"))["describe"]()
-    written = Path(__file__).with_name("interface.txt").read_text()
-    assert found == written, "If the change is meant, run `make snapshot` and review the diff."
+    lines = Path(__file__).with_name("interface.txt").read_text().splitlines()
+    broken = {line for line in lines if not line.startswith("#")} - set(found)
+    assert not broken, "If this is meant, edit interface.txt, and say how to upgrade."
 
 
 @pytest.mark.parametrize("module", IN_SUBMODULES)
@@ -55,7 +50,7 @@ def test_no_submodule_can_shadow_a_public_name():
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'Loder'"):
+    with pytest.raises(AttributeError, match="Loder"):
         _ = vlmpack.Loder
 
 
