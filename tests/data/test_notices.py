@@ -95,24 +95,24 @@ def test_data_without_images_is_named_only_under_a_vision_processor(read):
     assert warned(lambda: read(text, kits.processor("text"))) == []
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "GIF", "WEBP", "PNG"])
-def test_further_pages_or_frames_are_named(kind):
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_an_animation_is_named(kind):
     first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
     both = saved(first, kind, save_all=True, append_images=[second])
     for image in (both, Image.open(io.BytesIO(both))):
-        (message,) = warned(lambda image=image: vlmpack.load(asked_about(image), processor()))
-        assert "only the first is read" in message
-    assert warned(lambda: vlmpack.load(asked_about(saved(first, kind)), processor())) == []
+        (notice,) = vlmpack.load(asked_about(image), processor()).notices
+        assert "gives its first frame" in notice.message
+    assert vlmpack.load(asked_about(saved(first, kind)), processor()).notices == []
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 @pytest.mark.parametrize("bits", [10, 12, 14])
-def test_an_image_that_uses_few_of_its_16_bits_is_named_and_can_be_scaled(kind, bits):
+def test_an_image_that_uses_few_of_its_16_bits_is_asked_about_and_can_be_scaled(kind, bits):
     def ramp(bits):
         return saved(Image.fromarray(np.linspace([0] * 4, 2**bits - 1, 4).astype("uint16")), kind)
 
-    (message,) = warned(lambda: vlmpack.load(asked_about(ramp(bits)), processor()))
-    assert "image_bits=" in message and f"up to {2**bits - 1}" in message
+    with pytest.raises(vlmpack.DataError, match=f"(?s)up to {2**bits - 1}.*image_bits="):
+        vlmpack.load(asked_about(ramp(bits)), processor())
     assert vlmpack.load(asked_about(ramp(bits)), processor(), image_bits=bits).notices == []
     assert vlmpack.load(asked_about(ramp(16)), processor()).notices == []
     pixels = decode_image(vlmpack.ImageRef(name="", data=ramp(bits)), ReadOptions(image_bits=bits))

@@ -7,7 +7,6 @@ import signal
 from copy import deepcopy
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -16,9 +15,9 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.data.check import Checker
-from vlmpack.data.reading import read_item
+from vlmpack.data.reading import read_item, read_undecoded
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.media import video_process, videos
+from vlmpack.sources.media import video_process, video_scan, videos
 from vlmpack.sources.storage.network import StorageError
 
 
@@ -29,7 +28,8 @@ def load(source, name="qwen3-vl", **options):
 @pytest.fixture
 def requests(monkeypatch):
     methods, request = [], videos.request
-    monkeypatch.setattr(videos, "request", lambda *a: methods.append(a[3]) or request(*a))
+    for module in (videos, video_scan):
+        monkeypatch.setattr(module, "request", lambda *a: methods.append(a[3]) or request(*a))
     return methods
 
 
@@ -58,19 +58,12 @@ def test_the_split_keeps_a_files_clips_on_one_side(tmp_path):
         assert len(ids) == 2 * len({i // 2 for i in ids})
 
 
-def test_frames_that_do_not_decode_keep_the_length_and_are_reported(tmp_path):
-    path = Path(video.write(tmp_path / "a.mp4", 8, 2, options={"g": "1"}))
-    with av.open(str(path)) as container:
-        packet = list(container.demux())[5]
-    data = bytearray(path.read_bytes())
-    data[packet.pos : packet.pos + packet.size] = bytes(packet.size)
-    path.write_bytes(data)
-    records = [video.record([str(path)])]
-    loaded = load(records)
-    with pytest.warns(vlmpack.VlmpackWarning, match="record 0: damaged video: 1 of 8 frames"):
-        (batch,) = vlmpack.Loader(loaded, 999, num_workers=0)
-        frames = read_item(loaded.index, 0).media[0].pixels
-    assert batch.sample_lengths == [loaded.index.tokens.tolist()]
+def test_frames_that_do_not_decode_make_a_bad_record(tmp_path):
+    video.damage_packet(path := video.write(tmp_path / "a.mp4", 8, 2, options={"g": "1"}), 5)
+    records = [video.record([path])]
+    with pytest.raises(vlmpack.BadRecordError, match="record 0: damaged video"):
+        list(vlmpack.Loader(load(records), 999))
+    frames = read_item(load(records, ignore_fields=["damaged_frames"]).index, 0).media[0].pixels
     assert list(map(video.number_of, frames)) == [0, 1, 2, 3, 4, 4, 6, 7]
     assert not Checker(options=ReadOptions()).check(records).faults
     (fault,) = Checker(options=ReadOptions(), decode=True).check(records).faults
@@ -87,12 +80,19 @@ def test_a_replaced_file_is_refused_and_then_measured_again(tmp_path):
     assert video.number_of(read_item(load(source).index, 0).media[0].pixels[0]) == 50
 
 
-def test_a_sound_track_is_mentioned_once(tmp_path):
-    paths = [video.write(tmp_path / f"{n}.mp4", first=n, sound=True) for n in range(3)]
-    with pytest.warns(vlmpack.VlmpackWarning, match="sound track") as warned:
-        data = load([video.record([path]) for path in paths])
-    assert [(notice.name, notice.records) for notice in data.notices] == [("sound_track", 3)]
-    assert sum("sound track" in str(each.message) for each in warned) == 1
+@pytest.mark.parametrize("kind", ["file", "frames"])
+def test_a_video_overwritten_between_reading_and_decoding_is_refused(tmp_path, kind):
+    def write(first):
+        if kind == "file":
+            return video.write(tmp_path / "a.mp4", 4, first=first)
+        for number in range(4):
+            Image.fromarray(video.numbered_frame(first + number)).save(tmp_path / f"{number}.png")
+        return str(tmp_path)
+
+    decode = read_undecoded(load([video.record([write(0)])]).index, 0, {})
+    write(50)
+    with pytest.raises(vlmpack.BadRecordError, match="video changed"):
+        decode()
 
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen3-vl"])

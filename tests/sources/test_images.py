@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 from support.containers import encode, outlines, picture, write
 
 from vlmpack.errors import BadRecordError, SettingsError
@@ -257,3 +257,55 @@ def test_avif_is_refused_by_name_where_pillow_lacks_it(monkeypatch):
     monkeypatch.setattr(images, "_FORMATS", ["JPEG", "PNG"])
     with pytest.raises(SettingsError, match=r"AVIF images needs Pillow 11\.3"):
         probe_image(ref(b"\0\0\0\x20ftypavif" + bytes(40)), OPTIONS)
+
+
+def pages(*subfile_types):
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for number, kind in enumerate(subfile_types):
+            Image.new("L", (8 - number, 8)).save(writer, "TIFF", tiffinfo={254: kind})
+            writer.newFrame()
+    return file.getvalue()
+
+
+def test_a_tiff_with_more_pages_is_a_bad_record_and_one_with_a_thumbnail_is_not():
+    for data in (pages(0, 0), pages(2, 1, 2)):
+        for image in (ref(data), ImageRef(name="pil", pil=Image.open(io.BytesIO(data)))):
+            assert cause(probe_image, image) == "image with several pages"
+            assert probe_image(image, ReadOptions(ignore_fields=["first_frame"])).size == (8, 8)
+    assert images.inspect_image(ref(pages(0, 1, 1)), OPTIONS)[1] == []
+    (chosen := Image.open(io.BytesIO(pages(0, 0)))).seek(1)
+    assert probe_image(ImageRef(name="pil", pil=chosen), OPTIONS).size == (7, 8)
+
+
+def deep_png(values):
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBxxx", width, height, 16, {1: 0, 3: 2, 4: 6}[channels])
+    lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in values)
+    chunks = (b"IHDR", header), (b"IDAT", zlib.compress(lines)), (b"IEND", b"")
+    return ref(picture()[:8] + b"".join(png_chunk(*chunk) for chunk in chunks))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_twelve_bits_stored_in_sixteen_are_asked_about_and_then_scaled(channels):
+    def with_peak(peak):
+        values = np.linspace(0, peak, 256).round()[None, :, None].repeat(channels, axis=2)
+        values[..., 3:] = 65535
+        return deep_png(values)
+
+    (question,) = images.inspect_image(with_peak(4095), OPTIONS)[1]
+    options = ReadOptions(**question.answers[0].options)
+    assert images.inspect_image(with_peak(4095), options)[1] == []
+    assert images.inspect_image(with_peak(65535), OPTIONS)[1] == []
+    for peak in (4095, 65535):
+        ramp = decode_image(with_peak(peak), options)[0]
+        np.testing.assert_array_equal(ramp, np.arange(256)[:, None].repeat(3, axis=1))
+    widened_from_8_bits = deep_png(np.full((1, 1, channels), 20 * 257))
+    assert images.inspect_image(widened_from_8_bits, OPTIONS)[1] == []
+
+
+@pytest.mark.parametrize("size", [(1, 50_000_000), (300_000, 2)])
+def test_a_sliver_is_refused_from_its_header(size):
+    data = picture()
+    sliver = data[:8] + png_chunk(b"IHDR", struct.pack(">II", *size) + data[24:29]) + data[33:]
+    assert cause(probe_image, ref(sliver)) == cause(decode_image, ref(sliver)) == "image too large"

@@ -15,6 +15,7 @@ from PIL import Image
 from support import video
 
 from vlmpack import BadRecordError, VideoRef
+from vlmpack.questions import Question
 from vlmpack.sources import ReadOptions, open_source
 from vlmpack.sources.media import video_process
 from vlmpack.sources.media.videos import decode_frames, inspect_video
@@ -24,13 +25,16 @@ OPTIONS = ReadOptions()
 GOP = {"options": {"g": "10", "bf": "2", "sc_threshold": "0"}}
 
 
+def accepting(name):
+    return ReadOptions(ignore_fields=[name])
+
+
 def shown(path, numbers=None, options=OPTIONS, **ref):
     """The size, the notices, and the numbers that these frames show."""
     clip = path if isinstance(path, VideoRef) else VideoRef(name="clip", path=str(path), **ref)
     (size, _), notices = inspect_video(clip, options)
     frames = list(decode_frames(clip, size, numbers or range(size.frames), options))
-    assert all(frame.is_sound for frame in frames)
-    return size, [each.name for each in notices], [video.number_of(f.pixels) for f in frames]
+    return size, [each.name for each in notices], list(map(video.number_of, frames))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,9 @@ def test_a_stretch_counts_from_the_first_frame_wherever_the_file_starts(tmp_path
         path = video.write(tmp_path / name, rate=10, times=times, **GOP)
         size, notices, numbers = shown(path, start=2.5, end=4)
         assert (size.rate, notices, numbers) == (10, [], list(range(25, 40)))
-    assert shown(path, start=5.5, end=60)[1:] == (["video_end"], list(range(55, 60)))
+    assert shown(path, start=5.5, end=7)[1:] == ([], list(range(55, 60)))
+    with pytest.raises(BadRecordError, match=r"lasts 6\.00 s, but its video_end is 4000"):
+        shown(path, end=4000)
     with pytest.raises(BadRecordError, match=r"lasts 6\.00 s, and has no frame from 9 s"):
         shown(path, start=9)
 
@@ -69,7 +75,7 @@ def test_a_stretch_counts_from_the_first_frame_wherever_the_file_starts(tmp_path
 def test_a_varying_rate_is_sampled_as_a_player_shows_it(tmp_path):
     path = video.write(tmp_path / "a.mkv", times=[0, 100, 200, 300, 2500, 3000, 6000])
     size, notices, numbers = shown(path)
-    assert (size.rate, notices, numbers) == (1, ["variable_rate"], [0, 3, 3, 5, 5, 5, 6])
+    assert (size.rate, notices, numbers) == (1, [], [0, 3, 3, 5, 5, 5, 6])
 
 
 def test_an_edit_list_hides_frames(tmp_path):
@@ -89,7 +95,7 @@ def test_frames_are_turned_as_a_player_turns_them(tmp_path, degrees, mirror):
     (frame,) = decode_frames(clip, size, [0], OPTIONS)
     expected = np.rot90(video.numbered_frame(6), degrees // 90)[:, :: -1 if mirror else 1]
     assert size[:2] == expected.shape[1::-1]
-    assert np.abs(frame.pixels - expected.astype(int)).mean() < 8
+    assert np.abs(frame - expected.astype(int)).mean() < 8
 
 
 def test_wide_pixels_are_made_square(tmp_path):
@@ -101,24 +107,41 @@ def test_wide_pixels_are_made_square(tmp_path):
 
 
 def test_one_frame_and_sound(tmp_path):
-    assert shown(video.write(tmp_path / "a.mp4", 1, sound=True))[1:] == (["sound_track"], [0])
-    assert shown(video.write(tmp_path / "a.mkv", 1, sound=True))[1:] == (["sound_track"], [0])
+    assert shown(video.write(tmp_path / "a.mp4", 1, sound=True))[1:] == ([], [0])
+    assert shown(video.write(tmp_path / "a.mkv", 1, sound=True))[1:] == ([], [0])
 
 
-@pytest.mark.parametrize(("name", "muxing"), [("a.mkv", {}), ("a.mp4", {"movflags": "faststart"})])
-def test_a_file_cut_short_gives_what_there_is_and_is_named(tmp_path, name, muxing):
+@pytest.mark.parametrize(
+    ("name", "muxing"),
+    [("a.mkv", {}), ("a.flv", {}), ("a.avi", {}), ("a.mp4", {"movflags": "faststart"})],
+)
+def test_a_file_cut_short_is_a_bad_record_unless_its_stretch_is_there(tmp_path, name, muxing):
     intra = {"options": {"g": "1"}, "muxing": muxing}
     path = Path(video.write(tmp_path / name, 100, 10, **intra))
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    size, notices, numbers = shown(path)
-    assert 20 < size.frames < 80
-    assert (notices, numbers) == (["cut_short"], list(range(size.frames)))
+    with av.open(path) as container:
+        between_frames = list(container.demux())[60].pos
+    for end in (between_frames + 20, between_frames):
+        path.write_bytes(path.read_bytes()[:end])
+        with pytest.raises(BadRecordError, match=r"truncated video.*ignore_fields=\['cut_short'\]"):
+            shown(path)
+        assert shown(path, start=1, end=2)[2] == list(range(10, 20))
+        assert shown(path, options=accepting("cut_short"))[2][:59] == list(range(59))
 
 
-def test_joined_files_whose_times_repeat_are_named(tmp_path):
-    halves = [Path(video.write(tmp_path / f"{n}.ts", first=n)).read_bytes() for n in (0, 100)]
-    (tmp_path / "joined.ts").write_bytes(b"".join(halves))
-    assert "repeated_times" in shown(tmp_path / "joined.ts")[1]
+@pytest.mark.parametrize("kind", ["mp4", "mkv", "avi", "flv", "ts", "wmv"])
+@pytest.mark.parametrize(("frames", "rate"), [(1, 1), (3, Fraction(1, 2)), (6, 30)])
+def test_a_whole_file_is_not_taken_for_cut_short(tmp_path, kind, frames, rate):
+    codec = "wmv2" if kind == "wmv" else "libx264"
+    path = video.write(tmp_path / f"a.{kind}", frames, rate, codec=codec, sound=True)
+    assert shown(path)[2] == list(range(frames))
+
+
+def test_joined_files_whose_times_go_back_are_a_bad_record(tmp_path):
+    for rate in (4, 7):
+        paths = video.write(tmp_path / "a.ts"), video.write(tmp_path / "b.ts", rate=rate, first=100)
+        (tmp_path / "joined.ts").write_bytes(b"".join(Path(path).read_bytes() for path in paths))
+        with pytest.raises(BadRecordError, match="timestamps that go back"):
+            shown(tmp_path / "joined.ts")
 
 
 def test_two_packets_for_one_time_lose_nothing(tmp_path):
@@ -134,14 +157,90 @@ def test_two_packets_for_one_time_lose_nothing(tmp_path):
     assert (size.frames, notices) == (5, [])
 
 
-def test_a_damaged_start_is_named(tmp_path):
+def test_a_damaged_start_is_a_bad_record(tmp_path):
     path = Path(video.write(tmp_path / "a.mp4", 30, **GOP))
     with av.open(path) as container:
         first = next(container.demux(video=0))
         start, end = first.pos, first.pos + first.size
     data = path.read_bytes()
     path.write_bytes(data[:start] + bytes(end - start) + data[end:])
-    assert shown(path)[1:] == (["damaged_start"], list(range(10, 30)))
+    with pytest.raises(BadRecordError, match=r"damaged video.*'damaged_start'"):
+        shown(path)
+    assert shown(path, options=accepting("damaged_start"))[2] == list(range(10, 30))
+
+
+def test_damage_spoils_the_frames_up_to_the_next_key_frame(tmp_path):
+    path = Path(video.write(tmp_path / "a.mp4", 30, options=GOP["options"] | {"bf": "0"}))
+    video.damage_packet(path, 12)
+    assert shown(path, [0, 11])[2] + shown(path, [11, 20, 29])[2] == [0, 11, 11, 20, 29]
+    for number in (12, 15):
+        with pytest.raises(BadRecordError, match="damaged video"):
+            shown(path, [number])
+
+
+@pytest.mark.parametrize("change", ["written to", "replaced", "chmod"])
+def test_a_file_that_changes_during_decoding_gives_its_old_frames_or_none(tmp_path, change):
+    path, other = (Path(video.write(tmp_path / f"{n}.mp4", first=n)) for n in (0, 50))
+    clip = VideoRef(name="a", path=str(path))
+    (size, content), _ = inspect_video(clip, OPTIONS)
+    frames = decode_frames(clip, size, range(12), OPTIONS, content)
+    next(frames)
+    if change == "written to":
+        path.write_bytes(other.read_bytes())
+        with pytest.raises(BadRecordError, match="video changed"):
+            list(frames)
+        return
+    other.replace(path) if change == "replaced" else path.chmod(0o600)
+    assert list(map(video.number_of, frames)) == list(range(1, 12))
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.mp4"])
+def test_the_default_stream_is_the_video(tmp_path, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        streams = [container.add_stream("libx264", rate=4) for _ in range(3)]
+        for stream, width in zip(streams, (32, 64, 96), strict=True):
+            stream.width, stream.height = width, 48
+            stream.disposition = av.stream.Disposition.default.value * (width == 64)
+        for number, stream in enumerate(streams):
+            pixels = video.numbered_frame(number, stream.width)
+            container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels)), *stream.encode()])
+    assert shown(tmp_path / name)[2] == [1]
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
+def test_tags_need_not_be_utf_8(tmp_path, name):
+    path = Path(video.write(tmp_path / name, 3, prepare=lambda s: s.metadata.update(title="cafe!")))
+    assert b"cafe!" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe!", b"caf\xe9!"))
+    assert shown(path)[2] == [0, 1, 2]
+
+
+# The signals for white, 18% grey and BT.709's red, with white at 203 nits (ITU-R BT.2408).
+@pytest.mark.parametrize(
+    ("curve", "signals"),
+    [
+        (16, [(0.58,) * 3, (0.412,) * 3, (0.5325, 0.327, 0.220)]),
+        (18, [(0.75,) * 3, (0.436,) * 3, (0.7086, 0.2666, 0.1299)]),
+    ],
+)
+def test_hdr_looks_as_on_an_ordinary_screen(tmp_path, curve, signals):
+    red, green, blue = np.repeat(signals, 16, axis=0)[None].repeat(16, axis=0).transpose(2, 0, 1)
+    luma = 0.2627 * red + 0.678 * green + 0.0593 * blue
+    planes = 64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746
+    frame = av.VideoFrame(48, 16, "yuv444p10le")
+    for plane, values in zip(frame.planes, planes, strict=True):
+        padded = np.pad(values, [(0, 0), (0, plane.line_size // 2 - 48)])
+        plane.update(padded.round().astype("<u2").tobytes())
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        tags = f"qp=0:transfer={'smpte2084' if curve == 16 else 'arib-std-b67'}"
+        tags += ":colorprim=bt2020:colormatrix=bt2020nc"
+        stream = container.add_stream("libx264", rate=4, options={"x264-params": tags})
+        stream.width, stream.height, stream.pix_fmt = 48, 16, "yuv444p10le"
+        container.mux([*stream.encode(frame), *stream.encode()])
+    clip = VideoRef(name="a", path=str(tmp_path / "a.mp4"))
+    (pixels,) = decode_frames(clip, inspect_video(clip, OPTIONS)[0].size, [0], OPTIONS)
+    expected = [(245, 245, 245), (118, 118, 118), (245, 0, 0)]
+    np.testing.assert_allclose(pixels[8, 8::16], expected, atol=12)
 
 
 def test_files_that_are_no_video_are_named(tmp_path):
@@ -259,6 +358,10 @@ def test_frames_in_a_list_or_a_folder(tmp_path):
     size, notices, numbers = shown(clip)
     assert (size.rate, notices, numbers) == (0.5, [], [2, 10])
     assert shown(parts_of(asking("Q", video=str(tmp_path)))[1].videos[0])[1] == ["frame_rate"]
+    (stretch,) = parts_of(asking("Q", video=str(tmp_path), video_start=1))[1].videos
+    assert [type(each) for each in inspect_video(stretch, OPTIONS)[1]] == [Question]
+    with pytest.raises(BadRecordError, match="raise max_frame_pixels"):
+        shown(clip, options=ReadOptions(max_frame_pixels=3000))
     Image.new("RGB", (9, 9)).save(tmp_path / "11.png")
     with pytest.raises(BadRecordError, match="frames of 64 x 48 and 9 x 9"):
         shown(parts_of(asking("Q", video=str(tmp_path)))[1].videos[0])

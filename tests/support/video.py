@@ -111,6 +111,14 @@ def write(path, frames=12, rate=4, *, size=(64, 48), codec="libx264", times=None
     return str(path)
 
 
+def damage_packet(path, number):
+    with av.open(str(path)) as container:
+        packet = list(container.demux())[number]
+    with open(path, "r+b") as file:
+        file.seek(packet.pos)
+        file.write(bytes(packet.size))
+
+
 def add_silence(container, stream):
     silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
     silence.sample_rate = 8000

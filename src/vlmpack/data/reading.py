@@ -1,6 +1,5 @@
 """Fetch one measured sample: its tokens from the index and its pixels from the source."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
@@ -8,7 +7,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.errors import BadRecordError, VlmpackWarning
+from vlmpack.errors import BadRecordError
 from vlmpack.index import Index, Measurer
 from vlmpack.index.table import Measurement
 from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
@@ -17,9 +16,9 @@ from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, VideoRef, VideoSize
-from vlmpack.sources import ReadOptions, decode_image
-from vlmpack.sources.media.access import ImageUnavailableError
-from vlmpack.sources.media.image_bytes import check_access
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.media.images import decode_measured, fetch_image
+from vlmpack.sources.media.measured import MediaChangedError
 from vlmpack.sources.media.videos import decode_frames
 
 Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of one group
@@ -52,17 +51,35 @@ def read_undecoded(
     )
     try:
         sample = part.unchanged_sample(measured)
-        media = part.unchanged_media(measured, sample, encoded, decoded)
+        media = _fetched(sample.media, measured, decoded, part.options)
     except BadRecordError as error:
         raise error.at(place()) from error
 
     def decode() -> Item:
+        make = partial(item_of, sample, media, measured, part.measurer, decoded, own_draw)
         try:
-            return item_of(sample, media, measured, part.measurer, decoded, own_draw, place)
+            try:
+                return make()
+            except MediaChangedError:
+                if not part.is_random(measured.locator):
+                    raise
+                return make(is_same_content=False)
         except BadRecordError as error:
             raise error.at(place()) from error
 
     return decode
+
+
+def _fetched(
+    media: list[MediaRef], line: Measurement, decoded: Decoded, options: ReadOptions
+) -> list[MediaRef]:
+    """A record's media, with the bytes read of those that are in use and not yet `decoded`."""
+    used = set(cast(Encoded, line.encoded).used(range(len(line.media_sizes))))
+    measured = zip(media, line.media_hashes, line.media_sizes, strict=False)
+    for at, (part, content, size) in enumerate(measured):
+        if at in used and part.pixels_hash(content, size) not in decoded:
+            media[at] = fetch_image(part, options) if isinstance(part, ImageRef) else part
+    return media
 
 
 def item_of(
@@ -72,9 +89,10 @@ def item_of(
     measurer: Measurer,
     decoded: Decoded,
     draw: int | None,
-    place: Callable[[], str],
+    *,
+    is_same_content: bool = True,
 ) -> Item:
-    """Decode the media that was measured, and check that it is still the same size.
+    """Decode the media that was measured, and check that it still has that size and content.
 
     Parts whose hash is in `decoded` are taken from there, and the others are added to it.
     """
@@ -86,15 +104,16 @@ def item_of(
     found = []
     for part, size, content in encoded.used([*zip(media, sizes, line.media_hashes, strict=False)]):
         key, own = part.pixels_hash(content, size), family.with_settings(part.settings)
+        expected = content if is_same_content else None
         if isinstance(size, VideoSize):
             if key not in decoded:
                 layout = own.cached_layout(VIDEO, tuple(size), True)
                 clip = cast(VideoRef, part)
-                decoded[key] = _decode_clip(clip, size, layout, measurer.options, place)
+                decoded[key] = _decode_clip(clip, size, layout, measurer.options, expected)
             found.append(DecodedMedia(part.kind, decoded[key], own, size))
             continue
         if key not in decoded:
-            decoded[key] = _decode_image(part, size, measurer.options)
+            decoded[key] = decode_measured(cast(ImageRef, part), size, measurer.options, expected)
         found.append(DecodedMedia(part.kind, decoded[key], own))
     if line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
@@ -110,60 +129,29 @@ def _decode_clip(
     size: VideoSize,
     layout: VideoLayout,
     options: ReadOptions,
-    place: Callable[[], str],
+    content: int | None,
 ) -> NDArray[np.uint8]:
     """Each frame is resized as it comes, since a clip at its own size can take gigabytes."""
-    pixels, unsound = np.empty((layout.tiles, *layout.shapes[-1], 3), np.uint8), 0
+    pixels = np.empty((layout.tiles, *layout.shapes[-1], 3), np.uint8)
+    frames = decode_frames(video, size, layout.frames, options, content)
     with single_threaded():
-        for out, frame in zip(
-            pixels, decode_frames(video, size, layout.frames, options), strict=True
-        ):
-            out[:] = resize_chain(frame.pixels, layout.shapes, layout.resample)
-            unsound += not frame.is_sound
-    if unsound:
-        warnings.warn(str(_damaged(video, unsound, layout.tiles).at(place())), VlmpackWarning, 1)
+        for out, frame in zip(pixels, frames, strict=True):
+            out[:] = resize_chain(frame, layout.shapes, layout.resample)
     return pixels
-
-
-def _damaged(video: VideoRef, unsound: int, frames: int) -> BadRecordError:
-    return BadRecordError(
-        "damaged video",
-        f"{unsound} of {frames} frames of {video.name} are damaged or do not decode. In training, "
-        "an earlier frame stands in for a missing one. Convert or replace the file.",
-    )
 
 
 def check_decoding(part: MediaRef, size: MediaSize, options: ReadOptions) -> None:
     """Raise BadRecordError unless all of an image or of a clip decodes."""
     if not isinstance(size, VideoSize):
-        _decode_image(part, size, options)
+        decode_measured(cast(ImageRef, part), size, options)
         return
-    video = cast(VideoRef, part)
-    frames = decode_frames(video, size, range(size.frames), options)
-    if unsound := sum(not frame.is_sound for frame in frames):
-        raise _damaged(video, unsound, size.frames)
+    for _ in decode_frames(cast(VideoRef, part), size, range(size.frames), options):
+        pass
 
 
 def decode_still(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
     """An image, or the frame in the middle of a clip."""
     if not isinstance(size, VideoSize):
-        return _decode_image(part, size, options)
+        return decode_measured(cast(ImageRef, part), size, options)
     (frame,) = decode_frames(cast(VideoRef, part), size, [size.frames // 2], options)
-    return frame.pixels
-
-
-def _decode_image(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
-    image = cast(ImageRef, part)
-    try:
-        pixels = decode_image(image, options)
-    except ImageUnavailableError as error:
-        check_access(image, error, options, was_measured=True)
-        raise
-    height, width = pixels.shape[:2]
-    if (width, height) != size:
-        raise BadRecordError(
-            "image changed",
-            f"{image.name} is {width}x{height}, but was {size.width}x{size.height} when "
-            "measured. Load the data again.",
-        )
-    return pixels
+    return frame

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
-import xxhash
 
 from vlmpack.cache import REPAIRS, DamagedCacheError
 from vlmpack.errors import BadRecordError, DataError
@@ -19,10 +18,8 @@ from vlmpack.index.probing import content_hash, settings_hash
 from vlmpack.index.stored import CheckedTable, open_table
 from vlmpack.index.table import Measurement
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.sample import ImageRef, MediaRef, MediaSize, Sample, VideoRef
-from vlmpack.sources import ReadOptions, probe_image
-from vlmpack.sources.media.image_bytes import image_bytes
-from vlmpack.sources.media.videos import inspect_video, video_changed
+from vlmpack.sample import MediaSize, Sample
+from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Locator, Shard
 from vlmpack.sources.storage.handles import Pool
 
@@ -103,35 +100,6 @@ class IndexedShard:
             "uses was edited. Load the data again. If this comes back, empty the cache.",
             self.shard.place(locator),
         )
-
-    def unchanged_media(
-        self, line: Measurement, sample: Sample, encoded: Encoded, known: Container[int] = ()
-    ) -> list[MediaRef]:
-        """A record's media, with the bytes read of those in use, if they are what was measured.
-
-        Those whose hash is `known` are not read.
-        """
-        hashes, sizes = line.media_hashes, line.media_sizes
-        media, used = sample.media, encoded.used(range(len(sizes)))
-        for at, (part, measured, size) in enumerate(zip(media, hashes, sizes, strict=False)):
-            is_wanted = at in used and part.pixels_hash(measured, size) not in known
-            if is_wanted and isinstance(part, VideoRef):
-                is_same = inspect_video(part, self.options, was_measured=True)[0].hash == measured
-                if not (is_same or self.is_random(line.locator)):
-                    raise video_changed(part)
-            if not (is_wanted and isinstance(part, ImageRef) and part.pil is None):
-                continue
-            data = image_bytes(part, self.options, was_measured=True)
-            media[at] = loaded = replace(part, data=data, path=None)
-            if xxhash.xxh3_64_intdigest(data) == measured:
-                continue
-            if not self.is_random(line.locator):
-                now, change = probe_image(loaded, self.options).size, "has other content than"
-                if now != size:
-                    change = "is {}x{}, but was {}x{}".format(*now, *size)
-                detail = f"{part.name} {change} when measured. Load the data again."
-                raise BadRecordError("image changed", detail)
-        return media
 
     def is_random(self, locator: Locator) -> bool:
         """Whether the user's code gives this record differently from one read to the next."""

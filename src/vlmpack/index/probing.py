@@ -16,7 +16,8 @@ from vlmpack.questions import UnclearRecordError
 from vlmpack.sample import IMAGE, VIDEO, MediaRef, Sample, VideoRef
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.images import inspect_image
-from vlmpack.sources.media.videos import Probe, inspect_frames, inspect_video
+from vlmpack.sources.media.measured import Probe
+from vlmpack.sources.media.videos import inspect_frames, inspect_video
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.shard import Locator
 from vlmpack.sources.storage.files import is_url
@@ -99,7 +100,7 @@ def probe(
             # The frames may be all that their folder holds, and then a new file is one more.
             paths.append(os.path.dirname(first))
             stamps.append(file_stamp(paths[-1]))
-        headers.append(_of_frames(part, list(map(of_file, part.files))))
+        headers.append(_of_frames(part, list(map(of_file, part.files)), options))
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
     hashes, sizes, notices = [], [], list(sample.notices)
     for header in headers:
@@ -117,10 +118,10 @@ def probe(
     )
 
 
-def _of_frames(video: Any, frames: list[Any]) -> Probe | BadRecordError:
+def _of_frames(video: Any, frames: list[Any], options: ReadOptions) -> Probe | BadRecordError:
     try:
         fault = next((each for each in frames if isinstance(each, BadRecordError)), None)
-        return fault or inspect_frames(video, frames)
+        return fault or inspect_frames(video, frames, options)
     except BadRecordError as error:
         return error.at("")
 

@@ -2,7 +2,7 @@
 
 from vlmpack.sources.internvl_meta import InternVLEntry, read_internvl_meta
 from vlmpack.sources.media.image_bytes import file_stamp
-from vlmpack.sources.media.images import ImageInfo, decode_image, probe_image
+from vlmpack.sources.media.images import decode_image, probe_image
 from vlmpack.sources.opening import open_source
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import FILTERED
@@ -11,7 +11,6 @@ from vlmpack.sources.shard import Locator, Shard
 
 __all__ = [
     "FILTERED",
-    "ImageInfo",
     "InternVLEntry",
     "Locator",
     "ReadOptions",

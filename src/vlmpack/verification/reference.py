@@ -155,7 +155,7 @@ def _with_videos(
     sizes = [part.size for part in item.media if part.size]
     for video, size in zip(sample.videos, sizes, strict=True):
         layout: Any = family.cached_layout(video.kind, tuple(size), True)
-        frames = [frame.pixels for frame in decode_frames(video, size, layout.frames, options)]
+        frames = list(decode_frames(video, size, layout.frames, options))
         clips.append((torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2), size, layout))
     is_joined = family.video.token == family.image_token and len(item.media) > 1
     if is_joined or len({len(frames) for frames, _, _ in clips}) > 1:

@@ -164,9 +164,7 @@ class StreamMeasurer:
     def _decode(self, entry: MeasuredSample, draw: int | None, decoded: Decoded) -> Item:
         sample, line = entry.payload
         try:
-            return item_of(
-                sample, sample.media, line, self.measurer, decoded, draw, lambda: entry.place
-            )
+            return item_of(sample, sample.media, line, self.measurer, decoded, draw)
         except BadRecordError as error:
             raise error.at(entry.place) from error
 

@@ -6,15 +6,17 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import simplejpeg
 import xxhash
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngStream
 
@@ -22,8 +24,16 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.extras import require
 from vlmpack.notices import Notice
 from vlmpack.sample import ImageRef, ImageSize, MediaSize
-from vlmpack.sources.media.colour import depth_notices, is_deep, upright_rgb
+from vlmpack.sources.media.colour import (
+    deep_values,
+    depth_questions,
+    is_deep_colour,
+    is_deep_grey,
+    upright_rgb,
+    with_depth,
+)
 from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
 from vlmpack.sources.options import ReadOptions
 
 # Not every format that Pillow knows: it would run Ghostscript on an EPS file.
@@ -35,17 +45,12 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_KEYS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1")
-_FIRST_FRAME = (
-    "An image has several pages or frames, and only the first is read. To train on the others, "
-    "save each as an image of its own, or return them from a layout function."
-)
+_FIRST_FRAME = "An image is an animation, and gives its first frame."
+_NOT_A_PAGE = 0b101  # in a TIFF's NewSubfileType: a smaller copy of another page, or a mask
+# Resizing takes memory for each pixel of a side, however thin the image is.
+_PIXELS_A_LINE, _ANY_SIDE = 500, 65_535
 # A PIL image that several samples share reads its file on first use, which is not thread-safe.
 _first_load = threading.Lock()
-
-
-class ImageInfo(NamedTuple):
-    size: MediaSize
-    hash: int  # unsigned, 64 bits
 
 
 class _Header(NamedTuple):
@@ -55,19 +60,18 @@ class _Header(NamedTuple):
     height: int
     orientation: int
     plain: bool = False  # a JPEG or PNG that the SIMD decoders take
-    is_deep: bool = False  # grey of over 8 bits
-    has_more_frames: bool = False
+    is_deep: bool = False  # over 8 bits in a channel
+    is_animated: bool = False
+    has_more_pages: bool = False
 
 
-def probe_image(ref: ImageRef, options: ReadOptions) -> ImageInfo:
+def probe_image(ref: ImageRef, options: ReadOptions) -> MediaInfo:
     """The upright size and a hash of the content."""
     return inspect_image(ref, options)[0]
 
 
-def inspect_image(
-    ref: ImageRef, options: ReadOptions, *, was_measured: bool = False
-) -> tuple[ImageInfo, list[Notice]]:
-    """`probe_image`, with what decoding will pass over. Only grey of over 8 bits is decoded."""
+def inspect_image(ref: ImageRef, options: ReadOptions) -> Probe:
+    """`probe_image`, with notices and questions. Only an image of over 8 bits is decoded."""
     if ref.pil is not None:
         with _as_bad_record(ref):
             header = _load_shared(ref, ref.pil, options)
@@ -75,22 +79,25 @@ def inspect_image(
             shape = "Header(width={}, height={}, orientation={})".format(*header)
             hasher = xxhash.xxh3_64(f"({ref.pil.mode!r}, {shape}, {ref.pil.getpalette()})".encode())
             hasher.update(ref.pil.tobytes())
-            notices = depth_notices(ref, ref.pil, options)
+            notices = depth_questions(ref, options, lambda: deep_values(ref.pil))
         content = hasher.intdigest()
     else:
-        data = image_bytes(ref, options, was_measured=was_measured)
+        data = image_bytes(ref, options)
         header, notices = _read_header(ref, data), []
         _check_pixels(ref, header.width, header.height, options)
         content = xxhash.xxh3_64_intdigest(data)
         if header.is_deep:
             # Damage is reported when the image is decoded for training, as for any other.
-            with suppress(BadRecordError), _as_bad_record(ref), _open(data) as image:
-                notices = depth_notices(ref, image, options)
-    if header.has_more_frames:
+            with suppress(BadRecordError), _as_bad_record(ref):
+                notices = depth_questions(ref, options, lambda: _deep_values(data))
+    if header.has_more_pages:
+        what = "has several pages. Save each as an image, and list them all in the record."
+        refuse_loss(ref, "image with several pages", what, "first_frame", options)
+    if header.is_animated:
         notices.append(Notice("first_frame", _FIRST_FRAME, ref.name))
     if header.orientation > 4:
-        return ImageInfo(ImageSize(header.height, header.width), content), notices
-    return ImageInfo(ImageSize(header.width, header.height), content), notices
+        return MediaInfo(ImageSize(header.height, header.width), content), notices
+    return MediaInfo(ImageSize(header.width, header.height), content), notices
 
 
 def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
@@ -108,9 +115,38 @@ def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
     if ImageFile.LOAD_TRUNCATED_IMAGES and data.startswith(_PNG_SIGNATURE) and b"IEND" not in data:
         raise _truncated(ref)  # Pillow would not, once some library has set that flag
     with _as_bad_record(ref), _open(data) as image:
+        orientation = 1 if image.format == "TIFF" else header.orientation  # Pillow turns a TIFF
+        if (options.image_bits or 16) < 16 and is_deep_colour(image):
+            scaled = with_depth(image, _deep_values(data), options.image_bits)
+            return upright_rgb(scaled, orientation, options)
         image.load()
-        # Pillow turns a TIFF upright by itself.
-        return upright_rgb(image, 1 if image.format == "TIFF" else header.orientation, options)
+        return upright_rgb(image, orientation, options)
+
+
+def fetch_image(ref: ImageRef, options: ReadOptions) -> ImageRef:
+    """An image that was measured, with its file's bytes in it."""
+    if ref.path is None:
+        return ref
+    return replace(ref, data=image_bytes(ref, options, was_measured=True), path=None)
+
+
+def decode_measured(
+    ref: ImageRef, size: MediaSize, options: ReadOptions, content: int | None = None
+) -> NDArray[np.uint8]:
+    """`decode_image`, or MediaChangedError unless it still has this size and hash."""
+    ref = fetch_image(ref, options)
+    is_same = content is None or ref.data is None or xxhash.xxh3_64_intdigest(ref.data) == content
+    pixels = decode_image(ref, options)
+    if (now := pixels.shape[1::-1]) != size[:2]:
+        raise changed(ref, "is {}x{}, but was {}x{}".format(*now, *size))
+    if not is_same:
+        raise changed(ref)
+    return pixels
+
+
+def _deep_values(data: bytes) -> NDArray[Any] | None:
+    with _open(data) as image, _open(data) as again:
+        return deep_values(image, again)
 
 
 def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
@@ -162,7 +198,8 @@ def _read_header(ref: ImageRef, data: bytes) -> _Header:
                 return _Header(*jpeg.size, _orientation_in(jpeg.info), plain=True)
         with _open(data) as image:
             size, orientation = _stored_size(image), _orientation(image)
-            return _Header(*size, orientation, False, is_deep(image), _has_more_frames(image))
+            depth = is_deep_grey(image) or is_deep_colour(image)
+            return _Header(*size, orientation, False, depth, _is_animated(image), _has_pages(image))
 
 
 def _stored_size(image: Any) -> tuple[int, int]:
@@ -172,11 +209,24 @@ def _stored_size(image: Any) -> tuple[int, int]:
     return width, height
 
 
-def _has_more_frames(image: Image.Image) -> bool:
+def _is_animated(image: Image.Image) -> bool:
     # A camera's MPO or HEIC file holds previews and depth maps beside the photo.
     with suppress(Exception):  # the first frame may be sound where a later one is not
-        return image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
+        return image.format not in ("MPO", "HEIF", "TIFF") and getattr(image, "is_animated", False)
     return False
+
+
+def _has_pages(image: Any) -> bool:
+    """Whether a TIFF has a later page that is not just a thumbnail. It seeks in `image`."""
+    if image.format != "TIFF" or not image.is_animated:
+        return False
+    with suppress(Exception):  # a page that cannot be read is lost all the same
+        for page in islice(ImageSequence.Iterator(image), 1, None):
+            if not cast(Any, page).tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _NOT_A_PAGE:
+                break
+        else:
+            return False
+    return True
 
 
 class _Jpeg(JpegImageFile):
@@ -221,7 +271,7 @@ def _png_header(data: bytes) -> _Header | None:
                 is_animated = int.from_bytes(file.read(4)) > 1
             elif kind in _PNG_TEXT and data.startswith(_PNG_ORIENTATION_KEYS, start):
                 return None
-    return _Header(*png.im_size, _orientation_in(png.im_info), plain, mode == "I;16B", is_animated)
+    return _Header(*png.im_size, _orientation_in(png.im_info), plain, ";16" in mode, is_animated)
 
 
 def _orientation_in(info: dict[Any, Any]) -> int:
@@ -247,7 +297,10 @@ def _load_shared(ref: ImageRef, image: Image.Image, options: ReadOptions) -> _He
     _check_pixels(ref, *image.size, options)
     with _first_load:
         image.load()
-        return _Header(*image.size, _orientation(image), has_more_frames=_has_more_frames(image))
+        # Whoever passes a later page has chosen it.
+        has_pages = image.format == "TIFF" and cast(Any, image).is_animated and not image.tell()
+        header = _Header(*image.size, _orientation(image))
+        return header._replace(is_animated=_is_animated(image), has_more_pages=has_pages)
 
 
 def _check_pixels(ref: ImageRef, width: int, height: int, options: ReadOptions) -> None:
@@ -256,6 +309,13 @@ def _check_pixels(ref: ImageRef, width: int, height: int, options: ReadOptions) 
             "image too large",
             f"{ref.name} is {width} x {height}, over {options.max_image_pixels:,} pixels. "
             "Shrink it, or raise max_image_pixels.",
+        )
+    longest = max(options.max_image_pixels // _PIXELS_A_LINE, _ANY_SIDE)
+    if max(width, height) > longest:
+        raise BadRecordError(
+            "image too large",
+            f"{ref.name} is {width} x {height}, with a side of over {longest:,} pixels. Cut it up, "
+            "or raise max_image_pixels.",
         )
     if not width * height:
         raise BadRecordError("unreadable image", f"{ref.name} has no pixels.")

@@ -25,11 +25,24 @@ _checked: Memo[tuple[str, int], bool] = Memo()
 
 
 class OpenVideo(NamedTuple):
-    """`file` is a descriptor or bytes. `version` changes whenever the content may have."""
+    """`file` is a descriptor or bytes. `edit` and `ctime` move when a local file is written to."""
 
     file: int | bytes
-    version: str
+    name: str
     size: int
+    edit: str = ""
+    ctime: int | None = None
+
+    @property
+    def version(self) -> str:
+        """Changes whenever the content may have."""
+        return repr(self[1:])
+
+    def as_now(self) -> "OpenVideo":
+        if self.ctime is None or isinstance(self.file, bytes):
+            return self
+        status = os.fstat(self.file)
+        return self._replace(edit=local_version(status), ctime=status.st_ctime_ns)
 
 
 @contextmanager
@@ -46,9 +59,11 @@ def open_video(video: VideoRef, options: ReadOptions, *, was_measured: bool) -> 
         raise
     try:
         options.recent_images.add(video)
-        status = os.fstat(descriptor)
-        version = name or digest([path, local_version(status), status.st_ctime_ns])
-        yield OpenVideo(descriptor, version, status.st_size)
+        size = os.fstat(descriptor).st_size
+        if is_url(path):
+            yield OpenVideo(descriptor, name, size)
+        else:
+            yield OpenVideo(descriptor, path, size, ctime=0).as_now()
     finally:
         os.close(descriptor)
 

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import av
@@ -21,7 +21,10 @@ import xxhash
 
 # Containers that hold their own data. Playlists, concat lists and image patterns name other files.
 _FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,gif,ivf,mxf,h264,hevc,yuv4mpegpipe"
-_SLACK_SECONDS = 0.5  # by which a whole file may end before its header says
+_STATE_DURATION = ("mov", "matroska", "avi", "flv", "asf", "mxf")  # of others it is estimated
+_SLACK_SECONDS, _SLACK_SHARE = 0.5, 0.1  # a whole file may lack this much of what its header says
+_HDR_CURVES = {16: "pq", 18: "hlg"}  # by their numbers in ITU-T H.273
+_BT709 = 1
 # Given options, PyAV 17 and older crash on a file that names no stream in its header, such as FLV.
 _TAKES_PROBING_OPTIONS = tuple(map(int, av.__version__.split(".")[:2])) >= (18, 1)
 
@@ -52,15 +55,19 @@ class Job:
         # Padding makes a frame in the decoder a little larger than it is shown.
         limit = {"max_pixels": str(min(2 * self._most_pixels + (1 << 16), 2**31 - 1))}
         probing = limit if _TAKES_PROBING_OPTIONS else None
-        container = av.open(self._file, "r", container_options=closed, options=probing)
-        for stream in container.streams.video:
-            if not stream.disposition & av.stream.Disposition.attached_pic:
-                if stream.codec_context is None:
-                    raise RefusedError("unreadable video", "has a codec that PyAV lacks")
-                stream.codec_context.options = limit
-                stream.codec_context.thread_count = 1  # the loader has its own workers
-                return container, stream
-        raise RefusedError("no video stream", "holds no video. Is it a sound file?")
+        container = av.open(
+            self._file, "r", container_options=closed, options=probing, metadata_errors="ignore"
+        )
+        cover = av.stream.Disposition.attached_pic
+        streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+        if not streams:
+            raise RefusedError("no video stream", "holds no video. Is it a sound file?")
+        stream = max(streams, key=_prominence)
+        if stream.codec_context is None:
+            raise RefusedError("unreadable video", "has a codec that PyAV lacks")
+        stream.codec_context.options = limit
+        stream.codec_context.thread_count = 1  # the loader has its own workers
+        return container, stream
 
     def _packets(self, container: Any, *streams: Any) -> Iterator[Any]:
         with suppress(av.error.InvalidDataError, av.error.EOFError):  # where a player stops too
@@ -74,23 +81,24 @@ class Job:
         container, stream = self._open()
         with container:
             unit = float(stream.time_base)
-            # Matroska states no duration for a stream, and FFmpeg may fill in the container's.
-            duration = 0 if "matroska" in container.format.name else stream.duration or 0
+            # These state no duration for a stream, and FFmpeg may fill in the container's.
+            kind = container.format.name.partition(",")[0]
+            duration = 0 if kind in ("matroska", "asf") else stream.duration or 0
             stated = duration * unit or (container.duration or 0) / av.time_base
             self._check(stream.width * stream.height, stated, most_seconds)
             state, shown, stored = xxhash.xxh3_64(), [], []
             keys: list[int | None] = []
             first, is_cut, end, number = None, False, 0.0, stream.index
-            has_lost_start = False
+            lost_at_start = 0
             # A container's duration is that of its longest stream.
             for packet in self._packets(container, *[stream] * bool(duration)):
                 if packet.stream_index != number:
-                    end = max(end, float((packet.pts or 0) * packet.time_base))
+                    end = max(end, _end_of(packet))
                     continue
                 state.update(packet)
                 if first is None and packet.is_keyframe:
                     first = _alone(stream, packet)
-                has_lost_start |= first is None and not packet.is_discard
+                lost_at_start += first is None and not packet.is_discard
                 is_cut = packet.is_corrupt
                 if (first is not None or keys) and not packet.is_discard:
                     shown.append(packet.pts)
@@ -100,26 +108,39 @@ class Job:
                         self._check(0, span, most_seconds)
                 if packet.is_keyframe and (first is not None or packet.is_discard):
                     keys.append(packet.pts)
-                end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * unit)
+                end = max(end, _end_of(packet))
             if is_cut and len(shown) > 1:
                 del shown[-1], stored[-1]
             if first is None or not shown:
                 raise RefusedError("unreadable video", "has no frame that can be decoded")
             self._check(first.width * first.height, 0, most_seconds)
-            start = (stream.start_time or 0) * unit if duration else 0
-            if container.format.name == "mpeg":
+            if kind == "mpeg":
                 keys = []  # after a seek, FFmpeg guesses a program stream's times, and can be wrong
             rates = (stream.average_rate, stream.guessed_rate)
+            times = _times(stream, first, shown, stored, keys)
+            first_time, *_, last_time = times["times"] * 2
+            seconds = (last_time - first_time) * times["unit"][0] / times["unit"][1]
+            step = seconds / max(len(times["times"]) - 1, 1)
+            # Some containers give the last frame no duration.
+            slack = max(min(_SLACK_SECONDS, _SLACK_SHARE * stated), 1.5 * (step or stated))
+            # Neighbours may share a time: VP8 stores a hidden frame so, before the one shown.
+            repeats = sum(1 for _ in groupby(shown)) - len(set(shown))
+            jumps = (a - b for a, b in pairwise(stored) if a is not None and b is not None)
+            losses = {
+                "cut_short": is_cut or (kind in _STATE_DURATION and end < stated - slack),
+                "damaged_start": lost_at_start * step > slack,
+                "repeated_times": max(repeats * step, max(jumps, default=0) * unit) > slack,
+            }
             return {
-                **_times(stream, first, shown, stored, keys),
+                **times,
                 "hash": state.intdigest(),
                 "width": round(first.width * (stream.sample_aspect_ratio or 1)) or 1,
                 "height": first.height,
                 "matrix": _matrix(first),
                 "rates": [rate.as_integer_ratio() for rate in rates if rate],
-                "has_sound": bool(container.streams.audio),
-                "has_lost_start": has_lost_start,
-                "is_cut": is_cut or end - start < stated - _SLACK_SECONDS,
+                "hdr": _HDR_CURVES.get(stream.codec_context.color_trc),
+                "is_wide_gamut": stream.codec_context.color_primaries != _BT709,
+                "losses": [name for name, is_so in losses.items() if is_so],
             }
 
     def _check(self, pixels: int, seconds: float, most_seconds: float) -> None:
@@ -131,9 +152,9 @@ class Job:
             raise RefusedError("video too long", detail)
 
     def decode(
-        self, plan: Sequence[tuple[int, int | None]], size: tuple[int, int], by_count: bool
+        self, plan: Sequence[tuple[int, int | None]], form: tuple[int, int, str], by_count: bool
     ) -> None:
-        """Send a frame for each (target, key) in `plan`.
+        """Send a frame for each (target, key) in `plan`, with the width, height and format `form`.
 
         The target is a timestamp, or with `by_count` a frame's number. The key, if there is one, is
         the timestamp of a key frame to seek to first.
@@ -141,7 +162,7 @@ class Job:
         container, stream = self._open()
         wanted = None if by_count else {target for target, _ in plan}
         converter = av.video.reformatter.VideoReformatter()
-        frames: Iterator[tuple[int, Any]] | None = None
+        frames: Iterator[tuple[int, Any, bool]] | None = None
         before = ahead = None
         with container:
             for at, (target, key) in enumerate(plan):
@@ -152,14 +173,14 @@ class Job:
                     ahead = next(frames, None)
                     if key is not None and (ahead is None or ahead[0] > target):
                         # Some containers cannot seek exactly, so read this one from its start.
-                        return self.decode([(t, None) for t, _ in plan[at:]], size, by_count)
+                        return self.decode([(t, None) for t, _ in plan[at:]], form, by_count)
                 while ahead is not None and ahead[0] < target:
                     before, ahead = ahead, next(frames, None)
                 is_found = ahead is not None and ahead[0] == target
                 if (chosen := ahead if is_found else before or ahead) is None:
                     raise RefusedError("unreadable video", "has no frame that can be decoded")
-                (plane,) = converter.reformat(chosen[1], *size, format="rgb24").planes
-                is_sound = is_found and not chosen[1].is_corrupt
+                (plane,) = converter.reformat(chosen[1], *form).planes
+                is_sound = is_found and chosen[2]
                 signal.alarm(0)  # the parent may take its time
                 reply(self._replies, "frame", (plane.line_size, is_sound), memoryview(plane))
                 signal.alarm(2 * self._patience)
@@ -167,8 +188,12 @@ class Job:
 
     def _frames(
         self, container: Any, stream: Any, wanted: set[int] | None
-    ) -> Iterator[tuple[int, Any]]:
-        """Frames in the order shown, each with its time, or its number if `wanted` is None."""
+    ) -> Iterator[tuple[int, Any, bool]]:
+        """Each frame's time (its number if `wanted` is None), the frame, and whether it is sound.
+
+        Frames are predicted from earlier ones, so damage lasts until the next key frame.
+        """
+        damaged_from: int | None = None
         codec, count, has_key = stream.codec_context, 0, False
         # In other codecs, a frame that is marked as unreferenced may still be needed.
         skips = codec.name == "h264"
@@ -180,12 +205,33 @@ class Job:
                     continue
                 if skips and wanted is not None:
                     codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            with suppress(av.error.InvalidDataError):  # a damaged packet's frame is missed
-                for frame in codec.decode(packet):
-                    yield count if wanted is None else frame.pts or 0, frame
-                    count += 1
+            try:
+                decoded = codec.decode(packet)
+            except av.error.InvalidDataError:  # a damaged packet's frame is missed
+                decoded = []
+                if damaged_from is None:
+                    damaged_from = count if wanted is None or packet is None else packet.pts or 0
+            for frame in decoded:
+                shown_at = count if wanted is None else frame.pts or 0
+                is_after_damage = damaged_from is not None and shown_at >= damaged_from
+                if frame.is_corrupt:
+                    damaged_from, is_after_damage = shown_at, True
+                elif is_after_damage and frame.key_frame:
+                    damaged_from, is_after_damage = None, False
+                yield shown_at, frame, not is_after_damage
+                count += 1
             if packet is None:
                 return
+
+
+def _prominence(stream: Any) -> tuple[bool, int]:
+    """A player takes the default stream, and of several the largest."""
+    is_default = bool(stream.disposition & av.stream.Disposition.default)
+    return is_default, stream.width * stream.height if stream.codec_context else 0
+
+
+def _end_of(packet: Any) -> float:
+    return float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
 
 
 def _alone(stream: Any, key_packet: Any) -> Any:
@@ -216,8 +262,6 @@ def _times(
         "unit": unit.as_integer_ratio(),
         "keys": [] if by_count else sorted({key for key in keys if key is not None}),
         "by_count": bool(by_count),
-        # Neighbours may share a time: VP8 stores a hidden frame so, before the one that is shown.
-        "repeats": len(set(shown)) < sum(1 for _ in groupby(shown)),
     }
 
 

@@ -1,176 +1,107 @@
-"""Measure a video from its packets, and decode the frames that a model takes of it.
-
-Models count frames at one rate. So frame `i` is the one that a player shows `i / rate` seconds
-after the first, which for a constant rate is simply the file's frame `i`.
-"""
+"""Measure a video from its packets, and decode the frames that a model takes of it."""
 
 import math
-import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from vlmpack.cache import cache_path, digest, read_json, write_json
 from vlmpack.errors import BadRecordError
-from vlmpack.memo import Memo
 from vlmpack.notices import Notice
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import ImageSize, VideoRef, VideoSize
-from vlmpack.sources.media.images import ImageInfo, decode_image, inspect_image
-from vlmpack.sources.media.video_files import OpenVideo, open_video
+from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image
+from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
+from vlmpack.sources.media.video_files import open_video
 from vlmpack.sources.media.video_process import request
-from vlmpack.sources.options import READER_VERSION, ReadOptions
+from vlmpack.sources.media.video_scan import scan_of, small_rate
+from vlmpack.sources.options import ReadOptions
 
-Probe = tuple[ImageInfo, list[Notice]]
-
-_STORED_FROM_BYTES = 4 << 20  # a smaller file is scanned about as quickly as its scan is read
-_SEEK_PAST_FRAMES = 8  # a seek throws away the frames that the decoder holds
 _UNKNOWN_RATE = 24  # as in transformers
-_NOTICES = {
-    "sound_track": "Videos have a sound track, which is not used.",
-    "variable_rate": "A video's frame rate varies. It is sampled by time, as a player shows it.",
-    "cut_short": "A video is cut short. What there is of it is used; replace it to use all.",
-    "damaged_start": "A video's first frames cannot be decoded. It is used from the first that "
-    "can, and its times count from there; replace it to use all.",
-    "repeated_times": "A video's timestamps repeat, as when files are joined. Only one frame for "
-    "each time is used; convert the file to use all.",
-    "video_end": "A video ends before its video_end. The stretch up to its end is used.",
-    "frame_rate": f"A list of frames has no fps, so timestamps assume {_UNKNOWN_RATE} a second.",
+# Labelled stretches often end a little after their video does.
+_LATE_SECONDS, _LATE_SHARE = 2, 0.1
+# By their names in ignore_fields: the bad record's cause, and what is wrong.
+_LOSSES = {
+    "cut_short": ("truncated video", "is cut short. Fetch it again."),
+    "damaged_start": ("damaged video", "starts with frames that cannot be decoded. Replace it."),
+    "repeated_times": (
+        "damaged video",
+        "has timestamps that go back, as when files are joined end to end. Convert it.",
+    ),
 }
+_NO_RATE = Notice(
+    "frame_rate", f"A list of frames has no fps, so it counts as {_UNKNOWN_RATE} frames a second."
+)
+_STRETCH_WITH_NO_RATE = Question(
+    "",
+    "A list of frames has a video_start or video_end, but no fps to find those frames by.",
+    answers=(Answer("say how many of the frames make a second, such as 2", fps=2.0),),
+)
 
 
-class VideoFrame(NamedTuple):
-    """Upright RGB pixels. Unless `is_sound`, the frame is damaged or an earlier one stands in."""
-
-    pixels: NDArray[np.uint8]
-    is_sound: bool = True
-
-
-class Scan:
-    """What one pass over a file's packets found."""
-
-    def __init__(self, found: dict[str, Any]) -> None:
-        self.times, self.keys = np.array(found["times"]), np.array(found["keys"], np.int64)
-        self.by_count: bool = found["by_count"]
-        self.unturned = ImageSize(found["width"], found["height"])
-        across, down, back, up = found["matrix"]
-        self._transposes = abs(down) > abs(across)
-        self._mirrors = (down < 0, back < 0) if self._transposes else (up < 0, across < 0)
-        self.size = ImageSize(*self.unturned[::-1]) if self._transposes else self.unturned
-        self._unit = Fraction(*found["unit"])
-        self.rate = self._rate([Fraction(*rate) for rate in found["rates"]])
-        self._is_even = bool((abs(self._ticks() - np.arange(len(self.times))) < 0.5).all())
-        looks = (found["hash"], self.size, self._transposes, self._mirrors, float(self.rate))
-        self.hash = xxhash.xxh3_64_intdigest(b"%a" % [looks])
-        flags = {
-            "sound_track": found["has_sound"],
-            "cut_short": found["is_cut"],
-            "damaged_start": found["has_lost_start"],
-            "repeated_times": found["repeats"],
-            "variable_rate": not self._is_even,
-        }
-        self.notices = [name for name, is_so in flags.items() if is_so]
-
-    def _rate(self, stated: list[Fraction]) -> Fraction:
-        """The header's rate is the more exact, if the packets bear it out."""
-        steps, seconds = len(self.times) - 1, int(self.times[-1] - self.times[0]) * self._unit
-        measured = steps / seconds if steps else Fraction(1)
-        return _small(next((r for r in stated if abs(r * seconds - steps) < 0.5), measured))
-
-    def _ticks(self) -> NDArray[np.float64]:
-        ticks: NDArray[np.float64] = (self.times - self.times[0]) * float(self._unit * self.rate)
-        return ticks
-
-    def plan(self, numbers: Sequence[int]) -> tuple[list[tuple[int, int | None]], list[int]]:
-        """The frames to decode, each with any key frame to seek to, and how often each is used."""
-        wanted = np.array(numbers)
-        if not self._is_even:
-            wanted = np.searchsorted(self._ticks(), wanted + 1e-3, "right") - 1
-        places, uses = np.unique(wanted, return_counts=True)
-        plan: list[tuple[int, int | None]] = []
-        reached = 0
-        for place in places.tolist():
-            earlier = self.keys[: np.searchsorted(self.keys, self.times[place], "right")]
-            key = int(earlier[-1]) if len(earlier) else None
-            pays = key is not None and self.times.searchsorted(key) > reached + _SEEK_PAST_FRAMES
-            plan.append((place if self.by_count else int(self.times[place]), key if pays else None))
-            reached = place
-        return plan, uses.tolist()
-
-    def upright(self, data: NDArray[np.uint8], stride: int) -> NDArray[np.uint8]:
-        width, height = self.unturned
-        pixels = data[: height * stride].reshape(height, stride)[:, : 3 * width]
-        pixels = pixels.reshape(height, width, 3)
-        pixels = pixels.swapaxes(0, 1) if self._transposes else pixels
-        return np.flip(pixels, tuple(axis for axis in (0, 1) if self._mirrors[axis]))
-
-
-_scans: Memo[str, Scan] = Memo(512)
-_locks = [threading.Lock() for _ in range(64)]
-
-
-def _scan(video: VideoRef, opened: OpenVideo, options: ReadOptions) -> Scan:
-    """A file is scanned once in a process. The scan of a large file, or of one that is used in
-    stretches, is also kept in the cache for other processes and later runs."""
-    limits = options.max_video_seconds, options.max_frame_pixels
-    key = digest([READER_VERSION, opened.version, limits])
-
-    def compute() -> Scan:
-        is_kept = opened.size >= _STORED_FROM_BYTES or video.start or video.end is not None
-        path = cache_path("videos", f"{key}.json") if is_kept else None
-        found: Any = read_json(path) if path else None
-        if found is None:
-            ((found, _),) = request(video, opened.file, options, "scan", limits[0])
-            if path:
-                write_json(path, found)
-        return Scan(found)
-
-    lock = _locks[hash(key) % len(_locks)]
-    # With a time limit, as a process may have been forked while another thread held it.
-    is_held = lock.acquire(timeout=options.video_timeout)
-    try:
-        return _scans.get(key, compute)
-    finally:
-        if is_held:
-            lock.release()
-
-
-def inspect_video(video: VideoRef, options: ReadOptions, *, was_measured: bool = False) -> Probe:
+def inspect_video(video: VideoRef, options: ReadOptions) -> Probe:
     """The size is that of the stretch, and the hash that of the whole file."""
     if video.frames:
-        inspect = partial(inspect_image, options=options, was_measured=was_measured)
-        return inspect_frames(video, list(map(inspect, video.frames)))
-    with open_video(video, options, was_measured=was_measured) as opened:
-        scan = _scan(video, opened, options)
-    return _probe(video, scan.size, len(scan.times), scan.rate, scan.hash, scan.notices)
+        return inspect_frames(
+            video, [inspect_image(each, options) for each in video.frames], options
+        )
+    with open_video(video, options, was_measured=False) as opened:
+        scan = scan_of(video, opened, options)
+    frames = len(scan.times)
+    ends_before_cut = video.end is not None and video.end <= frames / scan.rate
+    for name in scan.losses:
+        if not (name == "cut_short" and ends_before_cut):
+            refuse_loss(video, *_LOSSES[name], name, options)
+    _check_end(video, frames / scan.rate, options)
+    return MediaInfo(_size(video, scan.size, frames, scan.rate), scan.hash), []
 
 
-def inspect_frames(video: VideoRef, frames: Sequence[Probe]) -> Probe:
+def inspect_frames(video: VideoRef, frames: Sequence[Probe], options: ReadOptions) -> Probe:
     """`inspect_video` for a list of frames, from what was found of each."""
-    sizes = list(dict.fromkeys(info.size for info, _ in frames))
+    sizes = list(dict.fromkeys(ImageSize(*info.size[:2]) for info, _ in frames))
     if len(sizes) > 1:
         found = " and ".join(f"{size.width} x {size.height}" for size in sizes[:2])
         detail = f"{video.name} has frames of {found} pixels. Give them all one size."
         raise BadRecordError("frames of different sizes", detail)
-    content = xxhash.xxh3_64_intdigest(b"%a" % [info.hash for info, _ in frames])
-    unknown = ["frame_rate"] * ("fps" not in dict(video.settings))
-    size = ImageSize(sizes[0].width, sizes[0].height)
-    info, notices = _probe(video, size, len(frames), _rate_of_list(video), content, unknown)
-    return info, notices + [notice for _, own in frames for notice in own]
+    if math.prod(sizes[0]) > options.max_frame_pixels:
+        raise BadRecordError(
+            "video too large",
+            f"{video.name} has frames of over {options.max_frame_pixels:,} pixels. Shrink them, or "
+            "raise max_frame_pixels.",
+        )
+    content, rate = _hash_of_frames([info.hash for info, _ in frames]), _rate_of_list(video)
+    notices = [notice for _, own in frames for notice in own]
+    if "fps" in dict(video.settings):
+        _check_end(video, len(frames) / rate, options)
+    elif video.start or video.end is not None:
+        notices.append(replace(_STRETCH_WITH_NO_RATE, example=video.name))
+        video = replace(video, start=0.0, end=None)
+    else:
+        notices.append(replace(_NO_RATE, example=video.name))
+    return MediaInfo(_size(video, sizes[0], len(frames), rate), content), notices
 
 
-def _probe(
-    video: VideoRef, size: ImageSize, frames: int, rate: Fraction, content: int, notices: list[str]
-) -> Probe:
+def _hash_of_frames(hashes: list[int]) -> int:
+    return xxhash.xxh3_64_intdigest(b"%a" % hashes)
+
+
+def _check_end(video: VideoRef, seconds: Fraction, options: ReadOptions) -> None:
+    latest = seconds * (1 + _LATE_SHARE) + _LATE_SECONDS
+    if video.end is not None and video.start < seconds and video.end > latest:
+        what = (
+            f"lasts {float(seconds):.2f} s, but its video_end is {video.end:g}. Give video_start "
+            "and video_end in seconds."
+        )
+        refuse_loss(video, "video ends too early", what, "cut_short", options)
+
+
+def _size(video: VideoRef, size: ImageSize, frames: int, rate: Fraction) -> VideoSize:
     count = len(_stretch(video, frames, rate))
-    notices = notices + ["video_end"] * ((video.end or 0) > frames / rate + 1)
-    measured = VideoSize(*size, count, *rate.as_integer_ratio(), 1 if video.frames else 0)
-    return ImageInfo(measured, content), [Notice(n, _NOTICES[n], video.name) for n in notices]
+    return VideoSize(*size, count, *rate.as_integer_ratio(), 1 if video.frames else 0)
 
 
 def _stretch(video: VideoRef, frames: int, rate: Fraction) -> range:
@@ -186,41 +117,68 @@ def _stretch(video: VideoRef, frames: int, rate: Fraction) -> range:
 
 
 def _rate_of_list(video: VideoRef) -> Fraction:
-    return _small(Fraction(dict(video.settings).get("fps", _UNKNOWN_RATE)))
-
-
-def _small(rate: Fraction) -> Fraction:
-    """The index holds 32 bits of each half."""
-    return min(max(rate, Fraction(1, 10**5)), Fraction(10**4)).limit_denominator(10**5)
+    return small_rate(Fraction(dict(video.settings).get("fps", _UNKNOWN_RATE)))
 
 
 def decode_frames(
-    video: VideoRef, size: VideoSize, numbers: Sequence[int], options: ReadOptions
-) -> Iterator[VideoFrame]:
-    """These frames of the stretch, whose numbers must not fall. Only one is held at a time."""
+    video: VideoRef,
+    size: VideoSize,
+    numbers: Sequence[int],
+    options: ReadOptions,
+    content: int | None = None,
+) -> Iterator[NDArray[np.uint8]]:
+    """These frames of the stretch as upright RGB, one at a time. The numbers must not fall.
+
+    Raises BadRecordError for a damaged frame, and for a video that has another `size`, or another
+    hash than `content`. That may come after the last frame, so use none before the end.
+    """
     if video.frames:
-        stretch = _stretch(video, len(video.frames), _rate_of_list(video))
-        for number, uses in groupby(numbers):
-            pixels = decode_image(video.frames[stretch[min(number, len(stretch) - 1)]], options)
-            _check_unchanged(video, size, (*pixels.shape[1::-1], len(stretch)))
-            yield from (VideoFrame(pixels) for _ in uses)
+        yield from _decode_list(video, size, numbers, options, content)
         return
     with open_video(video, options, was_measured=True) as opened:
-        scan = _scan(video, opened, options)
-        stretch = _stretch(video, len(scan.times), scan.rate)
-        _check_unchanged(video, size, (*scan.size, len(stretch)))
-        plan, counts = scan.plan([stretch[number] for number in numbers])
-        shape = tuple(scan.unturned)
-        replies = request(video, opened.file, options, "decode", plan, shape, scan.by_count)
-        for count, (facts, data) in zip([*counts, 0], replies, strict=True):
-            yield from (VideoFrame(scan.upright(data, facts[0]), facts[1]) for _ in range(count))
+        try:
+            scan = scan_of(video, opened, options)
+            if content not in (None, scan.hash):
+                raise changed(video)
+            stretch = _stretch(video, len(scan.times), scan.rate)
+            if (*scan.size, len(stretch)) != size[:3]:
+                raise changed(video)
+            plan, counts = scan.plan([stretch[number] for number in numbers])
+            replies = request(video, opened.file, options, "decode", plan, scan.form, scan.by_count)
+            for count, (facts, data) in zip([*counts, 0], replies, strict=True):
+                if count and not facts[1]:
+                    what = "has frames that are damaged or do not decode. Replace it."
+                    refuse_loss(video, "damaged video", what, "damaged_frames", options)
+                yield from [scan.as_shown(data, facts[0])] * count if count else ()
+        except BadRecordError:
+            if opened.as_now() != opened:
+                raise changed(video) from None
+            raise
+        # The file may have been written to meanwhile. If only its ctime moved, its content decides.
+        now = opened.as_now()
+        if now.edit != opened.edit or scan_of(video, now, options).hash != scan.hash:
+            raise changed(video)
 
 
-def _check_unchanged(video: VideoRef, size: VideoSize, found: tuple[int, ...]) -> None:
-    if found != size[:3]:
-        raise video_changed(video)
-
-
-def video_changed(video: VideoRef) -> BadRecordError:
-    detail = f"{video.name} is no longer what was measured. Load the data again."
-    return BadRecordError("video changed", detail)
+def _decode_list(
+    video: VideoRef,
+    size: VideoSize,
+    numbers: Sequence[int],
+    options: ReadOptions,
+    content: int | None,
+) -> Iterator[NDArray[np.uint8]]:
+    """Each frame is read once, so the bytes that are hashed are the bytes that are decoded."""
+    stretch, hashes = _stretch(video, len(video.frames), _rate_of_list(video)), []
+    if len(stretch) != size.frames:
+        raise changed(video)
+    uses = Counter(stretch[min(number, len(stretch) - 1)] for number in numbers)
+    for at in range(len(video.frames)) if content is not None else uses:
+        frame = fetch_image(video.frames[at], options)
+        info, _ = inspect_image(frame, options)
+        if info.size != size[:2]:
+            raise changed(video)
+        hashes.append(info.hash)
+        if at in uses:
+            yield from [decode_image(frame, options)] * uses[at]
+    if content not in (None, _hash_of_frames(hashes)):
+        raise changed(video)
