@@ -1,9 +1,5 @@
 """The processor that the trainers save, and the models and base classes that they refuse."""
 
-import ast
-import re
-import warnings
-
 import peft
 import pytest
 import torch
@@ -87,20 +83,16 @@ def test_a_processor_with_other_video_settings_is_refused_for_video(make, tmp_pa
 @pytest.mark.parametrize(
     ("family", "size"), [("idefics3", {"tiling": False}), ("qwen2-vl", {"max_pixels": 256})]
 )
-def test_image_sizes_that_would_not_be_saved_are_named_with_a_remedy(family, size, make):
-    def trainer(**options):
-        data = vlmpack.load(kits.records(), kits.processor(family), **options)
-        return make(model=kits.model(family), train_dataset=data, processing_class=None)
-
-    with pytest.warns(vlmpack.VlmpackWarning, match="saved processor will not") as warned:
-        tokens = trainer(**size).train_dataset.index.tokens
-    remedy = ast.literal_eval(
-        re.search(r"\{.*\}", str(warned.pop(vlmpack.VlmpackWarning).message))[0]
-    )
-    assert (trainer(processor_kwargs=remedy).train_dataset.index.tokens == tokens).all()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", vlmpack.VlmpackWarning)
-        trainer(processor_kwargs=remedy, **size)
+@pytest.mark.parametrize("is_given", [False, True])
+def test_image_sizes_set_for_all_the_data_are_saved(family, size, is_given, make, tmp_path):
+    processor = kits.processor(family)
+    data = vlmpack.load(kits.records(), processor, **size)
+    given = {"model": kits.model(family), "train_dataset": data}
+    make(processing_class=processor if is_given else None, **given).save_model(str(tmp_path))
+    saved = transformers.AutoProcessor.from_pretrained(tmp_path)
+    assert ids_by(saved) != ids_by(processor)
+    assert (vlmpack.load(kits.records(), saved).index.tokens == data.index.tokens).all()
+    make(processing_class=saved, **given)
 
 
 def test_changing_a_datasets_processor_does_not_change_the_dataset(data):
@@ -108,10 +100,24 @@ def test_changing_a_datasets_processor_does_not_change_the_dataset(data):
     assert data.processor.image_processor.do_normalize
 
 
-def test_weights_that_would_round_updates_away_are_named(train):
-    arguments = {"max_steps": 1, "learning_rate": 1e-6}
-    with pytest.warns(vlmpack.VlmpackWarning, match="dtype=torch.float32"):
-        train("trainer", arguments, model=tiny.model().to(torch.bfloat16))
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weights_that_would_round_updates_away_are_trained_in_float32(autocast, train):
+    def share_moved(**keywords):
+        model = tiny.model().to(torch.bfloat16)
+        model.model.vision_model.requires_grad_(False)
+        before = model.lm_head.weight.detach().float()
+        arguments = {"max_steps": 1, "learning_rate": 1e-6, "bf16": autocast}
+        train("trainer", arguments, model=model, **keywords)
+        return (model.lm_head.weight != before).float().mean()
+
+    assert share_moved(keep_dtype=True) < 0.1 < 0.9 < share_moved()
+
+
+@pytest.mark.parametrize("name", ["GRPOTrainer", "RewardTrainer", "SFTTrainer"])
+def test_the_mixin_refuses_trls_trainers_by_name(name, data):
+    mine = type("Mine", (vlmpack.PackingMixin, getattr(trl, name)), {})
+    with pytest.raises(vlmpack.SettingsError, match=f"cannot drive TRL's {name}"):
+        mine(tiny.model(), train_dataset=data, max_tokens=400)
 
 
 @both
@@ -175,7 +181,9 @@ def test_a_trainer_that_draws_steps_of_another_size_is_stopped(train, monkeypatc
         train(arguments=ONE_STEP)
 
 
-def test_a_stream_s_unsaved_image_sizes_are_named_too(make):
+def test_a_stream_s_image_sizes_are_saved_too(make, tmp_path):
     data = vlmpack.stream(kits.records(), tiny.processor(), 400, tiling=False)
-    with pytest.warns(vlmpack.VlmpackWarning, match="saved processor will not"):
-        make("trainer", {"max_steps": 1}, train_dataset=data, max_tokens=None)
+    make("trainer", {"max_steps": 1}, train_dataset=data, max_tokens=None).save_model(str(tmp_path))
+    assert not transformers.AutoProcessor.from_pretrained(
+        tmp_path
+    ).image_processor.do_image_splitting

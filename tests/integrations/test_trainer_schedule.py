@@ -3,6 +3,7 @@
 import json
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.training import (
     check_eval_loss,
     check_gradients,
     ids_of,
+    weights_of,
 )
 
 import vlmpack
@@ -152,3 +154,27 @@ def test_a_just_in_time_checkpoint_holds_the_position_of_its_weights(moment, tra
     (checkpoint,) = tmp_path.glob("checkpoint-*")
     rest = train("trainer", arguments, resume=checkpoint)
     torch.testing.assert_close(rest.weights, whole.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("file", ["trainer_state.json", "rng_state.pth"])
+def test_resuming_takes_the_last_whole_checkpoint(file, train, make, tmp_path):
+    whole = train("trainer", SAVING | {"max_steps": 3})
+    (tmp_path / "checkpoint-3/trainer_state.json").unlink()
+    cut_short = tmp_path / "checkpoint-2" / file
+    cut_short.write_bytes(cut_short.read_bytes()[:200])
+    steps = []
+    trainer = make("trainer", {"max_steps": 3}, on_batch=lambda batch, _: steps.append(batch.step))
+    with pytest.raises(vlmpack.ResumeError, match=f"{file} is missing or cut short"):
+        trainer.train(resume_from_checkpoint=str(cut_short.parent))
+    trainer.train(resume_from_checkpoint=True)
+    assert steps == [1, 2]
+    torch.testing.assert_close(weights_of(trainer.model), whole.weights, rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_is_being_written_over_is_not_whole(train, make, tmp_path, monkeypatch):
+    train("trainer", SAVING | {"max_steps": 1})
+    with monkeypatch.context() as full_disk, pytest.raises(OSError, match="No space"):
+        full_disk.setattr(torch, "save", Mock(side_effect=OSError("No space left on device")))
+        train("trainer", SAVING | {"max_steps": 1})
+    with pytest.raises(vlmpack.ResumeError, match="no whole checkpoint"):
+        make().train(resume_from_checkpoint=True)

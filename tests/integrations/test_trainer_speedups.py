@@ -1,5 +1,7 @@
 """The trainers choose per-sample attention and few logits, and follow shared prefixes."""
 
+from types import MethodType
+
 import pytest
 from peft import LoraConfig, get_peft_model
 from support import data as tiny, kits, sharing
@@ -62,6 +64,11 @@ def test_the_output_layer_runs_on_labels_alone_unless_something_reads_logits(mak
     adapted = get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))
     assert widths() == widths(adapted) < whole
     assert widths(trainer_class=Own) == whole
+    patched = tiny.model()  # as Liger does, which takes logits_to_keep and ignores it
+    patched.forward = MethodType(
+        lambda self, logits_to_keep=0, **given: type(self).forward(self, **given), patched
+    )
+    assert widths(patched) == whole
     assert widths(compute_loss_func=lambda outputs, *_, **__: outputs.logits.mean()) == whole
     assert widths(run=lambda trainer: trainer.predict(data)) == whole
     assert widths(run=lambda trainer: trainer.evaluate(data)) < whole

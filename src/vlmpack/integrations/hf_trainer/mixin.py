@@ -17,10 +17,11 @@ from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import evaluation, loaders, processors, speedups, step_loss
+from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE, checkpoint_to_resume
 from vlmpack.integrations.hf_trainer.loaders import LOADER_OPTIONS, Batches, Data
 from vlmpack.integrations.hf_trainer.neftune import fit_noise
 from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
-from vlmpack.integrations.hf_trainer.precision import check_precision
+from vlmpack.integrations.hf_trainer.precision import keep_updates
 from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
 from vlmpack.integrations.hf_trainer.training_run import TrainingRun, place_loader
 from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, summed_loss
@@ -63,7 +64,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     eval_dataset: Any
     loss_is_scaled_for_ga = True
     _mean_over: step_loss.LabelTokens | step_loss.Pairs = step_loss.LabelTokens()
-    _resume_from: Any = None
+    _resume_from: str | None = None
     _run: TrainingRun | None = None  # the latest
     _model_hooks: ExitStack | None = None  # while `train` runs
     _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
@@ -80,6 +81,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         on_batch: Callable[[Batch, str], object] | None = None,
         recorder: Recorder | None = None,
         packed_attention: bool = True,
+        keep_dtype: bool | None = False,
         loss_by_source: bool = True,
         metrics_by_sample: bool = False,
         generation_metric: evaluation.GenerationMetric | None = None,
@@ -104,7 +106,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         self.on_batch, self.recorder = on_batch, recorder
         self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
         self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
-        self._packed_attention = packed_attention
+        self._packed_attention, self._keep_dtype = packed_attention, keep_dtype
         self._ranks = data_ranks(self.accelerator, self.get_tp_size())
         label_logits = speedups.needs_only_label_logits(self)
         self._loaders = loaders.Loaders(self.args, self._ranks, options, label_logits)
@@ -120,7 +122,6 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             evaluation.check_metrics_by_sample(self.args)
         if train_dataset is not None:
             self.get_train_dataloader()
-            processors.warn_of_unsaved_sizes(self.train_loader)
         for data in eval_sets:
             loader = self.get_eval_dataloader(data).loader
             if generation_metric is not None:
@@ -175,7 +176,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         loader = self.train_loader
         self._fit_model(loader)
         if self.processing_class is None:
-            self.processing_class: Any = processors.processor_of(loader.family)
+            self.processing_class: Any = processors.processor_of(loader)
             self.callback_handler.processing_class = self.processing_class
         else:
             processors.check_processor(self.processing_class, loader)
@@ -228,14 +229,16 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
 
     @override
     def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
-        check_precision(self)
-        self._resume_from = resume_from_checkpoint
+        self._resume_from = checkpoint = checkpoint_to_resume(
+            resume_from_checkpoint, self.args.output_dir
+        )
+        keep_updates(self, keep_dtype=self._keep_dtype)
         self._model_hooks = hooks = ExitStack()
         self._accept_saved_names(self.model)
         try:
             if rest:
-                return super().train(resume_from_checkpoint, *rest, **keywords)
-            return super().train(resume_from_checkpoint=resume_from_checkpoint, **keywords)
+                return super().train(checkpoint, *rest, **keywords)
+            return super().train(resume_from_checkpoint=checkpoint, **keywords)
         finally:
             self._model_hooks = None
             hooks.close()
@@ -271,9 +274,11 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         folder, step = output_dir or self.args.output_dir, self.state.global_step
         if self._run and self.args.should_save and Path(folder).name == f"checkpoint-{step}":
             self._run.save(Path(folder), step)
+            if keywords.get("_internal_call"):  # an earlier run's would make this one look whole
+                Path(folder, TRAINER_STATE).unlink(missing_ok=True)
         super().save_model(output_dir, *rest, **keywords)
         if self.args.should_save and self.train_dataset is not None:
-            processors.save_whole(self.processing_class, self.train_dataset.family, folder)
+            processors.save_whole(self.processing_class, self.train_loader, folder)
 
     # The loss
 

@@ -18,6 +18,16 @@ def check_base(trainer_class: type, used: Iterable[str]) -> None:
     # From the root down, so that the library's own definition is the one found.
     bases = classes[: classes.index(ours[-1]) : -1]
 
+    of_trl = [
+        base for base in bases if base.__module__.startswith("trl.") and hasattr(base, "train")
+    ]
+    if of_trl and not any(issubclass(cls, of_trl[-1]) for cls in ours):
+        raise SettingsError(
+            f"PackingMixin cannot drive TRL's {of_trl[-1].__name__}, which makes its batches and "
+            "its loss in its own way. Subclass vlmpack.SFTTrainer or vlmpack.DPOTrainer, or use "
+            "TRL's trainer as it is."
+        )
+
     def original(name: str) -> Any:
         return next((vars(base)[name] for base in bases if name in vars(base)), None)
 

@@ -1,17 +1,17 @@
 """Make sure that a model is saved with the processor that prepared its training data."""
 
 import json
-import warnings
 from typing import Any
 
 from vlmpack.compat import image_overrides
-from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.saved_processor import image_sources, processor_changes
+from vlmpack.errors import SettingsError
 from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.families.fixed import FixedImageProcessor
-from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.pretrained import own_processor
-from vlmpack.sources.records.fields import IMAGE_SETTINGS
 
 _TRIAL_TEXT = "Is Café № 12 OPEN?\n\n  Yes."
 _SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token")
@@ -21,15 +21,20 @@ _IGNORED = {
 }
 
 
-def processor_of(family: Family) -> Any:
+def processor_of(data: Dataset | BaseLoader[Any]) -> Any:
     """A copy of what transformers can save: a FixedImageProcessor gives its tokenizer."""
+    family = data.family
     is_fixed = isinstance(family.made_from, FixedImageProcessor)
-    return own_processor(family.tokenizer if is_fixed else family.made_from, {})
+    return own_processor(family.tokenizer if is_fixed else family.made_from, _changes(data))
 
 
 def check_processor(given: Any, loader: BaseLoader[Any]) -> None:
     """`given` must equal the loader's processor, or its tokenizer or image processor."""
-    if differences := _differences(given, loader.family) + _video_differences(given, loader):
+    family = loader.family
+    differences = _differences(given, family, family.made_from)
+    if differences and _changes(loader):  # it may be the one that an earlier run saved
+        differences = _differences(given, family, processor_of(loader))
+    if differences := differences + _video_differences(given, loader):
         raise SettingsError(
             "processing_class differs from the processor that train_dataset was loaded with, in: "
             f"{', '.join(differences)}. The saved model would get other inputs than it was "
@@ -37,48 +42,28 @@ def check_processor(given: Any, loader: BaseLoader[Any]) -> None:
         )
 
 
-def warn_of_unsaved_sizes(loader: BaseLoader[Any]) -> None:
-    """Image sizes that were set for all the data belong to no processor, so none saves them."""
-    family, sources = loader.family, loader._image_sources()
-    if not (isinstance(family, ProcessorFamily) and sources):
+def save_whole(given: Any, loader: BaseLoader[Any], folder: str) -> None:
+    """Trainer has saved `given`, which may be a part, or lack the data's image settings."""
+    if _is_whole(given, loader.family) and not _changes(loader):
         return
-    common = {
-        name: value
-        for name, value in sources[0].media_settings.items()
-        if name in IMAGE_SETTINGS and all(getattr(other, name) == value for other in sources)
-    }
-    try:
-        changes = family.changes_for(common) if common else {}
-    except BadRecordError:  # a limit that only this family's videos take
-        return
-    if family.settings | changes != family.settings:
-        given = ", ".join(f"{name}={value}" for name, value in common.items())
-        warnings.warn(
-            f"The data was loaded with {given}, which the saved processor will not have, so the "
-            "saved model would get other images than it was trained on. To save it, load with "
-            f"processor_kwargs={changes} instead.",
-            VlmpackWarning,
-            stacklevel=3,
-        )
-
-
-def save_whole(given: Any, family: Family, folder: str) -> None:
-    """Save the whole processor where Trainer, which saves `given`, has saved only a part."""
-    if _is_whole(given, family):
-        return
-    processor = processor_of(family)
+    processor, tokenizer = processor_of(loader), getattr(given, "tokenizer", given)
     # These may have been set since `load`, by the user or by TRL.
-    special = {role: token for role in _SPECIAL_ROLES if (token := getattr(given, role, None))}
+    special = {role: token for role in _SPECIAL_ROLES if (token := getattr(tokenizer, role, None))}
     getattr(processor, "tokenizer", processor).add_special_tokens(special)
     processor.save_pretrained(folder)
+
+
+def _changes(given: Dataset | BaseLoader[Any]) -> dict[str, Any]:
+    data = given.data if isinstance(given, Loader) else given
+    sources = image_sources(data.index) if isinstance(data, Dataset) else data._image_sources()
+    return processor_changes(data.family, sources)
 
 
 def _is_whole(given: Any, family: Family) -> bool:
     return hasattr(given, "image_processor") or family.made_from is family.tokenizer
 
 
-def _differences(given: Any, family: Family) -> list[str]:
-    trained = family.made_from
+def _differences(given: Any, family: Family, trained: Any) -> list[str]:
     tokenizer = getattr(given, "tokenizer", given)
     is_whole, found = _is_whole(given, family), []
     if hasattr(tokenizer, "get_vocab"):

@@ -1,7 +1,7 @@
 """What a trainer switches on by itself: per-sample attention, and logits for the labels alone."""
 
 from contextlib import suppress
-from inspect import signature
+from inspect import signature, unwrap
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def needs_only_label_logits(trainer: Any) -> bool:
     """Whether both the model and the loss are transformers' own, and nothing else reads logits."""
     model = trainer.model
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    forward = type(model).forward
+    forward = unwrap(model.forward)  # Liger patches the instance, and ignores logits_to_keep
     defined = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
     losses = [each for each in defined if each and not each.__module__.startswith("vlmpack.")]
     return (

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
 
 from vlmpack.errors import ResumeError
+from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE
 from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.hf_trainer.overrides import unexpected
 from vlmpack.integrations.schedule import steps_left
@@ -129,13 +129,13 @@ class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
         return self._positions[max(known for known in self._positions if known <= step)]
 
 
-def place_loader(loader: Batches, args: Any, resume_from: Any) -> int:
+def place_loader(loader: Batches, args: Any, resume_from: str | None) -> int:
     """Put the loader where the run starts, and return the steps taken before."""
     if not resume_from:
         loader.rewind(0)
         return 0
-    checkpoint = Path(get_last_checkpoint(args.output_dir) if resume_from is True else resume_from)
-    saved = json.loads((checkpoint / "trainer_state.json").read_text())
+    checkpoint = Path(resume_from)
+    saved = json.loads((checkpoint / TRAINER_STATE).read_text())
     if args.ignore_data_skip:
         loader.rewind(int(saved["epoch"] or 0))
     else:

@@ -26,7 +26,7 @@ def take_eval_metrics(trainer: Any, prefix: str) -> dict[str, float]:
 
 def processor_for(train: Any) -> Any:
     """TRL would load the model's original one."""
-    return processor_of(train.family) if isinstance(train, Dataset | BaseLoader) else None
+    return processor_of(train) if isinstance(train, Dataset | BaseLoader) else None
 
 
 def loader_options(args: Any, train: Any, max_tokens: int | None) -> dict[str, Any]:
