@@ -14,7 +14,8 @@ import typer
 
 import vlmpack
 from vlmpack.cli import app
-from vlmpack.loading.assembly import LoadOptions
+from vlmpack.data.options import MeasureOptions
+from vlmpack.loading.options import LoadOptions, ScheduleOptions, StreamOptions
 from vlmpack.loading.stream.measuring import Split
 from vlmpack.models import EncodeOptions
 from vlmpack.planning import PlanSettings
@@ -22,9 +23,9 @@ from vlmpack.sources import ReadOptions
 
 # The groups of options that each call takes as keywords.
 OPTIONS = {
-    "load": (ReadOptions, EncodeOptions),
-    "Loader": (PlanSettings, LoadOptions),
-    "stream": (ReadOptions, EncodeOptions, PlanSettings, LoadOptions, Split),
+    "load": (MeasureOptions, ReadOptions, EncodeOptions),
+    "Loader": (ScheduleOptions, PlanSettings, LoadOptions),
+    "stream": (StreamOptions, ReadOptions, EncodeOptions, PlanSettings, LoadOptions, Split),
 }
 
 

@@ -8,13 +8,13 @@ so that the record's other questions are found too. If it cannot, it raises `Unc
 from __future__ import annotations
 
 import json
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.notices import Notice
+from vlmpack.options import how_to_set
 
 UNCLEAR = "unclear"  # the cause of a record that cannot be read until a question is answered
 _SHOWN = 20
@@ -37,7 +37,7 @@ class Answer:
     def __str__(self) -> str:
         if not self.options:
             return f"To {self.effect}."
-        return f"To {self.effect}: {as_keywords(self.options)}  or  {as_flags(self.options)}"
+        return f"To {self.effect}: {how_to_set(self.options)}"
 
 
 @dataclass(frozen=True)
@@ -167,25 +167,6 @@ def combined(answers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 value = [*earlier, *(item for item in value if item not in earlier)]
             options[name] = value
     return options
-
-
-def as_keywords(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items())
-
-
-def as_flags(options: Mapping[str, Any]) -> str:
-    """The same options for a command, quoted for a shell."""
-    words: list[str] = []
-    for name, value in options.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif isinstance(value, Mapping):
-            words += [f"--{flag}", json.dumps(value, ensure_ascii=False)]
-        else:
-            for item in value if isinstance(value, list | tuple) else [value]:
-                words += [f"--{flag}", str(item)]
-    return shlex.join(words)
 
 
 _KINDS = {kind.__name__: kind for kind in (Notice, Question, Clue)}

@@ -17,7 +17,8 @@ from support.processes import ROOT
 
 import vlmpack
 from vlmpack import cli
-from vlmpack.loading.assembly import LoadOptions
+from vlmpack.data.options import MeasureOptions
+from vlmpack.loading.options import LoadOptions, ScheduleOptions
 from vlmpack.models import EncodeOptions, registry
 from vlmpack.planning import PlanSettings
 from vlmpack.sources import ReadOptions
@@ -28,7 +29,10 @@ MOST_NOT_RUN = 5
 SELF_CONTAINED = ("README.md", "docs/tutorial.md")
 STAND_INS = {"s3://bucket/": "bucket/", "/data/coco": "images", "4096": "512"}
 SHORT_DEMO = ["--samples", "60", "--steps", "1"]
-OPTIONS = {"load": (ReadOptions, EncodeOptions), "Loader": (PlanSettings, LoadOptions)}
+OPTIONS = {
+    "load": (MeasureOptions, ReadOptions, EncodeOptions),
+    "Loader": (ScheduleOptions, PlanSettings, LoadOptions),
+}
 # These set up a machine or run for minutes, so their targets, scripts and flags are checked.
 OTHER_PROGRAMS = ("make", "pip", "python", "python3", "torchrun", "git", "cd", "source", ".")
 EXAMPLES = [example for page in PAGES for example in examples(page)]

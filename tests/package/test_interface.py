@@ -77,7 +77,7 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
         elif isinstance(node, ast.ImportFrom) and not node.level:
             modules.add(node.module.partition(".")[0])
     providers = packages_distributions()
-    brought_by_axolotl = {"axolotl", "pydantic"}  # only Axolotl imports its plugin
+    brought_by_axolotl = {"axolotl"}  # only Axolotl imports its plugin
     outside = modules - sys.stdlib_module_names - brought_by_axolotl - {"vlmpack"}
     imported = {distribution(providers[module][0]) for module in outside}
     extras = [line for extra, lines in EXTRAS.items() if extra != "dev" for line in lines]

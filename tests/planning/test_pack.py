@@ -124,7 +124,7 @@ def test_the_largest_sizes_do_not_overflow():
         ({"tokens": [5, 11]}, SettingsError, "sample 1 .* raise max_tokens to 11"),
         ({"images": [0, 3], "max_images": 2}, SettingsError, "sample 1 .* max_images to 3"),
         ({"images": [1, 1], "max_image_tokens": 4}, SettingsError, "image_tokens are not known"),
-        ({"max_tokens": 0}, SettingsError, "max_tokens must be from 1"),
+        ({"max_tokens": 0}, SettingsError, "max_tokens must be 1 or more"),
         ({"max_tokens": 9.5}, SettingsError, "max_tokens must be a whole number"),
         ({"strategy": "best"}, SettingsError, "choose from pad, pad-max"),
         ({"tokens": [1, -2]}, DataError, "sample 1: tokens is -2"),

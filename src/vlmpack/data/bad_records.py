@@ -3,15 +3,11 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Literal
 
-from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
+from vlmpack.data.options import BadRecordOptions
+from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.skipped import Skipped, describe_causes
 from vlmpack.sources import FILTERED
-
-OnError = Literal["skip", "raise"]
 
 # A pass cannot wait for its end to judge the data, nor judge it by its first few records.
 ENOUGH_RECORDS = 2048
@@ -24,18 +20,7 @@ def is_fault(cause: str) -> bool:
     return cause not in FILTERED
 
 
-@dataclass(frozen=True)
-class BadRecordPolicy:
-    on_error: OnError
-    max_bad_fraction: float = 0.5
-
-    def __post_init__(self) -> None:
-        if self.on_error not in ("skip", "raise"):
-            raise SettingsError(f'on_error must be "skip" or "raise", not {self.on_error!r}.')
-        share: object = self.max_bad_fraction
-        if not (isinstance(share, Real) and 0 <= float(share) <= 1):
-            raise SettingsError(f"max_bad_fraction must be from 0 to 1, not {share!r}.")
-
+class BadRecordPolicy(BadRecordOptions):
     def skip(self, sample_id: int, error: BadRecordError) -> Skipped:
         """The note for a record that is left out, unless the user asked to stop."""
         if self.on_error == "raise" and is_fault(error.cause):

@@ -9,72 +9,51 @@ from typing import Any
 
 import numpy as np
 
-from vlmpack.data.bad_records import BadRecordPolicy, OnError, causes_of, is_fault, warn_left_out
+from vlmpack.data.bad_records import BadRecordPolicy, causes_of, is_fault, warn_left_out
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
+from vlmpack.data.options import MeasureOptions
 from vlmpack.data.recipe import read_recipe
-from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
+from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
-from vlmpack.index.shortening import Overlong
 from vlmpack.models import EncodeOptions, family_for
 from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
-from vlmpack.planning.settings import whole_number
 from vlmpack.questions import UnclearSourceError, decide
 from vlmpack.sources import ReadOptions, open_source
 from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import warn_of_empty
 
 
-def load(
-    source: Any,
-    processor: Any,
-    *,
-    on_error: OnError = "skip",
-    max_bad_fraction: float = 0.5,
-    overlong: Overlong | None = None,
-    max_tokens: int | None = None,
-    max_images: int | None = None,
-    num_workers: int | None = None,
-    ray_address: str | None = None,
-    check_images: bool = True,
-    **options: Any,
-) -> Dataset:
+def load(source: Any, processor: Any, **options: Any) -> Dataset:
     """Measure `source` for `processor`, or take the measurements from the cache.
 
     `source` is a file, folder, glob, URL, hub name, recipe, `datasets.Dataset` or list of dicts.
-    `options` are the fields of `ReadOptions` and `EncodeOptions`, such as `image_root`.
+    `options` are listed in docs/options.md. Bad records are listed in `.skipped`, with one warning.
 
-    Bad records are listed in `.skipped` with one warning, unless more than `max_bad_fraction` of a
-    source is bad or `on_error="raise"`. With `overlong`, conversations over `max_tokens` or
-    `max_images` are cut or divided between exchanges, or their videos get "fewer_frames".
-    `num_workers` processes share the measuring.
-    `check_images=False` takes cached measurements without looking at the image files again.
+    Raises:
+        SettingsError: An option is unknown, or its value cannot work.
+        DataError: The source cannot be read, or too much of it is bad.
     """
-    policy = BadRecordPolicy(on_error, max_bad_fraction)
-    if num_workers is not None:
-        whole_number("num_workers", num_workers, 0)
+    own, reading, encoding = sort_options(options, MeasureOptions, ReadOptions, EncodeOptions)
+    asked = MeasureOptions(**own)
+    policy = BadRecordPolicy(on_error=asked.on_error, max_bad_fraction=asked.max_bad_fraction)
     shortening = None
-    if overlong is not None:
+    if asked.overlong is not None:
         shortening = Shortening(
-            overlong=overlong, max_tokens=max_tokens or 0, max_images=max_images
-        )
-    elif max_tokens is not None or max_images is not None:
-        raise SettingsError(
-            'load uses max_tokens and max_images only with overlong="cut", "divide" or '
-            '"fewer_frames". The budgets of a row belong to the Loader.'
+            overlong=asked.overlong, max_tokens=asked.max_tokens or 0, max_images=asked.max_images
         )
     measurer = replace(
-        measurer_for(processor, options), shortening=shortening, files_remembered=1 << 18
+        measurer_for(processor, reading | encoding), shortening=shortening, files_remembered=1 << 18
     )
 
     def load_one(source: Any, read_options: ReadOptions) -> Dataset:
         indexer = Indexer(
             measurer=replace(measurer, options=read_options),
-            num_workers=num_workers,
-            ray_address=ray_address,
-            check_images=check_images,
-            stop_at_bad=on_error == "raise",
+            num_workers=asked.num_workers,
+            ray_address=asked.ray_address,
+            check_images=asked.check_images,
+            stop_at_bad=asked.on_error == "raise",
         )
         return _measured(source, indexer, policy)
 

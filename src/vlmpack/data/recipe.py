@@ -12,6 +12,7 @@ import yaml
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.mixture import distinct, mix
 from vlmpack.errors import DataError
+from vlmpack.options import about
 from vlmpack.planning.shuffle import permutation
 from vlmpack.sources import ReadOptions, read_internvl_meta
 from vlmpack.sources.dataset_info import read_dataset_info
@@ -143,8 +144,8 @@ def _entry(entry: object, recipe: Path, number: int) -> dict[str, Any]:
     if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
         raise DataError(f'{place}: give a "path": a file, folder, glob, URL or hub name.')
     # Only the caller may allow network requests or raise a limit; a file cannot.
-    options = [f.name for f in fields(ReadOptions) if not f.name.startswith(("allow_", "max_"))]
-    _check_keys(entry, (*_ENTRY_KEYS, *options, "max_pixels", "max_frames"), place)
+    options = [option.name for option in fields(ReadOptions) if about(option).in_recipes]
+    _check_keys(entry, (*_ENTRY_KEYS, *options), place)
     resolved = dict(entry)
     for key in ("path", "image_root"):
         if isinstance(value := entry.get(key), str):

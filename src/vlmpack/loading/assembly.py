@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -12,86 +12,25 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import BadRecordPolicy, OnError
 from vlmpack.data.reading import Decoded
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.loading.options import LoadOptions, Transform
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
-from vlmpack.loading.step_totals import POWERS, LossReduction, StepTotals
+from vlmpack.loading.step_totals import POWERS, StepTotals
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.encoding.encoded import Item
-from vlmpack.models.options import Logits
 from vlmpack.planning import PlanSettings
-from vlmpack.planning.settings import BY_LENGTH, whole_number
+from vlmpack.planning.settings import BY_LENGTH
 from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 
-Transform = Callable[[Image.Image, np.random.Generator], Image.Image]
 Fetch = Callable[[int, Decoded], Callable[[], Item]]  # reads a sample, and returns what decodes it
-Padding = Literal["max_tokens", "longest", "none"]
 
 _UNFORESEEN_VIDEO = (
     "This model runs its vision tower once more for a batch with video. Pass dummy_video=True, so "
     "that all ranks run it equally often. Without that, FSDP and ZeRO-3 hang."
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    """How rows become tensors. None of this changes which samples a batch holds.
-
-    `transform(image, generator)` gets a PIL image and a NumPy generator seeded by the seed, epoch
-    and sample, and returns an image that takes the same tokens. `prefetch` bounds the batches held
-    ahead. `keep_columns` names the records' columns that `batch.columns` holds. `loss_reduction`
-    weighs each label 1 ("token"), 1/n ("sample") or 1/sqrt(n) ("square") in a sample of n labels.
-    With `logits="labels"`, a batch asks the model for logits only where they predict a label.
-    """
-
-    num_workers: int = 2
-    prefetch: int | None = None
-    on_error: OnError = "raise"
-    max_bad_fraction: float = 0.5
-    padding: Padding | None = None
-    varlen: bool | None = None
-    pixels: Literal["fast", "exact"] = "fast"
-    uint8: bool = False
-    pin_memory: bool | None = None
-    transform: Transform | None = None
-    check_ranks: bool = True
-    logits: Logits = "all"
-    pad_to_multiple_of: int | None = None
-    loss_reduction: LossReduction = "token"
-    keep_columns: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if self.loss_reduction not in POWERS:
-            raise SettingsError(
-                f"loss_reduction must be one of {', '.join(POWERS)}, not {self.loss_reduction!r}."
-            )
-        if isinstance(self.keep_columns, str):
-            object.__setattr__(self, "keep_columns", (self.keep_columns,))
-        _ = self.policy  # checks its two settings
-        if not isinstance(self.num_workers, int) or self.num_workers < 0:
-            raise SettingsError(f"num_workers must be 0 or more, not {self.num_workers!r}.")
-        if self.prefetch is not None and self.prefetch < 1:
-            raise SettingsError(f"prefetch must be 1 or more, not {self.prefetch!r}.")
-        if self.pad_to_multiple_of is not None:
-            whole_number("pad_to_multiple_of", self.pad_to_multiple_of, 1)
-        if self.padding not in (None, "max_tokens", "longest", "none"):
-            raise SettingsError(
-                f'padding must be "max_tokens", "longest" or "none", not {self.padding!r}.'
-            )
-
-    def packs(self, settings: PlanSettings) -> bool:
-        return settings.is_packed or self.padding == "none"
-
-    @property
-    def policy(self) -> BadRecordPolicy:
-        return BadRecordPolicy(self.on_error, self.max_bad_fraction)
-
-    @property
-    def depth(self) -> int:
-        return self.prefetch or 2 * self.num_workers
 
 
 @dataclass(frozen=True, kw_only=True)

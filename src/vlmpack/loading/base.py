@@ -19,8 +19,9 @@ from vlmpack.data.bad_records import SkipCeiling
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
-from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.drivers import Drivers
+from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog

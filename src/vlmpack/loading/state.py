@@ -1,10 +1,11 @@
 """A loader's position, its saved form, and the checks that it belongs to a given loader."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol, TypeVar
 
 from vlmpack.errors import ResumeError, differences
+from vlmpack.options import about
 from vlmpack.planning import PlanSettings
 
 STATE_VERSION = 1
@@ -12,24 +13,6 @@ DIGEST_CHARACTERS = 10
 
 # These may change between saving and resuming; the other settings may not.
 STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
-
-# A setting's id in a state, and its attribute today. The ids are stored, so they never change.
-# A new setting that shapes the plan gets a line here, and is None where it changes nothing.
-_SETTING_IDS = {
-    "max_tokens": "max_tokens",
-    "max_images": "max_images",
-    "max_image_tokens": "max_image_tokens",
-    "max_sample_tokens": "max_sample_tokens",
-    "max_sample_images": "max_sample_images",
-    "strategy": "strategy",
-    "seed": "seed",
-    "balance": "balance",
-    "shuffle": "shuffle",
-    "dummy_tokens": "dummy_tokens",
-    "share_prefix": "share_prefix",
-    "dummy_video": "dummy_video",
-    "reserved_tokens": "reserved_tokens",
-}
 
 
 class Position(Protocol):
@@ -70,9 +53,10 @@ class NextPass:
 def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str, Any]:
     """All that must stay the same for a position to keep its meaning, as plain JSON."""
     facts: dict[str, Any] = {name: text[:DIGEST_CHARACTERS] for name, text in fingerprint.items()}
-    for stored, attribute in _SETTING_IDS.items():
+    for field in fields(settings):
         # Unset options are left out, so that adding one to the library keeps old states valid.
-        if (value := getattr(settings, attribute)) is not None:
+        stored, value = about(field).saved_as, getattr(settings, field.name)
+        if stored and value is not None:
             facts[stored] = value
     weights = settings.cost_weights
     facts["cost_weights"] = [weights.tokens, weights.attention, weights.images]

@@ -1,11 +1,12 @@
 """What a step holds on all ranks together, by which each batch's loss is scaled."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-LossReduction = Literal["token", "sample", "square"]
+from vlmpack.loading.options import LossReduction
+
 # A label's weight is divided by its sample's labels to this power.
 POWERS: dict[str, float] = {"token": 0.0, "sample": 1.0, "square": 0.5}
 

@@ -1,60 +1,65 @@
 """The settings of encoding, which an index depends on, and of collation, which it doesn't."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from vlmpack.errors import SettingsError
+from vlmpack.options import Count, Options, Texts, names_of, option
 
 TrainOn = Literal["assistant", "last", "all"]
 PixelMode = Literal["fast", "exact"]
 Logits = Literal["all", "labels"]
 
+# A family's fingerprint holds these in its own way, whatever their values.
+_ALWAYS_SAVED = ("train_on", "allow_special_tokens", "processor_kwargs", "add_stop_tokens")
 
-@dataclass(frozen=True, kw_only=True)
-class EncodeOptions:
-    """How a conversation becomes tokens and labels.
 
-    `allow_special_tokens` names the control tokens that a sample's text may produce.
-    `processor_kwargs` changes the processor's settings, as in `{"do_image_splitting": False}`.
-    With `add_stop_tokens`, an answer ends with a stop token even where the template writes none.
-    With `keep_reasoning`, each answer is trained on as it was generated, even where the template
-    drops its reasoning from later turns. With `rescale_boxes`, the `bbox_2d` and `point_2d` in
-    answers go from the image's own pixels to the model's coordinates.
-    """
+def _in_order(tokens: Sequence[str]) -> Sequence[str]:
+    return tuple(sorted(set(tokens)))
 
-    train_on: TrainOn = "assistant"
-    allow_special_tokens: Sequence[str] = ()
-    processor_kwargs: Mapping[str, Any] | None = None
-    add_stop_tokens: bool = True
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    keep_reasoning: bool = False
-    rescale_boxes: bool = False
+
+class EncodeOptions(Options):
+    """Tokens and labels"""
+
+    train_on: TrainOn = option(
+        "assistant", "The tokens that have loss: every answer's, the last answer's, or all."
+    )
+    allow_special_tokens: Annotated[Texts, AfterValidator(_in_order)] = option(
+        (), "The special tokens that a sample's text may hold."
+    )
+    processor_kwargs: Mapping[str, Any] | None = option(
+        None, "Changes to the processor's settings, such as `do_image_splitting`."
+    )
+    add_stop_tokens: bool = option(
+        True, "End an answer with a stop token even where the template writes none."
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, "Variables of the chat template, such as `enable_thinking`."
+    )
+    keep_reasoning: bool = option(
+        False, "Train each answer with its reasoning, even where the template drops it later."
+    )
+    rescale_boxes: bool = option(
+        False, "Turn `bbox_2d` and `point_2d` from the image's pixels into the model's coordinates."
+    )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise SettingsError(
-                "chat_template_kwargs must be a dict, such as {'enable_thinking': False}, not "
-                f"{self.chat_template_kwargs!r}"
-            )
+        super().__post_init__()
         if self.keep_reasoning and self.train_on == "all":
             raise SettingsError(
                 "keep_reasoning repeats a conversation's history, which train_on='all' would train "
                 "on each time; leave one of them out"
             )
-        _check_choice("train_on", self.train_on, get_args(TrainOn))
-        allowed = self.allow_special_tokens
-        tokens = {allowed} if isinstance(allowed, str) else set(allowed)
-        object.__setattr__(self, "allow_special_tokens", tuple(sorted(tokens)))
 
     def changes(self) -> dict[str, Any]:
-        """The options that saved states hold only where they are set."""
-        names = ("chat_template_kwargs", "keep_reasoning", "rescale_boxes")
+        """The options that saved states hold only where they are set, as any new one is."""
+        names = [name for name in names_of(type(self)) if name not in _ALWAYS_SAVED]
         return {name: value for name in names if (value := getattr(self, name))}
 
 
-@dataclass(frozen=True, kw_only=True)
-class CollateOptions:
+class CollateOptions(Options):
     """How rows become model arguments.
 
     `uint8` leaves pixels for `Family.normalize`. `varlen` adds FlashAttention's boundaries, and
@@ -71,15 +76,6 @@ class CollateOptions:
     varlen: bool = False
     dummy_image: bool = False
     logits: Logits = "all"
-    pad_to_multiple_of: int = 1
+    pad_to_multiple_of: Count = 1
     unpacked: bool = False
     dummy_video: bool = False
-
-    def __post_init__(self) -> None:
-        _check_choice("logits", self.logits, get_args(Logits))
-        _check_choice("pixels", self.pixels, get_args(PixelMode))
-
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise SettingsError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, prefetch, wide
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.settings import PlanSettings
-from vlmpack.planning.sizes import LARGEST, Sizes
+from vlmpack.planning.settings import LARGEST, PlanSettings
+from vlmpack.planning.sizes import Sizes
 
 Words = NDArray[np.uint64]
 Entries = NDArray[np.void]

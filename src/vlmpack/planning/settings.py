@@ -1,50 +1,36 @@
-"""The settings of a plan, and their validation."""
+"""The options of a plan, and the settings that a planner works with."""
 
-import math
 import numbers
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from vlmpack.errors import SettingsError
-from vlmpack.planning.sizes import LARGEST
+from vlmpack.options import REQUIRED, Options, option, sort_options
 
+LARGEST = 2**31 - 1
 STRATEGIES = ("pad", "pad-max", "greedy", "ffd", "balanced", "optimal")
 UNPACKED = ("pad", "pad-max")
 # Its "row" is a batch of samples of like length, which the loader pads to the longest of them.
 BY_LENGTH = "by-length"
 
-_LEAST = {
-    "max_tokens": 1,
-    "batch_size": 1,
-    "grad_accum": 1,
-    "world_size": 1,
-    "dummy_tokens": 0,
-}
-_LEAST_IF_SET = {
-    "max_images": 0,
-    "max_image_tokens": 0,
-    "max_sample_tokens": 1,
-    "max_sample_images": 0,
-    "reserved_tokens": 0,
-}
+# Planners count in 32 bits.
+Size = Annotated[int, Field(ge=1, le=LARGEST)]
+SizeOrZero = Annotated[int, Field(ge=0, le=LARGEST)]
+_Weight = Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class CostWeights:
-    """The shares of an average row's compute time, for balancing ranks. Only ratios matter.
+class CostWeights(Options):
+    """The shares of an average row's compute time, for balancing ranks. Only ratios matter."""
 
-    `attention` scales with the sum of squared sample lengths. `images` scales with image tokens
-    where they are known, else with the number of images.
-    """
-
-    tokens: float = 1.0
-    attention: float = 0.25
-    images: float = 1.0
+    tokens: _Weight = option(1.0, "The share that grows with a row's tokens.")
+    attention: _Weight = option(0.25, "The share that grows with its squared sample lengths.")
+    images: _Weight = option(1.0, "The share that grows with its image tokens, or else its images.")
 
     def __post_init__(self) -> None:
-        for name, weight in vars(self).items():
-            if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
-                raise SettingsError(f"the cost weight {name} must be 0 or more, not {weight!r}")
+        super().__post_init__()
         if not any(vars(self).values()):
             raise SettingsError("every cost weight is 0: raise one, or pass balance=False")
 
@@ -62,70 +48,107 @@ class Dummies(NamedTuple):
         return self.tokens + (self.reserved or 0)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanSettings:
-    """Budgets, the shape of a step, and how rows are made and ordered.
+def _strategy(name: str) -> str:
+    if name not in (known := (*STRATEGIES, BY_LENGTH)):
+        raise SettingsError(f"there is no strategy {name!r}: choose from {', '.join(known)}")
+    return name
 
-    A row with no image may fill only `max_tokens - dummy_tokens`, which leaves room for the
-    dummy image that the loader adds to it. `share_prefix` is True, or the most samples in a group.
 
-    With `dummy_video`, the dummy is a video. If every row also keeps `reserved_tokens` free, there
-    is one of each, for models that run their vision tower once for images and once for videos.
-    """
+def _weights(given: object) -> object:
+    if isinstance(given, Mapping):
+        return CostWeights(**sort_options(given, CostWeights)[0])
+    return given
 
-    max_tokens: int
-    max_images: int | None = None
-    max_image_tokens: int | None = None
-    max_sample_tokens: int | None = None
-    max_sample_images: int | None = None
-    batch_size: int = 1
-    grad_accum: int = 1
-    world_size: int = 1
-    strategy: str = "optimal"
-    seed: int = 0
-    balance: bool = True
-    shuffle: bool = True
-    cost_weights: CostWeights = field(default_factory=CostWeights)
-    dummy_tokens: int = 0
-    share_prefix: bool | int | None = None
-    dummy_video: bool | None = None
-    reserved_tokens: int | None = None
+
+class Budgets(Options):
+    """Budgets"""
+
+    max_tokens: Size = option(REQUIRED, "The tokens in a row.", saved_as="max_tokens")
+    max_images: SizeOrZero | None = option(
+        None, "The images in a row, or tiles where the model tiles.", saved_as="max_images"
+    )
+    max_image_tokens: SizeOrZero | None = option(
+        None, "The image tokens in a row.", saved_as="max_image_tokens"
+    )
+    max_sample_tokens: Size | None = option(
+        None, "Leave out longer samples.", saved_as="max_sample_tokens"
+    )
+    max_sample_images: SizeOrZero | None = option(
+        None, "Leave out samples with more images.", saved_as="max_sample_images"
+    )
+    share_prefix: bool | Size | None = option(
+        None,
+        "Compute what samples begin with, such as an image, once for a group of them. A number is "
+        "the most samples in a group.",
+        unset="off",
+        saved_as="share_prefix",
+    )
 
     def __post_init__(self) -> None:
-        for name, least in (_LEAST | _LEAST_IF_SET).items():
-            if name in _LEAST or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        object.__setattr__(self, "seed", whole_number("seed", self.seed))
-        if self.strategy not in (known := (*STRATEGIES, BY_LENGTH)):
-            raise SettingsError(
-                f"there is no strategy {self.strategy!r}: choose from {', '.join(known)}"
-            )
+        super().__post_init__()
+        if self.share_prefix is not True and self.share_prefix in (False, 1):
+            self._set("share_prefix", None)
+
+
+class StepOptions(Options):
+    """Steps and order"""
+
+    batch_size: Size = option(1, "The rows in a forward pass on one rank.")
+    grad_accum: Size = option(1, "The forward passes in an optimizer step.")
+    strategy: Annotated[str, AfterValidator(_strategy)] = option(
+        "optimal",
+        f"How rows are filled: {', '.join(STRATEGIES)} or {BY_LENGTH}.",
+        saved_as="strategy",
+    )
+    seed: int = option(0, "The order follows from this and the epoch.", saved_as="seed")
+    balance: bool = option(True, "Give the ranks of a step equal work.", saved_as="balance")
+    shuffle: bool = option(True, "Shuffle the samples.", saved_as="shuffle")
+    cost_weights: Annotated[CostWeights, BeforeValidator(_weights)] = option(
+        CostWeights(),
+        "The weights of `tokens`, `attention` and `images` in a row's cost, for `balance`.",
+        unset="1, 0.25 and 1",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.strategy == BY_LENGTH and self.batch_size > 1:
             raise SettingsError(
                 "the strategy 'by-length' puts as many samples in a batch as max_tokens allows: "
                 "set the batch size to 1, and raise max_tokens for larger batches"
             )
-        self._check_sharing()
-        if not isinstance(self.cost_weights, CostWeights):
+
+
+class PlanOptions(StepOptions, Budgets):
+    """What the user chooses of a plan."""
+
+
+class PlanSettings(PlanOptions):
+    """The options of a plan, and beside them what a loader derives from its job and its model.
+
+    A row with no image may fill only `max_tokens - dummy_tokens`, which leaves room for the
+    dummy image that the loader adds to it. With `dummy_video`, the dummy is a video. If every row
+    also keeps `reserved_tokens` free, there is one of each, for models that run their vision
+    tower once for images and once for videos.
+    """
+
+    world_size: Size = option(1, "The data-parallel ranks.")
+    dummy_tokens: SizeOrZero = option(0, "The dummy's tokens.", saved_as="dummy_tokens")
+    dummy_video: bool | None = option(None, "The dummy is a video.", saved_as="dummy_video")
+    reserved_tokens: SizeOrZero | None = option(
+        None, "The tokens of a second dummy.", saved_as="reserved_tokens"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.share_prefix and not self.is_packed:
             raise SettingsError(
-                "cost_weights must be CostWeights(tokens=..., attention=..., images=...), "
-                f"not {self.cost_weights!r}"
+                f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
+                "allows only one: leave out one of the two"
             )
         if self.rows_per_step > LARGEST:
             raise SettingsError(
                 f"a step of {self.rows_per_step:,} rows is too large: "
                 "lower world_size, grad_accum or batch_size"
-            )
-
-    def _check_sharing(self) -> None:
-        most = self.share_prefix
-        if most is not None and most is not True:
-            most = 1 if most is False else whole_number("share_prefix", most, 1)
-            object.__setattr__(self, "share_prefix", most if most > 1 else None)
-        if self.share_prefix and not self.is_packed:
-            raise SettingsError(
-                f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
-                "allows only one: leave out one of the two"
             )
 
     def with_dummies(self, dummies: Dummies) -> "PlanSettings":

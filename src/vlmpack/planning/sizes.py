@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from vlmpack.errors import DataError
 from vlmpack.planning.jit import Flags, Ints
+from vlmpack.planning.settings import LARGEST
 
-LARGEST = 2**31 - 1
 _COLUMNS = ("tokens", "images", "image_tokens", "attention_tokens", "source")
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from vlmpack.errors import DataError, VlmpackWarning
-from vlmpack.planning.sizes import LARGEST, Sizes
+from vlmpack.planning.settings import LARGEST
+from vlmpack.planning.sizes import Sizes
 from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, decompressed
 from vlmpack.sources.containers.csv_table import CsvHeader, find_header, read_rows
 from vlmpack.sources.containers.text import decode_file

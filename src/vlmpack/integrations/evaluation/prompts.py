@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import BadRecordPolicy, OnError
+from vlmpack.data.bad_records import BadRecordPolicy
 from vlmpack.data.dataset import Dataset
+from vlmpack.data.options import OnError
 from vlmpack.data.reading import read_item
 from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
@@ -64,7 +65,7 @@ class PromptLoader:
             )
         self.data, self.ranks = data, find_ranks(rank, world_size, group)
         self.batch_size = whole_number("batch_size", batch_size, 1)
-        self._policy = BadRecordPolicy(on_error)
+        self._policy = BadRecordPolicy(on_error=on_error)
         ids = data.ids.array
         self._ids = ids = ids[np.argsort(-data.index.tokens[ids], kind="stable")]
         groups = [ids]

@@ -2,17 +2,18 @@
 
 import warnings
 from collections.abc import Mapping, Sized
-from dataclasses import fields, replace
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError, VlmpackWarning
-from vlmpack.loading.assembly import LoadOptions
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
-from vlmpack.planning import PlanSettings
+from vlmpack.loading.options import LoadOptions, ScheduleOptions
+from vlmpack.options import names_of
+from vlmpack.planning.settings import PlanOptions
 
 Batches = BaseLoader[Any]
 Data = Dataset | Batches
@@ -25,11 +26,9 @@ _SET_BY = {
     "world_size": "the launcher",
     "group": "the launcher",
 }
-_FIELDS = {field.name for kind in (PlanSettings, LoadOptions) for field in fields(kind)}
+_FIELDS = set(names_of(PlanOptions, LoadOptions))
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "options"}
-LOADER_OPTIONS = frozenset(
-    (_FIELDS | _PARAMETERS) - {"dummy_tokens", "dummy_video", "reserved_tokens"}
-)
+LOADER_OPTIONS = frozenset(_FIELDS | _PARAMETERS | set(names_of(ScheduleOptions)))
 
 
 def check_data(name: str, data: object) -> None:

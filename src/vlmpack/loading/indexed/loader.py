@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,16 +19,18 @@ from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.index.table import KIND_BITS
-from vlmpack.loading.assembly import Assembler, BatchJob, LoadOptions
+from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.position import PlanPosition, restore, save
 from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
+from vlmpack.loading.options import LoadOptions, ScheduleOptions
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.step_totals import StepTotals
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
+from vlmpack.planning.settings import PlanOptions
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.planning.stats.summary import step_text
 from vlmpack.sample import VIDEO
@@ -47,9 +49,7 @@ class Loader(BaseLoader[PlanPosition]):
 
     It is sharded already: do not wrap it in a sampler or a DataLoader. `rank` and `world_size`
     are those of the data-parallel ranks, and come from `group`, torch.distributed or torchrun
-    unless given. `shard_window` and `ranks_per_node` shape the plan for remote or very large
-    data, and are chosen unless given.
-    `options` are the other fields of `PlanSettings` and `LoadOptions`.
+    unless given. `options` are listed in docs/options.md.
     """
 
     def __init__(
@@ -57,19 +57,9 @@ class Loader(BaseLoader[PlanPosition]):
         data: Dataset,
         max_tokens: int,
         *,
-        max_images: int | None = None,
-        batch_size: int = 1,
-        grad_accum: int = 1,
-        strategy: str = "optimal",
-        seed: int = 0,
-        num_workers: int = 2,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        dummy_image: bool = True,
-        shard_window: int | None = None,
-        ranks_per_node: int | None = None,
-        samples_per_step: int | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(data, Dataset):
@@ -77,27 +67,14 @@ class Loader(BaseLoader[PlanPosition]):
                 f"Loader needs what vlmpack.load returns, not a {type(data).__name__}. "
                 "Call vlmpack.load(source, processor) first."
             )
-        planning, loading = sort_options(options, PlanSettings, LoadOptions)
-        load_options = LoadOptions(num_workers=num_workers, **loading)
+        own, planning, loading = sort_options(options, ScheduleOptions, PlanOptions, LoadOptions)
+        load_options = LoadOptions(**loading)
         super().__init__(data.family, data.role, load_options, (rank, world_size, group))
         self.data = data
-        self._asked = PlanSettings(
-            max_tokens=max_tokens,
-            max_images=max_images,
-            batch_size=batch_size,
-            grad_accum=grad_accum,
-            world_size=self.world_size,
-            strategy=strategy,
-            seed=seed,
-            **planning,
-        )
-        self._scheduler = partial(
-            Schedule,
-            dummy_image=dummy_image,
-            shard_window=shard_window,
-            ranks_per_node=ranks_per_node,
-            samples_per_step=samples_per_step,
-        )
+        self._asked = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
+        scheduling = asdict(ScheduleOptions(**own))
+        del scheduling["dummy_video"]  # the index tells whether there is video
+        self._scheduling = scheduling
         self._prepare()
         warn_left_out(self.schedule.skipped, len(data), "loader.skipped")
 
@@ -105,7 +82,7 @@ class Loader(BaseLoader[PlanPosition]):
     def schedule(self) -> Schedule:
         store = partial(cached_solution, settle=partial(first_posted, self.ranks))
         settings = replace(self._asked, world_size=self.world_size)
-        schedule = self._scheduler(self.data, settings, store=store)
+        schedule = Schedule(self.data, settings, store=store, **self._scheduling)
         if not schedule.locality.shard_window:
             prepare_all(schedule, self.ranks)
         return schedule

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
-from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.errors import BadRecordError
 from vlmpack.index import Measurer, Shortening
 from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
+from vlmpack.loading.options import SplitOptions
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
@@ -21,7 +22,7 @@ from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged, warn_of
 from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
-from vlmpack.planning.settings import Dummies, whole_number
+from vlmpack.planning.settings import Dummies
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.questions import Question, UnclearSourceError, decide
 from vlmpack.sample import Sample
@@ -32,23 +33,13 @@ PIECE_BITS = 52  # A later piece of a divided conversation has its number above 
 STRADDLES = "images on both sides of the split"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Split:
+class Split(SplitOptions):
     """`Dataset.split`, as far as it can be decided from one record alone."""
 
-    eval_fraction: float | None = None
-    side: Literal["train", "eval"] = "train"
-    split_seed: int = 0
-    unique_images: bool = False
-
     def __post_init__(self) -> None:
-        if self.side not in ("train", "eval"):
-            raise SettingsError(f'side must be "train" or "eval", not {self.side!r}.')
-        object.__setattr__(self, "split_seed", whole_number("split_seed", self.split_seed))
+        super().__post_init__()
         if self.eval_fraction is not None:
             by_fraction(np.zeros(0, np.uint64), self.eval_fraction, self.split_seed)
-        elif self.side == "eval":
-            raise SettingsError('side="eval" needs eval_fraction, as given to the train side.')
 
     def sides(self, line: Measurement) -> set[str]:
         """Each image has a side of its own, so that none can be on both whatever else is read."""

@@ -16,7 +16,8 @@ import orjson
 import xxhash
 
 from vlmpack.distributed.rendezvous import Rendezvous
-from vlmpack.loading.step_totals import LossReduction, StepTotals
+from vlmpack.loading.options import LossReduction
+from vlmpack.loading.step_totals import StepTotals
 from vlmpack.loading.stream.readers import Reader, different_orders
 from vlmpack.loading.stream.sharding import Sharding
 from vlmpack.loading.stream.window_packer import (

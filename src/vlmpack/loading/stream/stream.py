@@ -9,14 +9,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import OnError
 from vlmpack.data.load import measurer_for
 from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
 from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
-from vlmpack.index.shortening import Overlong
-from vlmpack.loading.assembly import BatchJob, LoadOptions
+from vlmpack.loading.assembly import BatchJob
 from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.options import LoadOptions, StreamOptions
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity, refuse_changes
@@ -31,7 +30,7 @@ from vlmpack.models import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
-from vlmpack.planning.settings import whole_number
+from vlmpack.planning.settings import PlanOptions
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
@@ -59,8 +58,7 @@ class Stream(BaseLoader[StreamPosition]):
             loss = model(**batch.to(device)).loss
 
     `source` is what `load` takes, any iterable of records, or a function that returns one. Give
-    every rank the whole of it. `window` samples are packed at a time. `options` are those of
-    `load` and `Loader`, and the fields of `Split`: `eval_fraction`, `side` and `split_seed`.
+    every rank the whole of it. `options` are listed in docs/options.md.
     """
 
     def __init__(
@@ -69,15 +67,9 @@ class Stream(BaseLoader[StreamPosition]):
         processor: Any,
         max_tokens: int,
         *,
-        window: int = 2048,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        dummy_image: bool = True,
-        on_error: OnError = "skip",
-        max_bad_fraction: float = 0.5,
-        overlong: Overlong | None = None,
-        check_order: bool = True,
         **options: Any,
     ) -> None:
         if unknowable := sorted(_INSTEAD_OF.keys() & options.keys()):
@@ -85,12 +77,13 @@ class Stream(BaseLoader[StreamPosition]):
                 f"{unknowable[0]} needs all records at once, and a stream sees one at a time. "
                 f"{_INSTEAD_OF[unknowable[0]]}, or use vlmpack.load."
             )
-        planning, loading, splitting, reading, encoding = sort_options(
-            options, PlanSettings, LoadOptions, Split, ReadOptions, EncodeOptions
+        own, planning, loading, splitting, reading, encoding = sort_options(
+            options, StreamOptions, PlanOptions, LoadOptions, Split, ReadOptions, EncodeOptions
         )
-        self.window = whole_number("window", window, 1)
+        asked = StreamOptions(**own)
+        self.window, overlong, check_order = asked.window, asked.overlong, asked.check_order
         self._split = Split(**splitting)
-        load_options = LoadOptions(on_error=on_error, max_bad_fraction=max_bad_fraction, **loading)
+        load_options = LoadOptions(**{"on_error": "skip", **loading})
         measurer = measurer_for(processor, reading | encoding)
         super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
         settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
@@ -100,10 +93,8 @@ class Stream(BaseLoader[StreamPosition]):
             )
             measurer = replace(measurer, shortening=shortening)
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
-        if dummy_image and 0 not in image_limits:
-            settings = settings.with_dummies(self.family.dummies(videos=bool(settings.dummy_video)))
-        else:
-            settings = replace(settings, dummy_video=None)
+        if asked.dummy_image and 0 not in image_limits:
+            settings = settings.with_dummies(self.family.dummies(videos=bool(asked.dummy_video)))
         self._asked, self._measurer = settings, measurer
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)

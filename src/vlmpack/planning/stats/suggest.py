@@ -6,7 +6,7 @@ from vlmpack.planning.epoch.planner import Planner
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing.kinds import BUDGETS, IMAGE_TOKENS, IMAGES, UNLIMITED, Kinds, classify
 from vlmpack.planning.packing.optimal import integer_search, packs_within
-from vlmpack.planning.sizes import LARGEST
+from vlmpack.planning.settings import LARGEST
 
 _EXTRA_ROWS_DIVISOR = 200  # A suggested budget may cost 0.5% more rows.
 

@@ -11,9 +11,9 @@ from vlmpack.planning.epoch.steps import idle_millionths
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import BUDGETS, DUMMY
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.settings import BY_LENGTH
+from vlmpack.planning.settings import BY_LENGTH, LARGEST
 from vlmpack.planning.shuffle import permutation
-from vlmpack.planning.sizes import LARGEST, Sizes
+from vlmpack.planning.sizes import Sizes
 from vlmpack.planning.stats.sharing import Sharing
 from vlmpack.planning.stats.suggest import Suggestion
 
