@@ -1,12 +1,17 @@
 """Tiny random models of every family, from the real transformers classes, with no download.
 
-`build(name)` gives a fresh processor and model. The weights are large enough for a leak between
-samples to move the logits by far more than rounding does.
+`build(name)` gives a fresh processor and model, which are loaded from a folder as users load them:
+`from_pretrained` sets up more than a constructor does. The weights are large enough for a leak
+between samples to move the logits by far more than rounding does.
 """
 
+import io
 import re
 from collections.abc import Callable
-from functools import partial
+from contextlib import redirect_stderr
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers as tf
@@ -29,6 +34,7 @@ from vlmpack.compat import transformers_is_before, types_that_leak_here
 from vlmpack.models import tiny
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.packed import find_decoder
+from vlmpack.models.pretrained import auto_class
 
 _CROPPED = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
 _PINPOINTS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]
@@ -213,10 +219,34 @@ def build(family_name: str, *, stock: bool = False) -> tuple[Any, Any]:
 
     Unless `stock`, recurrent layers start afresh at each sample. Attention has the dense mask.
     """
-    processor, model = _BUILDERS[family_name]()
+    processor, model = load(folder(family_name))
     if family_name in RECURRENT and not stock:
         add_hooks(model, find_decoder(model))
-    return processor, model.eval()
+    return processor, model.train().eval()
+
+
+def folder(family_name: str) -> Path:
+    """Where this process has saved the family's processor and model. Change nothing in it."""
+    return Path(_saved(family_name).name)
+
+
+@cache
+def _saved(family_name: str) -> TemporaryDirectory:
+    return save(*_BUILDERS[family_name]())
+
+
+def save(processor: Any, model: Any) -> TemporaryDirectory:
+    saved = TemporaryDirectory(prefix="tiny-")
+    with redirect_stderr(io.StringIO()):  # progress bars
+        processor.save_pretrained(saved.name)
+        model.save_pretrained(saved.name)
+    return saved
+
+
+def load(path: Path | str) -> tuple[Any, Any]:
+    with redirect_stderr(io.StringIO()):
+        model = auto_class(tf.AutoConfig.from_pretrained(path)).from_pretrained(path)
+    return tf.AutoProcessor.from_pretrained(path), model
 
 
 def enable_checkpointing(model):
