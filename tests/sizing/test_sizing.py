@@ -14,7 +14,7 @@ from vlmpack.data.preview import preview_sizes
 from vlmpack.planning import PlanSettings, Sizes
 from vlmpack.sizing.costs import ModelCosts, costs_of
 from vlmpack.sizing.forecast import forecast_of
-from vlmpack.sizing.memory import peak_bytes
+from vlmpack.sizing.memory import capped, peak_bytes
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +133,37 @@ def test_a_cpus_peak_counts_what_is_alive_at_once():
 
     assert peak_bytes(work, held.device, [held], 10**6) == 5000
     assert peak_bytes(work, held.device, [held], 4999) is None
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        MemoryError(),
+    ],
+)
+def test_any_lack_of_memory_means_that_a_step_does_not_fit(error):
+    def work():
+        raise ValueError("as torch.compile wraps it") from error
+
+    cpu = torch.device("cpu")
+    assert peak_bytes(work, cpu, [], 1e9) is None
+    assert peak_bytes(lambda: torch.empty(2**60, dtype=torch.uint8), cpu, [], 1e9) is None
+    with pytest.raises(ZeroDivisionError):
+        peak_bytes(lambda: 1 / 0, cpu, [], 1e9)
+
+
+def test_a_card_is_capped_during_the_trials_only(monkeypatch):
+    fractions = [0.95]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60, 80))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fractions[-1])
+    monkeypatch.setattr(
+        torch.cuda, "set_per_process_memory_fraction", lambda share, _: fractions.append(share)
+    )
+    with pytest.raises(MemoryError), capped(torch.device("cuda", 0), 40):
+        raise MemoryError
+    assert fractions == [0.95, 0.5, 0.95]
 
 
 def test_fit_finds_budgets_that_hold_every_batch_and_changes_no_weight():

@@ -1,5 +1,6 @@
 """`vlmpack.fit`: the largest budgets that a device holds, found by real steps."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -19,8 +20,9 @@ from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.calling import fields_of
+from vlmpack.models.modes import in_mode
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED
-from vlmpack.sizing.memory import peak_bytes
+from vlmpack.sizing.memory import capped, is_out_of_memory, peak_bytes
 
 _MULTIPLE = 64
 _PRECISION = 1.06  # the search ends when the budgets that fit and fail are this close
@@ -84,21 +86,22 @@ def fit(
         raise SettingsError("fit needs a margin from 0 to below 1, and a memory_gb above 0.")
     options = {"logits": "labels", "rank": 0, "world_size": world_size, **options}
     trials = _Trials(model, data, options, autocast)
-    memory = memory_gb * 1e9 if memory_gb else trials.device_bytes()
-    modes = {module: module.training for module in model.modules()}
+    memory = min(memory_gb * 1e9 if memory_gb else math.inf, trials.device_bytes())
+    limit = memory * (1 - margin)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(trials.gpus):
+        with (
+            warnings.catch_warnings(),
+            torch.random.fork_rng(trials.gpus),
+            in_mode(model, training=True),
+        ):
             warnings.filterwarnings("ignore", "Left out", VlmpackWarning)
-            model.train()
-            trials.allocate()
-            limit = memory * (1 - margin)
-            budgets, peak, is_limited = _search(trials, limit, most_tokens, on_trial)
+            with capped(trials.device, limit):
+                trials.allocate()
+                budgets, peak, is_limited = _search(trials, limit, most_tokens, on_trial)
             loader = trials.loader(budgets, samples_per_step=samples_per_step)
             speed = trials.samples_per_second(loader)
     finally:
         model.zero_grad()
-        for module, training in modes.items():
-            module.training = training
     samples, labels = loader.schedule.per_step(len(loader), 0)
     return Fit(
         budgets=budgets,
@@ -168,7 +171,9 @@ class _Trials:
             for weight in self._trained:
                 weight.grad = torch.zeros_like(weight)
             self._optimizer.step()
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise SettingsError(
                 "The gradients and AdamW's state do not fit beside the weights. Try LoRA."
             ) from error

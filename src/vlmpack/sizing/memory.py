@@ -1,11 +1,39 @@
 """The peak memory of some work: a GPU's own count, or on a CPU that of the tensors."""
 
+import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# CUDA's libraries, Triton and the CPU's allocator raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|can't allocate memory", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where torch.compile has wrapped the error in one of its own."""
+    if error is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return error is not None
+    return bool(_NO_MEMORY.search(str(error))) or is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def capped(device: torch.device, limit: float) -> Iterator[None]:
+    """Make a GPU's allocator fail at `limit` bytes. A full card would fail other programs too."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    _, total = torch.cuda.mem_get_info(device)
+    torch.cuda.set_per_process_memory_fraction(min(limit / total, before), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+        torch.cuda.empty_cache()
 
 
 class _TensorBytes(TorchDispatchMode):
@@ -54,6 +82,8 @@ def peak_bytes(
             with _TensorBytes(held, limit) as counter:
                 work()
             peak = counter.peak
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         return None
     return peak if peak <= limit else None
