@@ -30,19 +30,24 @@ from support import any_model, chats, kits, tiny  # type: ignore[import-not-foun
 REAL_WEIGHTS = {"idefics3": "SmolVLM-256M-Instruct", "smolvlm": "SmolVLM2-256M-Video-Instruct"}
 HEADINGS = {
     "wrong": "Faults in vlmpack",
-    "packed": "Packed, and equal to each sample alone",
-    "unpacked": 'Served unpacked, with `strategy="by-length"`, and equal to each sample alone',
+    "packed": "Packed, and proved equal to each sample alone",
+    "unpacked": 'Served unpacked, with `strategy="by-length"`, and proved equal likewise',
     "refused": "Refused, with this reason",
     "not built": "Not built tiny from their defaults, and so judged by their configuration alone",
 }
 _SECONDS = 300
+_LOOSEST_PROOF = 0.05  # of a gradient
 
 
 def build(model_type: str) -> Any:
     """The tests' own tiny model where there is one. The processor's output must run in it."""
     if name := tiny.BY_TYPE.get(model_type):
         return tiny.build(name, stock=True)
-    processor, model = any_model.build(model_type)
+    processor, built = any_model.build(model_type)
+    # from_pretrained sets up more than a constructor does. These processors have settings that
+    # are not saved, so they stay as they were built.
+    with tiny.save(processor, built) as folder:
+        model = type(built).from_pretrained(folder)
     with torch.no_grad():
         for sample in chats.conversations()[:3]:
             if len(sample.images) < 2:
@@ -71,6 +76,8 @@ def judge(model_type: str) -> tuple[str, str]:
     for way, loader in loaders(data, model):
         if not (result := vlmpack.verify(model, loader, batches=3 if refusal else 1)):
             return "wrong", f"{way}: {result.findings[0].evidence}"
+        if result.step is None or result.step.tolerance > _LOOSEST_PROOF:
+            return "wrong", f"{way}: the training step proves nothing: {result.step}"
     vlmpack.forecast(loader, model)
     if refusal:
         return "unpacked", reason_in(refusal)
@@ -138,8 +145,10 @@ def page(results: dict[str, tuple[str, str]]) -> str:
         "# Table of models\n",
         f"`python scripts/model_survey.py --out docs/model-table.md` writes this page. It tried "
         f"the {len(results)}\nimage-text-to-text types of transformers {transformers.__version__}"
-        " on a CPU, tiny and with random weights.\nReal weights ran only where a checkpoint is "
-        "named. [Models](models.md) explains the terms.",
+        " on a CPU, tiny and with random weights.\nA type is proved if, loaded with "
+        "`from_pretrained`, it passes `verify`: equal logits in eval mode,\nand then equal "
+        "gradients in a training step. Real weights ran only where a checkpoint is named.\n"
+        "[Models](models.md) explains the terms.",
     ]
     for verdict in filter(types.get, HEADINGS):
         lines += [f"\n## {HEADINGS[verdict]}\n", "| types | how or why |", "| --- | --- |"]

@@ -81,7 +81,10 @@ def test_a_family_is_untouched_by_later_changes_to_the_processor(kits):
     [
         (lambda p: family_for(7), "but this is a int"),
         (lambda p: family_for(p.image_processor), "Idefics3ImageProcessor"),
-        (lambda p: vlmpack.load([chats.ask("?")], p.tokenizer), "no default chat template"),
+        (
+            lambda p: vlmpack.load([chats.ask("?")], tiny.tokenizer_with("</s>")),
+            "no default chat template",
+        ),
         (lambda p: family_for(Path(__file__).parent), "save_pretrained"),
         (lambda p: family_for(p, EncodeOptions(processor_kwargs={"tiles": 1})), "no setting"),
         (lambda p: EncodeOptions(train_on="user"), "train_on must be"),

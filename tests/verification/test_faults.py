@@ -39,11 +39,13 @@ def test_every_family_passes_against_its_processors_own_output(name):
     for model, rows in [(kits.model(name), 1), (eager, 2), (packed, 3)]:
         result = vlmpack.verify(model, kits.loader(name, rows))
         assert result, result
-        assert not result.notes
+        assert [note for note in result.notes if "Use float32" not in note] == []
         (measured,) = result.measurements
         assert sorted(i for row in measured.sample_ids for i in row) == [0, 1, 2, 3, 4, 5]
         assert measured.difference <= measured.tolerance < measured.planted_leak
         assert (measured.tolerance > 1e-3) == (model is eager)
+        assert result.step.difference <= result.step.tolerance
+        assert model is eager or result.step.tolerance < 1e-2
 
 
 @pytest.mark.parametrize("name", SEVERAL)

@@ -39,7 +39,7 @@ class Trial:
     ) -> None:
         self._runner, self._family = runner, family
         self._batch, self._packed, self._alone = batch, packed, alone
-        self._samples = list(alone)
+        self.samples = list(alone)
         self._generator = torch.Generator().manual_seed(0)
         self._differences = {s: self._from_alone(s, s.part_of(packed.logits)) for s in alone}
         self._worst = max(alone, key=self._differences.__getitem__)
@@ -50,7 +50,7 @@ class Trial:
     def _least_tolerance(self) -> float:
         """Rotary angles are float32, and so lose precision where positions start far from 0."""
         positions = self._packed.positions
-        starts = [] if positions is None else [s.part_of(positions).min() for s in self._samples]
+        starts = [] if positions is None else [s.part_of(positions).min() for s in self.samples]
         return max(_LEAST_TOLERANCE, float(max(starts, default=0)) * _FLOAT32_PRECISION)
 
     def measurement(self, sample_ids: list[list[int]]) -> LogitChanges:
@@ -88,16 +88,16 @@ class Trial:
                 fault="leak",
                 evidence=f"Samples see each other: the logits of sample {sample.id} move by "
                 f"{self._leaks[sample]:.1e} when only the text of other samples is changed.",
-                remedy=causes.leak_remedy(self._runner, self._family, self._batch, self._samples),
+                remedy=causes.leak_remedy(self._runner, self._family, self._batch, self.samples),
             )
 
     @cached_property
     def _leaks(self) -> dict[BatchSample, float]:
         """How much each sample's logits change when its neighbours' text is replaced."""
         leaks: dict[BatchSample, float] = {}
-        if len(self._samples) < 2:
+        if len(self.samples) < 2:
             return leaks
-        evens, odds = self._samples[::2], self._samples[1::2]
+        evens, odds = self.samples[::2], self.samples[1::2]
         for rewritten, watched in ((evens, odds), (odds, evens)):
             ids = self._batch["input_ids"].clone()
             for sample in rewritten:
@@ -115,7 +115,7 @@ class Trial:
     @cached_property
     def _planted_leak(self) -> float | None:
         """A positive control: the leak test on two texts joined as one sample, which must leak."""
-        texts = [ids[self._is_text(ids)] for s in self._samples for ids in s.alone["input_ids"]]
+        texts = [ids[self._is_text(ids)] for s in self.samples for ids in s.alone["input_ids"]]
         texts = [text[-_CONTROL_TOKENS:] for text in texts if len(text)]
         if len(texts) < 2:
             return None
@@ -135,7 +135,7 @@ class Trial:
 
     def _rewritten(self, ids: torch.Tensor) -> torch.Tensor:
         """`ids` with random text tokens in place of the text. Image and control tokens stay."""
-        words = torch.cat([sample.alone["input_ids"][0] for sample in self._samples]).unique()
+        words = torch.cat([sample.alone["input_ids"][0] for sample in self.samples]).unique()
         words = words[self._is_text(words)]
         if not len(words):
             return ids
@@ -168,7 +168,7 @@ class Trial:
         return None
 
     def _position_ids_mismatch(self) -> str | None:
-        if (sample := causes.first_without_restart(self._batch, self._samples)) is not None:
+        if (sample := causes.first_without_restart(self._batch, self.samples)) is not None:
             return f"The position_ids of sample {sample.id} don't restart and then count up by 1."
         sample, positions = self._worst, self._batch.get("position_ids")
         if positions is None:
@@ -190,4 +190,4 @@ class Trial:
             f"Sample {self._worst.id} differs from itself alone by "
             f"{self._differences[self._worst]:.1e}, though other samples' text doesn't reach it."
         )
-        return causes.explain_difference(evidence, self._batch, self._samples, wrong)
+        return causes.explain_difference(evidence, self._batch, self.samples, wrong)

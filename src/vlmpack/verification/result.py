@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-Fault = Literal["tokens", "pixels", "labels", "leak", "positions", "mismatch", "inconclusive"]
+Fault = Literal[
+    "tokens", "pixels", "labels", "leak", "positions", "gradients", "mismatch", "inconclusive"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,27 @@ class LogitChanges:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class GradientChanges:
+    """Changes in the gradients of one training step, each relative to a gradient's own RMS.
+
+    `difference` is packed against alone, and must not exceed `tolerance`. It is that of `weight`,
+    the worst one, or under rounding coarser than float32's the worst of the better three quarters.
+    `noise` is the effect of rounding.
+    """
+
+    difference: float
+    weight: str
+    noise: float
+    tolerance: float
+
+    def __str__(self) -> str:
+        return (
+            f"gradients' difference {self.difference:.1e}, tolerance {self.tolerance:.1e} "
+            f"(rounding noise {self.noise:.1e})"
+        )
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verification:
     """True if packed equals alone and the test could have found a leak. Print it for details."""
@@ -54,6 +77,7 @@ class Verification:
     findings: tuple[FailedCheck, ...]
     measurements: tuple[LogitChanges, ...]
     notes: tuple[str, ...]
+    step: GradientChanges | None = None  # None if an earlier check failed
 
     @property
     def passed(self) -> bool:
@@ -78,6 +102,7 @@ class Verification:
         lines = [
             f"{verdict} on {self.model} ({self.attention}, {self.dtype}, {self.device})",
             *(f"  Batch of {measurement}" for measurement in self.measurements),
+            *([f"  Training step: {self.step}"] if self.step else []),
             *map(str, self.findings),
             *(f"Note: {note}" for note in self.notes),
         ]

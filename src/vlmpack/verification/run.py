@@ -1,8 +1,9 @@
 """`vlmpack.verify`: the order of the checks, and how their findings become one result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,14 +14,21 @@ from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.calling import Forward
-from vlmpack.models.row_tensors import LABEL_LOGITS
+from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
 from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
 from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs, samples_of
-from vlmpack.verification.result import FailedCheck, Fault, LogitChanges, Verification
+from vlmpack.verification.result import (
+    FailedCheck,
+    Fault,
+    GradientChanges,
+    LogitChanges,
+    Verification,
+)
 from vlmpack.verification.runner import Runner
+from vlmpack.verification.step import compare_step, gradient_faults
 
 _FURTHER_BATCHES = 32
 
@@ -40,12 +48,17 @@ def verify(
         if not result:
             raise SystemExit(result)
 
-    `prepare` is whatever your loop does to a batch between `batch.to(device)` and the model.
-    `tolerance` replaces the one measured from rounding noise. The model, the loader and the random
-    state are left as they were, and no other rank is waited for.
+    It compares the logits of `batches` batches in eval mode, and then the gradients of a training
+    step on the first. The model with its gradients and modes, the loader and the random state are
+    left as they were, and no other rank is waited for.
 
+    `prepare` is whatever your loop does to a batch between `batch.to(device)` and the model.
+    `tolerance` replaces the logits' one, which is measured from rounding noise.
     `forward(model, batch)` calls a model that does not take a batch's names as keywords, and
     returns logits, or logits and the loss. A sample alone has no `position_ids` and no `labels`.
+
+    Raises SettingsError for a sharded model or an unusable argument, and UnsupportedModelError if
+    the model fails even on a sample alone.
     """
     if not isinstance(loader, Loader):
         raise SettingsError(
@@ -60,6 +73,8 @@ def verify(
     findings = causes.adapter_faults(runner)
     measurements: list[LogitChanges] = []
     reasons: dict[str, int] = {}
+    steps: list[Callable[[], GradientChanges | FailedCheck]] = []
+    step = None
     with runner.evaluating():
         chosen = _peek(loader, batches)
         for batch in chosen:
@@ -68,9 +83,16 @@ def verify(
             arguments = _on_cpu((prepare or dict)(batch.to(runner.device)))
             found, trial = _examine(runner, family, samples, arguments, tolerance)
             findings += found
-            measurements += [trial.measurement(batch.sample_ids)] if trial else []
-    if not any(_shares_a_row(batch, loader) for batch in chosen):
-        findings.append(causes.NO_SHARED_ROW)
+            if trial:
+                measurements.append(measured := trial.measurement(batch.sample_ids))
+                steps += _step_on(batch, arguments, trial, measured.tolerance, runner, family)
+        if not any(_shares_a_row(batch, loader) for batch in chosen):
+            findings.append(causes.NO_SHARED_ROW)
+        if steps and not findings:
+            if isinstance(outcome := steps[0](), FailedCheck):
+                findings.append(outcome)
+            else:
+                findings += gradient_faults(step := outcome)
 
     notes = [
         f"Sample {sample_id} was compared with vlmpack's own lone row, because {reason}."
@@ -80,6 +102,8 @@ def verify(
         notes.append("No prefix is shared in this rank's first batches, so that was not tested.")
     if loader.options.transform is not None:
         notes.append("The loader's image transform was left out.")
+    if step and step.tolerance >= 1:
+        notes.append("Rounding noise is as large as the gradients. Use float32 to compare them.")
     first_of: dict[Fault, FailedCheck] = {}
     for finding in findings:
         first_of.setdefault(finding.fault, finding)
@@ -91,7 +115,24 @@ def verify(
         findings=tuple(first_of.values()),
         measurements=tuple(measurements),
         notes=tuple(notes),
+        step=step,
     )
+
+
+def _step_on(
+    batch: Batch,
+    arguments: ModelInputs,
+    trial: Trial,
+    tolerance: float,
+    runner: Runner,
+    family: Family,
+) -> Iterator[Callable[[], GradientChanges | FailedCheck]]:
+    targets = targets_of(arguments, family)
+    if targets is not None and (targets != IGNORE_INDEX).any():
+        # The model's own loss knows neither loss weights nor a pair's second branch.
+        is_plain = batch.total_weight is None and not any(n for row in batch.leaves for _, n in row)
+        how: dict[str, Any] = {"own_loss": is_plain, "logit_tolerance": tolerance}
+        yield partial(compare_step, runner, arguments, targets, trial.samples, **how)
 
 
 def _on_cpu(arguments: Any) -> ModelInputs:

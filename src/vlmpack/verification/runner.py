@@ -2,8 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,14 @@ from torch import nn
 from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.calling import Forward, caller, fields_of
+from vlmpack.models.modes import in_mode
 from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import ModelInputs
 
 _KEPT_LOGITS = 1024  # per token; a row's full logits would take gigabytes
 _LOSS_TOKENS = 256
+# There, float32 convolutions and Triton's kernels round to TF32 by default.
+_TF32_DEVICES = ("cuda",)
 _TF32_PRECISION = 2.0**-10
 
 
@@ -49,7 +52,7 @@ class Runner:
             raise SettingsError(f"verify needs a torch.nn.Module, not a {type(model).__name__}.")
         while (inner := _unwrap(model)) is not None:
             model = inner
-        weights = [weight for weight in model.parameters() if _is_plain_float(weight)]
+        weights = [weight for weight in model.parameters() if is_plain_float(weight)]
         if not weights or _is_sharded(model):
             raise SettingsError(
                 f"{type(model).__name__} lacks some of its weights in this process, and cannot "
@@ -76,46 +79,51 @@ class Runner:
     @property
     def precision(self) -> float:
         """The coarsest rounding anywhere in the model."""
-        tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         steps = [torch.finfo(dtype).eps for dtype in (self.dtype, *self._dtypes)]
-        return max(*steps, _TF32_PRECISION if tf32 else 0)
+        return max(*steps, _TF32_PRECISION if self.device.type in _TF32_DEVICES else 0)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode with no gradients. Modes and random state are put back afterwards."""
         # Qwen-VL keeps `rope_deltas` from any pass in which it makes its own positions.
-        states = [
-            (module, name, vars(module)[name])
-            for module in self.model.modules()
-            for name in ("training", "rope_deltas")
-            if name in vars(module)
-        ]
+        deltas = {m: m.rope_deltas for m in self.model.modules() if "rope_deltas" in vars(m)}
         python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
         gpus = [self.device] if self.device.type == "cuda" else []
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=gpus):
+            # Through train mode, since a change of mode can replace a model's functions.
+            with torch.random.fork_rng(devices=gpus), in_mode(self.model, training=True):
                 self.model.eval()
-                yield
+                with torch.inference_mode(False), torch.no_grad():
+                    yield
         finally:
-            for module, name, value in states:
-                setattr(module, name, value)
+            torch.clear_autocast_cache()  # weights that were cast here would get no gradient
+            for module, value in deltas.items():
+                module.rope_deltas = value
             random.setstate(python_state)
             np.random.set_state(numpy_state)  # noqa: NPY002
 
     def alone(self, arguments: ModelInputs, *, jitter: bool = False) -> Output:
         """Run one sample with the model's own positions. `jitter` adds noise of rounding's size."""
+        with self.jittered() if jitter else nullcontext():
+            return self.run(self.lone_arguments(arguments))
+
+    def lone_arguments(self, arguments: ModelInputs) -> ModelInputs:
         given = {**arguments, "use_cache": False}
         wants = {} if self.has_own_forward else self._parameters
         if "position_ids" in wants and wants["position_ids"].default is inspect.Parameter.empty:
             given.setdefault("position_ids", torch.arange(given["input_ids"].shape[1])[None])
         if "input_ids" in wants and not any(p.kind is p.VAR_KEYWORD for p in wants.values()):
             given = {name: value for name, value in given.items() if name in wants}
+        return given
+
+    @contextmanager
+    def jittered(self) -> Iterator[None]:
+        """Add noise of rounding's size to the embeddings of tokens and patches."""
         with ExitStack() as hooks:
-            if jitter:
-                for module in self.model.modules():
-                    if isinstance(module, nn.Embedding | nn.Conv2d | nn.Conv3d):
-                        hooks.enter_context(module.register_forward_hook(self._jitter))
-            return self.run(given)
+            for module in self.model.modules():
+                if isinstance(module, nn.Embedding | nn.Conv2d | nn.Conv3d):
+                    hooks.enter_context(module.register_forward_hook(self._jitter))
+            yield
 
     def rerun(self, arguments: ModelInputs, earlier: Output) -> Output:
         """Run other text with the same images, reusing the vision tower's output if possible."""
@@ -128,7 +136,7 @@ class Runner:
         return self.run(arguments)
 
     def run(self, arguments: ModelInputs, targets: torch.Tensor | None = None) -> Output:
-        rows, length = arguments["input_ids"].shape
+        length = arguments["input_ids"].shape[1]
         positions: list[torch.Tensor] = []
 
         def note_positions(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -141,41 +149,49 @@ class Runner:
                 if name.endswith("rotary_emb"):
                     hook = module.register_forward_pre_hook(note_positions, with_kwargs=True)
                     hooks.enter_context(hook)
-            try:
-                given = {name: self._to_device(value) for name, value in arguments.items()}
-                returned = self._call(self.model, given)
-            except Exception as error:  # a model can raise anything
-                raise UnsupportedModelError(
-                    f"{type(self.model).__name__} raised {type(error).__name__} on {rows} x "
-                    f"{length} tokens with the arguments {', '.join(arguments)}: {error}"
-                ) from error
+            fields = self.call(arguments)
 
-        fields = fields_of(returned)
-        if fields.get("logits") is None:
-            raise SettingsError(
-                f"{type(self.model).__name__} returns no logits of rows x length x vocabulary. "
-                "Verify the model with its language-model head."
-            )
-        logits = fields["logits"][:, -length:]  # prompt tuning puts tokens of its own in front
-        self._vocabulary = self._vocabulary or logits.shape[-1]
-        if logits.shape[-1] != self._vocabulary:
-            raise SettingsError(
-                f"{type(self.model).__name__} returned {self._vocabulary} values a token, and then "
-                f"{logits.shape[-1]}. Pass a forward that returns logits with or without labels."
-            )
+        logits = self.logits(fields, arguments)
         kept = logits[..., :: -(-logits.shape[-1] // _KEPT_LOGITS)].float().cpu().movedim(-1, 0)
         # A mixture-of-experts model adds `aux_loss` to its loss, so that loss cannot be checked.
         loss = fields.get("loss") if fields.get("aux_loss") is None else None
-        summed_loss, count = _cross_entropy(logits, targets)
         return Output(
             logits=kept - kept.mean(0),
             finite=bool(logits.amax().isfinite() & kept.isfinite().all()),
             positions=positions[0] if positions else None,
             images=fields.get("image_outputs"),
             loss=None if loss is None else float(loss),
-            summed_loss=summed_loss,
-            targets=count,
+            summed_loss=0.0 if targets is None else float(summed_cross_entropy(logits, targets)),
+            targets=0 if targets is None else int((targets[:, 1:] != IGNORE_INDEX).sum()),
         )
+
+    def call(self, arguments: ModelInputs) -> Mapping[str, Any]:
+        """The model's named outputs. Whatever it raises becomes an UnsupportedModelError."""
+        try:
+            given = {name: self._to_device(value) for name, value in arguments.items()}
+            return fields_of(self._call(self.model, given))
+        except Exception as error:  # a model can raise anything
+            rows, length = arguments["input_ids"].shape
+            raise UnsupportedModelError(
+                f"{type(self.model).__name__} raised {type(error).__name__} on {rows} x "
+                f"{length} tokens with the arguments {', '.join(arguments)}: {error}"
+            ) from error
+
+    def logits(self, fields: Mapping[str, Any], arguments: ModelInputs) -> torch.Tensor:
+        if fields.get("logits") is None:
+            raise SettingsError(
+                f"{type(self.model).__name__} returns no logits of rows x length x vocabulary. "
+                "Verify the model with its language-model head."
+            )
+        # Prompt tuning puts tokens of its own in front.
+        logits: torch.Tensor = fields["logits"][:, -arguments["input_ids"].shape[1] :]
+        self._vocabulary = self._vocabulary or logits.shape[-1]
+        if logits.shape[-1] != self._vocabulary:
+            raise SettingsError(
+                f"{type(self.model).__name__} returned {self._vocabulary} values a token, and then "
+                f"{logits.shape[-1]}. Pass a forward that returns logits with or without labels."
+            )
+        return logits
 
     def _to_device(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -194,7 +210,7 @@ def _unwrap(model: nn.Module) -> nn.Module | None:
     return model._modules.get("_orig_mod")  # torch.compile's
 
 
-def _is_plain_float(weight: torch.Tensor) -> bool:
+def is_plain_float(weight: torch.Tensor) -> bool:
     return weight.is_floating_point() and weight.dtype.itemsize > 1  # float8 is only storage
 
 
@@ -204,15 +220,10 @@ def _is_sharded(model: nn.Module) -> bool:
     return zero3 or bool(kinds & {"DTensor", "FullyShardedDataParallel"})
 
 
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor | None) -> tuple[float, int]:
-    if targets is None:
-        return 0.0, 0
-    following = targets[:, 1:].to(logits.device)
-    places = (following != IGNORE_INDEX).nonzero()
-    total = 0.0
-    for piece in places.split(_LOSS_TOKENS):
-        at = piece.unbind(1)
-        total += nn.functional.cross_entropy(
-            logits[at].float(), following[at], reduction="sum"
-        ).item()
-    return total, len(places)
+def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """`targets` are labels, aligned with the tokens that they should equal."""
+    following = targets[:, 1:].as_subclass(torch.Tensor).to(logits.device)
+    at = (following != IGNORE_INDEX).nonzero().unbind(1)
+    pieces = zip(logits[at].split(_LOSS_TOKENS), following[at].split(_LOSS_TOKENS), strict=True)
+    losses = [nn.functional.cross_entropy(own.float(), ids, reduction="sum") for own, ids in pieces]
+    return torch.stack(losses).sum()
