@@ -12,7 +12,7 @@ import tempfile
 import time
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -22,14 +22,18 @@ import orjson
 import platformdirs
 import psutil
 import xxhash
+from filelock import FileLock
 
 from vlmpack.errors import VlmpackError
+
+Read = Callable[[int, int], bytes]  # from an offset and a length
 
 UNFINISHED = "unfinished"  # the subfolder for files that are being written
 # Whether a writer on another machine is alive cannot be seen, so it is given this long.
 ABANDONED_AFTER_SECONDS = 3600
 # How often a damaged file is made again, as another node may be replacing it at the same time.
 REPAIRS = 3
+_SPARE_LOCKS = 16
 _WRITER = re.compile(r"\.([0-9a-f]{16})([0-9a-f]{8})[0-9a-f]{8}\.partial$")
 
 _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 16 << 10
@@ -64,7 +68,7 @@ def cache_folder(kind: str) -> Path:
     except OSError as error:
         if _setting() and not os.path.isdir(root):
             raise _cannot_write(root / kind, error) from error
-    if os.access(root / kind, os.W_OK):
+    if os.access(root / kind, os.R_OK | os.W_OK | os.X_OK):
         return root / kind
     folder = _spare_root(root) / kind
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,6 +82,20 @@ def cache_path(kind: str, name: str) -> Path:
         with suppress(FileExistsError):
             path.symlink_to(original.absolute())
     return path
+
+
+def cache_lock(path: Path) -> FileLock:
+    """The lock at `path`, or beside it if this user may not open that one.
+
+    A lock only spares work being done twice, so nobody need wait for another user's.
+    """
+    for each in (path, *(path.with_suffix(f".{number}.lock") for number in range(_SPARE_LOCKS))):
+        if os.path.lexists(each):
+            if os.path.isfile(each) and os.access(each, os.R_OK | os.W_OK):
+                return FileLock(each)
+        elif os.access(each.parent, os.W_OK | os.X_OK) or not os.path.lexists(each.parent):
+            return FileLock(each)
+    raise _cannot_write(path, PermissionError("Permission denied"))
 
 
 def _setting() -> str | None:
@@ -218,28 +236,44 @@ class Checksums:
         self.count: int = count
         self._bounds, self._sums = table[: count + 1], table[count + 1 :]
 
-    def blocks(self, start: int, end: int) -> range:
+    @classmethod
+    def at_end_of(cls, path: Path, length: int, read: Read) -> "Checksums":
+        """Those of a file of `length` bytes that `checked_write` wrote."""
+        footer = read(max(length - _FOOTER.size, 0), _FOOTER.size)
+        size, count, _ = _FOOTER.unpack(footer.rjust(_FOOTER.size))
+        if footer != _footer(size, count, _seed(path)) or size > length:
+            raise DamagedCacheError(path)
+        return cls(path, read(size, length - size))
+
+    def read(self, start: int, length: int, read: Read) -> memoryview:
+        """A range of the file, from whole blocks that are got by `read` and checked."""
+        if not length:
+            return memoryview(b"")
+        blocks = self._blocks(start, start + length)
+        first, last = self._span(blocks)
+        try:
+            content = memoryview(read(first, last - first))
+        except OSError as error:  # a bad sector, or a file that another node has removed
+            raise DamagedCacheError(self.path) from error
+        for block in blocks:
+            low, high = self._bounds[block], self._bounds[block + 1]
+            found = xxhash.xxh3_64_intdigest(content[low - first : high - first], self._seed + low)
+            if found != self._sums[block]:
+                raise DamagedCacheError(self.path)
+        return content[start - first : start - first + length]
+
+    def _blocks(self, start: int, end: int) -> range:
         """The blocks that hold a range which is not empty."""
         found = range(bisect_right(self._bounds, start) - 1, bisect_left(self._bounds, end))
         if not 0 <= found.start < found.stop <= self.count:
             raise DamagedCacheError(self.path)
         return found
 
-    def span(self, blocks: range) -> tuple[int, int]:
+    def _span(self, blocks: range) -> tuple[int, int]:
         start, end = self._bounds[blocks.start], self._bounds[blocks.stop]
         if not start <= end <= min(self.size, start + 2 * _MAX_BLOCK_BYTES * len(blocks)):
             raise DamagedCacheError(self.path)
         return start, end
-
-    def check(self, blocks: range, content: memoryview, offset: int = 0) -> None:
-        """`content` holds the file from `offset` on, at least to the end of these blocks."""
-        for block in blocks:
-            start, end = self._bounds[block], self._bounds[block + 1]
-            found = xxhash.xxh3_64_intdigest(
-                content[start - offset : end - offset], self._seed + start
-            )
-            if found != self._sums[block]:
-                raise DamagedCacheError(self.path)
 
 
 def _seed(path: Path) -> int:
@@ -283,8 +317,6 @@ def checked_read(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
         checksums = Checksums(path, stored)
-        if checksums.size:
-            checksums.check(checksums.blocks(0, checksums.size), memoryview(stored))
+        return bytes(checksums.read(0, checksums.size, lambda at, length: stored[at : at + length]))
     except OSError:
         return None
-    return stored[: checksums.size]

@@ -4,12 +4,11 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from filelock import FileLock
-
 from vlmpack.cache import (
     CacheError,
     atomic_write,
     cache_folder,
+    cache_lock,
     cache_path,
     cache_url,
     digest,
@@ -58,7 +57,7 @@ def publish_unsent(paths: Iterable[Path]) -> None:
     """Send what was made before the cache was remote, or by a process that ended too soon."""
     for path in paths:
         if (url := _url_of(path)) and not _receipt(url).exists():
-            with FileLock(path.with_suffix(".lock")):  # which its maker holds while sending it
+            with cache_lock(path.with_suffix(".lock")):  # which its maker holds while sending it
                 if not (_receipt(url).exists() or publish(path)):
                     return
 

@@ -151,3 +151,29 @@ def test_a_damaged_chunk_of_an_interrupted_run_is_measured_again(tmp_path, cache
     resumed = contents(vlmpack.load(path, processor()))
     monkeypatch.setenv("VLMPACK_CACHE", str(tmp_path / "empty"))
     assert resumed == contents(vlmpack.load(path, processor()))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own: own[:100],
+        lambda own: own[:5000] + bytes(byte ^ 1 for byte in own[5000:-2000]) + own[-2000:],
+    ],
+    ids=["truncated", "changed"],
+)
+def test_an_index_that_is_damaged_in_mid_epoch_is_made_again(tmp_path, cache, damage):
+    lines = [{"question": f"{n}?", "answer": "red blue " * (300 + n)} for n in range(30)]
+    (path := tmp_path / "a.jsonl").write_bytes(container_bytes("jsonl", lines))
+    data = vlmpack.load(path, processor(), text_only=True)
+    loaders = [vlmpack.Loader(data, 4096, num_workers=0) for _ in range(2)]
+    expected, tokens = [b["input_ids"].tolist() for b in loaders[0]], data.index.tokens.tolist()
+    (index,) = cache.rglob("*-0.arrow")
+    sound, found = index.read_bytes(), []
+    for batch in loaders[1]:
+        if not found:
+            for file in cache.rglob("*.arrow"):
+                overwrite(file, damage(file.read_bytes()) if file == index else b"")
+        found.append(batch["input_ids"].tolist())
+    assert len(found) > 2 and found == expected
+    assert data.index.tokens.tolist() == tokens
+    assert index.read_bytes() == sound

@@ -75,6 +75,43 @@ def test_a_read_only_cache_is_used_and_added_to_elsewhere(public, monkeypatch, w
     assert [file for file in spare.rglob("*.bin") if not file.is_symlink()]
 
 
+def as_owner_who_is_not_root(folder, function):
+    """Root may read anything. The child gives the folder to another user, and becomes that user."""
+
+    def run():
+        if not os.getuid():
+            subprocess.run(["chown", "-R", str(NOBODY), folder], check=True)
+            os.setuid(NOBODY)
+        function()
+
+    assert exit_code_of(run) == 0
+
+
+@pytest.mark.parametrize("kind", ["json", "parquet"])
+def test_a_data_file_that_becomes_unreadable_is_named(public, monkeypatch, kind):
+    monkeypatch.setenv("VLMPACK_CACHE", str(public / "cache"))
+    (folder := public / "data").mkdir()
+    path = write_llava(folder, 4) if kind == "json" else folder / f"a.{kind}"
+    if kind != "json":
+        path.write_bytes(container_bytes(kind, records(4)))
+    ids_in(vlmpack.stream(path, processor(), 1024))  # imports all, from where only root may read
+    ids_in(vlmpack.Loader(vlmpack.load(path, processor()), 1024))
+
+    def train():
+        for closed in (path, folder):
+            loader = vlmpack.Loader(vlmpack.load(path, processor()), 1024)
+            stream = vlmpack.stream(path, processor(), 1024)
+            closed.chmod(0)
+            for read in (loader, stream):
+                with pytest.raises(vlmpack.VlmpackError, match=f"{path}: Permission denied"):
+                    list(read)
+            with pytest.raises(vlmpack.VlmpackError, match=str(path)):
+                vlmpack.load(path, processor())
+            closed.chmod(0o700)
+
+    as_owner_who_is_not_root(public, train)
+
+
 def test_compiled_code_needs_no_writable_install_or_home(public):
     package = Path(vlmpack.__file__).parent
     shutil.copytree(package, public / "vlmpack", ignore=shutil.ignore_patterns("__pycache__"))

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import xxhash
-from filelock import FileLock
 
-from vlmpack.cache import cache_path, checked_read, checked_write
+from vlmpack.cache import cache_lock, cache_path, checked_read, checked_write
 from vlmpack.mirror import fetch, publish
 
 
@@ -16,7 +15,7 @@ def cached_solution(
 ) -> bytes:
     """A planning `Store`. `settle` may exchange the solution for the one that other ranks use."""
     path = cache_path("solutions", f"{xxhash.xxh3_128_hexdigest(key.encode())}.bin")
-    with FileLock(path.with_suffix(".lock")):
+    with cache_lock(path.with_suffix(".lock")):
         stored = checked_read(path)
         if stored is None and fetch(path):
             stored = checked_read(path)

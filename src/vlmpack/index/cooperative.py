@@ -18,10 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
-from vlmpack.cache import CacheError, cache_path
+from vlmpack.cache import CacheError, cache_lock, cache_path
 from vlmpack.index.measure import Measurer
 from vlmpack.index.probing import Record
-from vlmpack.index.stored import read_table, write_tables
+from vlmpack.index.stored import map_table, write_tables
 from vlmpack.index.table import FORMAT_VERSION, SCHEMA
 from vlmpack.mirror import fetch, publish
 from vlmpack.sources.shard import Shard
@@ -42,15 +42,15 @@ def index_path(key: str) -> Path:
 
 def is_stored(path: Path) -> bool:
     """Whether the file is in the local cache, after fetching a sound one if need be."""
-    if not path.exists() and fetch(path) and read_table(path) is None:
+    if not path.exists() and fetch(path) and map_table(path) is None:
         path.unlink(missing_ok=True)
     return path.exists()
 
 
 def discard_if_damaged(path: Path) -> None:
     """Under the lock, so that a file which another process has just made again is kept."""
-    with FileLock(path.with_suffix(".lock")):
-        if read_table(path) is None:
+    with cache_lock(path.with_suffix(".lock")):
+        if map_table(path) is None:
             path.unlink(missing_ok=True)
 
 
@@ -69,7 +69,7 @@ class MeasureJob:
         return self.chunk_folder / f"{number}.arrow"
 
     def lock(self, name: str) -> FileLock:
-        return FileLock(self.chunk_folder / f"{name}.lock")
+        return cache_lock(self.chunk_folder / f"{name}.lock")
 
 
 def measure_together(jobs: Sequence[MeasureJob], measurer: Measurer, on_chunk: OnChunk) -> None:
@@ -108,7 +108,7 @@ def _lead(job: MeasureJob, measurer: Measurer, on_chunk: OnChunk, *, wait: bool)
     if job.path.exists():
         return
     # This lock lies outside the chunk folder, which is removed while others may be waiting.
-    with _claim(FileLock(job.path.with_suffix(".lock")), wait=wait) as claimed:
+    with _claim(cache_lock(job.path.with_suffix(".lock")), wait=wait) as claimed:
         if not claimed or is_stored(job.path):
             return
         job.chunk_folder.mkdir(exist_ok=True)
@@ -166,7 +166,7 @@ def _finished_chunks(job: MeasureJob, total: int) -> list[pa.Table] | None:
     tables = []
     for number in range(total):
         with job.lock(str(number)):
-            table = read_table(job.chunk_path(number))
+            table = map_table(job.chunk_path(number))
             if table is None:
                 job.chunk_path(number).unlink(missing_ok=True)
                 return None

@@ -6,9 +6,8 @@ import uuid
 from collections.abc import Callable
 
 import psutil
-from filelock import FileLock
 
-from vlmpack.cache import cache_path, read_json, this_machine, write_json
+from vlmpack.cache import cache_lock, cache_path, read_json, this_machine, write_json
 
 _KEPT_SECONDS = 600
 _used: set[str] = set()
@@ -23,7 +22,7 @@ def once_a_node(key: str, work: Callable[[], list[int]]) -> list[int]:
     if int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1) < 2:
         return work()
     path = cache_path("checks", f"{key}-{this_machine()}")
-    with FileLock(path.with_suffix(".lock")):
+    with cache_lock(path.with_suffix(".lock")):
         last = read_json(path)
         if not (
             last

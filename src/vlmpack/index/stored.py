@@ -1,88 +1,109 @@
-"""Tables in the cache: memory-mapped Arrow streams whose bytes are checked at their first use."""
+"""Tables in the cache: Arrow streams whose bytes are copied out and checked before any use.
 
+A mapped file shows later writes to it, and kills the process if it is cut short. So the mapping
+only tells Arrow where each column lies, and the values are read with `pread`.
+"""
+
+import os
+import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from vlmpack.cache import Checksums, DamagedCacheError, checked_write
 from vlmpack.index.table import COLUMNS, METADATA, SIZES_SCHEMA
+from vlmpack.sources.storage.handles import Handle, Pool
+
+T = TypeVar("T")
+Reader = Callable[[int], Any]
 
 _DIGEST = b"vlmpack.sizes"
 _PREFIX_BYTES = 8  # an Arrow message starts with a marker and the length of its header
+_HELD_BYTES = 32 << 10  # a batch's lists that take more, as token ids do, are read one at a time
+_CHECKED_AT_ONCE = 8 << 20
+
+_handles: Pool[Handle] = Pool()
+# The small columns of recently used batches, which take about 150 kB each.
+_readers: Pool[dict[str, Reader]] = Pool(2048)
 
 
-class MappedFile:
-    """A cached file in memory, and which of its blocks have been checked."""
+class StoredFile:
+    """A cached file, which gives the bytes that were written or raises DamagedCacheError."""
 
     def __init__(self, path: Path) -> None:
+        self._path, self.key = path, uuid.uuid4().hex
         with pa.memory_map(str(path)) as file:
-            self.buffer = file.read_buffer()
-        self._bytes = memoryview(self.buffer)
-        self._checksums = Checksums(path, self._bytes)
-        self._checked = bytearray(self._checksums.count)
-        self._address: int = self.buffer.address
-        if self._checksums.size > len(self._bytes):
-            raise DamagedCacheError(path)
+            self._mapped = file.read_buffer()
+        self._checksums = Checksums.at_end_of(path, self._mapped.size, self._handle().read)
 
-    def check(self, address: int, length: int) -> None:
-        if length:
-            start = address - self._address
-            blocks = self._checksums.blocks(start, start + length)
-            if self._checked.find(0, blocks.start, blocks.stop) >= 0:
-                self._checksums.check(blocks, self._bytes)
-                self._checked[blocks.start : blocks.stop] = b"\1" * len(blocks)
+    def _handle(self) -> Handle:
+        return _handles.get(self.key, lambda: Handle(os.open(self._path, os.O_RDONLY)))
+
+    def read(self, start: int, length: int) -> memoryview:
+        return self._checksums.read(start, length, lambda *span: self._handle().read(*span))
+
+    def start_of(self, buffer: pa.Buffer) -> int:
+        return int(buffer.address - self._mapped.address)
 
     def check_all(self) -> None:
-        self.check(self._address, self._checksums.size)
+        for start in range(0, size := self._checksums.size, _CHECKED_AT_ONCE):
+            self.read(start, min(_CHECKED_AT_ONCE, size - start))
 
-    def table(self) -> pa.Table:
-        """The headers are checked before Arrow sees them. The columns' values are not read."""
-        stream, messages = pa.BufferReader(self.buffer), []
-        while True:
-            at = stream.tell()
-            self.check(self._address + at, _PREFIX_BYTES)
-            length = int.from_bytes(self._bytes[at + 4 : at + _PREFIX_BYTES], "little")
-            if not length:
-                break
-            self.check(self._address + at + _PREFIX_BYTES, length)
+    def mapped_table(self) -> pa.Table:
+        """The headers are checked before Arrow sees them. The values are not read."""
+        stream, messages = pa.BufferReader(self._mapped), []
+        while length := int.from_bytes(self.read(at := stream.tell(), _PREFIX_BYTES)[4:], "little"):
+            self.read(at + _PREFIX_BYTES, length)
             messages.append(pa.ipc.read_message(stream))
         schema = pa.ipc.read_schema(messages[0])
         batches = [pa.ipc.read_record_batch(message, schema) for message in messages[1:]]
         return pa.Table.from_batches(batches, schema)
 
+    def copy_of(self, array: pa.Array) -> pa.Array:
+        """An array of `mapped_table`, in this process's own memory."""
+        if array.null_count == len(array):
+            return pa.nulls(len(array), array.type)
+        own = [
+            None if buffer is None else pa.py_buffer(self._aligned(buffer))
+            for buffer in array.buffers()[: array.type.num_buffers]
+        ]
+        children = [self.copy_of(array.values)] if array.type.num_fields else None
+        return pa.Array.from_buffers(array.type, len(array), own, array.null_count, 0, children)
+
+    def _aligned(self, buffer: pa.Buffer) -> memoryview:
+        data = self.read(self.start_of(buffer), buffer.size)
+        return memoryview(bytes(data)) if pa.py_buffer(data).address % 8 else data
+
 
 class CheckedTable:
     """Gives out columns or single values, and raises DamagedCacheError rather than wrong ones."""
 
-    def __init__(self, table: pa.Table, file: MappedFile | None = None) -> None:
+    def __init__(self, table: pa.Table, file: StoredFile | None = None) -> None:
         self._table, self._file = table, file
         self.metadata: dict[bytes, bytes] = table.schema.metadata or {}
         self.digest = self.metadata.get(_DIGEST, b"").decode()
         self._batches = [batch for batch in table.to_batches() if len(batch)]
         self._starts = list(accumulate(map(len, self._batches), initial=0))
-        self._readers: dict[int, dict[str, Callable[[int], Any]]] = {}
+        self._readers = _readers if file else Pool(len(self._batches))
+        self._key = file.key if file else ""
 
     def select(self, names: Sequence[str] = ()) -> pa.Table:
         """These columns, or else all."""
-        if not names:
-            if self._file:
-                self._file.check_all()
-            return self._table
-        table = self._table.select(names)
-        for column in table.columns:
-            for array in column.chunks:
-                # Where all values are null, only the bitmap that says so is read.
-                self._check(array.buffers()[: 1 if array.null_count == len(array) else None])
-        return table
+        table = self._table.select(names) if names else self._table
+        if not (file := self._file):
+            return table
+        columns = [pa.chunked_array(map(file.copy_of, c.chunks), c.type) for c in table.columns]
+        return pa.Table.from_arrays(columns, schema=table.schema)
 
     def values(self, line: int, names: Iterable[str]) -> dict[str, Any]:
         number = bisect_right(self._starts, line) - 1
-        readers, at = self._readers.setdefault(number, {}), line - self._starts[number]
+        readers, at = self._readers.get(f"{self._key} {number}", dict), line - self._starts[number]
         found = {}
         for name in names:
             if name not in readers:
@@ -90,32 +111,33 @@ class CheckedTable:
             found[name] = readers[name](at)
         return found
 
-    def _check(self, buffers: Iterable[pa.Buffer | None]) -> None:
-        for buffer in buffers:
-            if self._file and buffer is not None:
-                self._file.check(buffer.address, buffer.size)
-
-    def _reader(self, array: pa.Array, unpack: Callable[[Any], Any]) -> Callable[[int], Any]:
+    def _reader(self, array: pa.Array, unpack: Callable[[Any], Any]) -> Reader:
         """Reads a column through NumPy views, which are far quicker to index than Arrow arrays."""
-        if not pa.types.is_list(array.type):
-            self._check(array.buffers())
-            if pa.types.is_fixed_size_list(array.type):
-                values = array.flatten().to_numpy().reshape(len(array), -1)
-            else:
-                values = array.to_numpy()
-            return lambda at: unpack(values[at])
-        # Token ids are most of the file, so the values of lists are checked one list at a time.
-        self._check(array.buffers()[:-1])
-        offsets, values = array.offsets.to_numpy().data, array.values.to_numpy()
-        file, address, width = self._file, values.ctypes.data, values.itemsize
+        is_list = pa.types.is_list(array.type)
+        if file := self._file:
+            if is_list and len(array.buffers()[-1] or b"") > _HELD_BYTES:
+                return _list_reader(file, array, unpack)
+            array = file.copy_of(array)
+        if is_list:
+            offsets, values = array.offsets.to_numpy().data, array.values.to_numpy()
+            return lambda at: unpack(values[offsets[at] : offsets[at + 1]])
+        if pa.types.is_fixed_size_list(array.type):
+            values = array.flatten().to_numpy().reshape(len(array), -1)
+        else:
+            values = array.to_numpy()
+        return lambda at: unpack(values[at])
 
-        def read(at: int) -> Any:
-            start, end = offsets[at], offsets[at + 1]
-            if file:
-                file.check(address + start * width, (end - start) * width)
-            return unpack(values[start:end])
 
-        return read
+def _list_reader(file: StoredFile, array: pa.Array, unpack: Callable[[Any], Any]) -> Reader:
+    _, bounds, _, values = array.buffers()
+    offsets = file.read(file.start_of(bounds), bounds.size).cast("i")
+    start, dtype = file.start_of(values), np.dtype(array.type.value_type.to_pandas_dtype())
+
+    def read(at: int) -> Any:
+        first, end = offsets[at] * dtype.itemsize, offsets[at + 1] * dtype.itemsize
+        return unpack(np.frombuffer(bytes(file.read(start + first, end - first)), dtype))
+
+    return read
 
 
 def write_tables(
@@ -132,19 +154,31 @@ def write_tables(
             writer.write_table(table)
 
 
-def open_table(path: Path) -> CheckedTable | None:
-    """Map a stored table. None where it is absent, of another version or has a damaged header."""
+def _opened(path: Path, use: Callable[[StoredFile, pa.Table], T]) -> T | None:
+    """None where the file is absent, unreadable, damaged or of another version."""
     try:
-        file = MappedFile(path)
-        table = CheckedTable(file.table(), file)
+        table = (file := StoredFile(path)).mapped_table()
+        is_current = METADATA.items() <= (table.schema.metadata or {}).items()
+        return use(file, table) if is_current else None
     except (FileNotFoundError, PermissionError, DamagedCacheError):
         return None
-    return table if METADATA.items() <= table.metadata.items() else None
+
+
+def open_table(path: Path) -> CheckedTable | None:
+    """A stored table, of which only the headers have been checked so far."""
+    return _opened(path, lambda file, table: CheckedTable(table, file))
 
 
 def read_table(path: Path) -> pa.Table | None:
-    """`open_table`, with every byte checked at once."""
-    try:
-        return table.select() if (table := open_table(path)) else None
-    except DamagedCacheError:
-        return None
+    """A stored table, in this process's own memory."""
+    return _opened(path, lambda file, table: CheckedTable(table, file).select())
+
+
+def map_table(path: Path) -> pa.Table | None:
+    """A stored table of any size, checked once and left in its file. Keep it only briefly."""
+
+    def checked(file: StoredFile, table: pa.Table) -> pa.Table:
+        file.check_all()
+        return table
+
+    return _opened(path, checked)

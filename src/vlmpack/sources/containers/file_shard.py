@@ -19,7 +19,7 @@ from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard, with_notices
 from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.edits import EditWatch
-from vlmpack.sources.storage.files import FileInfo, is_url
+from vlmpack.sources.storage.files import FileInfo, is_url, lost
 from vlmpack.sources.storage.handles import Handle, Pool
 
 # Repetitive data compresses by a few hundred times. Only one repeated byte nears gzip's 1,032.
@@ -102,8 +102,11 @@ class FileShard(Shard):
         self, entries: Iterator[tuple[Locator, Any]]
     ) -> Iterator[Callable[[], tuple[Locator, Sample | BadRecordError]]]:
         self._check_local()
-        for locator, raw in entries:
-            yield partial(self._record, locator, raw)
+        try:
+            for locator, raw in entries:
+                yield partial(self._record, locator, raw)
+        except OSError as error:
+            raise lost(self.name, error) from None
         self._check_unchanged()
 
     def _record(self, locator: Locator, raw: Any) -> tuple[Locator, Sample | BadRecordError]:
@@ -131,6 +134,8 @@ class FileShard(Shard):
         try:
             try:
                 raw = self._repairing(partial(self._fetch, locator))
+            except OSError as error:
+                raise lost(self.name, error) from None
             finally:
                 self._check_local()  # a remote file is checked while its copy is made
             return self._sample(raw)

@@ -7,10 +7,9 @@ import os
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
-from vlmpack.cache import cache_path, digest, read_json, write_json
-from vlmpack.sources.storage.files import changed, local_version
+from vlmpack.cache import cache_lock, cache_path, digest, read_json, write_json
+from vlmpack.sources.storage.files import changed, local_version, lost
 
 _WHOLE_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -21,11 +20,14 @@ class EditWatch:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._status = os.stat(path)
+        try:
+            self._status = os.stat(path)
+        except OSError as error:
+            raise lost(path, error) from None
         self._content: str | None = None
 
     def check(self) -> None:
-        """Raise DataError if the file has been edited, replaced or removed."""
+        """Raise DataError if the file has been edited or removed, StorageError if unreadable."""
         try:
             status = os.stat(self._path)
             if local_version(status) != local_version(self._status):
@@ -35,8 +37,8 @@ class EditWatch:
                 if self._content not in (None, content):
                     raise changed(self._path)
                 self._status, self._content = status, content
-        except FileNotFoundError:
-            raise changed(self._path) from None
+        except OSError as error:
+            raise lost(self._path, error) from None
 
     def edition(self) -> str:
         """A name for the content that lasts from run to run, through chmod and hard links."""
@@ -44,7 +46,7 @@ class EditWatch:
         seen = read_json(path)
         if not seen or seen["ctime"] != self._status.st_ctime_ns:
             self.check()
-            with FileLock(path.with_name(f"{path.name[:2]}.lock")):
+            with cache_lock(path.with_name(f"{path.name[:2]}.lock")):
                 earlier = read_json(path)
                 if (seen := self._described(earlier)) != earlier:
                     write_json(path, seen)

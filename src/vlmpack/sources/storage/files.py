@@ -12,10 +12,17 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from vlmpack.cache import digest
-from vlmpack.errors import DataError
+from vlmpack.errors import DataError, VlmpackError
 from vlmpack.sources.storage import kept
 from vlmpack.sources.storage.hub import HubStore, is_hub_repository
-from vlmpack.sources.storage.network import is_s3, is_web, retry, status_of
+from vlmpack.sources.storage.network import (
+    AccessDeniedError,
+    StorageError,
+    is_s3,
+    is_web,
+    retry,
+    status_of,
+)
 from vlmpack.sources.storage.stores import Reply, S3Store, Store, WebStore
 from vlmpack.threads import pause
 
@@ -55,6 +62,16 @@ def changed(path: str) -> DataError:
         f"{path} changed or was removed after it was opened, so its samples are no longer the "
         "ones that were planned. Leave data files alone during a run, and load the data again."
     )
+
+
+def lost(path: str, error: OSError) -> Exception:
+    """The error for a data file that was there, and now cannot be read."""
+    if isinstance(error, VlmpackError):
+        return error
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return changed(path)
+    kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
+    return kind(f"cannot read {path}: {error.strerror or error}. Check its permissions and disk.")
 
 
 def _remote_file(url: str, details: Mapping[str, Any]) -> FileInfo:
@@ -113,11 +130,11 @@ class Storage:
 
     def check_unchanged(self, file: FileInfo) -> None:
         try:
-            if self.stat(file.path) == file:
-                return
-        except (FileNotFoundError, IsADirectoryError):
-            pass
-        raise changed(file.path)
+            now = self.stat(file.path)
+        except OSError as error:
+            raise lost(file.path, error) from None
+        if now != file:
+            raise changed(file.path)
 
     def read_range(self, file: FileInfo, start: int, length: int) -> bytes:
         """A range of a remote file, cut at its end. Raises DataError if the file has changed."""
@@ -193,7 +210,10 @@ class Storage:
             ranges = _RangeReader(self, file)
             return io.BufferedReader(ranges, BLOCK_BYTES if buffered else 1)
         self.check_unchanged(file)
-        return open(file.path, "rb", buffering=1 << 20 if buffered else 0)
+        try:
+            return open(file.path, "rb", buffering=1 << 20 if buffered else 0)
+        except OSError as error:
+            raise lost(file.path, error) from None
 
     def read_bytes(self, path: str) -> bytes:
         file = self.stat(path)

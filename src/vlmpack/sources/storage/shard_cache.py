@@ -23,6 +23,7 @@ from vlmpack.cache import (
     ChecksumWriter,
     DamagedCacheError,
     atomic_write,
+    cache_lock,
     cache_path,
     quick_write,
     remove_abandoned,
@@ -65,17 +66,8 @@ class CopyHandle(Handle):
         return self._checksums.size
 
     def read(self, offset: int, length: int) -> bytes:
-        end = min(offset + length, self.size)
-        if end <= offset:
-            return b""
-        blocks = self._checksums.blocks(offset, end)
-        first, last = self._checksums.span(blocks)
-        try:
-            data = super().read(first, last - first)
-        except OSError as error:  # a bad sector, or a copy that another node has removed
-            raise DamagedCacheError(self.path) from error
-        self._checksums.check(blocks, memoryview(data), first)
-        return data[offset - first : end - first]
+        length = max(min(length, self.size - offset), 0)
+        return bytes(self._checksums.read(offset, length, super().read))
 
 
 def open_copy(
@@ -128,7 +120,7 @@ def _open_and_touch(path: Path, damaged: Handle | None) -> int | None:
 
 
 def _lock(path: Path) -> FileLock:
-    return FileLock(path.with_name(f"{path.name.partition('.')[0]}.lock"))
+    return cache_lock(path.with_name(f"{path.name.partition('.')[0]}.lock"))
 
 
 class _Evictor:
