@@ -163,8 +163,8 @@ def test_an_image_that_could_not_be_compared_is_named_and_tried_again(tmp_path, 
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [asked("160.png"), asked("100.png")])
     data = vlmpack.load(path, tiny.processor())
     (tmp_path / "100.png").rename(tmp_path / "away")
-    with pytest.warns(vlmpack.VlmpackWarning, match="could not read 1 of 2 images.*line 2"):
-        assert data.deduplicate(near_images=True).ids == [0, 1]
+    with pytest.raises(vlmpack.DataError, match=r"1 of 2 images could not be read.*line 2"):
+        data.deduplicate(near_images=True)
     (tmp_path / "away").rename(tmp_path / "100.png")
     assert data.deduplicate(near_images=True).ids == [0]
 

@@ -58,13 +58,14 @@ def test_the_split_comes_before_repeating_and_spans_the_sources(sources):
     assert Counter(epoch_of(train).tolist()) == {i: 3 if i < 20 else 1 for i in train.ids}
 
 
-def test_mixing_sources_that_were_split_apart_warns_only_if_eval_data_leaks(sources, recwarn):
-    train, _ = sources["pictures"].split(eval_size=5)
-    vlmpack.mix([train, train, sources["text"]])
-    vlmpack.mix([train.select(train.ids[:7]), train.select(train.ids[7:])], [1, 3])
-    assert not [w for w in recwarn if w.category is vlmpack.VlmpackWarning]
-    with pytest.warns(vlmpack.VlmpackWarning, match="'b' has .* split of 'a' held out"):
-        vlmpack.mix({"a": train, "b": sources["pictures"]})
+def test_what_one_source_holds_out_is_left_out_of_all(sources):
+    whole = sources["pictures"]
+    train, val = whole.split(eval_size=5)
+    assert len(vlmpack.mix([train, train, sources["text"]])) == 90
+    mixed = vlmpack.mix({"a": train, "b": whole})
+    assert mixed.ids == [*train.ids, *(i + 20 for i in train.ids)]
+    assert len(vlmpack.mix([train, whole], keep_held_out=True)) == 35
+    assert len(vlmpack.mix([train, val, whole])) == 40
 
 
 def test_forgetting_set_epoch_on_a_mixture_is_warned_of(sources):

@@ -134,12 +134,17 @@ def test_a_split_of_a_split_has_the_share_asked_for(first):
     assert sorted([*rest.ids, *test.ids, *val.ids]) == list(range(1000))
 
 
-def test_a_placeholder_image_that_ties_many_samples_together_is_named(tmp_path):
-    (tmp_path / "blank.png").write_bytes(image_bytes(0))
-    source = numbered(100, lambda n: ["blank.png" if n % 5 > 1 else image_bytes(n + 1)])
-    data = vlmpack.load(source, processor(), image_root=tmp_path)
-    with pytest.warns(vlmpack.VlmpackWarning, match=r"60 of 100 .*blank\.png.* record 2"):
-        data.split(eval_size=10)
+@pytest.mark.filterwarnings("ignore:The eval side")
+def test_the_samples_that_a_placeholder_ties_together_are_never_lost_to_training():
+    source = numbered(100, lambda n: [image_bytes(0 if n % 5 > 2 else n + 1)])
+    data = vlmpack.load(source, processor())
+    seed = next(s for s in range(99) if 3 in names_for_eval(data, s))
+    assert 3 in data.split(0.1, seed=seed)[0].ids
+
+
+def names_for_eval(data, seed):
+    names = group_names(data.index.hash, data.index.media_hashes())
+    return np.flatnonzero(by_fraction(names, 0.1, seed))
 
 
 def test_select_takes_a_mask_over_the_samples_or_over_the_source():
@@ -151,12 +156,8 @@ def test_select_takes_a_mask_over_the_samples_or_over_the_source():
     for wrong, message in [([True, False], "has 2 values"), ([0.5], "whole"), (["1"], "flat list")]:
         with pytest.raises(vlmpack.SettingsError, match=message):
             train.select(wrong)
-    with pytest.warns(vlmpack.VlmpackWarning, match="takes each once"):
-        assert train.select(odd * 2).ids == odd
-
-
-@pytest.mark.filterwarnings("error:One image", "ignore:.*divided")
-def test_the_image_of_a_divided_record_is_not_taken_for_a_placeholder():
-    long = {"texts": [None, "red green blue. " * 200], "images": [image_bytes(0), None]}
-    data = vlmpack.load([long, {"text": "red"}], processor(), overlong="divide", max_tokens=60)
-    assert len(data.split(eval_size=1)[0]) > 20
+    for numbers in (list(map(int, by_sample)), np.arange(20) % 2, torch.tensor(by_sample).float()):
+        assert train.select(numbers).ids == odd
+    for wrong, message in [(odd * 2, "Give each once"), ([0, 1, 1], "has 3 values")]:
+        with pytest.raises(vlmpack.SettingsError, match=message):
+            train.select(wrong)

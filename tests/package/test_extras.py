@@ -65,12 +65,6 @@ def test_video_names_its_extra(tmp_path, monkeypatch, cache):
         vlmpack.load(path, processor)
 
 
-def test_near_images_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "imagehash", None)
-    with pytest.raises(vlmpack.SettingsError, match=r'pip install "\.\[dedup\]"'):
-        tiny.dataset(4).deduplicate(near_images=True)
-
-
 def test_fit_names_the_lora_extra_before_it_loads_anything(monkeypatch, command_line):
     import vlmpack.verification.setup  # noqa: F401  transformers looks for peft when imported
 

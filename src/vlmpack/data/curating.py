@@ -81,7 +81,7 @@ def first_of_each(index: Index, ids: NDArray[np.int64], *, near_images: bool) ->
     hashes = index.hash[ids]
     if near_images:
         owners, images = index.media_hashes(ids)
-        groups = image_groups(index, ids[owners], images)
+        groups = image_groups(index, ids[owners], images, near=True)
         for at in np.unique(owners[groups != images]).tolist():
             own = groups[slice(*np.searchsorted(owners, [at, at + 1]))]
             hashes[at] = content_hash(read_sample(index, int(ids[at])), own.tolist())

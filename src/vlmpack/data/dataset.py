@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -19,9 +18,11 @@ from vlmpack.batch import Batch
 from vlmpack.cache import digest
 from vlmpack.data.curating import SampleView, first_of_each
 from vlmpack.data.ids import Ids
+from vlmpack.data.overlap import Likeness, overlap
 from vlmpack.data.reading import read_item, read_sample
+from vlmpack.data.saved_processor import image_sources, processor_changes
 from vlmpack.data.splitting import eval_mask
-from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning, printable
+from vlmpack.errors import BadRecordError, SettingsError, printable
 from vlmpack.index import Index
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.pretrained import own_processor
@@ -46,9 +47,8 @@ class Dataset:
     sources: tuple[tuple[str, int], ...]
     proportions: Proportions | None = None
     role: str = "train"
-    is_split: bool = False
     split_seeds: tuple[int, ...] = ()  # of the splits that these samples have been through
-    held_out: tuple[Ids, ...] = ()  # the eval sides that `split` took from them
+    held_out: tuple[tuple[Ids, Likeness], ...] = ()  # the eval sides that `split` took from them
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,8 +61,9 @@ class Dataset:
 
     @property
     def processor(self) -> Any:
-        """A copy of the processor in use, with `processor_kwargs` applied. Save it with a model."""
-        return own_processor(self.family.made_from, {})
+        """A copy of the processor, with the settings given to `load`. Save it with a model."""
+        changes = processor_changes(self.family, image_sources(self.index))
+        return own_processor(self.family.made_from, changes)
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -115,44 +116,92 @@ class Dataset:
         seed: int = 0,
         group_by: str | None = None,
         near_images: bool = False,
+        group_copies: bool = True,
     ) -> tuple[Dataset, Dataset]:
         """Train and eval sets that depend on the content and the seed alone.
 
-        Duplicates, samples that share an image, and samples with the same value in the column
-        `group_by` stay on one side. With `near_images`, so do those whose images only look the
-        same. A mixture's weights and repeats apply to the train side only.
+        Samples stay on one side if they share an image or a copy of it, a prompt or a beginning.
+        A prompt that much of a source has is a fixed instruction, and does not count. Each image
+        is decoded once for this, and the result is cached.
+
+        Args:
+            eval_fraction: about what share of the samples is held out.
+            eval_size: how many are held out at most. Give this or `eval_fraction`.
+            seed: chooses the samples.
+            group_by: a column whose equal values stay on one side too, such as "patient".
+            near_images: whether a resized copy, or any image that looks the same, is a copy.
+            group_copies: False decodes nothing, and keeps together only identical records and
+                identical image files.
+
+        Returns:
+            The train side, which keeps a mixture's weights and repeats, and the eval side.
+
+        Raises:
+            SettingsError: if the size or the seed cannot be used.
+            DataError: if nothing is left to train on, or many images cannot be read.
         """
+        likeness = Likeness(bool(group_copies), bool(group_copies), bool(near_images))
         ids = self.ids.array
         is_eval = eval_mask(
-            self.index, ids, eval_fraction, eval_size, seed, group_by, self.split_seeds, near_images
+            self.index,
+            [start for _, start in self.sources],
+            ids,
+            eval_fraction=eval_fraction,
+            eval_size=eval_size,
+            seed=seed,
+            group_by=group_by,
+            earlier_seeds=self.split_seeds,
+            likeness=likeness,
         )
         seeds = (*self.split_seeds, int(seed))
-        side, val = replace(self, is_split=True, split_seeds=seeds), Ids(ids[is_eval])
-        train = replace(side, ids=Ids(ids[~is_eval]), held_out=(*self.held_out, val))
+        side, val = replace(self, split_seeds=seeds), Ids(ids[is_eval])
+        train = replace(side, ids=Ids(ids[~is_eval]), held_out=(*self.held_out, (val, likeness)))
         return train, replace(side, ids=val, proportions=None, role="eval")
+
+    def without(self, other: Dataset) -> Dataset:
+        """The samples that have no twin in `other`, such as a test set. They keep their ids.
+
+        Twins are what `split` keeps on one side. An image that much of this data holds is taken
+        for a placeholder, and makes no twins.
+
+            train = vlmpack.load("train.jsonl", processor).without(val)
+        """
+        if not isinstance(other, Dataset):
+            raise SettingsError(
+                f"without needs what vlmpack.load returns, not a {type(other).__name__}."
+            )
+        # Copies can add up to a placeholder, and all that the trainers would refuse must go.
+        twins = np.union1d(*(overlap(self, other, Likeness(copies=c))[0] for c in (False, True)))
+        return replace(self, ids=Ids(np.setdiff1d(self.ids.array, twins)))
 
     def select(self, ids: Iterable[int] | Iterable[bool]) -> Dataset:
         """The samples with these ids, which they keep.
 
-        Booleans are a mask, with one for each of `self.ids` or for each record of the source.
+        Args:
+            ids: distinct ids, or a mask of booleans or of 0 and 1. A mask has a value for each of
+                `self.ids`, or for each record of the source.
+
+        Raises:
+            SettingsError: if an id is unknown or repeated, or a mask has another length.
         """
         given = np.asarray(ids if hasattr(ids, "__array__") else list(ids))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "biuf"):
             raise SettingsError(f"select needs a flat list of ids or booleans, not {given!r:.80}.")
-        if given.dtype.kind == "b":
-            return replace(self, ids=Ids(self._masked(given)))
+        chosen = np.unique(given)
+        repeats = len(chosen) < len(given)
+        # Ids do not repeat, so only [0, 1] and [1, 0] could be both, and those are ids.
+        if given.dtype.kind == "b" or (repeats and np.isin(chosen, (0, 1)).all()):
+            return replace(self, ids=Ids(self._masked(given.astype(np.bool_))))
         if (given != np.floor(given)).any():
             raise SettingsError(f"Sample ids are whole numbers, unlike some of {given!r:.80}.")
-        chosen = np.unique(given).astype(np.int64)
+        if repeats:
+            raise SettingsError(
+                f"select got {len(given):,} ids, of which only {len(chosen):,} differ. Give each "
+                "once, as in select(set(ids)). To repeat samples, use vlmpack.mix with repeats."
+            )
+        chosen = chosen.astype(np.int64)
         for absent in np.setdiff1d(chosen, self.ids.array, assume_unique=True)[:1]:
             self._usable(int(absent))
-        if len(chosen) < len(given):
-            warnings.warn(
-                f"select got {len(given):,} ids, of which {len(chosen):,} differ, and takes each "
-                "once. To repeat samples, use vlmpack.mix. A mask must hold booleans.",
-                VlmpackWarning,
-                2,
-            )
         return replace(self, ids=Ids(chosen))
 
     def filter(self, function: Callable[[SampleView], object]) -> Dataset:

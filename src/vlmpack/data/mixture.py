@@ -1,7 +1,8 @@
 """Combine measured sources into one dataset, with weights or repeat counts."""
 
-import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Literal
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
-from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.data.overlap import twin_links, twins_among
+from vlmpack.errors import SettingsError
 from vlmpack.index import Index
 from vlmpack.planning.epoch.mixture import Proportions
+from vlmpack.planning.jit import Ints
 
 Amounts = Sequence[float] | Mapping[str, float]
 
@@ -22,19 +25,27 @@ def mix(
     *,
     by: Literal["samples", "tokens"] = "samples",
     repeats: Amounts | None = None,
+    keep_held_out: bool = False,
 ) -> Dataset:
     """One dataset from several. Ids run through the sources in order.
 
-    `weights` are each source's share of an epoch, counted `by` samples or tokens. `repeats` say
-    instead how often an epoch goes through each source. With neither, each sample comes once.
-
         data = vlmpack.mix({"charts": charts, "chat": chat}, weights=[3, 1], by="tokens")
         train, val = data.split(eval_fraction=0.01)
+
+    Args:
+        sources: what `load` returns, as a list or by name.
+        weights: each source's share of an epoch, counted `by` samples or tokens.
+        repeats: instead, how often an epoch goes through each source. With neither, each sample
+            comes once.
+        keep_held_out: where a source is the train side of a split, the twins of its eval side are
+            left out of all sources, unless this is true or that eval side is a source too.
+
+    Raises:
+        SettingsError: if the sources have different processors, or the amounts cannot be used.
     """
     named = _named(sources)
     names, datasets = tuple(named), list(named.values())
     _check_one_processor(named)
-    _warn_of_leaks(named)
     if weights is not None and repeats is not None:
         raise SettingsError("Give weights or repeats, not both: each sets the shares by itself.")
     proportions = None
@@ -44,7 +55,7 @@ def mix(
         proportions = Proportions(names=names, amounts=_in_order(repeats, names, 1), by="repeats")
     starts = list(accumulate((len(data.index) for data in datasets[:-1]), initial=0))
     ids = [data.ids.array + start for data, start in zip(datasets, starts, strict=True)]
-    return Dataset(
+    mixed = Dataset(
         index=Index([segment for data in datasets for segment in data.index.segments]),
         family=datasets[0].family,
         ids=Ids(np.concatenate(ids)),
@@ -52,7 +63,16 @@ def mix(
         proportions=proportions,
         role="eval" if all(data.role == "eval" for data in datasets) else "train",
         split_seeds=tuple(seed for data in datasets for seed in data.split_seeds),
+        held_out=tuple(
+            (Ids(held.array + start), likeness)
+            for data, start in zip(datasets, starts, strict=True)
+            for held, likeness in (data.held_out if data.role == "train" else ())
+        ),
     )
+    if keep_held_out or not mixed.held_out:
+        return mixed
+    is_eval = np.repeat([data.role == "eval" for data in datasets], list(map(len, datasets)))
+    return _without_held_out(mixed, mixed.ids.array[is_eval])
 
 
 def _named(sources: Sequence[Dataset] | Mapping[str, Dataset]) -> dict[str, Dataset]:
@@ -68,7 +88,8 @@ def _named(sources: Sequence[Dataset] | Mapping[str, Dataset]) -> dict[str, Data
 
 def distinct(names: Sequence[str]) -> list[str]:
     """The names, with their positions added to those that occur twice."""
-    return [name if names.count(name) == 1 else f"{name} ({i})" for i, name in enumerate(names)]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names)]
 
 
 def _check_one_processor(named: Mapping[str, Dataset]) -> None:
@@ -82,28 +103,17 @@ def _check_one_processor(named: Mapping[str, Dataset]) -> None:
             )
 
 
-def _warn_of_leaks(named: Mapping[str, Dataset]) -> None:
-    """Sources that were split one by one may each hold out what another keeps."""
-    if not any(data.is_split for data in named.values()):
-        return
-    kept, held_out = {}, {}
-    for name, data in named.items():
-        owners, images = data.index.media_hashes()
-        usable = np.flatnonzero(data.index.tokens)
-        hashes = np.concatenate([data.index.hash[usable], images])
-        holders = np.concatenate([usable, owners])
-        kept[name] = hashes[np.isin(holders, data.ids.array)]
-        if data.held_out and data.role == "train":
-            held_out[name] = hashes[np.isin(holders, np.concatenate(data.held_out))]
-    for name, hashes in held_out.items():
-        for other, data in named.items():
-            if data.role == "train" and np.isin(hashes, kept[other]).any():
-                warnings.warn(
-                    f"Source {other!r} has images or records that the split of {name!r} held out, "
-                    "so eval data would be trained on. Mix first, then split the mixture.",
-                    VlmpackWarning,
-                    3,
-                )
+def _without_held_out(data: Dataset, given: Ints) -> Dataset:
+    """`given` are the ids of eval sides among the sources, which are trained on by request."""
+    index, starts, ids = data.index, [start for _, start in data.sources], data.ids.array
+    is_kept = np.ones(len(ids), np.bool_)
+    for likeness in {likeness for _, likeness in data.held_out}:
+        held = np.concatenate([held.array for held, how in data.held_out if how == likeness])
+        held = np.unique(held[~np.isin(index.hash[held], index.hash[given])])
+        if len(held):
+            links = twin_links(index, starts, np.concatenate([ids, held]), likeness)
+            is_kept[twins_among(links, len(ids))[0]] = False
+    return replace(data, ids=Ids(ids[is_kept | np.isin(ids, given)]))
 
 
 def _in_order(
@@ -111,7 +121,7 @@ def _in_order(
 ) -> tuple[float, ...]:
     if not isinstance(amounts, Mapping):
         return tuple(np.asarray(amounts, dtype=object).tolist())
-    if unknown := [name for name in amounts if name not in names]:
+    if unknown := sorted(set(amounts).difference(names), key=str):
         raise SettingsError(f"There is no source {unknown[0]!r}. They are: {', '.join(names)}.")
     if default is not None:
         return tuple(amounts.get(name, default) for name in names)

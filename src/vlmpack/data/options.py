@@ -6,6 +6,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.options import Count, CountOrZero, Options, Share, option
 
 OnError = Literal["skip", "raise"]
+MAX_BAD_FRACTION = 0.01
 
 
 class BadRecordOptions(Options):

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,29 +10,27 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
-from vlmpack.data.near_images import image_groups
-from vlmpack.data.reading import read_sample
+from vlmpack.data.overlap import Likeness, twin_links
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
 from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, group_names
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import Sample
 
-# An image is warned of if it is in this many samples and in this share of them.
-_COMMON_SAMPLES, _COMMON_SHARE = 20, 0.1
-
 
 def eval_mask(
     index: Index,
+    starts: Sequence[int],
     ids: NDArray[np.integer[Any]],
+    *,
     eval_fraction: float | None,
     eval_size: int | None,
     seed: int,
     group_by: str | None,
     earlier_seeds: tuple[int, ...],
-    near_images: bool,
+    likeness: Likeness,
 ) -> NDArray[np.bool_]:
-    """Which of `ids` go to the eval side."""
+    """Which of `ids` go to the eval side. `starts` are the first ids of the index's sources."""
     if (eval_fraction is None) == (eval_size is None):
         raise SettingsError("split needs exactly one of eval_fraction and eval_size.")
     if not isinstance(seed, int | np.integer):
@@ -40,12 +38,11 @@ def eval_mask(
             f"split needs a whole number as its seed, not {seed!r}: without one, "
             "ranks would split differently."
         )
-    owners, hashes = index.media_hashes(ids)
+    if eval_fraction is not None:  # so that a wrong number is refused before images are decoded
+        by_fraction(index.hash[:0], eval_fraction, 0)
     column = None if group_by is None else _column_hashes(index, ids, group_by)
-    _warn_of_common_image(index, ids, owners, hashes)
-    if near_images:
-        hashes = image_groups(index, ids[owners], hashes)
-    names = group_names(index.hash[ids], (owners, hashes), column)
+    links = twin_links(index, starts, ids, likeness)
+    names = group_names(index.hash[ids], links.images, column, links.beginnings)
     if eval_fraction is not None:
         # The same seed would rank the groups as before, and the best ranked are gone already.
         uses = earlier_seeds.count(int(seed))
@@ -53,38 +50,16 @@ def eval_mask(
             names, eval_fraction, derive_seed(int(seed), uses) if uses else int(seed)
         )
         wanted = eval_fraction * len(ids)
-        _check_outcome(is_eval, names, wanted, low=wanted / 3, high=2 * wanted + 10)
+        most = 2 * wanted + 10
+        if likeness.copies:
+            # A group this large, as around a placeholder image, would be lost to training.
+            _, group, sizes = np.unique(names, return_inverse=True, return_counts=True)
+            is_eval &= sizes[group] <= most
+        _check_outcome(is_eval, names, wanted, low=wanted / 3, high=most)
     elif eval_size is not None:
         is_eval = by_size(names, eval_size, int(seed))
         _check_outcome(is_eval, names, eval_size, low=eval_size, high=eval_size)
     return is_eval
-
-
-def _warn_of_common_image(
-    index: Index, ids: NDArray[np.integer[Any]], owners: NDArray[np.int64], hashes: Hashes
-) -> None:
-    """A placeholder ties all its samples into one group, so the other side never sees them."""
-    # The later pieces of a divided record list all its images again.
-    is_whole = index.column("piece")[ids][owners] == 0
-    if not is_whole.any():
-        return
-    values, counts = np.unique(hashes[is_whole], return_counts=True)
-    commonest = values[counts.argmax()]
-    holders = np.unique(owners[hashes == commonest])
-    records = len(np.unique(owners[is_whole & (hashes == commonest)]))
-    if records < _COMMON_SAMPLES or len(holders) < _COMMON_SHARE * len(ids):
-        return
-    sample_id = int(ids[holders[0]])
-    part, line = index.find(sample_id)
-    number = part.lines.media_hashes(line).index(int(commonest))
-    name = read_sample(index, sample_id).media[number].name
-    warnings.warn(
-        f"One image is in {len(holders):,} of {len(ids):,} samples, which must all go to one side "
-        f"of the split: {name}, image {number + 1} of {index.place(sample_id)}. If it is a "
-        "placeholder, leave it out of those records, for instance with a layout function.",
-        VlmpackWarning,
-        4,
-    )
 
 
 def _check_outcome(
@@ -97,7 +72,7 @@ def _check_outcome(
     outcome = (
         f"The eval side has {found:,} of {len(names):,} samples, not {math.ceil(wanted):,}: "
         + (
-            "samples that share an image, content or group stay together, which makes "
+            "samples that share an image, prompt or group stay together, which makes "
             f"{len(sizes):,} groups, the largest of {sizes.max():,}."
             if len(sizes) < len(names)
             else "a fraction decides each sample by itself, and few samples leave much to chance."

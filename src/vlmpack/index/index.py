@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from vlmpack.cache import DamagedCacheError, digest
+from vlmpack.cache import DamagedCacheError, cache_lock, digest
 from vlmpack.index.cooperative import index_path
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.stored import read_table, write_tables
@@ -120,7 +119,13 @@ class Index:
         self, ids: NDArray[np.integer[Any]] | None = None
     ) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
         """For each media part of each sample, the sample's id or place in `ids`, and its hash."""
-        counts, hashes = self._lists("media_hashes")
+        return self.hashes("media_hashes", ids)
+
+    def hashes(
+        self, name: str, ids: NDArray[np.integer[Any]] | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        """As `media_hashes`, for any column that holds lists of hashes."""
+        counts, hashes = self._lists(name)
         places = np.arange(len(self))
         if ids is not None:
             places[:] = -1
@@ -162,7 +167,7 @@ def _joined_sizes(segments: Sequence[IndexSegment]) -> pa.Table:
         return join()
     if (table := read_table(path)) is not None:
         return table
-    with FileLock(path.with_suffix(".lock")):
+    with cache_lock(path.with_suffix(".lock")):
         if (table := read_table(path)) is None:
             write_tables(path, SIZES_SCHEMA, [join()])
             table = read_table(path)

@@ -221,7 +221,7 @@ class Measurer:
             return []
         lines = []
         for number, piece in enumerate(pieces):
-            line = replace(whole, piece=number)
+            line = replace(whole, piece=number, beginnings=() if number else whole.beginnings)
             line = replace(line, notices=()) if number else replace(line, cause=cause, detail=note)
             lines.append(self._with(line, sample, encode(piece)))
         return lines

@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from vlmpack.errors import BadRecordError
+from vlmpack.index.beginnings import beginnings
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.notices import Notice
@@ -109,8 +110,10 @@ def probe(
         hashes.append(header[0].hash)
         sizes.append(header[0].size)
         notices += header[1]
+    content = content_hash(sample, hashes)
     return line(
-        hash=content_hash(sample, hashes),
+        hash=content,
+        beginnings=beginnings(sample, content),
         settings_hash=settings_hash(sample),
         media_hashes=hashes,
         media_sizes=sizes,

@@ -15,7 +15,7 @@ from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -38,6 +38,7 @@ class Measurement:
     encoded: Encoded | None = None
     hash: int = 0
     settings_hash: int = 0
+    beginnings: Sequence[int] = ()
     media_hashes: Sequence[int] = ()
     media_sizes: Sequence[MediaSize] = ()
     media_paths: Sequence[str] = ()
@@ -128,6 +129,7 @@ COLUMNS = {
     "has_random_prompt": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "settings_hash": Column(pa.uint64()),
+    "beginnings": Column(pa.list_(pa.uint64())),
     "media_hashes": Column(pa.list_(pa.uint64())),
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
     "media_paths": Column(pa.list_(pa.string())),

@@ -12,15 +12,22 @@ Links = tuple[NDArray[np.int64], Hashes]  # pairs of a sample's position and a h
 _NO_NAME = np.iinfo(np.uint64).max
 
 
-def group_names(content: Hashes, images: Links, column: Hashes | None = None) -> Hashes:
-    """A hash naming each sample's group. Equal content, images or column values link samples.
+# A value is common if it is held by at least so many samples, and by more than this share.
+_COMMON = ((5, 0.5), (20, 0.1), (500, 0.01))
+_MANY, _FAR_COMMONER = 20, 10
+
+
+def group_names(
+    content: Hashes, images: Links, column: Hashes | None = None, beginnings: Links | None = None
+) -> Hashes:
+    """A hash naming each sample's group. Samples are linked by any hash that they share.
 
     A group's name is its smallest column hash, else its smallest image hash, else its content hash.
     So adding a sample about a known image, or with a known column value, renames nothing.
     """
     positions = np.arange(len(content))
     links = [(positions, content), images, *([] if column is None else [(positions, column)])]
-    roots = _roots(len(content), links)
+    roots = _roots(len(content), links if beginnings is None else [*links, beginnings])
     names = np.zeros(len(content), np.uint64)
     for owners, hashes in links:
         least = np.full(len(content), _NO_NAME, np.uint64)
@@ -29,9 +36,39 @@ def group_names(content: Hashes, images: Links, column: Hashes | None = None) ->
     return names[roots]
 
 
-def linked_names(names: Hashes, links: list[Links]) -> Hashes:
-    """For each of the sorted `names`, the first of those that it is linked to."""
-    return names[_roots(len(names), links)]
+def is_common(counts: NDArray[np.int64], total: int) -> NDArray[np.bool_]:
+    """Whether what so many of `total` samples hold is part of the task, and not of one sample."""
+    return np.array([(counts >= n) & (counts > share * total) for n, share in _COMMON]).any(axis=0)
+
+
+def common_beginnings(beginnings: Links, others: int, *, lenient: bool = False) -> Hashes:
+    """The beginnings that are a fixed instruction or greeting, as many conversations have them.
+
+    Each sample's hashes come in order, and `others` samples have none. A conversation that another
+    one continues is not counted, so the many steps of one agent make nothing common. With
+    `lenient`, a beginning is also common if it is held far more often than the usual prompt.
+    """
+    owners, hashes = beginnings
+    if not len(hashes):
+        return hashes
+    is_last = np.append(owners[1:] != owners[:-1], True)
+    ends, first = np.unique(hashes[is_last], return_index=True)
+    whole = owners[is_last][first[~np.isin(ends, hashes[~is_last])]]
+    is_counted = np.isin(owners, whole)
+    values, counts = np.unique(hashes[is_counted], return_counts=True)
+    found = is_common(counts, len(whole) + others)
+    if lenient and len(whole):
+        prompts = hashes[is_counted & np.roll(is_last, 1)]
+        usual = np.median(np.unique(prompts, return_counts=True)[1])
+        found |= counts >= max(_MANY, _FAR_COMMONER * usual)
+    return values[found]
+
+
+def joined(roots: NDArray[np.int64], pairs: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Join the groups of each pair in `roots`, which gives the first member of each one's group."""
+    _union_equal_neighbours(roots, pairs.ravel(), np.arange(len(pairs), dtype=np.uint64).repeat(2))
+    _flatten(roots)
+    return roots
 
 
 def _roots(count: int, links: list[Links]) -> NDArray[np.int64]:
