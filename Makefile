@@ -18,7 +18,7 @@ SLOW := tests/integrations tests/docs tests/audit/test_split_bug.py tests/index/
 	tests/loading/test_interrupt.py tests/loading/test_ranks.py tests/loading/test_remote.py \
 	tests/loading/stream/test_ranks.py tests/verification/test_settings.py
 
-.PHONY: install install-dev demo test test-slow test-versions test-oldest lint check-install
+.PHONY: install install-dev demo test test-slow test-versions test-oldest lint options check-install
 
 install:
 	$(call install,package,.)
@@ -46,6 +46,9 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+options: install
+	$(BIN)/python scripts/option_reference.py
 
 check-install:
 	$(PYTHON) scripts/check_install.py

@@ -9,9 +9,10 @@ what is wanted, in words that follow "max_depth must be". Rules between options 
 """
 
 import dataclasses
+import inspect
 import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from types import GenericAlias
@@ -106,7 +107,10 @@ def about(field: dataclasses.Field[Any]) -> About:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Options:
-    """A group of options. Each subclass is a frozen dataclass that checks what it is given."""
+    """A group of options. Each subclass is a frozen dataclass that checks what it is given.
+
+    A docstring whose first line has no full stop gives the group's heading in help and the manual.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
@@ -176,6 +180,25 @@ def _is_inside(part: object, value: object) -> bool:
     return isinstance(value, Mapping | list | tuple) and not isinstance(
         part, Mapping | list | tuple
     )
+
+
+def declarations(*groups: type[Options]) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Each option of these groups, after the heading of the class that declares it."""
+    for group in groups:
+        for name, field in group.__dataclass_fields__.items():
+            owner = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
+            lines = ((kind.__doc__ or ".").partition("\n")[0] for kind in owner.__mro__)
+            yield next((line for line in lines if not line.endswith(".")), "Options"), field
+
+
+def default_text(field: dataclasses.Field[Any]) -> str:
+    """The default in Markdown, or "" if there is nothing to say."""
+    default = field.default
+    if about(field).unset or default is REQUIRED or default in (None, "", ()):
+        return about(field).unset
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return f"`{default}`" if isinstance(default, str) else f"{default:,}".removesuffix(".0")
 
 
 def names_of(*groups: type[Options]) -> list[str]:

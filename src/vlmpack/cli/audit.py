@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import JsonFlag
 from vlmpack.cli.output import FAULT_FOUND, picture_path, print_json, say, writable
+from vlmpack.cli.shared import (
+    JsonFlag,
+)
 from vlmpack.errors import SettingsError, printable
 
 _STEP_HELP = "List this step's samples. Counts from 1 over the whole job, as trainers do."

@@ -7,9 +7,19 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataArgument, JsonFlag, SourceFlags
+from vlmpack.cli.flags import FlagsOf, Given, picked
 from vlmpack.cli.output import FAULT_FOUND, field_lines, print_json, writable
+from vlmpack.cli.shared import (
+    BudgetFlags,
+    DataArgument,
+    JsonFlag,
+    SourceFlags,
+    chosen_processor,
+    load_options,
+    plan_settings,
+)
 from vlmpack.errors import DataError, printable
+from vlmpack.loading.options import DummyOptions
 
 _FIELDS_SHOWN = 100
 
@@ -18,15 +28,13 @@ def check(
     source: DataArgument,
     flags: SourceFlags,
     budgets: BudgetFlags,
+    dummies: Annotated[Given, FlagsOf(DummyOptions, only=["dummy_image"])],
     decode: Annotated[
         bool, typer.Option("--decode", help="Decode every image, to find truncated ones.")
     ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Also exit with 1 if anything is passed over.")
     ] = False,
-    dummy_image: Annotated[
-        bool, typer.Option(help="Keep room for a dummy image in text rows.")
-    ] = True,
     out: Annotated[Path | None, typer.Option(help="Write the result to a JSON file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -42,16 +50,16 @@ def check(
     from vlmpack.sources import ReadOptions
 
     out = out and writable(out, source=source)
-    reading, encoding = sort_options(flags.options(), ReadOptions, EncodeOptions)
-    settings = budgets.settings() if budgets != BudgetFlags() else None
+    reading, encoding = sort_options(load_options(flags), ReadOptions, EncodeOptions)
+    settings = plan_settings(budgets) if budgets else None
     family, encodes = None, EncodeOptions(**encoding) != EncodeOptions()
-    if flags.processor or settings or encodes or flags.image_size or flags.image_tokens:
-        family = family_for(flags.chosen_processor(), EncodeOptions(**encoding))
+    if settings or encodes or picked(flags, "processor", "image_size", "image_tokens"):
+        family = family_for(chosen_processor(flags), EncodeOptions(**encoding))
     checker = Checker(
         options=ReadOptions(**reading),
         family=family,
         budgets=settings,
-        dummy_image=dummy_image,
+        dummy_image=DummyOptions(**dummies).dummy_image,
         decode=decode,
     )
     found = checker.check(source)

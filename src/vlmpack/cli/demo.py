@@ -3,8 +3,10 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import JsonFlag
 from vlmpack.cli.output import console, print_json
+from vlmpack.cli.shared import (
+    JsonFlag,
+)
 
 
 def demo(

@@ -1,18 +1,38 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag, OverlongFlags
+from vlmpack.cli.flags import FlagsOf, Given
 from vlmpack.cli.output import print_json, say
+from vlmpack.cli.shared import (
+    DataArgument,
+    DataFlags,
+    GroupSize,
+    JsonFlag,
+    ModelFlag,
+    OverlongFlags,
+    load_data,
+    only_for_overlong,
+)
 from vlmpack.extras import require
+from vlmpack.loading.options import ScheduleOptions
+from vlmpack.planning.settings import PlanOptions
+
+_LOADING = FlagsOf(
+    PlanOptions,
+    GroupSize,
+    ScheduleOptions,
+    only=["share_prefix", "max_group_size", "samples_per_step"],
+)
 
 
 def fit(
     source: DataArgument,
-    model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
+    model: ModelFlag,
     flags: DataFlags,
     limits: OverlongFlags,
+    loading: Annotated[Given, _LOADING],
     memory_gb: Annotated[float | None, typer.Option(help="Default: all that is free.")] = None,
     margin: Annotated[float, typer.Option(help="The share of that to leave unused.")] = 0.1,
     device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
@@ -24,13 +44,8 @@ def fit(
         int | None, typer.Option(min=1, help="Train a LoRA on the language model's layers.")
     ] = None,
     gradient_checkpointing: Annotated[bool, typer.Option(help="Recompute activations.")] = False,
-    share_prefix: Annotated[bool, typer.Option(help="Compute shared prefixes once.")] = False,
-    max_group_size: Annotated[
-        int | None, typer.Option(help="The same, with this many samples at most.")
-    ] = None,
     logits: Annotated[str, typer.Option(help="all or labels.")] = "labels",
     world_size: Annotated[int, typer.Option(min=1, help="The ranks that share an epoch.")] = 1,
-    samples_per_step: Annotated[int | None, typer.Option(help="Choose the accumulation.")] = None,
     most_tokens: Annotated[int, typer.Option(min=1, help="The longest rows to try.")] = 32768,
     as_json: JsonFlag = False,
 ) -> None:
@@ -45,7 +60,7 @@ def fit(
 
     if lora_rank:
         require("peft", extra="lora", needed_by="--lora-rank")
-    data = replace(flags, processor=flags.processor or model).load(source, limits)
+    data = load_data(source, flags, only_for_overlong(limits, flags), model)
     loaded = load_model(model, attention=None, dtype=dtype, device=device)
     is_packed = not data.family.needs.refusal
     if gradient_checkpointing:
@@ -59,10 +74,9 @@ def fit(
         autocast=torch.bfloat16 if bf16 else None,
         world_size=world_size,
         on_trial=say,
-        share_prefix=share_prefix if max_group_size is None else max_group_size,
         logits=logits,
-        samples_per_step=samples_per_step,
         strategy="optimal" if is_packed else "by-length",
+        **loading,
     )
     if as_json:
         print_json(asdict(found))

@@ -3,8 +3,15 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag, OverlongFlags
 from vlmpack.cli.output import print_json
+from vlmpack.cli.shared import (
+    DataArgument,
+    DataFlags,
+    JsonFlag,
+    OverlongFlags,
+    load_data,
+    only_for_overlong,
+)
 from vlmpack.errors import printable
 
 
@@ -13,7 +20,7 @@ def index(
     flags: DataFlags,
     limits: OverlongFlags,
     ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Measure the shards on a Ray cluster.")
+        str | None, typer.Option(metavar="ADDRESS", help="Short for --ray-address.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -23,7 +30,7 @@ def index(
     """
     from vlmpack.cache import cache_folder, cache_url
 
-    data = flags.load(source, limits, ray_address=ray)
+    data = load_data(source, {"ray_address": ray, **flags}, only_for_overlong(limits, flags))
     cache = cache_url() or str(cache_folder(""))
     if not as_json:
         print(printable(f"{data}\nThe index is in {cache}"))

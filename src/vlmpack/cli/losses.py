@@ -4,14 +4,21 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataArgument, DataFlags, JsonFlag
 from vlmpack.cli.output import picture_path, print_json, say
+from vlmpack.cli.shared import (
+    BudgetFlags,
+    DataArgument,
+    DataFlags,
+    JsonFlag,
+    ModelFlag,
+    load_data,
+)
 from vlmpack.errors import printable
 
 
 def losses(
     source: DataArgument,
-    model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
+    model: ModelFlag,
     flags: DataFlags,
     budgets: BudgetFlags,
     top: Annotated[int, typer.Option(min=1, help="How many samples to list.")] = 10,
@@ -31,13 +38,12 @@ def losses(
 
     if out:
         picture_path(out / "sample.png")  # a mistake shows before the model runs
-    data = replace(flags, processor=flags.processor or model).load(source, budgets)
+    data = load_data(source, flags, budgets, model)
     data, is_packed = replace(data, proportions=None), not data.family.needs.refusal
     loaded = load_model(
         model, attention="packed" if is_packed else None, dtype=dtype, device=device
     )
-    given: dict[str, Any] = {k: v for k, v in budgets.setting_values().items() if v is not None}
-    given.setdefault("max_tokens", int(data.index.tokens.max()))
+    given = {"max_tokens": int(data.index.tokens.max()), **budgets}
     alone: dict[str, Any] = {"rank": 0, "world_size": 1, "dummy_image": False, "logits": "labels"}
     loader = Loader(data, strategy="optimal" if is_packed else "by-length", **alone | given)
     found = eval_losses(loaded, loader)

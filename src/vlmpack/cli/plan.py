@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmpack.cli.dry_run import DryRunFlags
-from vlmpack.cli.flags import DataFlags, JsonFlag, OptionalData, PlanFlags
+from vlmpack.cli.dry_run import DryRunFlags, PlanFlags, preview_of
 from vlmpack.cli.output import console, picture_path, print_json, say, writable
+from vlmpack.cli.shared import (
+    DataFlags,
+    JsonFlag,
+    OptionalData,
+)
 from vlmpack.errors import printable
 
 if TYPE_CHECKING:
@@ -36,9 +40,9 @@ def plan(
     """
     from vlmpack.report.plan_text import print_summary
 
-    out = out and writable(out, ".parquet", ".csv", source=source or dry_run.sizes)
+    out = out and writable(out, ".parquet", ".csv", source=source or dry_run.get("sizes"))
     plot = plot and picture_path(plot)
-    preview = dry_run.preview(source, flags, planning)
+    preview = preview_of(source, flags, planning, dry_run)
     answers: dict[str, Any] = {}
     if step is not None:
         answers["step_samples"] = sorted(preview.epoch_plan.step_ids(step).tolist())
@@ -50,7 +54,7 @@ def plan(
     if plot is not None:
         from vlmpack.report.rows_plot import plot_rows
 
-        plot_rows({planning.strategy: (preview.planner.sizes, preview.plan)}, plot)
+        plot_rows({preview.settings.strategy: (preview.planner.sizes, preview.plan)}, plot)
         say(f"Saved {plot}")
     if as_json:
         skipped = [asdict(entry) for entry in preview.left_out()]
@@ -68,7 +72,7 @@ def plan(
     for place in answers.get("sample_places", ()):
         print("Sample {} is in step {step}, on rank {rank}, in row {row}.".format(sample, **place))
     if answers.get("sample_places") == []:
-        print(f"Sample {sample} is not trained on in epoch {dry_run.epoch}.")
+        print(f"Sample {sample} is not trained on in epoch {dry_run.get('epoch', 0)}.")
 
 
 def _write_assignments(preview: "Preview", path: Path) -> None:

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vlmpack.cli.dry_run import DryRunFlags
-from vlmpack.cli.flags import (
+from vlmpack.cli.dry_run import DryRunFlags, PlanFlags, preview_of, schedule_options, split_options
+from vlmpack.cli.flags import picked
+from vlmpack.cli.output import console, print_json, say, writable
+from vlmpack.cli.shared import (
     DEFAULT_PROCESSOR,
     DataFlags,
     JsonFlag,
     OptionalData,
-    PlanFlags,
-    given_flags,
+    load_options,
 )
-from vlmpack.cli.output import console, print_json, say, writable
 from vlmpack.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def report(
     from vlmpack.sizing.forecast import forecast_of
 
     out = writable(out, ".html", ".htm")
-    flags = replace(flags, processor=flags.processor or model) if source else flags
-    preview = dry_run.preview(source, flags, planning)
+    flags = {"processor": model, **flags} if source and model else flags
+    preview = preview_of(source, flags, planning, dry_run)
     forecast = forecast_of(preview, _costs(preview, model, flags), current_batch_size)
     origin = replace(_origin(source, flags, planning, dry_run), model=model)
     contents = gather(preview, origin, suggest=suggest, forecast=forecast)
@@ -72,7 +72,7 @@ def _costs(preview: "Preview", model: str | None, flags: DataFlags) -> "ModelCos
     config = find_config(model or preview.data.family.made_from, {})
     if config is None and model:
         raise SettingsError(f"Cannot load the configuration of {model!r}. Give a name or a folder.")
-    is_fixed = flags.image_size or flags.image_tokens
+    is_fixed = picked(flags, "image_size", "image_tokens")
     if config is None or (is_fixed and not model):
         return ModelCosts()
     return costs_of(config, preview.data)
@@ -83,18 +83,17 @@ def _origin(
 ) -> "LoadArguments":
     from vlmpack.report.snippet import LoadArguments
 
+    epoch = dry_run.get("epoch", 0)
     if source is None:
-        return LoadArguments(source=str(dry_run.sizes), epoch=dry_run.epoch)
-    options = flags.options()
-    if flags.overlong:
-        options = given_flags(planning, "max_tokens", "max_images") | options
-    loading = given_flags(dry_run, "shard_window", "ranks_per_node")
+        return LoadArguments(source=dry_run["sizes"], epoch=epoch)
+    loading = schedule_options(dry_run)
+    loading.pop("samples_per_step", None)  # the settings hold the accumulation that it chose
     return LoadArguments(
         source=source,
-        processor=flags.processor or DEFAULT_PROCESSOR,
-        fixed_images=given_flags(flags, "image_size", "image_tokens"),
-        options=options,
-        split=dry_run.split_options(planning.seed),
-        loading=loading if dry_run.dummy_image else loading | {"dummy_image": False},
-        epoch=dry_run.epoch,
+        processor=flags.get("processor", DEFAULT_PROCESSOR),
+        fixed_images=picked(flags, "image_size", "image_tokens"),
+        options=load_options(flags, planning),
+        split=split_options(dry_run, planning.get("seed", 0)),
+        loading=loading,
+        epoch=epoch,
     )

@@ -4,8 +4,15 @@ from typing import Annotated
 
 import typer
 
-from vlmpack.cli.flags import DataArgument, DataFlags, JsonFlag, OverlongFlags
 from vlmpack.cli.output import console, field_lines, picture_path, print_json
+from vlmpack.cli.shared import (
+    DataArgument,
+    DataFlags,
+    JsonFlag,
+    OverlongFlags,
+    load_data,
+    only_for_overlong,
+)
 from vlmpack.errors import DataError, printable
 
 
@@ -28,7 +35,7 @@ def show(
 
     from vlmpack.report.sample_view import draw_sample, rejected_tokens, spans
 
-    data = flags.load(source, limits)
+    data = load_data(source, flags, only_for_overlong(limits, flags))
     if sample is None and not len(data):
         raise DataError(f"{source} has no usable sample to show. `vlmpack check` says why.")
     sample_id = Random(seed).choice(data.ids) if sample is None else sample

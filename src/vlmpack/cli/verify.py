@@ -1,17 +1,28 @@
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from vlmpack.cli.flags import BudgetFlags, DataFlags, JsonFlag, OptionalData
+from vlmpack.cli.flags import FlagsOf, Given
 from vlmpack.cli.output import FAULT_FOUND, print_json, say
+from vlmpack.cli.shared import (
+    BudgetFlags,
+    DataFlags,
+    JsonFlag,
+    ModelFlag,
+    OptionalData,
+    load_data,
+)
 from vlmpack.errors import printable
+from vlmpack.loading.options import LoadOptions
+
+_CHANGE_A_BATCH = ("varlen", "padding", "pad_to_multiple_of", "logits")
 
 
 def verify(
-    model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
+    model: ModelFlag,
     flags: DataFlags,
     budgets: BudgetFlags,
+    loading: Annotated[Given, FlagsOf(LoadOptions, only=_CHANGE_A_BATCH)],
     source: OptionalData = None,
     attn_implementation: Annotated[
         str | None, typer.Option(help="sdpa, eager, flash_attention_2, or packed for vlmpack's.")
@@ -19,14 +30,6 @@ def verify(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
     device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a forward pass.")] = 1,
-    varlen: Annotated[
-        bool | None, typer.Option(help="Add FlashAttention's cu_seq_lens to batches.")
-    ] = None,
-    padding: Annotated[str | None, typer.Option(help="max_tokens, longest or none.")] = None,
-    pad_to_multiple_of: Annotated[
-        int | None, typer.Option(min=1, help="Pad rows to a multiple of this.")
-    ] = None,
-    logits: Annotated[str | None, typer.Option(help="all or labels.")] = None,
     batches: Annotated[int, typer.Option(min=1, help="Batches to compare.")] = 1,
     tolerance: Annotated[float | None, typer.Option(help="Default: from rounding noise.")] = None,
     as_json: JsonFlag = False,
@@ -44,23 +47,21 @@ def verify(
     from vlmpack.report.trees import count_trees
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
-    shares = bool(budgets.setting_values()["share_prefix"])
+    shares = bool(budgets.get("share_prefix"))
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
-    flags, rows = replace(flags, processor=flags.processor or model), batch_size * batches
+    rows = batch_size * batches
     has_images = loaded.config.get_text_config() is not loaded.config
     records: Any = source or generated_records(images=has_images, rows=rows, share_prefix=shares)
-    data = flags.load(records, budgets)
+    data = load_data(records, flags, budgets, model)
     needs_own = shares or data.family.needs.packed_attention or count_trees(data).trees
     if needs_own and attn_implementation is None:
         loaded = use_packed_attention(loaded)
-    if budgets.max_tokens is None:
+    if "max_tokens" not in budgets:
         data, length = short_selection(data, rows)
-        budgets = replace(budgets, max_tokens=length + -length % (pad_to_multiple_of or 1))
-    given = {**budgets.setting_values(), "varlen": varlen, "padding": padding, "logits": logits}
-    given["pad_to_multiple_of"] = pad_to_multiple_of
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    loader = Loader(data, batch_size=batch_size, rank=0, world_size=1, **options)
-    say(f"Comparing packed with alone, in batches of {batch_size} x {budgets.max_tokens} tokens.")
+        budgets["max_tokens"] = length + -length % (LoadOptions(**loading).pad_to_multiple_of or 1)
+    loader = Loader(data, batch_size=batch_size, rank=0, world_size=1, **budgets, **loading)
+    shape = f"{batch_size} x {budgets['max_tokens']}"
+    say(f"Comparing packed with alone, in batches of {shape} tokens.")
     if loaded.device.type == "cpu" and loaded.dtype.itemsize < 4:
         say("16-bit arithmetic is several times slower on many CPUs. If so, give --dtype float32.")
     result = verification.verify(loaded, loader, batches=batches, tolerance=tolerance)
