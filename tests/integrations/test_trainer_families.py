@@ -86,5 +86,6 @@ def test_losses_and_weights_are_those_of_the_samples_alone(name, lora, kind, tmp
     assert trainer.model.is_gradient_checkpointing
     logged = [line.get("loss", line.get("eval_loss")) for line in trainer.state.log_history]
     assert logged[:4] == pytest.approx(losses, rel=2e-5)
-    assert abs(losses[2] - losses[0]) > 1e-4 * losses[0]  # so a step that did nothing would show
-    torch.testing.assert_close(trainable(trainer.model), last, rtol=1e-4, atol=2e-5)
+    update = max((last[key] - first[key]).abs().max().item() for key in first)
+    assert update > 1e-4
+    torch.testing.assert_close(trainable(trainer.model), last, rtol=0, atol=2e-3 * update)

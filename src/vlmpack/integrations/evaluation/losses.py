@@ -14,6 +14,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.integrations.token_losses import SampleLosses, sample_losses
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.calling import Forward, caller
+from vlmpack.models.modes import in_mode
 
 T = TypeVar("T")
 
@@ -91,14 +92,8 @@ def from_all_ranks(own: list[T], ranks: Ranks) -> list[T]:
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """With no dropout and no gradients. Each module's mode is put back afterwards."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with in_mode(model, training=False), torch.no_grad():
+        yield
 
 
 def eval_losses(
