@@ -149,3 +149,14 @@ def test_generating_from_packed_rows_is_refused(data, tmp_path):
     for attempt in (partial(make().predict, data), partial(make, compute_metrics=dict)):
         with pytest.raises(vlmpack.SettingsError, match="predict_with_generate"):
             attempt()
+
+
+@both
+def test_evaluating_on_samples_that_are_trained_on_is_refused(kind, make, data):
+    train, val = data.split(0.25)
+    in_another_file = vlmpack.load(tiny.records(12, images=(0, 0, 1))[:2], tiny.processor())
+    for held_out in (val, {"a": in_another_file}, vlmpack.Loader(val, MAX_TOKENS)):
+        with pytest.raises(vlmpack.DataError, match="allow_overlap=True"):
+            make(kind, eval_dataset=held_out)
+    make(kind, eval_dataset=val, allow_overlap=True)
+    make(kind, train_dataset=train, eval_dataset=val)

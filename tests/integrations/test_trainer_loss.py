@@ -106,7 +106,13 @@ def test_an_unreadable_sample_is_left_out_of_the_steps_mean(kind, train, tmp_pat
 @both
 def test_named_eval_sets_each_get_their_exact_loss(kind, make, data, mixture):
     sets = {"few": data.select([0, 1]), "mixed": mixture}
-    trainer = make(kind, {"per_device_eval_batch_size": 3}, eval_dataset=sets, max_tokens=400)
+    trainer = make(
+        kind,
+        {"per_device_eval_batch_size": 3},
+        eval_dataset=sets,
+        allow_overlap=True,
+        max_tokens=400,
+    )
     metrics = trainer.evaluate()
     for name, held_out in sets.items():
         expected = loss_alone(tiny.model(), held_out, held_out.ids).item()
@@ -168,7 +174,7 @@ def test_sft_counts_each_token_once_under_grid_positions(train):
 @pytest.mark.filterwarnings("ignore:.*return_outputs:FutureWarning")
 def test_sft_gives_each_eval_set_its_own_metrics(make, data):
     sets = {"a": data.select([0, 1]), "b": data.select([2, 3, 4])}
-    trainer = make("sft", with_logits("sft"), eval_dataset=sets)
+    trainer = make("sft", with_logits("sft"), eval_dataset=sets, allow_overlap=True)
     assert "test_entropy" in trainer.predict(data).metrics
     together = trainer.evaluate()
     assert together["eval_a_entropy"] != together["eval_b_entropy"]

@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 from vlmpack.data.dataset import Dataset
+from vlmpack.data.overlap import refuse_overlap
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.base import BaseLoader
@@ -26,6 +27,7 @@ _SET_BY = {
     "world_size": "the launcher",
     "group": "the launcher",
 }
+_ON_PURPOSE = "To evaluate on training data on purpose, pass allow_overlap=True."
 _FIELDS = set(names_of(PlanOptions, LoadOptions))
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "options"}
 LOADER_OPTIONS = frozenset(_FIELDS | _PARAMETERS | set(names_of(ScheduleOptions)))
@@ -49,6 +51,13 @@ def check_datasets(train: Data | None, held_out: Data | dict[str, Data] | None) 
         check_data("train_dataset", train)
         check_unrestored(train)
     return eval_sets
+
+
+def check_held_out(train: Batches, held_out: Batches) -> None:
+    """Stop if evaluation would be of samples that are trained on, unless it is of just those."""
+    both = [each.data for each in (train, held_out) if isinstance(each, Loader)]
+    if len(both) == 2 and not (both[0].index is both[1].index and both[0].ids is both[1].ids):
+        refuse_overlap(*both, name="eval_dataset", remedy=_ON_PURPOSE)
 
 
 def check_unrestored(data: Data) -> None:

@@ -82,6 +82,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         recorder: Recorder | None = None,
         packed_attention: bool = True,
         keep_dtype: bool | None = False,
+        allow_overlap: bool = False,
         loss_by_source: bool = True,
         metrics_by_sample: bool = False,
         generation_metric: evaluation.GenerationMetric | None = None,
@@ -124,6 +125,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             self.get_train_dataloader()
         for data in eval_sets:
             loader = self.get_eval_dataloader(data).loader
+            if train_dataset is not None and not allow_overlap:
+                loaders.check_held_out(self.train_loader, loader)
             if generation_metric is not None:
                 evaluation.prompts_of(loader, self.generation_kwargs, self._ranks)
             if self.compute_metrics is not None:
