@@ -11,10 +11,16 @@ Value = TypeVar("Value")
 
 
 class Memo(Generic[Key, Value]):
-    """Safe to share among threads: at worst a value is computed twice."""
+    """Safe to share among threads: at worst a value is computed twice.
 
-    def __init__(self, capacity: int = 1 << 14) -> None:
-        self._values: FIFOCache[Key, Value] = FIFOCache(capacity)  # whose reads change nothing
+    With `weigh`, the capacity is for the values' summed weights.
+    """
+
+    def __init__(
+        self, capacity: int = 1 << 14, weigh: Callable[[Value], int] | None = None
+    ) -> None:
+        self._values: FIFOCache[Key, Value] = FIFOCache(capacity, weigh)  # reads change nothing
+        self._weigh = weigh
         self._writing = Lock()
 
     def get(self, key: Key, compute: Callable[[], Value]) -> Value:
@@ -24,12 +30,13 @@ class Memo(Generic[Key, Value]):
             pass
         value = compute()
         # Never wait: a forked process may have inherited the lock while it was held.
-        if self._writing.acquire(blocking=False):
+        fits = self._values.getsizeof(value) <= self._values.maxsize
+        if fits and self._writing.acquire(blocking=False):
             try:
                 self._values[key] = value
             finally:
                 self._writing.release()
         return value
 
-    def __reduce__(self) -> tuple[type, tuple[float]]:
-        return Memo, (self._values.maxsize,)
+    def __reduce__(self) -> tuple[type, tuple[float, object]]:
+        return Memo, (self._values.maxsize, self._weigh)

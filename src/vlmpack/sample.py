@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import EllipsisType
@@ -264,6 +264,12 @@ class Sample:
     @property
     def files(self) -> list[MediaRef]:
         return [file for part in self.media for file in part.files]
+
+
+def media_numbering(media: Sequence[MediaRef]) -> Callable[[Iterable[MediaRef]], list[int]]:
+    """A function that gives parts their places in `media`. It is quick for the very objects."""
+    places = {id(part): at for at, part in enumerate(media)}
+    return lambda parts: [places[id(p)] if id(p) in places else media.index(p) for p in parts]
 
 
 class Segment(NamedTuple):

@@ -41,7 +41,10 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
     shortening = None
     if asked.overlong is not None:
         shortening = Shortening(
-            overlong=asked.overlong, max_tokens=asked.max_tokens or 0, max_images=asked.max_images
+            overlong=asked.overlong,
+            max_tokens=asked.max_tokens or 0,
+            max_images=asked.max_images,
+            dummy_room=asked.dummy_room,
         )
     measurer = replace(
         measurer_for(processor, reading | encoding), shortening=shortening, files_remembered=1 << 18

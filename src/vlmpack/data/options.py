@@ -33,6 +33,9 @@ class MeasureOptions(OverlongOptions, BadRecordOptions):
 
     max_tokens: Count | None = option(None, "The length that `overlong` shortens to.")
     max_images: CountOrZero | None = option(None, "The images that `overlong` shortens to.")
+    dummy_room: bool = option(
+        True, "Have the pieces that `overlong` makes of text leave room for the dummy image."
+    )
     num_workers: CountOrZero | None = option(
         None, "The processes that share the measuring.", unset="by the data's size, up to 16"
     )

@@ -1,6 +1,7 @@
 """Fetch one measured sample: its tokens from the index and its pixels from the source."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -9,19 +10,35 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index, Measurer
+from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import Measurement
+from vlmpack.memo import Memo
 from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
 from vlmpack.models.encoding.image_layout import VideoLayout
 from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import derive_seed
-from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, VideoRef, VideoSize
+from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, Turn, VideoRef, VideoSize
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media.images import decode_measured, fetch_image
 from vlmpack.sources.media.measured import MediaChangedError
 from vlmpack.sources.media.videos import decode_frames
 
 Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of one group
+_Divided = tuple[list[MediaRef], Measurement]
+
+
+def _bytes_held(record: _Divided) -> int:
+    files = (file for part in record[0] for file in part.files)
+    return sum(512 + len(file.data or b"") + _pixel_bytes(file) for file in files)
+
+
+def _pixel_bytes(file: MediaRef) -> int:
+    return 4 * file.pil.width * file.pil.height if isinstance(file, ImageRef) and file.pil else 0
+
+
+# The media of divided records, so that a record is not read whole for each of its pieces.
+_divided: Memo[tuple[object, ...], _Divided] = Memo(256 << 20, _bytes_held)
 
 
 def read_sample(index: Index, sample_id: int) -> Sample:
@@ -44,16 +61,18 @@ def read_undecoded(
     encoded = part.lines.encoded(line)
     if not encoded.images:
         return partial(Item, encoded=encoded)
-    measured = part.lines.measurement(line, encoded)
-    place = partial(part.shard.place, measured.locator)
-    own_draw = (
-        None if draw is None or not measured.has_random_prompt else derive_seed(draw, sample_id)
-    )
+
+    def place() -> str:
+        return part.shard.place(part.lines.locator(line))
+
     try:
-        sample = part.unchanged_sample(measured)
+        sample, measured = _record(part, line, encoded)
         media = _fetched(sample.media, measured, decoded, part.options)
     except BadRecordError as error:
         raise error.at(place()) from error
+    own_draw = (
+        None if draw is None or not measured.has_random_prompt else derive_seed(draw, sample_id)
+    )
 
     def decode() -> Item:
         make = partial(item_of, sample, media, measured, part.measurer, decoded, own_draw)
@@ -68,6 +87,28 @@ def read_undecoded(
             raise error.at(place()) from error
 
     return decode
+
+
+def _record(part: IndexedShard, line: int, encoded: Encoded) -> tuple[Sample, Measurement]:
+    """A line's sample and its measurement. A later piece gets only the media that it uses."""
+    found = part.lines.values(line, ["piece", "locator"]) if encoded.media_order else {}
+    if not found.get("piece") or part.shard.runs_user_code:  # whose media may differ each time
+        measured = part.lines.measurement(line, encoded)
+        return part.unchanged_sample(measured), measured
+
+    def read() -> _Divided:
+        measured = part.lines.measurement(line)
+        return part.unchanged_sample(measured).media, measured
+
+    media, whole = _divided.get((part, *found["locator"].tolist()), read)
+    used = encoded.used
+    own = replace(
+        whole,
+        encoded=replace(encoded, media_order=()),
+        media_sizes=used(whole.media_sizes),
+        media_hashes=used(whole.media_hashes),
+    )
+    return Sample(turns=(Turn(role="user", parts=tuple(used(media))),)), own
 
 
 def _fetched(

@@ -21,7 +21,7 @@ from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.notices import Notice, merged
 from vlmpack.planning.settings import Dummies
-from vlmpack.sample import MediaSize, Sample, VideoSize
+from vlmpack.sample import MediaSize, Sample, VideoSize, media_numbering
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Shard
 from vlmpack.threads import ThreadPool
@@ -133,11 +133,10 @@ class Measurer:
             return [self._with_longest_prompt(line, sample)]
         return [self._with(line, sample, result)]
 
-    def _dummies(self, sample: Sample) -> Dummies:
+    def _dummies(self, sample: Sample, *, are_pieces: bool = False) -> Dummies:
         """What a shortened sample leaves room for, so that a loader takes its fullest pieces."""
-        # Saved states hold the pieces of other conversations, which must therefore stay the same.
-        if not (sample.is_document or sample.videos):
-            return Dummies()
+        if not (sample.is_document or sample.videos or are_pieces):
+            return Dummies()  # a whole conversation that fills its row stays whole
         return self.family.dummies(videos=bool(sample.videos))
 
     def _with_fewer_frames(
@@ -191,39 +190,58 @@ class Measurer:
         self, whole: Measurement, sample: Sample, shortening: Shortening
     ) -> list[Measurement]:
         """The lines of a sample's pieces, or none if it cannot be split."""
-        media, dummies = sample.media, self._dummies(sample)
+        dummies = self._dummies(sample, are_pieces=shortening.dummy_room)
+        numbers_of = media_numbering(sample.media)
 
         def encode(piece: Sample) -> Encoded | BadRecordError:
-            order = list(map(media.index, piece.media))
-            (result,) = self._encode([piece], [[whole.media_sizes[at] for at in order]])
-            if isinstance(result, BadRecordError):
-                return result
-            return replace(result, media_order=tuple(result.used(order)))
+            sizes = [whole.media_sizes[at] for at in numbers_of(piece.media)]
+            return self._encode([piece], [sizes])[0]
 
         def fits(piece: Sample) -> bool:
-            # A piece with its loss switched off is still measured by its length.
-            turns = tuple(t if t.trainable else replace(t, weight=1) for t in piece.turns)
-            return _fits(encode(replace(piece, turns=turns)), shortening, dummies)
+            *earlier, last = piece.turns
+            if not any(turn.trainable for turn in piece.turns if turn.role == last.role):
+                # A piece with its loss switched off is still measured by its length.
+                filled = replace(last, weight=1, parts=("?",) if last.is_empty else last.parts)
+                piece = replace(piece, turns=(*earlier, filled))
+            return _fits(encode(piece), shortening, dummies)
 
-        units = (Passages if sample.is_document else Exchanges)(sample, fits)
+        # No token is shorter than a byte, and the margin is for normalising and framing.
+        few_bytes = (shortening.max_tokens - dummies.room) // 2 - 4
+        train_on = self.family.options.train_on
+        units = (
+            Passages(sample, fits, few_bytes)
+            if sample.is_document
+            else Exchanges(sample, fits, trains_questions=train_on == "all")
+        )
         if len(units) < 2 or sample.rejected:
             return []
         # With "last", a piece without the last answer would have nothing to train on.
-        keeps_end = self.family.options.train_on == "last" and not sample.is_document
+        keeps_end = train_on == "last" and not sample.is_document
         if keeps_end or shortening.overlong == "cut":
             pieces = [units.ending() if keeps_end else next(units.pieces())]
-            kept = f"{'last' if keeps_end else 'first'} {units.share_of(pieces[0])}"
-            cause, note = "cut", f"kept the {kept}"
+            which = "the last " if keeps_end else "the first " * units.has_loss(0)
+            cause, note = "cut", f"kept {which}{units.share_of(pieces[0])}"
         else:
             pieces = list(units.pieces())
             cause, note = "divided", f"into {len(pieces)} pieces"
         if units.is_whole(pieces[0]):
             return []
+        # What is looked up by record is kept only with its first piece.
+        later = replace(whole, notices=(), beginnings=(), media_paths=(), media_stamps=())
         lines = []
         for number, piece in enumerate(pieces):
-            line = replace(whole, piece=number, beginnings=() if number else whole.beginnings)
-            line = replace(line, notices=()) if number else replace(line, cause=cause, detail=note)
-            lines.append(self._with(line, sample, encode(piece)))
+            line = (
+                replace(later, piece=number) if number else replace(whole, cause=cause, detail=note)
+            )
+            if isinstance(result := encode(piece), BadRecordError):
+                lines.append(as_bad(line, result))
+                continue
+            order = numbers_of(piece.media)
+            sizes = [whole.media_sizes[at] for at in order]
+            hashes = [whole.media_hashes[at] for at in order]
+            own = self._with(replace(line, media_sizes=sizes, media_hashes=hashes), piece, result)
+            result = replace(result, media_order=tuple(result.used(order)))
+            lines.append(replace(line, encoded=result, prefixes=own.prefixes))
         return lines
 
     def _with(

@@ -1,6 +1,6 @@
 """The columns of a shard's measurements, which have one line a sample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -155,10 +155,19 @@ _EMPTY, _ONE = np.empty(0, np.int32), np.ones(1, np.int32)
 _NOTHING = Encoded(ids=_EMPTY, repeats=_EMPTY, trained=_EMPTY > 0, images=0, image_tokens=0)
 
 
+def _packed(values: Iterable[Any], pack: Callable[[Any], Any]) -> Iterator[Any]:
+    """The pieces of a record share some long values, which are packed once."""
+    last = packed = object()
+    for value in values:
+        if value is not last:
+            last, packed = value, pack(value)
+        yield packed
+
+
 def to_table(lines: Sequence[Measurement]) -> pa.Table:
     encoded = [line.encoded or _NOTHING for line in lines]
     columns = {}
     for name, column in COLUMNS.items():
         owners = lines if hasattr(Measurement, name) else encoded
-        columns[name] = [column.pack(getattr(owner, name)) for owner in owners]
+        columns[name] = list(_packed((getattr(owner, name) for owner in owners), column.pack))
     return pa.table(columns, schema=SCHEMA)

@@ -114,12 +114,13 @@ def test_the_pieces_of_a_long_text_all_fit_beside_the_dummy_image(limit):
     assert not stream.skipped
 
 
-def test_pieces_with_no_loss_are_as_small_a_share_of_the_data_as_in_load():
+def test_pieces_with_no_loss_go_as_in_load():
     turns = [{"user": "And?", "assistant": "red green " * 20, "weight": n // 8} for n in range(9)]
     given = [{"texts": turns}, *tiny.records(8, images=(0,))], tiny.processor()
     data = vlmpack.load(*given, overlong="divide", max_tokens=100)
     stream = vlmpack.stream(*given, 100, overlong="divide", dummy_image=False)
-    assert len(tiny.ids_in(stream)) == len(data) == len(stream.skipped) + 1
+    assert len(tiny.ids_in(stream)) == len(data) == 9
+    assert not stream.skipped and not data.skipped
 
 
 def test_an_epoch_that_the_first_release_began_ends_with_its_pieces():
