@@ -34,7 +34,7 @@ def describe() -> list[str]:
 
 
 def _names() -> Iterator[str]:
-    for name in vlmpack.__all__:
+    for name in dir(vlmpack):
         value = getattr(vlmpack, name)
         yield name
         if not inspect.isclass(value):

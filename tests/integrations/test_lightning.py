@@ -215,14 +215,14 @@ def test_two_ranks_with_loaders_made_before_fit(tmp_path):
     check_two_ranks(tmp_path)
 
 
-def test_a_loader_that_chose_its_accumulation_keeps_it(new):
+def test_samples_per_step_sets_the_trainers_accumulation(new):
     loader = new(samples_per_step=12)
-    chosen = loader.settings.grad_accum
-    assert chosen > 1
-    module = fit(loader, max_epochs=1, accumulate_grad_batches=chosen)
-    assert module.ids(0) == by_hand(new(samples_per_step=12), 0)
-    with pytest.raises(vlmpack.SettingsError, match=f"planned steps of {chosen}"):
-        fit(new(samples_per_step=12), max_epochs=1, accumulate_grad_batches=chosen + 1)
+    module = fit(loader, max_epochs=2, accumulate_grad_batches=loader.settings.grad_accum)
+    passes = module.trainer.accumulate_grad_batches
+    assert passes > 1
+    assert module.trainer.global_step == 2 * -(-len(loader.data) // 12)
+    for epoch in range(2):
+        assert module.ids(epoch) == by_hand(new(samples_per_step=12, grad_accum=passes), epoch)
 
 
 def test_a_generator_that_was_looked_at_is_refused_though_the_stream_is_planned_again():

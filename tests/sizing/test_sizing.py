@@ -1,6 +1,5 @@
-"""`samples_per_step`, the forecast and `fit`."""
+"""The forecast and `fit`."""
 
-import re
 from copy import deepcopy
 
 import numpy as np
@@ -20,46 +19,6 @@ from vlmpack.sizing.memory import capped, peak_bytes
 @pytest.fixture(scope="module")
 def data():
     return tiny.dataset(300)
-
-
-@pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_samples_per_step_chooses_the_accumulation(data, world_size):
-    ranks = {"rank": 0, "world_size": world_size}
-    in_row = 300 / len(vlmpack.Loader(data, 400))
-    loader = vlmpack.Loader(data, 400, samples_per_step=round(4 * in_row), **ranks)
-    assert loader.settings.grad_accum == 4 // world_size
-    assert 300 / len(loader) * loader.settings.grad_accum == pytest.approx(4 * in_row, rel=0.05)
-    assert re.search(r"[\d.]+ samples and \d+ label tokens a step", repr(loader))
-    with pytest.raises(vlmpack.SettingsError, match="leave out one"):
-        vlmpack.Loader(data, 400, samples_per_step=8, grad_accum=2)
-
-
-@pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
-def test_the_max_tokens_that_is_suggested_comes_within_5_percent(data):
-    wanted = round(1.5 * 300 / len(vlmpack.Loader(data, 2000)))
-    with pytest.warns(vlmpack.VlmpackWarning, match="Whole rows give") as warned:
-        vlmpack.Loader(data, 2000, samples_per_step=wanted)
-    suggested = int(re.search(r"max_tokens=(\d+)", str(warned[0].message))[1])
-    loader = vlmpack.Loader(data, suggested, samples_per_step=wanted)
-    rows = len(vlmpack.Loader(data, suggested))
-    assert 300 / rows * loader.settings.grad_accum == pytest.approx(wanted, rel=0.05)
-
-
-def test_an_epoch_of_few_steps_says_what_they_hold(data):
-    with pytest.warns(vlmpack.VlmpackWarning, match=r"3 whole step.* 100.0 samples"):
-        loader = vlmpack.Loader(data, 400, samples_per_step=128)
-    assert len(loader) == 3 * loader.settings.grad_accum
-
-
-def test_a_local_plan_says_when_its_steps_miss_samples_per_step(tmp_path):
-    for shard in range(30):
-        tiny.write_jsonl(tmp_path / f"{shard}.jsonl", [tiny.llava_record(f"{shard + 10}?")] * 4)
-    data = vlmpack.load(tmp_path / "*.jsonl", tiny.processor(), text_only=True)
-    three = 3 * int(data.index.tokens.max())
-    with pytest.warns(vlmpack.VlmpackWarning, match=r"local plan.* 8.0 samples.*grad_accum=6 "):
-        loader = vlmpack.Loader(data, three, samples_per_step=12, shard_window=1, strategy="ffd")
-    assert "8.0 samples" in repr(loader)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "llava", "gemma4", "text"])
@@ -190,12 +149,10 @@ def test_fit_finds_budgets_that_hold_every_batch_and_changes_no_weight():
         vlmpack.fit(model, data, memory_gb=1e-6)
 
 
-def test_fit_keeps_float16_weights_and_warns_of_a_step_that_it_cannot_make():
+def test_fit_keeps_float16_weights_and_meets_samples_per_step():
     model = tiny.model().half()
     before = [weight.clone() for weight in model.parameters()]
-    with pytest.warns(vlmpack.VlmpackWarning, match="Whole rows give"):
-        found = vlmpack.fit(
-            model, tiny.dataset(8), memory_gb=10, most_tokens=512, samples_per_step=1
-        )
+    found = vlmpack.fit(model, tiny.dataset(8), memory_gb=10, most_tokens=512, samples_per_step=1)
+    assert found.samples_per_step == 1
     assert found.grad_accum == 1
     assert all(map(torch.equal, before, model.parameters()))

@@ -50,13 +50,13 @@ def preview_of(source: str | None, flags: Given, planning: Given, dry_run: Given
 
     settings, epoch = plan_settings(planning), dry_run.get("epoch", 0)
     if source is None and "sizes" in dry_run:
-        if flags or dry_run.keys() - {"sizes", "epoch", "samples_per_step", "dummy_image"}:
+        if flags or dry_run.keys() - {"sizes", "epoch", "dummy_image"}:
             raise SettingsError("--sizes is measured already: drop the flags that read or split.")
         from vlmpack.sources.sizes_csv import read_sizes
 
         with progress("Planning"):
             sizes = read_sizes(dry_run["sizes"])
-            return preview_sizes(sizes, settings, epoch, dry_run.get("samples_per_step"))
+            return preview_sizes(sizes, settings, epoch)
     if source is None or "sizes" in dry_run:
         raise SettingsError("Give either DATA or --sizes FILE.csv.")
     data = load_data(source, flags, planning)

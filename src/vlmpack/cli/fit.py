@@ -16,13 +16,11 @@ from vlmpack.cli.shared import (
     only_for_overlong,
 )
 from vlmpack.extras import require
-from vlmpack.loading.options import ScheduleOptions
 from vlmpack.planning.settings import PlanOptions
 
 _LOADING = FlagsOf(
     PlanOptions,
     GroupSize,
-    ScheduleOptions,
     only=["share_prefix", "max_group_size", "samples_per_step"],
 )
 

@@ -87,7 +87,6 @@ def _origin(
     if source is None:
         return LoadArguments(source=dry_run["sizes"], epoch=epoch)
     loading = schedule_options(dry_run)
-    loading.pop("samples_per_step", None)  # the settings hold the accumulation that it chose
     return LoadArguments(
         source=source,
         processor=flags.get("processor", DEFAULT_PROCESSOR),

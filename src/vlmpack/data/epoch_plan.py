@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from vlmpack.planning import Place, Plan, Rows
+from vlmpack.planning.epoch.plan import digest_of
 from vlmpack.planning.jit import Ints
 
 IdArray = NDArray[np.int64]
@@ -18,24 +18,52 @@ class EpochPlan:
     """A plan with the id at each of its positions. `plan` is None where nothing is left to do.
 
     With `groups`, a position of the plan is a group, and its members are positions in `ids`.
+    `earlier` is the whole steps, and the batches of one more, that came before this plan.
     """
 
     ids: IdArray
     plan: Plan | None
     groups: Rows | None = None
+    earlier: tuple[int, int] = (0, 0)
 
     @property
     def batches(self) -> int:
         return self.plan.batches if self.plan else 0
 
+    @property
+    def steps(self) -> int:
+        return self.plan.steps if self.plan else 0
+
+    @property
+    def steps_before(self) -> int:
+        """A step that an earlier run left open counts as over."""
+        return self.earlier[0] + bool(self.earlier[1])
+
+    def step_and_turn(self, index: int) -> tuple[int, int]:
+        """The whole steps in this plan's first `index` batches, and the batches that are over."""
+        return self.plan.step_and_turn(index) if self.plan else (0, 0)
+
+    def reached(self, batches: int) -> tuple[int, int]:
+        """`step_and_turn`, counted from the epoch's start."""
+        step, turn = self.step_and_turn(batches)
+        return (self.steps_before + step, turn) if batches else self.earlier
+
+    def has_steps_of(self, other: "EpochPlan") -> bool:
+        """Whether each step has the same samples in both, whichever ranks get them."""
+        if self.fingerprint == other.fingerprint:
+            return True
+        return self.steps == other.steps and np.array_equal(self._step_of(), other._step_of())
+
+    def _step_of(self) -> Ints:
+        columns, step = self.assignments(), np.empty(len(self.ids), np.int64)
+        step[columns["sample"]] = columns["step"]
+        return step
+
     @cached_property
     def fingerprint(self) -> str:
         if self.plan is None or self.groups is None:
             return self.plan.fingerprint if self.plan else ""
-        digest = xxhash.xxh3_128(self.plan.fingerprint.encode())
-        for array in (self.groups.offsets, self.groups.members):
-            digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).data)
-        return digest.hexdigest()
+        return digest_of(self.plan.fingerprint, self.groups.offsets, self.groups.members)
 
     def rows(self, rank: int, index: int) -> list[list[list[int]]]:
         """The ids in each group of each row of a batch."""

@@ -22,8 +22,7 @@ from vlmpack.planning import (
     suggest_budgets,
     summarize,
 )
-from vlmpack.planning.epoch.accumulation import with_accumulation
-from vlmpack.planning.epoch.local_plan import LocalPlan
+from vlmpack.planning.prefix_groups import Groups
 from vlmpack.planning.stats.sharing import Sharing, measure_sharing
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
@@ -62,9 +61,6 @@ class Preview:
 
     def summary(self, *, suggest: bool = False) -> PlanSummary:
         summary = summarize(self.planner, self.plan, (self.sizes, self.sample_rows))
-        if isinstance(self.plan, LocalPlan):
-            rows = self.plan.packed_rows
-            summary = replace(summary, packed_rows=rows, gap=rows / summary.lower_bound - 1)
         if self.data is not None:
             labels = int(self.data.index.label_tokens[self.ids].sum(dtype=np.int64))
             summary = replace(summary, label_tokens_per_step=labels / summary.steps)
@@ -77,14 +73,7 @@ class Preview:
         )
 
 
-def preview_sizes(
-    sizes: Sizes, settings: PlanSettings, epoch: int = 0, samples_per_step: int | None = None
-) -> Preview:
-    if samples_per_step is not None:
-        kept = sizes.take(LeftOut(sizes, settings).kept())
-        settings = with_accumulation(
-            samples_per_step, settings, kept, lambda _: kept, cached_solution
-        )
+def preview_sizes(sizes: Sizes, settings: PlanSettings, epoch: int = 0) -> Preview:
     planner = Planner(sizes, settings, cached_solution)
     over = planner.left_out
     return Preview(
@@ -111,11 +100,14 @@ def preview_of(schedule: "Schedule", epoch: int) -> Preview:
     data, planned, settings = schedule.data, schedule.plan(epoch), schedule.settings
     sizes, is_on = schedule.sizes(planned.ids), bool(settings.share_prefix)
     sharing = settings if is_on else replace(settings, share_prefix=True, strategy="optimal")
-    is_local = isinstance(planned.plan, LocalPlan)
-    groups = schedule.groups(planned.ids, sharing, is_local=is_local)
-    if is_local and is_on:
-        planner = Planner(groups.sizes, settings.for_groups(), cached_solution)
+    is_local = bool(schedule.locality.shard_window)
+    if is_on and (is_local or settings.samples_per_step):
+        shared = cast(Plan, planned.plan).sizes
+        groups = Groups(cast(Rows, planned.groups), shared)
+        planner = Planner(shared, settings.for_groups(), cached_solution)
     else:
+        capped = replace(sharing, share_prefix=sharing.group_cap or sharing.share_prefix)
+        groups = schedule.groups(planned.ids, capped, is_local=is_local)
         planner, _ = schedule.planner(planned.ids, settings)
     bad_records = Counter(entry.cause for entry in data.skipped)
     return Preview(

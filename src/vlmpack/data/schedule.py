@@ -15,10 +15,12 @@ from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import KIND_BITS
 from vlmpack.models import Family
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Rows, Sizes, Store
-from vlmpack.planning.epoch.accumulation import with_accumulation
 from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
+from vlmpack.planning.epoch.sized_plan import SizedPlan
+from vlmpack.planning.epoch.step_samples import Shards, choose_steps
 from vlmpack.planning.jit import Ints
+from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.prefix_groups import Groups, find_groups
 from vlmpack.planning.settings import Dummies
 from vlmpack.sample import IMAGE, VIDEO
@@ -34,10 +36,16 @@ class Progress(NamedTuple):
     batches: int = 0
     shard_window: int = 0
     ranks_per_node: int = 0
+    samples_per_step: int = 0
+    group_cap: int = 0
+    fixed_rope_length: int = 0
 
-    @property
-    def steps(self) -> int:
-        return -(-self.batches // self.grad_accum)
+    def saved(self) -> list[int]:
+        """States hold these by their order, so a new one goes last. Unset ones are left out."""
+        values = list(self)
+        while len(values) > 4 and not values[-1]:
+            values.pop()
+        return values
 
 
 def dummies_for(family: Family, kinds: int) -> Dummies:
@@ -85,7 +93,6 @@ class Schedule:
         dummy_image: bool = True,
         shard_window: int | None = None,
         ranks_per_node: int | None = None,
-        samples_per_step: int | None = None,
         store: Store = cached_solution,
     ) -> None:
         self.data = data
@@ -96,30 +103,19 @@ class Schedule:
         self.left_out.refuse_all()
         ids = data.ids.array
         self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
-        self.settings = settings
+        limit = settings.fixed_rope_length or data.family.needs.fixed_rope_length
+        longest = int(data.index.tokens[self.ids].max()) if limit else 0
+        self.settings = settings = settings.with_fixed_rope(limit, longest)
         self.locality = choose_locality(
             data.index, settings.world_size, shard_window, ranks_per_node
         )
-        if samples_per_step is not None:
-            first = self.epoch_ids(0)
-            self.settings = settings = with_accumulation(
-                samples_per_step,
-                settings,
-                self.sizes(first),
-                lambda tried: self._items(first, tried, is_local=False)[1],
-                store,
-                self._steps_with if self.locality.shard_window else None,
-            )
-        self.shape = self._shape_of(settings)
-        self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
-
-    def _shape_of(self, settings: PlanSettings) -> Progress:
-        return Progress(
-            settings.world_size, settings.batch_size, settings.grad_accum, 0, *self.locality
+        self.shape = Progress(
+            *(settings.world_size, settings.batch_size, settings.grad_accum, 0, *self.locality),
+            samples_per_step=settings.samples_per_step or 0,
+            group_cap=settings.group_cap,
+            fixed_rope_length=settings.fixed_rope_length or 0,
         )
-
-    def _steps_with(self, settings: PlanSettings) -> int:
-        return self.plan(0, shape=self._shape_of(settings)).batches // settings.grad_accum
+        self._planners: dict[PlanSettings, tuple[Planner, Rows | None]] = {}
 
     @cached_property
     def skipped(self) -> list[Skipped]:
@@ -151,14 +147,30 @@ class Schedule:
     ) -> EpochPlan:
         """The plan for the samples of an epoch that the earlier runs `done` did not reach."""
         ids = self.epoch_ids(epoch)
+        earlier = (0, 0)
         for progress in done:
-            ids = self._plan(ids, epoch, progress).unseen_after(progress.batches)
-        return self._plan(ids, epoch, shape or self.shape)
+            plan = replace(self._plan(ids, epoch, progress), earlier=earlier)
+            ids, earlier = plan.unseen_after(progress.batches), plan.reached(progress.batches)
+        return replace(self._plan(ids, epoch, shape or self.shape), earlier=earlier)
 
-    def per_step(self, batches: int, epoch: int) -> tuple[float, float]:
-        """The mean samples and label tokens in the steps of an epoch of that many batches."""
-        ids, steps = self.epoch_ids(epoch), max(batches // self.settings.grad_accum, 1)
-        return len(ids) / steps, int(self.data.index.label_tokens[ids].sum(dtype=np.int64)) / steps
+    def steps(self, epoch: int) -> int:
+        """The optimizer steps of a whole epoch."""
+        if size := self.settings.samples_per_step:
+            return -(-len(self.epoch_ids(epoch)) // size)
+        return self.plan(epoch).steps
+
+    def most_passes(self, epochs: int) -> int:
+        """The passes in the fullest step of the first epochs.
+
+        As `grad_accum`, it makes all steps alike, for frameworks that accumulate a fixed number.
+        """
+        plans = (self.plan(epoch).plan for epoch in range(epochs))
+        return max(int(np.diff(plan.starts).max()) for plan in plans if plan)
+
+    def per_step(self, plan: EpochPlan) -> tuple[float, float]:
+        """The mean samples and label tokens in the steps of a plan."""
+        labels = int(self.data.index.label_tokens[plan.ids].sum(dtype=np.int64))
+        return len(plan.ids) / max(plan.steps, 1), labels / max(plan.steps, 1)
 
     def planner(self, ids: IdArray, settings: PlanSettings) -> tuple[Planner, Rows | None]:
         """The planner for these samples, with the groups that it packs if prefixes are shared."""
@@ -197,7 +209,11 @@ class Schedule:
             world_size=shape.world_size,
             batch_size=shape.batch_size,
             grad_accum=shape.grad_accum,
+            samples_per_step=shape.samples_per_step or None,
+            fixed_rope_length=shape.fixed_rope_length or None,
         )
+        if shape.samples_per_step:
+            return self._sized_plan(ids, epoch, shape, settings)
         if not shape.shard_window:
             planner, groups = self.planner(ids, settings)
             return EpochPlan(ids, planner.plan(epoch), groups)
@@ -215,6 +231,30 @@ class Schedule:
             store=self._store,
         )
         return EpochPlan(ids, plan, groups)
+
+    def _sized_plan(
+        self, ids: IdArray, epoch: int, shape: Progress, settings: PlanSettings
+    ) -> EpochPlan:
+        sizes, shards, nodes = self.sizes(ids), None, 1
+        if shape.shard_window:
+            nodes = shape.world_size // shape.ranks_per_node
+            shards = Shards(self._shard_visits(ids), shape.shard_window, nodes)
+        if not settings.share_prefix:
+            chosen = choose_steps(sizes, settings, epoch, None, shards)
+            return EpochPlan(ids, SizedPlan(sizes, chosen, settings, nodes=nodes))
+
+        capped = replace(settings, share_prefix=shape.group_cap)
+        groups, shared = self._items(ids, capped, is_local=bool(shards))
+        chosen = choose_steps(sizes, settings, epoch, groups if settings.shuffle else None, shards)
+        # Sharing more within a step changes no update. It stops where ranks would lack work.
+        load = int(shared.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
+        added = load // shape.world_size if shape.world_size > 1 else None
+        apart = chosen
+        if self.data.proportions is not None:
+            apart = dense_ranks(_earlier_repeats(ids) * (int(chosen.max()) + 1) + chosen)[0]
+        groups, shared = find_groups(self.data.index.prefixes(), ids, sizes, settings, apart, added)
+        chosen = chosen[groups.members[groups.offsets[:-1]]]
+        return EpochPlan(ids, SizedPlan(shared, chosen, settings.for_groups(), nodes=nodes), groups)
 
     def _shard_visits(self, ids: IdArray) -> Ints:
         """Each sample's shard. A repeat counts as another one, to come at another time."""

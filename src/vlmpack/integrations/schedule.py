@@ -9,7 +9,8 @@ from vlmpack.loading.indexed.loader import Loader
 def count_steps(loader: Loader, epochs: float) -> int:
     """Optimizer steps in the first `epochs` epochs: the length of a learning-rate schedule.
 
-    `epochs * len(loader)` is not it for a mixture, whose epochs can differ in length.
+    `epochs * len(loader)` is not it for a mixture, whose epochs can differ in length, nor with
+    `samples_per_step`.
     """
     if not 0 <= epochs < math.inf:
         raise SettingsError(f"epochs must be 0 or more, not {epochs!r}.")
@@ -18,15 +19,16 @@ def count_steps(loader: Loader, epochs: float) -> int:
 
 def steps_left(loader: Loader, epochs: float) -> int:
     """Steps from where the next pass starts to the end of `epochs` epochs."""
-    done = loader.next_pass().steps_begun
-    length = done + loader.remaining // loader.settings.grad_accum
+    start = loader.next_pass()
+    done = start.steps_begun
+    length = done + (start.steps or 0) - bool(start.first_turn)
     in_this_epoch = max(_part_of(length, epochs - loader.epoch) - done, 0)
     return in_this_epoch + _steps_between(loader, loader.epoch + 1, epochs)
 
 
 def _steps_between(loader: Loader, first: int, epochs: float) -> int:
     return sum(
-        _part_of(loader.schedule.plan(epoch).batches // loader.settings.grad_accum, epochs - epoch)
+        _part_of(loader.schedule.steps(epoch), epochs - epoch)
         for epoch in range(first, math.ceil(epochs))
     )
 

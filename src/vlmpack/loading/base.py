@@ -21,6 +21,7 @@ from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.drivers import Drivers
+from vlmpack.loading.earlier_defaults import EDITION, edition_of
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
@@ -44,6 +45,7 @@ class BaseLoader(ABC, Generic[P]):
     """
 
     _asked: PlanSettings  # the settings as the user passed them
+    _edition = EDITION  # of the defaults with which the run began
     _epoch = 0
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
@@ -177,13 +179,16 @@ class BaseLoader(ABC, Generic[P]):
         """The position after the last batch handed out, as small JSON, equal on all ranks."""
         if calling := self._drivers.calling(self):
             driver, loop = calling
-            return self._save(driver.saved_position(loop))
-        self._passes.warn_if_unclear()
-        return self._save(self._position)
+            position = driver.saved_position(loop)
+        else:
+            self._passes.warn_if_unclear()
+            position = self._position
+        return self._save(position) | {"defaults": self._edition}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue after a saved position. A `Loader` can do so on any number of ranks."""
         self._restored = self._restore(state)
+        self._edition = edition_of(state)
         self._move_to(self._restored)
 
     def _move_to(self, position: P) -> None:

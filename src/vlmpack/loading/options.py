@@ -96,9 +96,6 @@ class DummyOptions(Options):
 class ScheduleOptions(DummyOptions):
     """Planning an epoch"""
 
-    samples_per_step: Size | None = option(
-        None, "Choose `grad_accum` for about this many samples in an optimizer step."
-    )
     shard_window: SizeOrZero | None = option(
         None,
         "Plan this many shards at a time, for remote or very large data. 0 plans all at once.",

@@ -1,10 +1,11 @@
 """A loader's position, its saved form, and the checks that it belongs to a given loader."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, TypeVar
 
 from vlmpack.errors import ResumeError, differences
+from vlmpack.loading.earlier_defaults import remedies
 from vlmpack.options import about
 from vlmpack.planning import PlanSettings
 
@@ -35,7 +36,8 @@ class NextPass:
 
     `source` is a digest of the data. The epoch has had `step` whole optimizer steps and `turn`
     batches of one more. The first batch is number `first_turn` of its step, which is `turn` unless
-    the step shape changed. `batches` to come and the source's `samples` are None for a stream.
+    the step shape changed. `batches` and `steps` to come, with any step that is open, and the
+    source's `samples` are None for a stream.
     """
 
     source: str
@@ -43,6 +45,7 @@ class NextPass:
     turn: int
     first_turn: int
     batches: int | None = None
+    steps: int | None = None
     samples: int | None = None
 
     @property
@@ -65,6 +68,11 @@ def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str
 
 def check_state(state: Any, kind: str, own_identity: Mapping[str, Any]) -> None:
     """Refuse a state of another kind, format version, data or settings."""
+    check_format(state, kind)
+    refuse_changes(kind, state, state["identity"], own_identity)
+
+
+def check_format(state: Any, kind: str) -> None:
     if not isinstance(state, Mapping) or not isinstance(state.get("identity"), Mapping):
         raise ResumeError(
             f"This is not a vlmpack state. Pass what a {kind}'s state_dict() returned."
@@ -76,12 +84,22 @@ def check_state(state: Any, kind: str, own_identity: Mapping[str, Any]) -> None:
         )
     if state.get("kind") != kind:
         raise ResumeError(f"The state was saved by a {state.get('kind')}, and this is a {kind}.")
-    refuse_changes(kind, state["identity"], own_identity)
 
 
-def refuse_changes(kind: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def refuse_changes(
+    kind: str, state: Mapping[str, Any], saved: Mapping[str, Any], own: Mapping[str, Any]
+) -> None:
+    """`saved` are facts from `state`, and `own` the loader's."""
     if changed := differences(saved, own):
+        names = [name for name in {**saved, **own} if saved.get(name) != own.get(name)]
         raise ResumeError(
             f"Cannot resume: the saved state and this {kind} differ in {changed}. Samples would be "
             "lost or repeated. Restore what changed, or begin a new epoch without the state."
+            + remedies(state, names)
         )
+
+
+def saved_settings(state: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A state's values of the plan settings with these names."""
+    ids = {field.name: about(field).saved_as for field in fields(PlanSettings)}
+    return {name: state["identity"].get(ids[name]) for name in names if ids[name]}

@@ -70,11 +70,13 @@ def find_groups(
     sizes: Sizes,
     settings: PlanSettings,
     apart: Ints | None = None,
+    most_added: int | None = None,
 ) -> Groups:
     """Group the samples `ids` of `prefixes`, whose `sizes` are each within the budgets.
 
-    Samples with different values in `apart` stay apart. Groups come in the order of the samples,
-    so where nothing is shared the sizes are the same as before.
+    Samples with different values in `apart` stay apart. A group has at most `most_added` tokens
+    beyond its first sample's. Groups come in the order of the samples, so where nothing is shared
+    the sizes are the same as before.
     """
     count, ids = len(ids), ids.astype(np.int64, copy=False)
     words, offsets = _read_only(prefixes.words), _read_only(prefixes.offsets)
@@ -86,6 +88,8 @@ def find_groups(
     # NumPy allocates the large arrays, since it asks for huge pages and Numba does not.
     keys, bucket = np.empty(count, np.uint64), np.empty(count, np.int32)
     _first_keys(words, offsets, ids, salt, keys)
+    if settings.fixed_rope_length:
+        keys[sizes.tokens > settings.fixed_rope_length] = 0
     table = np.zeros(2 << (count * 3 // 4).bit_length(), np.int32)
     counts = np.zeros(count, np.int32)
     starts = offsets_of(counts[: _number_buckets(keys, table, bucket, counts)])
@@ -94,8 +98,8 @@ def find_groups(
     order, shared = bucket, keys.view(np.int64)  # their memory is free again
     _sort_buckets(words, entries, starts, order, shared)
 
-    cap = None if settings.share_prefix is True else settings.share_prefix
-    budgets = (settings.row_tokens, settings.max_image_tokens, settings.max_images, cap)
+    cap = None if settings.share_prefix is True else settings.share_prefix or 1
+    budgets = (settings.row_tokens, settings.max_image_tokens, settings.max_images, cap, most_added)
     limits = np.array([LARGEST if limit is None else limit for limit in budgets], np.int64)
     edges, totals = np.zeros(count + 1, np.int64), np.empty((4, count), np.int32)
     groups = _divide(entries, order, shared, limits, settings.dummy_tokens, edges, totals)
@@ -268,7 +272,7 @@ def _divide(
         entry = entries[order[first]]
         tokens, image_tokens, images = wide(entry["tokens"]), entry["image_tokens"], entry["images"]
         squares = float(tokens) ** 2
-        least_loss = np.inf
+        least_loss, most_tokens = np.inf, tokens + limits[4]
         for at in range(first + 1, count + 1):
             same, same_image_tokens, same_images = _unpacked(shared[at] if at < count else 0)
             entry = entries[order[min(at, count - 1)]]
@@ -290,7 +294,7 @@ def _divide(
             room = limits[0] - (0 if images or image_tokens else dummy_tokens)
             if tokens > room or image_tokens > limits[1] or images > limits[2]:
                 break
-            if at - first >= limits[3]:
+            if at - first >= limits[3] or tokens > most_tokens:
                 break
         groups += 1
     return groups

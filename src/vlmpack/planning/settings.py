@@ -11,6 +11,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.options import REQUIRED, Options, option, sort_options
 
 LARGEST = 2**31 - 1
+_LARGEST_STEP = 1 << 16  # packing a step takes time in the square of its samples
 STRATEGIES = ("pad", "pad-max", "greedy", "ffd", "balanced", "optimal")
 UNPACKED = ("pad", "pad-max")
 # Its "row" is a batch of samples of like length, which the loader pads to the longest of them.
@@ -94,7 +95,17 @@ class StepOptions(Options):
     """Steps and order"""
 
     batch_size: Size = option(1, "The rows in a forward pass on one rank.")
-    grad_accum: Size = option(1, "The forward passes in an optimizer step.")
+    grad_accum: Size = option(
+        1, "The forward passes in an optimizer step. With `samples_per_step`, the fewest."
+    )
+    samples_per_step: Annotated[int, Field(ge=1, le=_LARGEST_STEP)] | None = option(
+        None,
+        "The samples in an optimizer step, over all ranks. A step takes the passes that it needs.",
+        unset="as many as its rows hold",
+    )
+    max_group_share: Annotated[float, Field(gt=0, le=1)] = option(
+        0.25, "The share of `samples_per_step` that may be chosen together for a common prefix."
+    )
     strategy: Annotated[str, AfterValidator(_strategy)] = option(
         "optimal",
         f"How rows are filled: {', '.join(STRATEGIES)} or {BY_LENGTH}.",
@@ -137,6 +148,9 @@ class PlanSettings(PlanOptions):
     reserved_tokens: SizeOrZero | None = option(
         None, "The tokens of a second dummy.", saved_as="reserved_tokens"
     )
+    fixed_rope_length: Size | None = option(
+        None, "A longer sample changes its whole batch's rotary frequencies, so it gets its own."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,6 +168,21 @@ class PlanSettings(PlanOptions):
     def with_dummies(self, dummies: Dummies) -> "PlanSettings":
         tokens, video, reserved = dummies
         return replace(self, dummy_tokens=tokens, dummy_video=video, reserved_tokens=reserved)
+
+    def with_fixed_rope(self, limit: int | None, longest: int) -> "PlanSettings":
+        """Where a sample may be over `limit`, every batch is one row, and a step keeps its rows."""
+        if limit is None or longest <= limit:
+            return replace(self, fixed_rope_length=None)
+        passes = self.grad_accum if self.samples_per_step else self.rows_per_rank
+        return replace(self, fixed_rope_length=limit, batch_size=1, grad_accum=passes)
+
+    @property
+    def group_cap(self) -> int:
+        """The most samples that are chosen for a step together, or 0 if that does not apply."""
+        if not (self.samples_per_step and self.share_prefix):
+            return 0
+        cap = max(int(round(self.samples_per_step * self.max_group_share, 6)), 1)
+        return cap if self.share_prefix is True else min(cap, self.share_prefix)
 
     @property
     def row_tokens(self) -> int:

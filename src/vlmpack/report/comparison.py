@@ -86,7 +86,7 @@ def _outcome(
     planner: Planner, plan: Plan, widths: Ints, whole: Planner, summary: PlanSummary
 ) -> Outcome:
     settings, kinds = planner.settings, planner.kinds
-    rows = summary.packed_rows if planner is whole else planner.packed_rows
+    rows = summary.packed_rows if planner is whole else plan.packed_rows or planner.packed_rows
     steps, positions = plan.steps, int(widths.sum())
     count, tokens = whole.kinds.samples, summary.tokens
     if settings.strategy in UNPACKED and summary.sharing is not None:

@@ -180,6 +180,7 @@ def _changed(settings: PlanSettings) -> dict[str, Any]:
         for setting in fields(settings)
         if (value := getattr(settings, setting.name)) not in (setting.default, CostWeights())
         and setting.name not in ("dummy_tokens", "dummy_video", "reserved_tokens")
+        and setting.name != "fixed_rope_length"
     }
     if "cost_weights" in given:
         given["cost_weights"] = _Code(f"vlmpack.{settings.cost_weights!r}")

@@ -102,7 +102,7 @@ def fit(
             speed = trials.samples_per_second(loader)
     finally:
         model.zero_grad()
-    samples, labels = loader.schedule.per_step(len(loader), 0)
+    samples, labels = loader.schedule.per_step(plan := loader.schedule.plan(0))
     return Fit(
         budgets=budgets,
         peak_gb=peak / 1e9,
@@ -111,7 +111,7 @@ def fit(
         left_out=len(loader.schedule.left_out),
         samples_per_second=speed,
         epoch_seconds=len(loader.schedule.epoch_ids(0)) / speed / world_size,
-        grad_accum=loader.settings.grad_accum,
+        grad_accum=round(plan.batches / plan.steps),
         samples_per_step=samples,
         label_tokens_per_step=labels,
     )
@@ -208,7 +208,7 @@ class _Trials:
         found["labels"] = planned.sample_rows.totals(self.data.index.label_tokens[planned.ids])
         squares = attended[plan.rows.members].astype(np.float64) ** 2
         found["attention"] = np.bincount(plan.rows.owners(), squares, len(plan.rows))
-        shape = (plan.steps, loader.world_size, -1, loader.settings.batch_size)
+        shape = (len(plan.table), loader.world_size, -1, loader.settings.batch_size)
         return {
             name: each[plan.table].reshape(shape).swapaxes(1, 2).reshape(-1, *shape[1::2])
             for name, each in found.items()

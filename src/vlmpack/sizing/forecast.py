@@ -140,7 +140,7 @@ def _unpacked_way(preview: Preview, costs: ModelCosts) -> dict[str, Floats]:
         costs = _under_mask(costs)
     parts = _parts(replace(sizes.take(rows.members), tokens=lengths), costs)
     work = np.bincount(rows.owners(), parts.sum(axis=0), len(rows))
-    total = np.append(parts.sum(axis=1), _waiting(work[plan.table].sum(axis=2)))
+    total = np.append(parts.sum(axis=1), _waiting(plan.by_step(work)))
     return {f'strategy="{settings.strategy}"': total / len(lengths)}
 
 
@@ -191,4 +191,4 @@ def _overheads(preview: Preview, costs: ModelCosts) -> tuple[float, float]:
     tokens = rows.totals(sizes.tokens)[plan.table].reshape(-1, preview.settings.batch_size)
     tokens = np.maximum(tokens, 1.0)
     padding = tokens.max(axis=1).sum() * tokens.shape[1] / tokens.sum()
-    return _waiting(work[plan.table].sum(axis=2)) / work.sum(), float(padding)
+    return _waiting(plan.by_step(work)) / work.sum(), float(padding)

@@ -82,7 +82,8 @@ def set_accumulation(args: Any, data: object, options: Mapping[str, Any], wanted
     shape = {"batch_size": args.per_device_train_batch_size, "samples_per_step": wanted}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out")  # the trainer's own loader will say so
-        chosen = Loader(data, **settings | shape).settings.grad_accum
+        plan = Loader(data, **settings | shape).schedule.plan(0)
+    chosen = round(plan.batches / plan.steps)
     if (given := args.gradient_accumulation_steps) not in (1, chosen):
         message = f"samples_per_step changes gradient_accumulation_steps from {given} to {chosen}."
         warnings.warn(message, VlmpackWarning, stacklevel=3)

@@ -25,6 +25,7 @@ from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.state import P
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_EPOCHS_FORESEEN = 20
 
 
 class LightningPasses(Generic[P]):
@@ -60,10 +61,13 @@ class LightningPasses(Generic[P]):
                 "batches itself. Pass trainer.fit a ckpt_path, which restores the loader too."
             )
         grad_accum = loader._asked.grad_accum
-        # With samples_per_step, the loader has chosen its step although none was asked for.
-        if loader.settings.grad_accum == 1 and (is_new_fit or not self._step_ends):
+        is_sized, is_first = loader.settings.samples_per_step, is_new_fit or not self._step_ends
+        if is_first and grad_accum == 1:
             grad_accum = trainer.accumulate_grad_batches
-        _join(loader, _ranks_of(loader, trainer, is_training=True), grad_accum)
+        ranks = _ranks_of(loader, trainer, is_training=True)
+        _join(loader, ranks, grad_accum)
+        if is_first and is_sized and trainer.lightning_module.automatic_optimization:
+            _join(loader, ranks, _fixed_passes(loader, trainer))
         if is_new_fit and progress.is_resuming:
             _resume(loader, progress)
         elif is_new_fit:
@@ -73,6 +77,8 @@ class LightningPasses(Generic[P]):
                 trainer.callbacks.append(package.callbacks.LambdaCallback(on_fit_start=_set_up))
         else:
             loader.set_epoch(_epoch_of(trainer))
+        if loader._asked.samples_per_step and trainer.lightning_module.automatic_optimization:
+            trainer.accumulate_grad_batches = loader.settings.grad_accum
         self._step_ends = deque([(progress.trained, loader._next_start)], self._step_ends.maxlen)
         return self._training_batches(loader, trainer, progress)
 
@@ -140,6 +146,14 @@ def _join(loader: BaseLoader[Any], ranks: Ranks, grad_accum: int) -> None:
         loader._plan_again(ranks, grad_accum)
 
 
+def _fixed_passes(loader: Any, trainer: Any) -> int:
+    """Lightning accumulates a fixed number of batches, so all steps get what the fullest needs."""
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else _EPOCHS_FORESEEN
+    if trainer.max_steps > 0:
+        epochs = min(epochs, -(-trainer.max_steps // loader.schedule.steps(0)))
+    return int(loader.schedule.most_passes(min(epochs, _EPOCHS_FORESEEN)))
+
+
 def _resume(loader: BaseLoader[Any], progress: FitProgress) -> None:
     epoch, state = progress.take_checkpoint()
     if state is None:
@@ -165,6 +179,12 @@ def _follow_lengths(loader: Any, trainer: Any) -> None:
         raise SettingsError(
             f"Epoch {loader.epoch} has {len(loader)} batches, but the trainer expects "
             f"{trainer.num_training_batches}. Pass it reload_dataloaders_every_n_epochs=1."
+        )
+    plan, grad_accum = loader._next_start.plan, loader.settings.grad_accum
+    if plan.batches > plan.steps * grad_accum and trainer.lightning_module.automatic_optimization:
+        raise SettingsError(
+            f"A step of epoch {loader.epoch} needs more than the {grad_accum} batches that the "
+            "trainer accumulates. Resume with a higher accumulate_grad_batches."
         )
     following = loader.epoch + 1
     if following == trainer.max_epochs or trainer.reload_dataloaders_every_n_epochs == 1:

@@ -17,15 +17,15 @@ from vlmpack.data.reading import read_sample, read_undecoded
 from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
-from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.errors import SettingsError, VlmpackError, VlmpackWarning
 from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
-from vlmpack.loading.indexed.position import PlanPosition, restore, save
+from vlmpack.loading.indexed.position import PlanPosition, restore, save, step_of_first_edition
 from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
 from vlmpack.loading.passes import Pass
-from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass
+from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass, check_format, saved_settings
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.step_totals import StepTotals
 from vlmpack.options import sort_options
@@ -51,6 +51,9 @@ class Loader(BaseLoader[PlanPosition]):
     are those of the data-parallel ranks, and come from `group`, torch.distributed or torchrun
     unless given. `options` are listed in docs/options.md.
     """
+
+    _automatic: frozenset[str] = frozenset()  # plan settings that the user left to vlmpack
+    _followed: Mapping[str, Any] = {}  # those that a restored state decided
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class Loader(BaseLoader[PlanPosition]):
     @cached_property
     def schedule(self) -> Schedule:
         store = partial(cached_solution, settle=partial(first_posted, self.ranks))
-        settings = replace(self._asked, world_size=self.world_size)
+        settings = replace(self._asked, world_size=self.world_size, **self._followed)
         schedule = Schedule(self.data, settings, store=store, **self._scheduling)
         if not schedule.locality.shard_window:
             prepare_all(schedule, self.ranks)
@@ -107,18 +110,15 @@ class Loader(BaseLoader[PlanPosition]):
 
     def next_pass(self) -> NextPass:
         start = self._next_start
-        # Each earlier run counts in its own step shape, and a step that it left open is over.
-        step = turn = 0
-        for progress in (*start.done, self.schedule.shape._replace(batches=start.consumed)):
-            if progress.batches:
-                steps, next_turn = divmod(progress.batches, progress.grad_accum)
-                step, turn = step + bool(turn) + steps, next_turn
+        step, turn = start.plan.reached(start.consumed)
+        own_steps, first_turn = start.plan.step_and_turn(start.consumed)
         return NextPass(
             source=self.data.fingerprint["data"][:DIGEST_CHARACTERS],
             step=step,
             turn=turn,
-            first_turn=start.consumed % self.settings.grad_accum,
+            first_turn=first_turn,
             batches=self.remaining,
+            steps=start.plan.steps - own_steps,
             samples=len(self.data.index),
         )
 
@@ -149,6 +149,30 @@ class Loader(BaseLoader[PlanPosition]):
 
     def _restore(self, state: Mapping[str, Any]) -> PlanPosition:
         return restore(state, self.schedule)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue after a saved position, on any number of ranks.
+
+        Plan settings that were left to vlmpack become those of the state.
+
+        Raises:
+            ResumeError: The state is damaged, or belongs to other data or settings.
+        """
+        before = dict(vars(self))
+        try:
+            check_format(state, "Loader")
+            self._follow(saved_settings(state, self._automatic))
+            self._follow({**self._followed, **step_of_first_edition(state, self.schedule)})
+            super().load_state_dict(state)
+        except VlmpackError:
+            self.__dict__ = before
+            raise
+
+    def _follow(self, settings: Mapping[str, Any]) -> None:
+        if replace(self._asked, **settings) != replace(self._asked, **self._followed):
+            for name in ("schedule", "settings", "_assembler", "_epoch_start"):
+                vars(self).pop(name, None)
+        self._followed = settings
 
     def _facts(self, start: PlanPosition) -> dict[str, Any]:
         state = self._save(start)
@@ -181,9 +205,9 @@ class Loader(BaseLoader[PlanPosition]):
         self, start: PlanPosition, *, draws: bool = True, rank: int | None = None
     ) -> Iterator[BatchJob[PlanPosition]]:
         draw = derive_seed(self.settings.seed, start.epoch) if draws else None
-        plan, index, grad_accum = start.plan, self.data.index, self.settings.grad_accum
+        plan, index = start.plan, self.data.index
         for number in range(start.consumed, plan.batches):
-            step, turn = divmod(number, grad_accum)
+            step, _ = plan.step_and_turn(number)
             rows = plan.rows(self.rank if rank is None else rank, number)
             ids = [sample_id for row in rows for group in row for sample_id in group]
             in_step = plan.step_ids(step)
@@ -194,8 +218,8 @@ class Loader(BaseLoader[PlanPosition]):
                 fetch=partial(read_undecoded, index, draw=draw),
                 source_of=self.data.source_of,
                 record_of=lambda sample_id: read_sample(index, sample_id).record,
-                step=start.steps_before_plan + step,
-                ends_step=turn + 1 == grad_accum,
+                step=plan.steps_before + step,
+                ends_step=plan.step_and_turn(number + 1)[0] > step,
                 totals=StepTotals.of(*labels, self.options.loss_reduction),
                 position=replace(start, consumed=number + 1),
                 is_last=number + 1 == plan.batches,
@@ -215,26 +239,26 @@ class Loader(BaseLoader[PlanPosition]):
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
         """The ids that all ranks together train on in a step, numbered as in `batch.step`."""
         position = self._position_in(epoch)
-        if 0 <= step < position.steps_before_plan:
+        if 0 <= step < position.plan.steps_before:
             raise SettingsError(
                 f"Step {step} was taken before this epoch was planned again. Ask a loader with "
                 "the earlier run's settings, or `vlmpack audit`."
             )
-        ids: list[int] = position.plan.step_ids(step - position.steps_before_plan).tolist()
+        ids: list[int] = position.plan.step_ids(step - position.plan.steps_before).tolist()
         return sorted(ids)
 
     def locate(self, sample_id: int, epoch: int | None = None) -> list[Place]:
         """The step and rank of each time that an epoch trains on a sample."""
         position = self._position_in(epoch)
         places = position.plan.locate(sample_id)
-        return [replace(place, step=place.step + position.steps_before_plan) for place in places]
+        return [replace(place, step=place.step + position.plan.steps_before) for place in places]
 
     def _position_in(self, epoch: int | None) -> PlanPosition:
         return self._position if epoch is None or epoch == self.epoch else self._start_of(epoch)
 
     def __repr__(self) -> str:
         settings = self.settings
-        step = self.schedule.per_step(self._epoch_start.plan.batches, self.epoch)
+        step = self.schedule.per_step(self._epoch_start.plan)
         return (
             f"Loader({len(self.schedule.ids):,} samples, {len(self.schedule.left_out):,} left out, "
             f"{len(self):,} batches of {settings.batch_size} x {settings.max_tokens} tokens, "

@@ -1,13 +1,14 @@
 """Where a loader stands in its epoch, and how a saved position carries over to a new job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import index
 from typing import Any
 
 from vlmpack.data.epoch_plan import EpochPlan
 from vlmpack.data.schedule import Progress, Schedule
 from vlmpack.errors import ResumeError
+from vlmpack.loading.earlier_defaults import edition_of, remedies
 from vlmpack.loading.state import DIGEST_CHARACTERS, STATE_VERSION, check_state, identity
 
 
@@ -24,10 +25,6 @@ class PlanPosition:
     def batches(self) -> int:
         return sum(progress.batches for progress in self.done) + self.consumed
 
-    @property
-    def steps_before_plan(self) -> int:
-        return sum(progress.steps for progress in self.done)
-
 
 def save(position: PlanPosition, schedule: Schedule) -> dict[str, Any]:
     history = (*position.done, schedule.shape._replace(batches=position.consumed))
@@ -35,14 +32,14 @@ def save(position: PlanPosition, schedule: Schedule) -> dict[str, Any]:
         "version": STATE_VERSION,
         "kind": "Loader",
         "epoch": position.epoch,
-        "stretches": [list(each if each.shard_window else each[:4]) for each in history],
+        "stretches": [each.saved() for each in history],
         "plan": position.plan.fingerprint[:DIGEST_CHARACTERS],
         "identity": identity(schedule.data.fingerprint, schedule.settings),
     }
 
 
-def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
-    check_state(state, "Loader", identity(schedule.data.fingerprint, schedule.settings))
+def read_position(state: Mapping[str, Any]) -> tuple[int, str, list[Progress]]:
+    """A state's epoch, the digest of its plan, and what each run of the epoch consumed."""
     try:
         epoch, fingerprint = index(state["epoch"]), state["plan"]
         *done, last = (Progress(*map(int, progress)) for progress in state["stretches"])
@@ -52,14 +49,37 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
         raise ResumeError(
             f"The state is damaged ({error!r}). Use an earlier checkpoint."
         ) from error
+    return epoch, fingerprint, [*done, last]
 
+
+def step_of_first_edition(state: Mapping[str, Any], schedule: Schedule) -> dict[str, int | None]:
+    """The settings that go on with a run for which 0.1.0 turned `samples_per_step` into passes.
+
+    Its state holds only those passes. They count as chosen if they are what it would have chosen.
+    """
+    wanted, last = schedule.settings.samples_per_step, read_position(state)[2][-1]
+    if not wanted or edition_of(state) > 1 or last.samples_per_step:
+        return {}
+    if (last.world_size, last.batch_size) != schedule.shape[:2]:
+        return {}
+    ids, free = schedule.epoch_ids(0), replace(schedule.settings, samples_per_step=None)
+    rows = schedule.planner(ids, replace(free, grad_accum=last.grad_accum))[0].packed_rows
+    passes = max(wanted * rows / (len(ids) * last.world_size * last.batch_size), 1)
+    if abs(passes - last.grad_accum) > 0.5 + passes / 50:  # on large data, it went by an estimate
+        return {}
+    return {"samples_per_step": None, "grad_accum": last.grad_accum}
+
+
+def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
+    check_state(state, "Loader", identity(schedule.data.fingerprint, schedule.settings))
+    epoch, fingerprint, (*done, last) = read_position(state)
     now, then = schedule.shape, last._replace(batches=0)
     plan = schedule.plan(epoch, done, then)
     if (last.batches or done) and plan.fingerprint[:DIGEST_CHARACTERS] != fingerprint:
         raise ResumeError(
             "Cannot resume: the data and settings are the same, but the plan is not, as another "
             "version of vlmpack or its solver made it. Use the first run's versions and "
-            "VLMPACK_CACHE, or begin a new epoch without the state."
+            "VLMPACK_CACHE, or begin a new epoch without the state." + remedies(state, ["plan"])
         )
     if not 0 <= last.batches <= plan.batches:
         raise ResumeError(
@@ -69,10 +89,10 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
     if then == now:
         return PlanPosition(epoch=epoch, plan=plan, done=tuple(done), consumed=last.batches)
 
-    steps, within_step = divmod(last.batches, then.grad_accum)
+    steps, within_step = plan.step_and_turn(last.batches)
     if not within_step:
         reshaped = schedule.plan(epoch, done)
-        if not steps or reshaped.fingerprint == plan.fingerprint:
-            consumed = steps * now.grad_accum
+        if not steps or reshaped.has_steps_of(plan):
+            consumed = int(reshaped.plan.starts[steps]) if reshaped.plan else 0
             return PlanPosition(epoch=epoch, plan=reshaped, done=tuple(done), consumed=consumed)
     return PlanPosition(epoch=epoch, plan=schedule.plan(epoch, (*done, last)), done=(*done, last))

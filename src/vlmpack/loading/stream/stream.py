@@ -40,6 +40,7 @@ _INSTEAD_OF = {
     "eval_size": "Use eval_fraction alone",
     "group_by": "Use eval_fraction alone",
     "samples_per_step": "Set grad_accum",
+    "max_group_share": "Give share_prefix a number",
     "shard_window": "Leave it out",
     "ranks_per_node": "Leave it out",
 }
@@ -95,6 +96,7 @@ class Stream(BaseLoader[StreamPosition]):
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
         if asked.dummy_image and 0 not in image_limits:
             settings = settings.with_dummies(self.family.dummies(videos=bool(asked.dummy_video)))
+        settings = settings.with_fixed_rope(self.family.needs.fixed_rope_length, max_tokens)
         self._asked, self._measurer = settings, measurer
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)
@@ -166,7 +168,7 @@ class Stream(BaseLoader[StreamPosition]):
         position = restore(state, self._identity, self.settings)
         reading = state.get("reading")  # which states from 0.1.0 lack
         if isinstance(reading, Mapping):
-            refuse_changes("Stream", reading, self._measurer.options.facts())
+            refuse_changes("Stream", state, reading, self._measurer.options.facts())
         orders = {state.get("order"), self._order} - {None}
         if position.batches and len(orders) > 1:
             raise ResumeError(

@@ -13,8 +13,8 @@ import numpy as np
 from vlmpack.planning.epoch.plan import Plan
 from vlmpack.planning.epoch.planner import Planner
 from vlmpack.planning.epoch.rank_balance import row_costs
+from vlmpack.planning.epoch.shard_order import shard_places
 from vlmpack.planning.jit import Ints, offsets_of
-from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.packing.optimal import Store
 from vlmpack.planning.packing.window import WindowPacker
 from vlmpack.planning.rows import Rows, join_rows
@@ -28,7 +28,6 @@ _BLOCK_STEPS = 32
 _MAX_LP_WINDOWS = 32  # an LP takes about a second, so more windows get the integer search alone
 _FULL_EFFORT_SAMPLES = 1_000_000  # effort is capped here, as every rank packs all windows
 _MOST_HASTE = 32
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class LocalPlan(Plan):
@@ -85,9 +84,8 @@ class _Windows:
         key: int,
         store: Store | None,
     ) -> None:
-        shard, shards = dense_ranks(shard)
-        if settings.shuffle:
-            shard = _stratified_shuffle(sizes, shard, shards, min(window, shards), key)[shard]
+        shard = shard_places(sizes, shard, window, key, settings.shuffle)
+        shards = int(shard.max()) + 1
         self._sequence, starts = group_by(shard, shards)
         if settings.shuffle:
             shuffle_groups(self._sequence, starts, derive_seed(key, 3))
@@ -132,30 +130,6 @@ class _Windows:
                 rows = self._packer.pack(sizes, seed=seed, final=True).rows
             self._packed[start, end] = Rows(positions[rows.members], rows.offsets)
         return self._packed[start, end]
-
-
-def _stratified_shuffle(sizes: Sizes, shard: Ints, shards: int, window: int, key: int) -> Ints:
-    """Each shard's position in a shuffle where any run of shards is representative of all.
-
-    Windows pack well, and train well, only if they mix the sources, and images with text.
-    """
-
-    def total(column: Ints | None) -> Ints:
-        totals = np.zeros(shards, np.int64)
-        if column is not None:
-            np.add.at(totals, shard, column.astype(np.int64))
-        return totals
-
-    density = (total(sizes.images) << 20) // np.maximum(total(sizes.tokens), 1)
-    source = total(sizes.source) // np.bincount(shard)
-    shuffled = permutation(shards, key, 4)
-    alike = shuffled[np.lexsort((density[shuffled], source[shuffled]))].astype(np.int32)
-    shuffle_groups(alike, np.arange(window + 1) * shards // window, derive_seed(key, 5))
-    # A golden-ratio sequence spreads similar shards evenly through the order.
-    angles = np.arange(shards, dtype=np.uint64) * _GOLDEN + np.uint64(derive_seed(key, 6) % 2**64)
-    places = np.empty(shards, np.int32)
-    places[alike[np.argsort(angles)]] = np.arange(shards)
-    return places
 
 
 def _spans(start: int, end: int, boundaries: Ints) -> list[tuple[int, int]]:

@@ -1,10 +1,14 @@
 """Packing once, and drawing each epoch's plan from that."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from vlmpack.errors import SettingsError
 from vlmpack.planning.epoch.plan import Plan
 from vlmpack.planning.epoch.repack import Recombiner, fill_last_step
+from vlmpack.planning.epoch.sized_plan import SizedPlan
+from vlmpack.planning.epoch.step_samples import choose_steps
 from vlmpack.planning.epoch.steps import balanced_steps
 from vlmpack.planning.left_out import LeftOut
 from vlmpack.planning.packing.bounds import counting_bound
@@ -19,6 +23,8 @@ from vlmpack.planning.sizes import Sizes
 
 class Planner:
     """Plans every epoch of one set of sizes. `steps` and `batches` are the same in all epochs.
+
+    With `samples_per_step`, they and `packed_rows` are those of the free plan, for comparison.
 
     `store(key, solve)` is a cache: it returns the bytes kept under `key`, or else the result of
     `solve()`. The constructor calls it exactly once if the strategy is `optimal`. That solution
@@ -79,6 +85,11 @@ class Planner:
     def plan(self, epoch: int = 0) -> Plan:
         """The plan of one epoch."""
         settings = self.settings
+        if settings.samples_per_step:
+            kept = self.left_out.kept()
+            chosen = choose_steps(self.sizes.take(kept), settings, epoch)
+            settings = replace(settings, dummy_tokens=self.left_out.dummy_tokens)
+            return SizedPlan(self.sizes, chosen, settings, positions=kept)
         key = derive_seed(settings.seed, whole_number("epoch", epoch, 0))
         packing = (
             self._recombiner.packing(derive_seed(key, 2)) if self._recombiner else self._packing

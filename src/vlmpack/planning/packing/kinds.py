@@ -70,9 +70,13 @@ def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[K
     if dummy_tokens:
         present = sizes.has_image().view(np.uint8)
         images = present if images is None else np.maximum(images, present)
-    columns = (sizes.tokens, images, sizes.image_tokens if settings.max_image_tokens else None)
+    tokens = sizes.tokens
+    if limit := settings.fixed_rope_length:  # a longer sample counts as filling its row
+        whole_row = settings.row_tokens - dummy_tokens * ~sizes.has_image()
+        tokens = np.where(tokens > limit, whole_row, tokens)
+    columns = (tokens, images, sizes.image_tokens if settings.max_image_tokens else None)
 
-    kind, kinds = dense_ranks(sizes.tokens)
+    kind, kinds = dense_ranks(tokens)
     for column in columns[1:]:
         if column is not None:
             rank, distinct = dense_ranks(column)

@@ -28,6 +28,7 @@ class PlanSummary:
     max_image_tokens: int | None
     world_size: int
     rows_per_step: int
+    """With `samples_per_step` the rounded mean, and likewise for `grad_accum`."""
     samples: int
     tokens: int
     rows: int
@@ -92,13 +93,14 @@ def summarize(
     Where groups were planned, `samples` has the sizes and the rows of the samples themselves.
     """
     sizes, settings, kinds, rows = planner.sizes, planner.settings, planner.kinds, plan.rows
-    tokens = int(kinds.totals()[0])
+    tokens = int(rows.totals(sizes.tokens).sum())
+    passes = round(plan.batches / plan.steps)
     use = {
         name: int(total) / (int(limit) * len(rows))
         for name, total, limit in zip(BUDGETS, kinds.totals(), kinds.limits[:DUMMY], strict=True)
         if getattr(settings, name)
     }
-    lower_bound = planner.lower_bound()
+    lower_bound, packed_rows = planner.lower_bound(), plan.packed_rows or planner.packed_rows
     slots = int(row_widths(sizes, plan).sum())
 
     def idle(column: Ints) -> float:
@@ -113,7 +115,7 @@ def summarize(
         for name, part in zip(sizes.source_names, share.tolist(), strict=True):
             shares[name] = shares.get(name, 0) + part
         mix, shuffled_mix = (
-            _mix_distance(sample_rows, order, settings.rows_per_step, source, share)
+            _mix_distance(sample_rows, order, plan, source, share)
             for order in (plan.table.ravel(), permutation(len(rows), settings.seed))
         )
 
@@ -123,14 +125,14 @@ def summarize(
         max_images=settings.max_images,
         max_image_tokens=settings.max_image_tokens,
         world_size=settings.world_size,
-        rows_per_step=settings.rows_per_step,
+        rows_per_step=round(len(rows) / plan.steps),
         samples=len(sample_rows.members),
         tokens=tokens,
         rows=len(rows),
-        packed_rows=planner.packed_rows,
+        packed_rows=packed_rows,
         filler_rows=int(np.count_nonzero(rows.counts() == 0)),
         steps=plan.steps,
-        grad_accum=settings.grad_accum,
+        grad_accum=passes,
         samples_per_step=len(sample_rows.members) / plan.steps,
         batches=plan.batches,
         padding=1 - tokens / slots if slots else 0.0,
@@ -138,7 +140,7 @@ def summarize(
         idle_images=None if sizes.images is None else idle(sizes.images),
         idle_image_tokens=None if sizes.image_tokens is None else idle(sizes.image_tokens),
         lower_bound=lower_bound,
-        gap=planner.packed_rows / lower_bound - 1,
+        gap=packed_rows / lower_bound - 1,
         binding_budget=max(use, key=use.__getitem__),
         budget_use=use,
         mix_distance=mix,
@@ -151,8 +153,7 @@ def summarize(
 
 def rank_loads(plan: Plan, column: Ints) -> Ints:
     """The sum of `column` over each rank's samples, as [step, rank]."""
-    loads: Ints = plan.rows.totals(column)[plan.table].sum(axis=2)
-    return loads
+    return plan.by_step(plan.rows.totals(column))
 
 
 def row_widths(sizes: Sizes, plan: Plan) -> Ints:
@@ -173,10 +174,11 @@ def row_widths(sizes: Sizes, plan: Plan) -> Ints:
     return np.repeat(batches.max(axis=1), settings.batch_size)
 
 
-def _mix_distance(rows: Rows, order: Ints, rows_per_step: int, source: Ints, share: Any) -> float:
+def _mix_distance(rows: Rows, order: Ints, plan: Plan, source: Ints, share: Any) -> float:
     """The steps' mean total variation distance from `share`, with the rows in `order`."""
+    in_pass = len(order) // plan.batches
     step_of_row = np.empty(len(order), np.int64)
-    step_of_row[order] = np.arange(len(order)) // rows_per_step
+    step_of_row[order] = np.arange(plan.steps).repeat(np.diff(plan.starts) * in_pass)
     step = np.repeat(step_of_row, rows.counts())
     pairs, counts = np.unique(step * len(share) + source, return_counts=True)
     samples = np.bincount(step)
