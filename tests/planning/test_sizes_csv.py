@@ -20,7 +20,6 @@ def read(tmp_path, content):
         TABLE,
         TABLE.encode("utf-8-sig"),
         TABLE.encode("utf-16"),
-        TABLE.encode("cp1252"),
         gzip.compress(TABLE.encode(), mtime=0),
         TABLE.replace(",", ";").replace("\n", "\r\n"),
         TABLE.replace(",", "\t").replace("\n", "\r"),
@@ -34,7 +33,6 @@ def read(tmp_path, content):
     ],
     ids=lambda content: ascii(content[:12]),
 )
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     sizes = read(tmp_path, content)
     assert sizes.tokens.tolist() == [1200, 1200, 7]
@@ -64,7 +62,7 @@ def test_only_tokens_are_needed_and_image_tokens_are_read(tmp_path):
         ("tokens,image_tokens\n1,2", "image tokens included"),
         ('tokens,source\n1,"a\n2,b\n', "quote"),
         ("source,tokens\na,1\nb,2\nTotal,3", "line 4 is a total"),
-        ("tokens,source\n1,这是什么".encode("gb18030"), "not UTF-8. Save the table"),
+        ("tokens,source\n1,这是什么".encode("gb18030"), "with the encoding UTF-8"),
         (gzip.compress(TABLE.encode(), mtime=0)[:-9], "cut short"),
         (b"PAR1\0\0", "not a text file"),
     ],

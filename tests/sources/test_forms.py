@@ -50,15 +50,15 @@ def assert_clean(source, count):
         assert len(data) == streamed(source) == count
 
 
-def test_guesses_and_empty_files_are_named_cold_warm_and_in_a_stream(tmp_path):
-    write(tmp_path / "a.csv", "question,answer\nWhere?,café\n".encode("cp1252"))
+def test_empty_files_are_named_cold_warm_and_in_a_stream(tmp_path):
+    write(tmp_path / "a.csv", "question,answer\nWhere?,café\n")
     write(tmp_path / "b.csv", "question,answer\n")
     load = lambda path: vlmpack.load(path, processor())  # noqa: E731
     for run in (load, load, streamed):
         with pytest.warns(VlmpackWarning) as caught:
             run(tmp_path)
         said = " ".join(str(warning.message) for warning in caught)
-        assert said.count("Windows-1252") == said.count("b.csv holds no records") == 1
+        assert said.count("b.csv holds no records") == 1
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,7 @@ class TestSidecars:
         for stem in ("train/test_tube", "train/bus", "test/cat"):
             write(tmp_path / f"{stem}.png", picture())
             write(tmp_path / f"{stem}.txt", stem)
-        with pytest.warns(VlmpackWarning, match="splits"):
-            assert answers(tmp_path) == ["train/bus", "train/test_tube"]
+        assert answers(tmp_path) == ["train/bus", "train/test_tube"]
         assert answers(tmp_path, split="test") == ["test/cat"]
 
     def test_a_data_file_comes_first_and_a_glob_chooses_the_sidecars(self, tmp_path):
@@ -189,7 +188,7 @@ class TestAnnotationFiles:
         path = dump(tmp_path / "dataset_coco.json", {"images": images, "dataset": "coco"})
         write(tmp_path / "val2014/val.jpg", picture())
         assert answers(path) == answers(path, split="train") == ["restval", "train"]
-        assert "1 of 'test'" in noticed(path) and not noticed(path, split="train")
+        assert "not 'test'" in noticed(path) and not noticed(path, split="train")
         assert shown(tmp_path, split="validation") == [(8, "val")]
         with pytest.raises(DataError, match="no split 'train'"):
             scan(dump(path, {"images": images[:1]}))
@@ -201,9 +200,10 @@ def test_keys_beside_a_list_of_records(tmp_path):
     dump(path, {"data": questions(1), "template": "Answer briefly."})
     assert answers(path) == ["a0"] and "'template'" in noticed(path)
     dump(path, {"test": questions(1), "train": questions(1, 1)})
-    assert answers(path) == ["a1"] and "1 of 'test'" in noticed(path)
+    assert answers(path) == ["a1"] and "not 'test'" in noticed(path)
     assert answers(path, split="test") == ["a0"]
-    assert answers(dump(path, {"bus": questions(1), "train": questions(1, 1)})) == ["a0", "a1"]
+    dump(path, {"bus": questions(1), "train": questions(1, 1)})
+    assert "unclear whether 'bus'" in noticed(path) and answers(path, split="all") == ["a0", "a1"]
 
 
 def test_a_workbook_reads_as_typed(tmp_path):
@@ -234,14 +234,15 @@ def test_a_workbook_reads_as_typed(tmp_path):
         scan(write(path, b"question,answer"))
 
 
-@pytest.mark.parametrize(("cells", "named"), [("A1:C1", False), ("A3:A4", True), ("A3:A30", True)])
-def test_cells_merged_across_rows_are_named_and_a_merged_title_is_not(tmp_path, cells, named):
+@pytest.mark.parametrize("cells", ["A4:A5", "A4:A30"])
+def test_a_cell_merged_across_rows_holds_for_each(tmp_path, cells):
     book = openpyxl.Workbook()
-    for row in (["Quiz"], ["image", "question", "answer"], ["a.png", "Q", "A"], ["", "R", "B"]):
+    for row in (["Quiz"], [], ["question", "answer"], ["Q", "A"], ["", "B"]):
         book.active.append(row)
+    book.active.merge_cells("A1:B2")
     book.active.merge_cells(cells)
     book.save(path := tmp_path / "a.xlsx")
-    assert (cells in noticed(path)) == named
+    assert [[turn.text for turn in s.turns] for s in scan(path)] == [["Q", "A"], ["Q", "B"]]
 
 
 def test_columns_and_members_that_would_be_hidden_are_named(tmp_path):

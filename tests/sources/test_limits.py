@@ -1,4 +1,6 @@
 import gzip
+import subprocess
+import sys
 import tarfile
 import tracemalloc
 from random import Random
@@ -177,3 +179,45 @@ def test_damaged_headers_give_a_data_error_or_nothing(tmp_path, kind):
         except DataError:
             refused += 1
     assert 0 < refused < 150
+
+
+UNDER_CAPS = """
+import resource, sys
+from vlmpack.errors import DataError
+from vlmpack.sources import open_source
+from vlmpack.sources.sizes_csv import read_sizes
+
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+for path in sys.argv[1:]:
+    try:
+        if "sizes" in path.rpartition("/")[2]:
+            read_sizes(path)
+        print({getattr(found, "cause", None) for _, found in open_source(path)[0].scan()})
+    except DataError as error:
+        print(error)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the units of ru_maxrss differ")
+def test_compressed_files_of_nothing_are_refused_within_caps_on_time_and_memory(tmp_path):
+    record = b'{"question": "Q", "answer": "A", "x": ['
+    files = {
+        "blank.jsonl": (b"", b"\n", 400, "almost nothing"),
+        "empty.jsonl": (b"", b"{}\n", 400, "almost nothing"),
+        "empty.json": (b"[", b"{},", 400, "almost nothing"),
+        "lists.json": (b"[", b"[],", 400, "almost nothing"),
+        "blank.csv": (b"question,answer\n", b",\n", 400, "almost nothing"),
+        "sizes.csv": (b"tokens\n", b"\n", 400, "almost nothing"),
+        "record.jsonl": (record, b"[],", 30, "record too large"),
+        "record.json": (b"[" + record, b"[],", 30, "millions of lists"),
+    }
+    for name, (start, unit, megabytes, _) in files.items():
+        megabyte = gzip.compress(unit * (MB // len(unit)))
+        write(tmp_path / f"{name}.gz", gzip.compress(start) + megabyte * megabytes)
+    command = [sys.executable, "-c", UNDER_CAPS, *(tmp_path / f"{name}.gz" for name in files)]
+    *said, kilobytes = subprocess.check_output(command, text=True).splitlines()
+    for line, (*_, expected) in zip(said, files.values(), strict=True):
+        assert expected in line
+    assert int(kilobytes) < 300_000

@@ -16,6 +16,7 @@ from support.containers import (
 )
 
 from vlmpack.errors import DataError, VlmpackWarning
+from vlmpack.questions import UnclearRecordError
 
 RECORDS = [{"question": "Où?", "answer": "café “x”"}, {"question": "Q", "answer": "b"}]
 ANSWERS = [record["answer"] for record in RECORDS]
@@ -48,34 +49,31 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind, way):
 
 
 @text_kinds
-def test_windows_1252_is_read_with_a_warning(tmp_path, kind):
-    path = write(tmp_path / f"a.{kind}", clean(kind).encode("cp1252"))
-    assert answers(path) == ANSWERS
-    assert any("Windows-1252" in n.message for sample in scan(path) for n in sample.notices)
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "café"), ("cp1254", "Sarı"), ("gb18030", "这是什么")],  # noqa: RUF001
+)
+def test_text_that_is_not_unicode_asks_for_its_encoding(tmp_path, kind, encoding, word):
+    text = clean(kind, [{"question": "Q", "answer": word}])
+    path = write(tmp_path / f"a.{kind}", text.encode(encoding))
+    (found,) = scan(path)
+    assert isinstance(found, UnclearRecordError) and "encoding=" in str(found)
+    assert answers(path, encoding=encoding) == [word]
+
+
+def test_a_stray_byte_spoils_only_its_record_once_the_encoding_is_given(tmp_path):
+    path = write(tmp_path / "a.jsonl", clean("jsonl").encode().replace(b'"b"', b'"\xe9"'))
+    assert answers(path, encoding="utf-8") == [ANSWERS[0], "wrong encoding"]
 
 
 @text_kinds
-def test_another_legacy_encoding_is_not_guessed(tmp_path, kind):
-    text = clean(kind, [{"question": "这是什么", "answer": "一只猫"}])
-    path = write(tmp_path / f"a.{kind}", text.encode("gb18030"))
-    assert "encoding=" in str(scan(path)[0])
-    assert answers(path, encoding="gb18030") == ["一只猫"]
-
-
-def test_a_stray_byte_in_a_utf_8_file_spoils_only_its_record(tmp_path):
-    data = clean("jsonl").encode().replace(b'"b"', b'"\xe9"')
-    assert answers(write(tmp_path / "a.jsonl", data)) == [ANSWERS[0], "wrong encoding"]
-
-
-@text_kinds
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_after_a_megabyte(tmp_path, kind, encoding):
+def test_the_first_accent_may_come_after_a_megabyte(tmp_path, kind):
     records = [{"question": "Q" * 60_000, "answer": "a"}] * 20 + RECORDS
-    path = write(tmp_path / f"a.{kind}", clean(kind, records).encode(encoding))
+    path = write(tmp_path / f"a.{kind}", clean(kind, records))
     assert answers(path)[20:] == ANSWERS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_short_caption_in_a_tar_is_not_misjudged(tmp_path, encoding):
     captions = ["é", "Où?", "5 €", "£5", "ß", "œ", "x² ± 3°"]
     members = [(f"{i}.txt", caption.encode(encoding)) for i, caption in enumerate(captions)]

@@ -12,7 +12,7 @@ from vlmpack.sample import ImageRef
 from vlmpack.sources import ReadOptions, decode_image, probe_image, read_record
 from vlmpack.sources.containers import byte_shard
 from vlmpack.sources.containers.json_scanner import JsonScanner
-from vlmpack.sources.containers.text import decode, lines
+from vlmpack.sources.containers.text import lines
 from vlmpack.sources.records import fields
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -79,12 +79,6 @@ def test_lines_are_the_same_wherever_chunks_end(text, size):
         (len(line), line if len(line) <= 4 else None) for line in text.encode().splitlines(True)
     ]
     assert list(lines(byte_shard.as_file(in_chunks(text.encode(), size)), 4)) == expected
-
-
-@settings(quick, max_examples=300)
-@given(st.text(st.characters(codec="utf-8"), max_size=4))
-def test_valid_utf_8_is_always_read_as_utf_8(text):
-    assert decode(text.encode(), only_utf_8=False) == (text, False)
 
 
 @pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "json.gz"])

@@ -119,7 +119,7 @@ def _from_yaml(path: Path) -> Recipe:
         raise DataError(f'{path}: a recipe needs a list under "sources", each with a "path".')
     _check_keys(document, ("sources", "by"), str(path))
     entries = [_entry(entry, path, number) for number, entry in enumerate(entries, 1)]
-    names = distinct([str(entry.get("name", Path(entry["path"]).name)) for entry in entries])
+    names = distinct([str(entry.get("name") or Path(entry["path"]).name) for entry in entries])
     named = dict(zip(names, entries, strict=True))
     weights = {name: entry["weight"] for name, entry in named.items() if "weight" in entry}
     repeats = {name: entry["repeat"] for name, entry in named.items() if "repeat" in entry}

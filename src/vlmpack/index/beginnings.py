@@ -1,5 +1,7 @@
 """Hashes of the ways a sample begins, by which a split finds one prompt or one beginning."""
 
+import unicodedata
+
 import xxhash
 
 from vlmpack.sample import Sample
@@ -17,7 +19,7 @@ def beginnings(sample: Sample, content: int) -> list[int]:
     for turn in sample.turns:
         if not all(isinstance(part, str) for part in turn.parts):
             return found and [*found, content]
-        text = turn.text.strip().encode(errors="surrogatepass")
+        text = unicodedata.normalize("NFKC", turn.text).strip().encode(errors="surrogatepass")
         if sample.is_document:
             doublings = (max(len(text) - 1, 0) // _LEAST_BYTES).bit_length()
             ends = [_LEAST_BYTES << n for n in range(doublings)]

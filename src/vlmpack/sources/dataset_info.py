@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.fields import FIELD_NAMES, TRAINING_COLUMNS
+from vlmpack.sources.records.fields import FIELD_NAMES, TRAINING_COLUMNS, natural
 
 _MAX_BYTES = 4 << 20
 # In the order in which LLaMA-Factory prefers them.
@@ -179,8 +179,10 @@ def _reading(
     }
 
 
-def _local(path: Path, place: str) -> str:
+def _local(path: Path, place: str) -> str | list[str]:
     if not os.path.exists(path):
         raise DataError(f"{place}: there is no {path}. A file_name starts from the file's folder.")
     # LLaMA-Factory reads every file in a folder, whichever split its name suggests.
-    return f"{glob.escape(str(path))}/*" if path.is_dir() else str(path)
+    return sorted(
+        filter(os.path.isfile, glob.glob(f"{glob.escape(str(path))}/*")), key=natural
+    ) or str(path)

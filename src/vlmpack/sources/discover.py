@@ -3,26 +3,26 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import orjson
 
-from vlmpack.errors import DataError, VlmpackWarning
+from vlmpack.errors import DataError
 from vlmpack.notices import Notice
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import Sample
 from vlmpack.sources.containers.coco_shards import form_of
 from vlmpack.sources.containers.json_shard import JsonShard
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
+from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.sidecars import Pairing, is_about_the_set, is_media, is_sidecar, pair, unread
 from vlmpack.sources.splits import choose_split, of_split
 from vlmpack.sources.storage.files import absolute, is_url
 from vlmpack.sources.storage.network import is_web
 
-# In a folder with several kinds of file, the earliest kind here is the data.
 KINDS = {
     "parquet": ("parquet", "parq", "pq"),
     "arrow": ("arrow", "feather", "ipc"),
@@ -39,6 +39,8 @@ _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|_metadata|_delta_log/|_temporary/)
 # The files that COCO ships beside its captions, and those that hold all their splits themselves.
 _COCO_SHAPES = re.compile(r"(^|/)(instances|person_keypoints|stuff|panoptic|image_info)_\w+20\d\d")
 _OWN_SPLITS = re.compile(r"(^|/)dataset_(coco|flickr)\w*\.json")
+_MOST_LOOKED_INTO = 16  # among more JSON files than this, each is taken for data
+_MOST_SETTINGS_BYTES = 1 << 20
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
@@ -72,7 +74,10 @@ def find_files(name: str, options: ReadOptions) -> Found | None:
         files = sorted(options.storage.glob(path), key=natural)
         if images := [file for file in files if is_media(file)]:
             return _of_images(name, images, options)
-        return Found(files) if files else None
+        if not files:
+            return None
+        files, notices = files_of_split(name, _with_records(files, options), options)
+        return Found(files, notices=notices)
     if is_url(path):
         return (None if kind_of(path) else _in_folder(path.rstrip("/"), options)) or Found([path])
     if os.path.isdir(path):
@@ -80,17 +85,32 @@ def find_files(name: str, options: ReadOptions) -> Found | None:
     return Found([path]) if exists else None
 
 
+def files_of_split(
+    source: str, paths: Sequence[str], options: ReadOptions
+) -> tuple[list[str], list[Notice]]:
+    """`of_split`, by what follows the folder that all the paths share."""
+    if len(paths) < 2 or all(map(_OWN_SPLITS.search, paths)):
+        return list(paths), []
+    top = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071  they may be URLs
+    chosen, notices = of_split(source, [path[top:] for path in paths], options.split)
+    return [paths[0][:top] + name for name in chosen], notices
+
+
 def files_beside(path: str, options: ReadOptions) -> list[str]:
     return [] if is_web(path) else options.storage.glob(f"{glob.escape(os.path.dirname(path))}/*")
 
 
 def _of_images(pattern: str, images: list[str], options: ReadOptions) -> Found:
+    homes = sorted({f"{os.path.dirname(image)}/" for image in images})
+    homes, notices = files_of_split(pattern, homes, options)
+    kept = set(homes)
+    images = [image for image in images if f"{os.path.dirname(image)}/" in kept]
     one_a_folder = {os.path.dirname(image): image for image in images}.values()
     beside = [path for image in one_a_folder for path in files_beside(image, options)]
     paired = pair([*images, *(path for path in beside if not is_media(path))])
     if not paired.groups:
         raise DataError(f"{pattern} matches images, and none has a .txt or .json file beside it.")
-    return Found(paired=paired._replace(lone_others=[]))
+    return Found(paired=paired._replace(lone_others=[]), notices=notices)
 
 
 def _in_folder(folder: str, options: ReadOptions) -> Found | None:
@@ -108,11 +128,11 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
     groups = pair(names).groups
     sidecars = {name for files in groups.values() for name in files if is_sidecar(name)}
     if _are_the_data(folder, sidecars, data, options):
-        kept = set(of_split(folder, sorted({*map(os.path.dirname, groups)}), options.split))
-        left = {*map(os.path.dirname, groups)} - kept
-        return Found(
-            paired=pair([f"{folder}/{n}" for n in names if os.path.dirname(n) not in left])
-        )
+        homes = sorted({*map(os.path.dirname, groups)})
+        kept, notices = of_split(folder, homes, options.split)
+        left = {*homes} - {*kept}
+        paired = pair([f"{folder}/{n}" for n in names if os.path.dirname(n) not in left])
+        return Found(paired=paired, notices=notices)
     if not data:
         if is_url(folder) and not names:
             return None
@@ -121,12 +141,12 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
             ".xlsx). A folder of images needs a .txt or .json file beside each, or a metadata.csv "
             "or metadata.jsonl with a file_name column."
         )
-    chosen = _data_files(folder, data, options)
+    chosen, notices = _data_files(folder, data, sidecars, options)
     message = (
         "Files beside the images are not read, since the folder has a data file. To read them "
         "in its place, give a glob of the images, such as folder/*.jpg."
     )
-    notices = unread("sidecars", message, sidecars.difference(data))
+    notices += unread("sidecars", message, sidecars.difference(chosen))
     tops = tuple(f"{folder}/{n}".rpartition("/")[0] + "/" for n in chosen if _METADATA.search(n))
     paths = (f"{folder}/{name}" for name in names if tops and not is_url(folder) and is_media(name))
     images = [path for path in paths if path.startswith(tops)]
@@ -168,25 +188,68 @@ def _names_its_images(path: str, options: ReadOptions) -> bool:
     return bool(paths) and all(not p or is_url(p) or os.path.isfile(p) for p in paths)
 
 
-def _data_files(folder: str, data: list[str], options: ReadOptions) -> list[str]:
-    # A metadata file is the data of an image folder, unless there are shards beside it.
-    has_shards = any(
-        kind_of(name) in ("parquet", "arrow", "tar") and not _METADATA.search(name) for name in data
-    )
-    metadata = [] if has_shards else [name for name in data if _METADATA.search(name)]
-    wanted = metadata or [name for name in data if not _COCO_SHAPES.search(name)] or data
-    best = min((kind_of(name) or "" for name in wanted), key=list(KINDS).index)
-    chosen = [name for name in wanted if kind_of(name) == best]
-    if others := sorted({*data} - {*chosen}):
-        warnings.warn(
-            f"{folder}: reading {chosen[0]} and files like it, and not {len(others)} other(s) such "
-            f"as {others[0]}. To choose otherwise, give a glob or a list of files.",
-            VlmpackWarning,
-            stacklevel=1,
+def _data_files(
+    folder: str, data: list[str], sidecars: set[str], options: ReadOptions
+) -> tuple[list[str], list[Notice]]:
+    """The files to read, and what there is to say or ask about the others."""
+    tars = {name.partition(".")[0] for name in data if kind_of(name) == "tar"}
+    wanted = [
+        name
+        for name in data
+        if not _COCO_SHAPES.search(name)
+        # img2dataset writes a table and statistics beside each tar.
+        and (kind_of(name) == "tar" or name.partition(".")[0].removesuffix("_stats") not in tars)
+    ] or data
+    if any(kind_of(name) != "json" or _METADATA.search(name) for name in wanted):
+        wanted = [name for name in wanted if name not in sidecars]
+    paths = _with_records([f"{folder}/{name}" for name in wanted], options)
+    names = sorted((path[len(folder) + 1 :] for path in paths), key=natural)
+    message = "Files that hold no samples are not read."
+    notices = unread("", message, set(data).difference(names, sidecars))
+    if not all(map(_OWN_SPLITS.search, names)):
+        names, more = of_split(folder, names, options.split)
+        notices += more
+    # Another format is as often a copy or an index of the data as it is more of it.
+    kinds = {name: "metadata" if _METADATA.search(name) else kind_of(name) for name in names}
+    best = min(kinds.values(), key=[*KINDS, "metadata"].index)
+    chosen = [name for name in names if kinds[name] == best]
+    if other := next((name for name in names if kinds[name] != best), None):
+        message = (
+            f"{folder} holds data of more than one kind, such as {chosen[0]!r} and {other!r}, "
+            "which may or may not be the same samples."
         )
-    if all(map(_OWN_SPLITS.search, chosen)):
-        return sorted(chosen, key=natural)
-    return sorted(of_split(folder, chosen, options.split), key=natural)
+        ending = chosen[0].rpartition(".")[2]
+        answers = (
+            Answer(f"read one kind, give a glob such as '{folder}/**/*.{ending}'"),
+            Answer("read several, give a list of files or globs"),
+        )
+        notices.append(Question("", message, records=0, answers=answers))
+    return chosen, notices
+
+
+def _with_records(paths: list[str], options: ReadOptions) -> list[str]:
+    """Without the JSON files that hold settings or statistics, unless there are no others."""
+
+    def is_settings(path: str) -> bool:
+        try:
+            if options.storage.stat(path).size > _MOST_SETTINGS_BYTES:
+                return False
+            content = orjson.loads(options.storage.read_bytes(path))
+        except (OSError, ValueError):
+            return False
+        if not isinstance(content, dict) or {*map(type, content.values())} == {dict}:
+            return False  # a list of records, or records by id
+        lists = (value for value in content.values() if isinstance(value, list))
+        if any(isinstance(item, dict) for items in lists for item in items):
+            return False
+        return not any(map(reader.field_of, content)) and _first_samples(path, options) == []
+
+    reader = RecordReader(options, "")
+    jsons = [path for path in paths if path.lower().endswith(".json")]
+    if len(paths) == 1 or len(jsons) > _MOST_LOOKED_INTO:
+        return paths
+    settings = set(filter(is_settings, jsons))
+    return [path for path in paths if path not in settings] or paths
 
 
 def _names_under(folder: str, options: ReadOptions) -> list[str]:

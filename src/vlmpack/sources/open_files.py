@@ -18,10 +18,11 @@ from vlmpack.sources.containers.columnar import ArrowShard, ParquetShard
 from vlmpack.sources.containers.csv_shard import CsvShard
 from vlmpack.sources.containers.file_shard import FileShard
 from vlmpack.sources.containers.json_shard import JsonShard
+from vlmpack.sources.containers.plain_text import PlainTextShard
 from vlmpack.sources.containers.sidecar_shard import SampleFiles, SidecarShard
 from vlmpack.sources.containers.tar_shard import TarShard
 from vlmpack.sources.containers.xlsx_shard import XlsxShard
-from vlmpack.sources.discover import Found, files_beside, find_files, kind_of
+from vlmpack.sources.discover import Found, files_beside, files_of_split, find_files, kind_of
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
 from vlmpack.sources.sidecars import Pairing, is_sidecar, unread
@@ -60,6 +61,9 @@ def open_names(names: list[Any], options: ReadOptions) -> list[Shard]:
         if not (found := find(name, options)):
             raise DataError(f"{name}: no such file or folder, and no file matches it as a pattern.")
         founds.append(found)
+    if options.split and len(names) > 1 and all(len(found.files) == 1 for found in founds):
+        chosen = set(files_of_split("The list", [f.files[0] for f in founds], options)[0])
+        founds = [found for found in founds if found.files[0] in chosen]
     paths = [path for found in founds for path in found.files]
     stems = [stem for found in founds if found.paired for stem in found.paired.groups]
     if repeated := [path for path, count in Counter(paths + stems).items() if count > 1]:
@@ -71,7 +75,7 @@ def open_names(names: list[Any], options: ReadOptions) -> list[Shard]:
         notices = [*found.notices, *_unlisted(found.images, own, options)]
         for shard in own:
             shard.folder_notices = notices
-        shards += _sidecar_shards(found.paired, options) if found.paired else own
+        shards += _sidecar_shards(found.paired, notices, options) if found.paired else own
     return shards
 
 
@@ -105,6 +109,9 @@ def _open_file(path: str, options: ReadOptions) -> tuple[FileShard, str | None]:
     """The shard, and its form if it is an annotation file whose tables have to be joined."""
     file = _stat(path, options)
     shard = _SHARD_TYPES[kind_of(path) or _sniff(file, options)](file, options)
+    may_be_prose = path.lower().endswith(".txt") and not options.delimiter
+    if may_be_prose and isinstance(shard, CsvShard) and not shard.is_table():
+        shard = PlainTextShard(file, options)
     return shard, form_of(shard) if isinstance(shard, JsonShard) else None
 
 
@@ -153,18 +160,28 @@ def _other_half(
     return halves[0] if len(halves) == 1 else None
 
 
-def _sidecar_shards(paired: Pairing, options: ReadOptions) -> list[Shard]:
+def _sidecar_shards(paired: Pairing, notices: list[Notice], options: ReadOptions) -> list[Shard]:
     groups = paired.groups
     files = _for_each(
         [p for group in groups.values() for p in group if is_sidecar(p)], _stat, options
     )
+    # One odd file is a cover image or a list of classes. More are samples that lost their half.
+    most = max(1, len(groups) // 100)
+    has_lost_images = sum(map(is_sidecar, paired.lone_others)) > most
     notices = [
+        *notices,
         *unread(
             "uncaptioned",
             "Images with no .txt or .json file beside them are not read.",
             paired.lone_images,
+            asks=len(paired.lone_images) > most,
         ),
-        *unread("unpaired", "Files with no image of their name are not read.", paired.lone_others),
+        *unread(
+            "unpaired",
+            "Files with no image of their name are not read.",
+            paired.lone_others,
+            asks=has_lost_images,
+        ),
     ]
     by_folder = defaultdict(list)
     for stem, group in groups.items():

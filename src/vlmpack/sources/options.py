@@ -18,7 +18,7 @@ from vlmpack.sources.storage.files import Storage
 from vlmpack.sources.storage.options import StorageOptions
 
 # Raise this when the same file would give other samples, locators or notices.
-READER_VERSION = 9
+READER_VERSION = 10
 
 
 class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from vlmpack.notices import Notice
+from vlmpack.questions import Question
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, is_video_name, natural
 
 _NO_SAMPLES = re.compile(r"(^|/)(readme|licen[cs]e|credits|notice|thumbs|desktop)\b[^/]*$", re.I)
@@ -52,11 +53,11 @@ def pair(names: Collection[str]) -> Pairing:
     )
 
 
-def unread(name: str, message: str, files: Iterable[str]) -> list[Notice]:
-    """A notice for files that belong to no record, if there are any."""
+def unread(name: str, message: str, files: Iterable[str], *, asks: bool = False) -> list[Notice]:
+    """A notice, or with `asks` a question, for files that belong to no record, if there are any."""
     files = sorted(files)
     example = f"{len(files):,} in all, such as {os.path.basename(files[0])!r}" if files else ""
-    return [Notice(name, message, example)] if files else []
+    return [(Question if asks else Notice)(name, message, example)] if files else []
 
 
 def _stem(name: str) -> str:

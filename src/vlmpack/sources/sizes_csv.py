@@ -3,19 +3,19 @@
 import io
 import os
 import re
-import warnings
+import unicodedata
 from array import array
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
-from vlmpack.errors import DataError, VlmpackWarning
+from vlmpack.errors import DataError
 from vlmpack.planning.settings import LARGEST
 from vlmpack.planning.sizes import Sizes
-from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, decompressed
+from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, EmptyTally, decompressed
 from vlmpack.sources.containers.csv_table import CsvHeader, find_header, read_rows
-from vlmpack.sources.containers.text import decode_file
+from vlmpack.sources.containers.text import encoding_of
 from vlmpack.sources.options import ReadOptions
 
 _NUMBERS = ("tokens", "images", "image_tokens", "count")
@@ -88,17 +88,19 @@ def _sums_the_rest(numbers: "dict[str, array[int]]") -> bool:
 def _read_as_utf_8(path: str | os.PathLike[str], options: ReadOptions) -> bytes:
     try:
         stored = io.BytesIO(Path(path).read_bytes())  # it may be a pipe, which cannot seek
-        text, guessed = decode_file(b"".join(decompressed(stored, str(path), options)))
+        data, tally = bytearray(), EmptyTally(str(path))
+        for chunk in decompressed(stored, str(path), options):
+            if not chunk.strip(b"\0 \t\r\n,;|"):
+                tally.blank(max(chunk.count(b"\n"), len(chunk) // 64))
+            data += chunk
+        text = data.decode(encoding_of(bytes(data[:4]), None))
     except OSError as error:
         raise DataError(f"cannot read the sizes file {path}: {error.strerror or error}") from error
     except UnicodeError as error:
-        raise DataError(f"{path}: {error}. Save the table as CSV in UTF-8") from None
+        raise DataError(f"{path}: {error}. Save the table with the encoding UTF-8") from None
     if "\0" in text:
         raise DataError(f"{path} is not a text file: save the table as CSV in UTF-8")
-    if guessed:
-        message = f"{path} is not UTF-8, and is read as Windows-1252."
-        warnings.warn(message, VlmpackWarning, stacklevel=3)
-    text = text.rstrip("\x1a")  # how DOS ends a file
+    text = unicodedata.normalize("NFC", text.rstrip("\x1a"))  # which is how DOS ends a file
     return text.replace("\r\n", "\n").replace("\r", "\n").encode()
 
 

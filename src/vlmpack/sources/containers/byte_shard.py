@@ -19,6 +19,8 @@ from vlmpack.sources.storage import shard_cache
 CHUNK_BYTES = 1 << 20
 
 _HEAD_BYTES = 1 << 16
+_MOST_BLANK_LINES = 1_100_000  # Excel may save all the rows of a sheet
+_BLANKS_IN_AN_ENTRY = 50  # which take as long to pass over as one empty record
 # By content, not by extension: a browser may unpack a download and keep its name.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
 
@@ -72,14 +74,12 @@ class ByteShard(FileShard):
                 yield from map(str.encode, codecs.iterdecode(chunks, encoding))
             except UnicodeError as error:
                 raise DataError(
-                    f"{self.name} is not valid {encoding}: {error}. Pass the right encoding."
+                    f"{self.name} is not valid {encoding}: {error}. Pass its real encoding."
                 ) from None
 
 
 class TextShard(ByteShard):
     """One encoding holds for the whole file. UTF-16 or a named encoding is converted to UTF-8."""
-
-    _only_utf_8: bool | None = None
 
     def _source_encoding(self, head: bytes) -> str | None:
         encoding = text.encoding_of(head, self._options.encoding)
@@ -89,7 +89,6 @@ class TextShard(ByteShard):
         start = b""
         while len(start) < CHUNK_BYTES and (chunk := next(chunks, None)) is not None:
             start += chunk
-        self._only_utf_8 = text.must_be_utf_8(start[:_HEAD_BYTES], self._options.encoding)
         head = start.removeprefix(codecs.BOM_UTF8)
         return OpenText(head, itertools.chain([head], chunks), len(start) - len(head))
 
@@ -97,11 +96,29 @@ class TextShard(ByteShard):
         with closing(self._chunks()) as chunks:
             return self._open_text(chunks).head
 
-    def _text(self, data: bytes) -> text.Decoded:
-        if self._only_utf_8 is None:
-            self._head()
-        with text.as_bad_record():
-            return text.decode(data, only_utf_8=bool(self._only_utf_8))
+    def _text(self, data: bytes) -> str:
+        return text.decode(data, "utf-8", self._options.encoding)
+
+
+class EmptyTally:
+    """Refuses a file that is nearly all empty, of which a few compressed kilobytes take hours."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._room = name, _MOST_BLANK_LINES
+
+    def filled(self) -> None:
+        self._room += _BLANKS_IN_AN_ENTRY
+
+    def blank(self, count: int = 1) -> None:
+        self._room -= count
+        if self._room < 0:
+            raise DataError(
+                f"{self._name} holds almost nothing but blank lines or empty records. Check how it "
+                "was written, or remove them."
+            )
+
+    def empty_entry(self) -> None:
+        self.blank(_BLANKS_IN_AN_ENTRY)
 
 
 def decompressed(stream: BinaryIO, name: str, options: ReadOptions) -> Iterator[bytes]:

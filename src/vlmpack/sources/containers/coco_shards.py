@@ -76,9 +76,7 @@ class _TablesShard(ConvertedShard):
         passed: set[str] = set()
         for span in file.keyed_spans():
             if span.key in tables:
-                entry, notices = file.parse(span)
-                self._note(*notices)
-                yield span.key, entry
+                yield span.key, file.parse(span)
             elif span.key not in passed:
                 passed.add(span.key)
                 self._note(*beside_records(span))

@@ -8,9 +8,10 @@ from typing import Any
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import csv_table, table_rows
-from vlmpack.sources.containers.byte_shard import TextShard, as_file
+from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, TextShard, as_file
 from vlmpack.sources.containers.csv_table import CsvHeader
 from vlmpack.sources.containers.file_shard import too_large_record
+from vlmpack.sources.containers.plain_text import is_prose
 from vlmpack.sources.records.values import brief
 from vlmpack.sources.shard import Locator
 
@@ -20,8 +21,14 @@ class CsvShard(TextShard):
     def _header(self) -> CsvHeader:
         return self._find_header(self._head())
 
+    def is_table(self) -> bool:
+        """Whether a file that may as well be plain text has a known header or looks like rows."""
+        head, is_known = self._head(), partial(table_rows.is_header, self._reader)
+        header = csv_table.find_header(head, None, is_known)
+        return not is_prose(head) or (header is not None and is_known(header.names))
+
     def _find_header(self, head: bytes) -> CsvHeader:
-        if not head.strip():
+        if not head.strip() and len(head) < CHUNK_BYTES:
             return CsvHeader([], 0, ",", padded=False, width=0)
         header = csv_table.find_header(
             head, self._options.delimiter, partial(table_rows.is_header, self._reader)
@@ -30,7 +37,7 @@ class CsvShard(TextShard):
             raise DataError(
                 f"{self.name}: found no header row with two or more columns in the first "
                 f"{csv_table.HEADER_WITHIN_LINES} lines. Add one, such as image,question,answer, "
-                "or pass the file's delimiter and encoding."
+                "or pass the file's delimiter and encoding. If it is plain text, name it .txt."
             )
         table_rows.check_header(self._reader, header.names, f"{self.name}, line {header.line}")
         return header
@@ -51,8 +58,7 @@ class CsvShard(TextShard):
 
     def _sample(self, raw: bytes) -> Sample:
         names, _, delimiter, padded, width = header = self._header
-        decoded = self._text(raw)
-        text = decoded.text.replace("\r\n", "\n").replace("\r", "\n")
+        text = self._text(raw).replace("\r\n", "\n").replace("\r", "\n")
         try:
             cells = next(csv_table.parser([text], header, self._options.max_record_bytes))
         except csv.Error as error:
@@ -73,4 +79,4 @@ class CsvShard(TextShard):
                 f"any cell that holds {delimiter!r} or a line break, or pass the right delimiter.",
             )
         record = table_rows.record_of(self._reader, self._names, cells)
-        return self._reader.sample(record, notices=decoded.notices)
+        return self._reader.sample(record)

@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from vlmpack.errors import DataError
 from vlmpack.sources.containers import text
+from vlmpack.sources.containers.byte_shard import EmptyTally
 
 HEADER_WITHIN_LINES = 50
 
@@ -37,7 +38,9 @@ def find_header(
     head: bytes, given: str | None, is_header: Callable[[list[str]], bool]
 ) -> CsvHeader | None:
     """The first line that `is_header` accepts, else the first with two filled cells."""
-    texts = list(map(_header_text, head.splitlines()[:HEADER_WITHIN_LINES]))
+    # A title need not be readable, and a row is reported when it is read.
+    lines = head.splitlines()[:HEADER_WITHIN_LINES]
+    texts = [line.decode(errors="backslashreplace") for line in lines]
     tables = {d: [_loose_cells(line, d) for line in texts] for d in given or _DELIMITERS}
     likeliest = max(tables, key=lambda d: _rows_of_one_width(tables[d]))
     known = ((at, d) for at in range(len(texts)) for d in tables if is_header(tables[d][at]))
@@ -67,7 +70,7 @@ def read_rows(stream: BinaryIO, header: CsvHeader, name: str, limit: int) -> Ite
 
     offset = sum(length for length, _ in itertools.islice(source, header.line))
     number, reread = header.line + 1, 0
-    reader = parser(feed(), header, limit)
+    reader, tally = parser(feed(), header, limit), EmptyTally(name)
     while True:
         cells: list[str] | None
         try:
@@ -90,7 +93,10 @@ def read_rows(stream: BinaryIO, header: CsvHeader, name: str, limit: int) -> Ite
             length = len(raw)
         bare = [cell.strip().removeprefix("\ufeff") for cell in cells or ()]
         if cells is None or (any(bare) and bare != header.names):  # joined files repeat the header
+            tally.filled()
             yield CsvRow(offset, length, number, raw, cells)
+        else:
+            tally.blank()
         offset, number = offset + length, number + len(taken)
         taken.clear()
 
@@ -107,13 +113,6 @@ def _is_run_together(cells: list[str], taken: list[Line], header: CsvHeader) -> 
     """Whether the lines make no sound row together, while the first and last each do."""
     widths = {(taken[at][1] or b"").count(header.delimiter.encode()) + 1 for at in (0, -1)}
     return len(cells) != len(header.names) and widths == {len(header.names)}
-
-
-def _header_text(line: bytes) -> str:
-    try:
-        return text.decode(line, only_utf_8=False).text
-    except UnicodeError:  # a title need not be readable, and a row is reported when it is read
-        return line.decode(errors="backslashreplace")
 
 
 def _is_wide(row: list[str]) -> bool:

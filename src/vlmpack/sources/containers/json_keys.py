@@ -8,7 +8,7 @@ from vlmpack.notices import MAX_KINDS, Notice
 from vlmpack.sources.containers.json_scanner import ScannedRecord
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.metadata import is_metadata
-from vlmpack.sources.splits import SPLITS, splits_inside
+from vlmpack.sources.splits import SPLITS, of_split
 
 # What published sets say about themselves, besides what a record may say about itself.
 _ABOUT_THE_SET = (
@@ -58,19 +58,9 @@ def keys_left_out(
         left = [span for span in left if is_about_the_records(span.key)]
     keys = {span.key for span in left}
     notices = [notice for span in left[:MAX_KINDS] for notice in beside_records(span)]
-    splits = {key: _split_in(key) for key in records}
-    # One key alone may be a class or an id that happens to be "train".
-    several = len({*splits.values()} - {""}) > 1
-    if not (several or (split and all(splits.values()))):
+    # One id among others may happen to be "train".
+    words = (word for key in records for word in re.findall("[a-z]+", key.lower()))
+    if (by_id or len(records) > MAX_KINDS) and len({*map(SPLITS.get, words)} - {None}) < 2:
         return keys, notices
-    if split in records:
-        return keys | (records.keys() - {split}), notices
-    sizes: Counter[str] = Counter()
-    for key, size in records.items():
-        sizes[splits[key] or key] += size
-    chosen, more = splits_inside(name, sizes, split)
-    return keys | {key for key in records if splits[key] not in chosen}, notices + more
-
-
-def _split_in(key: str) -> str:
-    return next((SPLITS[word] for word in re.findall("[a-z]+", key.lower()) if word in SPLITS), "")
+    chosen, more = ([split], []) if split in records else of_split(name, list(records), split)
+    return keys | records.keys() - set(chosen), notices + more

@@ -16,6 +16,13 @@ _CLOSERS = {ord("["): ord("]"), ord("{"): ord("}")}
 _QUOTE, _COLON, _OPEN_ARRAY, _OPEN_OBJECT = b'":[{'
 # A record this far past the depth limit is not followed to its end, so that the refusal is quick.
 _DEPTH_FOLLOWED = 200_000
+# Parsed, each list or object takes about this many bytes, however few it is written in.
+_COLLECTION_BYTES = 256
+
+
+def most_collections(max_record_bytes: int) -> int:
+    """The lists and objects that one record may hold."""
+    return max(max_record_bytes // _COLLECTION_BYTES, 1 << 20)
 
 
 class JsonStructureError(ValueError):
@@ -51,7 +58,9 @@ class JsonScanner:
         max_bytes: int,
         max_depth: int,
         is_message: Callable[[bytes], bool] = lambda _: False,
+        on_empty_list: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_empty_list = on_empty_list
         self._is_message = is_message
         self._key = ""
         self._chunks = chunks
@@ -67,10 +76,13 @@ class JsonScanner:
 
     def __iter__(self) -> Iterator[ScannedRecord]:
         closers: list[int] = []
+        is_empty = False
         while (byte := self._next_byte()) is not None:
             if byte in b"]}":
                 if not closers or closers.pop() != byte:
                     raise self._broken(f"this {chr(byte)} closes nothing")
+                if is_empty:
+                    self._on_empty_list()
                 self._position += 1
                 continue
             if closers and closers[-1] == _CLOSERS[_OPEN_OBJECT]:
@@ -78,10 +90,12 @@ class JsonScanner:
             is_list = byte == _OPEN_ARRAY and not self._opens_conversation()
             if is_list or (byte == _OPEN_OBJECT and self._keyed and not closers):
                 closers.append(_CLOSERS[byte])
+                is_empty = True
                 self._position += 1
                 if len(closers) > self._max_depth:
                     raise self._broken(f"it is nested over max_depth ({self._max_depth}) deep")
             else:
+                is_empty = False
                 yield self._value(byte, listed=closers[-1:] == [_CLOSERS[_OPEN_ARRAY]])
         if closers:
             raise self._broken(f"the text ends before its closing {chr(closers[-1])}")
@@ -152,7 +166,7 @@ class JsonScanner:
         buffer = self._buffer
         closer = _CLOSERS[buffer[at]]
         depth = deepest = 0
-        while True:
+        for _ in range(2 * most_collections(self._max_bytes)):
             at = self._run(_TO_BRACKET, at)
             if at == len(buffer):
                 self._fill_or_fail()
@@ -169,6 +183,10 @@ class JsonScanner:
                     if buffer[at - 1] != closer:
                         raise self._broken("the record that starts here lacks a closing bracket")
                     return at, deepest
+        raise self._broken(
+            "the record that starts here has millions of lists and objects, which take more "
+            "memory than max_record_bytes allows"
+        )
 
     def _string_end(self, at: int) -> int:
         while True:
@@ -207,16 +225,17 @@ class JsonScanner:
         return JsonStructureError(self._line, reason)
 
 
-def nests_deeper(raw: bytes, limit: int) -> bool:
-    """Whether JSON text has more than `limit` brackets open at once."""
-    if raw.count(b"[") + raw.count(b"{") <= limit:
-        return False
-    depth = at = 0
+def nesting(raw: bytes, max_depth: int, most: int) -> tuple[bool, bool]:
+    """Whether JSON text nests over `max_depth` deep, and whether it has over `most` collections."""
+    if raw.count(b"[") + raw.count(b"{") <= max_depth:
+        return False, False
+    depth = at = opened = 0
     while (match := _TO_BRACKET.match(raw, at)) and (at := match.end()) < len(raw):
         if raw[at] == _QUOTE:
             break
-        depth += 1 if raw[at] in _CLOSERS else -1
-        if depth > limit:
-            return True
+        opens = raw[at] in _CLOSERS
+        depth, opened = depth + (1 if opens else -1), opened + opens
+        if depth > max_depth or opened > most:
+            break
         at += 1
-    return False
+    return depth > max_depth, opened > most

@@ -10,18 +10,19 @@ from typing import Any
 import orjson
 
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.notices import Notice
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import json_keys, table_rows
-from vlmpack.sources.containers.byte_shard import TextShard, as_file
+from vlmpack.sources.containers.byte_shard import EmptyTally, TextShard, as_file
 from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.containers.json_scanner import (
     JsonScanner,
     JsonStructureError,
     ScannedRecord,
-    nests_deeper,
+    most_collections,
+    nesting,
 )
 from vlmpack.sources.containers.text import lines
+from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import MESSAGE_FIELDS, ROLES, TOOL_ROLES, tidy
 from vlmpack.sources.records.values import respell
 from vlmpack.sources.shard import Locator
@@ -43,31 +44,46 @@ class JsonShard(TextShard):
         )
 
     def _entries(self) -> Entries:
+        tally, options = EmptyTally(self.name), self._options
+        shortest = len('{"a":1}' if options.layout or options.columns else '{"text":"a"}')
+        for locator, raw in self._all_entries(tally):
+            if isinstance(raw, bytes) and len(raw.strip()) < shortest:
+                tally.empty_entry()
+            else:
+                tally.filled()
+            yield locator, raw
+
+    def _all_entries(self, tally: EmptyTally) -> Entries:
         head, chunks, offset = self._open_text(self._chunks())
         keyed = self._is_keyed(head)
         if not keyed and self._is_lines(head):
-            yield from self._lines(chunks, offset)
+            yield from self._lines(chunks, offset, tally)
             return
         left_out = self._keys_left_out(head) if keyed else ()
-        for span in self._spans(chunks, keyed=keyed):
+        for span in self._spans(chunks, keyed=keyed, tally=tally):
             if span.key not in left_out:
                 yield self._entry(span, offset, span.line)
 
     def keyed_spans(self) -> Iterator[ScannedRecord]:
         """The values of the file's top-level object, with the items of its lists one by one."""
-        yield from self._spans(self._open_text(self._chunks()).chunks, keyed=True)
+        tally = EmptyTally(self.name)
+        for span in self._spans(self._open_text(self._chunks()).chunks, keyed=True, tally=tally):
+            if span.raw == b"{}":
+                tally.empty_entry()
+            else:
+                tally.filled()
+            yield span
         self._check_unchanged()
 
-    def parse(self, span: ScannedRecord) -> tuple[dict[str, Any], list[Notice]]:
+    def parse(self, span: ScannedRecord) -> dict[str, Any]:
         """An entry of a table that other entries refer to, so that a fault spoils the file."""
         try:
-            decoded = self._text(span.raw)
-            entry = json.loads(decoded.text, parse_float=str)  # numbers stay as typed
+            entry = json.loads(self._text(span.raw), parse_float=str)  # numbers stay as typed
         except (BadRecordError, ValueError, RecursionError) as error:
             raise DataError(f"{self.name}, line {span.line}: {error}") from None
         if not isinstance(entry, dict):
             raise DataError(f"{self.name}, line {span.line}: {span.key!r} must list objects.")
-        return entry, decoded.notices
+        return entry
 
     def first_entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """The first object of each top-level list that starts near the top of the file."""
@@ -129,16 +145,20 @@ class JsonShard(TextShard):
         roles = {tidy(value) for key, value in entry.items() if tidy(key) in names}
         return not roles.isdisjoint((*ROLES, *TOOL_ROLES, *(options.roles or ())))
 
-    def _spans(self, chunks: Iterator[bytes], *, keyed: bool) -> Iterator[ScannedRecord]:
+    def _spans(
+        self, chunks: Iterator[bytes], *, keyed: bool, tally: EmptyTally
+    ) -> Iterator[ScannedRecord]:
         try:
-            yield from self._scanner(chunks, keyed=keyed)
+            yield from self._scanner(chunks, keyed=keyed, tally=tally)
         except JsonStructureError as error:
             raise DataError(
                 f"{self.name}, line {error.line}: broken JSON: {error.reason}. The records after "
                 "it cannot be found, so mend the file there."
             ) from None
 
-    def _scanner(self, chunks: Iterator[bytes], *, keyed: bool) -> JsonScanner:
+    def _scanner(
+        self, chunks: Iterator[bytes], *, keyed: bool, tally: EmptyTally | None = None
+    ) -> JsonScanner:
         options = self._options
         return JsonScanner(
             chunks,
@@ -146,6 +166,7 @@ class JsonShard(TextShard):
             max_bytes=options.max_record_bytes,
             max_depth=options.max_depth,
             is_message=self._is_message,
+            on_empty_list=(tally or EmptyTally(self.name)).empty_entry,
         )
 
     def _is_lines(self, head: bytes) -> bool:
@@ -169,13 +190,27 @@ class JsonShard(TextShard):
                 return False
         scanner = self._scanner(iter([head]), keyed=True)
         holds_objects = _OPENS_WITH_A_COLLECTION.match(head) is not None
+        firsts: dict[str, ScannedRecord] = {}
         with suppress(JsonStructureError):
             for span in scanner:
                 holds_objects = holds_objects or span.depth > 0
+                firsts.setdefault(span.key, span)
         keys = (key.decode(errors="replace") for key in scanner.keys)
-        return holds_objects and not any(map(self._reader.field_of, keys))
+        fields = set(filter(self._reader.field_of, keys))
+        if lists := {key for key, span in firsts.items() if self._starts_list_of_records(span)}:
+            fields = {key for key in fields - lists if not json_keys.is_about_the_records(key)}
+        return holds_objects and not fields
 
-    def _lines(self, chunks: Iterator[bytes], offset: int) -> Entries:
+    def _starts_list_of_records(self, span: ScannedRecord) -> bool:
+        """Such a list may have the name of a field, as in {"questions": [{"question": ...}]}."""
+        if not span.listed:
+            return False
+        fields = {*map(self._reader.field_of, _loose_object(span.raw))} - {None}
+        if self._reader.field_of(span.key) in ("messages", "texts"):  # whose items are turns
+            return "messages" in fields
+        return table_rows.is_header(self._reader, [*filter(None, fields)])
+
+    def _lines(self, chunks: Iterator[bytes], offset: int, tally: EmptyTally) -> Entries:
         limit = self._options.max_record_bytes
         for number, (length, line) in enumerate(lines(as_file(chunks), limit), 1):
             start, offset = offset, offset + length
@@ -187,20 +222,19 @@ class JsonShard(TextShard):
             if line.endswith((b"},\n", b"},\r\n", b"},")):  # lines cut out of an array
                 line = line.rstrip()[:-1]
             if not line or line.isspace():
+                tally.blank(5)
                 continue
             if line.lstrip().startswith(b"[") and (spans := self._nested(line)):
                 yield from (self._entry(span, start, number) for span in spans)
-            elif nests_deeper(line, self._options.max_depth):
-                yield Locator(start, len(line), number), too_deep(self._options.max_depth)
             else:
-                yield Locator(start, len(line), number), line
+                yield Locator(start, len(line), number), json_fault(line, self._options) or line
 
     def _nested(self, line: bytes) -> list[ScannedRecord]:
         """The records of a line that lists them, or its one conversation. Else it is bad."""
         spans = []
         with suppress(JsonStructureError):
             for span in self._scanner(iter([line]), keyed=False):
-                if not span.depth:
+                if not span.depth or span.raw == b"{}":
                     return []
                 spans.append(span)
             return spans
@@ -220,8 +254,7 @@ class JsonShard(TextShard):
         try:
             record = orjson.loads(raw)
         except orjson.JSONDecodeError:
-            decoded = self._text(raw)
-            return self._reader.sample(parse_json(decoded.text), notices=decoded.notices)
+            return self._reader.sample(parse_json(self._text(raw)))
         return self._reader.sample(record, raw)
 
 
@@ -243,6 +276,18 @@ def parse_json(text: str) -> Any:
         raise BadRecordError("broken JSON", f"{error.msg} near {near!r}.") from None
     except (ValueError, RecursionError) as error:
         raise BadRecordError("broken JSON", f"{error}.") from None
+
+
+def json_fault(raw: bytes, options: ReadOptions) -> BadRecordError | None:
+    """Why JSON text must not be parsed, if it is past a limit."""
+    most = most_collections(options.max_record_bytes)
+    is_deep, has_many = nesting(raw, options.max_depth, most)
+    if has_many:
+        detail = (
+            f"it has over {most:,} lists and objects. If that is meant, raise max_record_bytes."
+        )
+        return BadRecordError("record too large", detail)
+    return too_deep(options.max_depth) if is_deep else None
 
 
 def too_deep(limit: int) -> BadRecordError:

@@ -78,7 +78,7 @@ class SidecarShard(Shard):
             inner, _, extension = suffix.rpartition(".")
             if is_media(inner) and extension not in record:  # a.jpg.txt
                 suffix = extension
-            record[suffix] = member_value(suffix, data, self._options, notices)
+            record[suffix] = member_value(suffix, data, self._options)
         for path in files.others:
             suffix, name = path[start:], os.path.basename(path)
             if is_media(path):

@@ -15,8 +15,7 @@ from vlmpack.sample import Sample
 from vlmpack.sources.containers import text
 from vlmpack.sources.containers.byte_shard import CHUNK_BYTES, ByteShard, as_file
 from vlmpack.sources.containers.file_shard import too_large_record
-from vlmpack.sources.containers.json_scanner import nests_deeper
-from vlmpack.sources.containers.json_shard import parse_json, too_deep
+from vlmpack.sources.containers.json_shard import json_fault, parse_json
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.webdataset import KEY
 from vlmpack.sources.shard import Locator
@@ -144,26 +143,26 @@ class TarShard(ByteShard):
 
     def _sample(self, raw: list[TarMember]) -> Sample:
         record: dict[str, Any] = {}
-        notices: list[Notice] = []
         for key, suffix, _, _, data in raw:
             if isinstance(data, BadRecordError):
                 raise data
             if suffix in record:
                 raise BadRecordError("repeated file", f"{key}.{suffix} is there twice. Remove one.")
-            record[KEY], record[suffix] = key, member_value(suffix, data, self._options, notices)
-        return self._reader.sample(record, notices=notices)
+            record[KEY], record[suffix] = key, member_value(suffix, data, self._options)
+        return self._reader.sample(record)
 
 
-def member_value(suffix: str, data: bytes, options: ReadOptions, notices: list[Notice]) -> Any:
-    """One file of a sample as text, parsed JSON or bytes. A guessed encoding joins `notices`."""
+def member_value(suffix: str, data: bytes, options: ReadOptions) -> Any:
+    """One file of a sample as text, parsed JSON or bytes."""
     extension = suffix.lower().rpartition(".")[2]
     if extension not in ("json", "txt", "text", "cls"):
         return data
-    with text.as_bad_record():
-        decoded = text.decode_file(data, options.encoding)
-    notices += decoded.notices
+    decoded = text.decode(data, text.encoding_of(data, options.encoding), options.encoding)
+    if "\0" in decoded:
+        detail = f"its .{suffix} file is not text, or is in UTF-16. Pass that as encoding."
+        raise BadRecordError("wrong encoding", detail)
     if extension != "json":
-        return decoded.text.replace("\r\n", "\n")
-    if nests_deeper(data, options.max_depth):
-        raise too_deep(options.max_depth)
-    return parse_json(decoded.text)
+        return decoded.replace("\r\n", "\n")
+    if fault := json_fault(data, options):
+        raise fault
+    return parse_json(decoded)

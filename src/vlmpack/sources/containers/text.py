@@ -1,51 +1,22 @@
 """Bytes as text. No other reader of data files decides an encoding or splits lines."""
 
-import codecs
 import io
 import json
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import BinaryIO, NamedTuple
-
-import charset_normalizer
+from typing import BinaryIO
 
 from vlmpack.errors import BadRecordError
-from vlmpack.notices import Notice
+from vlmpack.questions import Answer, Question, UnclearRecordError
 
 UTF_8 = ("utf-8", "utf-8-sig")
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
-# Bytes that Windows-1252 would garble: a run of high bytes, as in other scripts, or a UTF-8 accent.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xff")
-_GUESSED = Notice(
-    "",
-    "Text that is not UTF-8 is read as Windows-1252. Pass encoding='cp1252' to confirm that, or "
-    "the encoding it is in.",
+_ANSWERS = (
+    Answer("read what Windows saves in Western Europe (other regions differ)", encoding="cp1252"),
+    Answer("keep to UTF-8, and count such records as bad", encoding="utf-8"),
 )
-
-
-class Decoded(NamedTuple):
-    text: str
-    guessed: bool  # it was read as Windows-1252, which the user should confirm
-
-    @property
-    def notices(self) -> list[Notice]:
-        return [_GUESSED] if self.guessed else []
-
-
-@contextmanager
-def as_bad_record() -> Iterator[None]:
-    """A wrong encoding spoils only the record that is being decoded."""
-    try:
-        yield
-    except UnicodeError as error:
-        raise BadRecordError(
-            "wrong encoding",
-            f"{error}. Pass the file's encoding, such as encoding='cp1252' or 'gb18030'.",
-        ) from None
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
@@ -54,41 +25,17 @@ def encoding_of(head: bytes, given: str | None) -> str:
     return found if found in _MARKED else given or found
 
 
-def must_be_utf_8(head: bytes, given: str | None) -> bool:
-    """Whether an invalid byte in this file is damage, and so not to be read as Windows-1252."""
-    text = codecs.utf_8_decode(head, "replace")[0]
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return bool(given) or text.startswith("\ufeff") or beyond_ascii > 2 * text.count("\ufffd")
-
-
-def decode(data: bytes, *, only_utf_8: bool) -> Decoded:
-    """One record, in UTF-8 or Windows-1252. Anything else raises UnicodeError."""
-    encoding = "utf_8"
-    if not (only_utf_8 or data.isascii() or _NOT_WESTERN.search(data)):
-        # chunk_size=0 turns the statistics off: on short text they misjudge even valid UTF-8.
-        match = charset_normalizer.from_bytes(
-            data,
-            cp_isolation=["utf_8", "cp1252"],
-            steps=1,
-            chunk_size=0,
-            preemptive_behaviour=False,
-        ).best()
-        encoding = match.encoding if match else encoding
+def decode(data: bytes, encoding: str, given: str | None) -> str:
+    """One record as text. Invalid bytes raise a question, or a bad record once one is `given`."""
     try:
-        return Decoded(data.decode(encoding), guessed=encoding != "utf_8")
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
-        near = data[max(error.start - 20, 0) : error.end + 20]
-        raise UnicodeError(f"the bytes {near!r} are not UTF-8") from None
-
-
-def decode_file(data: bytes, given: str | None = None) -> Decoded:
-    """A file that is held whole, without its byte-order mark."""
-    encoding = encoding_of(data, given)
-    if given or encoding != "utf-8":
-        return Decoded(data.decode("utf-8-sig" if encoding in UTF_8 else encoding), guessed=False)
-    if data[:64].count(0) > len(data[:64]) / 4:
-        raise UnicodeError("it is not a text file, or is in UTF-16 with no byte-order mark")
-    return decode(data, only_utf_8=False)
+        near = repr(data[max(error.start - 20, 0) : error.end + 20])
+    if given:
+        detail = f"the bytes {near} are not {encoding}. Mend them, or pass another encoding."
+        raise BadRecordError("wrong encoding", detail)
+    message = "The text is not Unicode, so its encoding has to be given."
+    raise UnclearRecordError(Question("", message, near, answers=_ANSWERS))
 
 
 def lines(stream: BinaryIO, limit: int) -> Iterator[tuple[int, bytes | None]]:

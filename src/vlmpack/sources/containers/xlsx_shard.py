@@ -11,26 +11,30 @@ from typing import Any
 
 from vlmpack.errors import DataError, VlmpackError
 from vlmpack.extras import require
-from vlmpack.notices import Notice
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import table_rows
 from vlmpack.sources.containers.converted_shard import Converted, ConvertedShard
 from vlmpack.sources.containers.csv_table import HEADER_WITHIN_LINES
 from vlmpack.sources.containers.file_shard import check_unpacked_size
-from vlmpack.sources.shard import Locator
-from vlmpack.sources.splits import SPLITS, standard_split
+from vlmpack.sources.shard import Locator, with_notices
+from vlmpack.sources.splits import of_split
 
 # Formats such as 000, 0.00, #,##0 and 0.0%, which say how a number was typed.
 _PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _UNSURE = "__unsure__"
-_PICTURES = Notice(
+_PICTURES = Question(
     "pictures", "Pictures placed in a workbook are not read. Give their paths in an image column."
 )
-_MERGED_ROWS = re.compile(rb"""mergeCell ref=["']([A-Z]+([0-9]+):[A-Z]+(?!\2\b)[0-9]+)["']""")
+_MERGED_ROWS = re.compile(rb"""mergeCell ref=["']([A-Z]+)([0-9]+):[A-Z]+(?!\2\b)([0-9]+)["']""")
+
+Row = list[tuple[str, bool]]  # each cell's text, and whether the sheet surely shows that
 
 
 class XlsxShard(ConvertedShard):
     """A locator's line is the row's number in the sheet."""
+
+    _has_pictures = False
 
     def _content_name(self) -> str:
         options = self._options  # which choose the sheet and its header
@@ -40,7 +44,7 @@ class XlsxShard(ConvertedShard):
         return f"{self.name}, row {locator.line}"
 
     def _records(self) -> Converted:
-        rows = ((n, list(map(_typed, row))) for n, row in enumerate(self._cells(), 1))
+        rows = enumerate(self._cells(), 1)
         filled = ((n, row) for n, row in rows if any(text.strip() for text, _ in row))
         head = list(islice(filled, HEADER_WITHIN_LINES))
         if not head:
@@ -52,6 +56,8 @@ class XlsxShard(ConvertedShard):
         table_rows.check_header(self._reader, texts[at], f"{self.name}, row {head[at][0]}")
         for number, row in chain(head[at + 1 :], filled):
             names = table_rows.distinct([*texts[at], *[""] * (len(row) - len(texts[at]))])
+            if [text.strip() for text, _ in row] == texts[at]:
+                continue  # the header again, as on each printed page
             row += [("", True)] * (len(names) - len(row))
             cells = dict(zip(names, row, strict=True))
             unsure = [name for name, (_, sure) in cells.items() if not sure]
@@ -59,7 +65,7 @@ class XlsxShard(ConvertedShard):
 
     def _from_record(self, record: dict[str, Any]) -> Sample:
         notices = [
-            Notice(
+            Question(
                 "formats",
                 f"Cells of {name!r} are dates, errors or formatted numbers, which may read "
                 "otherwise than they look. Store them as text.",
@@ -69,9 +75,11 @@ class XlsxShard(ConvertedShard):
             if self._reader.field_of(name)
         ]
         fields = table_rows.record_of(self._reader, list(record), list(record.values()))
-        return self._reader.sample(fields, notices=notices)
+        sample = self._reader.sample(fields, notices=notices)
+        # Beside an image column, a picture is a logo or a preview.
+        return with_notices(sample, [_PICTURES] * (self._has_pictures and not sample.media))
 
-    def _cells(self) -> Iterator[Any]:
+    def _cells(self) -> Iterator[Row]:
         require("openpyxl", extra="xlsx", needed_by=f"Reading {self.name}")
         import openpyxl
 
@@ -80,15 +88,15 @@ class XlsxShard(ConvertedShard):
                 members = (archive := zipfile.ZipFile(stream)).infolist()
                 unpacked = sum(member.file_size for member in members)
                 check_unpacked_size(self.name, unpacked, self.size_bytes, self._options)
-                if any(member.filename.startswith("xl/media/") for member in members):
-                    self._note(_PICTURES)
-                self._note(*islice(_merged_rows(archive), 1))
+                self._has_pictures = any(m.filename.startswith("xl/media/") for m in members)
                 with closing(
                     openpyxl.load_workbook(stream, read_only=True, data_only=True)
                 ) as book:
                     for sheet in book.worksheets:
                         sheet.reset_dimensions()  # some writers state too few rows
-                    yield from self._sheet(book.worksheets).iter_rows()
+                    sheet = self._sheet(book.worksheets)
+                    rows = (list(map(_typed, row)) for row in sheet.iter_rows())
+                    yield from _filled_down(rows, _merged_rows(archive, sheet._worksheet_path))
         except (VlmpackError, MemoryError, PermissionError):
             raise
         except Exception as error:  # openpyxl lets the errors of zip and XML parsers through
@@ -98,43 +106,66 @@ class XlsxShard(ConvertedShard):
             ) from None
 
     def _sheet(self, sheets: list[Any]) -> Any:
-        """The sheet that `subset` or `split` names, else "train", else the first with a header."""
+        """The sheet that `subset` or `split` names, else "train", else the one with a header."""
         filled = [s for s in sheets if any(any(row) for row in s.iter_rows(values_only=True))]
         titles = [sheet.title for sheet in filled]
-        splits = list(map(standard_split, titles))
-        subset, split = self._options.subset, standard_split(self._options.split or "train")
+        subset = self._options.subset
         if subset in titles:
             return filled[titles.index(subset)]
         if subset and f"/{subset}/" not in self.name:  # in a folder, it named the subfolder
             raise DataError(f"{self.name} has no sheet {subset!r}. Pass subset, one of {titles}.")
-        if split not in splits and len(filled) > 1 and splits[0] in SPLITS:
-            raise DataError(f"{self.name} has no split {split!r}. Pass split, one of {titles}.")
-        headed = (at for at, sheet in enumerate(filled) if self._has_header(sheet))
-        at = splits.index(split) if split in splits else next(headed, 0)
-        if len(filled) > 1 and not (self._options.split and split in splits):
-            message = "Only one sheet of a workbook is read. Choose it with subset."
-            self._note(Notice("", message, f"{titles[at]!r} is read, of {titles}"))
-        return (filled or sheets)[at]
+        headed = [sheet.title for sheet in filled if self._has_header(sheet)] or titles[:1]
+        if self._options.split in titles:
+            headed = [self._options.split]
+        if not headed:
+            return sheets[0]
+        chosen, notices = of_split(self.name, headed, self._options.split)
+        self._note(*notices)
+        if len(chosen) > 1:
+            message = f"The sheets {chosen} all hold samples, and a source is one sheet."
+            answers = (
+                Answer("read the first", subset=chosen[0]),
+                Answer("read several, load each with its subset, and mix them"),
+            )
+            self._note(Question("", message, records=0, answers=answers))
+        return filled[titles.index(chosen[0])]
 
     def _has_header(self, sheet: Any) -> bool:
         rows = islice(sheet.iter_rows(values_only=True), HEADER_WITHIN_LINES)
         return any(table_rows.is_header(self._reader, list(map(str, row))) for row in rows)
 
 
-def _merged_rows(archive: zipfile.ZipFile) -> Iterator[Notice]:
-    """openpyxl tells of merged cells only when it holds a whole sheet in memory."""
-    message = (
-        "Cells are merged across rows, and only the first row has their value. Unmerge them, and "
-        "fill in each row."
-    )
-    for name in archive.namelist():
-        if name.startswith("xl/worksheets/"):
-            with archive.open(name) as file:
-                text = b""
-                while chunk := file.read(1 << 20):
-                    text = text[-100:] + chunk
-                    for match in _MERGED_ROWS.finditer(text):
-                        yield Notice("merged", message, match[1].decode())
+def _merged_rows(archive: zipfile.ZipFile, name: str) -> dict[int, dict[int, int]]:
+    """By first row and column, the last row of cells that are merged across rows.
+
+    openpyxl tells of merged cells only when it holds a whole sheet in memory.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    merged: dict[int, dict[int, int]] = {}
+    with archive.open(name) as file:
+        text = b""
+        while chunk := file.read(1 << 20):
+            text = text[-100:] + chunk
+            for letters, first, last in _MERGED_ROWS.findall(text):
+                column = column_index_from_string(letters.decode()) - 1
+                merged.setdefault(int(first), {})[column] = int(last)
+    return merged
+
+
+def _filled_down(rows: Iterator[Row], merged: dict[int, dict[int, int]]) -> Iterator[Row]:
+    """A merged cell's value holds for each of its rows that has anything of its own."""
+    above: dict[int, tuple[int, tuple[str, bool]]] = {}
+    for number, row in enumerate(rows, 1):
+        above = {column: entry for column, entry in above.items() if entry[0] >= number}
+        if any(text.strip() for at, (text, _) in enumerate(row) if at not in above):
+            for column, (_, cell) in above.items():
+                row += [("", True)] * (column + 1 - len(row))
+                row[column] = cell
+        for column, last in merged.get(number, {}).items():
+            if column < len(row):
+                above[column] = last, row[column]
+        yield row
 
 
 def _typed(cell: Any) -> tuple[str, bool]:

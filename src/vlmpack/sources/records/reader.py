@@ -72,7 +72,7 @@ class RecordReader:
     def sample(
         self, record: object, raw_json: str | bytes | None = None, notices: Sequence[Notice] = ()
     ) -> Sample:
-        """`notices` are the container's about this record, such as a guessed encoding."""
+        """`notices` are the container's about this record."""
         sample = self._sample(record, raw_json)
         return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
 

@@ -19,7 +19,7 @@ _Name = Annotated[str, BeforeValidator(_name)]
 class StorageOptions(Options):
     """Files and storage"""
 
-    split: _Name | None = option(None, "The split of a hub dataset or folder.", unset="`train`")
+    split: _Name | None = option(None, "The split to read, or `all`.", unset="`train`")
     subset: _Name | None = option(None, "A hub dataset's subset, a sheet, or catalogue entries.")
     revision: str | None = option(
         None, "A hub dataset's branch, tag or commit.", unset="the main branch"
