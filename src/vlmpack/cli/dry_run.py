@@ -42,7 +42,7 @@ def split_options(given: Given, seed: int) -> Given:
 
 
 def schedule_options(given: Given) -> Given:
-    return picked(given, *names_of(ScheduleOptions))
+    return ScheduleOptions(**picked(given, *names_of(ScheduleOptions))).given()
 
 
 def preview_of(source: str | None, flags: Given, planning: Given, dry_run: Given) -> "Preview":

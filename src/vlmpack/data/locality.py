@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from vlmpack.errors import SettingsError
 from vlmpack.index import Index
-from vlmpack.planning.settings import whole_number
 
 WINDOW_BYTES = 8 * 10**9
 WINDOWS_ON_DISK = 4  # the last, this and the next, with room for uneven shards
@@ -24,14 +23,14 @@ def choose_locality(
     """Local where asked for, and where shards are remote or too large to keep on a node's disk."""
     if ranks_per_node is None:
         ranks_per_node = _ranks_on_this_node(world_size)
-    elif world_size % whole_number("ranks_per_node", ranks_per_node, 1):
+    elif world_size % ranks_per_node:
         raise SettingsError(
             f"ranks_per_node={ranks_per_node} does not divide world_size={world_size}. "
             "Give the data-parallel ranks on each node, or 1 if the nodes differ."
         )
     if shard_window is None:
         shard_window = _automatic_window(index, world_size // ranks_per_node)
-    if not whole_number("shard_window", shard_window, 0):
+    if not shard_window:
         return Locality()
     return Locality(int(shard_window), int(ranks_per_node))
 

@@ -6,18 +6,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from numbers import Integral
-from typing import Literal, get_args
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.planning.settings import Dummies, whole_number
+from vlmpack.planning.settings import Dummies
 from vlmpack.sample import MediaRef, Sample, Turn
 
 # After each paragraph, line, sentence and word. Failing those, text breaks between characters.
 _BREAKS = [re.compile(each) for each in (r"(?<=\n\n)", r"(?<=\n)", r"(?<=[.!?\u3002])", "(?= )")]
 
-Overlong = Literal["cut", "divide", "fewer_frames"]
 Fits = Callable[[Sample], bool]
 
 
@@ -25,24 +22,17 @@ Fits = Callable[[Sample], bool]
 class Shortening:
     """What to do with a sample over a limit: keep its start, its pieces, or fewer frames."""
 
-    overlong: Overlong
+    overlong: str
     max_tokens: int
     max_images: int | None = None
     dummy_room: bool = False  # whether pieces of a conversation leave room for the dummy image
 
     def __post_init__(self) -> None:
-        if self.overlong not in get_args(Overlong):
-            raise SettingsError(
-                f'overlong must be "cut", "divide" or "fewer_frames", not {self.overlong!r}.'
-            )
-        if not isinstance(self.max_tokens, Integral) or self.max_tokens < 1:
+        if not self.max_tokens:
             raise SettingsError(
                 f"overlong={self.overlong!r} needs the length to shorten to, but max_tokens is "
                 f"{self.max_tokens!r}. Pass the max_tokens that you will train with."
             )
-        for name in ("max_tokens", "max_images"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number(name, value, 0))
 
     def allows(self, encoded: Encoded, dummies: Dummies) -> bool:
         room = (dummies.reserved or 0) if encoded.images else dummies.room
