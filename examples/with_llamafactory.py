@@ -35,6 +35,7 @@ data = vlmpack.load(
     loaded["processor"] or loaded["tokenizer"],
     subset=",".join(data_args.dataset),
     image_root=data_args.media_dir,
+    allow_outside_root=True,
 )
 train, val = data, None
 if data_args.val_size > 1:

@@ -63,7 +63,8 @@ SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize, VIDEO: VideoSize}
 class MediaRef:
     """A part of a turn that is not text, before it is decoded. Each kind has a subclass.
 
-    `settings`, such as max_pixels, take the place of the processor's for this part.
+    `settings`, such as max_pixels, take the place of the processor's for this part. It is first
+    `resized` to that size, if there is one.
     """
 
     kind: ClassVar[str]
@@ -71,6 +72,7 @@ class MediaRef:
     data: bytes | None = field(default=None, repr=False)
     path: str | None = None
     settings: Settings = ()
+    resized: ImageSize | None = None
 
     @property
     def files(self) -> tuple[MediaRef, ...]:
@@ -79,15 +81,15 @@ class MediaRef:
 
     def pixels_hash(self, content: int, size: MediaSize) -> int:
         """From the hash of its content, one that is equal only where the decoded pixels are."""
-        return content
+        return xxhash.xxh3_64_intdigest(b"%a" % [content, *size]) if self.resized else content
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ImageRef(MediaRef):
     """An image that has not been decoded. Exactly one of `data`, `path` and `pil` is set.
 
-    `path` is absolute or a URL. `trusted` marks a URL inside a location that the user named,
-    which is fetched with their storage options and without `allow_urls`.
+    `path` is absolute or a URL. `trusted` marks a file inside a location that the user named.
+    Such a URL is fetched with their storage options and without `allow_urls`.
     """
 
     kind: ClassVar[str] = IMAGE

@@ -193,6 +193,14 @@ def test_a_folder_of_frames_is_followed(tmp_path):
     assert frames(load(path)) == [8, 2]
 
 
+def test_a_file_that_turns_up_with_its_extension_is_found(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(["17"])])
+    with pytest.raises(vlmpack.DataError, match="missing video"):
+        load(path)
+    video.write(tmp_path / "17.mp4")
+    assert len(load(path)) == 1
+
+
 def test_lost_access_to_frames_stops_the_job(tmp_path):
     write_frames(tmp_path / "frames", range(2))
     path = tiny.write_jsonl(

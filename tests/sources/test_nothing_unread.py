@@ -48,11 +48,6 @@ def test_a_conversation_labelled_as_bad_is_not_trained_on():
         assert read({"messages": CHAT, "label": label}) == [("user", "Q"), ("assistant", "A")]
 
 
-def test_a_size_asked_for_in_an_image_part_is_reported():
-    part = {"type": "image", "image": A, "resized_height": 280, "resized_width": 420}
-    assert read(asked([part])) == "unsupported field"
-
-
 def test_the_named_columns_settle_which_layout_is_read():
     record = {"image": A, "messages": CHAT, "q": "q?", "a": "a!", "about": "C"}
     assert read(record, columns={"question": "q", "answer": "a"})[1] == ("assistant", "a!")

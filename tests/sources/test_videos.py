@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import tarfile
+from dataclasses import replace
+from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from support import video
 
 from vlmpack import BadRecordError, VideoRef
 from vlmpack.questions import Question
-from vlmpack.sources import ReadOptions, open_source
+from vlmpack.sources import ReadOptions, decode_image, open_source, probe_image
 from vlmpack.sources.media import video_process
 from vlmpack.sources.media.videos import decode_frames, inspect_video
 from vlmpack.sources.records.single import read_quietly
@@ -341,8 +343,14 @@ def test_a_parts_settings_beat_a_records_which_beat_a_sources():
         (asking("<video><video>", video="a.mp4"), "2 <video> marker"),
         (asking("Q", video="a.mp4", fps=30, num_frames=300), "both fps and a number of frames"),
         (asking("Q", video="a.mp4", video_start="soon"), "a time in seconds"),
+        *(
+            (asking("Q", video="a.mp4", video_start=start), "a time in seconds")
+            for start in ("9" * 400, "9" * 400 + ":00", 10**400, "1,500", True, -1, "nan")
+        ),
+        (asking("Q", video="a.mp4", fps="9" * 300), "a positive number"),
+        (asking("Q", video="a.mp4", resized_width=9), "only one of"),
         (asking("Q", video="a.mp4", fps=0), "a positive number"),
-        (asking("Q", video=7), "a path, bytes or a list of frames"),
+        (asking("Q", video=7.5), "a path, bytes or a list of frames"),
         (asking("Q", video="https://example.com/a.mp4"), "allow_urls"),
     ],
 )
@@ -409,3 +417,50 @@ def test_a_cell_lists_videos(tmp_path, space):
     (tmp_path / "a.csv").write_text(f"videos,question,answer\n{cell},Q?,A.\n")
     ((_, sample),) = open_source(tmp_path / "a.csv")[0].scan()
     assert [clip.name for clip in sample.videos] == ["a.mp4", "b.mp4"]
+
+
+@pytest.mark.parametrize(
+    "start", ["2,5", "2,50", "00:00:02,500", "0:02.5", " 2.5 s", timedelta(seconds=2.5)]
+)
+def test_times_are_read_as_people_write_them(start):
+    (clip,) = parts_of(asking("Q", video="a.mp4", video_start=start, fps="0,5"))[1].videos
+    assert (clip.start, clip.settings) == (2.5, (("fps", 0.5),))
+
+
+def test_columns_name_the_stretch():
+    record = asking("Q", video="a.mp4", t0="00:02.00", t1=4)
+    (clip,) = parts_of(record, columns={"video_start": "t0", "video_end": "t1"})[1].videos
+    assert (clip.start, clip.end) == (2, 4)
+
+
+@pytest.mark.parametrize("saved", [dict, json.dumps])
+def test_settings_among_a_templates_arguments_count_as_the_records_own(saved):
+    own = {"fps": 0.5, "max_pixels": 256, "video_end": 3}
+    media = {"videos": ["a.mp4"], "images": ["a.png"]}
+    held = asking("Q", **media, chat_template_kwargs=saved(own | {"enable_thinking": False}))
+    plain = asking("Q", **media, **own, chat_template_kwargs={"enable_thinking": False})
+    assert parts_of(held)[1] == parts_of(plain)[1]
+    assert parts_of(held)[1].images[0].settings == (("max_pixels", 256),)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [(17, "17.mp4"), ("v_a.b", "v_a.b.mkv"), (Path("clip"), "clip.MOV")]
+)
+def test_a_name_with_no_extension_finds_its_file(tmp_path, name, file):
+    video.write(tmp_path / file, 2)
+    assert shown(*parts_of(asking("Q", video=name), image_root=tmp_path)[1].videos)[2] == [0, 1]
+
+
+def test_a_part_is_resized_as_it_asks(tmp_path):
+    Image.fromarray(video.numbered_frame(5)).save(image := tmp_path / "a.png")
+    size = {"resized_height": 20, "resized_width": 40}
+    clips = video.write(tmp_path / "a.mp4", 1, first=5), [str(image)]
+    parts = [{"type": "video", "video": clip, **size} for clip in clips]
+    _, sample = parts_of(asking([*parts, {"type": "image", "image": str(image), **size}]))
+    assert probe_image(sample.images[0], OPTIONS).size == (40, 20)
+    found = [decode_image(sample.images[0], OPTIONS)]
+    for clip in sample.videos:
+        found += decode_frames(clip, inspect_video(clip, OPTIONS)[0].size, [0], OPTIONS)
+    assert [(each.shape, video.number_of(each)) for each in found] == [((20, 40, 3), 5)] * 3
+    with pytest.raises(BadRecordError, match="too large"):
+        probe_image(replace(sample.images[0], resized=(10**5, 10**5)), OPTIONS)

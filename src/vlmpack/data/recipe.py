@@ -78,7 +78,7 @@ def read_recipe(source: object, options: ReadOptions | None = None) -> Recipe | 
     ):
         return Recipe(
             ingredients={
-                entry.name: Ingredient(path=entry.annotation, options={"image_root": entry.root})
+                entry.name: Ingredient(path=entry.annotation, options=entry.options)
                 for entry in meta
             },
             repeats={entry.name: entry.repeat_time for entry in meta},

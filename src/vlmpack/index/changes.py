@@ -21,6 +21,7 @@ from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.image_bytes import listed_stamps
 from vlmpack.sources.media.video_process import CRASHED, HUNG
 from vlmpack.sources.records.videos import NO_FRAMES
+from vlmpack.sources.sidecars import is_media
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
 from vlmpack.threads import ThreadPool
@@ -89,7 +90,18 @@ def _worth_retrying(part: IndexedShard) -> list[int]:
     if (causes := part.lines.select("cause")["cause"]).null_count == len(causes):
         return []
     videos = np.flatnonzero(pc.is_in(causes, pa.array([HUNG, CRASHED, NO_FRAMES])).to_numpy())
-    return [*_failed_downloads(part, causes), *videos.tolist()]
+    return [*_failed_downloads(part, causes), *_lacking_extensions(part, causes), *videos.tolist()]
+
+
+def _lacking_extensions(part: IndexedShard, causes: pa.ChunkedArray) -> list[int]:
+    """Records whose missing file may have turned up under its name with an extension."""
+    lines = np.flatnonzero(pc.starts_with(causes, "missing ").fill_null(False).to_numpy())
+    paths = part.lines.select("media_paths")["media_paths"].take(lines).to_pylist()
+    return [
+        line
+        for line, files in zip(lines.tolist(), paths, strict=True)
+        if not all(is_url(file) or is_media(file) for file in files)
+    ]
 
 
 def _failed_downloads(part: IndexedShard, causes: pa.ChunkedArray) -> list[int]:

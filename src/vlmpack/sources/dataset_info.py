@@ -111,7 +111,8 @@ def _entry(given: object, place: str, folder: Path, options: ReadOptions) -> Cat
         )
     if key == "file_name":
         path = _local(folder / path, place)
-        reading["image_root"] = options.image_root or folder  # LLaMA-Factory's media_dir
+        if not options.image_root:  # LLaMA-Factory's media_dir, which confines no path
+            reading |= {"image_root": folder, "allow_outside_root": True}
     if unused:
         warnings.warn(f"{place}: not used: {', '.join(unused)}.", VlmpackWarning, stacklevel=1)
     return CatalogueEntry(path, reading, hub, entry.get("num_samples"))

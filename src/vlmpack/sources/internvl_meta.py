@@ -19,6 +19,12 @@ class InternVLEntry(NamedTuple):
     annotation: str
     root: str
     repeat_time: float
+    has_root: bool = True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """An empty root is how InternVL's files say that their paths are whole."""
+        return {"image_root": self.root} | ({} if self.has_root else {"allow_outside_root": True})
 
 
 def read_internvl_meta(
@@ -44,7 +50,11 @@ def read_internvl_meta(
         annotation, root = (
             _resolve(name, str(entry.get(k) or ""), options) for k in ("annotation", "root")
         )
-        entries.append(InternVLEntry(title, annotation, root, repeat))
+        entries.append(
+            InternVLEntry(
+                title, annotation, root, repeat, bool(str(entry.get("root") or "").strip("./"))
+            )
+        )
     unread = [field for field in _NOT_APPLIED if field not in options.ignore_fields]
     if found := [field for field in unread if any(entry.get(field) for entry in meta.values())]:
         warnings.warn(

@@ -9,6 +9,7 @@ from typing import Any
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources.containers.memory import DatasetShard, ListShard
 from vlmpack.sources.discover import kind_of
+from vlmpack.sources.media.paths import marked_as_hub
 from vlmpack.sources.open_files import find, open_names
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
@@ -84,7 +85,9 @@ def from_hub(name: str, options: ReadOptions, *, streaming: bool = False, **more
     try:
         given = {"streaming": streaming, "revision": options.revision, "token": options.token}
         how = {key: value for key, value in (given | more).items() if value}
-        return datasets.load_dataset(name, options.subset, split=options.split, **how)
+        return marked_as_hub(
+            datasets.load_dataset(name, options.subset, split=options.split, **how)
+        )
     except Exception as error:  # datasets and the hub client raise many unrelated types
         reason = str(error).replace(options.token, "***") if options.token else error
         raise DataError(

@@ -39,7 +39,7 @@ class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):
         """The options given that shape the samples, in words that are equal on every machine."""
         facts = {}
         for name, value in self.given().items():
-            if name in self._in_key() and name != "image_root":
+            if name in self._in_key() and name not in ("image_root", "allow_outside_root"):
                 is_function = callable(value)  # whose repr holds an address
                 called = getattr(value, "__name__", type(value).__name__)
                 facts[f"{name} option"] = called if is_function else repr(value)

@@ -88,7 +88,10 @@ def _ingredient(entry: Mapping[str, Any], loading: Mapping[str, Any], place: str
         if choice["subset"] or choice["split"] not in (None, "train"):
             raise SettingsError(f"{place}: a file is read whole. Remove its name and split.")
         path, choice = files if files and os.path.isdir(path) else path, {}
-        options["image_root"] = loading.get("image_root") or "."  # as in Axolotl
+        if not loading.get("image_root"):  # as in Axolotl
+            options |= {"image_root": ".", "allow_outside_root": True}
+        else:
+            options["image_root"] = loading["image_root"]
     options |= {name: value for name, value in choice.items() if value}
     options |= sort_options(entry.get("vlmpack", {}), ReadOptions)[0]
     return Ingredient(path=path, options=options, hub=hub, fraction=float(entry.get("weight", 1)))

@@ -34,6 +34,7 @@ from vlmpack.sources import Locator, ReadOptions, Shard
 from vlmpack.sources.containers.columnar import ParquetShard
 from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.containers.zipped_images import with_zipped_images
+from vlmpack.sources.media.paths import folder_of
 from vlmpack.sources.opening import open_shards_or_iterable
 from vlmpack.sources.records.single import read_quietly
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
@@ -151,8 +152,8 @@ def _row_group_rows(shards: Sequence[Shard]) -> list[list[int]]:
 def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> StreamSource:
     def read(value: Any) -> Record:
         try:
-            value = with_zipped_images(value, options) if is_dataset else value
-            return Locator(0, 0, 0), read_quietly(value, options)
+            value = with_zipped_images(value, options, folder) if is_dataset else value
+            return Locator(0, 0, 0), read_quietly(value, options, folder)
         except BadRecordError as error:
             return Locator(0, 0, 0), error
 
@@ -169,7 +170,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
             fingerprint=digest(["iterable", len(shards or ()), order_facts]),
         )
 
-    name, shards = "the source", None
+    name, shards, folder = "the source", None, folder_of(source)
     if is_dataset := is_streaming_set(source):
         with suppress(ValueError):  # raised where the columns' types are unknown
             source = source.decode(False)  # images stay encoded, and hash as they do in `load`

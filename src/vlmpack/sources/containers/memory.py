@@ -9,6 +9,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import Sample
 from vlmpack.sources.containers.arrow_rows import RowConverter
 from vlmpack.sources.containers.zipped_images import with_zipped_images
+from vlmpack.sources.media.paths import folder_of
 from vlmpack.sources.options import ReadOptions, function_key
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import Locator, Shard
@@ -26,7 +27,7 @@ class ListShard(Shard):
         self.runs_user_code = callable(options.layout) or not isinstance(records, list | tuple)
         self._records = records
         self._options = options
-        self._folder = os.getcwd()
+        self._folder = folder_of(records)
         self._reader = RecordReader(options, self._folder)
 
     def key(self) -> str | None:
@@ -82,7 +83,7 @@ class DatasetShard(ListShard):
 
     def _sample(self, record: Any) -> Sample:
         if self._has_images:
-            record = with_zipped_images(record, self._options)
+            record = with_zipped_images(record, self._options, self._folder)
         return super()._sample(record)
 
     def _all(self) -> Iterator[Any]:

@@ -82,7 +82,7 @@ class SidecarShard(Shard):
         for path in files.others:
             suffix, name = path[start:], os.path.basename(path)
             if is_media(path):
-                record[suffix] = ImageRef(name=name, path=path)
+                record[suffix] = ImageRef(name=name, path=path, trusted=True)
             else:
                 notices.append(Notice(suffix, f"Files that end in .{suffix} are not read.", name))
         return self._reader.sample(record, notices=notices)

@@ -11,22 +11,25 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.containers.file_shard import too_large_record
 from vlmpack.sources.media.image_refs import check_url
+from vlmpack.sources.media.paths import HUB, MediaPaths
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.storage.files import FileInfo, Storage, is_url
 
 _ZIPPED = re.compile(r"zip://(.+?)::(.+)")
 
 
-def with_zipped_images(value: Any, options: ReadOptions) -> Any:
+def with_zipped_images(value: Any, options: ReadOptions, folder: str) -> Any:
     """A record with their bytes in it. A remote archive needs `allow_urls`, as an image does."""
     if isinstance(value, list):
-        return [with_zipped_images(item, options) for item in value]
+        return [with_zipped_images(item, options, folder) for item in value]
     if not isinstance(value, dict):
         return value
     path = value.get("path")
     if isinstance(path, str) and not value.get("bytes") and (match := _ZIPPED.fullmatch(path)):
+        if folder == HUB and not is_url(match[2]):
+            MediaPaths(options, folder).allowed(os.path.abspath(match[2]), match[2])
         return {"path": match[1], "bytes": _read(match[1], match[2], options)}
-    return {key: with_zipped_images(item, options) for key, item in value.items()}
+    return {key: with_zipped_images(item, options, folder) for key, item in value.items()}
 
 
 def _read(member: str, path: str, options: ReadOptions) -> bytes:

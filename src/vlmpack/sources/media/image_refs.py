@@ -3,23 +3,22 @@
 import binascii
 import os
 import re
-import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from urllib.parse import quote, unquote, unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 from PIL import Image
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef, VideoRef
+from vlmpack.sources.media.paths import MediaPaths
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
 from vlmpack.sources.records.training_fields import audio_not_supported
 from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
 from vlmpack.sources.storage.files import is_url
-from vlmpack.sources.storage.network import is_web
 
 # Plain stores only: other fsspec schemes, and chains of them, write caches or run templates.
 _URL_SCHEMES = ("http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
@@ -47,9 +46,7 @@ class ImageFinder:
 
     def __init__(self, options: ReadOptions, folder: str) -> None:
         self._options = options
-        root = folder if options.image_root is None else os.fspath(options.image_root)
-        self._root = root.rstrip("/") + "/"
-        self._remote = is_url(root)
+        self._paths = MediaPaths(options, folder)
 
     def all(self, value: object, account: Account, path: str) -> list[ImageRef]:
         """The images of a field that holds none, one or a list."""
@@ -61,7 +58,7 @@ class ImageFinder:
     def one(self, value: object, account: Account, path: str) -> ImageRef:
         """`path` is that of the field, under which an object's keys are accounted for."""
         if isinstance(value, str) and value.strip():
-            return self._from_text(value.strip())
+            return self.from_text(value.strip())
         if isinstance(value, Mapping):
             return self._from_object(account.open(value, _NAMES, "image", path))
         if isinstance(value, bytes | bytearray | memoryview):
@@ -69,11 +66,12 @@ class ImageFinder:
         if isinstance(value, Image.Image):
             return ImageRef(name=str(getattr(value, "filename", "") or "PIL image"), pil=value)
         if isinstance(value, ImageRef):
-            if value.path is None:
+            if value.path is None or (value.trusted and not is_url(value.path)):
                 return value
-            return replace(self._from_text(value.path), settings=value.settings)
+            found = self.from_text(value.path)
+            return replace(found, settings=value.settings, resized=value.resized)
         if isinstance(value, os.PathLike):
-            return self._from_text(os.fsdecode(value))
+            return self.from_text(os.fsdecode(value))
         if isinstance(value, np.ndarray) and _is_picture(value):
             return ImageRef(name="array", pil=Image.fromarray(value))
         if is_blank(value):
@@ -104,7 +102,7 @@ class ImageFinder:
             "missing image", f"{brief(image.values)} has neither bytes nor a path."
         )
 
-    def _from_text(self, text: str) -> ImageRef:
+    def from_text(self, text: str, extensions: Sequence[str] = IMAGE_EXTENSIONS) -> ImageRef:
         if text[:5].lower() == "data:" and "," in text:
             header, _, body = text.partition(",")
             encoded = header.lower().endswith(";base64")
@@ -112,27 +110,17 @@ class ImageFinder:
             return ImageRef(name=_EMBEDDED, data=data)
         if _BARE_BASE64.match(text):
             return ImageRef(name=_EMBEDDED, data=_from_base64(text))
+        paths = self._paths
         if text.startswith("file://"):
-            return ImageRef(name=text, path=_existing_spelling(os.path.abspath(unquote(text[7:]))))
+            return ImageRef(name=text, path=paths.local(os.path.abspath(unquote(text[7:]))))
         if is_url(text):
-            inside = self._remote and text.startswith(self._root) and ".." not in text
-            ref = ImageRef(name=text, path=text, trusted=inside)
-        elif self._remote and not text.startswith("/"):
-            ref = ImageRef(name=text, path=self._remote_path(text), trusted=True)
+            ref = ImageRef(name=text, path=text, trusted=paths.holds(text))
+        elif paths.is_remote and not text.startswith("/"):
+            ref = ImageRef(name=text, path=paths.remote(text), trusted=True)
         else:
-            path = text if text.startswith("/") else self._root + text
-            return ImageRef(name=text, path=_existing_spelling(path))
+            return ImageRef(name=text, path=paths.local(text, extensions))
         check_url(ref, self._options)
         return ref
-
-    def _remote_path(self, relative: str) -> str:
-        """Object stores take ".." literally, so resolve it, never past the bucket or host."""
-        scheme, _, rest = self._root.partition("://")
-        host, _, folder = rest.partition("/")
-        relative = relative.replace("\\", "/")
-        if is_web(self._root):
-            relative = quote(relative)
-        return f"{scheme}://{host}{os.path.normpath('/' + (folder + relative).lstrip('/'))}"
 
 
 def looks_like_image(value: object) -> bool:
@@ -179,15 +167,6 @@ def check_url(ref: ImageRef | VideoRef, options: ReadOptions) -> None:
             "image URL not allowed",
             f"{brief(url)} is not a plain URL with one of the schemes {', '.join(_URL_SCHEMES)}.",
         )
-
-
-def _existing_spelling(path: str) -> str:
-    """Windows writes backslashes, and macOS stores an accent apart from its letter."""
-    if path.isascii() and "\\" not in path:
-        return path
-    forward = path.replace("\\", "/")
-    spellings = (path, forward, *(unicodedata.normalize(f, forward) for f in ("NFC", "NFD")))
-    return next((spelling for spelling in spellings if os.path.exists(spelling)), forward)
 
 
 def _from_base64(text: str) -> bytes:

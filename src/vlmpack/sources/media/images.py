@@ -23,7 +23,7 @@ from PIL.PngImagePlugin import PngStream
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.extras import require
 from vlmpack.notices import Notice
-from vlmpack.sample import ImageRef, ImageSize, MediaSize
+from vlmpack.sample import ImageRef, ImageSize, MediaRef, MediaSize
 from vlmpack.sources.media.colour import (
     deep_values,
     depth_questions,
@@ -95,13 +95,24 @@ def inspect_image(ref: ImageRef, options: ReadOptions) -> Probe:
         refuse_loss(ref, "image with several pages", what, "first_frame", options)
     if header.is_animated:
         notices.append(Notice("first_frame", _FIRST_FRAME, ref.name))
-    if header.orientation > 4:
-        return MediaInfo(ImageSize(header.height, header.width), content), notices
-    return MediaInfo(ImageSize(header.width, header.height), content), notices
+    if ref.resized:
+        _check_pixels(ref, *ref.resized, options)
+    upright = ImageSize(*header[:2][:: -1 if header.orientation > 4 else 1])
+    return MediaInfo(ref.resized or upright, content), notices
 
 
 def decode_image(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
     """Upright RGB pixels, height x width x 3, contiguous and writable."""
+    return resized_as_asked(ref, _decode(ref, options))
+
+
+def resized_as_asked(ref: MediaRef, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    if ref.resized is None:
+        return pixels
+    return np.array(Image.fromarray(pixels).resize(ref.resized, Image.Resampling.BICUBIC))
+
+
+def _decode(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
     if ref.pil is not None:
         with _as_bad_record(ref):
             return upright_rgb(ref.pil, _load_shared(ref, ref.pil, options).orientation, options)

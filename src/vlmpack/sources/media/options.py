@@ -27,9 +27,12 @@ class MediaOptions(Options):
     image_root: Annotated[str, BeforeValidator(_absolute)] | None = option(
         None, "The folder or URL that relative paths start from.", unset="the data file's folder"
     )
+    allow_outside_root: bool = option(
+        False, "Read the files outside `image_root` that local records name.", in_recipes=False
+    )
     allow_urls: bool = option(False, "Fetch the URLs that records name.", in_recipes=False)
     image_bits: Annotated[int, Field(ge=8, le=16)] | None = option(
-        None, "The bits that 16-bit grey images really use, such as 12.", unset="16"
+        None, "The bits that dark 16-bit images really use, such as 12.", unset="asked"
     )
     max_pixels: Count | None = option(
         None, "The most pixels that an image is resized to.", unset=_AS_SAVED

@@ -14,7 +14,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
 from vlmpack.questions import Answer, Question
 from vlmpack.sample import ImageSize, VideoRef, VideoSize
-from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image
+from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image, resized_as_asked
 from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
 from vlmpack.sources.media.video_files import open_video
 from vlmpack.sources.media.video_process import request
@@ -56,6 +56,7 @@ def inspect_video(video: VideoRef, options: ReadOptions) -> Probe:
     for name in scan.losses:
         if not (name == "cut_short" and ends_before_cut):
             refuse_loss(video, *_LOSSES[name], name, options)
+    _check_pixels(video, scan.size, options)
     _check_end(video, frames / scan.rate, options)
     return MediaInfo(_size(video, scan.size, frames, scan.rate), scan.hash), []
 
@@ -67,12 +68,7 @@ def inspect_frames(video: VideoRef, frames: Sequence[Probe], options: ReadOption
         found = " and ".join(f"{size.width} x {size.height}" for size in sizes[:2])
         detail = f"{video.name} has frames of {found} pixels. Give them all one size."
         raise BadRecordError("frames of different sizes", detail)
-    if math.prod(sizes[0]) > options.max_frame_pixels:
-        raise BadRecordError(
-            "video too large",
-            f"{video.name} has frames of over {options.max_frame_pixels:,} pixels. Shrink them, or "
-            "raise max_frame_pixels.",
-        )
+    _check_pixels(video, sizes[0], options)
     content, rate = _hash_of_frames([info.hash for info, _ in frames]), _rate_of_list(video)
     notices = [notice for _, own in frames for notice in own]
     if "fps" in dict(video.settings):
@@ -89,6 +85,15 @@ def _hash_of_frames(hashes: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(b"%a" % hashes)
 
 
+def _check_pixels(video: VideoRef, size: ImageSize, options: ReadOptions) -> None:
+    if max(math.prod(size), math.prod(video.resized or size)) > options.max_frame_pixels:
+        raise BadRecordError(
+            "video too large",
+            f"{video.name} has frames of over {options.max_frame_pixels:,} pixels. Shrink them, or "
+            "raise max_frame_pixels.",
+        )
+
+
 def _check_end(video: VideoRef, seconds: Fraction, options: ReadOptions) -> None:
     latest = seconds * (1 + _LATE_SHARE) + _LATE_SECONDS
     if video.end is not None and video.start < seconds and video.end > latest:
@@ -101,7 +106,9 @@ def _check_end(video: VideoRef, seconds: Fraction, options: ReadOptions) -> None
 
 def _size(video: VideoRef, size: ImageSize, frames: int, rate: Fraction) -> VideoSize:
     count = len(_stretch(video, frames, rate))
-    return VideoSize(*size, count, *rate.as_integer_ratio(), 1 if video.frames else 0)
+    return VideoSize(
+        *video.resized or size, count, *rate.as_integer_ratio(), 1 if video.frames else 0
+    )
 
 
 def _stretch(video: VideoRef, frames: int, rate: Fraction) -> range:
@@ -141,7 +148,7 @@ def decode_frames(
             if content not in (None, scan.hash):
                 raise changed(video)
             stretch = _stretch(video, len(scan.times), scan.rate)
-            if (*scan.size, len(stretch)) != size[:3]:
+            if (*(video.resized or scan.size), len(stretch)) != size[:3]:
                 raise changed(video)
             plan, counts = scan.plan([stretch[number] for number in numbers])
             replies = request(video, opened.file, options, "decode", plan, scan.form, scan.by_count)
@@ -149,7 +156,11 @@ def decode_frames(
                 if count and not facts[1]:
                     what = "has frames that are damaged or do not decode. Replace it."
                     refuse_loss(video, "damaged video", what, "damaged_frames", options)
-                yield from [scan.as_shown(data, facts[0])] * count if count else ()
+                yield from (
+                    [resized_as_asked(video, scan.as_shown(data, facts[0]))] * count
+                    if count
+                    else ()
+                )
         except BadRecordError:
             if opened.as_now() != opened:
                 raise changed(video) from None
@@ -175,10 +186,10 @@ def _decode_list(
     for at in range(len(video.frames)) if content is not None else uses:
         frame = fetch_image(video.frames[at], options)
         info, _ = inspect_image(frame, options)
-        if info.size != size[:2]:
+        if (video.resized or info.size) != size[:2]:
             raise changed(video)
         hashes.append(info.hash)
         if at in uses:
-            yield from [decode_image(frame, options)] * uses[at]
+            yield from [resized_as_asked(video, decode_image(frame, options))] * uses[at]
     if content not in (None, _hash_of_frames(hashes)):
         raise changed(video)

@@ -27,7 +27,8 @@ FIELD_NAMES = {alias: name for name, aliases in ALIASES.items() for alias in ali
 # These are read only with join_choices.
 CHOICE_FIELDS = {"choices": ("choices", "options"), "hint": ("hint",)}
 # These have no aliases, but `columns` may name other fields for them.
-TRAINING_COLUMNS = ("tools", "chosen", "rejected")
+STRETCH_FIELDS = ("video_start", "video_end")
+TRAINING_COLUMNS = ("tools", "chosen", "rejected", *STRETCH_FIELDS)
 # For these, `columns` may list several fields, which are all read.
 SEVERAL_COLUMNS = ("images", "input", "choices")
 

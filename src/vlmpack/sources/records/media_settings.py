@@ -1,15 +1,24 @@
 """Settings such as max_pixels and fps: a part's own, else its record's, else its source's."""
 
-import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import orjson
+
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import IMAGE, MediaRef, Settings, Turn
+from vlmpack.sample import IMAGE, ImageSize, MediaRef, Sample, Settings, Turn
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.fields import IMAGE_SETTINGS, MEDIA_SETTINGS, VIDEO_SETTINGS, tidy
-from vlmpack.sources.records.values import wrong_type
+from vlmpack.sources.records.fields import (
+    IMAGE_SETTINGS,
+    MEDIA_SETTINGS,
+    STRETCH_FIELDS,
+    VIDEO_SETTINGS,
+    tidy,
+)
+from vlmpack.sources.records.values import is_blank, wrong_type
 
 Ref = TypeVar("Ref", bound=MediaRef)
 
@@ -21,11 +30,55 @@ _FOR_VIDEO = {
     "min_pixels": "video_min_pixels",
 }
 _SAMPLING = {"fps", "num_frames"}
+_RESIZED = ("resized_width", "resized_height")
+# ms-swift and vLLM give a record's settings in these objects.
+_HOLDERS = ("chat_template_kwargs", "mm_processor_kwargs")
+_HELD = frozenset((*MEDIA_SETTINGS, *_FOR_VIDEO, *_RESIZED, *STRETCH_FIELDS))
+RECORD_FIELDS = (*IMAGE_SETTINGS, *_RESIZED)  # those that apply to a record's images
+_DECIMAL_COMMA = re.compile(r"([0-9:]+),([0-9]+)")
+
+
+def with_settings_on_top(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The record with the settings of its `chat_template_kwargs` among its own fields."""
+    for holder in _HOLDERS:
+        if (held := record.get(holder)) is None:
+            continue
+        if isinstance(held, str):
+            with suppress(ValueError):
+                held = orjson.loads(held)
+        if isinstance(held, Mapping) and not _HELD.isdisjoint(held):
+            rest = {name: value for name, value in held.items() if name not in _HELD}
+            moved = {k: v for k, v in held.items() if k in _HELD and is_blank(record.get(k))}
+            record = {**record, **moved, holder: rest}
+    return record
+
+
+def with_decimal_point(text: str) -> str:
+    """A decimal comma is made a point. "1,500" could be either, and stays."""
+    if not (found := _DECIMAL_COMMA.fullmatch(text)):
+        return text
+    may_be_thousands = len(found[2]) == 3 and found[1].isdecimal() and found[1][0] != "0"
+    return text if may_be_thousands else f"{found[1]}.{found[2]}"
+
+
+def check_boxes(sample: Sample) -> None:
+    if any(part.resized for part in sample.media) and not all(b.in_shares for b in sample.boxes):
+        raise BadRecordError(
+            "unsupported field",
+            "it has boxes in pixels, and a resized_height that they may or may not allow for. If "
+            "they are in the file's own pixels, pass ignore_fields=['resized_height', "
+            "'resized_width'].",
+        )
 
 
 def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:
-    known = IMAGE_SETTINGS if kind == IMAGE else (*_FOR_VIDEO, *VIDEO_SETTINGS)
+    known = RECORD_FIELDS if kind == IMAGE else (*_FOR_VIDEO, *VIDEO_SETTINGS, *_RESIZED)
     names = [name for name in known if name in fields]
+    if len(sides := [name for name in _RESIZED if name in names]) == 1:
+        remedy = f"Give both, or pass ignore_fields={sides}."
+        raise BadRecordError(
+            "unsupported field", f"it has only one of {' and '.join(_RESIZED)}. {remedy}"
+        )
     return tuple((name, _parsed(name, fields.take(name, f"{kind} setting"))) for name in names)
 
 
@@ -34,6 +87,8 @@ def with_settings(part: Ref, settings: Settings) -> Ref:
     if not settings:
         return part
     given, own = dict(settings), dict(part.settings)
+    if _RESIZED[0] in given and part.resized is None:
+        part = replace(part, resized=ImageSize(*(given[side] for side in _RESIZED)))
     if part.kind == IMAGE:
         given = {name: value for name, value in given.items() if name in IMAGE_SETTINGS}
     else:
@@ -69,14 +124,15 @@ def turns_with_settings(turns: tuple[Turn, ...], settings: Settings) -> tuple[Tu
 
 
 def _parsed(name: str, value: Any) -> Any:
-    text = tidy(value).removesuffix(".0")  # a table may hold text, or a float beside its gaps
-    kind = MEDIA_SETTINGS[_FOR_VIDEO.get(name, name)]
+    # A table may hold text, or a float beside its gaps.
+    text = with_decimal_point(tidy(value)).removesuffix(".0")
+    kind = MEDIA_SETTINGS.get(_FOR_VIDEO.get(name, name), int)
     if kind is bool:
         if text not in ("true", "false", "1", "0"):
             raise wrong_type(repr(name), "true or false", value)
         return text in ("true", "1")
     if kind is float:
-        if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) < math.inf):
+        if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) < 1e9):
             raise wrong_type(repr(name), "a positive number", value)
         return float(text)
     if not (text.isdecimal() and len(text) < 12 and int(text)):

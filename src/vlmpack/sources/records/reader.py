@@ -9,7 +9,16 @@ from vlmpack.notices import Notice
 from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records import fields, objects, pairs, placing, tools, videos, webdataset
+from vlmpack.sources.records import (
+    fields,
+    media_settings,
+    objects,
+    pairs,
+    placing,
+    tools,
+    videos,
+    webdataset,
+)
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.cells import warn_if_text_is_json, with_cells_parsed
 from vlmpack.sources.records.detection import Detector
@@ -35,7 +44,13 @@ from vlmpack.sources.records.values import (
 )
 
 _EXTRA_FIELDS = frozenset(
-    ("tools", "functions", "chat_template_kwargs", *fields.IMAGE_SETTINGS, *fields.REASONING_FIELDS)
+    (
+        "tools",
+        "functions",
+        "chat_template_kwargs",
+        *media_settings.RECORD_FIELDS,
+        *fields.REASONING_FIELDS,
+    )
 )
 _NO_QUESTION = (
     "A conversation is only an answer, and gets the chat template. If it is a pre-training text, "
@@ -175,12 +190,14 @@ class RecordReader:
         values = with_cells_parsed(
             values, self._names, keep_answers=self._options.answers == "json"
         )
+        values = media_settings.with_settings_on_top(values)
         try:
             record = account.open(pairs.with_input_opened(values), self._names, "record")
             objects.check_placeholders(record)
             found = objects.take_objects(record)
             sample = self._read_pair(record) if pairs.is_pair(record) else self._read_fields(record)
-            sample = sample if found is None else objects.with_objects(sample, found)
+            if found is not None:
+                media_settings.check_boxes(sample := objects.with_objects(sample, found))
             return with_results_in_order(sample)
         finally:
             account.opened.clear()  # a cycle, which would keep the record until a collection
@@ -278,7 +295,7 @@ class RecordReader:
         is_origin = images and tidy(record.key("videos")) in ("video_path", "video_file")
         found = [] if is_origin else videos.take_videos(record, self._finder)
         if listed := [image for image in images if fields.is_video_name(image.name)]:
-            images[:] = [image for image in images if image not in listed]
+            images[:] = [image for image in images if not fields.is_video_name(image.name)]
         return found + list(map(videos.as_video, listed))
 
     def _turns(self, record: Fields, drafts: list[DraftTurn], shape: str) -> tuple[Turn, ...]:

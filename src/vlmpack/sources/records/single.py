@@ -10,18 +10,20 @@ from vlmpack.sources.records.reader import RecordReader
 _last_reader: tuple[ReadOptions, str, RecordReader, set[tuple[str, str]]] | None = None
 
 
-def _reader_for(options: ReadOptions) -> tuple[RecordReader, set[tuple[str, str]]]:
+def _reader_for(
+    options: ReadOptions, folder: str | None = None
+) -> tuple[RecordReader, set[tuple[str, str]]]:
     """The last call's reader if it fits, and the kinds of notice that it has warned of."""
     global _last_reader
-    last, folder = _last_reader, os.getcwd()
+    last, folder = _last_reader, folder or os.getcwd()
     if last is None or last[0] is not options or last[1] != folder:
         last = _last_reader = options, folder, RecordReader(options, folder), set()
     return last[2:]
 
 
-def read_quietly(record: object, options: ReadOptions) -> Sample:
+def read_quietly(record: object, options: ReadOptions, folder: str | None = None) -> Sample:
     """`read_record` for callers that count the sample's notices themselves."""
-    return _reader_for(options)[0].sample(record)
+    return _reader_for(options, folder)[0].sample(record)
 
 
 def read_record(record: object, options: ReadOptions) -> Sample:

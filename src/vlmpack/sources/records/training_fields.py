@@ -23,10 +23,7 @@ _VERDICTS = {"true": True, "false": False}
 _WITHOUT = "To train without it, pass ignore_fields=[{name!r}]."
 _MOVE = "Move it to the record, or pass ignore_fields=[{name!r}]."
 _REMEDIES = {
-    **dict.fromkeys(("resized_height", "resized_width"), (
-        "If no answer gives positions in the resized image, pass ignore_fields=[{name!r}] to use "
-        "the processor's own sizes."
-    )),
+    **dict.fromkeys(("resized_height", "resized_width"), _MOVE),
     **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), _MOVE),
     **dict.fromkeys(("tool_calls", "function_call"), "Move it to an assistant's message."),
     **dict.fromkeys(_LOSS_FIELDS, (

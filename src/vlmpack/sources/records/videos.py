@@ -1,21 +1,30 @@
 """A record's videos: the forms in which they are given, and their places in the text."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from datetime import time, timedelta
 from typing import Any, cast
 
 import numpy as np
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import VIDEO, ImageRef, MediaRef, VideoRef
+from vlmpack.sources.media.image_bytes import read_errors
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.records.account import Account, Fields
-from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, extension_of, is_video_name, natural
+from vlmpack.sources.records.fields import (
+    IMAGE_EXTENSIONS,
+    STRETCH_FIELDS,
+    VIDEO_EXTENSIONS,
+    extension_of,
+    is_video_name,
+    natural,
+)
 from vlmpack.sources.records.markers import MARKER
-from vlmpack.sources.records.media_settings import take_settings, with_settings
+from vlmpack.sources.records.media_settings import take_settings, with_decimal_point, with_settings
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
 from vlmpack.sources.records.values import as_list, is_blank, is_empty, wrong_type
 
@@ -23,6 +32,7 @@ VIDEO_MARKER = "<video>"
 NO_FRAMES = "video with no frames"
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d+)?)")
+_MOST_SECONDS = 1e9
 
 
 def one_video(value: Any, finder: ImageFinder, account: Account, path: str) -> VideoRef:
@@ -32,16 +42,23 @@ def one_video(value: Any, finder: ImageFinder, account: Account, path: str) -> V
             frames = tuple(finder.one(frame, account, path) for frame in value.frames)
             return replace(value, frames=frames)
         found = one_video(value.path, finder, account, path)
-        return replace(found, start=value.start, end=value.end, settings=value.settings)
+        own = {name: getattr(value, name) for name in ("start", "end", "settings", "resized")}
+        return replace(found, **own)
+    if type(value) is int and 0 <= value < 2**63:  # an id, which is its file's name
+        value = str(value)
     items = list(value) if isinstance(value, np.ndarray) and value.ndim == 4 else as_list(value)
     if items is None:
         if is_blank(value) or not isinstance(value, str | bytes | Mapping | os.PathLike | ImageRef):
             raise wrong_type("a video", "a path, bytes or a list of frames", value)
-        file = finder.one(value, account, path)
+        if isinstance(value, str | os.PathLike):
+            file = finder.from_text(os.fsdecode(value).strip(), VIDEO_EXTENSIONS)
+        else:
+            file = finder.one(value, account, path)
         if not (file.path and not is_video_name(file.path) and os.path.isdir(file.path)):
             return as_video(file)
-        names = (name for name in os.listdir(file.path) if not name.startswith("."))
-        names = (name for name in names if extension_of(name) in IMAGE_EXTENSIONS)
+        with read_errors(as_video(file)):
+            names = [name for name in os.listdir(file.path) if not name.startswith(".")]
+        names = [name for name in names if extension_of(name) in IMAGE_EXTENSIONS]
         items = [os.path.join(file.path, name) for name in sorted(names, key=natural)]
     if not items:
         raise BadRecordError(NO_FRAMES, "its list or folder of frames is empty.")
@@ -78,7 +95,7 @@ def _is_frame(value: object) -> bool:
 
 def with_own_fields(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
     """The videos with the stretch and the settings that a part or a record gives them."""
-    start, end = (_take_seconds(fields, name) for name in ("video_start", "video_end"))
+    start, end = (_take_seconds(fields, name) for name in STRETCH_FIELDS)
     settings = take_settings(fields, VIDEO)
     return [
         replace(
@@ -95,14 +112,17 @@ def _take_seconds(fields: Fields, name: str) -> float | None:
     if name not in fields:
         return None
     value = fields.take(name, "stretch of the video")
-    if clock := _CLOCK.fullmatch(str(value).strip()):
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
-    try:
-        if not isinstance(value, bool) and 0 <= (seconds := float(value)) < math.inf:
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, time):  # a workbook's cell
+            value = value.isoformat()
+        elif isinstance(value, timedelta):
+            value = value.total_seconds()
+        text = with_decimal_point(str(value).strip().removesuffix("s").rstrip())
+        clock = _CLOCK.fullmatch(text)
+        hours, minutes, seconds = map(float, clock.groups("0") if clock else ("0", "0", text))
+        if 0 <= (seconds := 3600 * hours + 60 * minutes + seconds) < _MOST_SECONDS:
             return seconds
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise wrong_type(repr(name), "a time in seconds, or as 01:30", value)
+    raise wrong_type(repr(name), "a time in seconds, such as 90.5 or 01:30.5", value)
 
 
 def place_videos(
