@@ -1,16 +1,21 @@
-"""How the cost of starting grows: each case at one size and at ten times that.
+"""How costs grow: each case at one size and at ten times that.
 
+python benchmarks/growth.py linear
 python benchmarks/growth.py shards --size 2000
 python benchmarks/growth.py images --size 5000 --ranks 4
 python benchmarks/growth.py remote --size 100
 python benchmarks/growth.py warm --size 20000
 python benchmarks/growth.py hub --size 12
 
+`linear` runs the cases in which one record or one mixture grows, and prints how many times the cost
+grew. Each can also be named alone. The others show the cost of starting.
+
 `remote` runs an S3 server on loopback, and `hub` the tests' stand-in for the Hugging Face hub. Both
 need the development extras.
 """
 
 import argparse
+import copy
 import io
 import json
 import logging
@@ -19,17 +24,21 @@ import os
 import sys
 import tempfile
 import time
+import tracemalloc
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
 import vlmpack
+from vlmpack.data.reading import read_item
 from vlmpack.models.tiny import tiny_idefics3
 
 MAX_TOKENS = 1024
@@ -189,30 +198,146 @@ def warm(folder, size, processor, args):
         next(iter(vlmpack.Loader(data, MAX_TOKENS)))
 
 
-CASES = {case.__name__: case for case in (shards, images, remote, hub, warm)}
+def cpu_seconds(work):
+    began = time.process_time()
+    work()
+    return time.process_time() - began, "CPU s"
+
+
+def chat(exchanges, *, images, reasoning=False):
+    """One record, with an image in each of its first `images` questions."""
+    messages = []
+    for n in range(exchanges):
+        thought = {"reasoning_content": f"It is {n}."} if reasoning else {}
+        messages += [
+            {"role": "user", "content": "<image>" * (n < images) + f"What is {n}?"},
+            {"role": "assistant", "content": f"Yes. {n}", **thought},
+        ]
+    return {"images": [png(n) for n in range(images)], "messages": messages}
+
+
+def saved(folder, record):
+    """In a file, so that reading the record again costs what it does for a user."""
+    for n, image in enumerate(record["images"]):
+        (folder / f"{n}.png").write_bytes(image)
+    names = [f"{n}.png" for n in range(len(record["images"]))]
+    (path := folder / "train.jsonl").write_text(json.dumps(record | {"images": names}))
+    return path
+
+
+def pieces(folder, size, processor):
+    """An epoch of one divided chat with an image, of so many exchanges."""
+    how = {"overlong": "divide", "max_tokens": 128, "num_workers": 0}
+    data = vlmpack.load(saved(folder, chat(size, images=1)), processor, **how)
+    loader = vlmpack.Loader(data, MAX_TOKENS, num_workers=0)
+    return cpu_seconds(lambda: list(loader))
+
+
+def reasoning(folder, size, processor):
+    """Measuring one chat of so many exchanges, whose template drops earlier reasoning."""
+    tokenizer = copy.deepcopy(processor.tokenizer)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: "
+        "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+        "{% endif %}{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    record = chat(size, images=0, reasoning=True)
+    vlmpack.load([chat(2, images=0, reasoning=True)], tokenizer, keep_reasoning=True)
+    return cpu_seconds(lambda: vlmpack.load([record], tokenizer, keep_reasoning=True))
+
+
+def dividing(folder, size, processor):
+    """Dividing one chat of so many exchanges, with an image in each."""
+    record = chat(size, images=size)
+    return cpu_seconds(lambda: vlmpack.load([record], processor, overlong="divide", max_tokens=256))
+
+
+def album(folder, size, processor):
+    """Reading one sample with so many images."""
+    record = chat(1, images=0) | {"images": [png(n) for n in range(size)]}
+    data = vlmpack.load(saved(folder, record), processor, num_workers=0)
+    return cpu_seconds(lambda: read_item(data.index, 0))
+
+
+def lookalikes(folder, size, processor):
+    """The peak memory of splitting so many pictures that differ in a few pixels."""
+    random, records = np.random.default_rng(0), []
+    pixels = random.integers(0, 256, (8, 8, 3), np.uint8).repeat(4, axis=0).repeat(4, axis=1)
+    for n in range(size):
+        other = pixels.copy()
+        other[0, :2] = random.integers(0, 256, (2, 3))
+        image = Image.fromarray(other if n % 10 else random.permutation(other))
+        records.append({"image": image, "question": f"{n}?", "answer": "Yes."})
+    data = vlmpack.load(records, processor)
+    tracemalloc.start()
+    data.split(0.1, near_images=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6, "MB"
+
+
+def mixing(folder, size, processor):
+    """Mixing so many sources, each the training side of a split."""
+    records = [{"question": f"{n}?", "answer": "Yes."} for n in range(20 * size)]
+    data = vlmpack.load(records, processor, text_only=True)
+    sources = {
+        str(n): data.select(list(range(20 * n, 20 * n + 20))).split(eval_size=2)[0]
+        for n in range(size)
+    }
+    return cpu_seconds(lambda: vlmpack.mix(sources))
+
+
+STARTING = {case.__name__: case for case in (shards, images, remote, hub, warm)}
+# Each case, and the smaller of its two sizes.
+LINEAR = {pieces: 100, reasoning: 30, dividing: 100, album: 300, lookalikes: 500, mixing: 30}
+
+
+@contextmanager
+def empty_folders():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as os.environ["VLMPACK_CACHE"],
+    ):
+        yield Path(folder)
+
+
+def compare(case, size, processor):
+    costs = []
+    for each in (max(size // 3, 2), size, 10 * size):  # the first only warms up
+        with empty_folders() as folder, warnings.catch_warnings(action="ignore"):
+            cost, unit = case(folder, each, processor)
+        costs.append(cost)
+    _, small, large = costs
+    print(
+        f"{case.__name__:11} {size:5,}: {small:7.3f} {unit:5}   {10 * size:6,}: {large:7.3f} "
+        f"{unit:5}   x{large / small:5.1f}   {case.__doc__}",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("case", choices=list(CASES))
-    parser.add_argument("--size", type=int, default=100, help="shards, images or records")
+    parser.add_argument("case", choices=["linear", *(c.__name__ for c in LINEAR), *STARTING])
+    parser.add_argument("--size", type=int, help="the smaller size")
     parser.add_argument("--ranks", type=int, default=4)
     args = parser.parse_args()
     sys.path.insert(0, str(TESTS))  # for the servers in tests/support
     processor = tiny_idefics3()[0]
     # Imports and compiling are paid once, before anything is timed.
     record = {"image": png(0), "question": "?", "answer": "Yes."}
-    with tempfile.TemporaryDirectory() as os.environ["VLMPACK_CACHE"]:
+    with empty_folders():
         list(vlmpack.Loader(vlmpack.load([record] * 9, processor), MAX_TOKENS))
-    for size in (args.size, 10 * args.size):
-        print(f"{args.case}, size {size:,}", flush=True)
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            tempfile.TemporaryDirectory() as os.environ["VLMPACK_CACHE"],
-        ):
-            CASES[args.case](Path(folder), size, processor, args)
+    for case, size in LINEAR.items():
+        if args.case in ("linear", case.__name__):
+            compare(case, args.size or size, processor)
+    if args.case in STARTING:
+        for size in (smaller := args.size or 100, 10 * smaller):
+            print(f"{args.case}, size {size:,}", flush=True)
+            with empty_folders() as folder:
+                STARTING[args.case](folder, size, processor, args)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,13 @@ import vlmpack
 from vlmpack.data.reading import read_item
 
 pytestmark = pytest.mark.parametrize("name", video.FAMILIES)
+# What the models' own tools take, where their processors would take every frame.
+USUAL = {
+    "qwen2-vl": {"fps": 2},
+    "qwen2.5-vl": {"fps": 2},
+    "llava-onevision": {"num_frames": 32},
+    "internvl": {"num_frames": 8},
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +51,12 @@ def mixed(clips):
     ]
 
 
-def from_processor(name, path, **settings):
+def from_processor(name, path, processor=None, **settings):
     """The processor gets all frames, and chooses among them itself."""
     frames, metadata = video.read(path)
     content = [{"type": "video", "video": frames}, {"type": "text", "text": "What is it?"}]
     answer = {"role": "assistant", "content": [{"type": "text", "text": "A circle."}]}
-    return video.processor(name).apply_chat_template(
+    return (processor or video.processor(name)).apply_chat_template(
         [{"role": "user", "content": content}, answer],
         tokenize=True,
         return_dict=True,
@@ -71,7 +78,22 @@ def check_equal(data, expected):
 
 @pytest.mark.parametrize("clip", [0, 1, 3])
 def test_ids_and_pixels_are_the_processors_by_default(name, clips, clip):
-    check_equal(load(name, [video.record([clips[clip]])]), from_processor(name, clips[clip]))
+    usual = USUAL.get(name, {})
+    if usual.get("num_frames", 0) > len(video.read(clips[clip])[0]):
+        usual = {}
+    expected = from_processor(name, clips[clip], **usual)
+    check_equal(load(name, [video.record([clips[clip]])]), expected)
+
+
+@pytest.mark.parametrize("how", [{}, {"fps": 0.2}, {"num_frames": 4}])
+def test_the_saved_processor_takes_the_frames_that_were_trained_on(name, how, tmp_path):
+    path = video.write(tmp_path / "a.mp4", 100, 5)
+    data = load(name, [video.record([path])], **how)
+    assert data.index.images[0] <= 40
+    data.processor.video_processor.save_pretrained(tmp_path)
+    saved = data.processor
+    saved.video_processor = type(saved.video_processor).from_pretrained(tmp_path)
+    check_equal(data, from_processor(name, path, saved))
 
 
 def test_a_rate_or_a_count_samples_as_the_processor_does(name, clips):

@@ -78,8 +78,10 @@ def stream(name, processor="processor", **options):
     )
 
 
-def of_family(family, name, max_tokens, **options):
-    return vlmpack.Loader(load(name, FAMILIES / family), max_tokens, seed=3, **options)
+def of_family(family, name, max_tokens, loading=(), **options):
+    return vlmpack.Loader(
+        load(name, FAMILIES / family, **dict(loading)), max_tokens, seed=3, **options
+    )
 
 
 def plain_family(family, **ranks):
@@ -115,6 +117,7 @@ questions = partial(of_family, "qwen2-vl", "questions.jsonl", 200)
 pairs = partial(of_family, "idefics3", "pairs.jsonl", 300)
 
 # How each loader is made, and on how many ranks.
+ALL_FRAMES = {"num_frames": 8192}
 CASES = {
     "local-plan": (local_plan, 4),
     "weighted-mixture": (weighted_mixture, 2),
@@ -138,7 +141,10 @@ CASES = {
     "samples-per-step-local": (partial(sized_steps, shard_window=2, ranks_per_node=1), 2),
     "samples-per-step-shared": (partial(questions, samples_per_step=10, share_prefix=True), 1),
     "stream-pairs": (partial(stream, "pairs.jsonl", FAMILIES / "idefics3", window=8), 1),
-    "stream-video": (partial(stream, "videos.jsonl", FAMILIES / "qwen2-vl", window=8), 1),
+    "stream-video": (
+        partial(stream, "videos.jsonl", FAMILIES / "qwen2-vl", window=8, **ALL_FRAMES),
+        1,
+    ),
     "stream-divided": (partial(stream, "shards", overlong="divide", window=16), 2),
     "family-fixed": (partial(custom_model, "fixed"), 1),
     "family-nanovlm": (partial(custom_model, "nanovlm"), 1),
@@ -146,7 +152,8 @@ CASES = {
 for family in sorted(folder.name for folder in FAMILIES.iterdir()):
     CASES[f"family-{family}"] = partial(plain_family, family), 1
 for family in WITH_VIDEO.split():
-    CASES[f"video-{family}"] = partial(of_family, family, "videos.jsonl", 600), 1
+    earlier = ALL_FRAMES if family.startswith(("qwen2", "internvl", "llava")) else {}
+    CASES[f"video-{family}"] = partial(of_family, family, "videos.jsonl", 600, earlier), 1
 
 
 def described(batch):

@@ -109,3 +109,11 @@ def test_the_answer_comes_first_and_exactly_the_trained_text_is_marked(
     assert tab.locator("svg.rows").count() == 6
     for link in tab.locator("a").all():
         assert tab.locator(link.get_attribute("href")).count() == 1
+
+
+def test_a_card_shows_the_trained_text_without_scrolling(tab, report, tmp_path, tiny_model):
+    path = write_jsonl(tmp_path / "a.jsonl", [llava_record("How many?\n" * 200, "many red")] * 2)
+    tab.goto(report(path, "--processor", tiny_model, "--max-tokens", 4000)[1].as_uri())
+    text, mark = (tab.locator(name).first for name in (".sample pre", ".sample mark"))
+    assert text.evaluate("e => e.scrollHeight <= e.clientHeight")
+    assert mark.bounding_box()["y"] - text.bounding_box()["y"] < 250

@@ -10,6 +10,7 @@ from support.processes import python
 import vlmpack
 from vlmpack.planning import STRATEGIES, Sizes
 from vlmpack.report import comparison
+from vlmpack.report.page import _percent
 from vlmpack.report.row_parts import IMAGE, PADDING, TEXT, row_parts
 
 BUDGETS = ["--max-tokens", 512, "--max-images", 6, "--world-size", 4, "--batch-size", 2]
@@ -181,3 +182,13 @@ def test_the_padding_of_batches_by_length_is_the_loader_s(report, tmp_path, tiny
     loader = vlmpack.Loader(vlmpack.load(path, tiny_model), 300, strategy="by-length")
     positions = sum(batch["input_ids"].numel() for batch in loader)
     assert figures["padding"] == 1 - figures["tokens"] / positions
+
+
+def test_the_page_compares_with_padded_batches_which_are_the_whole(report, tmp_path):
+    (tmp_path / "s.csv").write_text("tokens,count\n10,4000\n90,4000\n")
+    figures, page = report("--sizes", "s.csv", "--max-tokens", 900, "--current-batch-size", 2)
+    # Three pairs in four have a long sample, so a sample takes 70 places on average.
+    assert figures["padding_now"] == pytest.approx(1 - 50 / 70, abs=0.01)
+    assert f"against {figures['padding_now']:.1%} in padded batches of 2" in page.read_text()
+    assert '<td>padded batches</td><td class="number">100%' in page.read_text()
+    assert _percent(0.1 + 0.2 + 0.7 - 1e-16) == "100%"

@@ -20,7 +20,12 @@ from vlmpack.data.curating import SampleView, first_of_each
 from vlmpack.data.ids import Ids
 from vlmpack.data.overlap import Likeness, overlap
 from vlmpack.data.reading import read_item, read_sample
-from vlmpack.data.saved_processor import image_sources, processor_changes
+from vlmpack.data.saved_processor import (
+    image_sources,
+    processor_changes,
+    video_changes,
+    video_sources,
+)
 from vlmpack.data.splitting import eval_mask
 from vlmpack.errors import BadRecordError, SettingsError, printable
 from vlmpack.index import Index
@@ -63,6 +68,7 @@ class Dataset:
     def processor(self) -> Any:
         """A copy of the processor, with the settings given to `load`. Save it with a model."""
         changes = processor_changes(self.family, image_sources(self.index))
+        changes |= video_changes(self.family, video_sources(self.index))
         return own_processor(self.family.made_from, changes)
 
     @property

@@ -18,7 +18,9 @@ from vlmpack.report.sample_view import TokenSpan, rejected_tokens, spans
 from vlmpack.sample import VideoSize
 
 _CARDS, _THUMBNAILS, _THUMBNAIL_PIXELS = 6, 3, 320
-_SPANS, _SPAN_CHARACTERS, _SPAN_LINES = 9, 600, 16
+_SPANS = 6
+# The most characters and lines of a span. A prompt gets less, so that its answer is in sight.
+_ROOM = {"trained": (400, 10), "given": (200, 6)}
 _MARKER = r"<[^<>\s]{1,40}>(?:\*\d+)?\n{0,2}"
 _TILE_MARKERS = re.compile(rf"((?:{_MARKER}){{3}})((?:{_MARKER}){{6,}})((?:{_MARKER}){{3}})")
 
@@ -104,6 +106,9 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
 
 
 def _excerpts(found: list[TokenSpan]) -> Iterator[Excerpt]:
+    if (first := next((at for at, span in enumerate(found) if span.trained), 0)) > 1:
+        yield Excerpt("gap", f"{sum(span.tokens for span in found[: first - 1]):,} earlier tokens")
+        found = found[first - 1 :]
     for span in found[:_SPANS]:
         if span.note:
             yield Excerpt("gap", span.note)
@@ -121,7 +126,7 @@ def _excerpts(found: list[TokenSpan]) -> Iterator[Excerpt]:
 
 def _shortened(role: str, text: str) -> Iterator[Excerpt]:
     """The start and the end of a long text: the end holds the stop token."""
-    half, lines = _SPAN_CHARACTERS // 2, _SPAN_LINES // 2
+    half, lines = (most // 2 for most in _ROOM[role])
     head = "\n".join(text[:half].split("\n")[:lines])
     tail = "\n".join(text[-half:].split("\n")[-lines:])
     if (hidden := len(text) - len(head) - len(tail)) > 20:

@@ -1,8 +1,11 @@
 """The contents of a report. Their size does not grow with the data."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlmpack.data.preview import Preview
 from vlmpack.planning import LeftOut, PlanSettings, PlanSummary
@@ -17,7 +20,7 @@ from vlmpack.report.charts import (
     loads,
     sources,
 )
-from vlmpack.report.comparison import StrategyComparison, compare, evenly_spaced
+from vlmpack.report.comparison import DRAWN, StrategyComparison, compare, evenly_spaced
 from vlmpack.report.snippet import DataNeeds, LoadArguments, script
 from vlmpack.sizing.forecast import Forecast
 from vlmpack.skipped import OVER_BUDGET, Skipped
@@ -25,6 +28,7 @@ from vlmpack.skipped import OVER_BUDGET, Skipped
 if TYPE_CHECKING:
     from vlmpack.report.cards import Card
 
+_SAME = 1 + 1e-9  # a gain that is only rounding
 _OVER_BUDGET_SHOWN, _SHOWN_OF_A_CAUSE, _BAD_RECORDS_SHOWN = 6, 3, 24
 
 
@@ -43,6 +47,10 @@ class Report:
     shortened: int
     is_local: bool
     """Whether the chosen plan packs a few shards at a time."""
+    padding_now: float
+    """The share of padding in random batches of the size that the user trains with now."""
+    added: dict[str, Any]
+    """The Loader's options that the forecast counts on, though the plan was made without them."""
     cards: "list[Card]"
     code: str
 
@@ -54,6 +62,7 @@ class Report:
             | {"strategies": [asdict(outcome) for outcome in self.comparison.outcomes.values()]}
             | {name: [asdict(entry) for entry in getattr(self, name)] for name in lists}
             | {"code": self.code, "forecast": self.forecast.to_dict()}
+            | {"padding_now": self.padding_now}
         )
 
 
@@ -83,6 +92,7 @@ def gather(
             has_trees=trees > 0,
             share_of_pairs=pairs / len(data),
         )
+    added = _assumed_options(forecast, settings)
     return Report(
         origin=origin,
         settings=settings,
@@ -96,9 +106,29 @@ def gather(
         left_out_examples=_bad_records(preview) + _over_budget(preview, over),
         shortened=0 if data is None else len(data.shortened),
         is_local=isinstance(preview.plan, LocalPlan),
+        padding_now=_padding(
+            preview.sizes.tokens[preview.sample_rows.members], forecast.batch_size
+        ),
+        added=added,
         cards=shown,
-        code=script(origin, settings, needs),
+        code=script(replace(origin, loading={**origin.loading, **added}), settings, needs),
     )
+
+
+def _assumed_options(forecast: Forecast, settings: PlanSettings) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if forecast.gains.get("share_prefix", 1) > _SAME and not settings.share_prefix:
+        options["share_prefix"] = True
+    if 'logits="labels"' in forecast.gains:
+        options["logits"] = "labels"
+    return options
+
+
+def _padding(tokens: NDArray[np.integer[Any]], batch_size: int) -> float:
+    drawn = np.random.default_rng(0).choice(tokens, min(len(tokens), DRAWN), replace=False)
+    longest = np.maximum.reduceat(drawn, np.arange(0, len(drawn), batch_size))
+    positions = longest.repeat(batch_size)[: len(drawn)].sum(dtype=np.int64)
+    return float(1 - drawn.sum(dtype=np.int64) / positions) if positions else 0.0
 
 
 def _bad_records(preview: Preview) -> list[Skipped]:

@@ -58,6 +58,7 @@ def render(report: Report) -> bytes:
 
 def _percent(share: float) -> str:
     """A percentage that is never rounded to 0% or 100%."""
+    share = round(share, 12)  # shares that make a whole may add up to a hair less
     if 0 < share < 0.0001:
         return "<0.01%"
     if 0.999 < share < 1:

@@ -5,7 +5,12 @@ from typing import Any
 
 from vlmpack.compat import image_overrides
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.saved_processor import image_sources, processor_changes
+from vlmpack.data.saved_processor import (
+    image_sources,
+    processor_changes,
+    video_changes,
+    video_sources,
+)
 from vlmpack.errors import SettingsError
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
@@ -55,8 +60,12 @@ def save_whole(given: Any, loader: BaseLoader[Any], folder: str) -> None:
 
 def _changes(given: Dataset | BaseLoader[Any]) -> dict[str, Any]:
     data = given.data if isinstance(given, Loader) else given
-    sources = image_sources(data.index) if isinstance(data, Dataset) else data._image_sources()
-    return processor_changes(data.family, sources)
+    if isinstance(data, Dataset):
+        images, videos = image_sources(data.index), video_sources(data.index)
+    else:
+        images = data._image_sources()
+        videos = images if data._has_video() else []
+    return processor_changes(data.family, images) | video_changes(data.family, videos)
 
 
 def _is_whole(given: Any, family: Family) -> bool:
@@ -108,7 +117,9 @@ def _video_differences(given: Any, loader: BaseLoader[Any]) -> list[str]:
     if not loader._has_video() or None in both:
         return []
     theirs, ours = (_plain(each.to_dict()) for each in both if each is not None)
-    return [f"video_processor.{name}" for name in _unequal(theirs, ours)]
+    saved = _changes(loader).get("video_processor")  # an earlier run may have saved this one
+    is_saved = saved is not None and theirs == _plain(saved.to_dict())
+    return [] if is_saved else [f"video_processor.{name}" for name in _unequal(theirs, ours)]
 
 
 def _unequal(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:

@@ -42,6 +42,7 @@ class Qwen2Video(VideoRules):
 
     known = (*SAMPLING, *PIXEL_LIMITS)
     samples_by_rate = True
+    saved_limits: tuple[str, ...] = ("video_max_pixels", "video_min_pixels")
 
     def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
         super().__init__(processor, own, tile)
@@ -82,6 +83,12 @@ class Qwen2Video(VideoRules):
         if not self.own.keys() & PIXEL_LIMITS:
             return {}
         return limits_as_settings(*self.limits(frames), self.settings, self.video_processor)
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Of the limits on pixels, those that the processor has a setting for."""
+        limits = copy(self)
+        limits.own = {name: self.own[name] for name in self.saved_limits if name in self.own}
+        return super().saved_settings() | limits.call_settings(1)
 
     def shapes(self, size: VideoSize, frames: int) -> tuple[tuple[int, int], ...]:
         least, most = self.limits(frames)
@@ -132,6 +139,8 @@ class Qwen2Video(VideoRules):
 
 class Qwen3Video(Qwen2Video):
     """A timestamp before each pair of frames. The processor's limits are the whole clip's."""
+
+    saved_limits = ("total_pixels",)
 
     def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
         super().__init__(processor, own, tile)

@@ -15,13 +15,19 @@ from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, g
 from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import ImageSize, VideoSize
+from vlmpack.sample import MOST_FRAMES, ImageSize, VideoSize
 
 TOO_MANY_FRAMES = "too many frames"
 SAMPLING = ("fps", "num_frames", "max_frames")
 PIXEL_LIMITS = ("video_max_pixels", "video_min_pixels", "total_pixels")
 
-_MOST_FRAMES = 8192
+_ANY_RATE = 1000  # over any clip's, so that a count decides
+# These processors take every frame unless told otherwise, which their models' own tools do.
+_USUAL_SAMPLING: dict[str, dict[str, Any]] = {
+    "Qwen2VLVideoProcessor": {"fps": 2},  # qwen-vl-utils
+    "LlavaOnevisionVideoProcessor": {"num_frames": 32},  # its training and evaluation scripts
+    "InternVLVideoProcessor": {"num_frames": 8},  # its model cards
+}
 
 
 class VideoRules:
@@ -63,10 +69,10 @@ class VideoRules:
 
     def layout(self, size: VideoSize, *, alone: bool) -> VideoLayout:
         frames = self._frames(size)
-        if len(frames) > _MOST_FRAMES:
+        if len(frames) > MOST_FRAMES:
             raise BadRecordError(
                 TOO_MANY_FRAMES,
-                f"it gives {len(frames):,} frames, over {_MOST_FRAMES:,}; set fps or max_frames",
+                f"it gives {len(frames):,} frames, over {MOST_FRAMES:,}; set fps or max_frames",
             )
         if len(frames) == 1:  # it is repeated, to fill one step
             frames *= self.frames_together
@@ -113,11 +119,32 @@ class VideoRules:
         return {}
 
     def default_sampling(self) -> dict[str, Any] | None:
-        """None if the processor takes every frame."""
-        if not self.settings.get("do_sample_frames"):
-            return None
+        """The processor's own count or rate, or else that of the model's own tools."""
+        usual = _USUAL_SAMPLING.get(type(self.video_processor).__name__)
+        if not (usual or self.settings.get("do_sample_frames")):
+            return None  # the user has switched it off
         count, rate = self.settings.get("num_frames"), self.settings.get("fps")
-        return {"num_frames": count} if count else {"fps": rate} if rate else None
+        return {"num_frames": count} if count else {"fps": rate} if rate else usual
+
+    def saved_settings(self) -> dict[str, Any]:
+        """The settings with which a saved video processor chooses and sizes frames as these do."""
+        how = {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
+        how = how or self.default_sampling() or {}
+        if "num_frames" in how:
+            how = {"num_frames": min(how["num_frames"], self.own.get("max_frames", MOST_FRAMES))}
+        if not how or how.get("num_frames") == MOST_FRAMES:
+            return {"do_sample_frames": False}
+        if "video_sampling" in self.settings:  # SmolVLM's, which is a rate up to a count
+            most = (
+                how.get("num_frames") or self.own.get("max_frames") or self.settings["num_frames"]
+            )
+            rate = how.get("fps", _ANY_RATE)
+            sampling = self.settings["video_sampling"] | {"fps": rate, "max_frames": most}
+            return {"fps": rate, "num_frames": most, "video_sampling": sampling}
+        found = {"do_sample_frames": True, "fps": None, "num_frames": None} | how
+        if "max_frames" in self.own and "max_frames" in self.settings:
+            found["max_frames"] = self.own["max_frames"]
+        return found
 
     def _frames(self, size: VideoSize) -> list[int]:
         how = {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
