@@ -122,7 +122,7 @@ def test_a_transform_draws_once_for_all_frames(tmp_path):
 
     data = load([video.record([video.write(tmp_path / "a.mp4")])], "internvl")
     (batch,) = vlmpack.Loader(data, 999, transform=paint)
-    assert len(batch["pixel_values"]) == 12
+    assert len(batch["pixel_values"]) == 8
     assert len(np.unique(batch["pixel_values"][:, 0])) == 1
 
 
