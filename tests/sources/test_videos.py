@@ -464,3 +464,17 @@ def test_a_part_is_resized_as_it_asks(tmp_path):
     assert [(each.shape, video.number_of(each)) for each in found] == [((20, 40, 3), 5)] * 3
     with pytest.raises(BadRecordError, match="too large"):
         probe_image(replace(sample.images[0], resized=(10**5, 10**5)), OPTIONS)
+
+
+def test_the_times_of_frames_give_their_rate_if_they_are_even(tmp_path):
+    def settings(**said):
+        part = {"type": "video_url", "video_url": {"url": str(tmp_path), **said}}
+        sample = parts_of(asking([part]))[1]
+        return dict(sample.videos[0].settings), [notice.name for notice in sample.notices]
+
+    for number in range(3):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
+    assert settings(processed_fps=4) == ({"fps": 4}, [])
+    assert settings(processed_fps=4, frames_timestamp=[0.25, 0.75, 1.25]) == ({"fps": 2}, [])
+    for times in ([0, 0.1, 5], [30, 31, 32], [0, 1], [0, 500, 1000], "soon"):
+        assert settings(frames_timestamp=times) == ({}, ["frames_timestamp"])

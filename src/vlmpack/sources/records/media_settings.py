@@ -79,7 +79,9 @@ def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:
         raise BadRecordError(
             "unsupported field", f"it has only one of {' and '.join(_RESIZED)}. {remedy}"
         )
-    return tuple((name, _parsed(name, fields.take(name, f"{kind} setting"))) for name in names)
+    return tuple(
+        (name, parsed_setting(name, fields.take(name, f"{kind} setting"))) for name in names
+    )
 
 
 def with_settings(part: Ref, settings: Settings) -> Ref:
@@ -123,7 +125,7 @@ def turns_with_settings(turns: tuple[Turn, ...], settings: Settings) -> tuple[Tu
     return tuple(map(changed, turns)) if settings else turns
 
 
-def _parsed(name: str, value: Any) -> Any:
+def parsed_setting(name: str, value: Any) -> Any:
     # A table may hold text, or a float beside its gaps.
     text = with_decimal_point(tidy(value)).removesuffix(".0")
     kind = MEDIA_SETTINGS.get(_FOR_VIDEO.get(name, name), int)

@@ -24,7 +24,12 @@ from vlmpack.sources.records.fields import (
     natural,
 )
 from vlmpack.sources.records.markers import MARKER
-from vlmpack.sources.records.media_settings import take_settings, with_decimal_point, with_settings
+from vlmpack.sources.records.media_settings import (
+    parsed_setting,
+    take_settings,
+    with_decimal_point,
+    with_settings,
+)
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
 from vlmpack.sources.records.values import as_list, is_blank, is_empty, wrong_type
 
@@ -33,10 +38,21 @@ NO_FRAMES = "video with no frames"
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d+)?)")
 _MOST_SECONDS = 1e9
+_FRAME_TIMES = ("frames_timestamp", "frame_timestamps", "frame_times")
+_LONGEST_STEP_SECONDS = 10  # times that are further apart may well be in milliseconds
 
 
 def one_video(value: Any, finder: ImageFinder, account: Account, path: str) -> VideoRef:
     """A file in any form that an image's has, or else frames: a list, an array or a folder."""
+    already_open = len(account.opened)
+    video = _video(value, finder, account, path)
+    if isinstance(value, Mapping):  # XTuner describes a video beside its "url"
+        for fields in account.opened[already_open:]:
+            (video,) = _with_rate([video], fields)
+    return video
+
+
+def _video(value: Any, finder: ImageFinder, account: Account, path: str) -> VideoRef:
     if isinstance(value, VideoRef):
         if value.frames or value.path is None:
             frames = tuple(finder.one(frame, account, path) for frame in value.frames)
@@ -96,6 +112,7 @@ def _is_frame(value: object) -> bool:
 def with_own_fields(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
     """The videos with the stretch and the settings that a part or a record gives them."""
     start, end = (_take_seconds(fields, name) for name in STRETCH_FIELDS)
+    videos = _with_rate(videos, fields)
     settings = take_settings(fields, VIDEO)
     return [
         replace(
@@ -106,6 +123,31 @@ def with_own_fields(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
         )
         for video in videos
     ]
+
+
+def _with_rate(videos: list[VideoRef], fields: Fields) -> list[VideoRef]:
+    """Lists of frames with the rate that `processed_fps`, or evenly spaced times, give them."""
+    rate = None
+    if "processed_fps" in fields:  # of a file, it only repeats what the file says
+        rate = parsed_setting("fps", fields.take("processed_fps", "rate of the frames"))
+    for name in _FRAME_TIMES:
+        is_given = name in fields and len(videos) == 1
+        if is_given and (own := _even_rate(fields.get(name), len(videos[0].frames))):
+            fields.take(name, "rate of the frames")
+            rate = own
+    return [with_settings(v, (("fps", rate),)) if rate and v.frames else v for v in videos]
+
+
+def _even_rate(times: object, frames: int) -> float | None:
+    """None unless there is a time for each frame, in even steps that begin near 0."""
+    with suppress(TypeError, ValueError, OverflowError):
+        seconds = np.array(as_list(times) or [], np.float64)
+        if seconds.shape == (frames,) and frames > 1 and np.isfinite(seconds).all():
+            step = float(seconds[-1] - seconds[0]) / (frames - 1)
+            is_even = (abs(seconds - seconds[0] - step * np.arange(frames)) <= step / 4).all()
+            if is_even and 0 <= seconds[0] < step < _LONGEST_STEP_SECONDS:
+                return 1 / step
+    return None
 
 
 def _take_seconds(fields: Fields, name: str) -> float | None:
