@@ -478,3 +478,15 @@ def test_the_times_of_frames_give_their_rate_if_they_are_even(tmp_path):
     assert settings(processed_fps=4, frames_timestamp=[0.25, 0.75, 1.25]) == ({"fps": 2}, [])
     for times in ([0, 0.1, 5], [30, 31, 32], [0, 1], [0, 500, 1000], "soon"):
         assert settings(frames_timestamp=times) == ({}, ["frames_timestamp"])
+
+
+@pytest.mark.parametrize("described", [{"fps": 29.97}, {"num_frames": 60}])
+def test_a_setting_that_only_describes_the_file_is_asked_about(tmp_path, described):
+    def questions(settings, **options):
+        (clip,) = parts_of(asking("Q", video=path, **settings), **options)[1].videos
+        return inspect_video(clip, ReadOptions(**options))[1]
+
+    path = video.write(tmp_path / "a.mp4", 60, 30)
+    (question,) = questions(described)
+    assert [questions(described, **answer.options) for answer in question.answers] == [[], []]
+    assert questions(dict.fromkeys(described, 4)) == []

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
 from vlmpack.questions import Answer, Question
-from vlmpack.sample import ImageSize, VideoRef, VideoSize
+from vlmpack.sample import MOST_FRAMES, ImageSize, VideoRef, VideoSize
 from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image, resized_as_asked
 from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
 from vlmpack.sources.media.video_files import open_video
@@ -22,6 +22,7 @@ from vlmpack.sources.media.video_scan import scan_of, small_rate
 from vlmpack.sources.options import ReadOptions
 
 _UNKNOWN_RATE = 24  # as in transformers
+_LEAST_FULL_RATE, _FEW_FRAMES = 10, 32  # a file below either may be sampled already
 # Labelled stretches often end a little after their video does.
 _LATE_SECONDS, _LATE_SHARE = 2, 0.1
 # By their names in ignore_fields: the bad record's cause, and what is wrong.
@@ -58,7 +59,28 @@ def inspect_video(video: VideoRef, options: ReadOptions) -> Probe:
             refuse_loss(video, *_LOSSES[name], name, options)
     _check_pixels(video, scan.size, options)
     _check_end(video, frames / scan.rate, options)
-    return MediaInfo(_size(video, scan.size, frames, scan.rate), scan.hash), []
+    size = _size(video, scan.size, frames, scan.rate)
+    return MediaInfo(size, scan.hash), _describing(video, frames, scan.rate, options)
+
+
+def _describing(video: VideoRef, frames: int, rate: Fraction, options: ReadOptions) -> list[Notice]:
+    """Tables often give a file's own rate or length under the names that choose frames."""
+    if options.fps or options.num_frames or rate < _LEAST_FULL_RATE:
+        return []
+    own = dict(video.settings)
+    return [
+        Question(
+            "",
+            f"A record's {name} equals its video's own, so the model would get every frame.",
+            f"{video.name}, {own[name]:g}",
+            answers=(
+                Answer("take it for a description of the file", ignore_fields=[name]),
+                Answer("take every frame", num_frames=MOST_FRAMES),
+            ),
+        )
+        for name, actual in (("fps", rate), ("num_frames", frames))
+        if name in own and math.isclose(own[name], actual, rel_tol=0.02) and frames > _FEW_FRAMES
+    ]
 
 
 def inspect_frames(video: VideoRef, frames: Sequence[Probe], options: ReadOptions) -> Probe:
