@@ -84,6 +84,22 @@ def test_an_edited_prompt_file_is_noticed_in_every_shard(tmp_path):
     assert len(ids_in(vlmpack.Loader(after, 1024))) == 6
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_an_edited_prompt_that_one_record_uses_is_noticed(tmp_path, kind):
+    (path := tmp_path / f"a.{kind}").write_bytes(
+        container_bytes(kind, [{"n": n} for n in range(900)])
+    )
+    (prompt := tmp_path / "prompt").write_text("red")
+
+    def layout(record):
+        return llava_record(prompt.read_text() if record["n"] == 451 else f"{record['n']}?")
+
+    before = vlmpack.load(path, processor(), layout=layout, text_only=True)
+    prompt.write_text("red green blue")
+    after = vlmpack.load(path, processor(), layout=layout, text_only=True)
+    assert (after.index.tokens > before.index.tokens).nonzero()[0].tolist() == [451]
+
+
 @pytest.mark.parametrize("field", ["loss_weight", "tiling", "masked"])
 def test_an_edit_to_a_layout_s_weights_or_settings_is_noticed(tmp_path, field):
     path, setting = write_llava(tmp_path, 1), tmp_path / "setting"

@@ -14,7 +14,7 @@ from support.data import dataset, ids_in, image_bytes, llava_record, processor, 
 
 import vlmpack
 from vlmpack.batch import sample_places
-from vlmpack.data import reading
+from vlmpack.sources.media import images
 
 
 @pytest.fixture(scope="module")
@@ -118,8 +118,8 @@ def test_a_state_is_refused_where_sharing_was_changed(data):
 
 
 def test_each_picture_is_decoded_and_transformed_once(data, monkeypatch):
-    decoded, transformed, decode = [], [], reading.decode_image
-    monkeypatch.setattr(reading, "decode_image", lambda *a: decoded.append(1) or decode(*a))
+    decoded, transformed, decode = [], [], images.decode_image
+    monkeypatch.setattr(images, "decode_image", lambda *a: decoded.append(1) or decode(*a))
 
     def transform(image, generator):
         transformed.append(1)
@@ -188,14 +188,14 @@ def test_a_stream_shares_within_a_window_and_resumes(shards, world_size):
 
 
 def test_a_bad_picture_costs_only_the_samples_that_show_it(shards, monkeypatch):
-    data, decode = vlmpack.load(shards, processor()), reading.decode_image
+    data, decode = vlmpack.load(shards, processor()), images.decode_image
 
     def failing(image, *more):
         if image.name.endswith("5.png"):
             raise vlmpack.BadRecordError("corrupt image", "on purpose")
         return decode(image, *more)
 
-    monkeypatch.setattr(reading, "decode_image", failing)
+    monkeypatch.setattr(images, "decode_image", failing)
     batches = list(loader_for(data, on_error="skip"))
     skipped = [entry.id for batch in batches for entry in batch.skipped]
     assert sorted(skipped) == [12, 16, 20]

@@ -47,7 +47,7 @@ def test_a_file_is_measured_once_and_a_shared_clip_decoded_once(tmp_path, reques
 
 
 def test_the_split_keeps_a_files_clips_on_one_side(tmp_path):
-    paths = [video.write(tmp_path / f"{n}.mp4", 8, first=10 * n) for n in range(6)]
+    paths = [video.write(tmp_path / f"{n}.mp4", 8, first=10 * n) for n in range(16)]
     records = [video.record([path], video_start=start) for path in paths for start in (0, 1)]
     for seed in range(4):
         _, held = load(records).split(eval_size=4, seed=seed)

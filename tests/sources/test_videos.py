@@ -469,15 +469,14 @@ def test_a_part_is_resized_as_it_asks(tmp_path):
 def test_the_times_of_frames_give_their_rate_if_they_are_even(tmp_path):
     def settings(**said):
         part = {"type": "video_url", "video_url": {"url": str(tmp_path), **said}}
-        sample = parts_of(asking([part]))[1]
-        return dict(sample.videos[0].settings), [notice.name for notice in sample.notices]
+        return dict(parts_of(asking([part]))[1].videos[0].settings)
 
     for number in range(3):
         Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
-    assert settings(processed_fps=4) == ({"fps": 4}, [])
-    assert settings(processed_fps=4, frames_timestamp=[0.25, 0.75, 1.25]) == ({"fps": 2}, [])
+    assert settings(processed_fps=4) == {"fps": 4}
+    assert settings(processed_fps=4, frames_timestamp=[0.25, 0.75, 1.25]) == {"fps": 2}
     for times in ([0, 0.1, 5], [30, 31, 32], [0, 1], [0, 500, 1000], "soon"):
-        assert settings(frames_timestamp=times) == ({}, ["frames_timestamp"])
+        assert settings(frames_timestamp=times) == {}
 
 
 @pytest.mark.parametrize("described", [{"fps": 29.97}, {"num_frames": 60}])

@@ -41,7 +41,7 @@ class MeasureOptions(OverlongOptions, BadRecordOptions):
     )
     ray_address: str | None = option(None, "Measure on the Ray cluster at this address.")
     check_images: bool = option(
-        True, "Look whether image files have changed before taking cached measurements."
+        True, "Look whether images, or what a layout function gives, differ from the cache."
     )
 
     def __post_init__(self) -> None:

@@ -59,7 +59,8 @@ def read_undecoded(
     """
     part, line = index.find(sample_id)
     encoded = part.lines.encoded(line)
-    if not encoded.images:
+    # `load` has compared every local record with what the user's code makes of it now.
+    if not (encoded.images or (part.shard.remote and part.shard.runs_user_code)):
         return partial(Item, encoded=encoded)
 
     def place() -> str:

@@ -31,7 +31,7 @@ _FILES_A_TASK = 64
 _FILES_AT_ONCE = 1 << 18
 _STAMPS_KEPT = 1 << 21
 _LINES_AT_ONCE = 256
-# A source's records that are read again where the user's code makes the samples.
+# A source's records whose images are read again where the user's code makes the samples.
 _SPOT_CHECKS = 256
 _COPIES_TO_CHECK = 3
 _NOT_ALLOWED = "image URL not allowed"
@@ -42,7 +42,7 @@ _Piece = tuple[int, int, pa.RecordBatch]  # a shard's number, a first line, and 
 def outdated(parts: Mapping[int, IndexedShard], *, check_images: bool) -> list[int]:
     """The numbers of those of a source's shards that must be measured again."""
     with ThreadPool(THREADS, "vlmpack-check") as pool:
-        stale = _made_differently(parts, pool)
+        stale = _made_differently(parts, pool, in_full=check_images)
         if check_images:
             touched = _touched(parts, pool)
             stale |= {
@@ -55,17 +55,24 @@ def outdated(parts: Mapping[int, IndexedShard], *, check_images: bool) -> list[i
     return sorted(stale)
 
 
-def _made_differently(parts: Mapping[int, IndexedShard], pool: Executor) -> set[int]:
-    """A layout function may use a file or another module, which its hash does not cover."""
+def _made_differently(
+    parts: Mapping[int, IndexedShard], pool: Executor, *, in_full: bool
+) -> set[int]:
+    """A layout function may use a file or another module, which its hash does not cover.
+
+    So every record's text is compared if `in_full`, and the images of a few records in any case.
+    """
     numbers = [number for number, part in parts.items() if part.shard.runs_user_code]
     each = max(_SPOT_CHECKS // len(parts), 2)
 
     def differing(some: Iterable[int]) -> set[int]:
-        return {n for n in some if _any_differs(parts[n], _suspects(parts[n], each), pool)}
+        suspects = {n: _suspects(parts[n], each, in_full=in_full) for n in some}
+        return {n for n, lines in suspects.items() if _any_differs(parts[n], lines, pool)}
 
-    # Of the shards that must first be fetched or unpacked, a few stand for the rest.
+    # Of the shards that must first be fetched, a few stand for the rest until they are read.
     first = {numbers[at] for at in _spread(len(numbers), _COPIES_TO_CHECK)}
     first |= {number for number in numbers if parts[number].shard.is_prepared()}
+    first |= {number for number in numbers if in_full and not parts[number].shard.remote}
     stale = differing(first)
     return stale and stale | differing({*numbers} - first)
 
@@ -74,8 +81,8 @@ def _spread(total: int, count: int) -> list[int]:
     return list(np.linspace(0, total - 1, min(count, total), dtype=np.int64).tolist())
 
 
-def _suspects(part: IndexedShard, count: int) -> Iterator[int]:
-    """Of some lines from first to last, those that their text and image names do not clear."""
+def _suspects(part: IndexedShard, count: int, *, in_full: bool) -> Iterator[int]:
+    """The lines that their text does not clear, and of `count` also their image names."""
     paths = part.lines.select("media_paths")["media_paths"]
     for line in _spread(len(paths), count):
         with suppress(BadRecordError):
@@ -83,6 +90,12 @@ def _suspects(part: IndexedShard, count: int) -> Iterator[int]:
             if [ref.path for ref in sample.files] == paths[line].as_py():
                 continue
         yield line
+    if in_full:
+        for line in np.flatnonzero(part.lines.select("piece")["piece"].to_numpy() == 0).tolist():
+            try:
+                part.unchanged_sample(part.lines.measurement(line))
+            except BadRecordError:
+                yield line
 
 
 def _worth_retrying(part: IndexedShard) -> list[int]:

@@ -22,10 +22,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import vlmpack
 from vlmpack import BadRecordError, DataError, ResumeError, SettingsError, VlmpackWarning
-from vlmpack.data import reading
 from vlmpack.index import Measurer
 from vlmpack.loading.stream import row_groups, window_packer
 from vlmpack.sources.containers.columnar import ParquetShard
+from vlmpack.sources.media import images
 
 RECORDS = records(60)
 
@@ -62,11 +62,11 @@ def own_threads():
 
 @pytest.fixture
 def decoded(monkeypatch):
-    images, decode = [], reading.decode_image
+    seen, decode = [], images.decode_image
     monkeypatch.setattr(
-        reading, "decode_image", lambda image, how: images.append(image) or decode(image, how)
+        images, "decode_image", lambda image, how: seen.append(image) or decode(image, how)
     )
-    return images
+    return seen
 
 
 @pytest.fixture
