@@ -108,11 +108,12 @@ def test_ranks_with_different_splits_are_caught(tmp_path):
     assert {"ranks disagree", "unexpected"} <= faults(tmp_path)
 
 
-def test_a_forgotten_set_epoch_is_named(tmp_path):
+def test_an_epoch_that_is_chosen_twice_is_named(tmp_path):
     with vlmpack.Recorder(tmp_path) as recorder:
         for batches in [loader()] * 2:
+            batches.set_epoch(0)
             list(recorder.watch(batches))
-    assert "set_epoch" in only(vlmpack.audit_logs(tmp_path).faults, "repeated").message
+    assert "more than once" in only(vlmpack.audit_logs(tmp_path).faults, "repeated").message
 
 
 def test_only_consumed_batches_are_logged_and_the_rest_is_not_lost(tmp_path):

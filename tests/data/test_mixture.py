@@ -68,11 +68,11 @@ def test_what_one_source_holds_out_is_left_out_of_all(sources):
     assert len(vlmpack.mix([train, val, whole])) == 40
 
 
-def test_forgetting_set_epoch_on_a_mixture_is_warned_of(sources):
-    loader = vlmpack.Loader(vlmpack.mix(sources, [1, 1]), 512, num_workers=0)
-    list(loader)
-    with pytest.warns(vlmpack.VlmpackWarning, match="set_epoch"):
-        iter(loader)
+def test_two_passes_see_both_halves_of_a_source_with_no_set_epoch(sources):
+    mixture = vlmpack.mix(sources, repeats=[0.5, 1])
+    loader = vlmpack.Loader(mixture, 512, num_workers=0)
+    first, second = ({i for b in loader for row in b.sample_ids for i in row} for _ in range(2))
+    assert first != first | second == set(mixture.ids)
 
 
 @pytest.mark.parametrize(

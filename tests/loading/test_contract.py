@@ -60,12 +60,47 @@ def threads():
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_every_pass_is_whole_and_its_order_follows_the_epoch(make, num_workers):
     loader = make(num_workers=num_workers)
-    first, again = ids_in(loader), ids_in(loader)
-    loader.set_epoch(1)
-    second = ids_in(loader)
+    first = ids_in(loader)
+    loader.set_epoch(0)
+    again, second = ids_in(loader), ids_in(loader)
     assert first == again != second
     assert sorted(first) == sorted(second) == EVERY_SAMPLE
     assert (loader.epoch, loader.stats().samples, threads()) == (1, 60, [])
+
+
+def test_epochs_gives_each_in_its_own_order_and_resumes_at_any_batch(make):
+    loader, expected = make(), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        expected += [(epoch, batch.sample_ids) for batch in loader]
+    loader, states = make(), []
+    for batch in loader.epochs(3):
+        assert (batch.epoch, batch.sample_ids) == expected[len(states)]
+        states.append(loader.state_dict())
+    first_end = sum(epoch == 0 for epoch, _ in expected)
+    for done in (1, first_end, first_end + 2, len(expected)):
+        rest = make(states[done - 1]).epochs(3)
+        assert [(batch.epoch, batch.sample_ids) for batch in rest] == expected[done:]
+    assert not list(make(states[-1]).epochs(2))
+
+
+def test_epochs_counts_from_the_start_of_the_run_and_never_gives_nothing_in_silence(make):
+    loader = make()
+    next(loader.epochs(1))
+    assert not threads()
+    list(loader), list(loader)  # looks at the data
+    assert sorted(ids_in(loader.epochs(1))) == EVERY_SAMPLE
+    with pytest.raises(SettingsError, match=r"use epochs\(2\)"):
+        loader.epochs(1)
+    assert {batch.epoch for batch in loader.epochs(2)} == {1}
+
+
+def test_a_recorder_logs_each_pass_of_epochs(make, tmp_path):
+    with vlmpack.Recorder(tmp_path) as recorder:
+        assert len(ids_in(recorder.watch(make().epochs(2)))) == 120
+    lines = list(map(json.loads, recorder.path.read_text().splitlines()))
+    assert [line["epoch"] for line in lines if line.get("event") == "pass"] == [0, 1]
+    assert vlmpack.audit_logs(tmp_path)
 
 
 def test_resuming_at_every_batch_gives_the_rest_and_says_where_it_starts(make):
@@ -88,7 +123,7 @@ def test_a_resumed_pass_that_is_left_at_its_last_batch_is_followed_by_a_whole_on
     list(islice(running, len(batches) - 3))
     if not held:
         del running
-        loader.set_epoch(0)
+    loader.set_epoch(0)
     again, saved = run(loader)
     assert (again, saved[1:]) == (batches, states[1:])
 
@@ -107,11 +142,14 @@ def test_rewind_drops_a_restored_position(make):
     assert run(loader) == (batches, states)
 
 
-def test_going_back_from_a_restored_epoch_is_warned_of(make):
+def test_going_back_from_a_restored_epoch_is_an_error(make):
     loader = make()
     loader.set_epoch(2)
-    with pytest.warns(VlmpackWarning, match="will be repeated"):
-        make(loader.state_dict()).set_epoch(1)
+    resumed = make(loader.state_dict())
+    with pytest.raises(vlmpack.ResumeError, match=r"loader.epochs\(n\)"):
+        resumed.set_epoch(0)
+    resumed.rewind(0)
+    assert run(resumed) == run(make())
 
 
 @pytest.mark.parametrize("taken", [0, 1])
@@ -291,7 +329,7 @@ def test_a_pickled_loader_has_the_same_epoch_position_and_batches(make):
     copy = pickle.loads(pickle.dumps(loader))
     assert (copy.epoch, copy.rank, copy.resumed, copy.state_dict()) == (2, 1, True, states[2])
     assert run(copy)[0] == batches[1:]
-    assert run(pickle.loads(pickle.dumps(copy)))[0] == batches
+    assert {batch.epoch for batch in pickle.loads(pickle.dumps(copy))} == {3}
     assert [batch.sample_ids for batch in running] == batches[2:]
 
 

@@ -139,13 +139,6 @@ def test_a_state_saved_just_after_replanning_still_checks_the_plan(data):
         loader_for(data, state | {"plan": "other"}, batch_size=3)
 
 
-def test_going_back_to_an_earlier_epoch_after_restoring_is_warned_of(data):
-    first = loader_for(data)
-    first.set_epoch(2)
-    with pytest.warns(vlmpack.VlmpackWarning, match=r"range\(loader.epoch"):
-        loader_for(data, first.state_dict()).set_epoch(0)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -107,11 +107,15 @@ class Recorder:
     def watch(
         self, loader: Iterable[AnyBatch], *, split: str | None = None, source: str | None = None
     ) -> Iterator[AnyBatch]:
-        """Yield one pass of a Loader or a stream, logging each batch as it is handed out.
+        """Yield a pass of a loader, or its `epochs(n)`, logging each batch as it is handed out.
 
         `split` is by default the side of `data.split` that the loader has, else "train". `source`
         is by default a digest of the data.
         """
+        if isinstance(passes := getattr(loader, "passes", None), Iterator):
+            for each in passes:
+                yield from self.watch(each, split=split, source=source)
+            return
         watched: Any = loader if _is_loader(loader) else None
         if split is None:
             split = "train" if watched is None else watched.role

@@ -111,7 +111,7 @@ def eval_loss(
     call = caller(forward)
     device = device or next(model.parameters()).device
     mean = TokenMean()
-    with evaluating(model):
+    with evaluating(model), loader.keeping_epoch():
         for batch in recorder.watch(loader, split="eval") if recorder else loader:
             mean.add(mean_loss(call(model, batch.to(device)), batch), own_weight(batch))
     return mean.over(loader.ranks)

@@ -1,7 +1,6 @@
 """The life cycle that `Loader` and `Stream` share: epochs, passes, restoring and closing."""
 
 import logging
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -18,10 +17,11 @@ from vlmpack.batch import Batch
 from vlmpack.data.bad_records import SkipCeiling
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
-from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.errors import ResumeError, SettingsError
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.earlier_defaults import EDITION, edition_of
+from vlmpack.loading.epochs import Epochs
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass
 from vlmpack.loading.prefetch import prefetch
@@ -47,6 +47,7 @@ class BaseLoader(ABC, Generic[P]):
     _asked: PlanSettings  # the settings as the user passed them
     _edition = EDITION  # of the defaults with which the run began
     _epoch = 0
+    _run_epoch = 0  # where `epochs` starts; passes outside it may only be a look at the data
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
     _pickled: Mapping[str, Any] = {}
@@ -151,22 +152,63 @@ class BaseLoader(ABC, Generic[P]):
         is_same_job = self._pickled.get("world_size") == self.world_size
         return self._restore(self._pickled["position"]) if is_same_job else self._next_start
 
+    def epochs(self, count: int) -> Iterator[Batch]:
+        """The batches of a run of `count` epochs, each epoch in its own order.
+
+        After `load_state_dict`, `set_epoch` or an earlier call, only the rest of the run comes.
+
+        Raises:
+            SettingsError: This loader has come to the end of that many epochs already.
+        """
+        count, first = whole_number("epochs", count, 0), self._run_epoch
+        if 0 < count <= first and not self.resumed:
+            raise SettingsError(
+                f"epochs({count}) would give no batch, as it counts from the start of the run and "
+                f"{first} epoch(s) are over. For one more, use epochs({first + 1}), or iterate "
+                "over the loader itself. To start again, call loader.rewind(0)."
+            )
+        return Epochs(self._passes_of(range(first, count)))
+
+    def _passes_of(self, epochs: range) -> Iterator[Iterable[Batch]]:
+        for epoch in epochs:
+            self.set_epoch(epoch)
+            yield self
+            self._run_epoch = epoch + 1
+
+    @contextmanager
+    def keeping_epoch(self) -> Iterator[None]:
+        """For an evaluation: a pass made within is of this epoch, and does not end it."""
+        finished, self._finished = self._finished, False
+        try:
+            yield
+        finally:
+            self._finished = finished
+
+    @property
+    def _is_over(self) -> bool:
+        """Whether this epoch has had a whole pass, and no other pass is still going."""
+        self._passes.drop_finished()
+        return self._finished and not self._passes.under_way
+
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A position restored in that epoch is kept."""
+        """Choose the epoch of the next pass. A position restored in that epoch is kept.
+
+        Raises:
+            ResumeError: The epoch is before that of a restored position.
+        """
         epoch = whole_number("epoch", epoch, 0)
         if self.resumed and epoch < self.epoch:
-            warnings.warn(
+            raise ResumeError(
                 f"set_epoch({epoch}) goes back from the restored epoch {self.epoch}, so samples "
-                "will be repeated. To resume, loop over range(loader.epoch, epochs).",
-                VlmpackWarning,
-                2,
+                "would be trained on again. To resume, loop over loader.epochs(n), or over "
+                f"range(loader.epoch, n). To go back on purpose, call loader.rewind({epoch})."
             )
         if epoch != self.epoch:
             self.rewind(epoch)
         elif not (self.resumed or self._passes.under_way):
             self._position = self._epoch_start
         self._passes.forget()
-        self._finished = False
+        self._finished, self._run_epoch = False, epoch
 
     def rewind(self, epoch: int) -> None:
         """Go to the start of an epoch, dropping any restored position."""
@@ -196,6 +238,7 @@ class BaseLoader(ABC, Generic[P]):
         if position.epoch != self.epoch:
             vars(self).pop("_epoch_start", None)
         self._epoch, self._position, self._finished = position.epoch, position, False
+        self._run_epoch = position.epoch
         self._moves += 1
 
     def _plan_again(self, ranks: Ranks, grad_accum: int) -> None:
@@ -216,12 +259,15 @@ class BaseLoader(ABC, Generic[P]):
     def _begin_pass(self) -> Generator[Batch, None, None]:
         self._refuse_workers()
         self.ranks.check_current()
+        if self._is_over and self.role != "eval":  # every evaluation is of the same batches
+            run_epoch = self._run_epoch
+            self.rewind(self.epoch + 1)
+            self._run_epoch = run_epoch
         start, stop = self._next_start, Event()
         rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
         if rendezvous is not None:
             # `loss_reduction` is not checkpointed, but the ranks must agree on it.
             rendezvous.compare(self._facts(start) | {"loss_reduction": self.options.loss_reduction})
-        self._passes.drop_finished()
         if not self._passes.under_way:
             self._position = start
         running = Pass(start=start, stop=stop, rendezvous=rendezvous)

@@ -127,6 +127,7 @@ def test_an_epoch_that_the_first_release_began_ends_with_its_pieces():
     turns = [{"user": f"Turn {n}?", "assistant": "red " * (n % 7 + 1)} for n in range(120)]
     stream = vlmpack.stream([{"texts": turns}], tiny.processor(), 128, overlong="divide")
     now = tiny.ids_in(stream)
+    stream.set_epoch(0)
     stream._epoch_start = replace(stream._epoch_start, revision=0)
     then, states = zip(*((b.sample_ids, stream.state_dict()) for b in stream), strict=True)
     assert stream.skipped and len(then) < len(now)

@@ -105,7 +105,7 @@ def eval_losses(
 ) -> Losses:
     """The loss of each sample of one pass, over all ranks. Every rank must call it."""
     log, call = LossLog(), caller(forward)
-    with evaluating(model):
+    with evaluating(model), loader.keeping_epoch():
         for batch in loader:
             log.add(call(model, batch.to(device or next(model.parameters()).device)), batch)
     return log.collect(loader.ranks)

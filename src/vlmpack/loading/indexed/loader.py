@@ -1,6 +1,5 @@
 """`vlmpack.Loader`: one rank's batches of a planned epoch."""
 
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -17,7 +16,7 @@ from vlmpack.data.reading import read_sample, read_undecoded
 from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
-from vlmpack.errors import SettingsError, VlmpackError, VlmpackWarning
+from vlmpack.errors import SettingsError, VlmpackError
 from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
@@ -130,16 +129,6 @@ class Loader(BaseLoader[PlanPosition]):
             "bad record": np.flatnonzero(self.data.index.tokens == 0),
             "expected": self.schedule.epoch_ids(self.epoch),
         }
-
-    def _begin_pass(self) -> Generator[Batch, None, None]:
-        if self.data.proportions is not None and self._finished:
-            warnings.warn(
-                f"Epoch {self.epoch} of a mixture is being repeated, so a down-weighted source "
-                "shows the same samples again. Call loader.set_epoch(epoch) before each pass.",
-                VlmpackWarning,
-                3,
-            )
-        return super()._begin_pass()
 
     def _start_of(self, epoch: int) -> PlanPosition:
         return PlanPosition(epoch=epoch, plan=self.schedule.plan(epoch))
