@@ -15,12 +15,13 @@ from workload import argument_parser, hardware
 import vlmpack
 from vlmpack.data.reading import read_item
 from vlmpack.models import CollateOptions
+from vlmpack.models.collator import Collator
 
 
 def padded(data, ids, batch_size):
     for start in range(0, len(ids), batch_size):
         rows = [[read_item(data.index, i)] for i in ids[start : start + batch_size].tolist()]
-        yield data.family.collate(rows, options=CollateOptions(unpacked=True))
+        yield Collator(data.family, CollateOptions(unpacked=True)).collate(rows)
 
 
 def seconds_for(model, batches, device):

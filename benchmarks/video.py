@@ -30,6 +30,7 @@ from workload import (
 
 import vlmpack
 from vlmpack.data.reading import read_item
+from vlmpack.models.collator import Collator
 from vlmpack.sources.media import videos
 
 
@@ -156,7 +157,7 @@ def run(flags, source, name, folder):
             scan = videos._scan(video, opened, vlmpack.sources.ReadOptions())
         frames = data.family.cached_layout("video", tuple(size), True).frames
         plans.append((video.path, scan.plan(frames)[0]))
-        found, expected = data.family.collate([[item]]), stock[at]
+        found, expected = Collator(data.family).collate([[item]]), stock[at]
         assert torch.equal(found["input_ids"], expected["input_ids"]), video.name
         key = "pixel_values_videos" if "pixel_values_videos" in found else "pixel_values"
         apart = (found[key].flatten() - expected[key].flatten()).abs().mean()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmpack.packed_rows import PACKED_ROWS, PackedRows
 from vlmpack.sample import Segment, position_ranges
 from vlmpack.skipped import Skipped
 
@@ -24,7 +25,8 @@ class Batch(Mapping[str, Any]):
     `segments` say where they lie: a shared prefix is a segment that several others continue.
     `leaves` has an entry for each segment that none continues: its sample's place in the row, and
     which branch of that sample it ends. A preference pair has two, the chosen one first.
-    `sources` and each of `columns` have a value for each of `sample_ids`.
+    `sources` and each of `columns` have a value for each of `sample_ids`. `packed_rows`
+    describes all of that for the model and the losses.
 
     `weights` holds the loss weight of each label. A rejected answer has no labels, and weights
     below 0. `num_label_tokens` and `num_samples` count over the whole step and all ranks: divide a
@@ -36,6 +38,7 @@ class Batch(Mapping[str, Any]):
     sample_ids: list[list[int]]
     sample_lengths: list[list[int]]
     num_label_tokens: int
+    packed_rows: PackedRows | None = None
     segments: Sequence[list[Segment]] = ()
     weights: torch.Tensor | None = None
     leaves: Sequence[list[tuple[int, int]]] = ()
@@ -44,6 +47,7 @@ class Batch(Mapping[str, Any]):
     num_samples: int = 0
     sources: Sequence[list[str]] = ()
     columns: Mapping[str, list[list[Any]]] = field(default_factory=dict)
+    world_size: int = 1
     epoch: int = 0
     step: int = 0
     index: int = 0
@@ -52,6 +56,7 @@ class Batch(Mapping[str, Any]):
     normalize: Callable[[Arguments], Arguments] | None = None
 
     def __post_init__(self) -> None:
+        self._mark_ids()
         # Lengths given without segments that fit them are those of plain samples.
         leaves = self.leaves or [[] for _ in self.segments]
         if list(map(sample_lengths_in, self.segments, leaves)) != self.sample_lengths:
@@ -62,6 +67,12 @@ class Batch(Mapping[str, Any]):
         if not self.leaves:
             plain = [[(at, 0) for at in range(len(row))] for row in self.sample_lengths]
             object.__setattr__(self, "leaves", plain)
+
+    def _mark_ids(self) -> None:
+        """So that a prepared model notices packed ids that come without the rest of their batch."""
+        rows, ids = self.arguments.get(PACKED_ROWS), self.arguments.get("input_ids")
+        if rows is not None and rows.is_packed and isinstance(ids, torch.Tensor):
+            ids.is_packed = True  # type: ignore[attr-defined]
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

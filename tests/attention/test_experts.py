@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import kits, sharing, tiny
+from support import chats, kits, sharing, tiny
 
 import vlmpack
 
@@ -44,12 +44,12 @@ def test_it_equals_that_of_the_samples_in_a_padded_batch(model, data, ids, share
     assert "pixel_values" in batch
     torch.testing.assert_close(balance(model, batch), expected)
     torch.testing.assert_close(balance(model, first(max_tokens=400, strategy="pad")), expected)
-    uncounted = {name: value for name, value in batch.items() if name != "token_counts"}
+    uncounted = {name: value for name, value in batch.items() if name != "packed_rows"}
     assert (balance(model, uncounted) - expected).abs() > 1e-3
 
 
 def test_a_batch_of_fillers_gets_no_gradient_from_it(model, data):
-    batch = data.family.collate([[], []])
+    batch = chats.collate(data.family, [[], []])
     model.zero_grad()
     loss = model(**batch, output_router_logits=True).loss
     loss.backward()

@@ -88,7 +88,7 @@ def test_logits_and_gradients_equal_the_dense_masks(name, found_blocks):
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
         # Once for each kind of layer, and not again for a layer or for its recomputation.
         assert len(found_blocks) == (2 if "gemma" in name else 0 if name == "qwen4" else 1)
-        assert all(len(blocks.lengths) >= len(kits.data(name)) for blocks in found_blocks)
+        assert all(len(blocks.rows.branches) >= len(kits.data(name)) for blocks in found_blocks)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_other_attention_formulas_are_kept(prefix, settings, found_blocks):
     batch = text_batch([1, 12, 3, 8], [24], [2, 21, 1])
     found = logits_and_gradients(vlmpack.use_packed_attention(packed), batch)
     torch.testing.assert_close(found, logits_and_gradients(dense, batch), atol=1e-4, rtol=1e-3)
-    assert found_blocks[0].lengths == [1, 12, 3, 8, 24, 2, 21, 1]
+    assert found_blocks[0].merged.queries == [1, 12, 3, 8, 24, 2, 21, 1]
 
 
 def test_fused_attention_refuses_soft_capping_that_it_would_drop():
@@ -152,8 +152,7 @@ def test_arithmetic_is_the_sum_of_the_squares():
     assert flops(10, 70, 20) == flops(10) + flops(70) + flops(20) < flops(100)
 
 
-def test_a_long_causal_sample_needs_no_square_either(monkeypatch):
-    monkeypatch.setattr(block_mask, "_CELLS_AT_ONCE", 1 << 14)
+def test_a_long_causal_sample_needs_no_square_either():
     model = vlmpack.use_packed_attention(text_model("Llama"))
     with Allocations() as allocations:
         model(**text_batch([1000, 24]))

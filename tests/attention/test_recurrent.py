@@ -112,33 +112,27 @@ def test_the_layers_cost_what_the_samples_alone_do():
     assert flops(model, [kits.batch("qwen3.5", padding="longest")]) <= samples
 
 
-@pytest.mark.parametrize("reads", [{"cu_seq_lens_q", "seq_idx"}, {"cu_seq_lens_q"}, set()])
-def test_kernels_get_both_kinds_of_boundary_and_are_dropped_if_they_leak(
-    reads, monkeypatch, caplog
-):
+@pytest.mark.parametrize("reads", [True, False])
+def test_the_kernel_gets_the_boundaries_and_is_dropped_if_it_leaks(reads, monkeypatch, caplog):
     """Plain PyTorch stands in for the kernels, which need a GPU."""
     module = tf.models.qwen3_5.modeling_qwen3_5
     if not hasattr(module, "causal_conv1d_forward"):
         pytest.skip("this transformers gives the kernels no boundaries")
-    rule, convolution, calls = module.torch_chunk_gated_delta_rule, module.causal_conv1d_fn, []
+    rule, calls = module.torch_chunk_gated_delta_rule, []
 
     def delta_rule(*inputs, g, beta, cu_seqlens=None, seq_idx=None, **others):
         calls.append(cu_seqlens)
-        is_cut = cu_seqlens is not None and "cu_seq_lens_q" in reads
+        is_cut = cu_seqlens is not None and reads
         lengths = cu_seqlens.diff().tolist() if is_cut else g.shape[1]
         pieces = zip(*(each.split(lengths, 1) for each in (*inputs, g, beta)), strict=True)
         return torch.cat([rule(*piece, **others)[0] for piece in pieces], 1), None
 
-    def conv(states, *weights, seq_idx=None, cu_seq_lens_q=None, **others):
-        is_cut = seq_idx is not None and "seq_idx" in reads
-        pieces = states.split(seq_idx[0].bincount().tolist() if is_cut else states.shape[2], 2)
-        return torch.cat([convolution(piece, *weights, **others) for piece in pieces], 2)
-
     model = vlmpack.use_packed_attention(stock("qwen3.5"))
+    # A state that is gone within a token would hide a leak from a trial on ordinary numbers.
+    model.model.language_model.layers[0].linear_attn.A_log.data.fill_(4.0)
     batch = next(iter(sharing.loader("qwen3.5", 2)))
     expected = model(**batch).logits
     monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", delta_rule)
-    monkeypatch.setattr(module, "causal_conv1d_fn", conv)
     monkeypatch.setattr(row_kernels, "DEVICES", ("cpu",))
     monkeypatch.setattr(row_kernels, "_usable", {})
     monkeypatch.setattr("vlmpack.models.attention.functions.in_one_call", lambda *_: None)
@@ -146,7 +140,7 @@ def test_kernels_get_both_kinds_of_boundary_and_are_dropped_if_they_leak(
         model(**batch)
     calls.clear()
     torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
-    assert (len(calls) == 1, "differs by" not in caplog.text) == (len(reads) == 2,) * 2
+    assert (len(calls) == 1, "differs by" not in caplog.text) == (reads, reads)
 
 
 def test_the_kernels_trial_leaves_modes_and_gradients_as_they_were(monkeypatch):
@@ -179,7 +173,7 @@ def test_boundaries_that_do_not_reach_the_layers_raise():
     model = vlmpack.use_packed_attention(stock("qwen3.5"))
     layer = model.model.language_model.layers[0]
     layer.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {recurrent.TREE: None}),
+        lambda _, args, kwargs: (args, kwargs | {"packed_rows": None}),
         with_kwargs=True,
         prepend=True,
     )

@@ -42,17 +42,11 @@ def test_it_follows_a_tree_through_an_adapter_wrapped_before_or_after():
         torch.testing.assert_close(model(**batch_of("idefics3")).loss, expected)
 
 
-@pytest.mark.parametrize("fault", ["mask", "cut", "attention"])
-def test_what_would_break_a_tree_raises(fault):
-    model, batch = prepared("text"), dict(batch_of("text"))
-    if fault == "mask":
-        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    elif fault == "cut":
-        batch |= {name: batch[name][:, 3:] for name in ("input_ids", "labels", "position_ids")}
-    else:
-        model.set_attn_implementation("sdpa")
-    with pytest.raises(vlmpack.UnsupportedModelError, match=r"share[ds] prefixes"):
-        model(**batch)
+def test_another_attention_cannot_take_a_tree():
+    model = prepared("text")
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(vlmpack.UnsupportedModelError, match="shares prefixes"):
+        model(**batch_of("text"))
 
 
 def test_verify_names_the_missing_line_and_finds_a_tree_that_was_lost():
@@ -60,7 +54,8 @@ def test_verify_names_the_missing_line_and_finds_a_tree_that_was_lost():
     assert "use_packed_attention" in result.findings[0].remedy
 
     def plain(batch):
-        return {**batch, "position_ids": torch.tensor(batch["position_ids"].tolist())}
+        positions = torch.tensor(batch["position_ids"].tolist())
+        return {**batch, "position_ids": positions, "packed_rows": None}
 
     assert not vlmpack.verify(prepared("idefics3"), sharing.loader("idefics3"), prepare=plain)
 

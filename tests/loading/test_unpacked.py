@@ -33,7 +33,7 @@ def test_the_refusal_to_pack_names_the_way_out(data):
         with pytest.raises(vlmpack.UnsupportedModelError, match=r"cross-attention.*by-length"):
             vlmpack.Loader(data, 700, **packing)
     with pytest.raises(vlmpack.UnsupportedModelError, match="by-length"):
-        data.family.collate([chats.items(data.family, chats.conversations())])
+        chats.collate(data.family, [chats.items(data.family, chats.conversations())])
 
 
 def test_a_batch_is_the_processors_own_padded_batch(data):
@@ -42,12 +42,12 @@ def test_a_batch_is_the_processors_own_padded_batch(data):
     samples = [*chats.conversations(), apart]
     if transformers_is_before(5, 17):  # its processor refuses a mix of samples with and without
         samples = [sample for sample in samples if sample.images]
-    texts = [family.rendering(sample) for sample in samples]
+    texts = [family.encoder.rendering(sample) for sample in samples]
     images = [[ref.pil for ref in sample.images] for sample in samples]
     how = {"padding": True, "padding_side": "right", "add_special_tokens": False}
     expected = dict(processor(text=texts, images=images, return_tensors="pt", **how))
     with pytest.warns(vlmpack.VlmpackWarning, match="blank images"):
-        batch = family.collate([[item] for item in chats.items(family, samples)])
+        batch = chats.collate(family, [[item] for item in chats.items(family, samples)])
     assert "position_ids" not in batch
     for each in (batch, expected):
         each["cross_attention_mask"] *= each["attention_mask"][..., None, None]

@@ -9,6 +9,7 @@ import json
 import numpy as np
 import torch
 from PIL import Image
+from support import chats
 
 import vlmpack
 from vlmpack.data.reading import read_item
@@ -41,7 +42,7 @@ def main():
     for sample_id in ids:
         item = read_item(data.index, sample_id)
         expected = processed(family.processor, data.conversation(sample_id), item.images)
-        found = family.collate([[item]])
+        found = chats.collate(family, [[item]])
         same += torch.equal(found["input_ids"], expected["input_ids"])
         if item.images:
             apart = found["pixel_values"].flatten() - expected["pixel_values"].flatten()

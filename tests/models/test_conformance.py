@@ -16,8 +16,10 @@ from transformers import DynamicCache
 
 from vlmpack.compat import transformers_is_before
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
-from vlmpack.models import CollateOptions, EncodeOptions, Item, family_for
+from vlmpack.models import CollateOptions, EncodeOptions, family_for
 from vlmpack.models.attention.packed import find_decoder
+from vlmpack.models.collator import Collator
+from vlmpack.models.fingerprint import family_fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:no family covers", "ignore:this model can hand")
 EXACT = CollateOptions(pixels="exact")
@@ -53,7 +55,7 @@ def alone(kit, model, samples):
     for sample in samples:
         arguments = chats.processed(kit.processor, sample)
         encoded = chats.encode(kit.family, sample)
-        trained = torch.from_numpy(encoded.trained.repeat(encoded.repeats))[1:]
+        trained = torch.from_numpy(encoded.scored.repeat(encoded.repeats))[1:]
         logits.append(model(**arguments).logits[0])
         targets = arguments["input_ids"][0, 1:][trained]
         loss += torch.nn.functional.cross_entropy(
@@ -108,7 +110,7 @@ def test_sizes_and_pixels_are_the_processors_for_any_shape(vision_kit, sizes):
         return
     expected = chats.processed(vision_kit.processor, sample)
     rows = [chats.items(family, [sample])]
-    exact, fast = family.collate(rows, options=EXACT), family.collate(rows)
+    exact, fast = chats.collate(family, rows, options=EXACT), chats.collate(family, rows)
     assert torch.equal(exact["input_ids"], expected["input_ids"])
     assert encoded.image_tokens == (expected["input_ids"] == family.image_token_id).sum()
 
@@ -126,7 +128,7 @@ def test_sizes_and_pixels_are_the_processors_for_any_shape(vision_kit, sizes):
     dummy = family.dummy().layout
     assert dummy.tiles <= encoded.images
     assert sum(dummy.runs) <= encoded.image_tokens + (family.name == "pixtral")
-    assert family.dummy_tokens <= encoded.tokens - chats.encode(family, ask("What?")).tokens
+    assert family.dummies().tokens <= encoded.tokens - chats.encode(family, ask("What?")).tokens
 
 
 @pytest.mark.parametrize("pad_is_eos", [False, True])
@@ -138,7 +140,7 @@ def test_labels_are_the_answers_and_their_stop_tokens(kit, pad_is_eos):
         tokenizer.pad_token = stop
     family, samples = family_for(processor), samples_of(kit)
     items = chats.items(family, samples)
-    batch = family.collate([items[:3], items[3:]], length=600)
+    batch = chats.collate(family, [items[:3], items[3:]], length=600)
     ids, labels = batch["input_ids"].flatten(), batch["labels"].flatten()
     assert torch.equal(labels[labels != -100], ids[labels != -100])
     *answers, rest = tokenizer.decode(labels[labels != -100]).split(stop)
@@ -184,11 +186,13 @@ def test_packed_logits_equal_those_alone(kit, attention):
             ([items[:2], items[2:]], None, True),
         ]:
             options = CollateOptions(pixels="exact", varlen=varlen)
-            packed = model(**kit.family.collate(rows, length=length, options=options)).logits
+            packed = model(**chats.collate(kit.family, rows, length=length, options=options)).logits
             assert packed.isfinite().all()
             assert largest_difference(packed, rows, expected) < TOLERANCE
         options = CollateOptions(pixels="exact", padding_free=True)
-        packed = model(**kit.family.collate([items[:2], [], items[2:]], options=options)).logits
+        packed = model(
+            **chats.collate(kit.family, [items[:2], [], items[2:]], options=options)
+        ).logits
         assert packed.shape[:2] == (1, sum(item.encoded.tokens for item in items))
         assert largest_difference(packed, [items], expected) < TOLERANCE
 
@@ -203,7 +207,7 @@ def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_ki
     rows = [chats.items(family, samples_of(vision_kit))]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        batch = family.collate(rows, options=CollateOptions(varlen=True))
+        batch = chats.collate(family, rows, options=CollateOptions(varlen=True))
     model(**batch)
     # These two have no attention in their towers.
     assert reached or model.config.model_type in ("gemma3n", "gemma4_unified")
@@ -216,7 +220,7 @@ def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_ki
 def test_the_comparison_fails_without_isolation(kit, fault):
     samples = samples_of(kit)
     rows = [chats.items(kit.family, samples)]
-    batch = kit.family.collate(rows, options=EXACT)
+    batch = chats.collate(kit.family, rows, options=EXACT)
     if fault == "mask":
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     elif fault == "cache":
@@ -228,12 +232,12 @@ def test_the_comparison_fails_without_isolation(kit, fault):
         del batch["position_ids"]
     with torch.no_grad():
         expected, _ = alone(kit, kit.model, samples)
-        if not kit.family.needs.packed_attention or fault == "positions":
+        if not kit.family.needs.packed_attention:
             assert largest_difference(kit.model(**batch).logits, rows, expected) > 100 * TOLERANCE
-        elif fault == "cache":  # which the hook for recurrent layers switches off
+        elif fault != "positions":  # the hook for recurrent layers takes a mask or a cache away
             assert largest_difference(kit.model(**batch).logits, rows, expected) < TOLERANCE
         else:
-            with pytest.raises(UnsupportedModelError, match="attention_mask"):
+            with pytest.raises(UnsupportedModelError, match="without its position_ids"):
                 kit.model(**batch)
 
 
@@ -249,7 +253,7 @@ def test_loss_and_gradients_equal_those_alone(kit, attention, checkpointing, cut
         tiny.enable_checkpointing(model)
     items = chats.items(kit.family, samples)
     rows = [items[end - cut : end] for cut, end in zip(cuts, accumulate(cuts), strict=True)]
-    loss = model(**kit.family.collate(rows, options=EXACT)).loss
+    loss = model(**chats.collate(kit.family, rows, options=EXACT)).loss
     torch.testing.assert_close(loss, expected_loss)
     torch.testing.assert_close(gradients(model, loss), expected, atol=2e-5, rtol=1e-3)
 
@@ -259,7 +263,7 @@ def test_loss_and_gradients_equal_those_alone(kit, attention, checkpointing, cut
 def test_a_batch_of_fillers_has_no_loss_and_no_gradient(kit, dummy_image, padding_free):
     model = copy.deepcopy(kit.model).train()
     options = CollateOptions(dummy_image=dummy_image, padding_free=padding_free)
-    loss = model(**kit.family.collate([[], []], options=options)).loss
+    loss = model(**chats.collate(kit.family, [[], []], options=options)).loss
     found = gradients(model, loss)
     assert loss == 0 or (tiny.ignores_loss_arguments(model) and loss.isnan())
     assert found
@@ -270,13 +274,13 @@ def test_a_batch_of_fillers_has_no_loss_and_no_gradient(kit, dummy_image, paddin
 def test_a_dummy_image_runs_the_vision_tower_and_changes_nothing(vision_kit, pixels):
     family, model = vision_kit.family, copy.deepcopy(vision_kit.model).train()
     rows = [chats.items(family, chats.conversations(images=False)[:2])]
-    length = sum(item.encoded.tokens for item in rows[0]) + family.dummy_tokens
+    length = sum(item.encoded.tokens for item in rows[0]) + family.dummies().tokens
     options = CollateOptions(dummy_image=True, pixels=pixels)
-    plain = model(**family.collate(rows)).loss
-    loss = model(**family.collate(rows, length=length, options=options)).loss
+    plain = model(**chats.collate(family, rows)).loss
+    loss = model(**chats.collate(family, rows, length=length, options=options)).loss
     torch.testing.assert_close(loss, plain)
 
-    real = family.collate([chats.items(family, samples_of(vision_kit)[:1])], options=options)
+    real = chats.collate(family, [chats.items(family, samples_of(vision_kit)[:1])], options=options)
     assert real["input_ids"].shape[1] == chats.encode(family, samples_of(vision_kit)[0]).tokens
     with_dummy, without = gradients(model, loss), gradients(model, plain)
     assert set(with_dummy) == set(gradients(model, model(**real).loss)) > set(without)
@@ -290,15 +294,15 @@ def test_uint8_pixels_normalise_to_the_same_floats(vision_kit, pixels):
     options = CollateOptions(uint8=True, pixels=pixels)
     if family.name == "general":
         with pytest.raises(ValueError, match="uint8=True needs a family"):
-            family.collate(rows, options=options)
+            chats.collate(family, rows, options=options)
         return
-    small = family.collate(rows, options=options)
-    floats = family.collate(rows, options=CollateOptions(pixels=pixels))
+    small = chats.collate(family, rows, options=options)
+    floats = chats.collate(family, rows, options=CollateOptions(pixels=pixels))
     assert small["pixel_values"].dtype == torch.uint8
-    normalised = family.normalize(small)
+    normalised = Collator(family).normalize(small)
     normalised["pixel_values"] *= floats["pixel_values"] != 0  # the model drops what pads images
     torch.testing.assert_close(normalised, floats)
-    assert family.normalize(floats)["pixel_values"] is floats["pixel_values"]
+    assert Collator(family).normalize(floats)["pixel_values"] is floats["pixel_values"]
 
 
 def test_collation_refuses_images_that_the_tokens_were_not_made_for(vision_kit):
@@ -309,18 +313,18 @@ def test_collation_refuses_images_that_the_tokens_were_not_made_for(vision_kit):
         others.append([np.zeros((64, 64, 3), np.uint8)])
     for images in others:
         with pytest.raises(BadRecordError, match="image size changed"):
-            family.collate([[Item(encoded=item.encoded, images=images)]])
+            chats.collate(family, [[chats.item_with(family, item.encoded, images)]])
 
 
 def test_a_family_is_the_same_after_pickling_and_after_saving(kit, tmp_path):
     kit.processor.save_pretrained(tmp_path)
     kit.model.config.save_pretrained(tmp_path)
-    expected = kit.family.collate([chats.items(kit.family, samples_of(kit))])
+    expected = chats.collate(kit.family, [chats.items(kit.family, samples_of(kit))])
     for family in (pickle.loads(pickle.dumps(kit.family)), family_for(tmp_path)):
-        assert family.fingerprint() == kit.family.fingerprint()
+        assert family_fingerprint(family) == family_fingerprint(kit.family)
         # transformers 5.6 loads SmolVLM's processor with PIL, whose resizing differs a little.
         same = getattr(family, "uses_pil", None) == getattr(kit.family, "uses_pil", None)
-        found = family.collate([chats.items(family, samples_of(kit))])
+        found = chats.collate(family, [chats.items(family, samples_of(kit))])
         torch.testing.assert_close(found, expected, atol=1e-5 if same else 0.3, rtol=0)
 
 
@@ -338,7 +342,7 @@ def test_two_way_samples_are_isolated_in_any_order(kits, name, order):
     rows = [items[:2], items[2:]]
     with torch.no_grad():
         expected, _ = alone(kit, kit.model, samples)
-        packed = kit.model(**kit.family.collate(rows, options=EXACT)).logits
+        packed = kit.model(**chats.collate(kit.family, rows, options=EXACT)).logits
     assert largest_difference(packed, rows, expected) < TOLERANCE
 
 
@@ -348,7 +352,7 @@ def test_gemma3_needs_more_than_restarting_positions(kits):
     kit = kits("gemma3")
     samples = samples_of(kit)
     rows = [chats.items(kit.family, samples)]
-    batch = kit.family.collate(rows, options=EXACT)
+    batch = chats.collate(kit.family, rows, options=EXACT)
     batch["position_ids"] = torch.cat([torch.arange(item.encoded.tokens) for item in rows[0]])[None]
     with torch.no_grad():
         expected, _ = alone(kit, kit.model, samples)

@@ -61,7 +61,9 @@ def test_packed_logits_equal_those_alone_on_real_weights(request, name, attentio
     family = family_for(folder, EncodeOptions(processor_kwargs=small if images else None))
     processor = family.processor if images else family.tokenizer
     samples = chats.conversations(images=images)[1::-1]
-    batch = family.collate([chats.items(family, samples)], options=CollateOptions(pixels="exact"))
+    batch = chats.collate(
+        family, [chats.items(family, samples)], options=CollateOptions(pixels="exact")
+    )
     with torch.no_grad():
         alone = [model(**chats.processed(processor, sample)).logits for sample in samples]
         assert (model(**batch).logits - torch.cat(alone, dim=1)).abs().max() < 1e-3

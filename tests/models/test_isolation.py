@@ -44,8 +44,8 @@ def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_t
     model = text_model(model_type, tokenizer)
     family = copy.copy(family)
     items = chats.items(family, [chats.ask(text) for text in ("What?", "A red square.", "No")])
-    packed = family.collate([items])
-    alone = [model(family.collate([[item]])["input_ids"]).logits for item in items]
+    packed = chats.collate(family, [items])
+    alone = [model(chats.collate(family, [[item]])["input_ids"]).logits for item in items]
     marked, unmarked = (
         (output.logits - torch.cat(alone, 1)).abs().max()
         for output in (model(**packed), model(packed["input_ids"]))
@@ -132,7 +132,7 @@ def test_a_sample_that_changes_its_neighbours_rotary_frequencies_is_warned_of(ki
     config.max_position_embeddings = limit if kind == "dynamic" else 4096
     config.rope_parameters = {"rope_type": kind, "original_max_position_embeddings": limit}
     family.check_model(config)
-    family.collate([[short, short]])
-    family.collate([[long]])
+    chats.collate(family, [[short, short]])
+    chats.collate(family, [[long]])
     with pytest.warns(vlmpack.VlmpackWarning, match=f"over {limit} tokens"):
-        family.collate([[short], [long]])
+        chats.collate(family, [[short], [long]])

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import EncodeOptions, family_for
+from vlmpack.models.fingerprint import family_fingerprint
 
 STOP = "<|im_end|>"
 PROMPT = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -93,7 +94,7 @@ def test_an_answer_that_also_appears_in_the_question_is_labelled_in_its_own_plac
     family = text_family()
     encoded = chats.encode(family, dialogue("assistant\nyes", "yes", "yes", "assistant"))
     assert chats.trained_texts(family, encoded) == [f"yes{STOP}", f"assistant{STOP}"]
-    before = family.tokenizer.decode(encoded.ids[: encoded.trained.argmax()])
+    before = family.tokenizer.decode(encoded.ids[: encoded.scored.argmax()])
     assert before.endswith(f"assistant\nyes{STOP}\n<|im_start|>assistant\n")
 
 
@@ -162,12 +163,14 @@ def test_an_answer_that_changes_other_turns_is_refused_not_mislabelled():
 def test_bad_records_keep_their_place_among_good_ones(kits):
     family = kits("qwen2-vl").family
     samples = [ask(image(9, 9), "a"), ask(image(402, 2), "a"), ask("\ud83d"), ask("a")]
-    results = family.encode(samples, [[ref.pil.size for ref in each.images] for each in samples])
+    results = family.encoder.encode(
+        samples, [[ref.pil.size for ref in each.images] for each in samples]
+    )
     causes = [getattr(result, "cause", None) for result in results]
     assert causes == [None, "image shape refused", "unusable character", None]
     assert "402 x 2" in str(results[1])
     assert np.array_equal(results[3].ids, chats.encode(family, samples[3]).ids)
-    assert family.encode([], []) == []
+    assert family.encoder.encode([], []) == []
 
 
 def test_a_template_with_no_stop_token_gets_one_or_else_a_warning():
@@ -176,7 +179,7 @@ def test_a_template_with_no_stop_token_gets_one_or_else_a_warning():
     assert trained(stopping, dialogue("a", "b", "c", "d")) == [f"b{STOP}", f"d{STOP}"]
     with pytest.warns(VlmpackWarning, match="no stop token"):
         family = text_family(source, add_stop_tokens=False)
-    assert family.fingerprint() != stopping.fingerprint()
+    assert family_fingerprint(family) != family_fingerprint(stopping)
     assert trained(family, dialogue("a", "b", "c", "d")) == ["b", "d"]
 
 
@@ -283,6 +286,6 @@ def test_an_image_that_is_turned_keeps_the_loss_between_its_tiles(kits):
         chats.items(family, [chats.ask(chats.image(*size), "What?")])
         for size in [(100, 300), (300, 100)]
     )
-    turned = family.with_pixels(tall, wide.images).encoded
+    turned = family.encoder.with_pixels(tall, wide.images).encoded
     assert turned.ids.tolist() == wide.encoded.ids.tolist() != tall.encoded.ids.tolist()
     assert turned.weights.tolist() == wide.encoded.weights.tolist()

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import chats
 from support.chats import ask, chat, encode, image, items, turn
 from support.tiny import CHATML_TOKENS, chatml, tokenizer_with
 
 import vlmpack
 from vlmpack.models import CollateOptions
+from vlmpack.models.fingerprint import family_fingerprint
 
 TOKENS = {"image_token": "<|image|>", "global_image_token": "<G>"}
 TOKENS |= {f"r{r}c{c}": f"<{r}{c}>" for r in (1, 2) for c in (1, 2)}
@@ -23,7 +25,7 @@ def new_family(tokens=TOKENS, **changes):
 
 
 def text_of(family, sample):
-    ids = family.collate([items(family, [sample])])["input_ids"][0]
+    ids = chats.collate(family, [items(family, [sample])])["input_ids"][0]
     return family.tokenizer.decode(ids).replace("<|image|>" * 2, "#")
 
 
@@ -41,7 +43,7 @@ def test_an_image_is_a_thumbnail_and_named_tiles(size, enlarges, expected):
     sample = ask("Why?", image(*size))
     assert f"user\n{expected}Why?<|im_end|>" in text_of(family, sample)
     exact, fast = (
-        family.collate([items(family, [sample])], options=CollateOptions(pixels=pixels))
+        chats.collate(family, [items(family, [sample])], options=CollateOptions(pixels=pixels))
         for pixels in ("exact", "fast")
     )
     assert exact["pixel_values"].shape == (expected.count("#"), 3, 16, 16)
@@ -59,7 +61,7 @@ def test_several_images_are_numbered_before_the_first_question():
 
 def test_the_fingerprint_covers_the_tiling():
     changes = ({}, {"resize_to_max_side_len": True}, {"max_img_size": 16})
-    assert len({new_family(**each).fingerprint()["image settings"] for each in changes}) == 3
+    assert len({family_fingerprint(new_family(**each))["image settings"] for each in changes}) == 3
 
 
 @pytest.mark.parametrize(

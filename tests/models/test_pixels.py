@@ -20,9 +20,10 @@ from vlmpack.models import (
     CollateOptions,
     EncodeOptions,
     FixedImageProcessor,
-    Item,
     family_for,
 )
+from vlmpack.models.collator import Collator
+from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.models.pixels import fused_resize
 from vlmpack.sample import ImageRef
 
@@ -76,8 +77,10 @@ PICTURES = [draw(size) for draw in (photo, text, line_art) for size in SIZES]
 
 def grey_levels_apart(family, picture):
     rows = [chats.items(family, [sample_of(picture)])]
-    fast = family.collate(rows, options=CollateOptions(uint8=True))["pixel_values"]
-    exact = family.collate(rows, options=CollateOptions(uint8=True, pixels="exact"))["pixel_values"]
+    fast = chats.collate(family, rows, options=CollateOptions(uint8=True))["pixel_values"]
+    exact = chats.collate(family, rows, options=CollateOptions(uint8=True, pixels="exact"))[
+        "pixel_values"
+    ]
     return (fast.maximum(exact) - fast.minimum(exact)).numpy().mean()
 
 
@@ -136,7 +139,7 @@ def test_resizes_are_fused_only_for_enlarged_images_that_clip_next_to_nothing(
 def test_changed_settings_are_followed(kits, name, changes):
     family = family_for(kits(name).processor, EncodeOptions(processor_kwargs=changes))
     assert family.name == kits(name).family.name
-    assert family.fingerprint() != kits(name).family.fingerprint()
+    assert family_fingerprint(family) != family_fingerprint(kits(name).family)
     assert_follows_processor(family)
 
 
@@ -165,7 +168,7 @@ def test_other_image_processors_of_a_family_are_followed(kits, name, image_proce
 def assert_follows_processor(family):
     for picture in (photo((130, 41)), line_art((37, 90)), text((50, 50))):
         expected = chats.processed(family.processor, sample_of(picture))
-        batch = family.collate([chats.items(family, [sample_of(picture)])])
+        batch = chats.collate(family, [chats.items(family, [sample_of(picture)])])
         assert torch.equal(batch["input_ids"], expected["input_ids"])
         error = (batch["pixel_values"].flatten() - expected["pixel_values"].flatten()).abs().mean()
         assert error * family.normalization.std.max() < 0.5
@@ -178,7 +181,9 @@ def test_a_transposed_image_is_noticed_though_its_token_count_is_the_same(kits):
         chats.encode(family, sample_of(photo((60, 90)))).image_tokens == item.encoded.image_tokens
     )
     with pytest.raises(BadRecordError, match="60 x 90"):
-        family.collate([[Item(encoded=item.encoded, images=[item.images[0].transpose(1, 0, 2)])]])
+        chats.collate(
+            family, [[chats.item_with(family, item.encoded, [item.images[0].transpose(1, 0, 2)])]]
+        )
 
 
 def test_strided_images_work_and_other_kinds_are_refused(vision_kit):
@@ -186,7 +191,9 @@ def test_strided_images_work_and_other_kinds_are_refused(vision_kit):
     (item,) = chats.items(family, [sample_of(photo((90, 60)))])
 
     def pixels_of(image):
-        return family.collate([[Item(encoded=item.encoded, images=[image])]])["pixel_values"]
+        return chats.collate(family, [[chats.item_with(family, item.encoded, [image])]])[
+            "pixel_values"
+        ]
 
     mirrored = item.images[0][:, ::-1]
     assert torch.equal(pixels_of(mirrored), pixels_of(mirrored.copy()))
@@ -199,8 +206,10 @@ def test_threads_share_a_family(kits):
     family = kits("idefics3").family
     batches = [[chats.items(family, [sample_of(picture)])] for picture in PICTURES] * 2
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(family.collate, batches))
-    torch.testing.assert_close(together, [family.collate(rows) for rows in batches], atol=0, rtol=0)
+        together = list(pool.map(Collator(family).collate, batches))
+    torch.testing.assert_close(
+        together, [chats.collate(family, rows) for rows in batches], atol=0, rtol=0
+    )
 
 
 COUNT_THREADS = """
@@ -218,9 +227,9 @@ def work():
         return len(set(os.listdir("/proc/self/task")) - before)
 
     before = set(os.listdir("/proc/self/task"))
-    family.warm_up(CollateOptions())
+    chats.collate(family, [[]], options=CollateOptions(dummy_image=True))
     for pixels in ("fast", "exact"):
-        family.collate(rows, options=CollateOptions(pixels=pixels))
+        chats.collate(family, rows, options=CollateOptions(pixels=pixels))
     print(started(), torch.get_num_threads())
     torch.ones(1 << 20).sin()
     print(started())
@@ -246,10 +255,12 @@ def test_collation_starts_no_threads_and_leaves_the_setting_alone():
 def test_pinned_bytes_normalise_on_the_gpu(kits, name):
     family = kits(name).family
     rows = [chats.items(family, chats.conversations())]
-    batch = family.collate(rows, options=CollateOptions(uint8=True, pin_memory=True))
+    batch = chats.collate(family, rows, options=CollateOptions(uint8=True, pin_memory=True))
     assert all(value.is_pinned() for value in batch.values() if torch.is_tensor(value))
-    pixels = family.normalize({"pixel_values": batch["pixel_values"].cuda()})["pixel_values"]
-    torch.testing.assert_close(pixels.cpu(), family.collate(rows)["pixel_values"])
+    pixels = Collator(family).normalize({"pixel_values": batch["pixel_values"].cuda()})[
+        "pixel_values"
+    ]
+    torch.testing.assert_close(pixels.cpu(), chats.collate(family, rows)["pixel_values"])
 
 
 class TestFixedImageProcessor:
@@ -258,9 +269,11 @@ class TestFixedImageProcessor:
         recipe = transforms.Compose([transforms.Resize((256, 256)), transforms.ToTensor()])
         rows = [chats.items(family, [sample_of(picture) for picture in PICTURES])]
         expected = torch.stack([recipe(picture) for picture in PICTURES])
-        exact = family.collate(rows, options=CollateOptions(pixels="exact"))
+        exact = chats.collate(family, rows, options=CollateOptions(pixels="exact"))
         assert torch.equal(exact["pixel_values"], expected)
-        fast = family.normalize(family.collate(rows, options=CollateOptions(uint8=True)))
+        fast = Collator(family).normalize(
+            chats.collate(family, rows, options=CollateOptions(uint8=True))
+        )
         assert (fast["pixel_values"] - expected).abs().mean((1, 2, 3)).max() * 255 < 0.5
 
     def test_ids_are_those_of_the_template_with_image_tokens_written_out(self, kits):
@@ -270,10 +283,10 @@ class TestFixedImageProcessor:
         family = family_for(processor)
         sample = chats.ask(chats.image(9, 9), chats.image(30, 9), "What?")
         written = chats.processed(processor.tokenizer, chats.ask("<|image|>" * 10 + "What?"))
-        batch = family.collate([chats.items(family, [sample])])
+        batch = chats.collate(family, [chats.items(family, [sample])])
         assert torch.equal(batch["input_ids"], written["input_ids"])
         assert batch["pixel_values"].shape == (2, 3, 16, 16)
-        assert family.dummy_tokens == 5
+        assert family.dummies().tokens == 5
 
     def test_a_tokenizers_own_image_token_is_used(self, kits):
         tokenizer = kits("gemma3").processor.tokenizer
@@ -285,7 +298,7 @@ class TestFixedImageProcessor:
             processor = FixedImageProcessor(kits("text").processor, shift_labels=shift)
             family = family_for(processor, EncodeOptions(train_on="all"))
             items = chats.items(family, chats.conversations())
-            labels.append(family.collate([items])["labels"][0])
+            labels.append(chats.collate(family, [items])["labels"][0])
         assert labels[1].tolist() == [*labels[0][1:].tolist(), -100]
         assert labels[1][items[0].encoded.tokens - 1] == -100
 

@@ -23,6 +23,7 @@ from vlmpack.models import (
     register_family,
     registry,
 )
+from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.models.tiny import seeded_model, tiny_idefics3
 
 
@@ -32,7 +33,11 @@ def no_registered_families(monkeypatch):
 
 
 def changed(family, other):
-    return {key for key, value in family.fingerprint().items() if other.fingerprint()[key] != value}
+    return {
+        key
+        for key, value in family_fingerprint(family).items()
+        if family_fingerprint(other)[key] != value
+    }
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,7 @@ def test_a_family_is_untouched_by_later_changes_to_the_processor(kits):
 
     assert changed(family, kits("idefics3").family) == set()
     found, expected = (
-        each.collate([chats.items(each, chats.conversations())])
+        chats.collate(each, [chats.items(each, chats.conversations())])
         for each in (family, kits("idefics3").family)
     )
     torch.testing.assert_close(found, expected)
@@ -90,7 +95,7 @@ def test_a_family_is_untouched_by_later_changes_to_the_processor(kits):
         (lambda p: EncodeOptions(train_on="user"), "train_on must be"),
         (lambda p: CollateOptions(pixels="slow"), "pixels must be"),
         (lambda p: register_family("X", dict), "subclass"),
-        (lambda p: family_for(p).collate([]), "at least one row"),
+        (lambda p: chats.collate(family_for(p), []), "at least one row"),
     ],
 )
 def test_bad_settings_are_explained(kits, make, message):
@@ -114,7 +119,7 @@ def test_settings_that_a_family_does_not_follow_go_to_the_general_adapter(kits):
     with pytest.warns(VlmpackWarning, match="with these settings"):
         family = family_for(kits("idefics3").processor, nearest)
     sample = chats.conversations()[2]
-    batch = family.collate([chats.items(family, [sample])])
+    batch = chats.collate(family, [chats.items(family, [sample])])
     expected = chats.processed(family.processor, sample)
     assert torch.equal(batch["input_ids"], expected["input_ids"])
     assert torch.equal(batch["pixel_values"], expected["pixel_values"])
@@ -152,8 +157,8 @@ def test_pixtral_keeps_the_identity_that_saved_states_know(kits, monkeypatch):
     with pytest.warns(VlmpackWarning, match="no family covers"):
         general = family_for(kits("pixtral").processor)
     assert (family.name, general.name) == ("pixtral", "general")
-    assert family.fingerprint() == general.fingerprint()
-    assert family.dummy_tokens == general.dummy_tokens
+    assert family_fingerprint(family) == family_fingerprint(general)
+    assert family.dummies().tokens == general.dummies().tokens
 
 
 def test_another_models_processor_is_refused(kits):
@@ -198,7 +203,7 @@ def test_the_documented_family_gives_its_processors_ids_and_pixels():
     assert family.name == "aya-vision"
     for sample in chats.conversations():
         batch, expected = (
-            family.collate([chats.items(family, [sample])]),
+            chats.collate(family, [chats.items(family, [sample])]),
             chats.processed(processor, sample),
         )
         del expected["attention_mask"]
@@ -234,7 +239,7 @@ def test_a_setting_assigned_after_construction_is_followed(kits, name, setting, 
     family = family_for(processor)
     assert changed(family, kits(name).family) == {"image settings"}
     for sample in (chats.ask(chats.image(*size), "What?") for size in [(9, 8), (300, 200)]):
-        batch = family.collate([chats.items(family, [sample])])
+        batch = chats.collate(family, [chats.items(family, [sample])])
         expected = chats.processed(processor, sample)
         assert torch.equal(batch["input_ids"], expected["input_ids"])
         assert batch["pixel_values"].numel() == expected["pixel_values"].numel()
@@ -292,7 +297,7 @@ def test_a_processor_that_needs_tensors_gets_the_general_adapter():
     with pytest.warns(VlmpackWarning, match="Ovis2Processor"):
         family = family_for(processor)
     sample = chats.ask(chats.image(50, 20), "What?")
-    batch = family.collate([chats.items(family, [sample])])
+    batch = chats.collate(family, [chats.items(family, [sample])])
     assert torch.equal(batch["input_ids"], chats.processed(processor, sample)["input_ids"])
 
 
@@ -305,9 +310,11 @@ def test_the_demo_model_is_repeatable_and_leaves_the_global_generator_alone():
         again, same = tiny_idefics3(["a red square"] * 2)
     torch.testing.assert_close(model.state_dict(), same.state_dict(), atol=0, rtol=0)
     family = family_for(processor)
-    assert family.fingerprint() == family_for(again).fingerprint()
+    assert family_fingerprint(family) == family_fingerprint(family_for(again))
     assert len(processor.tokenizer(" square").input_ids) == 1
-    assert model(**family.collate([chats.items(family, chats.conversations())])).loss.isfinite()
+    assert model(
+        **chats.collate(family, [chats.items(family, chats.conversations())])
+    ).loss.isfinite()
 
 
 def test_a_processor_may_be_assembled_around_a_text_models_tokenizer(kits, tmp_path):

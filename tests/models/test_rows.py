@@ -14,7 +14,9 @@ ROWS = [[RowSample([5, 6, 7], [1, 1, 1]), RowSample(torch.tensor([8, 9]), np.one
 
 def plain(ids):
     ones = np.ones(len(ids), np.int32)
-    return Encoded(ids=np.array(ids), repeats=ones, trained=ones > 0, images=0, image_tokens=0)
+    return Encoded(
+        ids=np.array(ids), repeats=ones, scored=ones > 0, weights=ones, images=0, image_tokens=0
+    )
 
 
 def test_samples_lie_end_to_end_with_padding_last():
@@ -29,7 +31,7 @@ def test_no_sample_predicts_the_next(kits):
     assert assemble_rows(ROWS, pad_id=1).labels[0].tolist() == [-100, 6, 7, -100, 9]
     family = family_for(FixedImageProcessor(kits("text").processor, shift_labels=True))
     items = [Item(encoded=plain(ids)) for ids in ([4, 5, 6], [7, 8])]
-    assert family.collate([items])["labels"][0].tolist() == [5, 6, -100, 8, -100]
+    assert chats.collate(family, [items])["labels"][0].tolist() == [5, 6, -100, 8, -100]
 
 
 @settings(derandomize=True, deadline=None)
@@ -67,12 +69,12 @@ def test_varlen_arguments_are_what_flash_attention_takes(kits, name):
     a, b, c, d = (item.encoded.tokens for item in items)
     rows = [items[:3], items[3:]]
     always = name == "gemma3" and two_way_allows_flash_attention()
-    assert ("cu_seq_lens_q" in family.collate(rows)) == always
+    assert ("cu_seq_lens_q" in chats.collate(family, rows)) == always
     for options, expected in [
         (CollateOptions(varlen=True), [a, b, c, d, a + b + c - d]),
         (CollateOptions(padding_free=True), [a, b, c, d]),
     ]:
-        batch = family.collate(rows, options=options)
+        batch = chats.collate(family, rows, options=options)
         for side in "qk":
             assert batch[f"cu_seq_lens_{side}"].dtype == torch.int32
             assert batch[f"cu_seq_lens_{side}"].tolist() == np.cumsum([0, *expected]).tolist()

@@ -16,9 +16,10 @@ from vlmpack import Batch, Turn
 from vlmpack.batch import sample_lengths_in
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import Measurement, to_table
-from vlmpack.models import CollateOptions, Encoded, EncodeOptions, Family, ImageLayout, Item
+from vlmpack.models import CollateOptions, Encoded, EncodeOptions, Family, ImageLayout
 from vlmpack.models.adapters import MediaAdapter
-from vlmpack.models.encoding.encoded import DecodedMedia
+from vlmpack.models.collator import Collator
+from vlmpack.models.encoding.samples import DecodedPart
 from vlmpack.sample import SIZE_TYPES, ImageSize, MediaRef, Segment
 from vlmpack.sources import Locator
 
@@ -63,6 +64,7 @@ def test_the_index_gives_back_what_it_stored(samples):
         encoded = Encoded(
             ids=np.arange(len(runs), dtype=np.int32),
             repeats=np.array(repeats, np.int32),
+            scored=np.array(weights) > 0.5,
             weights=np.array(weights, np.float32),
             forks=tuple((start, start // 2) for start in range(1, len(runs), 3)),
             images=at,
@@ -100,21 +102,9 @@ def test_weights_are_shifted_with_the_labels_and_a_dummy_image_is_no_segment(kit
     family = vlmpack.family_for(vlmpack.FixedImageProcessor(kits("text").processor, 8, 6, True))
     (item,) = chats.items(family, [chats.ask("Why?")])
     options = CollateOptions(dummy_image=True)
-    batch = family.batch([[(7, item)], []], length=None, options=options, num_label_tokens=1)
+    batch = Collator(family, options).batch([[([7], item)], []])
     assert batch.segments == [[Segment(0, item.encoded.tokens)], []]
     assert batch.weights.equal((batch["labels"] != -100).float())
-
-
-def test_a_family_that_overrides_collate_is_still_called():
-    class Flagged(Family):
-        def collate(self, rows, **options):
-            return {**super().collate(rows, **options), "flag": True}
-
-    data = measured.data("text")
-    batch = replace(data, family=Flagged(tiny.build("text")[0], EncodeOptions())).sample(1)
-    assert batch["flag"]
-    assert batch.segments == data.sample(1).segments
-    assert batch.weights.equal(data.sample(1).weights)
 
 
 def test_sample_lengths_and_segments_agree():
@@ -152,9 +142,9 @@ class ListeningFamily(Family):
         sound = MediaAdapter(
             token="<sound>",
             placeholder="<sound>",
-            size_of=lambda values: SoundSize(len(values)),
             layout=lambda size, alone: SoundLayout(parts=(size.seconds,)),
             arguments=lambda samples, options: {"sounds": [len(sample) for sample in samples]},
+            dummy=None,
         )
         return super().media_adapters() | {"sound": sound}
 
@@ -166,17 +156,14 @@ def test_each_kind_of_media_goes_to_its_own_adapter(kits, monkeypatch):
     family = ListeningFamily(tokenizer, EncodeOptions(), image_token="<picture>")
     sample = chats.ask(SoundRef(name="a"), chats.image(4, 6), SoundRef(name="b"), "<sound>?")
     sizes = [SoundSize(3), ImageSize(4, 6), SoundSize(1)]
-    (encoded,) = family.encode([sample], [sizes])
-    media = [
-        DecodedMedia("sound", np.zeros(3)),
-        DecodedMedia("image", np.asarray(sample.images[0].pil)),
-        DecodedMedia("sound", np.zeros(1)),
-    ]
-    batch = family.collate([[Item(encoded=encoded, media=media)]])
+    (encoded,) = family.encoder.encode([sample], [sizes])
+    arrays = np.zeros(3), np.asarray(sample.images[0].pil), np.zeros(1)
+    media = list(map(DecodedPart, ["sound", "image", "sound"], arrays, sizes))
+    batch = chats.collate(family, [[family.encoder.item(encoded, media)]])
     sound, picture = tokenizer.convert_tokens_to_ids(["<sound>", "<picture>"])
     found = [i for i in batch["input_ids"][0].tolist() if i in (sound, picture)]
     assert found == [sound] * 3 + [picture] * 2 + [sound]
     assert (batch["images"], batch["sounds"]) == ([[(4, 6)]], [2])
 
-    (refused,) = kits("idefics3").family.encode([sample], [sizes])
+    (refused,) = kits("idefics3").family.encoder.encode([sample], [sizes])
     assert "gives this model no sound" in str(refused)

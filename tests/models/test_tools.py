@@ -49,7 +49,9 @@ def test_a_trace_gets_the_templates_ids_or_is_named(name):
     assert not isinstance(encoded, vlmpack.BadRecordError), encoded
     expected = tokenizer(text, add_special_tokens=False)["input_ids"]
     assert encoded.ids.tolist()[: len(expected)] == expected
-    assert len(encoded.ids) - len(expected) == (not family.follows_template)  # a missing stop token
+    assert len(encoded.ids) - len(expected) == (
+        not family.encoder.follows_template
+    )  # a missing stop token
     call, answer, last = chats.trained_texts(family, encoded)
     assert "weather" in call and "Zürich" in call and call.rstrip().endswith((">", "]"))
     assert "Take a coat." in answer and "Welcome." in last

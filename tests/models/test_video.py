@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from PIL import Image
-from support import tiny, video
+from support import chats, tiny, video
 
 import vlmpack
 from vlmpack.data.reading import read_item
@@ -66,7 +66,7 @@ def from_processor(name, path, processor=None, **settings):
 
 
 def check_equal(data, expected):
-    found = data.family.collate([[read_item(data.index, 0)]])
+    found = chats.collate(data.family, [[read_item(data.index, 0)]])
     assert found["input_ids"].tolist() == expected["input_ids"].tolist()
     assert data.index.tokens[0] == expected["input_ids"].shape[1]
     key = "pixel_values_videos" if "pixel_values_videos" in expected else "pixel_values"

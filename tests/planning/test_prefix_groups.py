@@ -3,14 +3,14 @@
 import numpy as np
 from hypothesis import given, settings, strategies as st
 
-from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
-from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.encoding.prefixes import MediaSpan, cut_points, join_samples
 from vlmpack.planning import PlanSettings, Sizes
 from vlmpack.planning.prefix_groups import Prefixes, find_groups
 
 LAYOUT = ImageLayout(parts=(8,))
-PICTURES = [DecodedMedia("image", np.zeros((1, 1, 3), np.uint8)) for _ in range(3)]
+PICTURES = [Picture(pixels=None, layout=LAYOUT, key=key) for key in range(3)]
 # A prompt is made of a few pictures and stretches of text, so that many begin alike.
 parts = st.one_of(st.integers(0, 2), st.sampled_from([(1,), (2, 2), (3,) * 40, (3,) * 70]))
 prompts = st.lists(st.lists(parts, min_size=1, max_size=4), min_size=1, max_size=25)
@@ -27,7 +27,8 @@ def sample(prompt):
     encoded = Encoded(
         ids=ids,
         repeats=np.where(ids == 0, 8, 1).astype(np.int32),
-        trained=ids == 9,
+        scored=ids == 9,
+        weights=(ids == 9).astype(np.float32),
         images=len(spans),
         image_tokens=8 * len(spans),
     )

@@ -9,6 +9,9 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError
 from vlmpack.models import Encoded, Family, Item
+from vlmpack.models.collator import Collator
+from vlmpack.models.encoding.image_layout import size_of
+from vlmpack.models.encoding.samples import DecodedPart
 from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
 
 
@@ -52,7 +55,7 @@ def conversations(*, images: bool = True) -> list[Sample]:
 
 
 def try_encode(family: Family, sample: Sample) -> Encoded | BadRecordError:
-    return family.encode([sample], [[ImageSize(*ref.pil.size) for ref in sample.images]])[0]
+    return family.encoder.encode([sample], [[ImageSize(*ref.pil.size) for ref in sample.images]])[0]
 
 
 def encode(family: Family, sample: Sample) -> Encoded:
@@ -62,16 +65,27 @@ def encode(family: Family, sample: Sample) -> Encoded:
     return encoded
 
 
+def item_with(family: Family, encoded: Encoded, images: Sequence[Any]) -> Item:
+    media = [DecodedPart("image", pixels, size_of(pixels)) for pixels in images]
+    return family.encoder.item(encoded, media)
+
+
 def items(family: Family, samples: Sequence[Sample]) -> list[Item]:
     return [
-        Item(encoded=encode(family, sample), images=[np.asarray(ref.pil) for ref in sample.images])
+        item_with(family, encode(family, sample), [np.asarray(ref.pil) for ref in sample.images])
         for sample in samples
     ]
 
 
+def collate(
+    family: Family, rows: Any, *, length: Any = None, options: Any = None
+) -> dict[str, Any]:
+    return Collator(family, options).collate(rows, length)
+
+
 def trained_texts(family: Family, encoded: Encoded) -> list[str]:
     """The text of each stretch of tokens that has loss."""
-    edges = np.flatnonzero(np.diff(encoded.trained, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(encoded.scored, prepend=False, append=False))
     return [family.tokenizer.decode(encoded.ids[a:b]) for a, b in edges.reshape(-1, 2)]
 
 

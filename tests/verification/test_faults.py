@@ -10,7 +10,7 @@ import transformers as tf
 from support import kits, tiny
 
 import vlmpack
-from vlmpack.models import Family
+from vlmpack.models.encoding.samples import SampleEncoder
 from vlmpack.models.tiny import seeded_model
 
 SEVERAL = ["text", "idefics3", "qwen2.5-vl", "gemma3"]
@@ -156,10 +156,11 @@ def test_wrong_labels_are_named(name, change, words):
     ],
 )
 def test_labels_are_judged_without_the_code_that_made_them(monkeypatch, cache, mislabel, words):
-    def encode(*arguments, sound=Family.encode):
-        return [replace(each, trained=mislabel(each.trained)) for each in sound(*arguments)]
+    def encode(*arguments, sound=SampleEncoder.encode):
+        found = [(each, mislabel(each.scored)) for each in sound(*arguments)]
+        return [replace(each, scored=s, weights=s.astype(np.float32)) for each, s in found]
 
-    monkeypatch.setattr(Family, "encode", encode)
+    monkeypatch.setattr(SampleEncoder, "encode", encode)
     records = [{"texts": record["texts"][:1], "images": []} for record in kits.records()]
     loader = vlmpack.Loader(vlmpack.load(records, kits.processor("text")), 600)
     result = vlmpack.verify(kits.model("text"), loader)

@@ -50,7 +50,11 @@ def losses(
     highest: list[dict[str, Any]] = [
         each._asdict()
         | {"place": data.place(each.id)}
-        | {"trained": " ".join(span.text for span in spans(data, each.id) if span.weight > 0)}
+        | {
+            "trained": " ".join(
+                span.text for span in spans(data, each.id) if span.trained and not span.is_rejected
+            )
+        }
         for each in found.highest(top)
     ]
     for entry in highest if out else ():

@@ -54,7 +54,7 @@ class SampleView(Mapping[str, Any]):
     @property
     def is_pair(self) -> bool:
         part, line = self._index.find(self.id)
-        return bool((part.lines.encoded(line).weights < 0).any())
+        return bool(part.lines.encoded(line).rejected)
 
     def __getitem__(self, column: str) -> Any:
         record = self.conversation.record

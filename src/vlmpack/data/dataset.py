@@ -29,7 +29,9 @@ from vlmpack.data.saved_processor import (
 from vlmpack.data.splitting import eval_mask
 from vlmpack.errors import BadRecordError, SettingsError, printable
 from vlmpack.index import Index
-from vlmpack.models import CollateOptions, Family
+from vlmpack.models import Family
+from vlmpack.models.collator import Collator
+from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.models.pretrained import own_processor
 from vlmpack.notices import Notice
 from vlmpack.planning import Sizes
@@ -96,10 +98,8 @@ class Dataset:
     def sample(self, sample_id: int) -> Batch:
         """One sample as a batch of one unpadded row."""
         item = read_item(self.index, self._usable(sample_id))
-        return self.family.batch(
-            [[(int(sample_id), item)]],
-            length=None,
-            options=CollateOptions(),
+        return Collator(self.family).batch(
+            [[([sample_id], item)]],
             num_label_tokens=item.encoded.label_tokens,
             num_samples=1,
             total_weight=item.encoded.label_weight or None,
@@ -272,7 +272,7 @@ class Dataset:
         }
         if index.label_weight.any():
             found["loss weights"] = _digest_of(index.label_weight)
-        return found | self.family.fingerprint()
+        return found | family_fingerprint(self.family)
 
     def _known(self, sample_id: int) -> int:
         if not 0 <= sample_id < len(self.index):

@@ -13,6 +13,7 @@ from vlmpack.data.ids import Ids
 from vlmpack.data.overlap import twin_links, twins_among
 from vlmpack.errors import SettingsError
 from vlmpack.index import Index
+from vlmpack.models.fingerprint import mixture_fingerprint
 from vlmpack.planning.epoch.mixture import Proportions
 from vlmpack.planning.jit import Ints
 
@@ -93,7 +94,9 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def _check_one_processor(named: Mapping[str, Dataset]) -> None:
-    (first, reference), *others = ((n, data.family.common_facts()) for n, data in named.items())
+    (first, reference), *others = (
+        (n, mixture_fingerprint(data.family)) for n, data in named.items()
+    )
     for name, found in others:
         if differing := sorted({key for key, _ in found.items() ^ reference.items()}):
             raise SettingsError(

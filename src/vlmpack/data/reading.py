@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,9 @@ from vlmpack.index import Index, Measurer
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
-from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
+from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.image_layout import VideoLayout
+from vlmpack.models.encoding.samples import DecodedPart
 from vlmpack.models.pixels.fused_resize import resize_chain
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import derive_seed
@@ -147,23 +148,20 @@ def item_of(
     for part, size, content in encoded.used([*zip(media, sizes, line.media_hashes, strict=False)]):
         key, own = part.pixels_hash(content, size), family.with_settings(part.settings)
         expected = content if is_same_content else None
-        if isinstance(size, VideoSize):
-            if key not in decoded:
-                layout = own.cached_layout(VIDEO, tuple(size), True)
-                clip = cast(VideoRef, part)
-                decoded[key] = _decode_clip(clip, size, layout, measurer.options, expected)
-            found.append(DecodedMedia(part.kind, decoded[key], own, size))
-            continue
-        if key not in decoded:
+        if key not in decoded and isinstance(size, VideoSize):
+            layout: Any = own.cached_layout(VIDEO, tuple(size), True)
+            clip = cast(VideoRef, part)
+            decoded[key] = _decode_clip(clip, size, layout, measurer.options, expected)
+        elif key not in decoded:
             decoded[key] = decode_measured(cast(ImageRef, part), size, measurer.options, expected)
-        found.append(DecodedMedia(part.kind, decoded[key], own))
+        found.append(DecodedPart(part.kind, decoded[key], size, own, key))
     if line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
-        (result,) = family.encode([worded], [sizes])
+        (result,) = family.encoder.encode([worded], [sizes])
         if isinstance(result, BadRecordError):
             raise result
         encoded = result
-    return Item(encoded=encoded, media=found)
+    return family.encoder.item(encoded, found)
 
 
 def _decode_clip(

@@ -19,6 +19,7 @@ from vlmpack.memo import Memo
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.families.video import TOO_MANY_FRAMES
+from vlmpack.models.fingerprint import index_fingerprint
 from vlmpack.notices import Notice, merged
 from vlmpack.planning.settings import Dummies
 from vlmpack.sample import MediaSize, Sample, VideoSize, media_numbering
@@ -46,7 +47,7 @@ class Measurer:
     def keys(self, shards: Sequence[Shard]) -> list[str | None]:
         """Each shard's name in the cache, or None where it cannot be cached."""
         shortening = asdict(self.shortening) if self.shortening else None
-        family = [self.family.fingerprint(), self.family.code_fingerprint()]
+        family = index_fingerprint(self.family)
         settings = digest([FORMAT_VERSION, family, shortening])
         return [key and digest([settings, key]) for key in (shard.key() for shard in shards)]
 
@@ -106,10 +107,12 @@ class Measurer:
     def _encode(
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
     ) -> list[Encoded | BadRecordError]:
-        """`Family.encode`, except that too long a text never reaches the tokenizer."""
+        """`SampleEncoder.encode`, except that too long a text never reaches the tokenizer."""
         lengths, limit = list(map(text_bytes, samples)), self.options.max_text_bytes
         short = [at for at, length in enumerate(lengths) if length <= limit]
-        found = iter(self.family.encode([samples[at] for at in short], [sizes[at] for at in short]))
+        found = iter(
+            self.family.encoder.encode([samples[at] for at in short], [sizes[at] for at in short])
+        )
         return [next(found) if length <= limit else _too_long(length, limit) for length in lengths]
 
     def _finish(
@@ -121,7 +124,9 @@ class Measurer:
             shortening = None
         if isinstance(result, BadRecordError) and not (shortening and result.cause == _TOO_LONG):
             return [as_bad(line, result)]
-        if isinstance(result, Encoded) and (found := self.family.notices(sample, line.media_sizes)):
+        if isinstance(result, Encoded) and (
+            found := self.family.encoder.notices(sample, line.media_sizes)
+        ):
             line = replace(line, notices=unsettled([*line.notices, *found], self.options))
         if (
             shortening
@@ -254,7 +259,7 @@ class Measurer:
         if not isinstance(result, Encoded):
             return as_bad(line, result)
         sizes, hashes = line.media_sizes, line.media_hashes
-        prefixes = self.family.cut_points(result, sample, sizes, hashes, fixed_runs)
+        prefixes = self.family.encoder.cut_points(result, sample, sizes, hashes, fixed_runs)
         return replace(line, encoded=result, prefixes=prefixes)
 
 

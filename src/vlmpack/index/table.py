@@ -137,9 +137,15 @@ COLUMNS = {
     "prefixes": Column(pa.list_(pa.uint64())),  # the words of `Prefixes`
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
+    "scored": Column(
+        _INT32S,
+        lambda flags: _pack_weights(flags.astype(np.float32)),
+        lambda stored: _unpack_weights(stored) != 0,
+    ),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),
     "forks": _PAIRS,
     "leaves": _PAIRS,
+    "rejected": _NUMBERS,
     "media_order": _NUMBERS,
     "media_counts": _NUMBERS,
     "notices": Column(pa.string(), _pack_notices, from_json),
@@ -152,7 +158,14 @@ SIZES_SCHEMA = pa.schema([f for f in SCHEMA if COLUMNS[f.name].whole], metadata=
 
 _SIZE_TYPES = list(SIZE_TYPES.values())
 _EMPTY, _ONE = np.empty(0, np.int32), np.ones(1, np.int32)
-_NOTHING = Encoded(ids=_EMPTY, repeats=_EMPTY, trained=_EMPTY > 0, images=0, image_tokens=0)
+_NOTHING = Encoded(
+    ids=_EMPTY,
+    repeats=_EMPTY,
+    scored=_EMPTY > 0,
+    weights=_EMPTY.astype(np.float32),
+    images=0,
+    image_tokens=0,
+)
 
 
 def _packed(values: Iterable[Any], pack: Callable[[Any], Any]) -> Iterator[Any]:

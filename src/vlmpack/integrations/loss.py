@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlmpack.audit.recorder import Recorder
@@ -19,19 +20,25 @@ from vlmpack.integrations.token_losses import token_losses
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.calling import Forward, caller, fields_of
 from vlmpack.models.row_tensors import IGNORE_INDEX
+from vlmpack.packed_rows import on_device
 
 
-def scale_loss(loss: Any, batch: Batch, world_size: int) -> torch.Tensor:
+def scale_loss(loss: Any, batch: Batch, world_size: int | None = None) -> torch.Tensor:
     """The loss to call `backward` on, given the model's output or its mean over the label tokens.
 
-        loss = vlmpack.scale_loss(model(**batch), batch, loader.world_size)
+        loss = vlmpack.scale_loss(model(**batch), batch)
 
-    Summed over a step's batches and averaged over `world_size` ranks, as DDP and FSDP do, it is
-    the mean over the step's label tokens. Do not also divide by `grad_accum`. Loss weights and
-    `loss_reduction` need the whole output.
+    Summed over a step's batches and averaged over the ranks, as DDP and FSDP do, it is the mean
+    over the step's label tokens. Do not also divide by `grad_accum`.
+
+    Args:
+        loss: the model's output, or its loss. Loss weights and `loss_reduction` need the output.
+        batch: the batch that the model was given.
+        world_size: how many ranks the gradients are averaged over. By default, the loader's.
     """
     total = batch.num_label_tokens if batch.total_weight is None else batch.total_weight
-    return summed_loss(mean_loss(loss, batch), own_weight(batch)) * (world_size / (total or 1))
+    ranks = batch.world_size if world_size is None else world_size
+    return summed_loss(mean_loss(loss, batch), own_weight(batch)) * (ranks / (total or 1))
 
 
 def mean_loss(outputs: Any, batch: Batch) -> Any:
@@ -41,16 +48,17 @@ def mean_loss(outputs: Any, batch: Batch) -> Any:
     if isinstance(outputs, torch.Tensor) and outputs.ndim < 3:
         raise SettingsError(
             "This batch has loss weights or a loss_reduction, which the model's own loss ignores. "
-            "Pass the model's whole output, as in scale_loss(model(**batch), batch, world_size)."
+            "Pass the model's whole output, as in scale_loss(model(**batch), batch)."
         )
-    losses, weights, _ = token_losses(outputs, batch)
-    weights = weights.clamp(min=0)
-    mean = (losses * weights).sum() / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
+    losses, scored = token_losses(outputs, batch)
+    is_label = ~scored.is_rejected
+    shares = [each / (each.sum() or 1) for each in (scored.weights * is_label, is_label)]
+    mean, unweighted = (on_device(np.array(shares, np.float32), losses.device) * losses).sum(1)
     own, balancing = (fields_of(outputs).get(name) for name in ("loss", "aux_loss"))
     if own is None or not torch.is_tensor(balancing) or not len(losses):
         return mean
     # What the model's loss has beyond the cross-entropy shows the factor of its experts' balancing.
-    return mean + balancing * ((own - losses[weights > 0].mean()) / balancing).detach()
+    return mean + balancing * ((own - unweighted) / balancing).detach()
 
 
 def own_weight(batch: Batch) -> torch.Tensor:
@@ -68,7 +76,7 @@ def summed_loss(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             f"The loss must be a tensor of one number, not {found}. Pass the mean over the "
             "batch's label tokens, such as model(**batch).loss."
         )
-    weight = weight.to(mean.device)
+    weight = weight.to(mean.device, non_blocking=mean.is_cuda)
     return torch.where(weight > 0, mean.float().reshape(()), 0.0) * weight
 
 

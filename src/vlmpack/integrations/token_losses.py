@@ -1,22 +1,15 @@
 """Each token's loss, from the logits, and its sums by sample and by side of a pair."""
 
-from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vlmpack.batch import Batch, sample_places
+from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.models.calling import fields_of
-
-
-class TokenLosses(NamedTuple):
-    """For each token with a weight. `samples` count through the batch's `sample_ids`."""
-
-    losses: Tensor
-    weights: Tensor
-    samples: Tensor
+from vlmpack.packed_rows import Scored, on_device
 
 
 class SampleLosses(NamedTuple):
@@ -26,17 +19,17 @@ class SampleLosses(NamedTuple):
     label_tokens: Tensor
 
 
-def token_losses(outputs: Any, batch: Batch) -> TokenLosses:
+def token_losses(outputs: Any, batch: Batch) -> tuple[Tensor, Scored]:
+    """The loss of each scored token, and what the host knows of those tokens."""
     logits = fields_of(outputs).get("logits")
-    if not isinstance(logits, Tensor) or batch.weights is None:
+    if not isinstance(logits, Tensor) or batch.packed_rows is None:
         raise SettingsError(
             "Losses by token need the model's output with its logits, and a loader's batch. Pass "
             "model(**batch) itself, without a fused loss."
         )
-    device, ids = logits.device, batch["input_ids"]
-    weights = batch.weights.to(device).roll(int(batch.labels_shifted), dims=1)
-    rows, places = weights.nonzero(as_tuple=True)
-    before = places - 1
+    device, ids, scored = logits.device, batch["input_ids"], batch.packed_rows.scored
+    columns = np.stack([scored.places, *np.divmod(scored.before, ids.shape[1])])
+    places, rows, before = on_device(columns, device)
     if logits.shape[1] != ids.shape[1]:
         kept = batch.get("logits_to_keep")
         # A trainer asks for one position more, which comes last.
@@ -45,11 +38,10 @@ def token_losses(outputs: Any, batch: Batch) -> TokenLosses:
                 f"The logits have {logits.shape[1]} positions, which do not fit this batch of "
                 f"{ids.shape[1]}. Pass the batch that the model was given."
             )
-        before = torch.searchsorted(kept.to(device), before)
+        before = torch.searchsorted(kept.to(device, non_blocking=kept.is_pinned()), before)
     chosen = logits.flatten(0, 1).index_select(0, rows * logits.shape[1] + before)
-    targets = ids.to(device)[rows, places]
-    losses = torch.nn.functional.cross_entropy(chosen.float(), targets, reduction="none")
-    return TokenLosses(losses, weights[rows, places], _owners(batch).to(device)[rows, places])
+    targets = ids.to(device, non_blocking=ids.is_pinned()).flatten().index_select(0, places)
+    return torch.nn.functional.cross_entropy(chosen.float(), targets, reduction="none"), scored
 
 
 def sample_losses(outputs: Any, batch: Batch) -> SampleLosses:
@@ -57,8 +49,7 @@ def sample_losses(outputs: Any, batch: Batch) -> SampleLosses:
 
     loss, tokens = vlmpack.sample_losses(model(**batch), batch)
     """
-    found = token_losses(outputs, batch)
-    return side_sums(found, found.weights > 0, batch)
+    return _by_side(*token_losses(outputs, batch), batch)[0]
 
 
 def pair_logprobs(outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -71,30 +62,20 @@ def pair_logprobs(outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def pair_losses(outputs: Any, batch: Batch) -> tuple[SampleLosses, SampleLosses]:
-    found = token_losses(outputs, batch)
-    chosen, rejected = (side_sums(found, found.weights * sign > 0, batch) for sign in (1, -1))
+    losses, scored = token_losses(outputs, batch)
     ids = [sample_id for row in batch.sample_ids for sample_id in row]
-    for at in (rejected.label_tokens == 0).nonzero().flatten().tolist()[:1]:
+    for at in np.setdiff1d(np.arange(len(ids)), scored.samples[scored.is_rejected])[:1]:
         raise SettingsError(
             f"Sample {ids[at]} has no rejected answer, so it is not a preference pair. Keep only "
             "pairs, with data.filter(lambda sample: sample.is_pair)."
         )
-    return chosen, rejected
+    return _by_side(losses, scored, batch)
 
 
-def side_sums(found: TokenLosses, counted: Tensor, batch: Batch) -> SampleLosses:
-    samples, count = found.samples[counted], sum(map(len, batch.sample_ids))
-    loss = found.losses.new_zeros(count).index_add(0, samples, found.losses[counted])
-    return SampleLosses(loss, torch.bincount(samples, minlength=count))
-
-
-def _owners(batch: Batch) -> Tensor:
-    """Each token's sample. A shared token gets any of its samples, and never has a weight."""
-    owners = torch.zeros(batch["input_ids"].shape, dtype=torch.int64)
-    firsts = accumulate(map(len, batch.sample_ids), initial=0)
-    for own, first, segments, leaves in zip(
-        owners, firsts, batch.segments, batch.leaves, strict=False
-    ):
-        for places, (sample, _) in zip(sample_places(segments), leaves, strict=True):
-            own[places] = first + sample
-    return owners
+def _by_side(losses: Tensor, scored: Scored, batch: Batch) -> tuple[SampleLosses, SampleLosses]:
+    """The sums of each sample's labels, and those of its rejected answer."""
+    count = sum(map(len, batch.sample_ids))
+    slots = scored.samples + count * scored.is_rejected
+    sums = losses.new_zeros(2 * count).index_add(0, on_device(slots, losses.device), losses)
+    tokens = on_device(np.bincount(slots, minlength=2 * count), losses.device)
+    return SampleLosses(sums[:count], tokens[:count]), SampleLosses(sums[count:], tokens[count:])

@@ -19,6 +19,7 @@ from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.step_totals import POWERS, StepTotals
 from vlmpack.models import CollateOptions, Family
+from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import BY_LENGTH
@@ -70,7 +71,7 @@ class Assembler:
             family.needs.check_packing()
         if settings.share_prefix:
             family.check_sharing()
-        self._family = family
+        self._encoder = family.encoder
         self._options = options
         self._seed = settings.seed % 2**64
         padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
@@ -85,7 +86,7 @@ class Assembler:
         # Only a stream can meet a video that its settings did not foresee.
         needs_dummies = settings.dummy_tokens > 0 and settings.world_size > 1
         self._warns_of_video = needs_dummies and not settings.dummy_video
-        self._collate = CollateOptions(
+        collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
             pin_memory=pin_memory,
@@ -97,7 +98,11 @@ class Assembler:
             pad_to_multiple_of=multiple,
             unpacked=not is_packed,
         )
-        family.warm_up(self._collate)
+        self._collator = Collator(family, collate)
+        self._world_size = settings.world_size
+        # Compile or load the pixel kernels now, so that the first batch doesn't wait for them.
+        warm_up = CollateOptions(pixels=options.pixels, uint8=options.uint8, dummy_image=True)
+        Collator(family, warm_up).collate([[]])
 
     def batch(self, job: BatchJob[P], meter: Meter) -> Batch:
         epoch = job.position.epoch
@@ -115,16 +120,11 @@ class Assembler:
                 ]
         if self._by_length:
             loaded = [[sample] for row in loaded for sample in row] or [[]]
-        collate = self._collate
-        parts = (part for row in loaded for _, item in row for part in item.media)
-        if not collate.dummy_video and any(part.kind == VIDEO for part in parts):
-            # The video runs the vision tower, and its row has kept no room for a dummy image.
-            collate = replace(collate, dummy_image=False)
         with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
-            batch = self._family.batch(
+            batch = self._collator.batch(
                 loaded,
                 length=self._length,
-                options=collate,
+                world_size=self._world_size,
                 skipped=tuple(skipped),
                 epoch=epoch,
                 step=job.step,
@@ -171,7 +171,7 @@ class Assembler:
                     loaded[group].append((run[group], self._reduced(decode())))
                 except BadRecordError as error:
                     skipped.append(self._options.policy.skip(run[group], error))
-        return [tree for group in loaded for tree in self._family.join(group)]
+        return [tree for group in loaded for tree in self._encoder.join(group)]
 
     def _reduced(self, item: Item) -> Item:
         if not (power := POWERS[self._options.loss_reduction]):
@@ -202,10 +202,12 @@ class Assembler:
             return np.stack(found)
 
         images = [
-            changed_clip(part.pixels) if part.size else changed_image(part.pixels, generator)
+            changed_clip(part.pixels)
+            if part.layout.kind == VIDEO
+            else changed_image(part.pixels, generator)
             for part in item.media
         ]
-        if (changed := self._family.with_pixels(item, images)) is None:
+        if (changed := self._encoder.with_pixels(item, images)) is None:
             stills = [each for each in images if each.ndim == 3]
             was, now = ([each.shape[1::-1] for each in own] for own in (item.images, stills))
             raise SettingsError(

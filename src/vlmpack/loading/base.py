@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
@@ -60,7 +61,7 @@ class BaseLoader(ABC, Generic[P]):
         ranks: tuple[int | None, int | None, Any],
     ) -> None:
         """`role` is the side of a split that the batches are from: "train" or "eval"."""
-        self.family = family
+        self.family = copy(family)  # so that a later `check_model` changes nothing here
         self.role = role
         self.options = options
         self._made_in_worker = get_worker_info() is not None
@@ -351,6 +352,10 @@ class BaseLoader(ABC, Generic[P]):
                 "give the DataLoader num_workers=0. If each worker makes its own from other "
                 "records, pass check_ranks=False."
             )
+
+    def collate_for(self, family: Family) -> None:
+        """From the next pass on, make batches for the model that `Family.for_model` was given."""
+        self.family, self._assembler = family, Assembler(family, self.settings, self.options)
 
     @cached_property
     def _assembler(self) -> Assembler:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.models.options import CollateOptions
 from vlmpack.sample import SIZE_TYPES, MediaSize
 
@@ -12,14 +12,14 @@ from vlmpack.sample import SIZE_TYPES, MediaSize
 class MediaAdapter(NamedTuple):
     """The chat template writes `placeholder` for a part, and the model fills runs of `token`.
 
-    `layout` and `arguments` are called as `Family.layout` and `Family.image_arguments` are.
+    The functions are called as `Family`'s `layout`, `image_arguments` and `dummy` are.
     """
 
     token: str
     placeholder: str
-    size_of: Callable[[Pixels], MediaSize]
     layout: Callable[..., ImageLayout]
     arguments: Callable[[Sequence[Sequence[Picture]], CollateOptions], dict[str, Any]]
+    dummy: Callable[[], Picture]
 
 
 def adapted_layout(
@@ -41,3 +41,11 @@ def adapted_layout(
             f"the processor cannot take {size.width} x {size.height} pixels ({error}); "
             f"crop or pad the {kind}",
         ) from error
+
+
+def no_such_setting(name: str, known: Sequence[str]) -> BadRecordError:
+    return BadRecordError(
+        "image setting not supported",
+        f"this model has no {name} for a source or a record (it has {', '.join(known) or 'none'}); "
+        f"leave the option out, or pass ignore_fields=[{name!r}] if records set it",
+    )

@@ -62,7 +62,7 @@ class EncodeOptions(Options):
 class CollateOptions(Options):
     """How rows become model arguments.
 
-    `uint8` leaves pixels for `Family.normalize`. `varlen` adds FlashAttention's boundaries, and
+    `uint8` leaves pixels for `Collator.normalize`. `varlen` adds FlashAttention's boundaries, and
     `padding_free` also joins the rows into one. `dummy_image` gives a batch with no image a
     loss-free one, so that every rank runs the vision tower, and `dummy_video` does the same for
     video. With `logits="labels"`, the model is asked for logits only where they predict a label.

@@ -82,7 +82,7 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
     if config is not None and isinstance(processor, str | os.PathLike):
         family.check_model(config, packed=False)
     elif config is not None:  # an object's image token may have been changed along with the model's
-        family.fit_to(config)
+        family.needs = family.needs_of(config)
     if type(family) is GeneralFamily:
         warnings.warn(
             f"no family covers {type(own).__name__} with these settings, so the processor itself "

@@ -13,16 +13,20 @@ from vlmpack.sample import Segment, position_ranges
 IGNORE_INDEX = -100
 LABEL_LOGITS = ("logits_to_keep", "shift_labels")
 VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-TOKEN_COUNTS = "token_counts"
 TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _PADDING_SEGMENT = 256
 
 
 class RowSample(NamedTuple):
-    """An id and a loss weight for each token. `forks` is as in `Encoded`."""
+    """Arrays with a value for each token, and `forks`, as in `Encoded`.
+
+    By default the scored tokens are those that are `labelled`, and each weighs 1.
+    """
 
     ids: ArrayLike
-    weights: ArrayLike
+    labelled: ArrayLike
+    scored: ArrayLike | None = None
+    weights: ArrayLike | None = None
     forks: Sequence[tuple[int, int]] = ()
 
 
@@ -35,6 +39,7 @@ class RowArrays:
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
+    scored: NDArray[np.bool_]
     weights: NDArray[np.float32]
     position_ids: NDArray[np.int64]
     segments: list[list[Segment]]
@@ -68,23 +73,12 @@ class RowArrays:
         longest = int(np.diff(offsets).max())
         return dict(zip(VARLEN, (offsets, offsets, longest, longest), strict=True))
 
-    def token_counts(self) -> NDArray[np.int64]:
-        """How many samples each token is in. Padding and a dummy image are in none."""
-        counts = np.zeros_like(self.input_ids)
-        for own, weights, segments in zip(counts, self.weights, self.segments, strict=True):
-            samples = [int(weights[start:end].any()) for start, end, _ in segments]
-            for at, (start, end, parent) in reversed(list(enumerate(segments))):
-                own[start:end] = samples[at]
-                if parent is not None:
-                    samples[parent] += samples[at]
-        return counts
-
     def padding_mask(self) -> NDArray[np.int64]:
         """For rows of one sample. A filler keeps some ones, as attention to nothing is NaN."""
-        mask = self.token_counts().clip(max=1)
-        for own, segments in zip(mask, self.segments, strict=True):
-            if not own.any():
-                own[: max(_end(segments), 1)] = 1
+        mask = np.zeros_like(self.input_ids)
+        for own, scored, segments in zip(mask, self.scored, self.segments, strict=True):
+            # A dummy is last in its row, and is hidden unless the row has nothing else.
+            own[: segments[0].end if scored.any() else max(_end(segments), 1)] = 1
         return mask
 
 
@@ -112,21 +106,26 @@ def assemble_rows(
 
     input_ids = np.full((len(rows), length), pad_id, np.int64)
     weights = np.zeros(input_ids.shape, np.float32)
+    labelled, scored = np.zeros((2, *input_ids.shape), np.bool_)
     position_ids = np.empty_like(input_ids)
     counting = np.arange(length)
     for at, (row, own) in enumerate(zip(rows, segments, strict=True)):
         used = _end(own)
-        if row:
-            input_ids[at, :used] = np.concatenate([sample.ids for sample in row])
-            weights[at, :used] = np.concatenate([sample.weights for sample in row])
+        end = 0
+        for sample in row:
+            place = at, slice(end, end := end + np.shape(sample.ids)[0])
+            input_ids[place], labelled[place] = sample.ids, sample.labelled
+            scored[place] = sample.labelled if sample.scored is None else sample.scored
+            weights[place] = scored[place] if sample.weights is None else sample.weights
         for (start, end, _), positions in zip(own, position_ranges(own), strict=True):
-            weights[at, start] = 0
+            labelled[at, start] = scored[at, start] = weights[at, start] = 0
             position_ids[at, start:end] = counting[positions.start : positions.stop]
         # Restarting keeps padding cheap to attend over, and within any position table.
         position_ids[at, used:] = counting[: length - used] % _PADDING_SEGMENT
     return RowArrays(
         input_ids=input_ids,
-        labels=np.where(weights > 0, input_ids, IGNORE_INDEX),
+        labels=np.where(labelled, input_ids, IGNORE_INDEX),
+        scored=scored,
         weights=weights,
         position_ids=position_ids,
         segments=segments,
@@ -134,17 +133,17 @@ def assemble_rows(
 
 
 def label_logits(
-    labels: NDArray[np.int64], weights: NDArray[np.float32] | None = None
+    labels: NDArray[np.int64], scored: NDArray[np.bool_] | None = None
 ) -> dict[str, NDArray[np.int64]]:
     """Arguments that make a model run its output layer only where some row predicts a label.
 
-    With `weights`, it also runs where a rejected answer is predicted.
+    With `scored`, it also runs where a rejected answer is predicted.
 
     >>> label_logits(np.array([[-100, -100, 7, -100, 8]]))
     {'logits_to_keep': array([1, 3]), 'shift_labels': array([[7, 8]])}
     """
     targets = np.roll(labels, -1, axis=1)  # a first token never has a label
-    wanted = targets != IGNORE_INDEX if weights is None else np.roll(weights, -1, axis=1)
+    wanted = targets != IGNORE_INDEX if scored is None else np.roll(scored, -1, axis=1)
     kept = np.flatnonzero(wanted.any(axis=0))
     kept = kept if len(kept) else np.zeros(1, np.int64)  # so that the layer has a gradient
     return {"logits_to_keep": kept, "shift_labels": np.ascontiguousarray(targets[:, kept])}
@@ -152,11 +151,11 @@ def label_logits(
 
 def _segments(row: Sequence[RowSample]) -> list[Segment]:
     segments: list[Segment] = []
-    for ids, weights, forks in row:
-        shape, other = np.shape(ids), np.shape(weights)
+    for ids, labelled, *_, forks in row:
+        shape, other = np.shape(ids), np.shape(labelled)
         if len(shape) != 1 or shape != other or not shape[0]:
             raise DataError(
-                "a sample needs ids and weights that are flat, not empty and of one length, "
+                "a sample needs ids and labels that are flat, not empty and of one length, "
                 f"but their shapes are {shape} and {other}"
             )
         offset, root = _end(segments), len(segments)

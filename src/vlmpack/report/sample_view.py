@@ -10,7 +10,7 @@ import numpy as np
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
-from vlmpack.models.encoding.encoded import DecodedMedia
+from vlmpack.models.encoding.image_layout import Picture, VideoLayout
 from vlmpack.sample import Sample
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class TokenSpan(NamedTuple):
     tokens: int
     weight: float = 0.0
     note: str = ""
+    is_rejected: bool = False
 
 
 def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
@@ -41,16 +42,19 @@ def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
     forks = dict(encoded.forks)
     segments = np.searchsorted(list(forks), starts, "right").tolist()
     parents = [-1, *forks.values()]
-    kinds = zip(segments, encoded.weights.tolist(), strict=True)
+    by_run = encoded.scored, encoded.weights, encoded.scored & ~encoded.labelled
+    kinds = zip(segments, *(each.tolist() for each in by_run), strict=True)
     tokens = zip(encoded.ids.tolist(), encoded.repeats.tolist(), kinds, strict=True)
     found, latest = [], -1
-    for (segment, weight), run in groupby(tokens, key=lambda token: token[2]):
+    for (segment, is_scored, weight, is_rejected), run in groupby(
+        tokens, key=lambda token: token[2]
+    ):
         notes = []
         if forks and segment != latest:
             parent, latest = parents[segment], segment
             notes += [f"part {segment + 1}" + f", after part {parent + 1}" * (parent >= 0)]
-        if weight not in (0, 1):
-            notes += ["rejected" if weight < 0 else f"weight {weight:g}"]
+        if is_rejected or weight not in (0, 1):
+            notes += ["rejected" if is_rejected else f"weight {weight:g}"]
         text, count = "", 0
         for repeats, alike in groupby(run, key=lambda token: token[1]):
             ids = [token[0] for token in alike]
@@ -59,13 +63,13 @@ def spans(data: Dataset, sample_id: int) -> list[TokenSpan]:
                 text += data.family.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             else:
                 text += "".join(f"{data.family.tokenizer.decode([i])}*{repeats}" for i in ids)
-        found.append(TokenSpan(text, weight != 0, count, weight, ", ".join(notes)))
+        found.append(TokenSpan(text, is_scored, count, weight, ", ".join(notes), is_rejected))
     return found
 
 
 def rejected_tokens(found: list[TokenSpan]) -> int:
     """These are marked as trained on, but have no labels."""
-    return sum(span.tokens for span in found if span.weight < 0)
+    return sum(span.tokens for span in found if span.is_rejected)
 
 
 def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
@@ -75,10 +79,10 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     item, sample = read_item(data.index, sample_id), data.conversation(sample_id)
     part, line = data.index.find(sample_id)
     sizes = part.lines.media_sizes(line)
-    boxes = part.measurer.family.trained_boxes(sample, sizes)
+    boxes = part.measurer.family.encoder.trained_boxes(sample, sizes)
     media = dict(zip(item.encoded.used(range(len(sizes))), item.media, strict=True))
     images = [each for number, own in media.items() for each in _stills(number, own)]
-    lines = _wrapped_turns(part.measurer.family.with_boxes(sample, sizes))
+    lines = _wrapped_turns(part.measurer.family.encoder.with_boxes(sample, sizes))
     title = f"Sample {sample_id}: {data.place(sample_id)}"
     if len(images) > _MAX_IMAGES:
         title += f" (the first {_MAX_IMAGES} of {len(images)} images)"
@@ -106,18 +110,18 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     _save(figure, path)
 
 
-def _stills(number: int, media: DecodedMedia) -> list[tuple[int, np.ndarray, str]]:
+def _stills(number: int, media: Picture) -> list[tuple[int, np.ndarray, str]]:
     """An image, or a few of the frames that the model gets of a video."""
-    if media.size is None:
+    if not isinstance(media.layout, VideoLayout):
         return [(number, media.pixels, f"image {number + 1}")]
-    frames = media.family.cached_layout(media.kind, tuple(media.size), True).frames
+    frames = media.layout.frames
     shown = np.unique(np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)).tolist()
     label = "video {}, frame {} of {}\nat {:.1f} s".format
     return [
         (
             number,
             media.pixels[at],
-            label(number + 1, at + 1, len(frames), frames[at] / media.size.rate),
+            label(number + 1, at + 1, len(frames), frames[at] / media.stored_size.rate),
         )
         for at in shown
     ]

@@ -22,9 +22,7 @@ def count_trees(data: Dataset) -> TreeCounts:
         forks = pc.list_parent_indices(segment.table("forks")["forks"]).to_numpy()
         if len(forks):
             is_tree[start + forks] = True
-            weights = segment.table("weights")["weights"]
-            # The column holds lengths and then the weights' bits. No length reads as below 0.
-            is_rejected = pc.list_flatten(weights).to_numpy().view(np.float32) < 0
-            is_pair[start + pc.list_parent_indices(weights).to_numpy()[is_rejected]] = True
+            rejected = segment.table("rejected")["rejected"]
+            is_pair[start + pc.list_parent_indices(rejected).to_numpy()] = True
     ids = data.ids.array
     return TreeCounts(int(is_tree[ids].sum()), int(is_pair[ids].sum()))

@@ -19,10 +19,10 @@ from vlmpack.data.preview import preview_of
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import use_packed_attention
-from vlmpack.models.calling import fields_of
+from vlmpack.models.calling import fields_of, is_out_of_memory
 from vlmpack.models.modes import in_mode
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED
-from vlmpack.sizing.memory import capped, is_out_of_memory, peak_bytes
+from vlmpack.sizing.memory import capped, peak_bytes
 
 _MULTIPLE = 64
 _PRECISION = 1.06  # the search ends when the budgets that fit and fail are this close

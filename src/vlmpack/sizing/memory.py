@@ -1,6 +1,5 @@
 """The peak memory of some work: a GPU's own count, or on a CPU that of the tensors."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,15 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# CUDA's libraries, Triton and the CPU's allocator raise a plain RuntimeError.
-_NO_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|can't allocate memory", re.IGNORECASE)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where torch.compile has wrapped the error in one of its own."""
-    if error is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return error is not None
-    return bool(_NO_MEMORY.search(str(error))) or is_out_of_memory(error.__cause__)
+from vlmpack.models.calling import is_out_of_memory
 
 
 @contextmanager

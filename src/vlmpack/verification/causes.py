@@ -1,7 +1,6 @@
 """Once an experiment has shown a fault, find its likely cause and the remedy."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models import Family
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters, needs_of
-from vlmpack.models.attention.tree import TreePositions
+from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.row_tensors import TYPE_KEYS
 from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
@@ -89,7 +88,7 @@ def unsupported_reason(runner: Runner, family: Family) -> str | None:
     try:
         check_adapters(runner.model)
         if hasattr(config, "get_text_config"):
-            copy(family).check_model(config)
+            family.for_model(config)
     except UnsupportedModelError as error:
         return f"{str(error).rstrip('.')}."
     return None
@@ -116,7 +115,10 @@ def lone_failure_remedy(runner: Runner) -> str:
 
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
-    if isinstance(batch.get("position_ids"), TreePositions) and "vlmpack" not in runner.attention:
+    if (
+        isinstance(batch.get("position_ids"), ForPreparedModel)
+        and "vlmpack" not in runner.attention
+    ):
         return _PREPARE
     if "logits_to_keep" in batch:
         return (

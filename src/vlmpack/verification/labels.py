@@ -86,7 +86,7 @@ def _text_errors(
     if (family.image_token_id, True) in pairs:
         yield "image tokens have labels"
     chat = sample.conversation
-    if chat is None or train_on == "all" or chat.is_document or chat.weight < 0:
+    if chat is None or train_on == "all" or chat.is_document or sample.is_rejected:
         return
     runs = [(on, [token for token, _ in run]) for on, run in groupby(pairs, lambda pair: pair[1])]
     added = tokenizer.added_tokens_decoder

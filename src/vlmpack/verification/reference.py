@@ -12,17 +12,18 @@ from PIL import Image
 from vlmpack.batch import Batch, sample_places
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
-from vlmpack.models import CollateOptions, Family
+from vlmpack.models import Family
+from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.families.video import video_call
-from vlmpack.models.row_tensors import TOKEN_COUNTS
-from vlmpack.sample import Sample
+from vlmpack.packed_rows import PACKED_ROWS
+from vlmpack.sample import VIDEO, Sample
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media.videos import decode_frames
 
 ModelInputs = Mapping[str, Any]
 PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
-_FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS)
+_FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", PACKED_ROWS)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +39,7 @@ class BatchSample:
 
     id: int
     row: int
+    is_rejected: bool
     places: torch.Tensor
     shared_pixels: Mapping[str, int]
     alone: ModelInputs
@@ -56,21 +58,22 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
         seen = 0
         for (at, number), places in zip(leaves, sample_places(batch.segments[row]), strict=True):
             shared, seen = int((places < seen).sum()), int(places[-1]) + 1
-            item, _ = data.family.branch_items(read_item(data.index, ids[at]))[number]
-            unpacked = data.family.batch(
-                [[(ids[at], item)]], length=None, options=CollateOptions(), num_label_tokens=0
-            )
+            item, _ = data.family.encoder.branch_items(read_item(data.index, ids[at]))[number]
+            unpacked = Collator(data.family).batch([[([ids[at]], item)]])
             part, line = data.index.find(ids[at])
             family, conversation = part.measurer.family, data.conversation(ids[at])
             reason: str | None
             if conversation.prompts or _is_shortened(data, ids[at]):
                 branch, alone, reason = None, None, "it was cut or divided, or its prompt is drawn"
             else:
-                branch = family.branch_samples(conversation, part.lines.media_sizes(line))[number]
+                branch = family.encoder.branch_samples(conversation, part.lines.media_sizes(line))[
+                    number
+                ]
                 alone, reason = _from_processor(family, branch, item, unpacked, part.options)
             yield BatchSample(
                 id=ids[at],
                 row=row,
+                is_rejected=bool(item.encoded.rejected),
                 places=places,
                 shared_pixels=_pixels_in(data.family, item, unpacked["input_ids"][0, :shared]),
                 alone=alone or {k: v for k, v in unpacked.items() if k not in _FOR_PACKING},
@@ -87,10 +90,9 @@ def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> dict[str, in
     )
     if not (media_tokens := sum(token in marks for token in prefix.tolist())):
         return {}
-    (pictures,) = family.pictures(item)
-    ends = accumulate(sum(picture.layout.runs) for picture in pictures)
-    within = pictures[: sum(end <= media_tokens for end in ends)]
-    found = family.media_arguments([within], CollateOptions())
+    ends = accumulate(sum(picture.layout.runs) for picture in item.media)
+    within = item.media[: sum(end <= media_tokens for end in ends)]
+    found = Collator(family).media_arguments([within])
     return {key: found[key].numel() for key in PIXEL_KEYS if torch.is_tensor(found.get(key))}
 
 
@@ -118,10 +120,14 @@ def _from_processor(
             return None, "processors cannot join these videos, or these with images"
     else:
         try:
-            if family.follows_template and owner is family and _is_plain(conversation, family):
+            if (
+                family.encoder.follows_template
+                and owner is family
+                and _is_plain(conversation, family)
+            ):
                 output = _from_template(family, conversation, pictures)
             else:
-                output = owner.call(family.rendering(conversation), pictures)
+                output = owner.call(family.encoder.rendering(conversation), pictures)
         except Exception as error:  # a template or a processor can raise anything
             return None, f"the processor's apply_chat_template raised {error!r}"
     if not torch.equal(output["input_ids"], unpacked["input_ids"]):
@@ -152,7 +158,7 @@ def _with_videos(
 ) -> Any:
     """The processor gets the chosen frames at their own size. None if it cannot take them."""
     clips = []
-    sizes = [part.size for part in item.media if part.size]
+    sizes = [part.stored_size for part in item.media if part.layout.kind == VIDEO]
     for video, size in zip(sample.videos, sizes, strict=True):
         layout: Any = family.cached_layout(video.kind, tuple(size), True)
         frames = list(decode_frames(video, size, layout.frames, options))
@@ -160,7 +166,9 @@ def _with_videos(
     is_joined = family.video.token == family.image_token and len(item.media) > 1
     if is_joined or len({len(frames) for frames, _, _ in clips}) > 1:
         return None
-    output = family.call(family.rendering(sample), images, **video_call(family.video, clips))
+    output = family.call(
+        family.encoder.rendering(sample), images, **video_call(family.video, clips)
+    )
     return {name: value for name, value in output.items() if name != "video_metadata"}
 
 

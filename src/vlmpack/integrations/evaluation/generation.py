@@ -27,7 +27,10 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
     theirs = model.generation_config.eos_token_id
-    stops = [*family.stop_token_ids, *([theirs] if isinstance(theirs, int) else theirs or ())]
+    stops = [
+        *family.encoder.stop_token_ids,
+        *([theirs] if isinstance(theirs, int) else theirs or ()),
+    ]
     usual: dict[str, Any] = {
         "do_sample": False,
         "use_cache": True,
@@ -47,7 +50,7 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
             copies = len(written) // len(batch.sample_ids)  # with num_return_sequences
             for at, tokens in enumerate(written if batch.references else ()):
                 row = at // copies
-                text, reference = family.text_of(tokens, stops), batch.references[row]
+                text, reference = family.encoder.text_of(tokens, stops), batch.references[row]
                 (sample_id,), (source,) = batch.sample_ids[row], batch.sources[row]
                 answers.append(Answer(sample_id, source, text, reference))
     return sorted(from_all_ranks(answers, loader.ranks), key=lambda answer: answer.id)

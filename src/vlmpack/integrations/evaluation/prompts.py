@@ -18,11 +18,13 @@ from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.models import CollateOptions
 from vlmpack.models.attention.joined_videos import NEWLINES
+from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
-from vlmpack.models.row_tensors import TOKEN_COUNTS, TYPE_KEYS, VARLEN
+from vlmpack.models.row_tensors import TYPE_KEYS, VARLEN
+from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.planning.settings import whole_number
 
-_FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", TOKEN_COUNTS, *VARLEN)
+_FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", PACKED_ROWS, *VARLEN)
 _BY_TOKEN = ("input_ids", *TYPE_KEYS, "cross_attention_mask")
 
 _Parted = tuple[Item, list[int]]
@@ -101,7 +103,7 @@ class PromptLoader:
     def _prompts(self, parted: dict[int, _Parted]) -> Prompts:
         family, ids = self.data.family, list(parted)
         items, answers = zip(*parted.values(), strict=True)
-        found = family.collate([[item] for item in items], options=CollateOptions(unpacked=True))
+        found = Collator(family, CollateOptions(unpacked=True)).collate([[each] for each in items])
         if NEWLINES in found:
             raise SettingsError(
                 "This model generates only for videos of one length at a time. Use a batch size "
@@ -120,16 +122,16 @@ class PromptLoader:
             sample_lengths=lengths[:, None].tolist(),
             sources=[[self.data.source_of(each)] for each in ids],
             num_label_tokens=0,
-            references=[family.text_of(answer) for answer in answers],
+            references=[family.encoder.text_of(answer) for answer in answers],
         )
 
     def _parted(self, sample_id: int) -> _Parted:
         """The prompt, and the last answer's tokens. Of a pair, that is the chosen one."""
         family, index = self.data.family, self.data.index
-        branches = family.branch_items(read_item(index, sample_id))
-        item, spans = [each for each in branches if (each[0].encoded.weights > 0).any()][-1]
+        branches = family.encoder.branch_items(read_item(index, sample_id))
+        item, spans = [each for each in branches if each[0].encoded.labelled.any()][-1]
         encoded = item.encoded
-        trained = encoded.weights > 0
+        trained = encoded.scored
         end = int(np.flatnonzero(trained)[-1]) + 1
         start = int(np.flatnonzero(~trained[:end])[-1]) + 1
         before = [span.layout for span in spans if span.start < start]
@@ -137,6 +139,7 @@ class PromptLoader:
             encoded,
             ids=encoded.ids[:start],
             repeats=encoded.repeats[:start],
+            scored=np.zeros(start, np.bool_),
             weights=np.zeros(start, np.float32),
             images=sum(layout.tiles for layout in before),
             image_tokens=sum(sum(layout.runs) for layout in before),

@@ -142,7 +142,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         if packed := loader.options.packs(loader.settings):
             check_adapters(self.model)
         if (config := getattr(self.model, "config", None)) is not None:
-            loader.family.check_model(config, packed=packed)
+            loader.collate_for(loader.family.for_model(config, packed=packed))
         if self.label_smoother is not None:
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not loader.family.shift_labels

@@ -45,7 +45,7 @@ def choose_attention(model: Any, loader: BaseLoader[Any], *, has_trees: bool = F
         if decoder.config._attn_implementation in _DENSE:
             with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
                 use_packed_attention(model)
-        if needs.packed_attention or needs.token_counts:
+        if needs.packed_attention or hasattr(decoder.config, "router_aux_loss_coef"):
             add_hooks(model, decoder)
 
 

@@ -19,7 +19,7 @@ class LabelTokens:
     """The loss is a mean over label tokens, by their weights."""
 
     def check(self, batch: Batch) -> None:
-        if batch.weights is not None and (batch.weights < 0).any():
+        if batch.packed_rows is not None and batch.packed_rows.has_rejected:
             raise SettingsError(
                 "The data has preference pairs, whose rejected answers this trainer would not use. "
                 "Use vlmpack.DPOTrainer, or load only the chosen answers, with "

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, Row
+from vlmpack.models.guards import ForOwnLoss
 from vlmpack.models.row_tensors import IGNORE_INDEX, RowSample, assemble_rows
-from vlmpack.models.weighted_labels import WeightedLabels
 from vlmpack.notices import Notice
 from vlmpack.skipped import Skipped
 
@@ -100,7 +100,7 @@ def _refuse_what_would_be_lost(sample: Mapping[str, Any], kept: NDArray[Any], le
         raise DataError(
             "it has pixel_values, which would be lost. Put its pictures under 'images'."
         )
-    if isinstance(sample["labels"], WeightedLabels):
+    if isinstance(sample["labels"], ForOwnLoss):
         raise DataError(f"it has loss weights, which would be lost. {_REMEDY}.")
     positions = np.asarray(sample.get("position_ids"))
     if positions.shape[-1:] == (length,) and (np.diff(positions[..., kept]) != 1).any():

@@ -27,6 +27,7 @@ from vlmpack.loading.stream.source import open_stream_source
 from vlmpack.loading.stream.step_sync import StepGroup, StepSync
 from vlmpack.loading.stream.window_packer import WindowOptions
 from vlmpack.models import EncodeOptions
+from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
@@ -123,7 +124,7 @@ class Stream(BaseLoader[StreamPosition]):
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        fingerprint = {"data": self._records.source.fingerprint, **self.family.fingerprint()}
+        fingerprint = {"data": self._records.source.fingerprint, **family_fingerprint(self.family)}
         facts = identity(fingerprint, self.settings) | {"window": self.window}
         if self._split.eval_fraction is not None:
             facts |= asdict(self._split)

@@ -1,97 +1,130 @@
-"""A packed batch's mask, as one small block for each sample in place of a square for each row.
+"""A packed batch's mask, as one small block for each branch in place of a square for each row.
 
-transformers describes a mask as a function of (row, head, query, key), which holds the sample
-boundaries, sliding windows and two-way image blocks. Only the blocks that it can allow are
-evaluated.
+transformers describes a mask as a rule, a function of (row, head, query, key), which holds sliding
+windows and two-way image blocks. Which blocks it can allow is worked out on the host.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
-from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from torch.nn.attention.flex_attention import BlockMask
+from transformers import masking_utils
 
 from vlmpack.errors import UnsupportedModelError
-from vlmpack.models.attention.tree import Branch, Rule, Tree
+from vlmpack.models.attention.adapter import RowsAdapter
+from vlmpack.packed_rows import Branch, PackedRows, Places, on_device
 
-_CELLS_AT_ONCE = 1 << 22
-_PASSED_ON = ("device", "dtype", "use_vmap")
-_NO_PAST = np.empty(0, np.int64)
+Rule = Callable[..., Any]
+
+_TILE = 128  # FlexAttention skips or masks squares of this side
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Blocks:
-    """`rule` holds for whole rows. `branches` cover them in order: one a sample, or padding."""
+    """The mask of one kind of layer for one pass. No dataclass, as FSDP would copy one each layer.
 
-    rule: Rule
-    branches: Sequence[Branch]
-    how: dict[str, Any]
-    omit_causal: bool
+    `is_causal` says that the model's rule is plain causal attention, within `window` if it has one.
+    With `omit_causal`, the attention function is causal where it gets no mask.
+    """
 
     ndim = 4  # with `shape`, for a model that hands its mask to another to be made again
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        row, _, length, _ = self.branches[-1]
-        return row + 1, 1, length, length
+    def __init__(self, rows: PackedRows, request: dict[str, Any], *, omit_causal: bool) -> None:
+        self.rows, self._omit_causal = rows, omit_causal
+        self.shape = rows.shape[0], 1, rows.shape[1], rows.shape[1]
+        self.device = torch.device(request.get("device", "cpu"))
+        self._model_rule: Rule = request.get("mask_function", masking_utils.causal_mask_function)
+        self._how = {key: request[key] for key in ("device", "dtype", "use_vmap") if key in request}
+        window = request.get("local_size")
+        causal = masking_utils.causal_mask_function
+        known = masking_utils.sliding_window_causal_mask_function(window) if window else causal
+        self.is_causal = _are_equal(self._model_rule, known)
+        self.window: int | None = window if window and rows.depths.max() >= window else None
 
     @cached_property
-    def blocks(self) -> list[Branch]:
-        """The queries of each call to the attention. Its keys are its past and its own tokens."""
-        return list(_merged(self.branches))
+    def rule(self) -> Rule:
+        """The model's rule for one sample, applied to each path through the trees."""
+        arrays = (*self._seen, self.rows.depths)
+        first, last, depths = (on_device(each, self.device) for each in arrays)
+        window, whole_row = self.window, self._model_rule
+
+        def causal(row: Any, head: Any, query: Any, key: Any) -> Any:
+            return (key <= query) & (query < last[row, key])
+
+        def windowed(row: Any, head: Any, query: Any, key: Any) -> Any:
+            is_near = depths[row, query] - depths[row, key] < window
+            return causal(row, head, query, key) & is_near
+
+        def along_path(row: Any, head: Any, query: Any, key: Any) -> Any:
+            on_path = (first[row, key] <= query) & (query < last[row, key])
+            on_path = on_path & ((key <= query) | (first[row, key] == first[row, query]))
+            # Where the key would lie if the path had no gaps, as a sliding window counts it.
+            moved = query - depths[row, query] + depths[row, key]
+            return on_path & whole_row(row, head, query, torch.where(on_path, moved, query))
+
+        return along_path if not self.is_causal else windowed if window else causal
 
     @cached_property
-    def lengths(self) -> list[int]:
-        return [block.end - block.start for block in self.blocks]
+    def _seen(self) -> tuple[Places, Places]:
+        """A token is seen from its branch's start to the end of the last branch below it."""
+        first, last = np.empty((2, *self.rows.shape), np.int64)
+        for row, start, end, past in self.rows.branches:
+            first[row, start:end] = start
+            last[row, start:end] = last[row, past] = end
+        return first, last
 
     @cached_property
-    def key_lengths(self) -> list[int]:
-        return [block.end - block.start + len(block.past) for block in self.blocks]
+    def by_branch(self) -> "Calls":
+        """A call for each branch, for a kernel that makes them all at once."""
+        return Calls(self.rows.branches, self.rows.shape[1], self.device)
 
     @cached_property
-    def key_places(self) -> torch.Tensor | None:
-        """All blocks' keys, in the rows laid end to end. None if they are just the queries."""
-        if self.lengths == self.key_lengths:
-            return None
-        width = self.branches[-1].end
-        places = [block.row * width + block.path for block in self.blocks]
-        return torch.as_tensor(np.concatenate(places), device=self.how.get("device"))
-
-    @cached_property
-    def needs_mask(self) -> list[bool]:
-        """A block that is plainly causal needs none, unless most of its triangle is its past."""
-        if not self.omit_causal:
-            return [True] * len(self.blocks)
-        checks = [_is_not_causal(*case, self.how) for case in self._rules_and_shapes()]
-        found = torch.stack(checks).tolist()  # so that a GPU is waited for only once
-        return [
-            departs or keys > 2 * queries
-            for departs, queries, keys in zip(found, self.lengths, self.key_lengths, strict=True)
-        ]
+    def merged(self) -> "Calls":
+        """Fewer calls, for a loop."""
+        return Calls(list(_merged(self.rows.branches)), self.rows.shape[1], self.device)
 
     @cached_property
     def masks(self) -> list[torch.Tensor | None]:
-        """Additive, with a row for each query."""
-        pairs = zip(self._rules_and_shapes(), self.needs_mask, strict=True)
-        return [
-            eager_mask(1, queries, keys, mask_function=rule, **self.how) if is_needed else None
-            for (rule, queries, keys), is_needed in pairs
-        ]
+        """For each of the `merged` calls: additive, with a row for each query."""
+        calls, whole = self.merged, {branch[:3] for branch in self.rows.branches}
+        found = []
+        for call, queries, keys in zip(calls.calls, calls.queries, calls.keys, strict=True):
+            is_plain = self.is_causal and call[:3] in whole and keys <= (self.window or keys)
+            # The causal kernel would spend most of its time on a long past's own triangle.
+            is_needed = not (self._omit_causal and is_plain) or keys > 2 * queries
+            found.append(self._mask(call, queries, keys) if is_needed else None)
+        return found
 
-    @cached_property
-    def cu_seq_lens(self) -> torch.Tensor:
-        offsets = list(accumulate(self.lengths, initial=0))
-        return torch.tensor(offsets, dtype=torch.int32, device=self.how.get("device"))
+    def _mask(self, call: Branch, queries: int, keys: int) -> torch.Tensor:
+        rule, places = self.rule, on_device(call.path, self.device)
+
+        def within(row: Any, head: Any, query: Any, key: Any) -> Any:
+            return rule(row + call.row, head, query + call.start, places[key])
+
+        how = self._how | {"mask_function": within, "allow_is_causal_skip": False}
+        return masking_utils.eager_mask(1, queries, keys, **how)
 
     @cached_property
     def flex_mask(self) -> BlockMask:
-        rows, *_, length = self.shape
-        return create_block_mask(self.rule, rows, None, length, length, self.how.get("device"))
+        """From the least and the most in each tile of tokens, with no square of the row's size."""
+        (first_seen, _), last_seen, depths = map(_ranges, (*self._seen, self.rows.depths))
+        starts = np.arange(first_seen.shape[1])[:, None] * _TILE  # queries down, keys across
+        is_touched = (starts >= starts.T) & (starts < last_seen[1][:, None])
+        is_full = (starts > starts.T) & (starts + _TILE <= last_seen[0][:, None]) & self.is_causal
+        if not self.is_causal:  # a token may see later ones in its own branch
+            is_touched |= (starts < starts.T) & (first_seen[:, None] < starts + _TILE)
+        elif self.window:
+            is_touched &= depths[0][..., None] - depths[1][:, None] < self.window
+            is_full &= depths[1][..., None] - depths[0][:, None] < self.window
+        tables = [
+            on_device(table[:, None].astype(np.int32), self.device)
+            for tiles in (is_touched & ~is_full, is_full)
+            for table in (tiles.sum(-1), np.argsort(~tiles, kind="stable"))
+        ]
+        how: Any = {"BLOCK_SIZE": _TILE, "mask_mod": self.rule, "seq_lengths": self.shape[2:]}
+        return BlockMask.from_kv_blocks(*tables, **how)
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Blocks":
         """Gemma 4 cuts its masks down to the queries whose logits are kept, even if all are."""
@@ -102,68 +135,73 @@ class Blocks:
             )
         return self
 
-    def _rules_and_shapes(self) -> Iterator[tuple[Rule, int, int]]:
-        for block, *shape in zip(self.blocks, self.lengths, self.key_lengths, strict=True):
-            yield _within(self.rule, block, self.how.get("device")), shape[0], shape[1]
+
+class Calls:
+    """Calls to the attention that cover the rows in order. Each one's keys are its whole path."""
+
+    def __init__(self, calls: Sequence[Branch], width: int, device: torch.device) -> None:
+        self.calls, self._width, self._device = calls, width, device
+        self.queries = [call.end - call.start for call in calls]
+        self.keys = [call.end - call.start + len(call.past) for call in calls]
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        """Where each call's queries start, and where its keys do."""
+        lengths = np.array([[0, *self.queries], [0, *self.keys]])
+        return on_device(lengths.cumsum(1).astype(np.int32), self._device)
+
+    @cached_property
+    def _key_places(self) -> torch.Tensor:
+        places = [call.row * self._width + call.path for call in self.calls]
+        return on_device(np.concatenate(places), self._device)
+
+    def gathered(self, tokens: torch.Tensor) -> torch.Tensor:
+        """All calls' keys or values, from those of the rows laid end to end."""
+        if self.queries == self.keys:
+            return tokens
+        # A shared token's gradient is a sum over its branches, too long for 16 bits.
+        wide = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
+        return wide.index_select(0, self._key_places.to(tokens.device)).to(tokens.dtype)
 
 
 def blocks_or_sdpa_mask(**request: Any) -> Any:
     """The mask function for PyTorch's fused attention, which is causal without a mask."""
-    return _find_blocks(request, omit_causal=True) or sdpa_mask(**request)
+    return _find_blocks(request, omit_causal=True) or masking_utils.sdpa_mask(**request)
 
 
 def blocks_or_eager_mask(**request: Any) -> Any:
     """The mask function for a model's own attention formula, which always needs a mask."""
-    return _find_blocks(request, omit_causal=False) or eager_mask(**request)
+    return _find_blocks(request, omit_causal=False) or masking_utils.eager_mask(**request)
 
 
 def _find_blocks(request: dict[str, Any], *, omit_causal: bool) -> Blocks | None:
-    if isinstance(given := request.get("attention_mask"), Blocks):
-        return given
-    is_ours = isinstance(given, Tree) or _may_be_packed(request)
-    found: Blocks | None = _blocks_of(request, omit_causal) if is_ours else None
-    return found
-
-
-def _may_be_packed(request: dict[str, Any]) -> bool:
-    """A packed batch has no padding mask or cache, and transformers won't skip its mask."""
-    return (
-        request.get("attention_mask") is None
-        and not request.get("allow_is_causal_skip", True)
-        and not request.get("allow_is_bidirectional_skip", False)
-        and request["q_length"] == request["kv_length"] > 1
-        and all(_is_zero(request.get(offset, 0)) for offset in ("q_offset", "kv_offset"))
-    )
-
-
-def _is_zero(offset: Any) -> bool:
-    return isinstance(offset, int) and offset == 0  # a static cache's offset is a tensor
+    given = request.get("attention_mask")
+    if isinstance(given, RowsAdapter):
+        given = _blocks_of(given.rows, request, omit_causal)
+    return given if isinstance(given, Blocks) else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _blocks_of(request: dict[str, Any], omit_causal: bool) -> Blocks | None:
-    rule: Rule = request.get("mask_function", causal_mask_function)
-    rows, length = request["batch_size"], request["q_length"]
-    how: dict[str, Any] = {key: request[key] for key in _PASSED_ON if key in request}
-    how["allow_is_causal_skip"] = False
-    if isinstance(tree := request.get("attention_mask"), Tree):
-        rule, branches = tree.rule(rule, how.get("device", "cpu")), tree.branches
-    elif len(branches := _samples(rule, rows, length, how)) == rows:
-        return None
-    return Blocks(rule=rule, branches=branches, how=how, omit_causal=omit_causal)
+def _blocks_of(rows: PackedRows, request: dict[str, Any], omit_causal: bool) -> Blocks:
+    return Blocks(rows, request, omit_causal=omit_causal)
 
 
-def _samples(rule: Rule, rows: int, length: int, how: dict[str, Any]) -> list[Branch]:
-    """A sample starts wherever a token and the one before it do not see each other."""
+def _are_equal(one: Any, other: Any) -> bool:
+    """Whether two rules are the same code around the same numbers."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if not hasattr(other, "__code__"):
+        return isinstance(one, int) and one == other
+    if getattr(one, "__code__", None) is not other.__code__:
+        return False
+    cells = (tuple(cell.cell_contents for cell in rule.__closure__ or ()) for rule in (one, other))
+    return _are_equal(*cells)
 
-    def joined(row: Any, head: Any, query: Any, _: Any) -> Any:
-        return rule(row, head, query, query - 1) | rule(row, head, query - 1, query)
 
-    links: Any = sdpa_mask(rows, length - 1, 1, q_offset=1, mask_function=joined, **how)
-    is_start = torch.nn.functional.pad(~links.reshape(rows, -1), (1, 0), value=True)
-    starts = is_start.nonzero().tolist()
-    ends = [start or length for _, start in starts[1:]] + [length]
-    return [Branch(row, at, end, _NO_PAST) for (row, at), end in zip(starts, ends, strict=True)]
+def _ranges(values: Places) -> tuple[Places, Places]:
+    """The least and the greatest value in each tile of each row."""
+    starts = np.arange(0, values.shape[1], _TILE)
+    return np.minimum.reduceat(values, starts, 1), np.maximum.reduceat(values, starts, 1)
 
 
 def _merged(branches: Sequence[Branch]) -> Iterator[Branch]:
@@ -186,26 +224,3 @@ def _merged(branches: Sequence[Branch]) -> Iterator[Branch]:
 def _alone(branch: Branch) -> int:
     """Twice the cells of the causal triangle of a branch's sample."""
     return (len(branch.past) + branch.end - branch.start) ** 2
-
-
-def _within(rule: Rule, block: Branch, device: Any) -> Rule:
-    """`rule` for a block, with its queries and its keys each counted from 0."""
-    row, start, _, past = block
-    if not len(past):
-        return lambda first, head, query, key: rule(first + row, head, query + start, key + start)
-    places = torch.as_tensor(block.path, device=device)
-    return lambda first, head, query, key: rule(first + row, head, query + start, places[key])
-
-
-def _is_not_causal(rule: Rule, queries: int, keys: int, how: dict[str, Any]) -> torch.Tensor:
-    """Looks at a band of queries at a time, so that a long causal sample needs no square."""
-
-    def departs(row: Any, head: Any, query: Any, key: Any) -> Any:
-        return rule(row, head, query, key) != (key <= query + (keys - queries))
-
-    band = max(1, _CELLS_AT_ONCE // keys)
-    bands: Any = (
-        sdpa_mask(1, min(band, queries - at), keys, q_offset=at, mask_function=departs, **how)
-        for at in range(0, queries, band)
-    )
-    return torch.stack([cells.any() for cells in bands]).any()

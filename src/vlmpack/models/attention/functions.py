@@ -94,10 +94,12 @@ def _each_block(
     attention: Attention, blocks: Blocks, options: dict[str, Any], states: States
 ) -> torch.Tensor:
     queries, *others = (each.transpose(1, 2).flatten(0, 1) for each in states)
-    if blocks.key_places is not None:
-        others = [each.index_select(0, blocks.key_places.to(each.device)) for each in others]
+    calls = blocks.merged
     # The gradient of a split is one concatenation. That of each slice would be a row of zeros.
-    pieces = [queries.split(blocks.lengths), *(each.split(blocks.key_lengths) for each in others)]
+    pieces = [
+        queries.split(calls.queries),
+        *(calls.gathered(each).split(calls.keys) for each in others),
+    ]
     outputs = []
     for mask, *block in zip(blocks.masks, *pieces, strict=True):
         query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in block)

@@ -1,27 +1,36 @@
 """The hooks that take from a batch what a stock model has no argument for."""
 
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.attention.adapter import RowsAdapter
 from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA
 from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
-from vlmpack.models.attention.recurrent import TREE, isolate_layers
-from vlmpack.models.attention.tree import Tree, TreePositions
-from vlmpack.models.row_tensors import TOKEN_COUNTS, VARLEN
+from vlmpack.models.attention.recurrent import isolate_layers
+from vlmpack.models.calling import fields_of
+from vlmpack.models.guards import ForOwnLoss, ForPreparedModel, forbid_backward, unguarded
+from vlmpack.models.row_tensors import VARLEN
+from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 
 
 def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
-    # On the models without a head, since PEFT calls the outer one's forward with no hooks.
-    for module in model.modules():
-        is_base = isinstance(module, PreTrainedModel) and module.base_model is module
-        if is_base and _before not in module._forward_pre_hooks.values():
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    for module in models:
+        # On the models without a head, since PEFT calls the outer one's forward with no hooks.
+        holds_text = module.config.get_text_config(decoder=True) is decoder.config
+        is_new = _before not in module._forward_pre_hooks.values()
+        if module.base_model is module and holds_text and is_new:
             module.register_forward_pre_hook(_before, with_kwargs=True)
             if module is decoder.base_model:
                 module.register_forward_hook(_after, with_kwargs=True)
+    for outer in (model, models[0]):
+        if _guard_loss not in outer._forward_hooks.values():
+            outer.register_forward_hook(_guard_loss, with_kwargs=True)
     if decoder.config.model_type in RUN_BY_SAMPLE:
         isolate_layers(decoder)
 
@@ -29,77 +38,104 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
 def _before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if NEWLINES in kwargs:
         kwargs = with_newlines(module, kwargs)
-    config, positions = module.config.get_text_config(decoder=True), kwargs.get("position_ids")
-    if isinstance(positions, TreePositions):
-        return args, _with_tree(kwargs, config)
-    if config.model_type in RUN_BY_SAMPLE and TREE not in kwargs and _may_be_packed(kwargs):
-        return args, _with_restarts(args, kwargs, config)
-    return args, kwargs
+    mask, given = kwargs.get("attention_mask"), kwargs.get(PACKED_ROWS)
+    is_done = isinstance(given, RowsAdapter) or not (mask is None or torch.is_tensor(mask))
+    # Generation stays in one compiled graph.
+    if is_done or (given is None and _has_cache(kwargs)):
+        return args, kwargs
+    return args, _with_rows(args, kwargs, module.config.get_text_config(decoder=True))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_restarts(args: Any, kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
-    """For anyone's positions, of which one row may serve the whole batch."""
-    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-    rows = next((len(each) for each in inputs if each is not None), -1)
-    tree = Tree.of_restarts(_text_axis(kwargs["position_ids"]).expand(rows, -1))
-    # By default a model makes a cache, through which each sample would continue the one before.
-    if kwargs.get("use_cache") is None and len(tree.branches) == tree.shape[0]:
+def _with_rows(args: Any, kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
+    """The arguments for packed rows, with their adapter as the attention mask."""
+    candidates = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((each for each in candidates if each is not None), None)
+    rows = kwargs.get(PACKED_ROWS)
+    if tokens is None or (rows is None and (rows := _rows_by_positions(tokens, kwargs)) is None):
         return kwargs
-    return _by_sample(kwargs | {"use_cache": False}, tree, config)
-
-
-def _may_be_packed(kwargs: dict[str, Any]) -> bool:
-    """As transformers decides it for attention."""
-    positions = kwargs.get("position_ids")
-    has_text_axis = positions is not None and (positions.ndim == 2 or len(positions) == 4)
-    others = (kwargs.get(name) for name in ("attention_mask", "cache", "past_key_values"))
-    return has_text_axis and not kwargs.get("use_cache") and all(each is None for each in others)
-
-
-def _text_axis(positions: Any) -> Any:
-    return positions[0] if positions.ndim == 3 else positions  # M-RoPE has the text's first
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_tree(kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Plain positions, with their tree as the attention mask."""
-    if kwargs.get("attention_mask") is not None:
-        raise UnsupportedModelError(
-            "A batch with shared prefixes or for recurrent layers was given an attention_mask, "
-            "which cannot keep its samples apart. Give the model the batch as the loader made it."
-        )
-    positions = torch.Tensor.as_subclass(kwargs["position_ids"], torch.Tensor)
-    tree = Tree(_text_axis(positions))
-    if tree.has_forks and config._attn_implementation not in (PACKED_SDPA, PACKED_EAGER):
+    _check_unchanged(rows, tokens, kwargs)
+    is_ours = config._attn_implementation in (PACKED_SDPA, PACKED_EAGER)
+    if rows.has_forks and not is_ours:
         return kwargs  # whose positions will raise
-    plain = kwargs | {"position_ids": positions, "use_cache": False}
-    if tree.has_forks:
-        plain["attention_mask"] = tree
-    return _by_sample(plain, tree, config) if config.model_type in RUN_BY_SAMPLE else plain
+    # Indexed attention is run by sample, and then no layer reads the row's mask.
+    is_indexed = "indexed_attention" in (getattr(config, "layer_types", None) or ())
+    adapter = RowsAdapter(rows)
+    unread = VARLEN if is_ours or is_indexed else ()  # which a vision tower could take for its own
+    return {name: value for name, value in kwargs.items() if name not in unread} | {
+        PACKED_ROWS: adapter,
+        "attention_mask": adapter if is_ours and not is_indexed else None,
+        "position_ids": unguarded(kwargs["position_ids"]),
+        "use_cache": False,  # through a cache, each sample would continue the one before
+    }
 
 
-def _by_sample(kwargs: dict[str, Any], tree: Tree, config: Any) -> dict[str, Any]:
-    if "indexed_attention" in config.layer_types:  # then no layer reads the row's mask
-        kwargs = {k: v for k, v in kwargs.items() if k not in ("attention_mask", *VARLEN)}
-    return kwargs | {TREE: tree}
+def _rows_by_positions(tokens: torch.Tensor, kwargs: dict[str, Any]) -> PackedRows | None:
+    """For a call without `packed_rows`, which costs a copy from the device. None if unpacked."""
+    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
+    is_tree = isinstance(positions, ForPreparedModel)
+    is_packed = is_tree or getattr(tokens, "is_packed", False)
+    if positions is None or (positions.ndim == 3 and len(positions) != 4):
+        return _refuse("without its position_ids") if is_packed else None
+    if mask is not None and (mask.ndim != 2 or not (is_packed or mask.all())):
+        return None  # the caller's own mask says what belongs together
+    text = unguarded(positions[0] if positions.ndim == 3 else positions)  # M-RoPE has it first
+    found = text.expand(len(tokens), -1).cpu().numpy()
+    if is_tree and (np.diff(found, prepend=-1) > 1).any():
+        _refuse("with its position_ids changed or cut")
+    rows = PackedRows(found) if is_tree else PackedRows.of_restarts(found)
+    return rows if is_packed or rows.is_packed else None
+
+
+def _check_unchanged(rows: PackedRows, tokens: torch.Tensor, kwargs: dict[str, Any]) -> None:
+    if tokens.shape[:2] != rows.shape or _has_cache(kwargs):
+        _refuse("with tokens cut off or put before its rows, as by PEFT's prompt or prefix tuning")
+    if kwargs.get("position_ids") is None:
+        _refuse("without its position_ids")
+    if (mask := kwargs.get("attention_mask")) is not None:
+        needed = np.concatenate([np.empty(0, np.int64), *(path for _, path in rows.sequences)])
+        places = needed if len(needed) else slice(None)
+        if mask.shape != rows.shape or not mask.cpu().flatten()[places].all():
+            _refuse("with an attention_mask that hides some of its samples' tokens, or is not 2-D")
+
+
+def _refuse(how: str) -> NoReturn:
+    raise UnsupportedModelError(
+        f"A packed batch reached the model {how}, so its samples cannot be kept apart. Give the "
+        'model the batch as the loader made it, as in model(**batch), or use strategy="by-length".'
+    )
+
+
+def _has_cache(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
 
 
 def _after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    tree = kwargs.get(TREE)
-    has_such_layers = set(getattr(module.config, "layer_types", None) or ()) - {"full_attention"}
-    if tree is not None and has_such_layers and not tree.reached_layers:
+    adapter = kwargs.get(PACKED_ROWS)
+    if not isinstance(adapter, RowsAdapter):
+        return
+    kinds = set(getattr(module.config, "layer_types", None) or ()) - {"full_attention"}
+    if module.config.model_type in RUN_BY_SAMPLE and kinds and not adapter.reached_layers:
         raise UnsupportedModelError(
             f"{type(module).__name__} did not pass the samples' boundaries on to its recurrent "
             'layers, which let them see each other. Train it with strategy="by-length".'
         )
-    if TOKEN_COUNTS in kwargs and getattr(output, "router_logits", None):
-        output.router_logits = _counted(output.router_logits, kwargs[TOKEN_COUNTS].flatten())
+    if getattr(output, "router_logits", None) and adapter.rows.has_roles:
+        output.router_logits = _counted(output.router_logits, adapter.rows)
 
 
-def _counted(layers: tuple[torch.Tensor, ...], counts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _counted(layers: tuple[torch.Tensor, ...], rows: PackedRows) -> tuple[torch.Tensor, ...]:
     """Router logits once for each sample that a token is in, and so without padding."""
-    tokens = torch.repeat_interleave(counts)
-    if not len(tokens):  # a mean over none would be NaN
+    if not rows.sequences:  # a mean over none would be NaN
         return tuple(each.flatten(0, -2)[:1].detach() for each in layers)
+    tokens = on_device(np.concatenate([path for _, path in rows.sequences]), layers[0].device)
     return tuple(each.flatten(0, -2).index_select(0, tokens.to(each.device)) for each in layers)
+
+
+def _guard_loss(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """For a fused loss such as Liger's, which the labels themselves cannot see."""
+    if isinstance(kwargs.get("labels"), ForOwnLoss):
+        loss = fields_of(output).get("loss")
+        if loss is not None:
+            forbid_backward(loss)

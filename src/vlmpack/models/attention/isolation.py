@@ -45,7 +45,6 @@ class ModelNeeds:
     refusal: str | None = None  # why it cannot be packed
     unproved: str | None = None  # the part of it that no test covers
     packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
-    token_counts: bool = False  # whether it has a load-balancing loss
     tokens_per_second: float | None = None  # the scale of Qwen2.5-VL's time axis
     fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
 
@@ -84,7 +83,6 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
         refusal=reason and f"{config.model_type} cannot be packed: {reason}",
         unproved=_unproved_part(config),
         packed_attention=text.model_type in RUN_BY_SAMPLE,
-        token_counts=hasattr(text, "router_aux_loss_coef"),
         tokens_per_second=getattr(
             getattr(config, "vision_config", None), "tokens_per_second", None
         ),

@@ -8,19 +8,9 @@ from typing import Any
 
 import torch
 
-from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.guards import unguarded
 
 NEWLINES = "video_newlines"  # true at the last token of each clip but the last
-
-
-class JoinedVideos(torch.Tensor):
-    """Frames that a stock model would take for one clip. It views them first, which raises."""
-
-    def view(self, *shape: Any, **more: Any) -> Any:
-        raise UnsupportedModelError(
-            "This batch has videos with different numbers of frames, which LLaVA-OneVision cannot "
-            "take as it is. Call model = vlmpack.use_packed_attention(model), or set num_frames."
-        )
 
 
 def with_newlines(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +19,7 @@ def with_newlines(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         places = kwargs[NEWLINES]
         return kwargs | {
             "input_ids": kwargs["input_ids"].masked_fill(places, 0),
-            "pixel_values_videos": kwargs["pixel_values_videos"].as_subclass(torch.Tensor),
+            "pixel_values_videos": unguarded(kwargs["pixel_values_videos"]),
             NEWLINES: (places, module),  # a sharded parameter is whole only inside its module
         }
     rest = dict(kwargs)

@@ -6,22 +6,21 @@ any prefix that it shares. Where a GPU kernel takes the boundaries, that is one 
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from vlmpack.models.attention import row_kernels
-from vlmpack.models.attention.tree import Tree
+from vlmpack.models.attention.adapter import RowsAdapter
 from vlmpack.models.row_tensors import VARLEN
+from vlmpack.packed_rows import PACKED_ROWS, Branch, PackedRows, on_device
 
-TREE = "vlmpack_tree"  # a keyword, so that gradient checkpointing gives it to a layer again
 _TRIAL_LENGTHS = (70, 58)
 _ALLOWED_ERROR = 0.1  # in the worst token: a leak through a convolution touches only three
 
-Piece = Sequence[Tensor]  # one sample's hidden states, and then any rotary cosines and sines
+Groups = list[list[Branch]]  # the branches of each call
 
 
 def isolate_layers(decoder: torch.nn.Module) -> None:
@@ -31,15 +30,56 @@ def isolate_layers(decoder: torch.nn.Module) -> None:
             if is_unmasked and hasattr(child, "layer_idx") and not hasattr(child, "_by_sample"):
                 child._by_sample = by_sample = BySample(child)  # type: ignore[assignment]
                 child._z3_leaf = True  # type: ignore[assignment]  # ZeRO-3 gathers it all at once
-                layer.register_forward_pre_hook(by_sample.take_tree, with_kwargs=True)
+                layer.register_forward_pre_hook(by_sample.take_rows, with_kwargs=True)
+
+
+class Arrangement:
+    """Where each branch's path goes among the inputs of the calls, and how its outputs come back.
+
+    A call's paths lie side by side, padded with zeros. With a `gap` they lie end to end instead,
+    and that many zeros follow each, so that no convolution reaches the next.
+    """
+
+    def __init__(
+        self, rows: PackedRows, groups: Groups, device: torch.device, gap: int | None = None
+    ) -> None:
+        width, zeros = rows.shape[1], rows.depths.size
+        taken, starts, back = [], [0], np.empty(zeros, np.int64)
+        self.shapes: list[tuple[int, int]] = []
+        for group in groups:
+            longest, first = max(map(_length, group)), starts[-1]
+            for each in group:
+                own, path = each.row * width, each.path
+                size = longest if gap is None else len(path) + gap
+                taken += [own + path, np.full(size - len(path), zeros)]
+                places = np.arange(len(each.past), len(path))
+                back[own + each.start : own + each.end] = starts[-1] + places
+                starts.append(starts[-1] + size)
+            self.shapes.append((len(group), longest) if gap is None else (1, starts[-1] - first))
+        self._taken, self._back = on_device(np.concatenate(taken), device), on_device(back, device)
+        self.boundaries: dict[str, Tensor] = {}
+        if gap is not None:
+            offsets = np.array(starts, np.int32)
+            self.boundaries["cu_seq_lens_q"] = on_device(offsets, device)
+            # With this, flash-linear-attention need not read the other back from the device.
+            self.boundaries["cu_seqlens_cpu"] = torch.from_numpy(offsets)
+
+    def inputs(self, tokens: Tensor) -> list[Tensor]:
+        """For each call, from a value for each token of the rows laid end to end."""
+        taken = torch.nn.functional.pad(tokens, (0, 0, 0, 1)).index_select(0, self._taken)
+        pieces = taken.split([rows * length for rows, length in self.shapes])
+        return [each.view(*shape, -1) for each, shape in zip(pieces, self.shapes, strict=True)]
+
+    def restored(self, outputs: Sequence[Tensor]) -> Tensor:
+        return torch.cat([each.flatten(0, 1) for each in outputs]).index_select(0, self._back)
 
 
 class BySample:
-    """A layer's `forward`. Older transformers gives the tree only to the layer around it."""
+    """A layer's `forward`. Older transformers gives the rows only to the layer around it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._tree: Tree | None = None
+        self._adapter: Any = None
         self._wrap()
 
     def _wrap(self) -> None:
@@ -51,60 +91,56 @@ class BySample:
             self._forward: Any = partial(type(module).forward, module) if is_stock else own
             module.forward = self
 
-    def take_tree(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def take_rows(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._wrap()  # transformers' use_kernels sets `forward` anew at each change of mode
-        self._tree = kwargs.get(TREE)
+        self._adapter = kwargs.get(PACKED_ROWS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tree, self._tree = kwargs.get(TREE, self._tree), None
-        if tree is None:
+        adapter, self._adapter = kwargs.pop(PACKED_ROWS, self._adapter), None
+        if not isinstance(adapter, RowsAdapter):
             return self._forward(*args, **kwargs)
-        tree.reached_layers = True
+        adapter.reached_layers = True
         given = dict(zip(("hidden_states", "position_embeddings"), args, strict=False)) | kwargs
         inputs = [given.pop("hidden_states"), *given.pop("position_embeddings", ())]
-        others = {name: value for name, value in given.items() if name not in (TREE, *VARLEN)}
-        output = self._along_paths(tree, inputs, others)
+        others = {name: value for name, value in given.items() if name not in VARLEN}
+        output = self._along_paths(adapter, inputs, others)
         return (output, None) if len(inputs) > 1 else output  # attention also returns weights
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _along_paths(self, tree: Tree, inputs: Piece, others: dict[str, Any]) -> Tensor:
-        flat = [each.expand(*tree.shape, -1).flatten(0, 1) for each in inputs]
-        if tree.has_forks:
-            places = torch.as_tensor(tree.path_places, device=flat[0].device)
-            flat = [each.index_select(0, places) for each in flat]
-        lengths = [len(past) + end - start for _, start, end, past in tree.branches]
-        pieces = list(zip(*(each.split(lengths) for each in flat), strict=True))
-        run = self._padded if self._is_sharded_inside else self._each
-        if len(inputs) == 1 and self._has_kernel(inputs[0], others):
-            run = self._joined
-        outputs = zip(run(pieces, others), tree.branches, strict=True)
-        own = [output[len(past) :] if len(past) else output for output, (*_, past) in outputs]
-        return torch.unflatten(torch.cat(own), 0, tree.shape)
+    def _along_paths(
+        self, adapter: RowsAdapter, inputs: Sequence[Tensor], others: dict[str, Any]
+    ) -> Tensor:
+        """`inputs` are the hidden states, and then any rotary cosines and sines."""
+        rows, device = adapter.rows, inputs[0].device
+        is_joined = len(inputs) == 1 and self._has_kernel(inputs[0], others)
+        gap, in_one_call = self._gap if is_joined else None, is_joined or self._is_sharded_inside
 
-    def _each(self, pieces: Sequence[Piece], others: dict[str, Any]) -> Sequence[Tensor]:
-        return [self._run([each[None] for each in piece], others).squeeze(0) for piece in pieces]
+        def arrange() -> Arrangement:
+            groups = [rows.branches] if in_one_call else _groups(rows.branches, device)
+            return Arrangement(rows, groups, device, gap)
 
-    def _padded(self, pieces: Sequence[Piece], others: dict[str, Any]) -> Sequence[Tensor]:
-        columns = [pad_sequence(list(each), batch_first=True) for each in zip(*pieces, strict=True)]
-        outputs = zip(self._run(columns, others).unbind(), pieces, strict=True)
-        return [output[: len(piece[0])] for output, piece in outputs]
+        arrangement = adapter.once((device, gap, in_one_call), arrange)
+        flat = [each.expand(*rows.shape, -1).flatten(0, 1) for each in inputs]
+        return self._run(arrangement, flat, others).unflatten(0, rows.shape)
 
-    def _joined(self, pieces: Sequence[Piece], others: dict[str, Any]) -> Sequence[Tensor]:
-        """The delta rule reads `cu_seq_lens_q`, and the convolution before it reads `seq_idx`."""
-        row, lengths = torch.cat([piece[0] for piece in pieces]), [len(each[0]) for each in pieces]
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        numbers = torch.repeat_interleave(offsets.diff()).int()[None]
-        boundaries = {"cu_seq_lens_q": offsets.to(row.device), "seq_idx": numbers.to(row.device)}
-        outputs: Sequence[Tensor] = self._run([row[None]], others | boundaries)[0].split(lengths)
-        return outputs
+    def _run(self, how: Arrangement, flat: Sequence[Tensor], others: dict[str, Any]) -> Any:
+        outputs = []
+        for states, *angles in zip(*map(how.inputs, flat), strict=True):
+            if not angles:
+                given = others | how.boundaries | {"attention_mask": None}
+                outputs.append(self._forward(states, **given))
+                continue
+            # Indexed attention's mask is the number of tokens before each position.
+            counts = torch.arange(states.shape[1] + 1, device=states.device).repeat(len(states), 1)
+            given = others | {"attention_mask": counts}
+            outputs.append(self._forward(states, tuple(angles), **given)[0])
+        return how.restored(outputs)
 
-    def _run(self, inputs: Piece, others: dict[str, Any]) -> Any:
-        states, *angles = inputs
-        if not angles:
-            return self._forward(states, **others | {"attention_mask": None})
-        # Indexed attention's mask is the number of tokens before each position.
-        counts = torch.arange(states.shape[1] + 1, device=states.device).repeat(len(states), 1)
-        return self._forward(states, tuple(angles), **others | {"attention_mask": counts})[0]
+    @cached_property
+    def _gap(self) -> int:
+        """How far back the layer's convolutions reach."""
+        found = (each for each in self._module.modules() if isinstance(each, torch.nn.Conv1d))
+        return max(((each.kernel_size[0] - 1) * each.dilation[0] for each in found), default=0)
 
     @cached_property
     def _is_sharded_inside(self) -> bool:
@@ -115,27 +151,47 @@ class BySample:
         return bool((kinds | weights) & {"FSDPModule", "FullyShardedDataParallel", "DTensor"})
 
     def _has_kernel(self, states: Tensor, others: dict[str, Any]) -> bool:
-        def error() -> float:
-            generator = torch.Generator().manual_seed(0)
-            modes = {part: part.training for part in self._module.modules()}
-            noise = [torch.randn(n, states.shape[2], generator=generator) for n in _TRIAL_LENGTHS]
-            pieces = [[each.to(states)] for each in noise]
-            try:
-                self._module.eval()  # an adapter may have dropout
-                with torch.no_grad():
-                    found, expected = (
-                        torch.cat(list(run(pieces, others))).float()
-                        for run in (self._joined, self._padded)
-                    )
-            finally:
-                for part, mode in modes.items():
-                    part.training = mode
-                # Older torch would reuse the weights that were cast here, which get no gradient.
-                torch.clear_autocast_cache()
-            return float((found - expected).norm(dim=1).max() / expected.norm(dim=1).mean())
-
+        if states.device.type not in row_kernels.DEVICES:
+            return False
+        # A change of mode may bring other kernels.
+        case = (type(self._module), states.device, states.dtype, self._module.training)
         name = f"the kernels of {type(self._module).__name__}"
-        case = (type(self._module), states.device, states.dtype)
-        return states.device.type in row_kernels.DEVICES and row_kernels.passes_trial(
-            case, name, error, _ALLOWED_ERROR
-        )
+        error = partial(self._trial_error, states, others)
+        return row_kernels.passes_trial(case, name, error, _ALLOWED_ERROR)
+
+    def _trial_error(self, like: Tensor, others: dict[str, Any]) -> float:
+        """The first of two samples is NaN, which any leak spreads, however fast a state decays."""
+        rows = PackedRows(np.concatenate([np.arange(each) for each in _TRIAL_LENGTHS])[None])
+        generator, first = torch.Generator().manual_seed(0), _TRIAL_LENGTHS[0]
+        tokens = torch.randn(rows.depths.size, like.shape[2], generator=generator).to(like)
+        tokens[:first] = torch.nan
+        ways = (Arrangement(rows, [rows.branches], like.device, gap) for gap in (self._gap, None))
+        modes = {part: part.training for part in self._module.modules()}
+        try:
+            self._module.eval()  # an adapter may have dropout
+            with torch.no_grad():
+                found, expected = (self._run(how, [tokens], others)[first:].float() for how in ways)
+        finally:
+            for part, mode in modes.items():
+                part.training = mode
+            # Older torch would reuse the weights that were cast here, which get no gradient.
+            torch.clear_autocast_cache()
+        error = (found - expected).norm(dim=1).max() / expected.norm(dim=1).mean()
+        return float(error.nan_to_num(1.0))
+
+
+def _length(branch: Branch) -> int:
+    return len(branch.past) + branch.end - branch.start
+
+
+def _groups(branches: Sequence[Branch], device: torch.device) -> Groups:
+    """A CPU pays for padding, and a GPU for each call. There, padding at most doubles the work."""
+    if device.type not in row_kernels.DEVICES:
+        return [[each] for each in branches]
+    groups: Groups = []
+    for each in sorted(branches, key=_length, reverse=True):
+        if groups and 2 * _length(each) >= _length(groups[-1][0]):
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+    return groups

@@ -16,7 +16,6 @@ from vlmpack.notices import Notice
 from vlmpack.sample import Sample, ToolCall, Turn
 
 Marks = list[tuple[CharRange, float]]
-REJECTED = -1.0  # the weight of a pair's rejected side
 
 _THINK_TAGS = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*", re.DOTALL)
 _DROPPED = "The chat template drops the reasoning of some answers, which is not trained on."
@@ -47,7 +46,7 @@ class Drafter:
                     "pair with train_on='all'", "only a pair's answers are compared; leave it out"
                 )
             # Each keeps `rejected`, to show that it is a side of a pair.
-            other = replace(sample, turns=sample.rejected, weight=REJECTED)
+            other = replace(sample, turns=sample.rejected, weight=1.0)
             return [self._with_thoughts(sample), self._with_thoughts(other)]
         sample = self._with_thoughts(sample)
         if self._options.keep_reasoning and self._options.train_on == "assistant":

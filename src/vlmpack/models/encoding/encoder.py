@@ -221,7 +221,8 @@ class Encoder:
                 np.concatenate([whole[: span.start], part[first : last + 1], whole[span.end :]])
                 for whole, part in zip(arrays, (alone.ids, alone.repeats, weights), strict=True)
             ]
-        return replace(encoded, ids=arrays[0], repeats=arrays[1], weights=arrays[2])
+        ids, repeats, weights = arrays
+        return replace(encoded, ids=ids, repeats=repeats, scored=weights != 0, weights=weights)
 
     def _outline(self, layout: ImageLayout) -> str:
         """A layout's text, with all from its first media token to its last cut down to one token.
@@ -264,7 +265,7 @@ class Encoder:
             weights = np.pad(weights, (len(before), len(after)))
         weights[:1] = 0
         encoded = self._encoded(ids, weights, draft.layouts)
-        if not np.count_nonzero(encoded.weights):
+        if not encoded.scored.any():
             raise self.drafter.nothing_to_train_on()
         return encoded
 
@@ -311,7 +312,12 @@ class Encoder:
             weights[places] = 0
         tiles = sum(layout.tiles for layout in layouts)
         return Encoded(
-            ids=ids, repeats=repeats, weights=weights, images=tiles, image_tokens=sum(runs)
+            ids=ids,
+            repeats=repeats,
+            scored=weights != 0,
+            weights=weights,
+            images=tiles,
+            image_tokens=sum(runs),
         )
 
 

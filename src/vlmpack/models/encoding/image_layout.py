@@ -62,12 +62,15 @@ class Picture:
 
     A clip's pixels are frames x height x width x 3, and are resized already.
     `family` has the image's own settings, where a source or a record may change them.
+    `key` is a digest of the content: pictures with one key have the same pixels.
     """
 
     pixels: Pixels
     layout: ImageLayout
     is_dummy: bool = False
     family: Any = None
+    key: int | None = None
+    stored_size: Any = None  # the `MediaSize` that the layout was made from
 
     @property
     def size(self) -> ImageSize:

@@ -7,18 +7,17 @@ the loss stays what it was. An image is shared whole or not at all.
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from vlmpack.models.encoding.encoded import DecodedMedia, Encoded, Item
-from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.models.encoding.encoded import BY_RUN, Encoded, Item
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture
 from vlmpack.planning.prefix_groups import packed_size
 from vlmpack.sample import IMAGE
 
-_ARRAYS = ("ids", "repeats", "weights")
+_NO_PIXELS = np.empty(0, np.uint8)
 _RUNS_BETWEEN_CUTS = 32
 _CUTS_AFTER_MEDIA = (0, 1, 4)  # a closing token usually follows, and then a question's first words
 
@@ -32,10 +31,10 @@ class MediaSpan(NamedTuple):
 
 
 def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan], most: int | None = None) -> int:
-    limit = max(int(encoded.trained.argmax()) - 1, 0)
+    limit = max(int(encoded.scored.argmax()) - 1, 0)
     if encoded.forks:  # only what all its branches begin with
         has_one_root = min(parent for _, parent in encoded.forks) >= 0
-        limit = min(limit, _segment_runs(encoded)[1] * has_one_root)
+        limit = min(limit, encoded.segment_runs()[1] * has_one_root)
     limit = limit if most is None else min(limit, most)
     return next((start for start, end, _ in spans if start < limit < end), limit)
 
@@ -80,30 +79,27 @@ def cut_points(
     return words
 
 
-def _segment_runs(encoded: Encoded) -> list[int]:
-    """The run at which each segment starts, and then the number of runs."""
-    starts = np.searchsorted(encoded.repeats.cumsum(), [at for at, _ in encoded.forks], "right")
-    return [0, *starts.tolist(), len(encoded.ids)]
-
-
 def branches_of(item: Item, spans: Sequence[MediaSpan]) -> list[tuple[Item, list[MediaSpan]]]:
     """Each branch of one sample as a plain item, with where its media lie."""
     encoded = item.encoded
     if not encoded.leaves:
         return [(item, list(spans))]
     parents, paths = [-1, *(parent for _, parent in encoded.forks)], list[np.ndarray]()
-    for parent, edges in zip(parents, pairwise(_segment_runs(encoded)), strict=True):
+    for parent, edges in zip(parents, pairwise(encoded.segment_runs()), strict=True):
         paths.append(np.concatenate([*paths[parent : parent + 1], np.arange(*edges)]))
     ends = [path for at, path in enumerate(paths) if at not in parents]
     found = []
-    for _, runs in sorted(zip(encoded.leaves, ends, strict=True), key=itemgetter(0)):
+    for leaf in sorted(range(len(ends)), key=encoded.leaves.__getitem__):
+        runs = ends[leaf]
         own = [at for at, span in enumerate(spans) if span.start in runs]
         moved = [
             MediaSpan(first := int(runs.searchsorted(start)), first + end - start, layout)
             for start, end, layout in (spans[at] for at in own)
         ]
-        arrays = {name: getattr(encoded, name)[runs] for name in _ARRAYS}
-        plain = _encoded(arrays, [span.layout for span in moved])
+        arrays = {name: getattr(encoded, name)[runs] for name in BY_RUN}
+        plain = _encoded(
+            arrays, [span.layout for span in moved], rejected=(0,) * (leaf in encoded.rejected)
+        )
         found.append((Item(encoded=plain, media=[item.media[at] for at in own]), moved))
     return found
 
@@ -129,7 +125,7 @@ def join_samples(
 ) -> Iterator[tuple[list[int], Item]]:
     """The trees of these samples' branches, each with its samples' ids in the order of its leaves.
 
-    Media is taken to be the same only where its pixels are the same object.
+    Media is the same where its key and its layout are. A part with no key is like no other.
     """
     numbers: dict[Hashable, int] = {}
     branches = []
@@ -137,7 +133,7 @@ def join_samples(
     for sample_id, number, item, spans in every:
         key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
         for (start, _, layout), part in zip(spans, item.media, strict=True):
-            media = id(part.pixels), layout
+            media = object() if part.key is None else (part.key, layout)
             key[start : start + 1] = -1 - numbers.setdefault(media, len(numbers))
         if whole_prompt:
             prompt = key.tobytes(), int(item.encoded.ids[len(key)])
@@ -170,7 +166,7 @@ def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
         return [tree[0].sample], tree[0].item
     segments: list[tuple[int, int]] = []  # the first token and the parent of each
     segment_ending: dict[tuple[_Leaf | None, int], int] = {(None, 0): -1}
-    media: list[DecodedMedia] = []
+    media: list[Picture] = []
     media_counts: list[int] = []
     layouts: list[ImageLayout] = []
     tokens = 0
@@ -192,31 +188,35 @@ def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
 
     arrays = {
         name: np.concatenate([getattr(each.item.encoded, name)[each.start :] for each in tree])
-        for name in _ARRAYS
+        for name in BY_RUN
     }
     ids = list(dict.fromkeys(each.sample for each in tree))
     leaves = [(ids.index(each.sample), each.number) for each in tree if len(ids) < len(tree)]
-    encoded = replace(_encoded(arrays, layouts), forks=tuple(segments[1:]), leaves=tuple(leaves))
-    return ids, Item(encoded=encoded, media=media, media_counts=media_counts)
-
-
-def _encoded(arrays: dict[str, Any], layouts: Sequence[ImageLayout]) -> Encoded:
-    return Encoded(
-        **arrays,
-        images=sum(layout.tiles for layout in layouts),
-        image_tokens=sum(sum(layout.runs) for layout in layouts),
+    encoded = _encoded(
+        arrays,
+        layouts,
+        forks=tuple(segments[1:]),
+        leaves=tuple(leaves),
+        rejected=tuple(at for at, each in enumerate(tree) if each.item.encoded.rejected),
+        media_counts=tuple(media_counts),
     )
+    return ids, Item(encoded=encoded, media=media)
+
+
+def _encoded(arrays: dict[str, Any], layouts: Sequence[ImageLayout], **more: Any) -> Encoded:
+    tiles, tokens = sum(each.tiles for each in layouts), sum(sum(each.runs) for each in layouts)
+    return Encoded(**arrays, images=tiles, image_tokens=tokens, **more)
 
 
 def as_one_sample(
     branches: Sequence[tuple[Encoded, Sequence[MediaSpan], Sequence[int]]], *, whole_prompt: bool
 ) -> Encoded:
     """The tree of a sample's branches, each given with the numbers of its media in the sample."""
-    stand_ins: dict[int, DecodedMedia] = {}
     items = []
     for encoded, spans, order in branches:
-        media = [stand_ins.setdefault(at, DecodedMedia("", np.array(at))) for at in order]
+        parts = zip(spans, order, strict=True)
+        media = [Picture(pixels=_NO_PIXELS, layout=span.layout, key=at) for span, at in parts]
         items.append((Item(encoded=encoded, media=media), spans))
     ((_, tree),) = join_samples([(0, items)], whole_prompt=whole_prompt)
-    order = tuple(int(part.pixels) for part in tree.media)
-    return replace(tree.encoded, media_order=order, media_counts=tuple(tree.media_counts))
+    order = tuple(part.key or 0 for part in tree.media)
+    return replace(tree.encoded, media_order=order)

@@ -3,17 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlmpack.errors import BadRecordError
 from vlmpack.memo import Memo
-from vlmpack.models.adapters import MediaAdapter, adapted_layout
 from vlmpack.models.encoding import boxes
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, size_of
 from vlmpack.models.encoding.prefixes import (
     MediaSpan,
     as_one_sample,
@@ -21,9 +18,12 @@ from vlmpack.models.encoding.prefixes import (
     cut_points,
     join_samples,
 )
-from vlmpack.models.options import EncodeOptions
+from vlmpack.models.fingerprint import digest
 from vlmpack.notices import Notice
-from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample, Settings
+from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample
+
+if TYPE_CHECKING:
+    from vlmpack.models.family import Family
 
 _NOT_RESCALED = Notice(
     "bbox_2d",
@@ -35,37 +35,54 @@ _NOT_RESCALED = Notice(
 class _Draft(NamedTuple):
     text: MarkedText
     media: Sequence[int]  # their numbers in the whole sample
+    is_rejected: bool
 
 
-class SampleEncoding:
-    """The half of `Family` that needs no pixels, or only their sizes."""
+class DecodedPart(NamedTuple):
+    """A part's pixels and its size as it is stored. `family` and `key` are as in `Picture`."""
 
-    has_two_way_prompt = False  # whether every token of a prompt sees all the others
-    box_style = boxes.BoxStyle()
-    options: EncodeOptions
-    tokenizer: Any
-    _encoder: Encoder
-    _layouts: Memo[tuple[Any, ...], ImageLayout]
+    kind: str
+    pixels: Pixels
+    size: Any
+    family: Any = None
+    key: int | None = None
 
-    def media_adapters(self) -> dict[str, MediaAdapter]:
-        raise NotImplementedError
 
-    def with_settings(self, settings: Settings) -> Any:
-        """The family for media that has settings of its own."""
-        if settings:
-            raise no_such_setting(settings[0][0], ())
-        return self
+class SampleEncoder:
+    """Everything that needs a family's tokenizer. It needs no pixels, only their sizes."""
 
-    def size_as_seen(self, layout: ImageLayout) -> ImageSize:
-        """An image's size as the model sees it, for a `box_style` that counts in those pixels."""
-        raise NotImplementedError
+    def __init__(self, family: "Family", template: str, *, as_processor: bool) -> None:
+        self._family, self._options, self._tokenizer = family, family.options, family.tokenizer
+        self._encoder = Encoder(
+            family.tokenizer,
+            family.options,
+            template=template,
+            adapters=family.media_adapters(),
+            as_processor=as_processor,
+            video_template=family.video_template(),
+        )
+        self.template, self.token_ids = self._encoder.template, self._encoder.token_ids
+        self._checked_kinds: set[str] = set()
+        self._dummies: Memo[str, Item] = Memo()
+        tokenizer = family.tokenizer
+        special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens)]
+        self.tokenizer_digest = digest([tokenizer.backend_tokenizer.to_str(), special])
 
     def encode(
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
     ) -> list[Encoded | BadRecordError]:
         """Tokens and weights from text and media sizes. A bad record's error is returned."""
+        for kind in {part.kind for each in samples for part in each.media} - self._checked_kinds:
+            self._family.check_media(kind)
+            self._checked_kinds.add(kind)
+        return self.encode_unchecked(samples, sizes)
+
+    def encode_unchecked(
+        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
+    ) -> list[Encoded | BadRecordError]:
+        """For `Family.check_media` itself."""
         drafted: list[list[_Draft] | BadRecordError] = []
-        for sample, sample_sizes in zip(samples, sizes, strict=True):
+        for sample, sample_sizes in zip(map(self._family.arranged, samples), sizes, strict=True):
             try:
                 drafted.append(self._drafts(sample, sample_sizes))
             except BadRecordError as error:
@@ -83,35 +100,44 @@ class SampleEncoding:
 
     def with_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> Sample:
         """The sample with its boxes written as they are trained on."""
-        rescale = self.options.rescale_boxes and boxes.has_json_boxes(sample)
+        rescale = self._options.rescale_boxes and boxes.has_json_boxes(sample)
         if sample.boxes or sample.refs or rescale:
-            return boxes.with_boxes(sample, self._frames(sample, sizes), self.box_style, rescale)
+            return boxes.with_boxes(
+                sample, self._frames(sample, sizes), self._family.box_style, rescale
+            )
         return sample
 
     def trained_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Box]:
         """The sample's boxes and points where the model takes them to be, in shares of a side."""
-        return boxes.trained_boxes(sample, self._frames(sample, sizes), self.options.rescale_boxes)
+        return boxes.trained_boxes(sample, self._frames(sample, sizes), self._options.rescale_boxes)
 
     def rendering(self, sample: Sample) -> str:
         """The chat template's text for one branch, with a placeholder for each media part."""
-        return self._encoder.drafter.text(sample)
+        return self._encoder.drafter.text(self._family.arranged(sample))
+
+    @property
+    def follows_template(self) -> bool:
+        """Whether `rendering` is just what `apply_chat_template` writes."""
+        return not (self._family.own_template or self.template.stops.added)
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens that end an answer."""
-        stops = {self._encoder.template.stops.token, self.tokenizer.eos_token} - {None, ""}
-        return sorted(self.tokenizer.convert_tokens_to_ids(list(stops)))
+        stops = {self.template.stops.token, self._tokenizer.eos_token} - {None, ""}
+        return sorted(self._tokenizer.convert_tokens_to_ids(list(stops)))
 
     def text_of(self, answer: Sequence[int], stops: Collection[int] = ()) -> str:
         """An answer up to its stop token. Other control tokens, as around a box, stay in it."""
         stops = {*stops, *self.stop_token_ids}
         kept = list(takewhile(lambda token: token not in stops, answer))
-        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
+        return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
 
     def notices(self, sample: Sample, sizes: Sequence[MediaSize] = ()) -> list[Notice]:
         """What `encode` does with this sample's text that the user may not expect."""
         notices = self._encoder.notices(sample)
-        may_be_off = sizes and self.box_style.extent is None and not self.options.rescale_boxes
+        may_be_off = (
+            sizes and self._family.box_style.extent is None and not self._options.rescale_boxes
+        )
         if may_be_off and boxes.has_json_boxes(sample):
             notices += [_NOT_RESCALED] * any(f.own != f.seen for f in self._frames(sample, sizes))
         return notices
@@ -127,60 +153,75 @@ class SampleEncoding:
         """Digests of a sample's beginnings, by which others that begin alike are found."""
         media, sizes = encoded.used(sample.media), encoded.used(sizes)
         layouts = self._layouts_of(media, sizes, encoded.media_counts)
-        spans, whole_prompt = self._encoder.media_spans(encoded, layouts), self.has_two_way_prompt
+        spans = self._encoder.media_spans(encoded, layouts)
+        whole_prompt = self._family.has_two_way_prompt
         parts = zip(media, encoded.used(hashes), sizes, strict=True)
         contents = [part.pixels_hash(content, size) for part, content, size in parts]
         return cut_points(encoded, spans, contents, whole_prompt=whole_prompt, most=most)
 
     def join(self, group: Sequence[tuple[int, Item]]) -> list[tuple[list[int], Item]]:
-        """A group's samples as trees, each with its ids. Shared media must be the same objects."""
+        """A group's samples as trees, each with its ids."""
         if len(group) < 2:
             return [([sample_id], item) for sample_id, item in group]
         samples = [(sample_id, self.branch_items(item)) for sample_id, item in group]
-        return list(join_samples(samples, whole_prompt=self.has_two_way_prompt))
+        return list(join_samples(samples, whole_prompt=self._family.has_two_way_prompt))
 
     def branch_items(self, item: Item) -> list[tuple[Item, list[MediaSpan]]]:
         """Each of one sample's branches by itself."""
-        layouts = [picture.layout for own in self.pictures(item) for picture in own]
+        layouts = [part.layout for part in item.media]
         return branches_of(item, self._encoder.media_spans(item.encoded, layouts))
 
-    def with_pixels(self, item: Item, pixels: Sequence[np.ndarray]) -> Item | None:
-        """The item with other pixels, or None if an image would take other tokens or tiles."""
-        media = [part._replace(pixels=own) for part, own in zip(item.media, pixels, strict=True)]
-        changed = replace(item, media=media)
-        try:
-            old, new = self._layouts_in(item), self._layouts_in(changed)
-        except BadRecordError:
-            return None
-        if old == new:
-            return changed
-        encoded = self._encoder.laid_out_again(item.encoded, old, new)
-        return None if encoded is None else replace(changed, encoded=encoded)
-
-    def pictures(self, item: Item) -> list[list[Picture]]:
-        """An item's pictures, in one list for each sample or for the samples that share some."""
-        if not (item.media or item.encoded.images or item.encoded.image_tokens):
-            return []
-        layouts = self._layouts_in(item)
-        if not self._encoder.matches(item.encoded, layouts):
-            found = ", ".join(" x ".join(map(str, size)) for size in self._sizes_in(item)) or "none"
+    def item(self, encoded: Encoded, media: Sequence[DecodedPart]) -> Item:
+        """The tokens with the media that they were made for, each part with its layout."""
+        pictures = self._pictures(media, encoded.media_counts)
+        if not self._encoder.matches(encoded, [part.layout for part in pictures]):
+            found = ", ".join(" x ".join(map(str, part.size)) for part in media) or "none"
             raise BadRecordError(
                 "image size changed",
                 f"the sample's tokens were made for images of other sizes than those loaded "
                 f"({found}); index the data again, and keep image transforms from changing sizes",
             )
-        pictures = (
-            Picture(pixels=part.pixels, layout=layout, family=part.family)
-            for part, layout in zip(item.media, layouts, strict=True)
+        return Item(encoded=encoded, media=pictures)
+
+    def dummy(self, kind: str) -> Item:
+        """The smallest part of a kind, with no text around it and no loss."""
+
+        def make() -> Item:
+            picture = self._family.media_adapters()[kind].dummy()
+            return Item(encoded=self._encoder.media_alone(picture.layout), media=[picture])
+
+        return self._dummies.get(kind, make)
+
+    def with_pixels(self, item: Item, pixels: Sequence[Pixels]) -> Item | None:
+        """The item with other pixels, or None if an image would take other tokens or tiles."""
+        changed = []
+        for part, own in zip(item.media, pixels, strict=True):
+            size = part.stored_size if own.shape == part.pixels.shape else size_of(own)
+            changed.append(DecodedPart(part.layout.kind, own, size, part.family))
+        try:
+            media = self._pictures(changed, item.encoded.media_counts)
+        except BadRecordError:
+            return None
+        old, new = ([part.layout for part in each] for each in (item.media, media))
+        encoded = (
+            item.encoded if old == new else self._encoder.laid_out_again(item.encoded, old, new)
         )
-        return [[next(pictures) for _ in range(count)] for count in item.media_counts]
+        return None if encoded is None else Item(encoded=encoded, media=media)
+
+    def _pictures(self, media: Sequence[DecodedPart], counts: Sequence[int]) -> list[Picture]:
+        owners = [(part.kind, part.family or self._family) for part in media]
+        layouts = _layouts(owners, [part.size for part in media], counts or [len(media)])
+        return [
+            Picture(pixels=pixels, layout=layout, family=family, key=key, stored_size=size)
+            for (_, pixels, size, family, key), layout in zip(media, layouts, strict=True)
+        ]
 
     def _drafts(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[_Draft]:
-        if sample.is_document and self.has_two_way_prompt:
+        if sample.is_document and self._family.has_two_way_prompt:
             raise BadRecordError(
                 "document for a two-way prompt", "this model needs a question and an answer"
             )
-        media, style = sample.media, self.box_style
+        media, style = sample.media, self._family.box_style
         own_tokens = f"{style.box} {style.ref}" if sample.boxes or sample.refs else ""
         drafts = []
         for branch in (branches := self.branch_samples(sample, sizes)):
@@ -192,7 +233,8 @@ class SampleEncoding:
                 parts, sizes if parts is media else [sizes[i] for i in order]
             )
             text = self._encoder.draft(branch, layouts, own_tokens)
-            drafts.append(_Draft(text, () if parts is media else order))
+            is_rejected = bool(sample.rejected and drafts)  # a pair's chosen side comes first
+            drafts.append(_Draft(text, () if parts is media else order, is_rejected))
         return drafts
 
     def _joined(self, drafts: Sequence[_Draft], results: list[Any]) -> Encoded | BadRecordError:
@@ -200,40 +242,36 @@ class SampleEncoding:
             if isinstance(result, BadRecordError) or (len(results) == 1 and not drafts[0].media):
                 return result  # type: ignore[no-any-return]
         branches = [
-            (encoded, self._encoder.media_spans(encoded, draft.text.layouts), draft.media)
+            (
+                replace(encoded, rejected=(0,)) if draft.is_rejected else encoded,
+                self._encoder.media_spans(encoded, draft.text.layouts),
+                draft.media,
+            )
             for draft, encoded in zip(drafts, results, strict=True)
         ]
-        return as_one_sample(branches, whole_prompt=self.has_two_way_prompt)
+        return as_one_sample(branches, whole_prompt=self._family.has_two_way_prompt)
 
     def _frames(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[boxes.Frame]:
         own = [ImageSize(size.width, size.height) for size in sizes]
-        if extent := self.box_style.extent:
+        if extent := self._family.box_style.extent:
             return [boxes.Frame(size, ImageSize(extent, extent)) for size in own]
         return list(
-            map(boxes.Frame, own, map(self.size_as_seen, self._layouts_of(sample.media, sizes)))
+            map(
+                boxes.Frame,
+                own,
+                map(self._family.size_as_seen, self._layouts_of(sample.media, sizes)),
+            )
         )
-
-    def _sizes_in(self, item: Item) -> list[MediaSize]:
-        adapters = self.media_adapters()
-        return [part.size or adapters[part.kind].size_of(part.pixels) for part in item.media]
-
-    def _layouts_in(self, item: Item) -> list[ImageLayout]:
-        owners = [(part.kind, part.family or self) for part in item.media]
-        return _layouts(owners, self._sizes_in(item), item.media_counts)
 
     def _layouts_of(
         self, media: Sequence[MediaRef], sizes: Sequence[MediaSize], counts: Sequence[int] = ()
     ) -> list[ImageLayout]:
-        owners = [(part.kind, self.with_settings(part.settings)) for part in media]
+        owners = [(part.kind, self._family.with_settings(part.settings)) for part in media]
         return _layouts(owners, sizes, counts or [len(media)])
-
-    def cached_layout(self, *key: Any) -> ImageLayout:
-        """From a kind of media, its size, and whether its sample has no other."""
-        return self._layouts.get(key, lambda: adapted_layout(self.media_adapters(), *key))
 
 
 def _layouts(
-    owners: Sequence[tuple[str, SampleEncoding]], sizes: Sequence[MediaSize], counts: Sequence[int]
+    owners: Sequence[tuple[str, "Family"]], sizes: Sequence[MediaSize], counts: Sequence[int]
 ) -> list[ImageLayout]:
     layouts: list[ImageLayout] = []
     for count in counts:
@@ -242,11 +280,3 @@ def _layouts(
         for (kind, family), size in zip(owners[own], sizes[own], strict=True):
             layouts.append(family.cached_layout(kind, tuple(size), kinds.count(kind) == 1))
     return layouts
-
-
-def no_such_setting(name: str, known: Sequence[str]) -> BadRecordError:
-    return BadRecordError(
-        "image setting not supported",
-        f"this model has no {name} for a source or a record (it has {', '.join(known) or 'none'}); "
-        f"leave the option out, or pass ignore_fields=[{name!r}] if records set it",
-    )

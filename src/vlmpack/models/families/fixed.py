@@ -62,7 +62,8 @@ class FixedImageProcessor:
 
 class FixedFamily(Family):
     name = "fixed"
-    takes_padding_mask = False  # a custom model may have no such argument
+    saved_as = ("fixed", "FixedFamily")
+    is_transformers_model = False
     normalization = image_ops.Normalization.of({"do_rescale": True, "rescale_factor": 1 / 255})
 
     def __init__(self, processor: FixedImageProcessor, options: EncodeOptions) -> None:

@@ -28,6 +28,7 @@ class Gemma3Family(TiledFamily):
     """An image's tokens attend both ways."""
 
     name = "gemma3"
+    saved_as = ("gemma3", "Gemma3Family")
     follows_forks = True
     image_processors = ("Gemma3ImageProcessor",)
     extreme_sizes = (*EXTREME_SIZES, ImageSize(1300, 600))  # which pan-and-scan's defaults cut
@@ -67,6 +68,7 @@ class Gemma3Family(TiledFamily):
 
 class Gemma3nFamily(TiledFamily):
     name = "gemma3n"
+    saved_as = ("gemma3n", "Gemma3nFamily")
     image_processors = ("SiglipImageProcessor",)
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:

@@ -82,6 +82,7 @@ def _patch_places(grids: Sequence[tuple[int, int]], width: int) -> Any:
 
 class Gemma4Family(PatchListFamily):
     name = "gemma4"
+    saved_as = ("gemma4", "Gemma4Family")
     follows_forks = True
     box_style = BoxStyle(y_first=True)
     image_processors = ("Gemma4ImageProcessor", "Gemma4UnifiedImageProcessor")

@@ -32,6 +32,7 @@ EDGE = "|"  # text around the placeholder, so that decoding keeps the image's ow
 
 class GeneralFamily(ProcessorFamily):
     name = "general"
+    saved_as = ("general", "GeneralFamily")
     vision_reads_varlen = True
     extreme_sizes = ()  # the layouts come from the processor itself
 

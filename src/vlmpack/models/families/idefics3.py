@@ -69,6 +69,7 @@ class SmolVLMVideo(VideoRules):
 
 class Idefics3Family(TiledFamily):
     name = "idefics3"
+    saved_as = ("idefics3", "Idefics3Family")
     image_processors = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
     video_rules: Mapping[str, type[VideoRules]] = {"SmolVLMVideoProcessor": SmolVLMVideo}
     tiling_setting = "do_image_splitting"

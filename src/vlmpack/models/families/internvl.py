@@ -38,6 +38,7 @@ class InternVLVideo(VideoRules):
 
 class InternVLFamily(TiledFamily):
     name = "internvl"
+    saved_as = ("internvl", "InternVLFamily")
     image_processors = ("GotOcr2ImageProcessor",)
     video_rules: Mapping[str, type[VideoRules]] = {"InternVLVideoProcessor": InternVLVideo}
     tiling_setting = "crop_to_patches"

@@ -18,6 +18,7 @@ _UNTILED = (1, 1)
 
 class Lfm2Family(PatchListFamily):
     name = "lfm2-vl"
+    saved_as = ("lfm2-vl", "Lfm2Family")
     needs = ModelNeeds(packed_attention=True)
     image_processors = ("Lfm2VlImageProcessor",)
 

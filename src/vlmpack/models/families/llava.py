@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vlmpack.compat import image_text
-from vlmpack.models.attention.joined_videos import NEWLINES, JoinedVideos
+from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
     Picture,
@@ -18,6 +18,7 @@ from vlmpack.models.encoding.image_layout import (
 )
 from vlmpack.models.families.processor import TiledFamily, settings_of
 from vlmpack.models.families.video import VideoRules, write_frames
+from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels.image_ops import centre_on, pixel_buffer
 from vlmpack.models.row_tensors import RowArrays
@@ -31,6 +32,7 @@ class LlavaFamily(TiledFamily):
     """One tile an image, cropped from the centre or squeezed to fit."""
 
     name = "llava"
+    saved_as = ("llava", "LlavaFamily")
     vision_reads_varlen = True
     image_processors = ("CLIPImageProcessor", "LlavaImageProcessor", "SiglipImageProcessor")
     extreme_sizes = (ImageSize(9, 8), ImageSize(900, 100))  # no limit depends on the area
@@ -81,6 +83,7 @@ class LlavaNextFamily(TiledFamily):
     """The whole image, then tiles of the best fitting canvas."""
 
     name = "llava-next"
+    saved_as = ("llava-next", "LlavaNextFamily")
     image_processors: tuple[str, ...] = ("LlavaNextImageProcessor",)
     tiles_several_images = True
 
@@ -155,7 +158,7 @@ class OneVisionVideo(VideoRules):
         for frames, out in zip(clips, buffer.split(counts), strict=True):
             write_frames(frames, out.numpy(), self.normalization.on_host(options))
         if len(set(counts)) > 1:
-            return {"pixel_values_videos": buffer[None].as_subclass(JoinedVideos)}
+            return {"pixel_values_videos": buffer[None].as_subclass(ForPreparedModel)}
         return {"pixel_values_videos": buffer.view(len(clips), -1, *buffer.shape[1:])}
 
 
@@ -163,6 +166,7 @@ class OneVisionFamily(LlavaNextFamily):
     """As LLaVA-NeXT, but a sample with several images gets one tile for each."""
 
     name = "llava-onevision"
+    saved_as = ("llava-onevision", "OneVisionFamily")
     image_processors = ("LlavaOnevisionImageProcessor",)
     tiles_several_images = False
     follows_forks = True

@@ -1,7 +1,7 @@
 """nanoVLM's prompt and tiles: a thumbnail, then a grid whose tiles are named by row and column."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from PIL.Image import Resampling
 
-from vlmpack.errors import BadRecordError, SettingsError
-from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
 from vlmpack.models.families.fixed import FixedFamily, FixedImageProcessor
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
-from vlmpack.sample import ImageSize, MediaRef, MediaSize, Sample
+from vlmpack.sample import ImageSize, MediaRef, Sample
 
 _SETTINGS = ("vit_img_size", "mp_image_token_length", "max_img_size", "vlm_extra_tokens")
 
@@ -56,19 +55,15 @@ class NanoVLMProcessor(FixedImageProcessor):
 
 class NanoVLMFamily(FixedFamily):
     name = "nanovlm"
+    saved_as = ("nanovlm", "NanoVLMFamily")
 
     def __init__(self, processor: NanoVLMProcessor, options: EncodeOptions) -> None:
         super().__init__(processor, options)
         self._tokens, self._run = processor.tokens, processor.image_tokens
         self._longest, self._enlarges = processor.longest_side, processor.enlarges
 
-    def encode(
-        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
-    ) -> list[Encoded | BadRecordError]:
-        return super().encode(list(map(_with_images_first, samples)), sizes)
-
-    def rendering(self, sample: Sample) -> str:
-        return super().rendering(_with_images_first(sample))
+    def arranged(self, sample: Sample) -> Sample:
+        return _with_images_first(sample)
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         side, long, short = self._side, max(size), min(size)

@@ -17,6 +17,7 @@ from vlmpack.sample import ImageSize
 
 class PaliGemmaFamily(TiledFamily):
     name = "paligemma"
+    saved_as = ("paligemma", "PaliGemmaFamily")
     follows_forks = True
     has_two_way_prompt = True
     box_style = BoxStyle(extent=1023, y_first=True, box="<loc{:04}>" * 4, point="<loc{:04}>" * 2)
@@ -46,7 +47,7 @@ class PaliGemmaFamily(TiledFamily):
         return ImageLayout(parts=(self.processor.image_seq_length,))
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
-        return typed_arguments(rows, "token_type_ids", rows.weights != 0)
+        return typed_arguments(rows, "token_type_ids", rows.scored)
 
     def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
         """The trial texts and `verify` give an answer with no line break in it."""

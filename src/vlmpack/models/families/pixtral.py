@@ -14,7 +14,7 @@ from vlmpack.sample import ImageSize
 
 class PixtralFamily(ProcessorFamily):
     name = "pixtral"
-    saved_as = ("general", "GeneralFamily")  # which made the same tokens in an earlier release
+    saved_as = ("general", "GeneralFamily")  # the general adapter makes the same tokens
     image_processors = ("PixtralImageProcessor",)
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:

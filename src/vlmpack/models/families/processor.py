@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,9 +15,8 @@ from transformers.image_processing_utils import get_size_dict
 from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
 from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.memo import Memo
-from vlmpack.models.encoding.encoded import Encoded
+from vlmpack.models.adapters import no_such_setting
 from vlmpack.models.encoding.image_layout import Picture, Pixels
-from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.self_check import (
     EXTREME_SIZES,
     ORDINARY_SIZES,
@@ -29,7 +28,7 @@ from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
 from vlmpack.models.row_tensors import RowArrays
-from vlmpack.sample import IMAGE, VIDEO, ImageSize, MediaSize, Sample, Settings, VideoSize
+from vlmpack.sample import IMAGE, VIDEO, ImageSize, Settings
 
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
@@ -59,7 +58,7 @@ class ProcessorFamily(Family):
         self.processor = processor
         self.settings = settings_of(processor)
         self._changes: dict[str, Any] = {}
-        self._variants: Memo[Settings, ProcessorFamily] = Memo()
+        self._variants: Memo[Settings, Self] = Memo()
         self.uses_pil = getattr(processor.image_processor, "backend", None) == "pil"
         self.normalization = image_ops.Normalization.of(self.settings)
         self.video = self._video_with({})
@@ -83,8 +82,8 @@ class ProcessorFamily(Family):
             and settings.get("resample") in image_ops.RESIZE_MODES
         )
 
-    def with_settings(self, settings: Settings) -> "ProcessorFamily":
-        def make() -> ProcessorFamily:
+    def with_settings(self, settings: Settings) -> Self:
+        def make() -> Self:
             variant = copy(self)
             own = dict(settings)
             of_video = {name: own.pop(name) for name in (*SAMPLING, *PIXEL_LIMITS) if name in own}
@@ -103,24 +102,16 @@ class ProcessorFamily(Family):
         found = rules(processor, own, getattr(self, "tile_shape", (0, 0)))
         return found if found.token in processor.tokenizer.get_added_vocab() else None
 
-    def encode(
-        self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
-    ) -> list[Encoded | BadRecordError]:
-        if self.video and any(isinstance(size, VideoSize) for own in sizes for size in own):
-            _ = self._follows_videos
-        return super().encode(samples, sizes)
-
-    @cached_property
-    def _follows_videos(self) -> bool:
-        """Checked at the first video, so that a fault here keeps nobody from training on images."""
-        compare_videos(self, super().encode)
-        return True
+    def check_media(self, kind: str) -> None:
+        # Not when the family is made, so that a fault here keeps nobody from training on images.
+        if kind == VIDEO and self.video:
+            compare_videos(self)
 
     def token_types(self, rows: RowArrays) -> NDArray[np.uint8]:
         """0 for text, 1 for an image and 2 for a video."""
         types: NDArray[np.uint8] = (rows.input_ids == self.image_token_id).astype(np.uint8)
         if self.video:
-            types[rows.input_ids == self._encoder.token_ids[VIDEO]] = 2
+            types[rows.input_ids == self.token_ids[VIDEO]] = 2
         return types
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -142,10 +133,9 @@ class ProcessorFamily(Family):
             if key not in _NOT_SETTINGS and not key.startswith("_") and value is not None
         }
 
-    def code_fingerprint(self) -> list[Any]:
-        """With the layouts of a few sizes, which show an edit to a family or to a processor."""
+    def trial_layouts(self) -> list[Any]:
         video = [self.video.settings, self.video_template()] if self.video else []
-        return [*super().code_fingerprint(), *map(self._trial_layout, ORDINARY_SIZES), repr(video)]
+        return [*map(self._trial_layout, ORDINARY_SIZES), repr(video)]
 
     def _trial_layout(self, size: ImageSize) -> Any:
         try:

@@ -8,10 +8,10 @@ import numpy as np
 
 from vlmpack.compat import qwen_clip_positions
 from vlmpack.errors import VlmpackWarning
+from vlmpack.models.adapters import no_such_setting
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, VideoLayout, dummy_picture
-from vlmpack.models.encoding.samples import no_such_setting
 from vlmpack.models.families.processor import ProcessorFamily
 from vlmpack.models.families.qwen_video import (
     LIMITS,
@@ -40,6 +40,7 @@ _BOX_STYLES = {
 
 class QwenFamily(ProcessorFamily):
     name = "qwen-vl"
+    saved_as = ("qwen-vl", "QwenFamily")
     grid_positions = True
     follows_forks = True
     image_processors: tuple[str, ...] = ("Qwen2VLImageProcessor",)
@@ -159,6 +160,7 @@ class QwenFamily(ProcessorFamily):
 
 class Glm4vFamily(QwenFamily):
     name = "glm4v"
+    saved_as = ("glm4v", "Glm4vFamily")
     image_processors = ("Glm4vImageProcessor", "Glm46VImageProcessor")
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
@@ -171,5 +173,6 @@ class Glm4vFamily(QwenFamily):
 
 class PaddleOcrFamily(QwenFamily):
     name = "paddleocr-vl"
+    saved_as = ("paddleocr-vl", "PaddleOcrFamily")
     image_processors = ("PaddleOCRVLImageProcessor",)
     merges_in_blocks = False

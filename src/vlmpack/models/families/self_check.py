@@ -34,10 +34,10 @@ def compare_with_processor(
     _compare(family, processor, _ORDINARY, refusable, partial(_ids, family, is_known=is_known))
 
 
-def compare_videos(family: Family, encode: Callable[..., Any]) -> None:
+def compare_videos(family: Family) -> None:
     sample = _trial([VideoRef(name="trial")])
     for size in _CLIPS:
-        (encoded,) = encode([sample], [[size]])
+        (encoded,) = family.encoder.encode_unchecked([sample], [[size]])
         if isinstance(encoded, BadRecordError):
             continue  # records like this one are named as bad
         try:
@@ -60,7 +60,7 @@ def _video_ids(family: Family, sample: Sample, size: VideoSize, device: str) -> 
     shape = (layout.tiles, 3, size.height, size.width)
     frames = torch.zeros(shape, dtype=torch.uint8, device=device)
     how = video_call(family.video, [(frames, size, layout)], _QUICK)
-    return family.call(family.rendering(sample), [], **how)["input_ids"][0].tolist()
+    return family.call(family.encoder.rendering(sample), [], **how)["input_ids"][0].tolist()
 
 
 def compare_with_tokenizer(family: Family) -> None:
@@ -92,7 +92,7 @@ def _compare(
 ) -> None:
     for sizes in (*required, *refusable):
         sample = _trial([ImageRef(name="trial")] * len(sizes))
-        (encoded,) = family.encode([sample], [sizes])
+        (encoded,) = family.encoder.encode([sample], [sizes])
         may_be_refused = sizes not in required
         if isinstance(encoded, BadRecordError):
             if may_be_refused or encoded.cause.endswith("by the chat template"):
@@ -100,7 +100,7 @@ def _compare(
             found = str(encoded)
         else:
             try:
-                expected = ids_of(family.rendering(sample), sizes)
+                expected = ids_of(family.encoder.rendering(sample), sizes)
             except Exception as error:  # a processor can raise anything
                 if may_be_refused:
                     continue

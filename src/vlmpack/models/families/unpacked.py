@@ -22,6 +22,7 @@ class UnpackedFamily(GeneralFamily):
     """
 
     name = "unpacked"
+    saved_as = ("unpacked", "UnpackedFamily")
 
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions

@@ -10,9 +10,8 @@ from transformers.video_utils import VideoMetadata
 
 from vlmpack.compat import torchvision_filter
 from vlmpack.errors import BadRecordError
-from vlmpack.models.adapters import MediaAdapter
-from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, grey, size_of
-from vlmpack.models.encoding.samples import no_such_setting
+from vlmpack.models.adapters import MediaAdapter, no_such_setting
+from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, grey
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels import image_ops
 from vlmpack.sample import MOST_FRAMES, ImageSize, VideoSize
@@ -65,7 +64,7 @@ class VideoRules:
         return [self.normalization.mean.tolist(), self.normalization.std.tolist(), self.tile]
 
     def adapter(self) -> MediaAdapter:
-        return MediaAdapter(self.token, self.placeholder, size_of, self.layout, self.arguments)
+        return MediaAdapter(self.token, self.placeholder, self.layout, self.arguments, self.dummy)
 
     def layout(self, size: VideoSize, *, alone: bool) -> VideoLayout:
         frames = self._frames(size)

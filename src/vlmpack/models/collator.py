@@ -1,0 +1,206 @@
+"""Rows of items to a model's arguments. It reads a family's hooks and data, and no text."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmpack.batch import Batch, sample_lengths_in
+from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.models.attention.isolation import UNPACKED_REMEDY
+from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.encoding.image_layout import Picture
+from vlmpack.models.family import Family
+from vlmpack.models.guards import ForOwnLoss, ForPreparedModel
+from vlmpack.models.options import CollateOptions
+from vlmpack.models.pixels.image_ops import pins
+from vlmpack.models.pixels.threads import single_threaded
+from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
+from vlmpack.packed_rows import PACKED_ROWS, PackedRows, Role
+from vlmpack.sample import IMAGE, VIDEO
+
+Row = Sequence[tuple[Sequence[int], Item]]  # each tree, with the ids of its samples
+
+_VARLEN_WARNING = (
+    "this model can hand the text's cu_seq_lens to its vision tower, which FlashAttention would "
+    "then cut in the wrong places. If you use it, call vlmpack.use_packed_attention(model), or use "
+    "it for the text alone: attn_implementation={'text_config': 'flash_attention_2', "
+    "'vision_config': 'sdpa'}"
+)
+
+
+class Collator:
+    """Safe to call from several threads. A later `family.check_model` does not reach it."""
+
+    def __init__(self, family: Family, options: CollateOptions | None = None) -> None:
+        self._family, self._options = copy(family), options or CollateOptions()
+        self._adapters = family.media_adapters()
+        wanted = [IMAGE] * self._options.dummy_image + [VIDEO] * self._options.dummy_video
+        kinds = [kind for kind in wanted if self._adapters[kind].token]
+        self._dummies = {kind: family.encoder.dummy(kind) for kind in kinds}
+
+    def batch(self, rows: Sequence[Row], *, length: int | None = None, **fields: Any) -> Batch:
+        """These rows, padded to `length` or to the longest. `fields` are the Batch's others."""
+        if not rows:
+            raise SettingsError("a batch needs at least one row; an empty row is a filler")
+        if self._options.padding_free:
+            rows, length = [[tree for row in rows for tree in row]], None
+        laid, samples = self._laid_out([[item for _, item in row] for row in rows], length)
+        leaves, roles = _leaves_and_roles(rows)
+        described = PackedRows(laid.position_ids, roles, laid.scored, laid.weights)
+        arguments = self._arguments(laid, samples, described)
+        if fields.get("total_weight") is not None or described.has_rejected:
+            labels = (name for name in arguments if name.endswith("labels"))
+            arguments |= {name: arguments[name].as_subclass(ForOwnLoss) for name in labels}
+        # A dummy is last in its row and has no loss, so it is like padding here.
+        counts = (sum(len(item.encoded.forks) + 1 for _, item in row) for row in rows)
+        segments = [own[:count] for own, count in zip(laid.segments, counts, strict=True)]
+        signed = np.where(laid.scored & (laid.labels < 0), -laid.weights, laid.weights)
+        return Batch(
+            arguments=arguments,
+            sample_ids=[[int(each) for ids, _ in row for each in ids] for row in rows],
+            sample_lengths=list(map(sample_lengths_in, segments, leaves)),
+            packed_rows=described,
+            segments=segments,
+            leaves=leaves,
+            weights=self._tensor(self._as_targets(signed)),
+            labels_shifted=self._family.shift_labels,
+            normalize=self.normalize if self._options.uint8 else None,
+            **{"num_label_tokens": 0} | fields,
+        )
+
+    def collate(self, rows: Sequence[Sequence[Item]], length: int | None = None) -> dict[str, Any]:
+        """Only the model's arguments, for samples that have no ids."""
+        return self.batch([[([0], item) for item in row] for row in rows], length=length).arguments
+
+    def media_arguments(self, samples: Sequence[Sequence[Picture]]) -> dict[str, Any]:
+        """Frames that fill the images' token go among the images, in the order of the tokens."""
+        arguments: dict[str, Any] = {}
+        for token, adapter in {a.token: a for a in reversed(self._adapters.values())}.items():
+            own = ([part for part in each if self._token_of(part) == token] for each in samples)
+            if found := list(filter(None, own)):
+                arguments |= adapter.arguments(found, self._options)
+        return arguments
+
+    def normalize(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments with uint8 pixels turned into the model's floats, on their device."""
+        changed, family = dict(arguments), self._family
+        for name, owner in (("pixel_values", family), ("pixel_values_videos", family.video)):
+            pixels = arguments.get(name)
+            if isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8:
+                planes = family.planes_of(pixels.as_subclass(torch.Tensor))
+                floats = owner.normalization.apply(planes).reshape(pixels.shape)
+                changed[name] = floats.as_subclass(type(pixels))
+        return changed
+
+    def _laid_out(
+        self, rows: list[list[Item]], length: int | None
+    ) -> tuple[RowArrays, list[list[Picture]]]:
+        """The rows' tokens, and the media of each sample that has any."""
+        family = self._family
+        if any(item.encoded.forks for row in rows for item in row):
+            family.check_sharing()
+        if family.needs.refusal and any(
+            len(row) > 1 or row[0].encoded.forks for row in rows if row
+        ):
+            raise UnsupportedModelError(
+                f"{family.needs.refusal}. So it can take only one sequence in a row, and no pairs "
+                f"or keep_reasoning. {UNPACKED_REMEDY}"
+            )
+        samples = [media for row in rows for item in row for media in item.media_by_sample()]
+        if not (family.sees_all_images and any(rows)):
+            for dummy in self._dummies_for([part for media in samples for part in media]):
+                min(rows, key=lambda row: sum(item.encoded.tokens for item in row)).append(dummy)
+                samples += dummy.media_by_sample()
+        laid = assemble_rows(
+            [[item.encoded.expanded() for item in row] for row in rows],
+            pad_id=family.pad_token_id,
+            length=length,
+            multiple=self._options.pad_to_multiple_of,
+        )
+        family.needs.check_lengths(laid)
+        return laid, samples
+
+    def _dummies_for(self, media: Sequence[Picture]) -> list[Item]:
+        if any(part.layout.kind != IMAGE for part in media) and VIDEO not in self._dummies:
+            return []  # the video runs the vision tower, and its row has kept no room for a dummy
+        filled = set(map(self._token_of, media))
+        return [
+            each for each in self._dummies.values() if self._token_of(*each.media) not in filled
+        ]
+
+    def _arguments(
+        self, laid: RowArrays, samples: list[list[Picture]], described: PackedRows
+    ) -> dict[str, Any]:
+        """Packed rows have no `attention_mask`, and `use_cache` is false.
+
+        Only then does a stock model read the samples' boundaries from `position_ids`.
+        """
+        family, options = self._family, self._options
+        arguments: dict[str, Any] = {
+            "input_ids": laid.input_ids,
+            "position_ids": laid.position_ids,
+            "labels": self._as_targets(laid.labels),
+            "use_cache": False,
+            **family.token_arguments(laid, [part for media in samples for part in media]),
+        }
+        if family.needs.refusal:
+            del arguments["position_ids"]  # the model knows best how to number a lone sample
+        is_unpacked = (options.unpacked or family.needs.refusal) and not described.is_packed
+        if is_unpacked and family.is_transformers_model:
+            arguments["attention_mask"] = laid.padding_mask()
+        else:
+            arguments |= self._boundaries(laid, described, arguments["position_ids"], bool(samples))
+        if options.logits == "labels":
+            arguments |= label_logits(laid.labels, laid.scored)
+        if not laid.scored.any():
+            arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
+        with single_threaded():
+            arguments |= self.media_arguments(samples)
+            return {name: self._tensor(value) for name, value in arguments.items()}
+
+    def _boundaries(
+        self, laid: RowArrays, described: PackedRows, positions: Any, has_media: bool
+    ) -> dict[str, Any]:
+        """What packed rows need besides their positions."""
+        family, found = self._family, dict[str, Any]()
+        if family.is_transformers_model or described.has_forks:
+            found[PACKED_ROWS] = described
+        has_several = max(map(len, laid.segments)) > 1
+        if described.has_forks or (family.needs.packed_attention and has_several):
+            found["position_ids"] = torch.as_tensor(positions).as_subclass(ForPreparedModel)
+        if (self._options.varlen or self._options.padding_free) and not described.has_forks:
+            if has_media and family.vision_reads_varlen:
+                warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=4)
+            found |= laid.varlen_arguments()
+        return found
+
+    def _token_of(self, part: Picture) -> str:
+        return self._adapters[part.layout.kind].token
+
+    def _as_targets(self, values: np.ndarray) -> np.ndarray:
+        # What rolls round to the end belongs to a first token, which never has loss.
+        return np.roll(values, -1, axis=1) if self._family.shift_labels else values
+
+    def _tensor(self, value: Any) -> Any:
+        value = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        return value.pin_memory() if torch.is_tensor(value) and pins(self._options) else value
+
+
+def _leaves_and_roles(rows: Sequence[Row]) -> tuple[list[list[tuple[int, int]]], list[list[Role]]]:
+    """For each branch of each row: its entry in `Batch.leaves`, and its role."""
+    leaves: list[list[tuple[int, int]]] = [[] for _ in rows]
+    roles: list[list[Role]] = [[] for _ in rows]
+    in_batch = 0
+    for at, row in enumerate(rows):
+        in_row = 0
+        for ids, item in row:
+            own = item.encoded.leaves or [(sample, 0) for sample in range(len(ids))]
+            for leaf, (sample, branch) in enumerate(own):
+                leaves[at].append((in_row + sample, branch))
+                roles[at].append(Role(in_batch + sample, leaf in item.encoded.rejected))
+            in_row, in_batch = in_row + len(ids), in_batch + len(ids)
+    return leaves, roles

@@ -1,0 +1,108 @@
+"""What the GPU's path costs, counted on the meta device, from which nothing can be read back."""
+
+import numpy as np
+import pytest
+import torch
+from support import kits
+from torch.nn.attention.flex_attention import create_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import masking_utils
+
+import vlmpack
+from vlmpack.models.attention import row_kernels
+from vlmpack.models.attention.block_mask import Blocks
+from vlmpack.packed_rows import PackedRows
+
+
+class Counter(TorchDispatchMode):
+    operations = bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.operations += 1
+        if not function.is_view:
+            self.bytes += sum(each.nbytes for each in tree_leaves(result) if torch.is_tensor(each))
+        return result
+
+
+def trees(length, seed):
+    """The depths of one row of random trees."""
+    random, depths = np.random.default_rng(seed), []
+    while len(depths) < length:
+        fork = random.integers(depths[-1] + 1) if depths and random.random() < 0.8 else 0
+        depths += range(fork, fork + random.choice([3, 40, 500]))
+    return depths[:length]
+
+
+def two_way(row, head, query, key):
+    return (key <= query) | (query // 200 == key // 200)
+
+
+RULES = {
+    "causal": {},
+    "window": {
+        "mask_function": masking_utils.sliding_window_causal_mask_function(300),
+        "local_size": 300,
+    },
+    "two-way": {"mask_function": two_way},
+}
+
+
+@pytest.mark.parametrize("name", ["text", "qwen3.5"])
+@pytest.mark.parametrize("share_prefix", [False, True])
+def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
+    name, share_prefix, monkeypatch
+):
+    pytest.importorskip("torch.nn.attention.varlen")
+    monkeypatch.setattr(row_kernels, "DEVICES", ("meta",))
+    monkeypatch.setattr(row_kernels, "_usable", {})
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # which knows no "meta"
+    monkeypatch.setattr(row_kernels, "_error", lambda *_: 0)
+    monkeypatch.setattr("vlmpack.models.attention.recurrent.BySample._has_kernel", lambda *_: False)
+    model = vlmpack.use_packed_attention(kits.model(name).train()).to("meta", torch.bfloat16)
+
+    def operations(count):
+        story = "Look at the bar chart, and say which of the squares is on the left. " * 3
+        made = [{"question": f"{story} {n // 2 % 2}?", "answer": "4"} for n in range(count)]
+        data = vlmpack.load(made, kits.processor(name))
+        options = {"share_prefix": share_prefix and 2, "loss_reduction": "sample"}
+        loader = vlmpack.Loader(data, 20_000, logits="labels", dummy_image=False, **options)
+        (batch,) = (each.to("meta") for each in loader)
+        assert batch.shares_prefix == share_prefix
+        with Counter() as counter:
+            outputs = model(**batch)
+            vlmpack.sample_losses(outputs, batch)
+            vlmpack.scale_loss(outputs, batch).backward()
+        model.zero_grad()
+        return counter.operations
+
+    operations(4)
+    assert operations(4) == operations(40)
+    assert {case[0] for case, works in row_kernels._usable.items() if works} == {row_kernels.varlen}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_trees_mask_at_32768_tokens_takes_under_100_mb(rule):
+    rows = PackedRows(np.array([trees(32768, 0)]))
+    with Counter() as counter:
+        blocks = Blocks(rows, RULES[rule], omit_causal=True)
+        assert blocks.flex_mask is blocks.flex_mask
+    assert counter.bytes < 20e6
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("length", [90, 1000, 1536])
+def test_tiles_are_skipped_or_left_unmasked_only_where_the_rule_agrees(rule, length):
+    rows = PackedRows(np.array([trees(length, seed) for seed in range(4)]))
+    blocks = Blocks(rows, RULES[rule], omit_causal=True)
+    assert blocks.is_causal == (rule != "two-way")
+    allowed = create_mask(blocks.rule, 4, 1, length, length, "cpu")
+    allowed = torch.nn.functional.pad(allowed, (0, -length % 128) * 2)
+    tiles = allowed.unflatten(2, (-1, 128)).unflatten(4, (-1, 128)).sum((3, 5))
+    mask = blocks.flex_mask
+    assert not tiles[mask.to_dense() == 0].any()
+    is_listed = torch.arange(tiles.shape[-1]) < mask.full_kv_num_blocks[..., None]
+    assert (tiles.gather(3, mask.full_kv_indices.long())[is_listed] == 128 * 128).all()
+    if rule == "causal":
+        assert mask.to_dense().bool().equal(tiles > 0)
