@@ -26,7 +26,10 @@ class BadRecordError(DataError):
 
     `cause` is a short fixed phrase to count by, such as "missing image". `detail` gives the
     value found and the remedy. `place` is the file and position, where the raiser knows them.
+    `notices` are the questions and clues that the record gave before it failed.
     """
+
+    notices: tuple[Any, ...] = ()
 
     def __init__(self, cause: str, detail: str, place: str = "") -> None:
         super().__init__(cause, detail, place)
@@ -36,10 +39,12 @@ class BadRecordError(DataError):
 
     def at(self, place: str) -> "BadRecordError":
         """The same fault, with its place filled in."""
-        return BadRecordError(self.cause, self.detail, place)
+        placed = BadRecordError(self.cause, self.detail, place)
+        placed.notices = self.notices
+        return placed
 
     def __str__(self) -> str:
-        return printable(": ".join(part for part in (self.place, self.cause, self.detail) if part))
+        return one_line(": ".join(part for part in (self.place, self.cause, self.detail) if part))
 
 
 class UnsupportedModelError(VlmpackError, ValueError):
@@ -72,6 +77,11 @@ def printable(text: str) -> str:
     return "".join(
         c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text
     )
+
+
+def one_line(text: str) -> str:
+    """`printable`, and with no line break, by which a file's name could forge a line of output."""
+    return printable(text).replace("\n", "\\n")
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:

@@ -8,16 +8,20 @@ so that the record's other questions are found too. If it cannot, it raises `Unc
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from vlmpack.errors import BadRecordError, DataError
+from vlmpack.errors import BadRecordError, DataError, one_line
 from vlmpack.notices import Notice
-from vlmpack.options import how_to_set
+from vlmpack.options import as_keywords, how_to_set
 
 UNCLEAR = "unclear"  # the cause of a record that cannot be read until a question is answered
 _SHOWN = 20
+_MOST_READS = 6  # one option may uncover the clues for another
+
+T = TypeVar("T")
 
 
 class Answer:
@@ -53,27 +57,52 @@ class Question(Notice):
     @property
     def all_answers(self) -> tuple[Answer, ...]:
         ignoring = Answer("go on without it", ignore_fields=[self.name])
-        return (*self.answers, ignoring) if self.name else self.answers
+        is_offered = any("ignore_fields" in answer.options for answer in self.answers)
+        return (*self.answers, ignoring) if self.name and not is_offered else self.answers
+
+    def as_json(self) -> dict[str, Any]:
+        answers = [{"effect": each.effect, "options": each.options} for each in self.all_answers]
+        return vars(self) | {"answers": answers}
 
     def __str__(self) -> str:
-        return "\n   ".join([super().__str__(), *map(str, self.all_answers)])
+        return "\n   ".join([super().__str__(), *dict.fromkeys(map(str, self.all_answers))])
 
 
 @dataclass(frozen=True)
 class Clue(Question):
     """A question that the whole source may settle. This record allows the answers at `fits`.
 
-    The answer that fits every record is followed, as if the user had given it. If none does, the
-    question is asked. If several do, it is asked too, unless it `has_default`: then the first is
-    followed. Give the clue whatever the options are, since they may come from the first records.
+    The answer that fits every record is followed, as if the user had given it. If none or several
+    do, the question is asked. Give the clue whatever the options are, since they may have come
+    from the first records. Only options for reading can be decided so.
+
+    Attributes:
+        has_default: Where several answers fit, the first in `fits` is followed.
+        unset: The answer that reading already follows with no option.
+        is_lenient: Where no answer fits, `unset` is followed.
     """
 
     fits: tuple[int, ...] = field(default=(), kw_only=True)
     has_default: bool = field(default=False, kw_only=True)
+    unset: int | None = field(default=None, kw_only=True)
+    is_lenient: bool = field(default=False, kw_only=True)
 
     @property
-    def kind(self) -> tuple[str, str]:
-        return self.name, f"{self.message}{self.fits}"
+    def kind(self) -> tuple[Any, ...]:
+        return self.name, self.message, self.fits, self.has_default
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source's records settled of how to read it. It is decided once, and then only applied.
+
+    `options` are added to the user's own, and `effects` say in words what was decided. `steps`
+    holds the hashes of the samples that other samples begin with.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    effects: tuple[str, ...] = field(default=(), compare=False)
+    steps: frozenset[int] = frozenset()
 
 
 class UnclearRecordError(BadRecordError):
@@ -82,10 +111,13 @@ class UnclearRecordError(BadRecordError):
     def __init__(self, *questions: Notice, place: str = "") -> None:
         ValueError.__init__(self, *questions)
         self.questions, self.cause, self.place = questions, UNCLEAR, place
-        self.detail = " ".join(str(replace(each, records=0)) for each in questions)
+        self.notices = questions
+        self.detail = " ".join(" ".join(str(replace(q, records=0)).split()) for q in questions)
 
     def at(self, place: str) -> UnclearRecordError:
-        return UnclearRecordError(*self.questions, place=place)
+        placed = UnclearRecordError(*self.questions, place=place)
+        placed.notices = self.notices
+        return placed
 
 
 class UnclearSourceError(DataError):
@@ -104,55 +136,112 @@ class UnclearSourceError(DataError):
         return combined(firsts)
 
     def __str__(self) -> str:
+        return self.text(_SHOWN)
+
+    def text(self, shown: int) -> str:
         count = len(self.questions)
         things = "one thing" if count == 1 else f"{count} things"
-        lines = [f"{self.source} leaves {things} unclear, and a wrong guess would spoil training."]
-        lines += [f"{n}. {question}" for n, question in enumerate(self.questions[:_SHOWN], 1)]
-        if count > _SHOWN:
-            lines.append(f"`vlmpack check` lists the other {count - _SHOWN}.")
+        lines = [
+            f"{one_line(self.source)} leaves {things} unclear, and a guess could spoil training."
+        ]
+        lines += [f"{n}. {question}" for n, question in enumerate(self.questions[:shown], 1)]
+        if count > shown:
+            lines.append(f"`vlmpack check` lists the other {count - shown}.")
         if count > 1 and self.options:
             lines.append(str(Answer("take the first answer to each", **self.options)))
         return str(DataError("\n".join(lines)))
 
 
-def decide(
-    notices: Iterable[Notice], given: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[Question]]:
-    """The options that a source's clues settle, and its open questions.
+def decide(notices: Iterable[Notice], given: Mapping[str, Any]) -> tuple[Reading, list[Question]]:
+    """The reading that a source's clues settle, and its open questions.
 
-    `notices` are merged. A clue about an option that is in `given`, the user's own, is passed over.
+    `notices` are merged. What the user's own options, in `given`, already answer is passed over.
     """
     questions: list[Question] = []
     clues: dict[str, list[Clue]] = {}
     for notice in notices:
         if isinstance(notice, Clue):
             clues.setdefault(notice.message, []).append(notice)
-        elif isinstance(notice, Question):
+        elif isinstance(notice, Question) and not any(
+            answer.options and all(given.get(name) == v for name, v in answer.options.items())
+            for answer in notice.answers
+        ):
             questions.append(notice)
-    settled = []
+    settled, effects = [], []
     for group in clues.values():
         first = group[0]
         if any(_is_given(answer.options, given) for answer in first.answers):
             continue
-        left = sorted(set(first.fits).intersection(*(clue.fits for clue in group)))
-        if len(left) == 1 or (left and first.has_default):
-            settled.append(first.answers[left[0]].options)
-            continue
-        rarest = min(group, key=lambda clue: clue.records)  # where they disagree, the odd one
-        asked = (first.name, first.message, rarest.example, rarest.records, rarest.place)
-        questions.append(Question(*asked, answers=first.answers))
-    return combined(settled), questions
+        if (chosen := _chosen(group)) is None:
+            questions.append(as_question(min(group, key=lambda clue: clue.records)))  # the odd one
+        elif chosen != first.unset:
+            settled.append(answer := first.answers[chosen])
+            effects.append(f"{answer.effect} ({as_keywords(answer.options)})")
+    reading = Reading(combined(answer.options for answer in settled), tuple(effects))
+    return reading, [_beside(given, question) for question in questions]
+
+
+def settle(
+    read: Callable[[Reading], tuple[T, Iterable[Notice]]],
+    given: Mapping[str, Any],
+    guess: Reading | None = None,
+) -> tuple[T, list[Question]]:
+    """Call `read` until the records' clues agree with the reading that they were read with.
+
+    `read` returns a result and its merged notices. Data that needs no option is read once.
+    """
+    reading = guess or Reading()
+    for _ in range(_MOST_READS):
+        result, notices = read(reading)
+        decided, questions = decide(notices, given)
+        if decided == reading:
+            break
+        reading = decided
+    return result, questions
+
+
+def as_question(clue: Clue) -> Question:
+    facts = clue.name, clue.message, clue.example, clue.records, clue.place
+    return Question(*facts, answers=clue.answers)
+
+
+def _chosen(group: Sequence[Clue]) -> int | None:
+    left = set(group[0].fits).intersection(*(clue.fits for clue in group))
+    if not left:
+        return group[0].unset if group[0].is_lenient else None
+    if all(clue.has_default for clue in group):
+        return min(left.intersection(clue.fits[0] for clue in group), default=None)
+    return left.pop() if len(left) == 1 else None
 
 
 def _is_given(options: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    """Of a mapping, such as `columns`, the user must have named the same key or value."""
+    """Of a list or a mapping, the user must have named the same fields."""
 
-    def covers(own: Any, value: Any) -> bool:
-        if not (isinstance(own, Mapping) and isinstance(value, Mapping)):
-            return own is not None
-        return any(key in own or item in own.values() for key, item in value.items())
+    def names(value: Any) -> set[str]:
+        if isinstance(value, Mapping | list | tuple):
+            return set().union(*map(names, value.values() if isinstance(value, Mapping) else value))
+        return {re.sub(r"[\s-]+", "_", str(value).strip().lower())}
 
-    return any(covers(given.get(name), value) for name, value in options.items())
+    return any(
+        not isinstance(value, Mapping | list | tuple) or names(value) <= names(given[name])
+        for name, value in options.items()
+        if given.get(name) is not None
+    )
+
+
+def _beside(given: Mapping[str, Any], question: Question) -> Question:
+    """Each answer with the user's own entries in its lists and mappings, which it will replace."""
+
+    def whole(name: str, value: Any) -> Any:
+        if isinstance(own := given.get(name), Mapping) and isinstance(value, Mapping):
+            return {**own, **value}
+        return combined([{name: own}, {name: value}])[name]
+
+    answers = (
+        Answer(answer.effect, **{name: whole(name, v) for name, v in answer.options.items()})
+        for answer in question.all_answers
+    )
+    return replace(question, answers=tuple(answers))
 
 
 def combined(answers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

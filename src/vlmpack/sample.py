@@ -210,8 +210,10 @@ class Sample:
     and so on. `prompts` are the wordings of the first question that epochs draw from. A document
     that `continues` in another piece does not end with a stop token.
 
-    The reader fills in `uses`, which pairs each field of the record with what became of it, and
-    `notices`, for whatever it passed over or guessed.
+    Each of `other_answers` makes a sample of its own, in place of the last turn's text.
+
+    The reader fills in `uses`, which pairs each field of the record with what became of it,
+    `notices`, for what it passed over or must ask, and `clues` to the whole source's reading.
     """
 
     turns: tuple[Turn, ...]
@@ -223,9 +225,11 @@ class Sample:
     boxes: tuple[Box, ...] = ()
     prompts: tuple[str, ...] = ()
     continues: bool = False
+    other_answers: tuple[str, ...] = ()
     record: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     uses: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
     notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
+    clues: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def media(self) -> list[MediaRef]:
@@ -249,6 +253,13 @@ class Sample:
     @property
     def is_document(self) -> bool:
         return bool(self.turns) and self.turns[0].role == DOCUMENT
+
+    def with_answer(self, number: int) -> Sample:
+        """The sample with its own answer, which is number 0, or with one of `other_answers`."""
+        if not 0 < number <= len(self.other_answers):
+            return replace(self, other_answers=()) if self.other_answers else self
+        turns = (*self.turns[:-1], replace(self.turns[-1], parts=(self.other_answers[number - 1],)))
+        return replace(self, turns=turns, other_answers=(), notices=(), clues=())
 
     def with_prompt(self, prompt: str) -> Sample:
         """The sample with one of `prompts` as the text of its first question."""

@@ -57,13 +57,14 @@ def test_alpaca_with_its_own_columns(load):
 def test_a_field_that_the_columns_leave_out_is_named_and_not_read(load, field):
     entries = {"a": FILE | {"columns": {"prompt": "instruction", "response": "output"}}}
     records = [{"instruction": "Add", "output": "3", field: "one and two"}]
-    with pytest.warns(VlmpackWarning, match=f"'{field}' is not trained on"):
-        assert turns(load(entries, records)) == [("user", "Add"), ("assistant", "3")]
+    data = load(entries, records)
+    assert turns(data) == [("user", "Add"), ("assistant", "3")]
+    assert [notice.name for notice in data.notices] == [field]
     assert "one and two" in turns(load(entries, records, columns={field: field}))[0][1]
 
 
-def test_an_image_that_the_columns_leave_out_makes_its_record_bad(load):
-    with pytest.raises(DataError, match="image not read"):
+def test_an_image_that_the_columns_leave_out_is_asked_about(load):
+    with pytest.raises(DataError, match="seems to hold an image"):
         load({"a": FILE}, [alpaca(1)[0] | {"images": ["0.png"]}], on_error="raise")
 
 

@@ -41,24 +41,22 @@ def path(tmp_path):
     return write_jsonl(tmp_path / "train.jsonl", lines)
 
 
-def test_one_warning_has_the_count_and_place_from_a_cold_cache_a_warm_one_and_a_stream(
+def test_a_notice_has_its_count_and_place_from_a_cold_cache_a_warm_one_and_a_stream(
     path, cache, monkeypatch
 ):
     monkeypatch.setattr(cooperative, "CHUNK_RECORDS", 5)
-    cold, warm = (warned(lambda: vlmpack.load(path, processor())) for _ in range(2))
+    cold, warm = (vlmpack.load(path, processor()) for _ in range(2))
     batches = vlmpack.stream(path, processor(), 512)
-    assert cold == warm == warned(lambda: [list(batches), list(batches)])
-    (message,) = cold
+    assert warned(lambda: [list(batches), list(batches), vlmpack.load(path, processor())]) == []
+    assert cold.notices == warm.split(eval_size=0)[1].notices == batches.notices
+    (message,) = map(str, cold.notices)
     assert "'<end_of_utterance>'" in message and f"4 records; first at {path}, line 2" in message
     assert "allow_special_tokens" not in message  # as a token, it would end the turn
-    with pytest.warns(vlmpack.VlmpackWarning):
-        assert vlmpack.load(path, processor()).split(eval_size=0)[1].notices == batches.notices
 
 
 def test_a_notice_is_silenced_by_its_name_and_clean_data_has_none(path):
-    accepted = ["<end_of_utterance>"]
-    assert warned(lambda: vlmpack.load(path, processor(), ignore_fields=accepted)) == []
-    assert warned(lambda: vlmpack.load(records(8), processor())) == []
+    assert vlmpack.load(path, processor(), ignore_fields=["<end_of_utterance>"]).notices == []
+    assert vlmpack.load(records(8), processor()).notices == []
 
 
 def test_check_prints_notices_and_fails_on_them_only_if_strict(path, command_line, tmp_path):
@@ -78,7 +76,7 @@ def test_the_advice_on_a_grounding_token_makes_it_one_token():
     grounding.tokenizer.add_tokens(["<|box_start|>"], special_tokens=True)
     source = asked_about(image_bytes(0))
     source[0]["answer"] = "<|box_start|>(1,2)"
-    (message,) = warned(lambda: vlmpack.load(source, grounding))
+    (message,) = map(str, vlmpack.load(source, grounding).notices)
     assert "allow_special_tokens=['<|box_start|>']" in message
     data = vlmpack.load(source, grounding, allow_special_tokens=["<|box_start|>"])
     assert data.notices == []
@@ -88,11 +86,8 @@ def test_the_advice_on_a_grounding_token_makes_it_one_token():
 @pytest.mark.parametrize(
     "read", [vlmpack.load, lambda *given, **how: list(vlmpack.stream(*given, 512, **how))]
 )
-def test_data_without_images_is_named_only_under_a_vision_processor(read):
-    text = records(4, images=(0,))
-    assert ["text_only=True" in m for m in warned(lambda: read(text, processor()))] == [True]
-    assert warned(lambda: read(text, processor(), text_only=True)) == []
-    assert warned(lambda: read(text, kits.processor("text"))) == []
+def test_text_under_a_vision_processor_gives_no_warning(read):
+    assert warned(lambda: read(records(4, images=(0,)), processor())) == []
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])

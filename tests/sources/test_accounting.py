@@ -1,19 +1,21 @@
-"""Every field is used or named, and the advice that names it can be followed."""
+"""A field that is not read is asked about if it may bear on training, and the answer works."""
 
-import ast
 import base64
-import re
 
 import pytest
+from support.asking import answered, asked, settled
 from support.containers import outline, picture
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.questions import Question
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.reader import RecordReader
 
 A, B = picture(8), picture(9)
 BASE64 = base64.b64encode(A).decode()
 ASKED = {"image": A, "question": "Q", "answer": "A"}
+TEXT = {"question": "Q", "answer": "A"}
+CLIP = TEXT | {"video": "a.mp4"}
 PLAIN = [("user", 8, "Q"), ("assistant", "A")]
 
 
@@ -31,17 +33,13 @@ def chat(*contents, **more):
 
 def complaint(record, **settings):
     try:
-        return " ".join(notice.message for notice in read(record, **settings).notices)
+        return " ".join(map(str, read(record, **settings).notices))
     except BadRecordError as error:
         return error.detail
 
 
 def advised(record):
-    """The record, read with the first option that its notice or error gives."""
-    name, value = re.search(r"(\w+)=(\{.*?\}|\[.*?'\]|True|'\w+')", complaint(record)).groups()
-    sample = read(record, **{name: ast.literal_eval(value)})
-    assert not sample.notices
-    return outline(sample)
+    return outline(answered([record])[0])
 
 
 PAIR = {"user": "Q", "assistant": "A"}
@@ -161,48 +159,68 @@ def test_each_field_has_a_use():
 @pytest.mark.parametrize(
     ("record", "path"),
     [
-        (ASKED | {"solution": "Because."}, "solution"),
-        (ASKED | {"Answer": "B"}, "Answer"),
-        (ASKED | {"contents": "A passage."}, "contents"),
+        (TEXT | {"contents": "It rained all day."}, "contents"),
+        (ASKED | {"instruction": "Be brief"}, "instruction"),
+        (ASKED | {"rejected_audio_caption": "B"}, "rejected_audio_caption"),
+        (ASKED | {"sample_weight": 3}, "sample_weight"),
+        (CLIP | {"start_frame_idx": 20}, "start_frame_idx"),
+        (CLIP | {"stopTimestamp": "00:04"}, "stopTimestamp"),
+        (CLIP | {"meta": {"keyframes": [1, 9]}}, "meta"),
+        (TEXT | {"video_id": "v_1"}, "video_id"),
+        (TEXT | {"question": "Translate into French.", "source": "good morning"}, "source"),
+        (chat("Pick one.", "A", options=["x", "y"]), "options"),
         (ASKED | {"task": "Open the camera app."}, "task"),
         (ASKED | {"task": "open the camera app"}, "task"),
-        (ASKED | {"source": ["It rained all day long."]}, "source"),
-        (ASKED | {"source": "下了一整天的雨。"}, "source"),
+        (TEXT | {"source": ["It rained all day long."]}, "source"),
+        (TEXT | {"source": "下了一整天的雨。"}, "source"),
         (ASKED | {"metadata": {"options": ["x", "y"]}}, "metadata"),
         ({"messages": [PAIR | {"metadata": {"train": False}}]}, "messages[].metadata"),
         ({"messages": [PAIR | {"type": "thinking"}]}, "messages[].type"),
-        (ASKED | {"extra": {"id": 1, "table": "a|b"}}, "extra"),
+        (ASKED | {"extra": {"id": 1, "passage": "a|b"}}, "extra"),
         (ASKED | {"meta": {"depth": B}}, "meta"),
         (ASKED | {"image": {"bytes": A, "crop": [0, 0, 2, 2]}}, "image.crop"),
         (ASKED | {"image": "a.png", "img": "b.png"}, "img"),
         ({"image_id": 4, "question": "Q", "answer": "A"}, "image_id"),
         ({"texts": [PAIR | {"context": "C"}]}, "texts[].context"),
-        (chat([{"type": "text", "text": "Q", "ocr": "O"}], "A"), "messages[].content[].ocr"),
         (chat("Q", "A", history="Smokes."), "history"),
-        (
-            {
-                "conversations": [{"from": "system", "value": "S"}, *LLAVA],
-                "image": A,
-                "system": "T",
-            },
-            "system",
-        ),
         ({"__key__": "1", "a.png": A, "b.png": B, "json": ASKED | {"image": "a.png"}}, "b.png"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_not_read_is_named_until_it_is_ignored(record, path):
-    sample = read(record)
-    (notice,) = sample.notices
-    assert repr(path) in notice.message
-    assert notice.example
-    assert dict(sample.uses)[path] == "passed over"
-    if path != "Answer":  # names are compared without their case
-        assert not read(record, ignore_fields=[notice.name]).notices
+def test_what_may_bear_on_training_is_asked_about_until_it_is_ignored(record, path):
+    (question,) = asked([record]).questions
+    assert repr(path) in question.message
+    assert question.example
+    assert dict(read(record).uses)[path] == "passed over"
+    assert not settled([record], ignore_fields=[question.name])[0].notices
 
 
-def test_an_empty_question_is_named():
-    assert "question is empty" in complaint(ASKED | {"question": None})
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(TEXT | {key: "It is so, as I see it."} for key in ("solution", "rationale", "notes")),
+        TEXT | {"source": "Open Orca", "difficulty": 3, "body_weight": 70, "preferred_unit": "kg"},
+        TEXT | {"text": "Below is a task. Q Answer: A"},
+        ASKED
+        | {"caption": "A dog runs on the sand.", "ocr_tokens": ["STOP"], "bbox": [1, 2, 3, 4]},
+        CLIP
+        | {"duration": 2.0, "clip_id": "7", "timestamp": "2024-01-05T10:00", "total_frames": 9},
+        chat(
+            "Is it x or y?", "x", prompt="Is it x or y?", options=["x", "y"], review="It is good."
+        ),
+        {"prompt": "Q", "chosen": "A", "rejected": "B", "score_chosen": 8, "rejected_model": "m"},
+    ],
+)
+def test_what_the_sample_does_not_depend_on_is_at_most_a_notice(record):
+    assert not any(isinstance(notice, Question) for notice in read(record).notices)
+
+
+def test_data_that_is_meant_to_be_text_may_refer_to_media():
+    assert settled([TEXT | {"image_id": 4}], text_only=True)
+
+
+def test_an_image_may_be_the_whole_question_on_request():
+    assert "nothing asked" in complaint(ASKED | {"question": None})
     assert not complaint(ASKED | {"question": " "}, ignore_fields=["empty_question"])
     assert not complaint(ASKED | {"question": "", "input": "I"})
 
@@ -213,50 +231,19 @@ def test_ignoring_a_column_leaves_the_parts_of_the_same_name():
 
 
 @pytest.mark.parametrize(
-    ("record", "asked"),
+    ("record", "prompt"),
     [
         (ASKED | {"depth": B}, (8, 9, "Q")),
         (ASKED | {"image_2": B}, (8, 9, "Q")),
         ({"left": A, "right": B, "question": "Q", "answer": "A"}, (8, 9, "Q")),
         ({"png_text": BASE64, "question": "Q", "answer": "A"}, (8, "Q")),
-        (ASKED | {"input": "I", "table": [[1, 2.5]]}, (8, "Q\nI\n[[1, 2.5]]")),
-        (ASKED | {"hint": "H", "A": "x", "B": "y", "C": ""}, (8, "Q\nH\nA. x\nB. y")),
-        (ASKED | {"options": "['x', 'y']"}, (8, "Q\nA. x\nB. y")),
-        (ASKED | {"choices": {"text": ["x"], "label": ["A"]}}, (8, "Q\nA. x")),
-        (chat("<image 2> or <image 1>?", "A", images=[A, B]), (9, " or ", 8, "?")),
-        (chat("<|image_0|>\nQ<|image_1|>", "A", images=[A, B]), (8, "Q", 9)),
-        (chat([{"type": "image", "index": i} for i in (1, 0)], "A", images=[A, B]), (9, 8)),
-        (chat("Q<Img><ImageHere></Img>", "A", image=A), ("Q", 8)),
-        (chat("Q<|vision_start|><|image_pad|><|vision_end|>", "A", image=A), ("Q", 8)),
-        *(
-            (chat(f"Q{marker}", "A", image=A), ("Q", 8))
-            for marker in (
-                *("<image/>", "< image >", "<<IMG>>", "<图片>", "&lt;image&gt;", "<image: 1>"),
-                *("{image_1}", "<im_start><im_patch><im_end>", "<|img|><|imgpad|><|endofimg|>"),
-                "<|begin_of_image|><|image|><|end_of_image|>",
-                "<|vision_bos|><|IMAGE|><|vision_eos|>",
-                "<|media_start|>image<|media_content|><|media_pad|><|media_end|>",
-            )
-        ),
-        (ASKED | {"option1": "x", "option2": "y"}, (8, "Q\nA. x\nB. y")),
+        (ASKED | {"input": "I", "background": [["x", 2.5]]}, (8, 'Q\nI\n[["x", 2.5]]')),
         (ASKED | {"candidates": ["x", "y"]}, (8, "Q\nA. x\nB. y")),
-        (chat("Q[IMG][IMG]", "A", images=[A, B]), ("Q", 8, 9)),
-        (chat([{"type": "image", "image": A}, "Q<IMG_CONTEXT>"], "A"), ("Q", 8)),
+        (ASKED | {"query": "Q, in a word"}, (8, "Q, in a word")),
     ],
 )
-def test_the_advice_puts_what_was_named_in_the_question(record, asked):
-    assert advised(record) == [("user", *asked), ("assistant", "A")]
-
-
-@pytest.mark.parametrize(
-    "text", ["<img>{}</img>", "![]({})", '<img src="{}">', "<image>{}</image>"]
-)
-def test_a_path_in_the_text_is_read_on_request(tmp_path, text):
-    (tmp_path / "a.png").write_bytes(A)
-    assert advised(chat(text.format(tmp_path / "a.png") + "\nQ", "A")) == PLAIN
-    assert outline(read(chat(f"<|vision_start|>{tmp_path}/a.png<|vision_end|>Q", "A"))) == PLAIN
-    assert "names an image file" in complaint(chat("Describe photos/a.png", "A"))
-    assert not complaint(chat("Is a.png a <div> if x[0] < {1}?", "A"))
+def test_the_first_answer_puts_the_field_in_the_question(record, prompt):
+    assert advised(record) == [("user", *prompt), ("assistant", "A")]
 
 
 def test_an_image_that_only_an_answer_marks_spoils_its_record():
@@ -268,9 +255,8 @@ def test_an_image_that_only_an_answer_marks_spoils_its_record():
     assert not complaint(chat("<image>", "The tag <image>", images=[A]))
 
 
-def test_another_trainer_s_marker_in_an_answer_is_named_and_markup_is_not():
-    for answer in ("<ImageHere>", "So: <image 1>", "<img>out/b.png</img>"):
-        assert "An answer has" in complaint(chat("Draw.", answer, image=A))
+def test_an_image_shown_in_an_answer_is_asked_about_and_markup_is_not():
+    assert "An answer has" in complaint(chat("Draw.", "<img>out/b.png</img>", image=A))
     page = '<picture><img src="b.png"></picture><video></video>![](b.png) <title>b.png</title>'
     assert not complaint(chat("Write the page.", page, image=A))
 
@@ -292,7 +278,6 @@ def test_history_comes_before_the_messages_and_takes_its_own_images():
         {"masked": True},
         {"training": False},
         {"loss_mask": 0},
-        {"mask": True},
         {"train_detail": [{"begin_offset": 0, "end_offset": 0, "train": False}]},
     ],
     ids=str,
@@ -355,27 +340,10 @@ def test_a_structured_answer_is_trained_on_as_its_json(value, text):
 def test_annotators_are_told_from_a_list_and_the_option_overrules_that():
     for record in (ASKED | {"answer": ["A", "a", "A"]}, {"question": "Q", "answers": ["A", "B"]}):
         assert read(record).turns[1].text == "A"
-        assert "answers='json'" in complaint(record)
         assert read(record, answers="json").turns[1].text.startswith('["A", ')
     assert read(ASKED | {"answer": [4, 4, 9]}, answers="majority").turns[1].text == "[4, 4, 9]"
     assert read({"problem": "Q", "solution": ["A", "A"]}).turns[1].text == '["A", "A"]'
     assert "joined with nothing" in complaint(chat("Q", [{"text": "STOP"}, {"text": "GO"}]))
-
-
-def test_an_answer_given_as_an_index_becomes_its_letter():
-    def answer(value, choices=("x", "y"), **settings):
-        record = ASKED | {"choices": list(choices), "answer": value}
-        return read(record, join_choices=True, **settings).turns[1].text
-
-    assert [answer(1), answer("0"), answer("y"), answer(1, answer_index=1)] == ["B", "A", "y", "A"]
-    assert [answer(1, (1, 5)), answer(1, "15"), answer("1", "15", answer_index=0)] == [
-        "1",
-        "B",
-        "B",
-    ]
-    assert "answer_index" in complaint(ASKED | {"choices": ["x"], "answer": 0}, join_choices=True)
-    with pytest.raises(BadRecordError, match="counted from 0"):
-        answer(2)
 
 
 def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
@@ -384,8 +352,8 @@ def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
         with pytest.raises(BadRecordError, match="'objects' cannot be used") as caught:
             read(boxed, **settings)
         assert "ignore_fields" not in str(caught.value)
-    for key in ("label", "rationale", "gt_answer", "sample_weight"):  # never put in the question
-        assert complaint(ASKED | {key: "B"}).endswith("A layout function can use it.")
+    for key in ("label", "rationale", "gt_answer"):  # never put in the question
+        assert "columns" not in complaint(TEXT | {key: "It is so, as I see it."})
     pictures = ASKED | {"choices": ["x.png", "y.png"]}
     assert "seems to be an image" in complaint(pictures, join_choices=True)
     assert "bad one" in complaint(chat("Q", "A", kto_tag=False))
@@ -401,7 +369,7 @@ def test_no_advice_trains_on_a_placeholder_or_a_bad_answer():
         {"markers": [""]},
         {"markers": ["{path}"]},
         {"columns": {"answer": ["a", "b"]}},
-        {"answer_index": 1},
+        {"answer_index": 1, "join_choices": False},
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from support.containers import outline, picture
 
-from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.sample import ImageRef, Sample, Turn
 from vlmpack.sources import ReadOptions, read_record
 from vlmpack.sources.containers.json_shard import parse_json
@@ -192,7 +192,7 @@ def test_a_field_that_changes_training_is_refused_until_it_is_ignored_by_name(ex
         ),
         (llava("Q", "", "Q", "A"), "empty answer"),
         (chat("Q", [{"type": "image", "image": A}, text("A")]), "image in an answer"),
-        (chat([{"type": "input_audio", "input_audio": {}}], "A"), "video or audio not supported"),
+        (chat([{"type": "input_audio", "input_audio": {}}], "A"), "audio not supported"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "unreadable field"),
         ({"messages": [{"role": "tool", "content": "7"}]}, "nothing to train on"),
         ({"prompt": "Q", "completion": "A", "label": False}, "unsupported field"),
@@ -203,8 +203,7 @@ def test_a_field_that_changes_training_is_refused_until_it_is_ignored_by_name(ex
         ({"question": "Q", "answer": "\ud83d"}, "broken text"),
         ({"q": "Q", "a": "A"}, "unknown layout"),
         ({"image": A, "text": "Q?", "answer": "A"}, "unknown layout"),
-        ({"photo": "a.JPG", "question": "Q", "answer": "A"}, "image not read"),
-        ({"image": A, "image_2": B, "question": "Q", "answer": "A"}, "image not read"),
+        ({"image": A, "question": " ", "answer": "A"}, "empty question"),
         ({"images": [None], "texts": PAIRS}, "missing image"),
         ({"images": [{"bytes": None, "path": None}], "texts": PAIRS}, "missing image"),
         ({"caption": "no image"}, "missing image"),
@@ -249,21 +248,15 @@ def test_alpaca_input_follows_the_instruction():
     ]
 
 
-def test_a_list_of_answers_gives_the_most_frequent_and_says_so():
+def test_a_list_of_answers_gives_the_most_frequent():
     record = {"image": A, "question": "Q", "answers": [{"answer": a} for a in ("x", "y", "y")]}
-    with pytest.warns(VlmpackWarning, match="answers="):
-        assert read(record)[1:] == [("assistant", "y")]
+    assert read(record)[1:] == [("assistant", "y")]
     assert read(record, answers="first")[1:] == [("assistant", "x")]
     assert read(record, answers="all")[1:] == [
         ("assistant", "x"),
         ("user", "Q"),
         ("assistant", "y"),
     ]
-
-
-def test_choices_left_out_of_the_question_are_reported():
-    with pytest.warns(VlmpackWarning, match="'choices'"):
-        read({"question": "Q", "choices": ["x", "y"], "answer": "B"})
 
 
 def test_ratings_filter_turns_and_keep_their_images():
@@ -274,8 +267,7 @@ def test_ratings_filter_turns_and_keep_their_images():
         "relevance_ratings": [1, None],
         "formatting_ratings": [5, 2],
     }
-    with pytest.warns(VlmpackWarning, match="min_rating"):
-        assert len(read(record)) == 4
+    assert len(read(record)) == 4
     assert read(record, min_rating=2) == [("user", 8, 9, "Q1"), ("assistant", "A1")]
     assert read(record, min_rating={"formatting": 3}) == [("user", 8, "Q0"), ("assistant", "A0")]
     assert read(record, min_rating=3) == "rated too low"

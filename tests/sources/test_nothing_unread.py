@@ -1,12 +1,11 @@
 """What a record or an option says is honoured or reported, never passed over."""
 
 import json
-import warnings
 
 import pytest
 from support.containers import answers, outline, outlines, picture, tar_bytes, write
 
-from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
+from vlmpack.errors import BadRecordError, DataError
 from vlmpack.sources import FILTERED, ReadOptions, read_internvl_meta, read_record
 
 A, B = picture(8), picture(9)
@@ -25,8 +24,8 @@ def asked(content, **more):
     return {"messages": [{"role": "user", "content": content, **more}, ANSWER]}
 
 
-def test_an_image_named_inside_the_text_is_reported():
-    assert read(asked("Picture 1: <img>coco/1.jpg</img>\nQ")) == "image not read"
+def test_an_image_named_inside_the_text_must_be_there():
+    assert read(asked("Picture 1: <img>coco/1.jpg</img>\nQ")) == "missing image"
     assert read(asked("Is <img>x</img> HTML?"))[0] == ("user", "Is <img>x</img> HTML?")
 
 
@@ -55,24 +54,16 @@ def test_the_named_columns_settle_which_layout_is_read():
     assert read(record, columns={"image": "image"})[1] == ("assistant", "A")
 
 
-def test_a_misspelt_column_is_pointed_out():
-    record = {"question": "Q", "answer": "A", "long": "Aaa"}
-    with pytest.warns(VlmpackWarning, match=r"'lnog'.*'answer' is read in its place"):
-        read(record, columns={"answer": "lnog"})
-
-
-def test_min_rating_with_nothing_to_filter_is_pointed_out():
+def test_a_misspelt_rating_stops_and_a_record_with_no_ratings_is_kept():
     texts = [{"user": "Q", "assistant": "A"}]
-    for record in ({"texts": texts}, {"messages": CHAT, "relevance_ratings": [1]}):
-        with pytest.warns(VlmpackWarning, match="kept whole"):
-            read(record, min_rating=3)
-    with warnings.catch_warnings(action="error"):
-        assert len(read({"texts": texts, "relevance_ratings": None}, min_rating=3)) == 2
+    with pytest.raises(DataError, match="relevanse_ratings"):
+        read({"texts": texts, "relevance_ratings": [1]}, min_rating={"relevanse": 3})
+    assert len(read({"texts": texts, "relevance_ratings": None}, min_rating=3)) == 2
 
 
 def test_records_that_the_user_filters_out_are_told_from_bad_ones():
     rated = {"texts": [{"user": "Q", "assistant": "A"}], "relevance_ratings": [1]}
-    assert {read(rated, min_rating=3), read(rated, layout=lambda _: None)} == FILTERED
+    assert {read(rated, min_rating=3), read(rated, layout=lambda _: None)} < FILTERED
 
 
 @pytest.mark.parametrize(

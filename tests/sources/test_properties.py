@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from support.containers import answers, container_bytes, picture, questions, scan, write
 
 from vlmpack.errors import BadRecordError, DataError
+from vlmpack.questions import UnclearSourceError
 from vlmpack.sample import ImageRef
 from vlmpack.sources import ReadOptions, decode_image, probe_image, read_record
 from vlmpack.sources.containers import byte_shard
@@ -138,7 +139,7 @@ VALUES = nested(WORDS, WORDS | st.sampled_from([None, True, 0, 1.5, b"x"]))
     st.sampled_from([{}, {"question": "Q", "answer": "A"}]),
 )
 def test_any_record_gives_something_to_train_on_or_a_bad_record_error(noise, sound):
-    with suppress(BadRecordError):
+    with suppress(BadRecordError, UnclearSourceError):
         turns = read_record(sound | noise, ReadOptions(min_rating=1)).turns
         trained = [turn for turn in turns if turn.role in ("assistant", "document")]
         assert any(turn.trainable and not turn.is_empty for turn in trained)

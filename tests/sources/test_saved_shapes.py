@@ -72,7 +72,6 @@ def test_messages_under_input_are_the_prompt():
     [
         ({"prompt": json.dumps([Q, A]), "answer": "safe"}, "messages_as_text"),
         ({"prompt": "Q", "completion": json.dumps([A])}, "messages_as_text"),
-        ({"messages": [said("user", '[{"type": "text", "text": "Q"}]'), A]}, "parts_as_text"),
         ({"input": "Q", "output": [{"type": "function_call", "name": "rain"}]}, "parts_as_text"),
         ({"image": "a.jpg", "text": '{"chosen": "A", "rejected": "B"}'}, "pairs_as_text"),
     ],
@@ -181,10 +180,6 @@ def test_a_placeholder_with_no_objects_is_named():
     assert named(boxed("<bbox>1 2 3 4</bbox>")) == []
 
 
-def test_an_answer_with_no_question_is_named():
-    assert named({"messages": [A]}) == ["no_question"]
-
-
 def test_fineweb_is_read_as_it_is_published():
     record = {"text": "T", "id": "1", "dump": "CC-MAIN-2013-20", "url": "http://a.org/"}
     record |= {"file_path": "s3://crawl/1.warc.gz", "language_score": 0.9, "token_count": 1}
@@ -194,12 +189,11 @@ def test_fineweb_is_read_as_it_is_published():
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr])
-def test_a_caption_or_label_that_is_a_list_as_text_is_named(write):
+def test_a_caption_or_label_that_is_a_list_as_text_is_a_list(write):
     for key, more in (("caption", {}), ("label", {"query": "Q"})):
-        record = {"image": "a.jpg", key: write(["one", "two"]), **more}
+        record = {"image": "a.jpg", key: write(["one", "one"]), **more}
         columns = {"answer": key} if more else {}
-        assert named(record, columns=columns) == [""]
-        assert read(record, columns=columns, answers="first").turns[1].text == "one"
+        assert read(record, columns=columns).turns[1].text == "one"
         assert read(record, columns=columns, answers="json").turns[1].text == record[key]
 
 
@@ -233,7 +227,7 @@ def test_a_flag_named_rejected_makes_no_pair(flag):
 @pytest.mark.parametrize("field", [{"timestamp": [1, 3]}, {"start_time": 1}])
 def test_a_stretch_under_another_name_is_named(field):
     (notice,) = read(CHAT | {"video": "a.mp4"} | field).notices
-    assert "video_start" in notice.message
+    assert "video_start" in str(notice)
 
 
 def test_a_tars_json_keeps_its_nulls_and_names_its_rejected_image():

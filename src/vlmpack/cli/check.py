@@ -18,8 +18,9 @@ from vlmpack.cli.shared import (
     load_options,
     plan_settings,
 )
-from vlmpack.errors import DataError, printable
+from vlmpack.errors import DataError, one_line
 from vlmpack.loading.options import DummyOptions
+from vlmpack.questions import UnclearSourceError
 
 _FIELDS_SHOWN = 100
 
@@ -40,7 +41,7 @@ def check(
 ) -> None:
     """List every bad record, with its file, position and cause. Exits with 1 if there is one.
 
-    Also prints what each field is used for, and whatever is passed over.
+    Also prints what each field is used for, and every question that would stop training.
 
     Example: vlmpack check llava.json --image-root images --decode --max-tokens 4096
     """
@@ -86,7 +87,9 @@ def check(
             {"field": field, "use": use, "records": count}
             for (field, use), count in found.uses.items()
         ],
+        "reading": found.reading,
         "notices": [asdict(notice) for notice in found.notices],
+        "questions": [question.as_json() for question in found.questions],
     }
     if out is not None:
         out.write_text(json.dumps(result, indent=2))
@@ -94,16 +97,19 @@ def check(
         print_json(result)
     else:
         for note in notes:
-            print(printable(f"{note.place}: {note.cause}: {note.detail}"))
+            print(one_line(f"{note.place}: {note.cause}: {note.detail}"))
         uses = [
             (field, use if count == records else f"{use} ({count:,} of {records:,} records)")
             for (field, use), count in islice(found.uses.items(), _FIELDS_SHOWN)
         ]
-        for line in (*field_lines(uses), *(f"notice: {notice}" for notice in found.notices)):
-            print(printable(line))
+        notices = (f"notice: {notice}" for notice in found.notices)
+        for line in (*field_lines(uses, found.reading), *notices):
+            print(one_line(line))
+        if found.questions:
+            print(UnclearSourceError(source, found.questions).text(len(found.questions)))
         counts = ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
         print(f"{bad:,} of {records:,} records are bad" + (f" ({counts})." if bad else "."))
         if unchecked:
             print(f"Not checked: {', '.join(unchecked)}.")
-    if notes or (strict and found.notices):
+    if notes or found.questions or (strict and found.notices):
         raise typer.Exit(FAULT_FOUND)

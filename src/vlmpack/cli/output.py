@@ -34,10 +34,11 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def field_lines(uses: Iterable[tuple[str, str]]) -> list[str]:
-    """What became of each field of the records, one a line."""
+def field_lines(uses: Iterable[tuple[str, str]], reading: Iterable[str]) -> list[str]:
+    """What became of each field of the records, and what they settled, one a line."""
     lines = [f"  {field} -> {use}" for field, use in uses]
-    return ["Fields:", *lines] if lines else []
+    decided = [f"Decided from the records: {effect}." for effect in reading]
+    return ["Fields:", *lines, *decided] if lines else decided
 
 
 def print_json(result: Any) -> None:

@@ -53,6 +53,7 @@ def show(
         "images": int(data.index.images[sample_id]),
         "picture": str(picture),
         "fields": [{"field": field, "use": use} for field, use in uses],
+        "reading": data.reading,
     }
     if as_json:
         rows = {name: batch[name][0].tolist() for name in ("input_ids", "labels")}
@@ -72,4 +73,4 @@ def show(
     )
     terminal.print(printable(heading.format(**facts, marked=batch.num_label_tokens + rejected)))
     terminal.print(text, soft_wrap=True)
-    terminal.print(printable("\n".join(["", *field_lines(uses), f"Saved {picture}"])))
+    terminal.print(printable("\n".join(["", *field_lines(uses, data.reading), f"Saved {picture}"])))

@@ -85,8 +85,14 @@ class Dataset:
 
     @property
     def notices(self) -> list[Notice]:
-        """What the source holds that is not trained on as it is. Both sides of a split list all."""
+        """What the source holds that is not trained on. Both sides of a split list all."""
         return self.index.notices()
+
+    @property
+    def reading(self) -> list[str]:
+        """What was decided from the records about how to read them, with the options for it."""
+        readings = (segment.part.measurer.reading for segment in self.index.segments)
+        return list(dict.fromkeys(effect for reading in readings for effect in reading.effects))
 
     @cached_property
     def _notes(self) -> list[Skipped]:
@@ -108,7 +114,7 @@ class Dataset:
 
     def conversation(self, sample_id: int) -> Sample:
         """The turns of the record that a sample came from."""
-        return read_sample(self.index, self._usable(sample_id))
+        return read_sample(self.index, self._usable(sample_id), with_uses=True)
 
     def place(self, sample_id: int) -> str:
         """The file and position of the record that a sample came from."""

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from vlmpack.data.options import MeasureOptions
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
+from vlmpack.index.deciding import decided_index
 from vlmpack.models import EncodeOptions, family_for
-from vlmpack.notices import warn_of
 from vlmpack.options import sort_options
-from vlmpack.questions import UnclearSourceError, decide
+from vlmpack.questions import UnclearSourceError
 from vlmpack.sources import ReadOptions, open_source
 from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import warn_of_empty
@@ -33,6 +34,7 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
 
     Raises:
         SettingsError: An option is unknown, or its value cannot work.
+        UnclearSourceError: The source leaves open how to read it. It has the options that answer.
         DataError: The source cannot be read, or too much of it is bad.
     """
     own, reading, encoding = sort_options(options, MeasureOptions, ReadOptions, EncodeOptions)
@@ -63,16 +65,17 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
     if (recipe := read_recipe(source, measurer.options)) is None:
         data = load_one(source, measurer.options)
     else:
-        sources = {}
+        sources, questions = {}, []
         for name, ingredient in recipe.ingredients.items():
             read_options = with_changes(measurer.options, ingredient.options)
-            sources[name] = load_one(ingredient.source(read_options), read_options)
+            try:
+                sources[name] = load_one(ingredient.source(read_options), read_options)
+            except UnclearSourceError as error:  # so that all the sources are asked about at once
+                questions += [replace(q, message=f"{name}: {q.message}") for q in error.questions]
+        if questions:
+            raise UnclearSourceError("The mixture", questions)
         data = recipe.mixed(sources)
     warn_left_out(data.skipped, len(data.index), "data.skipped")
-    notices = data.notices
-    if len(data) and not data.index.images.any():
-        notices += measurer.no_images(len(data))
-    warn_of(notices, "data.notices")
     if shortened := data.shortened:
         message = f"{len(shortened):,} conversations were {shortened[0].cause}: see data.shortened."
         warnings.warn(message, VlmpackWarning, 2)
@@ -86,13 +89,12 @@ def measurer_for(processor: Any, options: Mapping[str, Any]) -> Measurer:
 
 
 def _measured(source: Any, indexer: Indexer, policy: BadRecordPolicy) -> Dataset:
-    shards = open_source(source, indexer.measurer.options)
-    index = indexer.build(shards)
+    index, shards, questions = decided_index(partial(open_source, source), indexer)
     is_path = isinstance(source, str | os.PathLike)
     name = Path(source).name if is_path else type(source).__name__
     if not len(index):
         raise DataError(f"{source if is_path else 'The source'} holds no records.")
-    if questions := decide(index.notices(), {})[1]:
+    if questions:
         raise UnclearSourceError(name, questions)
     filled = {segment.part.shard.name for segment in index.segments}
     warn_of_empty([shard for shard in shards if shard.name not in filled])

@@ -42,9 +42,9 @@ def _pixel_bytes(file: MediaRef) -> int:
 _divided: Memo[tuple[object, ...], _Divided] = Memo(256 << 20, _bytes_held)
 
 
-def read_sample(index: Index, sample_id: int) -> Sample:
+def read_sample(index: Index, sample_id: int, *, with_uses: bool = False) -> Sample:
     part, line = index.find(sample_id)
-    return part.unchanged_sample(part.lines.measurement(line))
+    return part.unchanged_sample(part.lines.measurement(line), with_uses=with_uses)
 
 
 def read_item(index: Index, sample_id: int) -> Item:

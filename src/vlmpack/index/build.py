@@ -1,7 +1,7 @@
 """Get a source's index: from the cache where it is current, by measuring where it is not."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -50,6 +50,7 @@ class Indexer:
     ray_address: str | None = None
     stop_at_bad: bool = False
     check_images: bool = True
+    on_chunk: Callable[[pa.Table], None] = lambda table: None
 
     def build(self, shards: Sequence[Shard]) -> Index:
         keys = {i: key for i, key in enumerate(self.measurer.keys(shards)) if key is not None}
@@ -140,6 +141,7 @@ class Indexer:
         return joined(tables)
 
     def _check_chunk(self, shard: Shard, table: pa.Table) -> None:
+        self.on_chunk(table)
         if not self.stop_at_bad:
             return
         for bad in table.filter(pc.equal(table["tokens"], 0)).to_pylist():

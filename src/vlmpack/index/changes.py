@@ -151,7 +151,8 @@ def _any_differs(part: IndexedShard, lines: Iterable[int], pool: Executor) -> bo
     def record(line: int) -> Record:
         locator = part.lines.locator(line)
         try:
-            return locator, part.shard.read(locator)
+            answer = part.lines.values(line, ["answer"])["answer"]
+            return locator, part.shard.read_again(locator).with_answer(answer)
         except BadRecordError as error:
             return locator, error
 

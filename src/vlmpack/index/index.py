@@ -22,6 +22,7 @@ from vlmpack.index.table import COLUMNS, SIZES_SCHEMA
 from vlmpack.notices import Notice, merged
 from vlmpack.planning.jit import offsets_of
 from vlmpack.planning.prefix_groups import Prefixes
+from vlmpack.questions import Question
 from vlmpack.sources.shard import Locator
 
 
@@ -99,6 +100,10 @@ class Index:
             yield Note(sample_id, place, found["cause"], found["detail"])
 
     def notices(self) -> list[Notice]:
+        return [notice for notice in self.findings() if not isinstance(notice, Question)]
+
+    def findings(self) -> list[Notice]:
+        """The notices, questions and clues of all records, counted by kind."""
         return merged(
             replace(notice, place=place)
             for _, place, found in self._filled("notices")

@@ -85,15 +85,16 @@ class IndexedShard:
             )
         return table
 
-    def unchanged_sample(self, line: Measurement) -> Sample:
-        """A line's record, if its text and settings are still what was measured."""
+    def unchanged_sample(self, line: Measurement, *, with_uses: bool = False) -> Sample:
+        """A line's sample, if its record's text and settings are still what was measured."""
         locator, hashes = line.locator, line.media_hashes
-        sample = self.shard.read(locator)
+        record = self.shard.read(locator) if with_uses else self.shard.read_again(locator)
+        sample = record.with_answer(line.answer)
         is_same = len(sample.media) == len(hashes) and content_hash(sample, hashes) == line.hash
         if is_same and self.shard.runs_user_code:  # any other edit shows in the file itself
             is_same = settings_hash(sample) == line.settings_hash
         if is_same or self.is_random(locator):
-            return sample
+            return self.measurer.sample_of(line, record)
         raise BadRecordError(
             "record changed",
             "it is no longer what was measured, because the file or what the layout function "
@@ -133,6 +134,8 @@ class Lines:
             "has_random_prompt",
             "hash",
             "settings_hash",
+            "answer",
+            "earlier_hash",
             "media_sizes",
             "media_hashes",
         ]

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from vlmpack.cache import digest
 from vlmpack.errors import BadRecordError
+from vlmpack.index import steps
 from vlmpack.index.groups import is_long, take_group, text_bytes
 from vlmpack.index.probing import Headers, Probed, Record, as_bad, probe, unsettled
 from vlmpack.index.shortening import Exchanges, Passages, Shortening, most_that_fit
@@ -20,8 +22,8 @@ from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.models.fingerprint import index_fingerprint
-from vlmpack.notices import Notice, merged
 from vlmpack.planning.settings import Dummies
+from vlmpack.questions import Reading
 from vlmpack.sample import MediaSize, Sample, VideoSize, media_numbering
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Shard
@@ -38,6 +40,7 @@ class Measurer:
     family: Family
     options: ReadOptions
     shortening: Shortening | None = None
+    reading: Reading = field(default_factory=Reading)  # whose options are among `options`
     files_remembered: int = 1 << 12  # images whose headers are kept, at about 400 bytes each
 
     @cached_property
@@ -48,18 +51,27 @@ class Measurer:
         """Each shard's name in the cache, or None where it cannot be cached."""
         shortening = asdict(self.shortening) if self.shortening else None
         family = index_fingerprint(self.family)
-        settings = digest([FORMAT_VERSION, family, shortening])
+        settings = digest([FORMAT_VERSION, family, shortening, sorted(self.reading.steps)])
         return [key and digest([settings, key]) for key in (shard.key() for shard in shards)]
 
-    def no_images(self, records: int) -> list[Notice]:
-        """The notice for data in which no image was found, if the model expects some."""
-        if self.options.text_only or not self.family.image_token:
-            return []
-        message = (
-            "No sample has an image, though the processor takes images. Name their field with "
-            "columns={'image': ...}, or pass text_only=True if there are none."
-        )
-        return [Notice("", message, records=records)]
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return self.options.given() | self.family.options.given()
+
+    @property
+    def looks_for_steps(self) -> bool:
+        return steps.are_looked_for(self.family.options.train_on, self.options.ignore_fields)
+
+    def following(self, reading: Reading) -> "Measurer":
+        if reading == self.reading:
+            return self
+        return replace(self, options=self.options.following(reading), reading=reading)
+
+    def sample_of(self, line: Measurement, record: Sample) -> Sample:
+        """What a line has measured of its record."""
+        sample = record.with_answer(line.answer)
+        return steps.last_step(sample) if line.earlier_hash in self.reading.steps else sample
 
     def table(self, records: Iterator[Record]) -> pa.Table:
         tables: list[pa.Table] = []
@@ -69,9 +81,9 @@ class Measurer:
             lines += group
             runs += sum(len(line.encoded.ids) for line in group if line.encoded)
             if runs > _RUNS_HELD:
-                tables.append(to_table(_notices_counted(lines)))
+                tables.append(to_table(lines))
                 lines, runs = [], 0
-        return pa.concat_tables([*tables, to_table(_notices_counted(lines))])
+        return pa.concat_tables([*tables, to_table(lines)])
 
     def _measured_groups(self, records: Iterator[Record]) -> Iterator[list[Measurement]]:
         # The tokenizer releases the GIL, so one group is tokenised while the next is read.
@@ -91,17 +103,23 @@ class Measurer:
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
         """A line for each record in order, each followed by its later pieces, if any."""
         known: Probed = {}
-        probed = [probe(record, self.options, known, self._headers) for record in records]
-        sound = {
-            i: sample
-            for i, (_, sample) in enumerate(records)
-            if isinstance(sample, Sample) and probed[i].cause is None
-        }
-        results = self._encode(list(sound.values()), [probed[i].media_sizes for i in sound])
-        encoded = dict(zip(sound, results, strict=True))
-        lines = []
-        for i, line in enumerate(probed):
-            lines += self._finish(line, sound[i], encoded[i]) if i in sound else [line]
+        probed: list[tuple[Measurement, Sample | None]] = []
+        for locator, record in records:
+            line = probe((locator, record), self.options, known, self._headers)
+            if isinstance(record, BadRecordError) or line.cause is not None:
+                probed.append((line, None))
+                continue
+            probed.append((line, self.sample_of(line, record)))
+            for answer in range(1, len(record.other_answers) + 1):
+                other = locator, record.with_answer(answer)
+                line = replace(probe(other, self.options, known, self._headers), answer=answer)
+                probed.append((line, self.sample_of(line, record)))
+        sound = [(sample, line.media_sizes) for line, sample in probed if sample]
+        results = iter(self._encode([each[0] for each in sound], [each[1] for each in sound]))
+        lines: list[Measurement] = []
+        for line, sample in probed:
+            for each in self._finish(line, sample, next(results)) if sample else [line]:
+                lines.append(replace(each, piece=lines[-1].piece + 1) if line.answer else each)
         return lines
 
     def _encode(
@@ -276,18 +294,3 @@ def _fits(result: Encoded | BadRecordError, shortening: Shortening, dummies: Dum
     if isinstance(result, Encoded):
         return shortening.allows(result, dummies)
     return result.cause != _TOO_LONG
-
-
-def _notices_counted(lines: list[Measurement]) -> list[Measurement]:
-    """Each kind of notice on the first line that has it, with the count of all these lines."""
-    noted = [(at, notice) for at, line in enumerate(lines) for notice in line.notices]
-    if not noted:
-        return lines
-    first_at = {notice.kind: at for at, notice in reversed(noted)}
-    kept: dict[int, list[Notice]] = {}
-    for notice in merged(notice for _, notice in noted):
-        kept.setdefault(first_at.get(notice.kind, noted[-1][0]), []).append(notice)
-    return [
-        replace(line, notices=kept.get(at, ())) if line.notices else line
-        for at, line in enumerate(lines)
-    ]

@@ -10,10 +10,10 @@ import xxhash
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index.beginnings import beginnings
+from vlmpack.index.steps import step_hashes
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.notices import Notice
-from vlmpack.questions import UnclearRecordError
 from vlmpack.sample import IMAGE, VIDEO, MediaRef, Sample, VideoRef
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.images import inspect_image
@@ -103,7 +103,7 @@ def probe(
             stamps.append(file_stamp(paths[-1]))
         headers.append(_of_frames(part, list(map(of_file, part.files)), options))
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
-    hashes, sizes, notices = [], [], list(sample.notices)
+    hashes, sizes, notices = [], [], [*sample.notices, *sample.clues]
     for header in headers:
         if isinstance(header, BadRecordError):
             return as_bad(line(notices=unsettled(notices, options)), header)
@@ -111,8 +111,11 @@ def probe(
         sizes.append(header[0].size)
         notices += header[1]
     content = content_hash(sample, hashes)
+    whole, earlier_steps = step_hashes(sample, content, lambda some: content_hash(some, hashes))
     return line(
         hash=content,
+        step_hash=whole,
+        earlier_hash=earlier_steps,
         beginnings=beginnings(sample, content),
         settings_hash=settings_hash(sample),
         media_hashes=hashes,
@@ -131,8 +134,8 @@ def _of_frames(video: Any, frames: list[Any], options: ReadOptions) -> Probe | B
 
 def unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
     """A record's notices, each kind once, without those that the user has accepted."""
-    if not notices:
-        return []
+    if len(notices) < 2 and not options.ignore_fields:
+        return list(notices)
     once = {notice.kind: notice for notice in reversed(notices)}
     ignored = options.ignore_fields
     return [n for n in reversed(once.values()) if not (n.name and tidy(n.name) in ignored)]
@@ -149,5 +152,5 @@ def _header(
 
 
 def as_bad(line: Measurement, error: BadRecordError) -> Measurement:
-    notices = [*line.notices, *(error.questions if isinstance(error, UnclearRecordError) else ())]
+    notices = [*line.notices, *error.notices]
     return replace(line, encoded=None, cause=error.cause, detail=error.detail, notices=notices)

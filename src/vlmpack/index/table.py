@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.notices import Notice
+from vlmpack.notices import Notice, merged
 from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -28,16 +28,20 @@ class Measurement:
     """What measuring found out about one sample.
 
     A bad record has a `cause` and nothing `encoded`; a shortened conversation has both.
-    `piece` is above 0 for the later pieces of a divided conversation. With `has_random_prompt`,
+    `piece` is above 0 for the later pieces of a divided conversation, and for the samples of a
+    record's other answers, which `answer` numbers. With `has_random_prompt`,
     each epoch draws the sample's prompt, and `encoded` has the longest.
     """
 
     locator: Locator
     piece: int = 0
+    answer: int = 0
     has_random_prompt: bool = False
     encoded: Encoded | None = None
     hash: int = 0
     settings_hash: int = 0
+    step_hash: int = 0
+    earlier_hash: int = 0
     beginnings: Sequence[int] = ()
     media_hashes: Sequence[int] = ()
     media_sizes: Sequence[MediaSize] = ()
@@ -97,8 +101,14 @@ def _unpack_pairs(stored: Int32s) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, stored.reshape(-1, 2).tolist())) if len(stored) else ()
 
 
-def _pack_notices(notices: Sequence[Notice]) -> str | None:
-    return to_json(notices) if notices else None
+def _notices_counted(lines: Sequence[Measurement]) -> list[str | None]:
+    """Each kind of notice on the first line that has it, with the count of all these lines."""
+    noted = [(at, notice) for at, line in enumerate(lines) for notice in line.notices]
+    first_at = {notice.kind: at for at, notice in reversed(noted)}
+    kept: dict[int, list[Notice]] = {}
+    for notice in merged(notice for _, notice in noted):
+        kept.setdefault(first_at.get(notice.kind, noted[-1][0]), []).append(notice)
+    return [to_json(kept[at]) if at in kept else None for at in range(len(lines))]
 
 
 class Column(NamedTuple):
@@ -120,6 +130,7 @@ _NUMBERS = Column(_INT32S, unpack=lambda stored: tuple(stored.tolist()))
 COLUMNS = {
     "locator": Column(pa.list_(pa.int64(), 3)),
     "piece": Column(pa.int32()),
+    "answer": Column(pa.int16(), unpack=int),
     "tokens": Column(pa.int32(), whole=True),  # 0 marks a bad record
     "images": Column(pa.int32(), unpack=int, whole=True),
     "image_tokens": Column(pa.int32(), unpack=int, whole=True),
@@ -129,6 +140,8 @@ COLUMNS = {
     "has_random_prompt": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "settings_hash": Column(pa.uint64()),
+    "step_hash": Column(pa.uint64()),
+    "earlier_hash": Column(pa.uint64(), unpack=int),
     "beginnings": Column(pa.list_(pa.uint64())),
     "media_hashes": Column(pa.list_(pa.uint64())),
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
@@ -148,7 +161,7 @@ COLUMNS = {
     "rejected": _NUMBERS,
     "media_order": _NUMBERS,
     "media_counts": _NUMBERS,
-    "notices": Column(pa.string(), _pack_notices, from_json),
+    "notices": Column(pa.string(), unpack=from_json),
     "cause": Column(pa.string()),
     # A message may quote text that is not valid Unicode.
     "detail": Column(pa.string(), lambda text: text and text.encode(errors="backslashreplace")),
@@ -183,4 +196,4 @@ def to_table(lines: Sequence[Measurement]) -> pa.Table:
     for name, column in COLUMNS.items():
         owners = lines if hasattr(Measurement, name) else encoded
         columns[name] = list(_packed((getattr(owner, name) for owner in owners), column.pack))
-    return pa.table(columns, schema=SCHEMA)
+    return pa.table(columns | {"notices": _notices_counted(lines)}, schema=SCHEMA)

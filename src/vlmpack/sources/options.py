@@ -10,6 +10,7 @@ from typing import Any
 from vlmpack.cache import digest
 from vlmpack.errors import VlmpackWarning
 from vlmpack.options import about
+from vlmpack.questions import Reading, combined
 from vlmpack.sample import MOST_FRAMES
 from vlmpack.sources.limits import Limits
 from vlmpack.sources.media.access import RecentImages
@@ -35,6 +36,13 @@ class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):
     @cached_property
     def recent_images(self) -> RecentImages:
         return RecentImages()
+
+    def following(self, reading: Reading) -> "ReadOptions":
+        """These options, and those that the source's records settled."""
+        if not reading.options:
+            return self
+        own = {name: value for name in reading.options if (value := getattr(self, name))}
+        return with_changes(self, combined([own, reading.options]))
 
     def facts(self) -> dict[str, str]:
         """The options given that shape the samples, in words that are equal on every machine."""

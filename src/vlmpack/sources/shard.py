@@ -10,6 +10,7 @@ from typing import NamedTuple
 from vlmpack.errors import BadRecordError, VlmpackWarning
 from vlmpack.notices import Notice
 from vlmpack.sample import Sample
+from vlmpack.sources.records.account import IS_APPLYING
 
 
 class Locator(NamedTuple):
@@ -46,6 +47,14 @@ class Shard(ABC):
     @abstractmethod
     def read(self, locator: Locator) -> Sample:
         """One record, at a cost near its own size. Safe to call from several threads."""
+
+    def read_again(self, locator: Locator) -> Sample:
+        """`read` for a record that was measured. Its fields are not accounted for again."""
+        token = IS_APPLYING.set(True)
+        try:
+            return self.read(locator)
+        finally:
+            IS_APPLYING.reset(token)
 
     @abstractmethod
     def place(self, locator: Locator) -> str:

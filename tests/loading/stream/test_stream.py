@@ -71,6 +71,7 @@ def decoded(monkeypatch):
 
 @pytest.fixture
 def measured(monkeypatch):
+    monkeypatch.setattr("vlmpack.loading.stream.deciding._MEASURED_ANYWAY", 0)
     found, lines = [], Measurer.lines
     monkeypatch.setattr(
         Measurer, "lines", lambda self, group: found.extend(group) or lines(self, group)

@@ -1,6 +1,7 @@
 """`vlmpack.ConstantLengthDataset`: mmdp's interface on the stream's machinery."""
 
 import re
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from vlmpack.distributed.ranks import is_distributed
 from vlmpack.distributed.rendezvous import Rendezvous
-from vlmpack.errors import BadRecordError, DataError, SettingsError
+from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.integrations.mmdp import samples
 from vlmpack.integrations.mmdp.collator import Mask, PackedCollator
 from vlmpack.integrations.mmdp.workers import (
@@ -32,7 +33,6 @@ from vlmpack.loading.stream.hf_datasets import (
     order_of,
     shard_scans,
 )
-from vlmpack.loading.stream.measuring import NoticeTally
 from vlmpack.loading.stream.readers import (
     IterableReader,
     RandomAccessReader,
@@ -132,7 +132,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         self._job = find_job(*self._given)
         self._number = next(_numbers) if world_size != 1 else -1
         self._skip_log = SkipLog()
-        self._notices = NoticeTally()
+        self._notices: dict[str, bool] = {}  # whether each has been warned of
         self._once = SingleUse(dataset) if isinstance(dataset, Iterator) else None
         # The chosen epoch and the one reached, where workers that outlive a pass can see them.
         self._epochs = torch.zeros(2, dtype=torch.int64).share_memory_()
@@ -231,7 +231,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
 
     def _warn(self, *, at_end: bool) -> None:
         self._skip_log.warn("Left out", "the dataset's .skipped", again=at_end)
-        self._notices.warn(())
+        for message in [
+            message for message, is_said in self._notices.copy().items() if not is_said
+        ]:
+            self._notices[message] = True
+            warnings.warn(message, VlmpackWarning, 2)
 
     def _produce(self, first: StepSync) -> Generator[dict[str, Any], None, None]:
         if first.rendezvous is not None:
@@ -290,7 +294,8 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
 
     def _report(self, measured: MeasuredRecords) -> None:
         self._skip_log.add([replace(n, reason=_in_mmdp_words(n.reason)) for n in measured.skipped])
-        self._notices.add(measured)
+        for notice in measured.notices:
+            self._notices.setdefault(notice.message, False)
 
 
 def _filler_cost(entry: MeasuredSample) -> tuple[bool, int]:

@@ -15,16 +15,16 @@ from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
 from vlmpack.loading.options import SplitOptions
 from vlmpack.loading.skip_log import SkipLog
+from vlmpack.loading.stream.deciding import StreamReading
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.models.encoding.encoded import Encoded, Item
-from vlmpack.notices import Notice, merged, warn_of
+from vlmpack.notices import Notice, merged
 from vlmpack.planning import LeftOut, PlanSettings
 from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import Dummies
 from vlmpack.planning.shuffle import derive_seed
-from vlmpack.questions import Question, UnclearSourceError, decide
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import Locator
@@ -65,29 +65,6 @@ class ShorteningToRows(Shortening):
         return not LeftOut(sizes_of([size]), self.settings)
 
 
-class NoticeTally:
-    """The notices of the latest pass. Each kind is warned of once, with its count so far."""
-
-    def __init__(self) -> None:
-        self._warned_of: set[tuple[str, str]] = set()
-        self.restart()
-
-    def restart(self) -> None:
-        self.found: list[Notice] = []
-        self.samples = self.images = 0
-
-    def add(self, measured: MeasuredRecords) -> None:
-        if measured.notices:
-            self.found = merged([*self.found, *measured.notices])
-        self.samples += len(measured.entries)
-        self.images += sum(entry.images for entry in measured.entries)
-
-    def warn(self, more: Sequence[Notice]) -> None:
-        new = [notice for notice in (*self.found, *more) if notice.kind not in self._warned_of]
-        self._warned_of.update(notice.kind for notice in new)
-        warn_of(new, "the stream's .notices")
-
-
 @dataclass(frozen=True, kw_only=True)
 class StreamMeasurer:
     """Measures a source's records for packing, and decodes them once their batch is due."""
@@ -98,7 +75,12 @@ class StreamMeasurer:
     policy: BadRecordPolicy
     skipped: SkipLog
     shortened: SkipLog = field(default_factory=SkipLog)
-    notices: NoticeTally = field(default_factory=NoticeTally)
+    notices: list[Notice] = field(default_factory=list)  # of the latest pass
+    reading: StreamReading | None = None
+
+    def following(self, reading: StreamReading) -> "StreamMeasurer":
+        """The same logs, for the records as the first window says to read them."""
+        return replace(self, source=reading.source, measurer=reading.measurer, reading=reading)
 
     def in_revision(self, revision: int, settings: PlanSettings) -> "StreamMeasurer":
         """The same logs, with the samples of that revision of the stream."""
@@ -117,9 +99,8 @@ class StreamMeasurer:
             records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
         measured = MeasuredRecords()
         lines = self.measurer.lines(records)
-        found = (replace(n, place=parsed[at.locator.offset][1]) for at in lines for n in at.notices)
-        if questions := decide(merged(n for n in found if type(n) is Question), {})[1]:
-            raise UnclearSourceError(self.source.name, questions)
+        if self.reading:
+            self.reading.check(lines, lambda line: parsed[line.locator.offset][1])
         for line in lines:
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
@@ -131,8 +112,10 @@ class StreamMeasurer:
             elif len(sides := self.split.sides(line)) > 1:
                 measured.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
             elif self.split.side in sides:
+                sample = self.measurer.sample_of(line, sample)
                 measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
-                measured.notices += [replace(notice, place=place) for notice in line.notices]
+                plain = (notice for notice in line.notices if type(notice) is Notice)
+                measured.notices += [replace(notice, place=place) for notice in plain]
                 if line.cause:
                     measured.shortened.append(Skipped(sample_id, str(note), line.cause))
         return measured
@@ -169,14 +152,12 @@ class StreamMeasurer:
     def warn(self, *, at_end: bool) -> None:
         self.skipped.warn("Left out", "the stream's .skipped", again=at_end)
         self.shortened.warn("Shortened", "the stream's .shortened", again=at_end)
-        tally = self.notices
-        lacks_images = not tally.images and tally.samples >= (1 if at_end else ENOUGH_RECORDS)
-        tally.warn(self.measurer.no_images(tally.samples) if lacks_images else ())
 
     def report(self, measured: MeasuredRecords) -> None:
         self.skipped.add(measured.skipped)
         self.shortened.add(measured.shortened)
-        self.notices.add(measured)
+        if measured.notices:
+            self.notices[:] = merged([*self.notices, *measured.notices])
 
 
 def _entry(

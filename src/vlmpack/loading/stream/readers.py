@@ -44,6 +44,10 @@ class Reader(ABC):
     ) -> Generator[RawRecord, None, None]:
         """One partition's records. Over all partitions, each record comes once."""
 
+    def first(self) -> Generator[RawRecord, None, None]:
+        """The records in the source's own order, whatever the rank and the epoch."""
+        return self.read(Sharding(partitions=1, key=None), 0, ReadOffset(), Event())
+
     def prepare(self, starts: Sequence[ReadOffset]) -> None:  # noqa: B027
         """Called before a pass, with the start of each partition that this process will read."""
 
@@ -133,12 +137,18 @@ class SingleUse:
 
     def __init__(self, records: Iterator[Any]) -> None:
         self._records = records
+        self._kind = type(records).__name__
         self._is_used = False
+
+    def ahead(self) -> Iterator[Any]:
+        """The first records, which are kept for the pass that follows."""
+        self._records, copy = tee(self._records)
+        return copy
 
     def __call__(self) -> Iterator[Any]:
         if self._is_used:
             raise SettingsError(
-                f"The source is a {type(self._records).__name__}, which can be read only once, and "
+                f"The source is a {self._kind}, which can be read only once, and "
                 "an earlier pass has used it. Pass a function that returns a new one each time."
             )
         self._is_used = True
@@ -157,6 +167,19 @@ class IterableReader(ShardedReader):
         self._describe = describe
         self._seen: dict[str, int] = {}
         self._copies: list[Iterator[Any]] | None = None
+        self._begun: Iterator[Any] | None = None
+
+    def first(self) -> Generator[RawRecord, None, None]:
+        """The next pass goes on with the same iterator, as a record may be given only once."""
+        if isinstance(self._source, SingleUse):
+            records = self._source.ahead()
+        else:
+            self._begun, records = tee(self._begin())
+        return (RawRecord(n, each, ReadOffset()) for n, each in enumerate(records))
+
+    def _begin(self) -> Iterator[Any]:
+        begun, self._begun, source = self._begun, None, self._source
+        return begun or iter(source if isinstance(source, Iterable) else source())
 
     def prepare(self, starts: Sequence[ReadOffset]) -> None:
         self._seen = {}
@@ -169,11 +192,7 @@ class IterableReader(ShardedReader):
         self._copies = [chain(repeat(None, passed), copy) for copy in copies]
 
     def _records(self) -> Iterator[Any]:
-        if self._copies is not None:
-            records = self._copies.pop()
-        else:
-            source = self._source
-            records = iter(source if isinstance(source, Iterable) else source())
+        records = self._begin() if self._copies is None else self._copies.pop()
         length = 0
         for length, record in enumerate(records, 1):
             if length <= COMPARED_RECORDS and self._describe is not None and record is not None:

@@ -103,8 +103,12 @@ def _of_list(shard: ListShard, check_order: bool) -> StreamSource:
 
 
 def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
+    scanned: set[str] = set()
+
     def scan(shard: Shard) -> Iterator[tuple[Shard, Record]]:
-        return ((shard, record) for record in scan_or_warn(shard))
+        is_first = shard.name not in scanned  # so that an empty file is named once
+        scanned.add(shard.name)
+        return ((shard, record) for record in (scan_or_warn(shard) if is_first else shard.scan()))
 
     def scan_span(span: RowGroupSpan) -> Iterator[tuple[Shard, Record]]:
         shard = shards[span.file]

@@ -19,6 +19,7 @@ from vlmpack.loading.options import LoadOptions, StreamOptions
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity, refuse_changes
+from vlmpack.loading.stream.deciding import StreamReading, first_reading
 from vlmpack.loading.stream.hf_datasets import order_of
 from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
@@ -101,9 +102,7 @@ class Stream(BaseLoader[StreamPosition]):
         self._asked, self._measurer = settings, measurer
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)
-        self._open_source = partial(
-            open_stream_source, source, measurer.options, check_order=check_order
-        )
+        self._open_source = partial(open_stream_source, source, check_order=check_order)
         self._order = order_of(source) if check_order else None
         _ = self._identity  # opens the source
         self._prepare()
@@ -115,12 +114,17 @@ class Stream(BaseLoader[StreamPosition]):
     @cached_property
     def _records(self) -> StreamMeasurer:
         return StreamMeasurer(
-            source=self._open_source(world_size=self.world_size),
+            source=self._open_source(self._measurer.options, world_size=self.world_size),
             measurer=self._measurer,
             split=self._split,
             policy=self.options.policy,
             skipped=self._skip_log,
         )
+
+    @cached_property
+    def _reading(self) -> StreamReading:
+        reopen = partial(self._open_source, world_size=self.world_size)
+        return first_reading(self._records.source, reopen, self._measurer, self.window)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -145,7 +149,7 @@ class Stream(BaseLoader[StreamPosition]):
     @property
     def notices(self) -> list[Notice]:
         """What this rank has passed over in the records of the latest pass."""
-        return self._records.notices.found
+        return list(self._records.notices)
 
     def place(self, sample_id: int) -> str:
         """The file and position of a sample's record. May read that file up to there."""
@@ -195,7 +199,7 @@ class Stream(BaseLoader[StreamPosition]):
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
-        self._records.notices.restart()
+        self._records.notices.clear()
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
             packing = self._step_groups(running)
@@ -217,7 +221,7 @@ class Stream(BaseLoader[StreamPosition]):
 
     def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
         start = running.start
-        records = self._records.in_revision(start.revision, self.settings)
+        records = self._records.following(self._reading).in_revision(start.revision, self.settings)
         sync = StepSync(
             reader=records.source.reader,
             window=WindowOptions(

@@ -1,15 +1,18 @@
 """What became of each field of a record. Readers take fields, and what they leave is named."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from vlmpack.notices import Notice
-from vlmpack.questions import Question
+from vlmpack.questions import Clue, Question
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.values import is_blank
 
 PASSED_OVER = "passed over"
-_MAX_KEY_SETS = 1024
+# Set while a measured record is read again, when its reading is decided and only applied.
+IS_APPLYING = ContextVar("is_applying", default=False)
 
 
 class Names:
@@ -26,7 +29,6 @@ class Names:
     ) -> None:
         self._aliases, self._named = _ranked(aliases), _ranked(named or {})
         self._ignored = ignored
-        self._found: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
 
     def of(self, key: object) -> str:
         spelling = tidy(key)
@@ -34,14 +36,9 @@ class Names:
 
     def find(self, values: Mapping[str, Any]) -> dict[str, list[Any]]:
         """Each name's keys, the preferred first. Cached, as most records share their keys."""
-        keys = tuple(values)
-        found = self._found.get(keys)
-        if found is None:
-            if len(self._found) >= _MAX_KEY_SETS:
-                self._found.clear()
-            found = self._found[keys] = self._sort(keys)
-        return found
+        return self._sort(tuple(values))
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (it keeps only a few small tables alive)
     def _sort(self, keys: tuple[Any, ...]) -> dict[str, list[Any]]:
         spellings = {key: tidy(key) for key in keys}
         chosen = {self._named[word][1] for word in spellings.values() if word in self._named}
@@ -57,14 +54,19 @@ class Names:
 
 
 class Account:
-    """The uses and notices of one record, and the objects in it that were opened for reading."""
+    """The uses and notices of one record, and the objects in it that were opened for reading.
 
-    __slots__ = ("is_from_json", "notices", "opened", "uses")
+    Unless it `is_kept`, nobody will look at it, and readers may skip whatever only fills it.
+    """
+
+    __slots__ = ("clues", "is_from_json", "is_kept", "notices", "opened", "uses")
 
     def __init__(self, *, is_from_json: bool = False) -> None:
         self.is_from_json = is_from_json
+        self.is_kept = not IS_APPLYING.get()
         self.uses: dict[str, str] = {}
-        self.notices: dict[tuple[str, str], Notice] = {}
+        self.notices: dict[tuple[Any, ...], Notice] = {}
+        self.clues: list[Notice] = []
         self.opened: list[Fields] = []
 
     def open(self, values: Mapping[str, Any], names: Names, kind: str, path: str = "") -> "Fields":
@@ -78,7 +80,10 @@ class Account:
 
     def ask(self, question: Question) -> None:
         """Stop the source before training. Go on reading, so that all is asked at once."""
-        self.notices.setdefault(question.kind, question)
+        if isinstance(question, Clue):
+            self.clues.append(question)
+        else:
+            self.notices.setdefault(question.kind, question)
 
 
 class Fields:
@@ -138,7 +143,8 @@ class Fields:
 
     def take_key(self, key: Any, use: str) -> Any:
         self.rest.pop(key, None)
-        self.account.uses[f"{self.prefix}{key}"] = use
+        if self.account.is_kept:
+            self.account.uses[f"{self.prefix}{key}"] = use
         return self.values[key]
 
 

@@ -6,26 +6,25 @@ from contextlib import suppress
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
+from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.answers import TEXT_KEYS
 from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.records.values import brief, parse_collection
+from vlmpack.sources.records.values import brief, check_depth, parse_collection
 
 _OPENERS = ("[", "{")
 # Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
 _LIST_FIELDS = ("images", "videos", "messages", "texts", "history")
 _LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
 _SIDES = ("chosen", "rejected", "rejected_response")
+_STRUCTURES = ("tools", "functions", "chat_template_kwargs", "objects", "rejected_messages")
 _MESSAGES = re.compile(
     r"""(?:\[\s*)?\{\s*(?=["'](?:role|from|content|value)["'])"""
     r""".*?["'](?:role|from)["']:\s*["'](?:system|developer|user|human|assistant|gpt|model)["']""",
     re.DOTALL,
 )
-_PARTS = re.compile(
-    r"""["']type["']:\s*["'](?:text|image|video|image_url|(?:in|out)put_text|input_image"""
-    r"""|tool_use|function_call)["']"""
-)
-_POSITION = re.compile(r"""(?:box|poly|point|coord|position|rect|["'][xy][01]?["'])[\w"']*:""")
+_CALLS = re.compile(r"""["']type["']:\s*["'](?:tool_use|function_call)["']""")
 
 
 def holds_list(key: object, name: str | None) -> bool:
@@ -34,7 +33,7 @@ def holds_list(key: object, name: str | None) -> bool:
 
 
 def with_cells_parsed(
-    values: Mapping[str, Any], names: Names, *, keep_answers: bool
+    values: Mapping[str, Any], names: Names, options: ReadOptions
 ) -> Mapping[str, Any]:
     """Unlike a CSV cell, a text here could have been a list, so one that may be meant stays."""
     for value in values.values():
@@ -54,11 +53,13 @@ def with_cells_parsed(
     parsed = dict(values)
     for key, name in cells.items():
         cell = values[key]
+        if holds_list(key, name) or name in chats or name in _STRUCTURES:
+            check_depth(cell, options.max_depth)
         with suppress(BadRecordError):
             if is_chat and name in (*_SIDES, "question", "answer") and _MESSAGES.match(cell):
                 parsed[key] = parse_collection(cell, key)
             elif name in ("question", "answer", "caption"):
-                if holds_list(key, name) and not keep_answers:
+                if holds_list(key, name) and options.answers != "json":
                     found = parse_collection(cell, key)
                     parsed[key] = found if _lists_texts(found) else cell
             elif name in (*_LIST_FIELDS, "rejected_messages", "rejected_images") or (
@@ -77,21 +78,21 @@ def _lists_texts(value: object) -> bool:
     )
 
 
-def warn_if_text_is_json(text: str, account: Account) -> None:
-    """Name a turn whose text is a piece of a record, which was probably not meant as text."""
+def ask_if_text_is_json(text: str, account: Account) -> None:
+    """Ask about a turn whose text is a piece of a record, which was probably not meant as text."""
     if not text.startswith(_OPENERS):
         return
     if _MESSAGES.match(text):
         what = "messages"
-    elif text[0] == "[" and _PARTS.search(text) and not _POSITION.search(text):
-        what = "parts"  # a page's regions have such types too, but with positions
+    elif text[0] == "[" and _CALLS.search(text):
+        what = "parts"
     elif text[0] == "{" and '"chosen":' in text and '"rejected":' in text:
         what = "pairs"
     else:
         return
-    account.notice(
-        f"{what}_as_text",
-        f"A turn's text is {what} written out as JSON, and the model gets it so, brackets and all. "
-        f"To have them read as {what}, parse them in a layout function.",
-        brief(text),
+    answers = (
+        Answer(f"read them as {what}, parse them in a layout function"),
+        Answer("train on the text, brackets and all", ignore_fields=[f"{what}_as_text"]),
     )
+    message = f"A turn's text is {what} written out as JSON."
+    account.ask(Question(f"{what}_as_text", message, brief(text), answers=answers))

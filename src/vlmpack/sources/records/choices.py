@@ -1,15 +1,16 @@
 """Multiple choice: the hint and the choices as lines of the question, and the answer's letter."""
 
-import numbers
+import re
 from collections.abc import Mapping
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Clue
 from vlmpack.sources.media.image_refs import looks_like_image
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.account import PASSED_OVER, Fields
+from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.values import (
     as_list,
     as_plain_text,
@@ -20,46 +21,64 @@ from vlmpack.sources.records.values import (
     wrong_type,
 )
 
-_COLUMN_PREFIXES = ("", "option_", "choice_", "option", "choice")
-_FIRST_COLUMNS = frozenset(("choices", "hint", *(f"{prefix}a" for prefix in _COLUMN_PREFIXES)))
+_NUMBERS = [str(number) for number in range(27)]
+_WORDS = ("option_", "choice_", "option", "choice")
+# Each series of columns that holds one choice apiece: A, B, ...; option_1, option_2, ...
+_SERIES = [
+    *([word + end for end in ascii_lowercase] for word in ("", "op", *_WORDS)),
+    *([word + end for end in _NUMBERS[first:]] for word in _WORDS for first in (0, 1)),
+]
+_FIRST_COLUMNS = frozenset(("choices", "hint", *(names[0] for names in _SERIES)))
+_COUNTING = (
+    Answer("count the choices from 0", answer_index=0),
+    Answer("count the choices from 1", answer_index=1),
+    Answer("train on each answer as it is", answer_is_text=True),
+)
+_UNCLEAR_NUMBER = "Answers are numbers, and the records do not tell which choice a number means."
+_AS_TEXT = Clue("", _UNCLEAR_NUMBER, answers=_COUNTING, fits=(2,), unset=2)
 
 
-def join_choices(record: Fields, answer: object, options: ReadOptions) -> tuple[list[str], object]:
-    """The lines to add to the question, and the answer. Unless asked for, they are only named."""
+def join_choices(
+    record: Fields, asked: str, answer: object, options: ReadOptions
+) -> tuple[list[str], object]:
+    """The lines that the question `asked` lacks, and the answer, with a letter for an index."""
     if _FIRST_COLUMNS.isdisjoint(record.keys):
         return [], answer
     keys = _choice_keys(record, options)
     hint = [record.key("hint")] if "hint" in record else []
-    if not options.join_choices and "choices" not in options.named_columns:
+    if options.join_choices is False or (options.only_columns and not _is_asked_for(options)):
         for key in (*hint, *keys):
-            if not is_empty(record.values[key]):
-                record.account.notice(
-                    str(key),
-                    f"The field {key!r} is not added to the question. To add the hint and the "
-                    "choices, pass join_choices=True.",
-                    brief(record.take_key(key, PASSED_OVER)),
-                )
+            record.take_key(key, "ignored")
         return [], answer
     lines = [as_plain_text(record.take_key(key, "hint"), "the hint") for key in hint]
+    lines = [line for line in lines if _is_asked_for(options) or line.strip() not in asked]
     values = [record.take_key(key, "choices") for key in keys]
+    if is_empty(values):  # an open question among others
+        return lines, answer
     if len(values) == 1 and isinstance(values[0], str):
-        values = [parse_collection(values[0], keys[0])]
-        if isinstance(values[0], str):  # already written out
-            return [*lines, values[0]], answer
-    choices = _labelled(values[0] if len(values) == 1 else values)
-    for label, choice in choices.items():
-        if not is_blank(choice):
-            lines.append(_line(label, choice))
-    return lines, _letter(answer, choices, record, options.answer_index) if choices else answer
+        values = [parse_collection(values[0].strip(), keys[0], options.max_depth)]
+    if len(values) == 1 and isinstance(written := values[0], str):
+        lines += [] if written in asked else [written]
+        labels = re.findall(r"(?:^|\s)\(?([A-Z])[.):]", written)
+        return lines, _letter(answer, dict.fromkeys(labels, written), record, options)
+    labelled = _labelled(values[0] if len(values) == 1 else values)
+    choices = {label: _text(choice) for label, choice in labelled.items()}
+    answer = _letter(answer, choices, record, options)
+    if _is_asked_for(options) or not _are_listed(choices, asked, answer):
+        lines += [_line(label, text) for label, text in choices.items() if text]
+    return lines, answer
+
+
+def _is_asked_for(options: ReadOptions) -> bool:
+    return bool(options.join_choices) or "choices" in options.named_columns
 
 
 def _choice_keys(record: Fields, options: ReadOptions) -> list[Any]:
     if "choices" in record:
         several = "choices" in options.named_columns
         return record.keys["choices"] if several else [record.key("choices")]
-    for prefix in _COLUMN_PREFIXES:
-        names = takewhile(record.keys.__contains__, (prefix + end for end in ascii_lowercase))
-        keys = [record.keys[name][0] for name in names]
+    for series in _SERIES:
+        keys = [record.keys[name][0] for name in takewhile(record.keys.__contains__, series)]
         if len(keys) > 1:
             return keys
     return []
@@ -81,7 +100,7 @@ def _labelled(value: object) -> dict[str, Any]:
     return dict(zip(map(str, labels), items, strict=True))
 
 
-def _line(label: str, choice: object) -> str:
+def _text(choice: object) -> str:
     # A sentence that ends in a file's name is text.
     if looks_like_image(choice) and not (isinstance(choice, str) and " " in choice.strip()):
         raise BadRecordError(
@@ -89,37 +108,72 @@ def _line(label: str, choice: object) -> str:
             f"the choice {brief(choice)} seems to be an image. A layout function can move it to "
             "'images', with an <image> marker in its place.",
         )
-    text = as_plain_text(choice, "each choice")
+    return "" if is_blank(choice) else as_plain_text(choice, "each choice")
+
+
+def _line(label: str, text: str) -> str:
     has_label = text.startswith((f"{label}. ", f"{label}) ", f"({label})", f"{label}: "))
     return text if has_label else f"{label}. {text}"
 
 
-def _letter(answer: object, choices: dict[str, Any], record: Fields, first: int | None) -> object:
+def _are_listed(choices: Mapping[str, str], asked: str, answer: object) -> bool:
+    """Whether the question has every choice, and its label too if the answer may be one."""
+    is_label = not isinstance(answer, str) or answer not in choices.values()
+    return all(
+        _has_words(asked, text, label if is_label and _line(label, text) != text else "")
+        for label, text in choices.items()
+        if text
+    )
+
+
+def _has_words(asked: str, text: str, label: str) -> bool:
+    start = asked.find(text)
+    while start >= 0:
+        before, after = asked[max(start - 12, 0) : start], asked[start + len(text) :][:1]
+        is_whole = not any(c.isascii() and c.isalnum() for c in before[-1:] + after)
+        if is_whole and before.rstrip(" \t.):]-、").endswith(label):
+            return True
+        start = asked.find(text, start + 1)
+    return False
+
+
+def _letter(
+    answer: object, choices: Mapping[str, str], record: Fields, options: ReadOptions
+) -> object:
     """The label of the choice that an index points to. Any other answer stays as it is."""
-    number = str(answer).removesuffix(".0")  # pandas makes floats of a column with a gap
-    digits = isinstance(answer, str)
-    is_index = number.isdecimal() and len(number) < 10
-    if not (is_index or (isinstance(answer, numbers.Integral) and not isinstance(answer, bool))):
+    if indexes := as_list(answer):  # several right choices
+        if options.answers != "json" and all(type(index) is int for index in indexes):
+            letters = [_letter(index, choices, record, options) for index in indexes]
+            return answer if letters == indexes else ", ".join(map(str, letters))
         return answer
-    if number != str(answer) and str(answer) in map(str, choices.values()):
+    typed = str(answer).strip()
+    number = typed.removesuffix(".0")  # pandas makes floats of a column with a gap
+    if not (number.isdecimal() and len(number) < 10) or number != typed in choices.values():
+        if not is_blank(answer):
+            record.account.ask(_AS_TEXT)
         return answer
-    if first is None:
-        same_type = (c for c in choices.values() if isinstance(c, str) == digits)
-        if number in choices or number in map(str, same_type):
-            return answer
-        record.account.notice(
-            "",
-            "An answer that is a number is taken for the index of a choice, counted from 0, and "
-            "trained on as its letter. Confirm that with answer_index=0, or pass answer_index=1 "
-            "if the first choice is 1.",
-            brief(answer),
-        )
-    index = int(number) - (first or 0)
     labels = list(choices)
-    if not 0 <= index < len(labels) or is_blank(choices[labels[index]]):
+    meant = [
+        labels[at] if 0 <= at < len(labels) and choices[labels[at]] else None
+        for at in (int(number), int(number) - 1)
+    ]
+    is_text = not {typed, number}.isdisjoint((*labels, *choices.values()))
+    fits = tuple(at for at, is_so in enumerate((*meant, is_text)) if is_so)
+    if record.account.is_kept and (fits or not labels):
+        example = f"the answer {typed} to the choices {brief(list(choices.values()))}"
+        # Where the choices have numbers for labels, the answer is one of those.
+        fits = (2,) if number in labels else fits or (0, 1, 2)
+        record.account.ask(
+            Clue("", _UNCLEAR_NUMBER, example, answers=_COUNTING, fits=fits, unset=2)
+        )
+    first = options.answer_index
+    if options.answer_is_text or (first is None and fits):
+        return answer
+    if first is None or meant[first] is None:
+        counted = "" if first is None else f", counted from {first}"
         raise BadRecordError(
             "no such choice",
-            f"the answer is {answer}, and its {len(labels)} choices are counted from {first or 0}. "
-            "Give the number of the first choice as answer_index.",
+            f"the answer is {typed}, and it has {len(labels)} choices{counted}. Correct it, or "
+            "pass answer_is_text=True to train on numbers as they are.",
         )
-    return labels[index]
+    return meant[first]

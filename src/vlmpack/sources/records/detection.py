@@ -38,6 +38,8 @@ class Detector:
         asked = "question" in shapes and "question" in record.keys
         if asked and "answer" in record and ("images" in record or "videos" in record):
             return "question"  # the image is the whole question
+        if "answer" in record and list(map(tidy, record.values)) == ["response"]:
+            return "document"  # as ms-swift writes one
         raise _no_shape(record, shapes)
 
     def _is_document(self, record: Fields, shape: str) -> bool:

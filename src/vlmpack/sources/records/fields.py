@@ -24,11 +24,15 @@ ALIASES = {
 }
 FIELD_NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
 
-# These are read only with join_choices.
-CHOICE_FIELDS = {"choices": ("choices", "options"), "hint": ("hint",)}
+# These are added to a question.
+CHOICE_FIELDS = {
+    "choices": ("choices", "options"),
+    "hint": ("hint",),
+    "context": ("context", "passage"),
+}
 # These have no aliases, but `columns` may name other fields for them.
 STRETCH_FIELDS = ("video_start", "video_end")
-TRAINING_COLUMNS = ("tools", "chosen", "rejected", *STRETCH_FIELDS)
+TRAINING_COLUMNS = ("tools", "chosen", "rejected", "loss_weight", *STRETCH_FIELDS)
 # For these, `columns` may list several fields, which are all read.
 SEVERAL_COLUMNS = ("images", "input", "choices")
 
@@ -74,7 +78,8 @@ LAYOUT_NAMES = {
 # Why the user's own settings leave a record out. Such records do not count as bad.
 RATED_TOO_LOW = "rated too low"
 LEFT_OUT_BY_FUNCTION = "left out by the layout function"
-FILTERED = frozenset((RATED_TOO_LOW, LEFT_OUT_BY_FUNCTION))
+IN_ANOTHER_SPLIT = "in another split"
+FILTERED = frozenset((RATED_TOO_LOW, LEFT_OUT_BY_FUNCTION, IN_ANOTHER_SPLIT))
 
 # In a marker, this stands for the path of an image.
 PATH_IN_MARKER = "{path}"

@@ -5,10 +5,12 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import DOCUMENT
+from vlmpack.sources.media.image_refs import looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.answers import answer_texts, lists_answer
 from vlmpack.sources.records.choices import join_choices
+from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.markers import Markers
 from vlmpack.sources.records.messages import MessageReader
 from vlmpack.sources.records.ratings import rated_well
@@ -17,13 +19,15 @@ from vlmpack.sources.records.values import (
     as_list,
     as_plain_text,
     as_text,
-    brief,
     entries,
     is_blank,
     is_empty,
     wrong_type,
 )
 from vlmpack.sources.records.videos import split_at_videos
+
+_MOST_ANSWERS = 1000
+_NO_HISTORY = ("none", "null", "nan", "n/a")
 
 
 class Shapes:
@@ -48,11 +52,8 @@ class Shapes:
                 "the chosen one, pass ignore_fields=['chosen']. If not, a layout function can "
                 "remove it.",
             )
-        history = record.get("history")
-        # A plain text under this name, such as a patient's history, is left to be named.
-        if history is None or (isinstance(history, str) and not history.lstrip().startswith("[")):
+        if not (earlier := self._history(record)):
             return drafts
-        earlier = self._history(record)
         start = int(bool(drafts) and drafts[0].role == "system")
         if start and earlier[:1] == drafts[:1]:
             del earlier[0]
@@ -108,15 +109,38 @@ class Shapes:
             for key in (inputs if "input" in self._options.named_columns else inputs[:1])
             if not is_blank(record.values[key])
         ]
-        lines, answer = join_choices(record, answer, self._options)
-        if more or lines:
+        asked = "\n".join([part for part in parts if isinstance(part, str)] + more)
+        lines, answer = join_choices(record, asked, answer, self._options)
+        more += lines
+        if "context" in record.keys:
+            parts = self._with_context(record, parts, asked)
+        if more:
             last = parts.pop() if parts and isinstance(parts[-1], str) else ""
-            parts.append("\n".join(filter(None, (str(last), *more, *lines))))
-        elif is_blank(question):
-            account.notice(
-                "empty_question", "A question is empty, so its answer follows the image alone."
+            parts.append("\n".join(filter(None, (str(last), *more))))
+        elif is_blank(question) and "empty_question" not in self._options.ignore_fields:
+            raise BadRecordError(
+                "empty question",
+                "its answer would be trained on with nothing asked. Fill it in. If the image is "
+                "the whole question, pass ignore_fields=['empty_question'].",
             )
         return drafts + self._exchanges(parts, answer, account, record.path("answer"))
+
+    def _with_context(self, record: Fields, parts: list[DraftPart], asked: str) -> list[DraftPart]:
+        """A passage goes before its question, so that questions on one passage share a prefix."""
+        value = record.get("context")
+        passages = as_list(value) or [value]
+        is_text = all(isinstance(text, str) and not looks_like_image(text) for text in passages)
+        if not is_text or (
+            self._options.only_columns and "context" not in self._options.named_columns
+        ):
+            return parts
+        record.take("context", "put before the question")
+        text = as_text("\n\n".join(passages), "the context")
+        if text.strip() in asked:
+            return parts
+        if parts and isinstance(parts[0], str):
+            return [f"{text}\n\n{parts[0]}", *parts[1:]]
+        return [text, *parts]
 
     def caption(self, record: Fields) -> list[DraftTurn]:
         if "images" not in record and "videos" not in record:
@@ -132,8 +156,9 @@ class Shapes:
     def document(self, record: Fields) -> list[DraftTurn]:
         """One text, or OBELICS' lists, where each place holds either a text or an image."""
         if "texts" not in record:
-            text = record.take("caption", "document")
-            parts = self._parts.prompt(text, record.account, record.path("caption"), "the document")
+            name = "caption" if "caption" in record else "answer"
+            text = record.take(name, "document")
+            parts = self._parts.prompt(text, record.account, record.path(name), "the document")
             return [DraftTurn(DOCUMENT, parts)]
         texts = entries(record.take("texts", "document"), "'texts'")
         images = entries(record.get("images"), "'images'") if "images" in record else None
@@ -174,15 +199,19 @@ class Shapes:
         if self._messages.holds_messages(record.get(name)):
             return self._conversation(record, name, "turns")
         answer, path = self._take_answer(record, name), record.path(name)
-        texts = answer_texts(answer, record.account, path, self._options.answers)
-        if len(texts) > 1:
-            record.account.notice(
-                "",
-                "A list of messages takes only the first of several answers. Pass answers='first' "
-                "or 'majority'.",
-                brief(texts),
+        return [self._answer(answer_texts(answer, record.account, path, self._options), 0)]
+
+    def _answer(self, texts: list[str], question_length: int) -> DraftTurn:
+        """The first text, with the others for samples of their own. Each repeats the question."""
+        limit = self._options.max_text_bytes
+        if len(texts) > _MOST_ANSWERS or (len(texts) - 1) * question_length > limit:
+            raise BadRecordError(
+                "too many answers",
+                f"its question would be asked {len(texts):,} times. The limits are "
+                f"{_MOST_ANSWERS:,} times, and max_text_bytes ({limit:,}) in all. Pass "
+                "answers='majority' or 'first'.",
             )
-        return [DraftTurn("assistant", [texts[0]])]
+        return DraftTurn("assistant", [texts[0]], other_answers=tuple(texts[1:]))
 
     def _several(self, record: Fields, questions: list[Any], answer: object) -> list[DraftTurn]:
         answers = as_list(answer) or [answer]
@@ -191,7 +220,7 @@ class Shapes:
         account, drafts = record.account, []
         for question, reply in zip(questions, answers, strict=True):
             parts = self._parts.prompt(question, account, record.path("question"), "the question")
-            drafts += self._exchanges(parts, reply, account, record.path("answer"))
+            drafts += self._exchanges(parts, reply, account, record.path("answer"), in_one=True)
         return drafts
 
     def _exchanges(
@@ -202,19 +231,28 @@ class Shapes:
         path: str,
         *,
         caption: bool = False,
+        in_one: bool = False,
     ) -> list[DraftTurn]:
         if not isinstance(answer, str) and self._messages.holds_messages(answer):
             return [DraftTurn("user", question), *self._messages.drafts(answer, account, path)]
-        first, *others = answer_texts(answer, account, path, self._options.answers, caption=caption)
-        drafts = [DraftTurn("user", question), DraftTurn("assistant", [first])]
-        for text in others:
-            words = self._markers.removed("".join(p for p in question if isinstance(p, str)))
-            drafts += (DraftTurn("user", [words]), DraftTurn("assistant", [text]))
+        texts = answer_texts(answer, account, path, self._options, caption=caption)
+        if len(texts) == 1:
+            return [DraftTurn("user", question), DraftTurn("assistant", [texts[0]])]
+        words = self._markers.removed("".join(p for p in question if isinstance(p, str)))
+        drafts = [DraftTurn("user", question), self._answer(texts, len(words))]
+        if in_one or self._options.answers == "all":
+            drafts[-1].other_answers = ()
+            for text in texts[1:]:
+                drafts += (DraftTurn("user", [words]), DraftTurn("assistant", [text]))
         return drafts
 
     def _history(self, record: Fields) -> list[DraftTurn]:
         if "history" not in record:
             return []
+        if isinstance(text := record.get("history"), str) and not text.lstrip().startswith("["):
+            if tidy(text) in _NO_HISTORY:
+                record.take("history", "empty")
+            return []  # any other text, such as a patient's history, is left to be asked about
         account, path = record.account, record.path("history")
         drafts: list[DraftTurn] = []
         for item in entries(record.take("history", "earlier turns"), "'history'"):

@@ -1,126 +1,284 @@
-"""The fields that no reader took. Each is empty, ignored or metadata, or else it is named."""
+"""The fields that no reader took. One that may bear on training is asked about."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
-from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import VIDEO, MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
 from vlmpack.sources.records.fields import FIELD_NAMES, is_video_name, tidy
-from vlmpack.sources.records.metadata import is_metadata
+from vlmpack.sources.records.metadata import is_metadata, words_of
+from vlmpack.sources.records.turns import DraftTurn
 from vlmpack.sources.records.values import as_list, brief, is_empty
 from vlmpack.sources.storage.files import is_url
 
+
+def _any_word(words: str) -> str:
+    return rf"(?:^|_)(?:{'|'.join(words.split())})s?(?:_|$)"
+
+
+# What a field's name suggests that it holds.
+_TOPICS = {
+    "side": _any_word("rejected chosen dispreferred non_preferred"),
+    "loss": _any_word("loss mask masked learn supervised? ignore skip")
+    + r"|^(is_|do_|should_)?train(ing|able|_on\w*)?$|(sample|example|turn|token)_weights?$",
+    "frames": _any_word(
+        "start end stop begin from time timestamp frame keyframe segment span window clip "
+        "interval moment bound offset sec second fps stride trim range"
+    ),
+    "media id": r"^(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name|key)$",
+    "choices": r"^(\w+_)?(option|choice|candidate|distractor|ending)(s|_?[0-9]+|_[a-z])$",
+    "evidence": _any_word(
+        "context passage paragraph article premise hypothesis evidence background hint subtitle "
+        "transcript"
+    ),
+    # Beside an image, these are more often made from it, or say where it is from.
+    "text": r"^(source|src|document|doc|table|schema|text|sentence[12]?|code|facts?|knowledge)$"
+    r"|^(source|src|input)_(text|sentence|code)$",
+    "order": r"^(task|goal|detail|format)$",
+    # Added to the question, these would give the answer away, or are not meant for the model.
+    "aside": _any_word(
+        "answer response output label target truth correct solution explanation rationale reason "
+        "reasoning thought cot score reward gt gold note comment remark feedback critique "
+        "description title original raw reference lecture caption analysis skill citation"
+    ),
+}
+_PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+_OF_A_SIDE = re.compile(_any_word("score rating reward rank model id source length logp"))
+_OF_THE_FILE = re.compile(
+    _any_word("origin original source total count id name score rate created updated upload answer")
+)
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
-_IMAGE_ID = re.compile(
-    r"(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name)|(image_)?url"
-)
-_STRETCH = re.compile(r"(start|end)(_time|_sec)?|timestamps?")
-_MAX_LABEL_CHARACTERS = 200
-_LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution")
-_INSTRUCTIONS = ("task", "detail", "format")  # labels in some sets, and orders in others
-_CHANGES_TRAINING = re.compile(
-    r"^(train|training|trainable|hint|choices|options)$|mask|loss|reason"
-)
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{9}")
 _KIND_OF_TURN = re.compile(r"think|thought|reason|analysis|tool|function")
-_CHOICE = re.compile(r"(option|choice|candidate)(s|_?[0-9]+|_[a-z])")
-# Added to the question, these would give the answer away, or are not text for a model.
-_NOT_FOR_QUESTION = re.compile(
-    r"answer|label|target|truth|correct|solution|explanation|rationale|reason|thought|weight|loss"
-    r"|mask|score|reward|video|audio|chosen|rejected|(^|_)(gt|gold|cot)($|_)"
+_POINTS_AT_TEXT = re.compile(
+    r"(?i)\b(translat|summari[sz]|paraphras|rewrit|simplif)|\bthe source\b"
 )
-_BY_FUNCTION = "A layout function can add it to the conversation."
+_LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution|info")
+_MAX_LABEL_CHARACTERS = 200
+NO_MEDIA = Answer("train on the text alone", text_only=True)
+_BY_FUNCTION = Answer("use it, pass a layout function")
+
+_Doubt = tuple[str, Sequence[Answer]]  # what a field seems to be, and how to have it read
 
 
-def name_leftovers(
-    account: Account, options: ReadOptions, images: Sequence[MediaRef], shape: str
-) -> None:
-    """Give every field that is left a use, and a notice if it is passed over."""
-    for fields in account.opened:
-        for key, value in fields.rest.items():
-            path = f"{fields.prefix}{key}"
-            use = _harmless_use(key, value, options, images)
-            if use and not (use == "metadata" and _marks_special_turn(fields, key)):
-                account.uses.setdefault(path, use)
-                continue
-            if not looks_like_image(value):
-                advice = _advice(fields, key, options, images, shape)
-                message = f"The field {path!r} is not trained on. {advice}"
-            else:
-                advice = _image_advice(fields, options, images)
-                message = f"The field {path!r} seems to hold an image, which is not read. {advice}"
-                if fields.kind == "record" and (not images or _NUMBERED_IMAGE.fullmatch(tidy(key))):
-                    raise BadRecordError(
-                        "image not read",
-                        f"{key!r} seems to hold an image, and would be left out. {advice} If the "
-                        f"text does not depend on it, pass ignore_fields=[{key!r}].",
-                    )
-            account.uses[path] = PASSED_OVER
-            account.notice(str(key), message, brief(value))
+@lru_cache(maxsize=4096)
+def _topics(key: object) -> frozenset[str]:
+    name = words_of(key)
+    return frozenset(topic for topic, pattern in _PATTERNS.items() if pattern.search(name))
 
 
-def _harmless_use(
-    key: Any, value: object, options: ReadOptions, images: Sequence[MediaRef]
-) -> str | None:
-    if options.ignore_fields and tidy(key) in options.ignore_fields:
-        return "ignored"
-    if is_empty(value):
-        return "empty"
-    return "metadata" if _describes(key, value, images) else None
+class Leftovers:
+    """Judges the leftover fields of a record whose `drafts` have these `media`."""
+
+    def __init__(
+        self,
+        options: ReadOptions,
+        drafts: Sequence[DraftTurn],
+        media: Sequence[MediaRef],
+        shape: str,
+    ) -> None:
+        self._options, self._drafts, self._media, self._shape = options, drafts, media, shape
+
+    def account_for(self, account: Account) -> None:
+        """Give every field that is left a use, and a question or a notice if it is passed over."""
+        ignored = self._options.ignore_fields
+        for fields in account.opened:
+            for key, value in fields.rest.items():
+                path = f"{fields.prefix}{key}"
+                if ignored and tidy(key) in ignored:
+                    account.uses.setdefault(path, "ignored")
+                elif is_empty(value):
+                    account.uses.setdefault(path, "empty")
+                elif doubt := self._doubt(fields, key, value):
+                    account.uses[path] = PASSED_OVER
+                    message = f"The field {path!r} is not read, and {doubt[0]}."
+                    account.ask(Question(str(key), message, brief(value), answers=(*doubt[1],)))
+                elif is_metadata(key) or FIELD_NAMES.get(tidy(key)) == "images":
+                    account.uses.setdefault(path, "metadata")
+                else:
+                    account.uses[path] = PASSED_OVER
+                    account.notice(str(key), f"The field {path!r} is not trained on.")
+
+    def _doubt(self, fields: Fields, key: Any, value: object) -> _Doubt | None:
+        if isinstance(value, Mapping) and "bytes" not in value:
+            for name, item in value.items():
+                is_open = not is_empty(item) and tidy(name) not in self._options.ignore_fields
+                if is_open and (inner := self._doubt_of_value(fields, name, item, is_inner=True)):
+                    return f"its {name!r} {inner[0]}", [_BY_FUNCTION]
+        return self._doubt_of_value(fields, key, value, is_inner=False)
+
+    def _doubt_of_value(
+        self, fields: Fields, key: Any, value: object, *, is_inner: bool
+    ) -> _Doubt | None:
+        topics, media = _topics(key), self._media
+        if not topics and isinstance(value, int | float):
+            return None
+        if looks_like_image(value):
+            is_harmless = _names_images(key, value, media) or (
+                is_inner and isinstance(value, str) and _names_images("file", value, media)
+            )
+            if not (is_harmless or (isinstance(value, Mapping) and "bytes" not in value)):
+                return "seems to hold an image", self._image_answers(fields, key)
+        if "side" in topics and not ("chosen" in fields and _OF_A_SIDE.search(words_of(key))):
+            advice = Answer("train on pairs, give the sides as 'chosen' and 'rejected'")
+            return "seems to belong to a preference pair", [advice]
+        if "loss" in topics and _is_numeric(value):
+            return "may switch or weigh the loss", _loss_answers(fields, key, value)
+        if fields.kind == "message" and _marks_special_turn(key, value):
+            return "marks a turn that may be no ordinary answer", [_BY_FUNCTION]
+        if fields.kind == "image" and tidy(key) in ("crop", "rotate", "rotation"):
+            return "may change what the image shows", [_BY_FUNCTION]
+        if "frames" in topics and any(part.kind == VIDEO for part in media):
+            is_date = isinstance(value, str | int | float) and _DATE.match(str(value))
+            if not (is_date or _OF_THE_FILE.search(words_of(key))):
+                advice = Answer("use a stretch, give it as video_start and video_end, in seconds")
+                return "may say which frames to use, or when they were taken", [advice]
+        if not (media or self._options.only_columns):
+            if isinstance(value, str) and is_video_name(value) and fields.kind == "record":
+                return "seems to name a video", [
+                    Answer("read it", columns={"video": key}),
+                    NO_MEDIA,
+                ]
+            if "media id" in topics and self._shape != "document":
+                advice = Answer("read it, make its path in a layout function")
+                return "refers to an image or a video that the record lacks", [advice, NO_MEDIA]
+        if self._may_be_needed(fields, key, value, is_inner=is_inner) and not self._is_said(value):
+            return "the answer may depend on it", self._text_answers(fields, key)
+        return None
+
+    def _may_be_needed(self, fields: Fields, key: Any, value: object, *, is_inner: bool) -> bool:
+        """Whether a field may hold a part of the prompt, going by its name and by what it holds."""
+        options, topics = self._options, _topics(key)
+        is_chosen = callable(options.layout) or options.only_columns  # by the user, field by field
+        if is_chosen or self._shape in ("document", "caption") or fields.kind == "answer":
+            return False
+        if "choices" in topics:
+            return options.join_choices is not False and "aside" not in topics
+        if not any(_texts(value)) or "aside" in topics:
+            return False
+        if FIELD_NAMES.get(tidy(key)) in ("question", "input", "history"):
+            return not (is_inner or FIELD_NAMES[tidy(key)] in options.named_columns)
+        if "evidence" in topics and not is_metadata(key):
+            return True
+        is_prose = any(map(_is_prose, _texts(value)))
+        if "order" in topics and self._shape == "question" and not is_inner:
+            return is_prose or str(value).count(" ") > 2
+        if self._media or is_inner or fields.kind != "record":
+            return False
+        if "text" in topics and self._lacks_its_text():
+            return is_prose or not is_metadata(key) or " " in str(value) or not str(value).isascii()
+        if self._shape != "question" or _LONG_METADATA.search(tidy(key)):
+            return False
+        return is_prose or ("text" in topics and not is_metadata(key))
+
+    def _lacks_its_text(self) -> bool:
+        """Whether the prompt is a bare order, such as "Translate into French."."""
+        prompts = [part for draft in self._drafts if draft.role == "user" for part in draft.parts]
+        asked = " ".join(part for part in prompts if isinstance(part, str)).strip(" \n:")
+        is_bare = asked.count(" ") < 10 and not re.search(r"""[:"'\n]""", asked)
+        return is_bare and bool(_POINTS_AT_TEXT.search(asked))
+
+    @cached_property
+    def _said(self) -> list[str]:
+        return [part.strip() for d in self._drafts for part in d.parts if isinstance(part, str)]
+
+    def _is_said(self, value: object) -> bool:
+        """Whether the conversation has a field's texts already, or the field quotes all of it."""
+        texts, said = [text.replace("<image>", "").strip() for text in _texts(value)], self._said
+        whole = "\n".join(said)
+        if texts and all(text in whole for text in texts):
+            return True
+        return len(texts) == 1 and all(line in texts[0] for line in whole.splitlines())
+
+    def _text_answers(self, fields: Fields, key: Any) -> list[Answer]:
+        if fields.kind != "record":
+            return [_BY_FUNCTION]
+        if self._shape != "question" or not isinstance(fields.get("question") or "", str):
+            is_free = isinstance(fields.values[key], str) and "system" not in fields
+            as_system = Answer("make it the system prompt", columns={"system": key})
+            return [as_system, _BY_FUNCTION] if is_free else [_BY_FUNCTION]
+        if "choices" in _topics(key):
+            keys = [other for other in fields.rest if "choices" in _topics(other)]
+            return [Answer("list them under the question", columns={"choices": keys})]
+        read = [other for other in fields.keys.get("input", ()) if other not in fields.rest]
+        answers = [Answer("add it to the question", columns={"input": [*read, key]})]
+        if FIELD_NAMES.get(tidy(key)) == "question":
+            instead = Answer(
+                f"ask it in place of {fields.key('question')!r}", columns={"question": key}
+            )
+            quotes = str(fields.get("question")).strip() in str(fields.values[key])
+            answers.insert(0 if quotes else 1, instead)
+        return answers
+
+    def _image_answers(self, fields: Fields, key: Any) -> list[Answer]:
+        if fields.kind != "record":
+            return [Answer("read it, move it to 'images' in a layout function")]
+        # Naming only the new field would leave out the ones that are read now.
+        read = {other for other in fields.keys.get("images", ()) if other not in fields.rest}
+        keys = [
+            other
+            for other, value in fields.values.items()
+            if other in read
+            or other == key
+            or _NUMBERED_IMAGE.fullmatch(tidy(other))
+            or (
+                other in fields.rest
+                and tidy(other) not in self._options.ignore_fields
+                and not isinstance(value, Mapping | list)
+                and looks_like_image(value)
+                and not _names_images(other, value, self._media)
+            )
+        ]
+        present = set(map(tidy, keys))
+        keys += [
+            name for name in self._options.named_columns.get("images", ()) if name not in present
+        ]
+        return [Answer("read them all" if keys[1:] else "read it", columns={"image": keys})]
 
 
-def _marks_special_turn(fields: Fields, key: Any) -> bool:
+def _loss_answers(fields: Fields, key: Any, value: object) -> list[Answer]:
+    if as_list(value) is not None or fields.kind not in ("record", "message"):
+        return [_BY_FUNCTION]
+    if fields.kind == "record":
+        return [Answer("weigh the record's loss by it", columns={"loss_weight": key})]
+    return [
+        Answer("train on the turns where it is true", columns={"training": key}),
+        Answer("train on the turns where it is false", columns={"masked": key}),
+    ]
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, str):  # as a table holds it
+        return value.lower() in ("true", "false") or value.replace(".", "", 1).isdecimal()
+    return isinstance(value, int | float) or any(map(_is_numeric, (as_list(value) or ())[:1]))
+
+
+def _marks_special_turn(key: Any, value: object) -> bool:
     """A message of the type "thinking" or "tool_call" is not an ordinary answer."""
-    is_type = fields.kind == "message" and tidy(key).endswith("type")
-    return is_type and bool(_KIND_OF_TURN.search(tidy(fields.values[key])))
+    return tidy(key).endswith(("type", "channel")) and bool(_KIND_OF_TURN.search(tidy(value)))
 
 
-def _describes(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
-    """Whether a field is mere metadata, going by its name and by what it holds."""
-    known = is_metadata(key)
-    if looks_like_image(value):
-        return _names_images(key, value, images)
-    if isinstance(value, Mapping):
-        # Inside "metadata", only what would have been read outside it is out of place.
-        return all(
-            is_empty(item)
-            or _describes(name, item, images)
-            or (known and not _would_be_read(name) and not looks_like_image(item))
-            for name, item in value.items()
-        )
-    if not known:
-        # COCO's "filepath" is a folder, and a URL need not end in an extension.
-        return FIELD_NAMES.get(tidy(key)) == "images" and _names_images(key, value, images)
-    if (not images and _names_video(value)) or (as_list(value) and _may_be_stretch(key, images)):
-        return False
-    if not images and _IMAGE_ID.fullmatch(tidy(key)):
-        return tidy(key) == "url"
-    return not _is_prose(key, value) or bool(_LONG_METADATA.search(tidy(key)))
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from () if key in ("role", "from", "type") else _texts(item)
+    else:
+        for item in as_list(value) or ():
+            yield from _texts(item)
 
 
-def _names_video(value: object) -> bool:
-    return isinstance(value, str) and is_video_name(value)
-
-
-def _may_be_stretch(key: Any, media: Sequence[MediaRef]) -> bool:
-    return any(each.kind == VIDEO for each in media) and bool(_STRETCH.fullmatch(tidy(key)))
-
-
-def _would_be_read(key: Any) -> bool:
-    return tidy(key) in FIELD_NAMES or bool(_CHANGES_TRAINING.search(tidy(key)))
-
-
-def _is_prose(key: Any, value: object) -> bool:
+def _is_prose(text: str) -> bool:
     """A sentence or a passage is not a label, whatever its field is called."""
-    if not isinstance(value, str):
-        return any(_is_prose(key, item) for item in as_list(value) or ())
-    if value.count(" ") < 3:  # Chinese and Japanese have no spaces
-        return value.endswith(("\u3002", "\uff1f", "\uff01"))
-    is_long = len(value) > _MAX_LABEL_CHARACTERS
-    return is_long or value.rstrip().endswith((".", "?", "!")) or tidy(key) in _INSTRUCTIONS
+    if text.count(" ") < 3:  # Chinese and Japanese have no spaces
+        return text.endswith(("\u3002", "\uff1f", "\uff01"))
+    return len(text) > _MAX_LABEL_CHARACTERS or text.rstrip().endswith((".", "?", "!"))
 
 
 def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
@@ -128,89 +286,17 @@ def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     places = as_list(value) or [value]
     if not images or len(places) > len(images) or not all(map(is_location, places)):
         return False
-    if {_stem(place) for place in places} <= {_stem(image.name) for image in images}:
-        return is_metadata(key) or FIELD_NAMES.get(tidy(key)) == "images" or tidy(key) == "file"
     name = tidy(key)
+    if {_stem(place) for place in places} <= {_stem(image.name) for image in images}:
+        # before/1.png and after/1.png are two images.
+        is_same = all(any(image.name.endswith(place) for image in images) for place in places)
+        return is_same or is_metadata(key) or FIELD_NAMES.get(name) == "images" or name == "file"
+    is_embedded = all(image.path is None for image in images)
     if is_metadata(key):
-        is_id = name.endswith(("id", "key")) or all(map(is_url, places))
-        return is_id or all(image.path is None for image in images)
+        return is_embedded or name.endswith(("id", "key")) or all(map(is_url, places))
     says_where = FIELD_NAMES.get(name) == "images" and name not in ("images", "image", "img")
-    is_folder = not looks_like_image(value) and not is_url(places[0])
-    return says_where and (is_folder or all(image.path is None for image in images))
+    return says_where and (is_embedded or all(map(is_url, places)))
 
 
 def _stem(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
-
-
-def _image_advice(fields: Fields, options: ReadOptions, images: Sequence[MediaRef]) -> str:
-    if fields.kind != "record":
-        return "A layout function can move it to 'images', with an <image> marker in its place."
-    # Naming only the new field would leave out the ones that are read now.
-    read = [key for key in fields.keys.get("images", ()) if key not in fields.rest]
-    keys = [
-        key
-        for key, value in fields.values.items()
-        if key in read
-        or (
-            key in fields.rest
-            and looks_like_image(value)
-            and not _harmless_use(key, value, options, images)
-        )
-    ]
-    present = set(map(tidy, keys))
-    keys += [key for key in options.named_columns.get("images", ()) if key not in present]
-    named = keys if len(keys) > 1 else keys[0]
-    return f"To read {'them all' if keys[1:] else 'it'}, pass columns={{'image': {named!r}}}."
-
-
-def _advice(
-    fields: Fields, key: Any, options: ReadOptions, images: Sequence[MediaRef], shape: str
-) -> str:
-    value = fields.values[key]
-    if fields.kind == "answer":
-        return "To train on each answer whole, as JSON, pass answers='json'."
-    if fields.kind == "message" and (isinstance(value, int | float) or value in ("true", "false")):
-        return (
-            f"If it switches the turn's loss, pass columns={{'training': {key!r}}} where true "
-            f"means train, or columns={{'masked': {key!r}}} where true means do not."
-        )
-    if fields.kind != "record":
-        return _BY_FUNCTION
-    if _may_be_stretch(key, images):
-        return (
-            "The whole video is used. If only this stretch is meant, a layout function can give "
-            "it as video_start and video_end."
-        )
-    if not images and _names_video(value):
-        return f"If it is the record's video, pass columns={{'video': {key!r}}}."
-    if not images and _IMAGE_ID.fullmatch(tidy(key)):
-        if tidy(key).startswith("vid"):
-            return "The record has no video. A layout function can make a video's path from it."
-        return "The record has no image. A layout function can make an image's path from it."
-    if not images and isinstance(value, str) and is_url(value):
-        return f"If it is the record's image, pass columns={{'image': {key!r}}}."
-    name = FIELD_NAMES.get(tidy(key))
-    if name in ("answer", "caption", "messages") and name in fields:
-        is_side = any(fields.keys[name] == fields.keys.get(side) for side in ("chosen", "rejected"))
-        if is_side or name in options.named_columns or fields.key(name) in fields.rest:
-            return _BY_FUNCTION
-        return f"To read it in place of {fields.key(name)!r}, pass columns={{{name!r}: {key!r}}}."
-    one_question = isinstance(fields.get("question") or "", str)
-    if _NOT_FOR_QUESTION.search(tidy(key)):
-        return "A layout function can use it."
-    if shape == "question" and one_question and _CHOICE.fullmatch(tidy(key)):
-        keys = [other for other in fields.values if _CHOICE.fullmatch(tidy(other))]
-        return f"To add the choices to the question, pass columns={{'choices': {keys!r}}}."
-    if shape == "question" and one_question and name != "answer":
-        read = [other for other in fields.keys.get("input", ()) if other not in fields.rest]
-        named = [*read, key] if read else key
-        return f"If the question needs it, add it with columns={{'input': {named!r}}}."
-    if (
-        name in (None, "question")
-        and isinstance(value, str)
-        and " " in value
-        and "system" not in fields
-    ):
-        return f"If it is a system prompt, pass columns={{'system': {key!r}}}. {_BY_FUNCTION}"
-    return _BY_FUNCTION

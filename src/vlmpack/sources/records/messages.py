@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import DOCUMENT
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
@@ -14,12 +15,16 @@ from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.parts import TEXT, PartReader
 from vlmpack.sources.records.tool_messages import as_openai, with_calls_joined
 from vlmpack.sources.records.tools import read_calls, text_and_calls
-from vlmpack.sources.records.training_fields import loss_weight
+from vlmpack.sources.records.training_fields import loss_weight, take_mask
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_empty, wrong_type
 
 _PLAIN_ROLES = ("system", "user", "assistant")
-_PAIR_FIELDS = {"user": ("user", "human"), "assistant": ("assistant",)}
+_PAIR_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
+_PROMPT_LOSS = (
+    Answer("train on every turn", train_on="all"),
+    Answer("train on the answers alone", ignore_fields=["prompt_loss"]),
+)
 
 
 class MessageReader:
@@ -67,9 +72,9 @@ class MessageReader:
             if type(message) is dict and (keys := tuple(message)) in self._plain_keys:
                 role, text = message.values()
                 name = type(role) is str and self._roles.get(role)
-                if name in _PLAIN_ROLES and type(text) is str and text:
+                if name in _PLAIN_ROLES and type(text) is str and text[:1] not in "[":
                     drafts.append(DraftTurn(name, [as_text(text, "a turn")]))
-                    if keys != noted:
+                    if keys != noted and account.is_kept:
                         noted = keys
                         account.uses[f"{inner}.{keys[0]}"] = "role"
                         account.uses[f"{inner}.{keys[1]}"] = TEXT
@@ -97,6 +102,7 @@ class MessageReader:
             images += self._finder.all(value, message.account, message.path("images"))
         role = message.take("role", "role")
         if role is None and "assistant" in message.keys:
+            take_mask(message, "assistant")
             drafts = [self._turn(message, "system", "system")] if "system" in message else []
             drafts += (self._turn(message, name, name) for name in _PAIR_FIELDS)
             drafts[-2].parts[:0] = images
@@ -105,6 +111,7 @@ class MessageReader:
             return drafts
         # Gemini's role is optional, and then the user's.
         name = "user" if role is None and "parts" in message.values else self._role(role, message)
+        take_mask(message, name)
         if not images and name == "user" and message.key("content") is None:
             raise BadRecordError(
                 "missing text",
@@ -129,12 +136,9 @@ class MessageReader:
         elif name == DOCUMENT:
             draft.weight = weight
         elif given:
-            message.account.notice(
-                "prompt_loss",
-                f"A {name} turn switches its loss on, which only answers can do. To train on "
-                "every turn, pass train_on='all'.",
-                brief(message.values),
-            )
+            asked = f"A {name} turn switches its loss on, which only answers can do."
+            example = brief(message.values)
+            message.account.ask(Question("prompt_loss", asked, example, answers=_PROMPT_LOSS))
         return [draft] if name != "system" or any(part != "" for part in draft.parts) else []
 
     def _turn(self, message: Fields, name: str, role: str) -> DraftTurn:

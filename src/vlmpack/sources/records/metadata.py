@@ -28,15 +28,21 @@ _WHOLE_NAMES = """
     top_p generation_config inference_config safety_settings finish_reason stop_reason usage
     meta metadata meta_data meta_info general_metadata ds_name signature
     dump token_count language_score language_script ucsf_document_page_no
+    image_wh duration origin_fps ability
 """
 _ENDINGS, _NAMES = frozenset(_LAST_WORDS.split()), frozenset(_WHOLE_NAMES.split())
 _ABOUT_LOSS = re.compile("mask|loss|ignore|weight")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
+def words_of(key: object) -> str:
+    """A name in lower case, with `_` between its words."""
+    return tidy(_CAMEL_CASE.sub("_", str(key)))
+
+
 @lru_cache(maxsize=4096)
 def is_metadata(key: object) -> bool:
-    name = tidy(_CAMEL_CASE.sub("_", str(key)))
+    name = words_of(key)
     if _ABOUT_LOSS.search(name):
         return False
     return not name or name in _NAMES or name.rpartition("_")[2] in _ENDINGS

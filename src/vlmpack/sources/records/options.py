@@ -123,30 +123,43 @@ class RecordOptions(Options):
     )
     system: str | None = option(None, "The system prompt of conversations that have none.")
     loss_weight: Positive = option(1.0, "Multiplies the weight of every label.")
-    answers: Literal["majority", "first", "all", "json"] | None = option(
+    answers: Literal["majority", "first", "each", "all", "json"] | None = option(
         None, "What to train on where a record has a list of answers.", unset="detected"
     )
-    join_choices: bool = option(False, "Add the hint and the choices to the question.")
+    from_pandas: bool | None = option(
+        None, "Read the answer 3.0 as 3, and Python's spelling as JSON.", unset="detected"
+    )
+    join_choices: bool | None = option(
+        None, "Add the hint and the choices to the question.", unset="unless it has them"
+    )
     answer_index: Annotated[int, Field(ge=0, le=1)] | None = option(
-        None, "The number of the first choice, where answers are numbers: 0 or 1."
+        None, "The number of the first choice, where answers are numbers: 0 or 1.", unset="detected"
+    )
+    answer_is_text: bool | None = option(
+        None, "An answer that is a number is never the index of a choice.", unset="detected"
     )
     markers: Annotated[Texts, AfterValidator(_markers)] = option(
         (), "More texts that stand for an image, such as `<ImageHere>` or `<img>{path}</img>`."
     )
-    numbered_markers: bool = option(False, "Put the second image at `<image2>`, and so on.")
+    numbered_markers: bool | None = option(
+        None, "Put the second image at `<image2>`, and so on.", unset="detected"
+    )
     min_rating: Number | Annotated[Mapping[str, Number], AfterValidator(_ratings)] | None = option(
         None, "Keep turns rated at least this: one number, or one for each rating."
     )
     ignore_fields: Annotated[str | Texts, AfterValidator(_field_names)] = option(
         (), "Fields to read as if they were absent."
     )
-    text_only: bool = option(False, "The data is meant to have no images.", in_key=False)
+    text_only: bool = option(
+        False, "The data is meant to have no media, whatever it refers to.", in_key=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        joined = self.join_choices or "choices" in self.named_columns
-        if not joined and (self.answer_index is not None or "hint" in self.named_columns):
-            raise SettingsError("answer_index and a 'hint' in columns need join_choices=True.")
+        if self.answer_index is not None and (self.join_choices is False or self.answer_is_text):
+            raise SettingsError(
+                "answer_index goes with neither join_choices=False nor answer_is_text."
+            )
 
     @cached_property
     def named_columns(self) -> dict[str, tuple[str, ...]]:

@@ -1,10 +1,12 @@
 """A turn's content: text, or parts as OpenAI, TRL, Anthropic, Gemini and Bedrock write them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
 from vlmpack.sample import VIDEO
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
@@ -20,7 +22,15 @@ from vlmpack.sources.records.training_fields import (
     loss_weight,
 )
 from vlmpack.sources.records.turns import DraftPart, Slot, Thought
-from vlmpack.sources.records.values import as_json, as_list, as_plain_text, as_text, brief, is_blank
+from vlmpack.sources.records.values import (
+    as_json,
+    as_list,
+    as_plain_text,
+    as_text,
+    brief,
+    is_blank,
+    parse_collection,
+)
 from vlmpack.sources.records.videos import VIDEO_MARKER, one_video, with_own_fields
 from vlmpack.sources.storage.files import is_url
 
@@ -51,14 +61,14 @@ _POSITION = re.compile(r"box|^(x|y|x[01]|y[01]|rect|points?|poly|polygon|positio
 class PartReader:
     def __init__(self, options: ReadOptions, finder: ImageFinder) -> None:
         self._finder = finder
-        self._ignored = frozenset(options.ignore_fields)
+        self._ignored, self._max_depth = frozenset(options.ignore_fields), options.max_depth
         # Ignoring a record's "text" or "source" must not empty its parts.
         essential = ("type", "parts", *_TEXT_KEYS, *_IMAGE_KEYS, *_LOOSE_IMAGE_KEYS, *_REASONING)
         self._names = Names(SWITCH_FIELDS, self._ignored.difference(essential))
 
     def prompt(self, content: object, account: Account, path: str, what: str) -> list[DraftPart]:
         """The content of a user or system turn."""
-        if isinstance(content, str):
+        if isinstance(content, str) and isinstance(content := self._parsed(content), str):
             return [as_text(content, what)]
         if isinstance(content, Mapping):
             if "parts" not in content:
@@ -71,18 +81,25 @@ class PartReader:
             return [as_text(content, what)]
         if not all(item is None or isinstance(item, str | Mapping) for item in items):
             return [as_json(items, what)]
-        if sum(isinstance(item, str) and item.strip() != MARKER for item in items) > 1:
-            account.notice(
-                f"{path}[]",
-                f"The strings in the list {path!r} are joined with nothing between them. To join "
-                "them in another way, use a layout function.",
-                brief(items),
-            )
+        if any(map(_are_glued, items, items[1:])):
+            _ask_of_joining(items, account, path)
         return self._parts(items, account, f"{path}[]", what)
 
     def answer(self, content: object, account: Account, path: str) -> list[DraftPart]:
         """The content of an assistant turn. A list or object that is not parts is data."""
+        if isinstance(content, str):
+            content = self._parsed(content, _TEXT_TYPES)
         return self._parts_or_data(content, account, path, _ANSWER)
+
+    def _parsed(self, text: str, types: Container[str] = _TEXT_TYPES + _MEDIA_TYPES) -> Any:
+        """The parts that a text spells out, as a table of mixed content stores them."""
+        if not text.startswith("[") or "type" not in text or "parts_as_text" in self._ignored:
+            return text
+        with suppress(BadRecordError):
+            items = as_list(parse_collection(text, "content", self._max_depth))
+            if items and all(_is_plain_part(item, types) for item in items):
+                return items
+        return text
 
     def result(self, content: object, account: Account, path: str) -> list[DraftPart]:
         """The content of a tool's turn, which may be data too."""
@@ -105,13 +122,7 @@ class PartReader:
                 and not path.endswith(".parts")
                 and sum(bool(o.get("text")) for o in objects) > 1
             ):
-                account.notice(
-                    f"{path}[]",
-                    f"The objects in the answer {path!r} are taken for parts, and their texts are "
-                    "joined with nothing between them. If they are data, a layout function can "
-                    "write them as JSON.",
-                    brief(items),
-                )
+                _ask_of_joining(items, account, path)
             inner = path if isinstance(content, Mapping) else f"{path}[]"
             return self._parts(items, account, inner, what)
         if what == _ANSWER:
@@ -232,3 +243,25 @@ def _has_position(item: Mapping[str, Any]) -> bool:
 def _is_bare_part(item: Mapping[str, Any]) -> bool:
     held = {tidy(key) for key, value in item.items() if not is_blank(value) or key == "text"}
     return bool(held) and held <= _BARE_KEYS
+
+
+def _is_plain_part(item: object, types: Container[str]) -> bool:
+    if not isinstance(item, dict) or str(item.get("type")) not in types or _has_position(item):
+        return False
+    held = {key for key, value in item.items() if value is not None}
+    return item["type"] not in _TEXT_TYPES or held in ({"type", "text"}, {"type", "value"})
+
+
+def _are_glued(one: object, other: object) -> bool:
+    if not (isinstance(one, str) and isinstance(other, str) and one and other):
+        return False
+    return not (one[-1].isspace() or other[0].isspace() or MARKER in (one, other))
+
+
+def _ask_of_joining(items: list[Any], account: Account, path: str) -> None:
+    answers = (
+        Answer("join them in another way, or write them as JSON, pass a layout function"),
+        Answer("join them as they are", ignore_fields=[f"{path}[]"]),
+    )
+    message = f"The texts in the list {path!r} would be joined with nothing between them."
+    account.ask(Question(f"{path}[]", message, brief(items), answers=answers))

@@ -79,8 +79,7 @@ def check_answer_markers(
     if not listed and text[: found[0].start()].strip() and text[found[0].end() :].strip():
         account.notice(
             MARKER,
-            "An answer has a marker, which is trained on as text, and the image is put in the "
-            "question. If the image belongs to the answer, leave the record out.",
+            "An answer has a marker, which is trained on as text. The image is in the question.",
             brief(text),
         )
         return
@@ -94,25 +93,24 @@ def check_answer_markers(
 def _order(slots: list[Slot], count: int, account: Account, *, numbered: bool) -> list[int]:
     """Which image each slot gets: the one with its number, or else the next that has no number."""
     if not numbered:
-        order = list(range(len(slots)))
-        if any(slot.number not in (None, position) for position, slot in enumerate(slots)):
-            account.notice(
-                "index",
-                "Image parts are filled in order, though their 'index' gives another. To follow "
-                "it, counted from 0, pass numbered_markers=True.",
-                brief([slot.number for slot in slots]),
-            )
+        order, given = list(range(len(slots))), [slot.number for slot in slots]
+        # Where there is an image for each part, an index that repeats is counted within its turn.
+        if None not in given and len(set(given)) in (len(given), count):
+            indexes = [number or 0 for number in given]
+            first = int(count in indexes and 0 not in indexes)
+            order = [index - first for index in indexes]
     else:
         first = 0 if Slot(0, in_text=True) in slots else 1
         wanted = [None if s.number is None else s.number - first * s.in_text for s in slots]
         free = (i for i in range(count + len(slots)) if i not in wanted)
         order = [next(free) if index is None else index for index in wanted]
     if order and not 0 <= min(order) <= max(order) < count:
+        highest = f", numbered up to {max(order) + 1}"
         unread = [path for path, use in account.uses.items() if use == PASSED_OVER]
         raise BadRecordError(
             "marker mismatch",
             f"it has {len(slots)} {MARKER} marker(s) or image slot(s)"
-            f"{f', numbered up to {max(order) + 1}' * numbered}, and {count} image(s) to fill "
+            f"{highest * (max(order) >= len(slots))}, and {count} image(s) to fill "
             f"them. {f'These fields were not read: {brief(unread)}. ' * bool(unread)}Add the "
             "missing images, or list the fields that hold them with columns={'image': [...]}.",
         )

@@ -4,11 +4,10 @@ import numbers
 from collections.abc import Mapping
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Question
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import RATED_TOO_LOW
-from vlmpack.sources.records.values import as_list, brief, entries, is_blank, wrong_type
-
-_LOWEST = 1
+from vlmpack.sources.records.values import entries, is_blank, wrong_type
 
 
 def rating_names(record: Fields) -> list[str]:
@@ -24,13 +23,6 @@ def rated_well(
     for name in rated:
         floor = wanted.get(name) if isinstance(wanted, Mapping) else wanted
         value = record.take(name, "filters turns" if floor else "metadata")
-        if wanted is None and _LOWEST in (as_list(value) or ()):
-            record.account.notice(
-                name,
-                f"Turns with the lowest of the {name!r} are trained on. Pass min_rating to leave "
-                "out poor ones, or min_rating=0 to keep all.",
-                brief(value),
-            )
         if not floor:
             continue
         ratings = entries(value, repr(name))
@@ -39,10 +31,11 @@ def rated_well(
         ):
             raise wrong_type(repr(name), f"a list of {count} numbers or nulls", ratings)
         keep = [k and (is_blank(r) or r >= floor) for k, r in zip(keep, ratings, strict=True)]
-    if isinstance(wanted, Mapping) and rated and (absent := sorted(wanted.keys() - rated)):
-        record.account.notice(
-            "", f"min_rating names {absent}, which some rated records lack. They are kept."
-        )
+    names = wanted if isinstance(wanted, Mapping) and rated else ()
+    if absent := sorted(name for name in names if name not in record.keys):
+        advice = Answer(f"filter by ratings that are there, name only {', '.join(rated)}")
+        message = f"min_rating names {', '.join(absent)}, which rated records lack."
+        record.account.ask(Question("min_rating", message, answers=(advice,)))
     if count and not any(keep):
         raise BadRecordError(RATED_TOO_LOW, "none of its turns reaches min_rating.")
     return keep

@@ -1,12 +1,14 @@
 """One record, in whatever layout, to one Sample."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.notices import Notice
-from vlmpack.sample import ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
+from vlmpack.questions import Question
+from vlmpack.sample import DOCUMENT, ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import (
@@ -20,15 +22,19 @@ from vlmpack.sources.records import (
     webdataset,
 )
 from vlmpack.sources.records.account import Account, Fields, Names
-from vlmpack.sources.records.cells import warn_if_text_is_json, with_cells_parsed
+from vlmpack.sources.records.answers import as_before_pandas
+from vlmpack.sources.records.cells import ask_if_text_is_json, with_cells_parsed
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.layouts import Shapes
-from vlmpack.sources.records.leftovers import name_leftovers
-from vlmpack.sources.records.markers import Markers
+from vlmpack.sources.records.leftovers import Leftovers
+from vlmpack.sources.records.markers import MARKER, Markers
 from vlmpack.sources.records.media_settings import take_settings, turns_with_settings, with_settings
 from vlmpack.sources.records.messages import MessageReader, take_reasoning
+from vlmpack.sources.records.named_columns import NamedColumns
+from vlmpack.sources.records.other_markers import MarkerFinder, ask_of_answer, with_video_markers
 from vlmpack.sources.records.ratings import rating_names
+from vlmpack.sources.records.split_column import check_split
 from vlmpack.sources.records.tool_messages import with_results_in_order
 from vlmpack.sources.records.training_fields import check_label, loss_weight
 from vlmpack.sources.records.turns import DraftTurn, check_turns
@@ -37,6 +43,7 @@ from vlmpack.sources.records.values import (
     as_list,
     as_text,
     brief,
+    check_depth,
     entries,
     is_empty,
     respell,
@@ -52,14 +59,8 @@ _EXTRA_FIELDS = frozenset(
         *fields.REASONING_FIELDS,
     )
 )
-_NO_QUESTION = (
-    "A conversation is only an answer, and gets the chat template. If it is a pre-training text, "
-    "as in ms-swift, a layout function can return it as {'text': ...}."
-)
-_OWN_SYSTEM = (
-    "Some records have a system prompt of their own, which they keep. To give them the one in "
-    "`system`, remove theirs with a layout function."
-)
+_TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget")
+_OWN_SYSTEM = "Some records keep a system prompt of their own, in place of the one in `system`."
 
 
 class RecordReader:
@@ -78,6 +79,8 @@ class RecordReader:
         unread = (*options.ignore_fields, *(usual if options.only_columns else ()))
         self._names = Names(aliases, unread, self._named)
         self._detector = Detector(options, self._named)
+        self._columns = NamedColumns(options)
+        self._other_markers = MarkerFinder(options, self._finder)
 
     def field_of(self, name: object) -> str | None:
         """The standard name of a header or key, if it is one that is read."""
@@ -112,11 +115,21 @@ class RecordReader:
                 sample = self._read(_as_record(respell(shaped, raw_json)), account)
         except RecursionError:
             raise BadRecordError("nested too deeply", "it is nested without end.") from None
+        except BadRecordError as error:  # an answer to one of these may mend the record
+            asked = (each for each in self._notices(account) if isinstance(each, Question))
+            error.notices = (*error.notices, *asked, *account.clues)
+            raise
         sample = self._with_options(sample, account)
+        if not account.is_kept:
+            return replace(sample, record=record)
+        uses, notices = tuple(account.uses.items()), self._notices(account)
+        return replace(sample, record=record, uses=uses, notices=notices, clues=(*account.clues,))
+
+    def _notices(self, account: Account) -> tuple[Notice, ...]:
         notices = tuple(account.notices.values())
         if notices and (ignored := self._options.ignore_fields):
-            notices = tuple(n for n in notices if not (n.name and tidy(n.name) in ignored))
-        return replace(sample, record=record, uses=tuple(account.uses.items()), notices=notices)
+            return tuple(n for n in notices if not (n.name and tidy(n.name) in ignored))
+        return notices
 
     def _with_options(self, sample: Sample, account: Account) -> Sample:
         """Apply what the user has set for the whole source."""
@@ -187,12 +200,14 @@ class RecordReader:
     def _read(self, values: Mapping[str, Any], account: Account) -> Sample:
         if webdataset.KEY in values:
             values = webdataset.flatten(values, tuple(self._options.ignore_fields))
-        values = with_cells_parsed(
-            values, self._names, keep_answers=self._options.answers == "json"
-        )
+        values = with_cells_parsed(self._columns.with_nested(values), self._names, self._options)
         values = media_settings.with_settings_on_top(values)
+        record = account.open(pairs.with_input_opened(values), self._names, "record")
+        keys = record.keys
         try:
-            record = account.open(pairs.with_input_opened(values), self._names, "record")
+            check_split(record, self._options)
+            if "answer" in keys and "question" in keys and "chosen" not in keys:
+                self._restore_answer(record)
             objects.check_placeholders(record)
             found = objects.take_objects(record)
             sample = self._read_pair(record) if pairs.is_pair(record) else self._read_fields(record)
@@ -200,7 +215,16 @@ class RecordReader:
                 media_settings.check_boxes(sample := objects.with_objects(sample, found))
             return with_results_in_order(sample)
         finally:
+            if account.is_kept:
+                record.keys = keys  # which reading a pair changes
+                self._columns.check(record)
             account.opened.clear()  # a cycle, which would keep the record until a collection
+
+    def _restore_answer(self, record: Fields) -> None:
+        if record.account.is_kept or self._options.from_pandas:
+            value = record.get("answer")
+            if (restored := as_before_pandas(value, record.account, self._options)) is not value:
+                record.values = {**record.values, record.key("answer"): restored}
 
     def _read_pair(self, record: Fields) -> Sample:
         account, rest = record.account, dict(record.rest)
@@ -212,12 +236,14 @@ class RecordReader:
         pairs.choose_side(record, self._messages, rejected=True)
         rejected = self._read_fields(record)
         account.uses |= uses
-        return pairs.paired(chosen, rejected)
+        return pairs.paired(chosen.with_answer(0), rejected)
 
     def _read_fields(self, record: Fields) -> Sample:
         is_plain = _EXTRA_FIELDS.isdisjoint(record.keys)
         schemas = () if is_plain else tools.take_tools(record)
         template_kwargs = "" if is_plain else tools.take_template_kwargs(record)
+        if not record.keys.keys().isdisjoint(_TEMPLATE_COLUMNS):
+            template_kwargs = _with_template_columns(record, template_kwargs)
         settings = () if is_plain else take_settings(record)
         thoughts = [] if is_plain else take_reasoning(record, fields.REASONING_FIELDS[:2])
         if (weight := loss_weight(record)) == 0:
@@ -230,11 +256,7 @@ class RecordReader:
         if "label" in record.keys:
             check_label(record, shape)
         if self._options.min_rating and not (shape == "texts" and rating_names(record)):
-            record.account.notice(
-                "",
-                "min_rating filters 'texts' by its *_ratings fields. Some records have neither, "
-                "or only one of the two, and are kept whole.",
-            )
+            record.account.notice("", "Some records have no ratings for min_rating, and are kept.")
         drafts: list[DraftTurn] = getattr(self._shapes, shape)(record)
         if pairs.OTHER_ANSWER in record:
             drafts = pairs.with_other_answer(drafts, record, self._shapes.completion)
@@ -242,14 +264,15 @@ class RecordReader:
             drafts[-1].parts[:0] = thoughts
         if "system" in record:
             self._shapes.add_system(record, drafts)
-        if self._named:
-            self._name_fallbacks(record)
+        if len(drafts) == 1 and self._is_pretraining_text(drafts[0], record):
+            drafts[0].role = DOCUMENT
         turns = turns_with_settings(self._turns(record, drafts, shape), settings)
         check_turns(turns)
         if schemas:
             turns, schemas = tools.with_tools_written_once(turns, schemas, record.account)
-        if len(turns) == 1 and turns[0].role == "assistant":
-            record.account.notice("no_question", _NO_QUESTION, brief(turns[0].text))
+        for turn in turns:
+            for call in turn.tool_calls:
+                check_depth(call.arguments, self._options.max_depth)
         prompts = self._options.caption_prompt
         return Sample(
             turns=turns,
@@ -257,6 +280,7 @@ class RecordReader:
             weight=weight or 1.0,
             template_kwargs=template_kwargs,
             prompts=prompts if shape == "caption" and isinstance(prompts, tuple) else (),
+            other_answers=drafts[-1].other_answers if drafts else (),
         )
 
     def _keep_only_gemini_contents(self, record: Fields) -> None:
@@ -265,15 +289,14 @@ class RecordReader:
             return
         record.keys = {name: keys for name, keys in record.keys.items() if name != "messages"}
 
-    def _name_fallbacks(self, record: Fields) -> None:
-        for name, theirs in self._named.items():
-            key = record.key(name)
-            if key is not None and tidy(key) not in theirs:
-                record.account.notice(
-                    "",
-                    f"columns names the field {' and '.join(map(repr, theirs))}, which some "
-                    f"records lack. Their {key!r} is read in its place. Check the spelling.",
-                )
+    def _is_pretraining_text(self, draft: DraftTurn, record: Fields) -> bool:
+        """ms-swift writes one as a lone answer. Beside an image with no marker, it is a caption."""
+        texts = [part for part in draft.parts if isinstance(part, str)]
+        if draft.role != "assistant" or draft.tool_calls or len(texts) < len(draft.parts):
+            return False
+        has_media = "images" in record or "videos" in record
+        is_marked = any(MARKER in text or videos.VIDEO_MARKER in text for text in texts)
+        return (is_marked or not has_media) and "no_question" not in self._options.ignore_fields
 
     def _images(self, record: Fields, shape: str) -> list[ImageRef]:
         if "images" not in record:
@@ -303,22 +326,29 @@ class RecordReader:
         account, markers = record.account, self._markers
         images = self._images(record, shape)
         clips = self._videos(record, images)
+        has_video = bool(clips)
         if clips or any(not isinstance(part, str) for draft in drafts for part in draft.parts):
+            has_video |= any(isinstance(part, VideoRef) for draft in drafts for part in draft.parts)
+            clips = with_video_markers(drafts, clips) if has_video else clips
             videos.place_videos(drafts, clips, record, has_images=bool(images))
-        prompts, media = [], list[MediaRef](images)
+        if account.is_kept:
+            self._other_markers.look(drafts, len(images), account, has_video=has_video)
+            for draft in drafts:
+                if (
+                    draft.role == "user"
+                    and draft.parts
+                    and isinstance(last := draft.parts[-1], str)
+                ):
+                    ask_if_text_is_json(last, account)
         for draft in drafts:
-            if draft.role == "user" and draft.parts and isinstance(last := draft.parts[-1], str):
-                warn_if_text_is_json(last, account)
             if draft.role != "assistant":
-                prompts += [part for part in draft.parts if isinstance(part, str)]
                 draft.parts = markers.split(draft.parts, account)
-                media += [part for part in draft.parts if isinstance(part, MediaRef)]
-        for text in prompts:
-            markers.name_others(text, account, has_images=bool(media))
-        name_leftovers(account, self._options, media, shape)
+        if account.is_kept and any(each.rest for each in account.opened):
+            inline = [part for d in drafts for part in d.parts if isinstance(part, MediaRef)]
+            Leftovers(self._options, drafts, [*images, *inline], shape).account_for(account)
         if markers.chosen and not images:
             images = placing.take_marked_images(drafts)
-        numbered = self._options.numbered_markers
+        numbered = bool(self._options.numbered_markers)
         turns, unplaced = placing.place_images(drafts, images, account, numbered=numbered)
         if unplaced:
             listed = len(images) > 1 or as_list(record.get("images")) is not None
@@ -326,13 +356,28 @@ class RecordReader:
             placing.check_answer_markers(
                 drafts, unplaced, markers, account, listed=listed, is_side=is_side
             )
-        for turn in turns:
+        for turn in turns if account.is_kept else ():
             if turn.role == "assistant":
                 if "<" in (text := turn.text):
-                    markers.name_in_answer(text, account, unplaced=bool(unplaced))
+                    ask_of_answer(text, account)
                     objects.ask_if_unfilled(text, account)
-                warn_if_text_is_json(text, account)
+                ask_if_text_is_json(text, account)
         return turns
+
+
+def _with_template_columns(record: Fields, template_kwargs: str) -> str:
+    """Variables of the chat template that a record gives as columns of its own."""
+    given = {}
+    for name in filter(record.__contains__, _TEMPLATE_COLUMNS):
+        value = record.take(name, "variable of the chat template")
+        text = tidy(value).removesuffix(".0")  # a table may hold text, or a float beside its gaps
+        if name == "enable_thinking" and text not in ("true", "false", "1", "0"):
+            raise wrong_type(repr(name), "true or false", value)
+        given[name] = int(text) if text.isdecimal() else text
+        if name == "enable_thinking":
+            given[name] = text in ("true", "1")
+    merged = given | json.loads(template_kwargs or "{}")
+    return json.dumps(merged, ensure_ascii=False, sort_keys=True) if given else template_kwargs
 
 
 def _take_crawl_file(record: Fields) -> None:

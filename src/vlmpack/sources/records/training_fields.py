@@ -1,10 +1,12 @@
 """Fields that other trainers act on. Each is honoured, or its record is refused."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Clue, Question
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty
@@ -15,6 +17,17 @@ _SWITCH = "switches the loss"
 
 _LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
 _MOST_WEIGHT = 1e9
+_MOST_USUAL_WEIGHT = 10
+_MEASURES = frozenset(("age", "price", "breed", "species", "unit", "calories", "volume"))
+_WEIGHING = re.compile(
+    r"(?i)\bweigh|\bheav[yi]|\b(mass|kg|(kilo)?grams?|kilos?|lbs?|pounds|tons?)\b"
+)
+_MASK = "Turns have a 'mask', and the user's turns do not tell which value means \"train\"."
+_MASKING = (
+    Answer("train on the turns where it is 1 or true", columns={"training": "mask"}),
+    Answer("train on the turns where it is 0 or false", columns={"masked": "mask"}),
+    Answer("train on every answer", ignore_fields=["mask"]),
+)
 _SWITCHES: dict[object, bool] = {
     **dict.fromkeys((1, "1", "1.0", "true", "yes", "default"), True),
     **dict.fromkeys((0, "0", "0.0", "false", "no"), False),
@@ -27,7 +40,7 @@ _REMEDIES = {
     **dict.fromkeys((*IMAGE_SETTINGS, "tools", "functions", "chat_template_kwargs"), _MOVE),
     **dict.fromkeys(("tool_calls", "function_call"), "Move it to an assistant's message."),
     **dict.fromkeys(_LOSS_FIELDS, (
-        "A weight is a number of 0 or more. If it is 0 nowhere in the data, pass "
+        f"A weight is a number of 0 or more, below {_MOST_WEIGHT:,.0f}. If it is 0 nowhere, pass "
         "ignore_fields=[{name!r}] to weigh all answers alike."
     )),
     "chosen": (
@@ -49,7 +62,7 @@ _TURN_REMEDIES = {
     "train_detail": "Only a whole turn can be switched off. Split it with a layout function.",
 }
 _WATCHED = frozenset((*AUDIO_FIELDS, *_REMEDIES, "kto_tag"))
-_WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS, "mask"))
+_WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS))
 
 
 def loss_weight(fields: Fields, text: object = None) -> float | None:
@@ -70,15 +83,18 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
         switch = _spans_switch(value, text) if name == "train_detail" else _as_switch(value)
         if name == "kto_tag":
             _check_verdict(fields, name, bad=not switch)
-        elif name in ("mask", *SWITCH_FIELDS):
-            if switch is None or (name == "mask" and not isinstance(value, bool)):
-                continue  # left to be named
-            if name == "mask":
-                fields.account.notice(
-                    "",
-                    "A turn whose 'mask' is true is taken to have no loss. Confirm that with "
-                    "columns={'masked': 'mask'}, or reverse it with columns={'training': 'mask'}.",
-                )
+        elif name == "weight" and fields.kind == "record" and _may_be_a_measure(fields, value):
+            key = fields.key(name)
+            message = f"The field {key!r} may be a loss weight, or the weight of a thing."
+            answers = (
+                Answer("leave the loss as it is", ignore_fields=[str(key)]),
+                Answer("weigh each record's loss by it", columns={"loss_weight": key}),
+            )
+            example = brief(fields.take(name, "passed over"))
+            fields.account.ask(Question(str(key), message, example, answers=answers))
+        elif name in SWITCH_FIELDS:
+            if switch is None:
+                continue  # left to be asked about
             fields.take(name, _SWITCH)
             weights.append(switch == (name == "training"))
         elif switch is not None and name in (*_LOSS_FIELDS, "train_detail"):
@@ -94,6 +110,27 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
                 f"supported here. {_TURN_REMEDIES[name].format(name=name)}",
             )
     return float(math.prod(weights)) if weights else None
+
+
+def _may_be_a_measure(record: Fields, value: object) -> bool:
+    """Loss weights are small numbers, in records that speak of no weighing."""
+    if (weight := _as_weight(value)) is None:
+        return isinstance(value, str) and _as_switch(value) is None
+    if weight in (0, 1):
+        return False
+    if weight > _MOST_USUAL_WEIGHT or not _MEASURES.isdisjoint(record.keys):
+        return True
+    texts = (text for text in record.values.values() if isinstance(text, str))
+    return any(map(_WEIGHING.search, texts))
+
+
+def take_mask(message: Fields, role: str) -> None:
+    """Some write mask 1 for "train", and some for "hide". The user's turns are never trained on."""
+    if (switch := _as_switch(message.values.get("mask"))) is not None:
+        fits = (0, 1) if role != "user" else (1,) if switch else (0,)
+        example = f"mask is {message.values['mask']!r} in a turn of the {role}"
+        message.account.ask(Clue("", _MASK, example, answers=_MASKING, fits=fits))
+        message.take("mask", _SWITCH)
 
 
 def check_label(record: Fields, shape: str) -> None:
@@ -123,10 +160,8 @@ def _check_verdict(fields: Fields, name: str, *, bad: bool) -> None:
 
 
 def audio_not_supported(where: str) -> BadRecordError:
-    # The cause is as released, as programs may compare it.
-    return BadRecordError(
-        "video or audio not supported", f"{where} holds audio. Only images and video can be read."
-    )
+    detail = f"{where} holds audio. Only images and video can be read."
+    return BadRecordError("audio not supported", detail)
 
 
 def _as_switch(value: object) -> bool | None:

@@ -36,6 +36,7 @@ class DraftTurn:
     tool_calls: tuple[ToolCall, ...] = ()
     name: str = ""
     call_id: str = ""
+    other_answers: tuple[str, ...] = ()
 
 
 def check_turns(turns: tuple[Turn, ...]) -> None:

@@ -21,6 +21,7 @@ _BRIEF.maxlevel = 2
 _MAX_LITERAL_CHARACTERS = 1 << 20
 # NumPy prints ['a' 'b'], which Python would read as ['ab'].
 _NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\Z)', re.DOTALL)
 
 
 class UnspelledNumberError(Exception):
@@ -132,10 +133,36 @@ def as_plain_text(value: object, what: str) -> str:
     return as_json(value, what) if structured else as_text(value, what)
 
 
-def parse_collection(cell: str, name: str) -> Any:
+def check_depth(text: str, limit: int) -> None:
+    """Refuse JSON text that is nested over `limit` levels deep."""
+    if text.count("[") + text.count("{") <= limit:
+        return
+    codes = np.frombuffer(_STRING.sub("", text).encode(errors="replace"), np.uint8) | 0x20
+    steps = (codes == ord("{")).astype(np.int8) - (codes == ord("}"))  # and [ ], by the 0x20
+    if np.cumsum(steps[steps != 0], dtype=np.int32).max(initial=0) > limit:
+        raise too_deep(limit)
+
+
+def too_deep(limit: int) -> BadRecordError:
+    return BadRecordError(
+        "nested too deeply", f"it is over {limit} levels deep. If that is meant, raise max_depth."
+    )
+
+
+def is_json(text: str) -> bool:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True
+
+
+def parse_collection(cell: str, name: str, max_depth: int | None = None) -> Any:
     """The list or object that a table's cell holds as JSON or as Python. Other text is returned."""
     if not cell.startswith(("[", "{")):
         return cell
+    if max_depth is not None:
+        check_depth(cell, max_depth)
     with suppress(ValueError, RecursionError):
         return respell(None, cell)
     if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):

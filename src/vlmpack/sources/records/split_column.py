@@ -1,0 +1,66 @@
+"""A column that says which split each record is in, so that test rows are not trained on."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+from vlmpack.errors import BadRecordError
+from vlmpack.questions import Answer, Clue
+from vlmpack.sources.options import ReadOptions
+from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.fields import IN_ANOTHER_SPLIT, tidy
+from vlmpack.sources.records.values import is_blank
+from vlmpack.sources.splits import ALL, standard_split
+
+_KNOWN = ("train", "validation", "test")
+# These hold a split only where their value is the name of one.
+_LOOSE_NAMES = ("set", "subset", "partition")
+_NAMES = frozenset(("split", "data_split", "dataset_split", "split_name", "datasplit"))
+
+
+def check_split(record: Fields, options: ReadOptions) -> None:
+    """Leave out a record of another split than the one asked for, which by default is train."""
+    for key in () if options.split == ALL else _columns(tuple(record.values)):
+        value = record.values[key]
+        if not isinstance(value, str | int) or is_blank(value):
+            continue
+        is_wanted, clue = _meaning(key, str(value)[:80], options.split)
+        if clue is None:
+            continue
+        record.account.ask(clue)
+        if tidy(key) not in options.ignore_fields:
+            record.take_key(key, "split")
+            if not is_wanted:
+                wanted = options.split or "train"
+                raise BadRecordError(IN_ANOTHER_SPLIT, f"its {key} is {value!r}, not {wanted!r}.")
+
+
+@lru_cache(maxsize=256)
+def _columns(keys: tuple[Any, ...]) -> list[Any]:
+    return [key for key in keys if tidy(key) in _NAMES or tidy(key) in _LOOSE_NAMES]
+
+
+@lru_cache(maxsize=256)
+def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None]:
+    """Whether rows with this value are read, and what it tells of the column.
+
+    A source of one split alone, such as a validation file, is read whole. So is one whose column
+    names no known split: the word has other uses.
+    """
+    split, wanted = standard_split(value), standard_split(asked or "train")
+    is_known, is_wanted = split in _KNOWN, split == wanted
+    if not (is_known or tidy(key) in _NAMES):
+        return True, None
+    whole = Answer(f"read every row, whatever its {key}", ignore_fields=[str(key)])
+    clue = partial(Clue, "", example=f"its {key} is {value!r}", unset=0)
+    if asked:
+        others = Answer(f"read other rows, give their {key} as split")
+        message = f"No row has the {key} {asked!r}, which split asks for."
+        return is_wanted, clue(message, answers=(others, whole), fits=(0,) if is_wanted else (0, 1))
+    # `whole` is there once for each kind of row, so that it fits only where all are of one kind.
+    answers = (
+        *(Answer(f"read the {name} rows", split=name) for name in _KNOWN),
+        *[whole] * len(_KNOWN),
+    )
+    fits = (0,) if is_wanted else (3 + _KNOWN.index(split), 0) if is_known else (3,)
+    message = f"The column {key!r} names several splits, and it is unclear which to read."
+    return is_wanted or not is_known, clue(message, answers=answers, fits=fits, has_default=True)
