@@ -80,6 +80,10 @@ class MediaRef:
         """The parts that are stored each by itself."""
         return (self,)
 
+    @property
+    def bytes_held(self) -> int:
+        return len(self.data or b"")
+
     def pixels_hash(self, content: int, size: MediaSize) -> int:
         """From the hash of its content, one that is equal only where the decoded pixels are."""
         return xxhash.xxh3_64_intdigest(b"%a" % [content, *size]) if self.resized else content
@@ -96,6 +100,10 @@ class ImageRef(MediaRef):
     kind: ClassVar[str] = IMAGE
     pil: Image | None = field(default=None, repr=False)
     trusted: bool = False
+
+    @property
+    def bytes_held(self) -> int:
+        return 4 * self.pil.width * self.pil.height if self.pil else len(self.data or b"")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -20,8 +20,9 @@ def test_a_skipped_chunk_is_not_parsed(tmp_path, monkeypatch):
 def test_an_image_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(image_bytes(1))
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "?", "answer": "!", "image": "a.png"}])
-    reads, inspect = [], probing.inspect_image
-    monkeypatch.setitem(probing._PROBES, "image", lambda *a: reads.append(1) or inspect(*a))
+    reads, kind = [], probing.KINDS["image"]
+    counted = kind._replace(probe=lambda *a: reads.append(1) or kind.probe(*a))
+    monkeypatch.setitem(probing.KINDS, "image", counted)
     measurer = measurer_for(processor(), {})
     (shard,) = open_source(path, measurer.options)
     first, second = measurer.table(shard.scan()), measurer.table(shard.scan())

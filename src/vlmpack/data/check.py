@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlmpack.data.reading import check_decoding
 from vlmpack.data.recipe import read_recipe
 from vlmpack.data.schedule import apply_budgets, dummies_for
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
@@ -28,6 +27,7 @@ from vlmpack.questions import UNCLEAR, Question, Reading, UnclearSourceError, se
 from vlmpack.sample import Sample
 from vlmpack.skipped import OVER_BUDGET
 from vlmpack.sources import FILTERED, Locator, ReadOptions, Shard, open_source
+from vlmpack.sources.media.kinds import check_decoding
 from vlmpack.sources.options import with_changes
 from vlmpack.sources.shard import scan_or_warn
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,29 +13,21 @@ from vlmpack.index import Index, Measurer
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
+from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded, Item
-from vlmpack.models.encoding.image_layout import VideoLayout
 from vlmpack.models.encoding.samples import DecodedPart
-from vlmpack.models.pixels.fused_resize import resize_chain
-from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.planning.shuffle import derive_seed
-from vlmpack.sample import VIDEO, ImageRef, MediaRef, MediaSize, Sample, Turn, VideoRef, VideoSize
+from vlmpack.sample import MediaRef, MediaSize, Sample, Turn
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.media.images import decode_measured, fetch_image
-from vlmpack.sources.media.measured import MediaChangedError
-from vlmpack.sources.media.videos import decode_frames
+from vlmpack.sources.media.interface import MediaChangedError
+from vlmpack.sources.media.kinds import KINDS
 
 Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of one group
 _Divided = tuple[list[MediaRef], Measurement]
 
 
 def _bytes_held(record: _Divided) -> int:
-    files = (file for part in record[0] for file in part.files)
-    return sum(512 + len(file.data or b"") + _pixel_bytes(file) for file in files)
-
-
-def _pixel_bytes(file: MediaRef) -> int:
-    return 4 * file.pil.width * file.pil.height if isinstance(file, ImageRef) and file.pil else 0
+    return sum(512 + file.bytes_held for part in record[0] for file in part.files)
 
 
 # The media of divided records, so that a record is not read whole for each of its pieces.
@@ -121,7 +113,7 @@ def _fetched(
     measured = zip(media, line.media_hashes, line.media_sizes, strict=False)
     for at, (part, content, size) in enumerate(measured):
         if at in used and part.pixels_hash(content, size) not in decoded:
-            media[at] = fetch_image(part, options) if isinstance(part, ImageRef) else part
+            media[at] = KINDS[part.kind].fetch(part, options)
     return media
 
 
@@ -147,13 +139,9 @@ def item_of(
     found = []
     for part, size, content in encoded.used([*zip(media, sizes, line.media_hashes, strict=False)]):
         key, own = part.pixels_hash(content, size), family.with_settings(part.settings)
-        expected = content if is_same_content else None
-        if key not in decoded and isinstance(size, VideoSize):
-            layout: Any = own.cached_layout(VIDEO, tuple(size), True)
-            clip = cast(VideoRef, part)
-            decoded[key] = _decode_clip(clip, size, layout, measurer.options, expected)
-        elif key not in decoded:
-            decoded[key] = decode_measured(cast(ImageRef, part), size, measurer.options, expected)
+        if key not in decoded:
+            expected = content if is_same_content else None
+            decoded[key] = _decode(part, size, expected, own, measurer.options)
         found.append(DecodedPart(part.kind, decoded[key], size, own, key))
     if line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
@@ -164,34 +152,11 @@ def item_of(
     return family.encoder.item(encoded, found)
 
 
-def _decode_clip(
-    video: VideoRef,
-    size: VideoSize,
-    layout: VideoLayout,
-    options: ReadOptions,
-    content: int | None,
+def _decode(
+    part: MediaRef, size: MediaSize, content: int | None, family: Family, options: ReadOptions
 ) -> NDArray[np.uint8]:
-    """Each frame is resized as it comes, since a clip at its own size can take gigabytes."""
-    pixels = np.empty((layout.tiles, *layout.shapes[-1], 3), np.uint8)
-    frames = decode_frames(video, size, layout.frames, options, content)
-    with single_threaded():
-        for out, frame in zip(pixels, frames, strict=True):
-            out[:] = resize_chain(frame, layout.shapes, layout.resample)
-    return pixels
-
-
-def check_decoding(part: MediaRef, size: MediaSize, options: ReadOptions) -> None:
-    """Raise BadRecordError unless all of an image or of a clip decodes."""
-    if not isinstance(size, VideoSize):
-        decode_measured(cast(ImageRef, part), size, options)
-        return
-    for _ in decode_frames(cast(VideoRef, part), size, range(size.frames), options):
-        pass
-
-
-def decode_still(part: MediaRef, size: MediaSize, options: ReadOptions) -> NDArray[np.uint8]:
-    """An image, or the frame in the middle of a clip."""
-    if not isinstance(size, VideoSize):
-        return decode_measured(cast(ImageRef, part), size, options)
-    (frame,) = decode_frames(cast(VideoRef, part), size, [size.frames // 2], options)
-    return frame
+    """The family chooses the frames, and the kind of media decodes them."""
+    return family.media_adapters()[part.kind].take(
+        lambda numbers: KINDS[part.kind].decode(part, size, numbers, options, content),
+        lambda: family.cached_layout(part.kind, tuple(size), True),
+    )

@@ -19,8 +19,7 @@ from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.probing import Record, probe
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.image_bytes import listed_stamps
-from vlmpack.sources.media.video_process import CRASHED, HUNG
-from vlmpack.sources.records.videos import NO_FRAMES
+from vlmpack.sources.media.kinds import KINDS
 from vlmpack.sources.sidecars import is_media
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
@@ -102,8 +101,9 @@ def _worth_retrying(part: IndexedShard) -> list[int]:
     """Bad records that may be sound now, though no stamp has changed."""
     if (causes := part.lines.select("cause")["cause"]).null_count == len(causes):
         return []
-    videos = np.flatnonzero(pc.is_in(causes, pa.array([HUNG, CRASHED, NO_FRAMES])).to_numpy())
-    return [*_failed_downloads(part, causes), *_lacking_extensions(part, causes), *videos.tolist()]
+    passing = pa.array([cause for kind in KINDS.values() for cause in kind.passing_causes])
+    lines = np.flatnonzero(pc.is_in(causes, passing).to_numpy())
+    return [*_failed_downloads(part, causes), *_lacking_extensions(part, causes), *lines.tolist()]
 
 
 def _lacking_extensions(part: IndexedShard, causes: pa.ChunkedArray) -> list[int]:

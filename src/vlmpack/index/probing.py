@@ -1,7 +1,7 @@
 """The measurements of a record that need no processor: its hash, and its media's sizes."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,11 +14,10 @@ from vlmpack.index.steps import step_hashes
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.notices import Notice
-from vlmpack.sample import IMAGE, VIDEO, MediaRef, Sample, VideoRef
+from vlmpack.sample import MediaRef, Sample
 from vlmpack.sources import ReadOptions, file_stamp
-from vlmpack.sources.media.images import inspect_image
-from vlmpack.sources.media.measured import Probe
-from vlmpack.sources.media.videos import inspect_frames, inspect_video
+from vlmpack.sources.media.interface import Probe
+from vlmpack.sources.media.kinds import KINDS
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.shard import Locator
 from vlmpack.sources.storage.files import is_url
@@ -26,8 +25,6 @@ from vlmpack.sources.storage.files import is_url
 Record = tuple[Locator, Sample | BadRecordError]
 Probed = dict[MediaRef, tuple[int, Probe | BadRecordError]]  # each file's stamp and header
 Headers = Memo[tuple[int, int], Probe]  # by a reference's hash and its file's stamp
-
-_PROBES: dict[str, Callable[..., Probe]] = {IMAGE: inspect_image, VIDEO: inspect_video}
 
 
 def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
@@ -45,8 +42,7 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
                 pieces.append(b"\xfe" + part.encode(errors="surrogatepass"))
             else:
                 pieces.append(b"\xff" + next(hashes).to_bytes(8, "little"))
-                if isinstance(part, VideoRef):
-                    pieces.append(b"%a" % [float(part.start), float(part.end or 0)])
+                pieces.append(KINDS[part.kind].excerpt(part))
         if turn.reasoning or turn.tool_calls:
             pieces.append(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
     if sample.tools or sample.boxes or sample.refs:
@@ -94,14 +90,14 @@ def probe(
         return known[file][1]
 
     for part in sample.media:
-        if not (isinstance(part, VideoRef) and part.frames):
+        if (files := part.files)[0] is part:
             headers.append(of_file(part))
             continue
-        if (first := part.frames[0].path) and not is_url(first):
-            # The frames may be all that their folder holds, and then a new file is one more.
+        if (first := files[0].path) and not is_url(first):
+            # The files may be all that their folder holds, and then a new file is one more.
             paths.append(os.path.dirname(first))
             stamps.append(file_stamp(paths[-1]))
-        headers.append(_of_frames(part, list(map(of_file, part.files)), options))
+        headers.append(_joined(part, list(map(of_file, files)), options))
     line = partial(Measurement, locator=locator, media_paths=paths, media_stamps=stamps)
     hashes, sizes, notices = [], [], [*sample.notices, *sample.clues]
     for header in headers:
@@ -124,10 +120,12 @@ def probe(
     )
 
 
-def _of_frames(video: Any, frames: list[Any], options: ReadOptions) -> Probe | BadRecordError:
+def _joined(part: MediaRef, files: list[Any], options: ReadOptions) -> Probe | BadRecordError:
+    join = KINDS[part.kind].join
+    assert join is not None  # for a kind whose parts can have several files
     try:
-        fault = next((each for each in frames if isinstance(each, BadRecordError)), None)
-        return fault or inspect_frames(video, frames, options)
+        fault = next((each for each in files if isinstance(each, BadRecordError)), None)
+        return fault or join(part, files, options)
     except BadRecordError as error:
         return error.at("")
 
@@ -144,7 +142,7 @@ def unsettled(notices: Sequence[Notice], options: ReadOptions) -> list[Notice]:
 def _header(
     part: MediaRef, options: ReadOptions, stamp: int = 0, earlier: Headers | None = None
 ) -> Probe | BadRecordError:
-    read = partial(_PROBES[part.kind], part, options)
+    read = partial(KINDS[part.kind].probe, part, options)
     try:
         return earlier.get((hash(part), stamp), read) if earlier and stamp else read()
     except BadRecordError as error:

@@ -1,18 +1,26 @@
 """What a family knows about each kind of media: its tokens, its layout and its model arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels
 from vlmpack.models.options import CollateOptions
 from vlmpack.sample import SIZE_TYPES, MediaSize
+
+Decode = Callable[[Sequence[int]], Iterator[Pixels]]  # from the numbers of frames, those frames
+
+
+def _only_frame(decode: Decode, layout: Callable[[], Any]) -> Pixels:
+    (pixels,) = decode([0])
+    return pixels
 
 
 class MediaAdapter(NamedTuple):
     """The chat template writes `placeholder` for a part, and the model fills runs of `token`.
 
-    The functions are called as `Family`'s `layout`, `image_arguments` and `dummy` are.
+    The functions are called as `Family`'s `layout`, `image_arguments` and `dummy` are. `take`
+    makes a part's pixels, given functions that decode its frames and that give its layout.
     """
 
     token: str
@@ -20,6 +28,7 @@ class MediaAdapter(NamedTuple):
     layout: Callable[..., ImageLayout]
     arguments: Callable[[Sequence[Sequence[Picture]], CollateOptions], dict[str, Any]]
     dummy: Callable[[], Picture]
+    take: Callable[[Decode, Callable[[], Any]], Pixels] = _only_frame
 
 
 def adapted_layout(
@@ -35,7 +44,7 @@ def adapted_layout(
         return adapters[kind].layout(size, alone=alone)
     except BadRecordError:
         raise
-    except (ValueError, ZeroDivisionError) as error:
+    except (ValueError, ArithmeticError) as error:
         raise BadRecordError(
             f"{kind} shape refused",
             f"the processor cannot take {size.width} x {size.height} pixels ({error}); "

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,11 +12,12 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.reading import decode_still, read_sample
+from vlmpack.data.reading import read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.planning.jit import Ints
 from vlmpack.report.sample_view import TokenSpan, rejected_tokens, spans
-from vlmpack.sample import VideoSize
+from vlmpack.sample import SIZE_TYPES
+from vlmpack.sources.media.kinds import decode_still
 
 _CARDS, _THUMBNAILS, _THUMBNAIL_PIXELS = 6, 3, 320
 _SPANS = 6
@@ -48,8 +50,8 @@ class Card:
     tokens: int
     label_tokens: int
     rejected_tokens: int
-    images: int
-    videos: int
+    media: dict[str, int]
+    """How many parts it has of each kind."""
     thumbnails: list[Thumbnail]
     fault: str
     """Why the images could not be decoded, if so."""
@@ -89,7 +91,7 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
             thumbnails.append(Thumbnail(base64.b64encode(file.getvalue()).decode(), *size[:2]))
     except BadRecordError as error:
         fault = str(error)
-    pieces, videos = spans(data, sample_id), sum(isinstance(size, VideoSize) for size in sizes)
+    pieces, counts = spans(data, sample_id), Counter(map(type, sizes))
     return Card(
         id=sample_id,
         why=why,
@@ -97,8 +99,7 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
         tokens=int(data.index.tokens[sample_id]),
         label_tokens=int(data.index.label_tokens[sample_id]),
         rejected_tokens=rejected_tokens(pieces),
-        images=len(sizes) - videos,
-        videos=videos,
+        media={kind: counts[size] for kind, size in SIZE_TYPES.items() if counts[size]},
         thumbnails=thumbnails,
         fault=fault,
         excerpts=list(_excerpts(pieces)),

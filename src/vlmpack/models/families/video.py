@@ -1,7 +1,7 @@
 """What the families' rules for video have in common: which frames to take, and their pixels."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,12 @@ from transformers.video_utils import VideoMetadata
 
 from vlmpack.compat import torchvision_filter
 from vlmpack.errors import BadRecordError
-from vlmpack.models.adapters import MediaAdapter, no_such_setting
+from vlmpack.models.adapters import Decode, MediaAdapter, no_such_setting
 from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, grey
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels import image_ops
+from vlmpack.models.pixels.fused_resize import resize_chain
+from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.sample import MOST_FRAMES, ImageSize, VideoSize
 
 TOO_MANY_FRAMES = "too many frames"
@@ -64,7 +66,9 @@ class VideoRules:
         return [self.normalization.mean.tolist(), self.normalization.std.tolist(), self.tile]
 
     def adapter(self) -> MediaAdapter:
-        return MediaAdapter(self.token, self.placeholder, self.layout, self.arguments, self.dummy)
+        return MediaAdapter(
+            self.token, self.placeholder, self.layout, self.arguments, self.dummy, _clip
+        )
 
     def layout(self, size: VideoSize, *, alone: bool) -> VideoLayout:
         frames = self._frames(size)
@@ -172,6 +176,16 @@ class VideoRules:
     def sampling(self, size: VideoSize, how: dict[str, Any]) -> dict[str, Any]:
         """The arguments of the processor's `sample_frames`."""
         return how
+
+
+def _clip(decode: Decode, lay_out: Callable[[], VideoLayout]) -> Pixels:
+    """Each frame is resized as it comes, since a clip at its own size can take gigabytes."""
+    layout = lay_out()
+    pixels = np.empty((layout.tiles, *layout.shapes[-1], 3), np.uint8)
+    with single_threaded():
+        for out, frame in zip(pixels, decode(layout.frames), strict=True):
+            out[:] = resize_chain(frame, layout.shapes, layout.resample)
+    return pixels
 
 
 def metadata_of(size: VideoSize, frames: Sequence[int] | None = None) -> VideoMetadata:

@@ -4,7 +4,7 @@ import io
 import re
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -23,7 +23,7 @@ from PIL.PngImagePlugin import PngStream
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.extras import require
 from vlmpack.notices import Notice
-from vlmpack.sample import ImageRef, ImageSize, MediaRef, MediaSize
+from vlmpack.sample import ImageRef, ImageSize, MediaRef
 from vlmpack.sources.media.colour import (
     deep_values,
     depth_questions,
@@ -33,7 +33,7 @@ from vlmpack.sources.media.colour import (
     with_depth,
 )
 from vlmpack.sources.media.image_bytes import image_bytes
-from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
+from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
 from vlmpack.sources.options import ReadOptions
 
 # Not every format that Pillow knows: it would run Ghostscript on an EPS file.
@@ -141,10 +141,9 @@ def fetch_image(ref: ImageRef, options: ReadOptions) -> ImageRef:
     return replace(ref, data=image_bytes(ref, options, was_measured=True), path=None)
 
 
-def decode_measured(
-    ref: ImageRef, size: MediaSize, options: ReadOptions, content: int | None = None
-) -> NDArray[np.uint8]:
-    """`decode_image`, or MediaChangedError unless it still has this size and hash."""
+def _decode_measured(
+    ref: ImageRef, size: ImageSize, _: Sequence[int], options: ReadOptions, content: int | None
+) -> Iterator[NDArray[np.uint8]]:
     ref = fetch_image(ref, options)
     is_same = content is None or ref.data is None or xxhash.xxh3_64_intdigest(ref.data) == content
     pixels = decode_image(ref, options)
@@ -152,7 +151,10 @@ def decode_measured(
         raise changed(ref, "is {}x{}, but was {}x{}".format(*now, *size))
     if not is_same:
         raise changed(ref)
-    return pixels
+    yield pixels
+
+
+KIND = MediaKind(inspect_image, _decode_measured, fetch=fetch_image)
 
 
 def _deep_values(data: bytes) -> NDArray[Any] | None:

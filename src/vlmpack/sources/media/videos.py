@@ -15,11 +15,13 @@ from vlmpack.notices import Notice
 from vlmpack.questions import Answer, Question
 from vlmpack.sample import MOST_FRAMES, ImageSize, VideoRef, VideoSize
 from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image, resized_as_asked
-from vlmpack.sources.media.measured import MediaInfo, Probe, changed, refuse_loss
+from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
 from vlmpack.sources.media.video_files import open_video
-from vlmpack.sources.media.video_process import request
+from vlmpack.sources.media.video_process import CRASHED, HUNG, request
 from vlmpack.sources.media.video_scan import scan_of, small_rate
 from vlmpack.sources.options import ReadOptions
+
+NO_FRAMES = "video with no frames"
 
 _UNKNOWN_RATE = 24  # as in transformers
 _LEAST_FULL_RATE, _FEW_FRAMES = 10, 32  # a file below either may be sampled already
@@ -215,3 +217,13 @@ def _decode_list(
             yield from [resized_as_asked(video, decode_image(frame, options))] * uses[at]
     if content not in (None, _hash_of_frames(hashes)):
         raise changed(video)
+
+
+KIND = MediaKind(
+    inspect_video,
+    decode_frames,
+    frames=lambda size: size.frames,
+    join=inspect_frames,
+    excerpt=lambda video: b"%a" % [float(video.start), float(video.end or 0)],
+    passing_causes=(HUNG, CRASHED, NO_FRAMES),
+)

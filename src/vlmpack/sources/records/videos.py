@@ -14,6 +14,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import VIDEO, ImageRef, MediaRef, VideoRef
 from vlmpack.sources.media.image_bytes import read_errors
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
+from vlmpack.sources.media.videos import NO_FRAMES
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.fields import (
     IMAGE_EXTENSIONS,
@@ -34,7 +35,6 @@ from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
 from vlmpack.sources.records.values import as_list, is_blank, is_empty, wrong_type
 
 VIDEO_MARKER = "<video>"
-NO_FRAMES = "video with no frames"
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:\.\d+)?)")
 _MOST_SECONDS = 1e9
