@@ -261,7 +261,7 @@ def album(folder, size, processor):
 
 
 def lookalikes(folder, size, processor):
-    """The peak memory of splitting so many pictures that differ in a few pixels."""
+    """The peak memory of comparing so many pictures that differ in a few pixels."""
     random, records = np.random.default_rng(0), []
     pixels = random.integers(0, 256, (8, 8, 3), np.uint8).repeat(4, axis=0).repeat(4, axis=1)
     for n in range(size):
@@ -271,7 +271,7 @@ def lookalikes(folder, size, processor):
         records.append({"image": image, "question": f"{n}?", "answer": "Yes."})
     data = vlmpack.load(records, processor)
     tracemalloc.start()
-    data.split(0.1, near_images=True)
+    data.deduplicate(near_images=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / 1e6, "MB"
@@ -279,12 +279,10 @@ def lookalikes(folder, size, processor):
 
 def mixing(folder, size, processor):
     """Mixing so many sources, each the training side of a split."""
-    records = [{"question": f"{n}?", "answer": "Yes."} for n in range(20 * size)]
-    data = vlmpack.load(records, processor, text_only=True)
-    sources = {
-        str(n): data.select(list(range(20 * n, 20 * n + 20))).split(eval_size=2)[0]
-        for n in range(size)
-    }
+    sources = {}
+    for n in range(size):
+        records = [{"question": f"{n} {i}?", "answer": "Yes."} for i in range(20)]
+        sources[str(n)] = vlmpack.load(records, processor, text_only=True).split(eval_size=2)[0]
     return cpu_seconds(lambda: vlmpack.mix(sources))
 
 

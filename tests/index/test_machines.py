@@ -87,6 +87,23 @@ def as_owner_who_is_not_root(folder, function):
     assert exit_code_of(run) == 0
 
 
+def test_lock_files_that_cannot_be_opened_stop_nothing(public, monkeypatch):
+    monkeypatch.setenv("VLMPACK_CACHE", str(public / "cache"))
+    (path := public / "a.parquet").write_bytes(container_bytes("parquet", records(8)))
+    expected = ids_in(vlmpack.Loader(vlmpack.load(path, processor()), 1024))
+    files = [file for file in (public / "cache").rglob("*") if file.is_file()]
+    for file in files:
+        stem = file.name[:2] if file.parent.name == "files" else file.name.partition(".")[0]
+        (lock := file.with_name(f"{stem}.lock")).touch()
+        lock.chmod(0)
+        file.chmod(0)
+
+    def train():
+        assert ids_in(vlmpack.Loader(vlmpack.load(path, processor()), 1024)) == expected
+
+    as_owner_who_is_not_root(public, train)
+
+
 @pytest.mark.parametrize("kind", ["json", "parquet"])
 def test_a_data_file_that_becomes_unreadable_is_named(public, monkeypatch, kind):
     monkeypatch.setenv("VLMPACK_CACHE", str(public / "cache"))

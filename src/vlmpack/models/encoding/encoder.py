@@ -22,6 +22,7 @@ from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.sample import IMAGE, Sample
 
+_MOST_MEDIA_TOKENS = 1 << 26  # far over any row, and far under what the index can count
 _BATCH_CHARACTERS = 1 << 18  # the tokenizer takes about 150 bytes of memory for each
 
 
@@ -305,6 +306,12 @@ class Encoder:
         self, ids: NDArray[np.int32], weights: NDArray[np.float32], layouts: Sequence[ImageLayout]
     ) -> Encoded:
         runs = [run for layout in layouts for run in layout.runs]
+        if sum(runs) > _MOST_MEDIA_TOKENS:
+            raise BadRecordError(
+                "too many image tokens",
+                f"its media would take over {_MOST_MEDIA_TOKENS:,} tokens; lower min_pixels or "
+                "video_min_pixels, or give it fewer frames",
+            )
         repeats = np.ones(len(ids), np.int32)
         if self.token_ids:
             places = self._places(ids, len(runs))

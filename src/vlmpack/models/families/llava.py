@@ -106,6 +106,8 @@ class LlavaNextFamily(TiledFamily):
         if alone or self.tiles_several_images:
             height, width = select_best_resolution(shape, self.settings["image_grid_pinpoints"])
             rows, columns = height // side, width // side
+        elif max(shape) ** 2 > _LARGEST_CANVAS:
+            raise ValueError(f"it would first be padded to {max(shape)} x {max(shape)}")
         inputs = {
             "image_sizes": [shape],
             "pixel_values": np.empty((1, 1, 0, side, side)),
