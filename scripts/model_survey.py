@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ def build(model_type: str) -> Any:
     processor, built = any_model.build(model_type)
     # from_pretrained sets up more than a constructor does. These processors have settings that
     # are not saved, so they stay as they were built.
-    with tiny.save(processor, built) as folder:
+    with TemporaryDirectory() as folder:
+        built.save_pretrained(folder)
         model = type(built).from_pretrained(folder)
     with torch.no_grad():
         for sample in chats.conversations()[:3]:
@@ -110,7 +112,7 @@ def by_configuration(model_type: str) -> tuple[str, str]:
         return "not built", "refused: it has an encoder and a decoder"
     if refusal := needs_of(config).refusal:
         return "not built", f"not packed: {reason_in(refusal)}"
-    return "not built", "unproved: a warning asks for `verify`"
+    return "not built", "unproved: a loader that has the model verifies it"
 
 
 def reason_in(message: str) -> str:
@@ -129,6 +131,7 @@ def reason_in(message: str) -> str:
 def judge_safely(model_type: str) -> tuple[str, str]:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     try:
         return judge(model_type)

@@ -52,6 +52,7 @@ class Batch(Mapping[str, Any]):
     step: int = 0
     index: int = 0
     ends_step: bool = True
+    ends_epoch: bool = False
     skipped: tuple[Skipped, ...] = ()
     normalize: Callable[[Arguments], Arguments] | None = None
 

@@ -140,7 +140,7 @@ def _shrunk(settings, vocabulary, ids, part=""):
             continue
         if isinstance(value, dict) and key.endswith("config"):
             value = _shrunk(value, vocabulary, ids, key)
-        elif key.startswith("vocab_size") and is_number and is_text:
+        elif re.match("(unpadded_)?vocab_size", key) and is_number and is_text:
             value = vocabulary
         elif re.search(r"_token_(id|index)$", key):
             spare = vocabulary - 1 - len(small) % _SPARE_IDS

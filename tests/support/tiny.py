@@ -232,10 +232,7 @@ def folder(family_name: str) -> Path:
 
 @cache
 def _saved(family_name: str) -> TemporaryDirectory:
-    return save(*_BUILDERS[family_name]())
-
-
-def save(processor: Any, model: Any) -> TemporaryDirectory:
+    processor, model = _BUILDERS[family_name]()
     saved = TemporaryDirectory(prefix="tiny-")
     with redirect_stderr(io.StringIO()):  # progress bars
         processor.save_pretrained(saved.name)

@@ -42,9 +42,9 @@ def verify(
     Example: vlmpack verify --model HuggingFaceTB/SmolVLM-256M-Instruct --dtype float32
     """
     from vlmpack import verification
+    from vlmpack.data.trees import count_trees
     from vlmpack.loading.indexed.loader import Loader
     from vlmpack.models.attention.packed import use_packed_attention
-    from vlmpack.report.trees import count_trees
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
     shares = bool(budgets.get("share_prefix"))
@@ -57,7 +57,7 @@ def verify(
     if needs_own and attn_implementation is None:
         loaded = use_packed_attention(loaded)
     if "max_tokens" not in budgets:
-        data, length = short_selection(data, rows)
+        data, length = short_selection(data, rows, share_prefix=shares)
         budgets["max_tokens"] = length + -length % (LoadOptions(**loading).pad_to_multiple_of or 1)
     loader = Loader(data, batch_size=batch_size, rank=0, world_size=1, **budgets, **loading)
     shape = f"{batch_size} x {budgets['max_tokens']}"

@@ -24,7 +24,9 @@ class AcceleratedLoader(Loader):
     `accelerator.prepare` returns it unchanged. To evaluate, use a plain `Loader`.
     """
 
-    def __init__(self, accelerator: Any, data: Dataset, max_tokens: int, **options: Any) -> None:
+    def __init__(
+        self, accelerator: Any, data: Dataset, max_tokens: int | None = None, **options: Any
+    ) -> None:
         if options.get("samples_per_step") is not None:
             raise SettingsError(
                 "The Accelerator sets the accumulation, so samples_per_step cannot. Give it the "

@@ -76,9 +76,6 @@ class Assembler:
         self._seed = settings.seed % 2**64
         padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
         self._length = settings.max_tokens if padding == "max_tokens" else None
-        pin_memory = torch.cuda.is_available() if options.pin_memory is None else options.pin_memory
-        # A new thread starts on GPU 0, where pinning would open a context for every rank.
-        self._gpu = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else -1
         # FlashAttention reads boundaries from positions only where a batch has a single row.
         shares_rows = settings.batch_size > 1 and settings.is_packed
         # Room is reserved only for data that has images beside its videos.
@@ -89,7 +86,7 @@ class Assembler:
         collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
-            pin_memory=pin_memory,
+            pin_memory=options.pin_memory is not False,  # where there is a GPU
             padding_free=padding == "none",
             varlen=shares_rows if options.varlen is None else options.varlen,
             dummy_image=settings.dummy_tokens > 0 and not only_video,
@@ -104,7 +101,8 @@ class Assembler:
         warm_up = CollateOptions(pixels=options.pixels, uint8=options.uint8, dummy_image=True)
         Collator(family, warm_up).collate([[]])
 
-    def batch(self, job: BatchJob[P], meter: Meter) -> Batch:
+    def batch(self, job: BatchJob[P], meter: Meter, gpu: int = -1) -> Batch:
+        """Memory is pinned for `gpu`, or else for this thread's current one."""
         epoch = job.position.epoch
         skipped: list[Skipped] = []
         with meter.stage("read and decode"):
@@ -120,7 +118,7 @@ class Assembler:
                 ]
         if self._by_length:
             loaded = [[sample] for row in loaded for sample in row] or [[]]
-        with meter.stage("resize and collate"), torch.cuda.device(self._gpu):
+        with meter.stage("resize and collate"), torch.cuda.device(gpu):
             batch = self._collator.batch(
                 loaded,
                 length=self._length,
@@ -130,6 +128,7 @@ class Assembler:
                 step=job.step,
                 index=job.position.batches - 1,
                 ends_step=job.ends_step,
+                ends_epoch=job.is_last,
                 num_label_tokens=job.totals.label_tokens,
                 num_samples=job.totals.samples,
                 total_weight=job.totals.weight if job.totals.weighted_samples else None,

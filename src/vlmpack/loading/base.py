@@ -11,11 +11,13 @@ from threading import Event
 from typing import Any, Generic
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import SkipCeiling
+from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import ResumeError, SettingsError
@@ -24,12 +26,14 @@ from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.earlier_defaults import EDITION, edition_of
 from vlmpack.loading.epochs import Epochs
 from vlmpack.loading.options import LoadOptions
-from vlmpack.loading.passes import OpenPasses, Pass
+from vlmpack.loading.passes import OpenPasses, Pass, refuse_workers
 from vlmpack.loading.prefetch import prefetch
+from vlmpack.loading.preparing import prepare_model, row_length
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
 from vlmpack.loading.stats import Meter, Stats
 from vlmpack.models import Family
+from vlmpack.models.wrappers import device_of
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
@@ -45,6 +49,7 @@ class BaseLoader(ABC, Generic[P]):
     out of a pickle, so that a copy takes its rank from the process that first uses it.
     """
 
+    model: torch.nn.Module | None = None  # batches go to its device
     _asked: PlanSettings  # the settings as the user passed them
     _edition = EDITION  # of the defaults with which the run began
     _epoch = 0
@@ -66,6 +71,30 @@ class BaseLoader(ABC, Generic[P]):
         self.options = options
         self._made_in_worker = get_worker_info() is not None
         self._given_ranks = ranks
+
+    def _set_up_for(
+        self, model: torch.nn.Module | None, given: Mapping[str, Any], data: Dataset | None = None
+    ) -> dict[str, Any]:
+        """Prepare a constructor's `model`, and return the plan settings that are chosen for it."""
+        if model is None:
+            if given["max_tokens"] is None:
+                raise SettingsError("Give max_tokens, the length of a row, or else give model.")
+            return {}
+        prepared = prepare_model(model, self.family, given, data)
+        self.model, self.family = model, prepared.family
+        self.options = replace(self.options, **prepared.among(LoadOptions))
+        planning = prepared.among(PlanSettings)
+        if given["max_tokens"] is None:
+            planning["max_tokens"] = row_length(model, data, given)
+        if prepared.why_unpacked and not self.rank:
+            logger.warning("Batches are padded and not packed: %s.", prepared.why_unpacked)
+        return planning
+
+    def prepare(self, model: torch.nn.Module, *, has_trees: bool = False) -> None:
+        """Check and prepare a model for this loader's settings, as `prepare_model` describes."""
+        given = vars(self.settings) | vars(self.options)
+        data = getattr(self, "data", None)
+        self.collate_for(prepare_model(model, self.family, given, data, has_trees=has_trees).family)
 
     def _prepare(self) -> None:
         """Ends a constructor, so that whatever is wrong shows now and not at the first pass."""
@@ -271,7 +300,9 @@ class BaseLoader(ABC, Generic[P]):
             rendezvous.compare(self._facts(start) | {"loss_reduction": self.options.loss_reduction})
         if not self._passes.under_way:
             self._position = start
-        running = Pass(start=start, stop=stop, rendezvous=rendezvous)
+        # Only now, as a launcher may fork, and the model may move, after the loader is made.
+        device = None if self.model is None else device_of(self.model)
+        running = Pass(start=start, stop=stop, rendezvous=rendezvous, device=device)
         self._meter = running.meter
         batches = self._run(running)
         self._passes.generators.add(batches)
@@ -300,7 +331,7 @@ class BaseLoader(ABC, Generic[P]):
                     self._position = self._passes.advance(running, job.position, job.is_last)
                     if job.is_last:  # a loop may stop at the last batch without asking again
                         self._restored, self._finished = None, True
-                    yield batch, job.is_last
+                    yield batch if running.device is None else batch.to(running.device), job.is_last
                     running.meter.trained()
             self._restored, self._finished = None, True
         finally:
@@ -311,9 +342,11 @@ class BaseLoader(ABC, Generic[P]):
         self, jobs: Iterable[BatchJob[P]], running: Pass[P]
     ) -> Iterator[Iterator[tuple[BatchJob[P], Batch]]]:
         options = self.options
+        gpu = -1 if options.pin_memory is False else running.gpu()
         ceiling = SkipCeiling(options.policy, self._skip_log.overview)
+        assembler = self._assembler
         with prefetch(
-            partial(self._make_batch, self._assembler, running.meter),
+            lambda job: (job, assembler.batch(job, running.meter, gpu)),
             jobs,
             running.meter,
             workers=options.num_workers,
@@ -333,25 +366,9 @@ class BaseLoader(ABC, Generic[P]):
         ceiling.check(samples, job.with_media, len(batch.skipped), is_last=job.is_last)
         return made
 
-    @staticmethod
-    def _make_batch(
-        assembler: Assembler, meter: Meter, job: BatchJob[P]
-    ) -> tuple[BatchJob[P], Batch]:
-        return job, assembler.batch(job, meter)
-
     def _refuse_workers(self) -> None:
-        worker = get_worker_info()
-        if worker is None or (self._made_in_worker and not self.options.check_ranks):
-            return
-        # A loader made in the worker as rank `rank * workers + worker.id` is sharded correctly.
-        if self.world_size % worker.num_workers or self.rank % worker.num_workers != worker.id:
-            raise SettingsError(
-                f"A vlmpack {type(self).__name__} is being iterated in each of "
-                f"{worker.num_workers} DataLoader workers, so every sample would come "
-                f"{worker.num_workers} times. It has workers of its own: iterate it directly, or "
-                "give the DataLoader num_workers=0. If each worker makes its own from other "
-                "records, pass check_ranks=False."
-            )
+        if not self._made_in_worker or self.options.check_ranks:
+            refuse_workers(type(self).__name__, self.ranks)
 
     def collate_for(self, family: Family) -> None:
         """From the next pass on, make batches for the model that `Family.for_model` was given."""

@@ -7,8 +7,12 @@ from threading import Event
 from typing import Any, Generic
 from weakref import WeakSet
 
+import torch
+from torch.utils.data import get_worker_info
+
+from vlmpack.distributed.ranks import Ranks
 from vlmpack.distributed.rendezvous import Rendezvous
-from vlmpack.errors import VlmpackWarning
+from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
 
@@ -22,7 +26,28 @@ class Pass(Generic[P]):
     start: P
     stop: Event
     rendezvous: Rendezvous | None
+    device: torch.device | None = None  # None leaves batches on the host
     meter: Meter = field(default_factory=Meter)
+
+    def gpu(self) -> int:
+        """Its number, or -1. Workers need it: a new thread would pin memory through GPU 0."""
+        if not torch.cuda.is_available():
+            return -1
+        index = self.device.index if self.device and self.device.type == "cuda" else None
+        return torch.cuda.current_device() if index is None else index
+
+
+def refuse_workers(kind: str, ranks: Ranks) -> None:
+    """A loader made in a worker as rank `rank * workers + worker.id` is sharded correctly."""
+    if (worker := get_worker_info()) is None:
+        return
+    if ranks.world_size % worker.num_workers or ranks.rank % worker.num_workers != worker.id:
+        raise SettingsError(
+            f"A vlmpack {kind} is being iterated in each of {worker.num_workers} DataLoader "
+            f"workers, so every sample would come {worker.num_workers} times. It has workers of "
+            "its own: iterate it directly, or give the DataLoader num_workers=0. If each worker "
+            "makes its own from other records, pass check_ranks=False."
+        )
 
 
 class OpenPasses(Generic[P]):

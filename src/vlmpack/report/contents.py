@@ -81,8 +81,8 @@ def gather(
     measured, over, shown = planner.sizes, preview.over_budget, []
     needs = None
     if data is not None:
+        from vlmpack.data.trees import count_trees
         from vlmpack.report.cards import cards
-        from vlmpack.report.trees import count_trees
 
         measured = data.sizes()
         shown = cards(data, preview.ids, settings.seed)

@@ -14,6 +14,7 @@ from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models import Family
 from vlmpack.models.calling import Forward
+from vlmpack.models.guards import ForOwnLoss
 from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
@@ -69,7 +70,7 @@ def verify(
         raise SettingsError(f"batches must be 1 or more, not {batches!r}.")
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise SettingsError(f"tolerance must be a number above 0, not {tolerance!r}.")
-    runner, family = Runner(model, forward), loader.data.family
+    runner, family = Runner(model, forward), loader.family
     findings = causes.adapter_faults(runner)
     measurements: list[LogitChanges] = []
     reasons: dict[str, int] = {}
@@ -78,7 +79,7 @@ def verify(
     with runner.evaluating():
         chosen = _peek(loader, batches)
         for batch in chosen:
-            samples = list(samples_of(batch, loader.data))
+            samples = list(samples_of(batch, replace(loader.data, family=family)))
             reasons |= {s.without_processor: s.id for s in samples if s.without_processor}
             arguments = _on_cpu((prepare or dict)(batch.to(runner.device)))
             found, trial = _examine(runner, family, samples, arguments, tolerance)
@@ -129,8 +130,7 @@ def _step_on(
 ) -> Iterator[Callable[[], GradientChanges | FailedCheck]]:
     targets = targets_of(arguments, family)
     if targets is not None and (targets != IGNORE_INDEX).any():
-        # The model's own loss knows neither loss weights nor a pair's second branch.
-        is_plain = batch.total_weight is None and not any(n for row in batch.leaves for _, n in row)
+        is_plain = not isinstance(batch["labels"], ForOwnLoss)  # no loss weights and no pairs
         how: dict[str, Any] = {"own_loss": is_plain, "logit_tolerance": tolerance}
         yield partial(compare_step, runner, arguments, targets, trial.samples, **how)
 

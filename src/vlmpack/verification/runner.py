@@ -16,6 +16,7 @@ from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.calling import Forward, caller, fields_of
 from vlmpack.models.modes import in_mode
 from vlmpack.models.row_tensors import IGNORE_INDEX
+from vlmpack.models.wrappers import is_sharded, unwrapped
 from vlmpack.verification.reference import ModelInputs
 
 _KEPT_LOGITS = 1024  # per token; a row's full logits would take gigabytes
@@ -50,10 +51,9 @@ class Runner:
     def __init__(self, model: nn.Module, forward: Forward | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise SettingsError(f"verify needs a torch.nn.Module, not a {type(model).__name__}.")
-        while (inner := _unwrap(model)) is not None:
-            model = inner
+        model = unwrapped(model)
         weights = [weight for weight in model.parameters() if is_plain_float(weight)]
-        if not weights or _is_sharded(model):
+        if not weights or is_sharded(model):
             raise SettingsError(
                 f"{type(model).__name__} lacks some of its weights in this process, and cannot "
                 "run without the other ranks. Call verify before FSDP or ZeRO-3 shards the model."
@@ -203,21 +203,8 @@ class Runner:
         return (output * (1 + self.precision * draws.to(output.device))).to(output.dtype)
 
 
-def _unwrap(model: nn.Module) -> nn.Module | None:
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        module: nn.Module = model.module
-        return module
-    return model._modules.get("_orig_mod")  # torch.compile's
-
-
 def is_plain_float(weight: torch.Tensor) -> bool:
     return weight.is_floating_point() and weight.dtype.itemsize > 1  # float8 is only storage
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    kinds = {type(each).__name__ for each in (*model.modules(), *model.parameters())}
-    zero3 = any(hasattr(weight, "ds_id") for weight in model.parameters())
-    return zero3 or bool(kinds & {"DTensor", "FullyShardedDataParallel"})
 
 
 def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

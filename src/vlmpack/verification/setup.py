@@ -15,6 +15,8 @@ from vlmpack.errors import SettingsError
 from vlmpack.index.table import KIND_BITS
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.pretrained import auto_class
+from vlmpack.planning.prefix_groups import find_groups
+from vlmpack.planning.settings import LARGEST, PlanSettings
 from vlmpack.sample import VIDEO
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -70,17 +72,28 @@ def _strip(image: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
     return {"bytes": file.getvalue(), "path": None}
 
 
-def short_selection(data: Dataset, rows: int) -> tuple[Dataset, int]:
-    """The shortest samples, half with images if there are any, and a length for `rows` rows."""
+def short_selection(data: Dataset, rows: int, *, share_prefix: bool = False) -> tuple[Dataset, int]:
+    """The shortest samples, half with images if there are any, and a length for `rows` rows.
+
+    With `share_prefix`, the first two are samples that begin alike, if any do.
+    """
     rows = max(rows, 1)
     ids = data.ids.array
     ids = ids[np.argsort(data.index.tokens[ids], kind="stable")]
     count = _SAMPLES_PER_ROW * rows
     with_images = ids[data.index.images[ids] > 0][: count // 2]
-    chosen = np.concatenate([with_images, ids[~np.isin(ids, with_images)]])[:count]
+    alike = _two_alike(data, ids) if share_prefix else ids[:0]
+    chosen = np.array([*dict.fromkeys([*alike, *with_images, *ids[:count]])][:count], np.int64)
     tokens = data.index.tokens[chosen]
     # The slack lets any packer fit them, and leaves some padding to be tested too.
     length = max(int(tokens.sum()) // rows, int(tokens.max())) + int(np.median(tokens)) // 2
     has_video = bool((data.index.kinds[ids] & KIND_BITS[VIDEO]).any())
     length += int(tokens.min()) + data.family.dummies(videos=has_video).room
     return replace(data.select(chosen), proportions=None), length
+
+
+def _two_alike(data: Dataset, ids: Any) -> Any:
+    settings = PlanSettings(max_tokens=LARGEST, share_prefix=2)
+    groups, _ = find_groups(data.index.prefixes(), ids, data.sizes(ids), settings)
+    pairs = np.flatnonzero(np.diff(groups.offsets) > 1)
+    return ids[groups[int(pairs[0])]] if len(pairs) else ids[:0]

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from vlmpack.batch import Batch
@@ -36,19 +37,32 @@ from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
+_LEFT_OPEN = frozenset({"max_tokens", "share_prefix", "strategy"})  # where there is a model
+
 
 class Loader(BaseLoader[PlanPosition]):
     """Packed batches in which every sample comes once an epoch, over all ranks together.
 
-        loader = vlmpack.Loader(train, max_tokens=4096, max_images=32)
-        for epoch in range(loader.epoch, epochs):
-            loader.set_epoch(epoch)
-            for batch in loader:
-                loss = model(**batch.to(device)).loss
+        loader = vlmpack.Loader(train, model=model)
+        for batch in loader.epochs(3):
+            vlmpack.scale_loss(model(**batch), batch).backward()
 
-    It is sharded already: do not wrap it in a sampler or a DataLoader. `rank` and `world_size`
-    are those of the data-parallel ranks, and come from `group`, torch.distributed or torchrun
-    unless given. `options` are listed in docs/options.md.
+    It is sharded already: do not wrap it in a sampler or a DataLoader.
+
+    Args:
+        data: What `vlmpack.load` returns.
+        max_tokens: The length of a row. With `model`, it is by default 2,048, or what the longest
+            sample needs.
+        model: It is checked and prepared in place, and verified if its type is unproved. Batches
+            come on its device, with every speed-up that is exact for it and that `options` leave
+            open, or unpacked if it cannot be packed.
+        rank: With `world_size`, the place among the data-parallel ranks. They come from `group`,
+            torch.distributed or torchrun unless given.
+        options: They are listed in docs/options.md.
+
+    Raises:
+        SettingsError: An option is unknown, or its value cannot work.
+        UnsupportedModelError: The model cannot take this data, or the packing that was asked for.
     """
 
     _automatic: frozenset[str] = frozenset()  # plan settings that the user left to vlmpack
@@ -57,8 +71,9 @@ class Loader(BaseLoader[PlanPosition]):
     def __init__(
         self,
         data: Dataset,
-        max_tokens: int,
+        max_tokens: int | None = None,
         *,
+        model: torch.nn.Module | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -73,7 +88,12 @@ class Loader(BaseLoader[PlanPosition]):
         load_options = LoadOptions(**loading)
         super().__init__(data.family, data.role, load_options, (rank, world_size, group))
         self.data = data
-        self._asked = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
+        planning["max_tokens"] = max_tokens
+        chosen = self._set_up_for(model, options | planning, data)
+        if model is not None:
+            self._automatic = _LEFT_OPEN - {k for k, value in planning.items() if value is not None}
+            planning["fixed_rope_length"] = self.family.needs.fixed_rope_length
+        self._asked = PlanSettings(world_size=self.world_size, **planning | chosen)
         scheduling = asdict(ScheduleOptions(**own))
         del scheduling["dummy_video"]  # the index tells whether there is video
         self._scheduling = scheduling

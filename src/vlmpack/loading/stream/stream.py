@@ -8,6 +8,8 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from vlmpack.batch import Batch
 from vlmpack.data.load import measurer_for
 from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
@@ -56,20 +58,22 @@ _READ_AS_BEFORE = (
 class Stream(BaseLoader[StreamPosition]):
     """Packed batches in which every sample comes once an epoch, with no index and no `len`.
 
-        batches = vlmpack.stream("s3://bucket/shards/*.parquet", processor, max_tokens=4096)
-        for batch in batches:
-            loss = model(**batch.to(device)).loss
+        batches = vlmpack.stream("s3://bucket/shards/*.parquet", processor, model=model)
+        for batch in batches.epochs(3):
+            vlmpack.scale_loss(model(**batch), batch).backward()
 
     `source` is what `load` takes, any iterable of records, or a function that returns one. Give
-    every rank the whole of it. `options` are listed in docs/options.md.
+    every rank the whole of it. `model` is as in `Loader`, and makes `max_tokens` 4,096 unless
+    that is given. `options` are listed in docs/options.md.
     """
 
     def __init__(
         self,
         source: Any,
         processor: Any,
-        max_tokens: int,
+        max_tokens: int | None = None,
         *,
+        model: torch.nn.Module | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -89,7 +93,9 @@ class Stream(BaseLoader[StreamPosition]):
         load_options = LoadOptions(**{"on_error": "skip", **loading})
         measurer = measurer_for(processor, reading | encoding)
         super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
-        settings = PlanSettings(max_tokens=max_tokens, world_size=self.world_size, **planning)
+        planning["max_tokens"] = max_tokens
+        planning |= self._set_up_for(model, options | planning)
+        settings = PlanSettings(world_size=self.world_size, **planning)
         if overlong is not None:
             shortening = Shortening(
                 overlong=overlong, max_tokens=settings.max_tokens, max_images=settings.max_images
@@ -98,7 +104,9 @@ class Stream(BaseLoader[StreamPosition]):
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
         if asked.dummy_image and 0 not in image_limits:
             settings = settings.with_dummies(self.family.dummies(videos=bool(asked.dummy_video)))
-        settings = settings.with_fixed_rope(self.family.needs.fixed_rope_length, max_tokens)
+        settings = settings.with_fixed_rope(
+            self.family.needs.fixed_rope_length, settings.max_tokens
+        )
         self._asked, self._measurer = settings, measurer
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)
