@@ -192,3 +192,10 @@ def test_mistakes_are_refused_with_a_remedy():
         vlmpack.Loader(kits.data("text"), model="a/name")
     with pytest.raises(vlmpack.UnsupportedModelError, match="processor that belongs"):
         vlmpack.Loader(kits.data("internvl"), model=kits.model("llava"))
+
+
+def test_ranks_that_cannot_exchange_gradients_are_stopped(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(vlmpack.SettingsError, match="wrap the model in DDP"):
+        iter(vlmpack.Loader(kits.data("text"), model=kits.model("text"), check_ranks=False))

@@ -26,7 +26,7 @@ from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.earlier_defaults import EDITION, edition_of
 from vlmpack.loading.epochs import Epochs
 from vlmpack.loading.options import LoadOptions
-from vlmpack.loading.passes import OpenPasses, Pass, refuse_workers
+from vlmpack.loading.passes import OpenPasses, Pass, refuse_lone_ranks, refuse_workers
 from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.preparing import prepare_model, row_length
 from vlmpack.loading.skip_log import SkipLog
@@ -289,6 +289,8 @@ class BaseLoader(ABC, Generic[P]):
     def _begin_pass(self) -> Generator[Batch, None, None]:
         self._refuse_workers()
         self.ranks.check_current()
+        if self.model is not None:
+            refuse_lone_ranks(self.ranks)
         if self._is_over and self.role != "eval":  # every evaluation is of the same batches
             run_epoch = self._run_epoch
             self.rewind(self.epoch + 1)

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import get_worker_info
 
-from vlmpack.distributed.ranks import Ranks
+from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.state import P
@@ -35,6 +35,16 @@ class Pass(Generic[P]):
             return -1
         index = self.device.index if self.device and self.device.type == "cuda" else None
         return torch.cuda.current_device() if index is None else index
+
+
+def refuse_lone_ranks(ranks: Ranks) -> None:
+    if ranks.is_assumed and ranks.world_size > 1 and not is_distributed():
+        raise SettingsError(
+            f"This process is rank {ranks.rank} of {ranks.world_size}, but has no process group, "
+            "so each rank would train a model of its own on a part of the data. Call "
+            "torch.distributed.init_process_group, and wrap the model in DDP or FSDP. If that is "
+            "meant, pass rank and world_size."
+        )
 
 
 def refuse_workers(kind: str, ranks: Ranks) -> None:

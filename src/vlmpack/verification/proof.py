@@ -27,7 +27,7 @@ _proofs: WeakKeyDictionary[nn.Module, dict[tuple[str, bool], Proof]] = WeakKeyDi
 
 
 def check_loss(model: nn.Module, family: Family) -> None:
-    """Raise UnsupportedModelError if it learns to copy its input, packed or not, as BART's would."""
+    """Raise UnsupportedModelError if it would learn to copy its input, as BART's decoder does."""
     if family.shift_labels or not _can_run(model):
         return
     ids = torch.tensor([family.tokenizer.encode(_SOME_TEXT, add_special_tokens=False)])
@@ -44,9 +44,9 @@ def check_loss(model: nn.Module, family: Family) -> None:
             copies = bool(10 * abs(loss - own) + runner.precision * loss < abs(loss - following))
     if copies:
         raise UnsupportedModelError(
-            f"The loss of {type(base_model(model)).__name__} does not shift its labels, so it would "
-            "learn to repeat each token and not to predict the next. Wrap it in a module whose "
-            "forward passes it labels that are shifted by one."
+            f"The loss of {type(base_model(model)).__name__} does not shift its labels, so it "
+            "would learn to repeat each token and not to predict the next. Wrap it in a module "
+            "whose forward passes it labels that are shifted by one."
         )
 
 
