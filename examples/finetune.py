@@ -23,30 +23,25 @@ parser.add_argument(
     action="store_true",
     help="let SmolVLM cut each image into up to 17 tiles: raise both budgets, and use a GPU",
 )
-parser.add_argument("--share-prefix", action="store_true", help="compute a repeated image once")
+parser.add_argument("--share-prefix", action=argparse.BooleanOptionalAction, help="on by default")
 parser.add_argument("--out", help="a folder to save the model and its processor in")
 args = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32).to(device)
-model = vlmpack.use_packed_attention(model.train())
-optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+optimizer = torch.optim.AdamW(model.train().parameters(), lr=args.learning_rate)
 
 can_tile = model.config.model_type in ("idefics3", "smolvlm")
 data = vlmpack.load(
     args.data, args.model, processor_kwargs={"do_image_splitting": args.tiled} if can_tile else None
 )
 loader = vlmpack.Loader(
-    data,
-    args.max_tokens,
-    max_images=args.max_images,
-    share_prefix=args.share_prefix,
-    logits="labels",
+    data, args.max_tokens, model=model, max_images=args.max_images, share_prefix=args.share_prefix
 )
 print(data, loader, sep="\n")
 
 for batch in islice(loader, args.steps or None):
-    loss = vlmpack.mean_loss(model(**batch.to(device)), batch)
+    loss = vlmpack.scale_loss(model(**batch), batch)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -18,7 +18,7 @@ accelerator = Accelerator(
     kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
 )
 model, train, val = load_model_and_data(flags)
-options = budgets(flags) | {"batch_size": flags.batch_size}
+options = budgets(flags) | {"model": model, "batch_size": flags.batch_size}
 loader = vlmpack.AcceleratedLoader(accelerator, train, **options)
 eval_loader = vlmpack.Loader(val, rank=loader.rank, world_size=loader.world_size, **options)
 
@@ -29,16 +29,15 @@ if flags.resume:
     accelerator.load_state(flags.resume)
 
 with vlmpack.Recorder(flags.out / "logs") as recorder:
-    for epoch in range(loader.epoch, flags.epochs):
-        loader.set_epoch(epoch)
-        for batch in recorder.watch(loader):
-            with accelerator.accumulate(model):
-                accelerator.backward(loader.scale_loss(model(**batch), batch))
-                optimizer.step()
-                optimizer.zero_grad()
-            if batch.ends_step:
-                scheduler.step()
-                if (steps := scheduler.scheduler.last_epoch) % flags.save_steps == 0:
-                    accelerator.save_state(flags.out / f"checkpoint-{steps}")
-        eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
-        accelerator.print({"epoch": epoch, "eval_loss": eval_loss})
+    for batch in recorder.watch(loader.epochs(flags.epochs)):
+        with accelerator.accumulate(model):
+            accelerator.backward(loader.scale_loss(model(**batch), batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        if batch.ends_step:
+            scheduler.step()
+            if (steps := scheduler.scheduler.last_epoch) % flags.save_steps == 0:
+                accelerator.save_state(flags.out / f"checkpoint-{steps}")
+        if batch.ends_epoch:
+            eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
+            accelerator.print({"epoch": batch.epoch, "eval_loss": eval_loss})

@@ -16,7 +16,7 @@ import vlmpack
 flags = parse_flags(__doc__)
 device = join_job()
 model, train, val = load_model_and_data(flags)
-options = budgets(flags) | {"batch_size": flags.batch_size}
+options = budgets(flags) | {"model": model, "batch_size": flags.batch_size}
 loader = vlmpack.Loader(train, grad_accum=flags.grad_accum, **options)
 eval_loader = vlmpack.Loader(val, **options)
 
@@ -30,21 +30,19 @@ if flags.resume:
         parts[name].load_state_dict(state)
 
 with vlmpack.Recorder(flags.out / "logs") as recorder:
-    for epoch in range(loader.epoch, flags.epochs):
-        loader.set_epoch(epoch)
-        for batch in recorder.watch(loader):
-            with nullcontext() if batch.ends_step else ddp.no_sync():
-                loss = vlmpack.scale_loss(ddp(**batch.to(device)), batch, loader.world_size)
-                loss.backward()
-            if not batch.ends_step:
-                continue
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-            if scheduler.last_epoch % flags.save_steps == 0 and loader.rank == 0:
-                folder = flags.out / f"checkpoint-{scheduler.last_epoch}"
-                folder.mkdir(exist_ok=True)
-                torch.save({k: part.state_dict() for k, part in parts.items()}, folder / "state.pt")
-        eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
-        if loader.rank == 0:
-            print({"epoch": epoch, "eval_loss": eval_loss})
+    for batch in recorder.watch(loader.epochs(flags.epochs)):
+        with nullcontext() if batch.ends_step else ddp.no_sync():
+            vlmpack.scale_loss(ddp(**batch), batch).backward()
+        if not batch.ends_step:
+            continue
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        if scheduler.last_epoch % flags.save_steps == 0 and loader.rank == 0:
+            folder = flags.out / f"checkpoint-{scheduler.last_epoch}"
+            folder.mkdir(exist_ok=True)
+            torch.save({k: part.state_dict() for k, part in parts.items()}, folder / "state.pt")
+        if batch.ends_epoch:
+            eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
+            if loader.rank == 0:
+                print({"epoch": batch.epoch, "eval_loss": eval_loss})

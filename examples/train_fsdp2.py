@@ -16,7 +16,7 @@ import vlmpack
 flags = parse_flags(__doc__)
 device = join_job()
 model, train, val = load_model_and_data(flags)
-options = budgets(flags) | {"batch_size": flags.batch_size}
+options = budgets(flags) | {"model": model, "batch_size": flags.batch_size}
 loader = vlmpack.Loader(train, grad_accum=flags.grad_accum, **options)
 eval_loader = vlmpack.Loader(val, **options)
 
@@ -41,22 +41,20 @@ if flags.resume:
         unsharded[name].load_state_dict(state)
 
 with vlmpack.Recorder(flags.out / "logs") as recorder:
-    for epoch in range(loader.epoch, flags.epochs):
-        loader.set_epoch(epoch)
-        for batch in recorder.watch(loader):
-            loss = vlmpack.scale_loss(model(**batch.to(device)), batch, loader.world_size)
-            loss.backward()
-            if not batch.ends_step:
-                continue
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-            if scheduler.last_epoch % flags.save_steps == 0:
-                folder = flags.out / f"checkpoint-{scheduler.last_epoch}"
-                dcp.save(sharded_state(), checkpoint_id=folder)
-                if loader.rank == 0:
-                    state = {name: part.state_dict() for name, part in unsharded.items()}
-                    torch.save(state, folder / "state.pt")
-        eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
-        if loader.rank == 0:
-            print({"epoch": epoch, "eval_loss": eval_loss})
+    for batch in recorder.watch(loader.epochs(flags.epochs)):
+        vlmpack.scale_loss(model(**batch), batch).backward()
+        if not batch.ends_step:
+            continue
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        if scheduler.last_epoch % flags.save_steps == 0:
+            folder = flags.out / f"checkpoint-{scheduler.last_epoch}"
+            dcp.save(sharded_state(), checkpoint_id=folder)
+            if loader.rank == 0:
+                state = {name: part.state_dict() for name, part in unsharded.items()}
+                torch.save(state, folder / "state.pt")
+        if batch.ends_epoch:
+            eval_loss = vlmpack.eval_loss(model, eval_loader, recorder=recorder)
+            if loader.rank == 0:
+                print({"epoch": batch.epoch, "eval_loss": eval_loss})

@@ -32,6 +32,7 @@ class Finetuning(lightning.LightningModule):
 if __name__ == "__main__":
     flags = parse_flags(__doc__)
     model, train, val = load_model_and_data(flags)
+    vlmpack.use_packed_attention(model)
     options = budgets(flags) | {"batch_size": flags.batch_size}
     trainer = lightning.Trainer(
         # Some vision towers have layers that the model never runs, such as LLaVA's last.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ray.train
 import torch
-from ray.train.torch import TorchTrainer, get_device, prepare_model
+from ray.train.torch import TorchTrainer, prepare_model
 from training_setup import budgets, load_model_and_data, parse_flags
 
 import vlmpack
@@ -22,7 +22,11 @@ def on_each_worker(config):
     model, train, _ = load_model_and_data(flags)
     # Ray has made the process group, from which the loader takes its rank.
     loader = vlmpack.Loader(
-        train, batch_size=flags.batch_size, grad_accum=flags.grad_accum, **budgets(flags)
+        train,
+        batch_size=flags.batch_size,
+        grad_accum=flags.grad_accum,
+        model=model,
+        **budgets(flags),
     )
     ddp = prepare_model(model, parallel_strategy_kwargs={"find_unused_parameters": True})
     optimizer = torch.optim.AdamW(model.parameters(), flags.learning_rate)
@@ -36,17 +40,14 @@ def on_each_worker(config):
 
     with vlmpack.Recorder(flags.out / "logs") as recorder:
         recorder.resume(steps)  # also at 0: a worker may have died before the first checkpoint
-        for epoch in range(loader.epoch, flags.epochs):
-            loader.set_epoch(epoch)
-            for batch in recorder.watch(loader):
-                loss = vlmpack.scale_loss(ddp(**batch.to(get_device())), batch, loader.world_size)
-                loss.backward()
-                if batch.ends_step:
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    steps += 1
-                    if steps % flags.save_steps == 0:
-                        save(steps, parts)
+        for batch in recorder.watch(loader.epochs(flags.epochs)):
+            vlmpack.scale_loss(ddp(**batch), batch).backward()
+            if batch.ends_step:
+                optimizer.step()
+                optimizer.zero_grad()
+                steps += 1
+                if steps % flags.save_steps == 0:
+                    save(steps, parts)
         save(steps, parts)
 
 

@@ -21,7 +21,7 @@ def parse_flags(description):
     parser.add_argument("--image-root", help="the folder that image paths start from")
     parser.add_argument("--max-tokens", type=int, default=4096)
     parser.add_argument("--max-images", type=int)
-    parser.add_argument("--share-prefix", action="store_true")
+    parser.add_argument("--share-prefix", action=argparse.BooleanOptionalAction)
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=1)
@@ -42,8 +42,7 @@ def load_model_and_data(flags):
     if hasattr(processor, "image_processor"):
         auto_model = transformers.AutoModelForImageTextToText
     model = auto_model.from_pretrained(flags.model, dtype=torch.float32).train()
-    data.family.check_model(model.config)
-    return vlmpack.use_packed_attention(model), *data.split(flags.eval_fraction)
+    return model, *data.split(flags.eval_fraction)
 
 
 def budgets(flags):
