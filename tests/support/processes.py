@@ -10,7 +10,8 @@ ROOT = TESTS.parent
 
 
 def environment(**more):
-    return os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"} | more
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"} | more
 
 
 def python(*arguments, check=True, timeout=600, cwd=None, **variables):
