@@ -77,16 +77,16 @@ def test_resuming_within_a_step_gives_the_same_batches(data):
 
 
 def test_one_image_takes_only_its_share_of_a_step():
-    made = [sharing.record([(n % 12, (40, 30))], (f"Question {n}?", "No")) for n in range(600)]
+    made = [sharing.record([(n % 12, (40, 30))], (f"Question {n}?", "No")) for n in range(576)]
     data = vlmpack.load(made, tiny.processor())
 
     def images_in_step(**options):
         (loader,) = job(data, 1, 8, share_prefix=True, **options)
-        steps = (loader.samples_in_step(step) for step in range(75))
-        return sum(len({i % 12 for i in ids}) for ids in steps) / 75
+        steps = (loader.samples_in_step(step) for step in range(72))
+        return sum(len({i % 12 for i in ids}) for ids in steps) / 72
 
     assert 3.3 < images_in_step() <= 4
-    assert images_in_step(max_group_share=1) < 1.5
+    assert images_in_step(max_group_share=1) == 1
 
 
 def test_a_common_prompt_is_shared_and_leaves_no_rank_without_work():

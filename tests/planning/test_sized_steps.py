@@ -93,10 +93,19 @@ def test_groups_stay_whole_where_they_fit():
     counts = np.random.default_rng(0).integers(1, 5, 400)
     groups = Rows(np.arange(counts.sum()), np.cumsum([0, *counts]))
     settings = PlanSettings(max_tokens=50, samples_per_step=16)
-    step = choose_steps(random_sizes(counts.sum()), settings, 0, groups)
+    step = choose_steps(random_sizes(counts.sum()), settings, 0, groups, cap=4)
     assert set(np.bincount(step)[:-1]) == {16}
     divided = sum(len(set(step[group])) > 1 for group in groups)
     assert divided < step.max() / 10  # cutting a shuffle would divide one in most steps
+
+
+def test_a_large_subject_is_divided_anew_in_each_epoch():
+    subjects = Rows(np.arange(60), np.array([0, 30, 60]))
+    settings = PlanSettings(max_tokens=50, samples_per_step=3)
+    steps = [choose_steps(random_sizes(60), settings, epoch, subjects, cap=3) for epoch in (0, 1)]
+    first, second = ({tuple(np.flatnonzero(each == at)) for at in range(20)} for each in steps)
+    assert all(max(step) < 30 or min(step) >= 30 for step in first)
+    assert len(first & second) < 3
 
 
 @pytest.mark.parametrize("size", [2, 10])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from vlmpack.planning.epoch.sized_plan import SizedPlan
 from vlmpack.planning.epoch.step_samples import Shards, choose_steps
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import dense_ranks
-from vlmpack.planning.prefix_groups import Groups, find_groups
+from vlmpack.planning.prefix_groups import Groups, find_groups, find_subjects
 from vlmpack.planning.settings import Dummies
 from vlmpack.sample import IMAGE, VIDEO
 from vlmpack.skipped import OVER_BUDGET, Skipped
@@ -183,13 +183,14 @@ class Schedule:
         return found
 
     def groups(self, ids: IdArray, settings: PlanSettings, *, is_local: bool) -> Groups:
-        """A mixture's repeats of one sample stay apart, and so do a local plan's shards."""
-        apart = None
-        if is_local:
-            apart = self._shard_visits(ids)
-        elif self.data.proportions is not None:
-            apart = _earlier_repeats(ids)
+        apart = self._apart(ids, is_local=is_local)
         return find_groups(self.data.index.prefixes(), ids, self.sizes(ids), settings, apart)
+
+    def _apart(self, ids: IdArray, *, is_local: bool) -> Ints | None:
+        """A mixture's repeats of one sample stay apart, and so do a local plan's shards."""
+        if is_local:
+            return self._shard_visits(ids)
+        return None if self.data.proportions is None else _earlier_repeats(ids)
 
     def _items(
         self, ids: IdArray, settings: PlanSettings, *, is_local: bool
@@ -240,19 +241,19 @@ class Schedule:
             nodes = shape.world_size // shape.ranks_per_node
             shards = Shards(self._shard_visits(ids), shape.shard_window, nodes)
         if not settings.share_prefix:
-            chosen = choose_steps(sizes, settings, epoch, None, shards)
+            chosen = choose_steps(sizes, settings, epoch, shards=shards)
             return EpochPlan(ids, SizedPlan(sizes, chosen, settings, nodes=nodes))
 
-        capped = replace(settings, share_prefix=shape.group_cap)
-        groups, shared = self._items(ids, capped, is_local=bool(shards))
-        chosen = choose_steps(sizes, settings, epoch, groups if settings.shuffle else None, shards)
-        # Sharing more within a step changes no update. It stops where ranks would lack work.
-        load = int(shared.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
-        added = load // shape.world_size if shape.world_size > 1 else None
-        apart = chosen
+        find = partial(find_groups, self.data.index.prefixes(), ids, sizes, settings)
+        subjects = find_subjects(*find.args, self._apart(ids, is_local=bool(shards)))
+        chosen = apart = choose_steps(sizes, settings, epoch, subjects, shards, shape.group_cap)
         if self.data.proportions is not None:
             apart = dense_ranks(_earlier_repeats(ids) * (int(chosen.max()) + 1) + chosen)[0]
-        groups, shared = find_groups(self.data.index.prefixes(), ids, sizes, settings, apart, added)
+        # Within a step, all is shared that can be, unless that would leave ranks without work.
+        groups, shared = find(apart)
+        if shape.world_size > 1:
+            load = int(shared.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
+            groups, shared = find(apart, load // shape.world_size)
         chosen = chosen[groups.members[groups.offsets[:-1]]]
         return EpochPlan(ids, SizedPlan(shared, chosen, settings.for_groups(), nodes=nodes), groups)
 

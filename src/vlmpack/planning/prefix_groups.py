@@ -78,6 +78,44 @@ def find_groups(
     beyond its first sample's. Groups come in the order of the samples, so where nothing is shared
     the sizes are the same as before.
     """
+    count, (entries, order, shared) = len(ids), _sorted(prefixes, ids, sizes, settings, apart)
+    cap = None if settings.share_prefix is True else settings.share_prefix or 1
+    budgets = (settings.row_tokens, settings.max_image_tokens, settings.max_images, cap, most_added)
+    limits = np.array([LARGEST if limit is None else limit for limit in budgets], np.int64)
+    edges, totals = np.zeros(count + 1, np.int64), np.empty((4, count), np.int32)
+    groups = _divide(entries, order, shared, limits, settings.dummy_tokens, edges, totals)
+    edges, totals = edges[: groups + 1].copy(), totals[:, :groups].copy()
+    _positions(entries, order)
+    tokens, image_tokens, images, attention = totals
+    grouped = Sizes(
+        tokens=tokens,
+        images=None if sizes.images is None else images,
+        image_tokens=None if sizes.image_tokens is None else image_tokens,
+        attention_tokens=attention,
+        source=None if sizes.source is None else sizes.source[order[edges[:-1]]],
+        source_names=sizes.source_names,
+    )
+    return Groups(Rows(order, edges), grouped)
+
+
+def find_subjects(
+    prefixes: Prefixes, ids: Ints, sizes: Sizes, settings: PlanSettings, apart: Ints | None = None
+) -> Rows:
+    """The positions of the samples that are about one thing, however many they are.
+
+    They share their first image or, if they have none, half of their tokens.
+    """
+    entries, order, shared = _sorted(prefixes, ids, sizes, settings, apart)
+    _positions(entries, order)
+    tokens, images = shared & (1 << TOKEN_BITS) - 1, shared >> 2 * TOKEN_BITS
+    is_linked = np.where(sizes.has_image()[order], images > 0, 2 * tokens >= sizes.tokens[order])
+    return Rows(order, np.append(np.flatnonzero(~is_linked), len(order)))
+
+
+def _sorted(
+    prefixes: Prefixes, ids: Ints, sizes: Sizes, settings: PlanSettings, apart: Ints | None
+) -> tuple[Entries, Ints, Ints]:
+    """The samples' entries, their order by digests, and what each shares with the one before."""
     count, ids = len(ids), ids.astype(np.int64, copy=False)
     words, offsets = _read_only(prefixes.words), _read_only(prefixes.offsets)
     absent = np.zeros(count, np.int32)
@@ -97,24 +135,7 @@ def find_groups(
     _scatter(offsets, ids, tuple(columns), bucket, starts.copy(), entries)
     order, shared = bucket, keys.view(np.int64)  # their memory is free again
     _sort_buckets(words, entries, starts, order, shared)
-
-    cap = None if settings.share_prefix is True else settings.share_prefix or 1
-    budgets = (settings.row_tokens, settings.max_image_tokens, settings.max_images, cap, most_added)
-    limits = np.array([LARGEST if limit is None else limit for limit in budgets], np.int64)
-    edges, totals = np.zeros(count + 1, np.int64), np.empty((4, count), np.int32)
-    groups = _divide(entries, order, shared, limits, settings.dummy_tokens, edges, totals)
-    edges, totals = edges[: groups + 1].copy(), totals[:, :groups].copy()
-    _positions(entries, order)
-    tokens, image_tokens, images, attention = totals
-    grouped = Sizes(
-        tokens=tokens,
-        images=None if sizes.images is None else images,
-        image_tokens=None if sizes.image_tokens is None else image_tokens,
-        attention_tokens=attention,
-        source=None if sizes.source is None else sizes.source[order[edges[:-1]]],
-        source_names=sizes.source_names,
-    )
-    return Groups(Rows(order, edges), grouped)
+    return entries, order, shared
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

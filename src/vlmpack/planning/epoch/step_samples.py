@@ -8,7 +8,7 @@ from vlmpack.planning.epoch.shard_order import shard_places
 from vlmpack.planning.jit import Ints, compiled, offsets_of
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import PlanSettings, whole_number
-from vlmpack.planning.shuffle import derive_seed, permutation
+from vlmpack.planning.shuffle import derive_seed, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
 
 _LOOK_AHEAD = 32  # groups that are tried for the end of a step, before one is divided
@@ -26,17 +26,20 @@ def choose_steps(
     sizes: Sizes,
     settings: PlanSettings,
     epoch: int,
-    groups: Rows | None = None,
+    subjects: Rows | None = None,
     shards: Shards | None = None,
+    cap: int = 1,
 ) -> Ints:
     """Each sample's step or, with `shards`, its `step * nodes + node`.
 
-    Every step but the last has `settings.samples_per_step` samples. Each of `groups` stays in one
-    step where it fits. Without `shards`, the world size plays no part.
+    Every step but the last has `settings.samples_per_step` samples. Each of `subjects` is divided
+    into groups of at most `cap`, and a group stays in one step where it fits.
+    Without `shards`, the world size plays no part.
     """
     key, count = derive_seed(settings.seed, whole_number("epoch", epoch, 0)), len(sizes)
-    if groups is None:
-        groups = Rows(np.arange(count), np.arange(count + 1))
+    groups = Rows(np.arange(count), np.arange(count + 1))
+    if subjects is not None and settings.shuffle and cap > 1:
+        groups = _divided(subjects, cap, derive_seed(key, 8))
     if settings.shuffle:
         groups = groups.take(permutation(len(groups), key, 7))
     samples, group = groups.members, groups.owners()
@@ -58,6 +61,17 @@ def choose_steps(
         _deal(starts, np.diff(starts, append=len(queue)), quotas[node], steps)
         chosen[samples[queue]] = steps * nodes + node
     return chosen
+
+
+def _divided(subjects: Rows, cap: int, key: int) -> Rows:
+    """Even groups, drawn at random: neighbours by digest ask alike, and would teach less."""
+    members, counts = subjects.members.copy(), subjects.counts()
+    shuffle_groups(members, subjects.offsets, key)
+    parts = -(-counts // cap)
+    subject = np.arange(len(parts)).repeat(parts)
+    part = np.arange(len(subject)) - offsets_of(parts)[subject]
+    starts = subjects.offsets[subject] + part * counts[subject] // parts[subject]
+    return Rows(members, np.append(starts, len(members)))
 
 
 def _local_queues(shard: Ints, totals: Ints, window: int) -> list[Ints]:
