@@ -7,7 +7,7 @@ import pytest
 from support import data as tiny
 
 import vlmpack
-from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.dataset_info import read_dataset_info
 from vlmpack.sources.records.single import read_record
@@ -147,11 +147,9 @@ def test_what_cannot_be_honoured_is_refused(load, entry, message):
         load({"a": FILE, "b": entry}, subset="b")
 
 
-def test_keys_with_no_effect_are_named(load):
+def test_keys_that_llama_factory_passes_over_have_no_effect(load):
     entry = {"formatting": "openai", "columns": {"image": "x"}, "tags": {"role": "x"}}
-    told = "not used: file_sha1, columns.image, tags.role, the 'detailed thinking off' .*, folder"
-    with pytest.warns(VlmpackWarning, match=told):
-        load({"a": FILE | entry | {"file_sha1": "0", "folder": "x"}}, [tiny.llava_record("Q")])
+    assert len(load({"a": FILE | entry | {"file_sha1": "0"}}, [tiny.llava_record("Q")])) == 1
 
 
 def test_broken_json_is_explained_and_a_stream_refuses_the_file(load, tmp_path):

@@ -33,6 +33,12 @@ def test_only_the_rows_of_one_split_are_read(key):
     assert ELSEWHERE not in texts(settled(rows, ignore_fields=[key]))
 
 
+def test_a_split_may_be_given_among_the_metadata():
+    rows = [qa(name, metadata={"split": name}) for name in ("train", "test")]
+    assert texts(settled(rows)) == ["train", ELSEWHERE]
+    assert texts(settled(rows, split="all")) == ["train", "test"]
+
+
 @pytest.mark.parametrize("names", [("val", "dev"), ("test",), ("human", "augmented")])
 def test_a_source_of_one_split_or_of_none_is_read_whole(names):
     assert texts(settled(in_splits(*names))) == list(names)
@@ -83,6 +89,7 @@ def test_numbers_that_fit_two_countings_or_none_are_asked_about(answers):
         (qa("y", "Is it x or y?", choices=["x", "y"]), "Is it x or y?"),
         (qa("B", "Is it x or y?", choices=["x", "y"]), "Is it x or y?\nA. x\nB. y"),
         (qa("y", "Why xylem?", choices=["x", "y"]), "Why xylem?\nA. x\nB. y"),
+        (qa("7", a=3, b=4), "Q"),
         (qa("161", A="", B=None), "Q"),
         (qa(context="It rained."), "It rained.\n\nQ"),
         (qa(passage=["One.", "Two."]), "One.\n\nTwo.\n\nQ"),
@@ -273,3 +280,27 @@ def test_the_older_layouts_of_swift_and_xtuner_are_read():
     assert list(map(outline, settled([lone, {"response": "T"}]))) == [[("document", "T")]] * 2
     (sample,) = settled([{"conversation": [{"system": "S", "input": "Q", "output": "A"}]}])
     assert outline(sample) == [("system", "S"), ("user", "Q"), ("assistant", "A")]
+
+
+def test_a_stretch_under_other_names_is_followed_after_one_round():
+    (sample,) = answered([qa(video="a.mp4", start_timestamp="00:00:02.00", stopTime=4)])
+    assert (sample.videos[0].start, sample.videos[0].end) == (2, 4)
+
+
+@pytest.mark.parametrize("rule", ["all", "each"])
+def test_a_question_is_not_repeated_without_bound(rule):
+    long = {"question": "Why? " * 200_000, "answers": list("abcd")}
+    many = {"question": "Q", "answers": list(map(str, range(20_000)))}
+    assert texts(settled([long, many], answers=rule)) == ["too many answers"] * 2
+
+
+def test_json_within_a_text_has_the_limits_of_a_record(tmp_path):
+    deep = '{"a": ' * 9 + "1" + "}" * 9
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": deep}]}
+    as_text = {"messages": json.dumps(chat("Q", json.loads(deep))["messages"])}
+    records = [as_text, {"messages": [*chat("Q")["messages"], call]}, chat("Q", "A", tools=deep)]
+    pd.DataFrame([as_text | {"id": 1}]).to_csv(tmp_path / "a.csv", index=False)
+    for source in (records, tmp_path / "a.csv"):
+        assert set(texts(settled(source, max_depth=8))) == {"nested too deeply"}
+    assert texts(settled([as_text])) == [deep]
+    assert texts(settled([{"messages": "[" + "[]," * 1_100_000 + "[]]"}])) == ["record too large"]

@@ -25,7 +25,7 @@ from support.containers import (
     write,
 )
 
-from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources import ReadOptions, open_source, read_internvl_meta
 from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.handles import MAX_OPEN_FILES
@@ -374,7 +374,5 @@ def test_an_internvl_meta_file_lists_its_sources(tmp_path):
     assert read_internvl_meta(meta) == [("charts", f"{tmp_path}/a.jsonl", f"{tmp_path}/img", 2)]
     assert read_internvl_meta(saved(tmp_path, "json", questions(1))) is None
     assert read_internvl_meta(tmp_path / "gone.json") is None
-    with pytest.warns(VlmpackWarning, match="data_augment"):
-        read_internvl_meta(write(meta, json.dumps({"charts": entry | {"data_augment": True}})))
     with pytest.raises(DataError, match="repeat_time"):
         read_internvl_meta(write(meta, json.dumps({"charts": entry | {"repeat_time": -1}})))

@@ -3,13 +3,12 @@
 import glob
 import json
 import os
-import warnings
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlmpack.errors import DataError, SettingsError, VlmpackWarning
+from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import FIELD_NAMES, TRAINING_COLUMNS, natural
 
@@ -92,8 +91,7 @@ def _chosen(catalogue: Collection[str], path: Path, subset: str | None) -> list[
 
 def _entry(given: object, place: str, folder: Path, options: ReadOptions) -> CatalogueEntry:
     entry = _checked(given, place)
-    unused = [key for key in entry if key not in _KEY_TYPES]
-    reading = _reading(entry, place, options, unused)
+    reading = _reading(entry, place, options)
     key = next(key for key in _PLACES if key in entry)
     path, hub = entry[key], None
     if key == "hf_hub_url":
@@ -102,7 +100,6 @@ def _entry(given: object, place: str, folder: Path, options: ReadOptions) -> Cat
     elif key in ("file_name", "cloud_file_name"):
         if entry.get("split", "train") != "train":
             raise DataError(f"{place}: a file has no split {entry['split']!r}. Remove split.")
-        unused += [name for name in ("subset", "folder") if name in entry]
         reading["subset"] = None
     else:
         raise DataError(
@@ -113,8 +110,6 @@ def _entry(given: object, place: str, folder: Path, options: ReadOptions) -> Cat
         path = _local(folder / path, place)
         if not options.image_root:  # LLaMA-Factory's media_dir, which confines no path
             reading |= {"image_root": folder, "allow_outside_root": True}
-    if unused:
-        warnings.warn(f"{place}: not used: {', '.join(unused)}.", VlmpackWarning, stacklevel=1)
     return CatalogueEntry(path, reading, hub, entry.get("num_samples"))
 
 
@@ -143,10 +138,8 @@ def _checked(given: object, place: str) -> dict[str, Any]:
     return entry
 
 
-def _reading(
-    entry: dict[str, Any], place: str, options: ReadOptions, unused: list[str]
-) -> dict[str, Any]:
-    """The entry's formatting, columns and tags as reading options. Adds to `unused`."""
+def _reading(entry: dict[str, Any], place: str, options: ReadOptions) -> dict[str, Any]:
+    """The entry's formatting, columns and tags as reading options. Others have no effect."""
     formatting = entry.get("formatting", "alpaca")
     if formatting not in _COLUMNS:
         raise DataError(f"{place}: formatting must be {' or '.join(_COLUMNS)}, not {formatting!r}.")
@@ -154,7 +147,6 @@ def _reading(
     # Once an entry has columns, LLaMA-Factory drops every default, such as that of query.
     named = entry.get("columns", {theirs: usual for theirs, (_, usual) in known.items() if usual})
     columns = {known[theirs][0]: field for theirs, field in named.items() if theirs in known}
-    unused += [f"columns.{theirs}" for theirs in named if theirs not in known]
     layout = "alpaca" if formatting == "alpaca" else "messages"
     if formatting == "alpaca":
         is_answered = "answer" in columns or "chosen" in columns
@@ -162,15 +154,11 @@ def _reading(
             raise DataError(f"{place}: its columns need a prompt.")
         if not is_answered:  # plain text for pre-training
             layout, columns["caption"] = "document", columns.pop("question")
-        unused += [f"tags.{tag}" for tag in tags]
         roles = {}
     else:
         columns.setdefault("messages", "conversations")
         columns |= {ours: tags[tag] for tag, ours in _MESSAGE_TAGS.items() if tag in tags}
         roles = {tags[tag]: role for tag, role in _ROLE_TAGS.items() if tag in tags}
-        unused += [f"tags.{t}" for t in tags if t not in (*_MESSAGE_TAGS, *_ROLE_TAGS)]
-    if formatting == "openai":
-        unused.append("the 'detailed thinking off' that LLaMA-Factory adds to its system prompts")
     own = {FIELD_NAMES.get(ours, ours): field for ours, field in (options.columns or {}).items()}
     return {
         "layout": layout,

@@ -3,15 +3,13 @@
 import json
 import math
 import os
-import warnings
 from typing import Any, NamedTuple
 
-from vlmpack.errors import DataError, VlmpackError, VlmpackWarning
+from vlmpack.errors import DataError, VlmpackError
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.storage.files import absolute, is_url
 
 _MAX_META_BYTES = 4 << 20
-_NOT_APPLIED = ("data_augment", "max_dynamic_patch")
 
 
 class InternVLEntry(NamedTuple):
@@ -54,14 +52,6 @@ def read_internvl_meta(
             InternVLEntry(
                 title, annotation, root, repeat, bool(str(entry.get("root") or "").strip("./"))
             )
-        )
-    unread = [field for field in _NOT_APPLIED if field not in options.ignore_fields]
-    if found := [field for field in unread if any(entry.get(field) for entry in meta.values())]:
-        warnings.warn(
-            f"{name} sets {' and '.join(found)}, which has no effect here. Set it on the processor "
-            f"or as an image transform, and pass ignore_fields={found}.",
-            VlmpackWarning,
-            stacklevel=2,
         )
     return entries
 

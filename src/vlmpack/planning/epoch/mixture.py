@@ -14,6 +14,7 @@ from vlmpack.planning.shuffle import permutation
 
 _ROTATION = 0x726F74  # keeps this use of the seed apart from the others
 _MOST_DRAWS = 500_000_000  # their ids alone take 4 GB
+_MOST_DRAWS_FROM_FEW = 10_000_000  # or a hundred passes, if that is more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +59,12 @@ class Proportions:
             scale = sum(have) / sum(amounts, Fraction())
             amounts = [amount * scale / own for amount, own in zip(amounts, have, strict=True)]
         quotas = [max(round(a * n), min(n, 1)) for a, n in zip(amounts, samples, strict=True)]
-        if sum(quotas) > max(_MOST_DRAWS, 10 * sum(samples)):
+        total = sum(samples)
+        most = min(max(_MOST_DRAWS, 10 * total), max(_MOST_DRAWS_FROM_FEW, 100 * total))
+        if sum(quotas) > most:
             at = quotas.index(max(quotas))
             raise SettingsError(
-                f"Source {self.names[at]!r} would give an epoch over {_MOST_DRAWS:,} samples from "
+                f"Source {self.names[at]!r} would give an epoch over {most:,} samples from "
                 f"its {samples[at]:,}, which is too many to plan. Lower its repeat count or "
                 "weight, and train for more epochs."
             )

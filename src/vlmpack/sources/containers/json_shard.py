@@ -24,7 +24,7 @@ from vlmpack.sources.containers.json_scanner import (
 from vlmpack.sources.containers.text import lines
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import MESSAGE_FIELDS, ROLES, TOOL_ROLES, tidy
-from vlmpack.sources.records.values import respell
+from vlmpack.sources.records.values import respell, too_deep
 from vlmpack.sources.shard import Locator
 
 Entries = Iterator[tuple[Locator, bytes | BadRecordError]]
@@ -288,9 +288,3 @@ def json_fault(raw: bytes, options: ReadOptions) -> BadRecordError | None:
         )
         return BadRecordError("record too large", detail)
     return too_deep(options.max_depth) if is_deep else None
-
-
-def too_deep(limit: int) -> BadRecordError:
-    return BadRecordError(
-        "nested too deeply", f"it is over {limit} levels deep. If that is meant, raise max_depth."
-    )

@@ -49,4 +49,8 @@ def _value(reader: RecordReader, name: str, cell: str) -> Any:
     if not (bare := cell.strip()).startswith(("[", "{")):
         return cell
     listed = holds_list(name, reader.field_of(name))
-    return parse_collection(bare, name) if listed or _MESSAGE_LIST.match(bare) else cell
+    return (
+        parse_collection(bare, name, reader.max_depth)
+        if listed or _MESSAGE_LIST.match(bare)
+        else cell
+    )

@@ -11,7 +11,7 @@ from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.answers import TEXT_KEYS
 from vlmpack.sources.records.fields import tidy
-from vlmpack.sources.records.values import brief, check_depth, parse_collection
+from vlmpack.sources.records.values import brief, check_nesting, parse_collection
 
 _OPENERS = ("[", "{")
 # Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
@@ -54,7 +54,7 @@ def with_cells_parsed(
     for key, name in cells.items():
         cell = values[key]
         if holds_list(key, name) or name in chats or name in _STRUCTURES:
-            check_depth(cell, options.max_depth)
+            check_nesting(cell, options.max_depth)
         with suppress(BadRecordError):
             if is_chat and name in (*_SIDES, "question", "answer") and _MESSAGES.match(cell):
                 parsed[key] = parse_collection(cell, key)

@@ -45,6 +45,8 @@ def join_choices(
     if _FIRST_COLUMNS.isdisjoint(record.keys):
         return [], answer
     keys = _choice_keys(record, options)
+    if keys and not (_is_asked_for(options) or _look_like_choices(record, keys)):
+        keys = []  # and so are left to be asked about
     hint = [record.key("hint")] if "hint" in record else []
     if options.join_choices is False or (options.only_columns and not _is_asked_for(options)):
         for key in (*hint, *keys):
@@ -71,6 +73,19 @@ def join_choices(
 
 def _is_asked_for(options: ReadOptions) -> bool:
     return bool(options.join_choices) or "choices" in options.named_columns
+
+
+def _look_like_choices(record: Fields, keys: list[Any]) -> bool:
+    """The operands a and b of a sum do not, nor do a request's options or a reply's choices."""
+    values = [record.values[key] for key in keys]
+    if keys[1:]:
+        is_number = (str(value).lstrip("-").replace(".", "", 1).isdecimal() for value in values)
+        return not (keys[0] == "a" and all(is_number))
+    if isinstance(value := values[0], Mapping):
+        return value.keys() == {"label", "text"} or all(len(str(label)) < 4 for label in value)
+    if (items := as_list(value)) is None:
+        return isinstance(value, str)
+    return all(not isinstance(item, Mapping) or "label" in item for item in items)
 
 
 def _choice_keys(record: Fields, options: ReadOptions) -> list[Any]:

@@ -93,6 +93,8 @@ VIDEO_EXTENSIONS = (
     *("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ogv", "3gp"),
 )
 
+AUDIO_EXTENSIONS = ("wav", "mp3", "flac", "ogg", "m4a")
+
 _SEPARATORS = re.compile(r"[\s-]+")
 
 

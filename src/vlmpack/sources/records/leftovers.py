@@ -10,7 +10,13 @@ from vlmpack.sample import VIDEO, MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
-from vlmpack.sources.records.fields import FIELD_NAMES, is_video_name, tidy
+from vlmpack.sources.records.fields import (
+    AUDIO_EXTENSIONS,
+    FIELD_NAMES,
+    extension_of,
+    is_video_name,
+    tidy,
+)
 from vlmpack.sources.records.metadata import is_metadata, words_of
 from vlmpack.sources.records.turns import DraftTurn
 from vlmpack.sources.records.values import as_list, brief, is_empty
@@ -31,6 +37,9 @@ _TOPICS = {
         "interval moment bound offset sec second fps stride trim range"
     ),
     "media id": r"^(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name|key)$",
+    "picture": r"^((before|after|left|right|first|second|ref|reference|target|input)_)?"
+    r"(image|img|photo|picture|screenshot)s?(_?([0-9]+|[ab]|after|before|left|right|url|path))?$",
+    "held out": r"^(is_)?(test|val|validation|eval|hold_?out|held_?out)(_set)?$",
     "choices": r"^(\w+_)?(option|choice|candidate|distractor|ending)(s|_?[0-9]+|_[a-z])$",
     "evidence": _any_word(
         "context passage paragraph article premise hypothesis evidence background hint subtitle "
@@ -52,6 +61,7 @@ _OF_A_SIDE = re.compile(_any_word("score rating reward rank model id source leng
 _OF_THE_FILE = re.compile(
     _any_word("origin original source total count id name score rate created updated upload answer")
 )
+_A_TIME = re.compile(r"(_(start|begin|from|end|stop|time|timestamp|s|sec(ond)?s?|clip|segment))+")
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{9}")
 _KIND_OF_TURN = re.compile(r"think|thought|reason|analysis|tool|function")
@@ -70,6 +80,19 @@ _Doubt = tuple[str, Sequence[Answer]]  # what a field seems to be, and how to ha
 def _topics(key: object) -> frozenset[str]:
     name = words_of(key)
     return frozenset(topic for topic, pattern in _PATTERNS.items() if pattern.search(name))
+
+
+@lru_cache(maxsize=4096)
+def _only_labels(key: object, has_media: bool) -> bool:
+    """Whether a number or a few words under this name are metadata, whatever else is there."""
+    harmless = {"aside", "media id", "text"} if has_media else {"aside"}
+    return is_metadata(key) and _topics(key) <= harmless
+
+
+def _is_label(value: object) -> bool:
+    if type(value) is str:
+        return 0 < len(value) < 40 and "." not in value and value.isascii()
+    return type(value) is int
 
 
 class Leftovers:
@@ -92,6 +115,8 @@ class Leftovers:
                 path = f"{fields.prefix}{key}"
                 if ignored and tidy(key) in ignored:
                     account.uses.setdefault(path, "ignored")
+                elif _is_label(value) and _only_labels(key, bool(self._media)):  # as most are
+                    account.uses.setdefault(path, "metadata")
                 elif is_empty(value):
                     account.uses.setdefault(path, "empty")
                 elif doubt := self._doubt(fields, key, value):
@@ -124,6 +149,19 @@ class Leftovers:
             )
             if not (is_harmless or (isinstance(value, Mapping) and "bytes" not in value)):
                 return "seems to hold an image", self._image_answers(fields, key)
+        elif isinstance(value, str) and value.split() == [value]:  # a name, with no known extension
+            is_new = not media or FIELD_NAMES.get(tidy(key)) != "images"
+            if "picture" in topics and is_new and not (is_inner or is_metadata(key)):
+                return "may name an image", self._image_answers(fields, key)
+            if extension_of(value) in AUDIO_EXTENSIONS and "." in value and not media:
+                return "seems to name audio, which cannot be read", []
+            has_another = any(part.kind == VIDEO for part in media) and "video" in tidy(key)
+            if has_another and is_video_name(value) and not _names_images(key, value, media):
+                return "seems to name another video", [Answer("read both, list them in 'videos'")]
+        is_true = "held out" in topics and str(value).lower() in ("true", "1", "1.0")
+        if is_true and fields.kind == "record":
+            advice = Answer("leave such records out, return None from a layout function")
+            return "may mark records that are held out for evaluation", [advice]
         if "side" in topics and not ("chosen" in fields and _OF_A_SIDE.search(words_of(key))):
             advice = Answer("train on pairs, give the sides as 'chosen' and 'rejected'")
             return "seems to belong to a preference pair", [advice]
@@ -136,8 +174,8 @@ class Leftovers:
         if "frames" in topics and any(part.kind == VIDEO for part in media):
             is_date = isinstance(value, str | int | float) and _DATE.match(str(value))
             if not (is_date or _OF_THE_FILE.search(words_of(key))):
-                advice = Answer("use a stretch, give it as video_start and video_end, in seconds")
-                return "may say which frames to use, or when they were taken", [advice]
+                doubt = "may say which frames to use, or when they were taken"
+                return doubt, [_stretch_answer(fields, key, value)]
         if not (media or self._options.only_columns):
             if isinstance(value, str) and is_video_name(value) and fields.kind == "record":
                 return "seems to name a video", [
@@ -244,12 +282,29 @@ class Leftovers:
 def _loss_answers(fields: Fields, key: Any, value: object) -> list[Answer]:
     if as_list(value) is not None or fields.kind not in ("record", "message"):
         return [_BY_FUNCTION]
+    hides = bool(re.search("mask|ignore|skip", tidy(key)))
     if fields.kind == "record":
-        return [Answer("weigh the record's loss by it", columns={"loss_weight": key})]
-    return [
+        weigh = Answer("weigh the record's loss by it", columns={"loss_weight": key})
+        return [_BY_FUNCTION if hides else weigh]
+    answers = [
         Answer("train on the turns where it is true", columns={"training": key}),
         Answer("train on the turns where it is false", columns={"masked": key}),
     ]
+    return answers[::-1] if hides else answers
+
+
+def _stretch_answer(fields: Fields, key: Any, value: object) -> Answer:
+    words = set(words_of(key).split("_"))
+    if (
+        fields.kind == "record"
+        and as_list(value) is None
+        and _A_TIME.fullmatch(f"_{words_of(key)}")
+    ):
+        if words & {"start", "begin", "from"}:
+            return Answer("start the video at that second", columns={"video_start": key})
+        if words & {"end", "stop"}:
+            return Answer("end the video at that second", columns={"video_end": key})
+    return Answer("use a stretch, give it as video_start and video_end, in seconds")
 
 
 def _is_numeric(value: object) -> bool:

@@ -75,5 +75,5 @@ class Markers:
             return
         for draft in drafts:
             for part in draft.parts if draft.role == "assistant" else ():
-                if isinstance(part, str):
+                if isinstance(part, str) and (self.chosen or "<" in part):
                     yield from self._pattern.finditer(part)

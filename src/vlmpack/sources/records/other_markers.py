@@ -42,6 +42,7 @@ _TAGGED_PATH = re.compile(
 _LINKS = {marker: re.compile(pattern_of(marker)) for marker in (MARKDOWN, HTML)}
 _BARE_PATH = re.compile(rf"(?i)(?<!\S)[^\s<>(\"']{{1,500}}\.(?:{'|'.join(IMAGE_EXTENSIONS)})\b")
 _EXTENSION = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})\b")
+_STEMS = re.compile(r"im[ag_]|pic|vision|video|photo|media|图|!\[")  # one is in every marker
 _NUMBERING = (
     Answer("put each image at the marker with its number", numbered_markers=True),
     Answer("keep them as text, such as labels within a picture", numbered_markers=False),
@@ -62,7 +63,10 @@ class MarkerFinder:
         images = listed + sum([isinstance(part, ImageRef) for part in parts])
         is_chat = bool(drafts) and drafts[0].role != DOCUMENT
         lacks_media = is_chat and not (images or has_video)
-        if text.count("<") > text.count(MARKER) or "[" in text or "{" in text or "&lt;" in text:
+        has_signs = (
+            text.count("<") > text.count(MARKER) or "[" in text or "{" in text or "&" in text
+        )
+        if has_signs and _STEMS.search(text.lower()):
             text = self._without_paths(text, account, is_chat=is_chat)
             slots = sum(isinstance(part, Slot) and part.kind == IMAGE for part in parts)
             found = [match for match in _FOREIGN.finditer(text) if match[0] != MARKER]

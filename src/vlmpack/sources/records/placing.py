@@ -1,9 +1,7 @@
 """From drafts with markers in their text to turns with their images in place."""
 
-from dataclasses import replace
-
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import DOCUMENT, ImageRef, MediaRef, Sample, Turn
+from vlmpack.sample import DOCUMENT, ImageRef, MediaRef, Turn
 from vlmpack.sources.records.account import PASSED_OVER, Account
 from vlmpack.sources.records.markers import MARKER, Markers
 from vlmpack.sources.records.media_settings import with_settings
@@ -15,8 +13,16 @@ def place_images(
     drafts: list[DraftTurn], images: list[ImageRef], account: Account, *, numbered: bool
 ) -> tuple[tuple[Turn, ...], int]:
     """Fill the slots. Other images go first in the first user turn, and their count is returned."""
-    slots = [part for draft in drafts for part in draft.parts if isinstance(part, Slot)]
-    order = _order(slots, len(images), account, numbered=numbered)
+    others = [part for draft in drafts for part in draft.parts if type(part) is not str]
+    slots = [part for part in others if isinstance(part, Slot)]
+    order = _order(slots, len(images), account, numbered=numbered) if slots else []
+    used = set(order)
+    unplaced = [image for at, image in enumerate(images) if at not in used]
+    # Some files name each image twice, in the message and in a column.
+    if unplaced and (slots or images != [part for part in others if isinstance(part, ImageRef)]):
+        drafts = _with_images_first(drafts, unplaced)
+    else:
+        unplaced = []
     placed = iter(order)
     turns = []
     for draft in drafts:
@@ -42,11 +48,7 @@ def place_images(
         )
     if turns and turns[-1].role == LEFT_OUT:
         turns.pop()
-    used = set(order)
-    if len(used) == len(images) or (not slots and _already_inline(turns, images)):
-        return tuple(turns), 0
-    _prepend_images(turns, tuple(image for i, image in enumerate(images) if i not in used))
-    return tuple(turns), len(images) - len(used)
+    return tuple(turns), len(unplaced)
 
 
 def take_marked_images(drafts: list[DraftTurn]) -> list[ImageRef]:
@@ -117,15 +119,10 @@ def _order(slots: list[Slot], count: int, account: Account, *, numbered: bool) -
     return order
 
 
-def _already_inline(turns: list[Turn], images: list[ImageRef]) -> bool:
-    """Some files name each image twice, in the message and in a column."""
-    return images == Sample(turns=tuple(turns)).images
-
-
-def _prepend_images(turns: list[Turn], images: tuple[ImageRef, ...]) -> None:
-    for position, turn in enumerate(turns):
-        if turn.role in ("user", DOCUMENT):
-            turns[position] = replace(turn, parts=images + turn.parts)
-            return
-    after_system = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    turns.insert(after_system, Turn(role="user", parts=images))
+def _with_images_first(drafts: list[DraftTurn], images: list[ImageRef]) -> list[DraftTurn]:
+    for draft in drafts:
+        if draft.role in ("user", DOCUMENT):
+            draft.parts = [*images, *draft.parts]
+            return drafts
+    at = next((at for at, draft in enumerate(drafts) if draft.role != "system"), len(drafts))
+    return [*drafts[:at], DraftTurn("user", [*images]), *drafts[at:]]

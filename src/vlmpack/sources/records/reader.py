@@ -1,6 +1,5 @@
 """One record, in whatever layout, to one Sample."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,14 +35,19 @@ from vlmpack.sources.records.other_markers import MarkerFinder, ask_of_answer, w
 from vlmpack.sources.records.ratings import rating_names
 from vlmpack.sources.records.split_column import check_split
 from vlmpack.sources.records.tool_messages import with_results_in_order
-from vlmpack.sources.records.training_fields import check_label, loss_weight
+from vlmpack.sources.records.training_fields import (
+    TEMPLATE_COLUMNS,
+    check_label,
+    loss_weight,
+    with_template_columns,
+)
 from vlmpack.sources.records.turns import DraftTurn, check_turns
 from vlmpack.sources.records.values import (
     UnspelledNumberError,
     as_list,
     as_text,
     brief,
-    check_depth,
+    check_nesting,
     entries,
     is_empty,
     respell,
@@ -59,7 +63,6 @@ _EXTRA_FIELDS = frozenset(
         *fields.REASONING_FIELDS,
     )
 )
-_TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget")
 _OWN_SYSTEM = "Some records keep a system prompt of their own, in place of the one in `system`."
 
 
@@ -67,7 +70,7 @@ class RecordReader:
     """Reads records, detecting each one's layout. Relative image paths start from `folder`."""
 
     def __init__(self, options: ReadOptions, folder: str) -> None:
-        self._options = options
+        self._options, self.max_depth = options, options.max_depth
         self._finder = ImageFinder(options, folder)
         self._markers = Markers(options, self._finder)
         self._messages = MessageReader(options, self._finder)
@@ -120,10 +123,14 @@ class RecordReader:
             error.notices = (*error.notices, *asked, *account.clues)
             raise
         sample = self._with_options(sample, account)
-        if not account.is_kept:
-            return replace(sample, record=record)
-        uses, notices = tuple(account.uses.items()), self._notices(account)
-        return replace(sample, record=record, uses=uses, notices=notices, clues=(*account.clues,))
+        # The sample is new and still the reader's alone, and a copy would take a tenth of its time.
+        put = object.__setattr__
+        put(sample, "record", record)
+        if account.is_kept:
+            put(sample, "uses", tuple(account.uses.items()))
+            put(sample, "notices", self._notices(account))
+            put(sample, "clues", tuple(account.clues))
+        return sample
 
     def _notices(self, account: Account) -> tuple[Notice, ...]:
         notices = tuple(account.notices.values())
@@ -242,8 +249,8 @@ class RecordReader:
         is_plain = _EXTRA_FIELDS.isdisjoint(record.keys)
         schemas = () if is_plain else tools.take_tools(record)
         template_kwargs = "" if is_plain else tools.take_template_kwargs(record)
-        if not record.keys.keys().isdisjoint(_TEMPLATE_COLUMNS):
-            template_kwargs = _with_template_columns(record, template_kwargs)
+        if not record.keys.keys().isdisjoint(TEMPLATE_COLUMNS):
+            template_kwargs = with_template_columns(record, template_kwargs)
         settings = () if is_plain else take_settings(record)
         thoughts = [] if is_plain else take_reasoning(record, fields.REASONING_FIELDS[:2])
         if (weight := loss_weight(record)) == 0:
@@ -272,7 +279,7 @@ class RecordReader:
             turns, schemas = tools.with_tools_written_once(turns, schemas, record.account)
         for turn in turns:
             for call in turn.tool_calls:
-                check_depth(call.arguments, self._options.max_depth)
+                check_nesting(call.arguments, self._options.max_depth)
         prompts = self._options.caption_prompt
         return Sample(
             turns=turns,
@@ -327,7 +334,7 @@ class RecordReader:
         images = self._images(record, shape)
         clips = self._videos(record, images)
         has_video = bool(clips)
-        if clips or any(not isinstance(part, str) for draft in drafts for part in draft.parts):
+        if clips or [part for draft in drafts for part in draft.parts if type(part) is not str]:
             has_video |= any(isinstance(part, VideoRef) for draft in drafts for part in draft.parts)
             clips = with_video_markers(drafts, clips) if has_video else clips
             videos.place_videos(drafts, clips, record, has_images=bool(images))
@@ -363,21 +370,6 @@ class RecordReader:
                     objects.ask_if_unfilled(text, account)
                 ask_if_text_is_json(text, account)
         return turns
-
-
-def _with_template_columns(record: Fields, template_kwargs: str) -> str:
-    """Variables of the chat template that a record gives as columns of its own."""
-    given = {}
-    for name in filter(record.__contains__, _TEMPLATE_COLUMNS):
-        value = record.take(name, "variable of the chat template")
-        text = tidy(value).removesuffix(".0")  # a table may hold text, or a float beside its gaps
-        if name == "enable_thinking" and text not in ("true", "false", "1", "0"):
-            raise wrong_type(repr(name), "true or false", value)
-        given[name] = int(text) if text.isdecimal() else text
-        if name == "enable_thinking":
-            given[name] = text in ("true", "1")
-    merged = given | json.loads(template_kwargs or "{}")
-    return json.dumps(merged, ensure_ascii=False, sort_keys=True) if given else template_kwargs
 
 
 def _take_crawl_file(record: Fields) -> None:

@@ -1,5 +1,6 @@
 """A column that says which split each record is in, so that test rows are not trained on."""
 
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,8 +20,14 @@ _NAMES = frozenset(("split", "data_split", "dataset_split", "split_name", "datas
 
 def check_split(record: Fields, options: ReadOptions) -> None:
     """Leave out a record of another split than the one asked for, which by default is train."""
-    for key in () if options.split == ALL else _columns(tuple(record.values)):
-        value = record.values[key]
+    if options.split == ALL:
+        return
+    own, holders = _columns(tuple(record.values))
+    found = [(key, record.values[key]) for key in own]
+    for inner in () if own else map(record.values.get, holders):
+        if isinstance(inner, Mapping) and "split" in inner:
+            found.append(("split", inner["split"]))
+    for key, value in found:
         if not isinstance(value, str | int) or is_blank(value):
             continue
         is_wanted, clue = _meaning(key, str(value)[:80], options.split)
@@ -28,15 +35,18 @@ def check_split(record: Fields, options: ReadOptions) -> None:
             continue
         record.account.ask(clue)
         if tidy(key) not in options.ignore_fields:
-            record.take_key(key, "split")
+            if own:
+                record.take_key(key, "split")
             if not is_wanted:
                 wanted = options.split or "train"
                 raise BadRecordError(IN_ANOTHER_SPLIT, f"its {key} is {value!r}, not {wanted!r}.")
 
 
 @lru_cache(maxsize=256)
-def _columns(keys: tuple[Any, ...]) -> list[Any]:
-    return [key for key in keys if tidy(key) in _NAMES or tidy(key) in _LOOSE_NAMES]
+def _columns(keys: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """The keys that may hold a split, and those of objects that may."""
+    own = [key for key in keys if tidy(key) in _NAMES or tidy(key) in _LOOSE_NAMES]
+    return own, [key for key in keys if tidy(key) in ("meta", "metadata", "info", "extra_info")]
 
 
 @lru_cache(maxsize=256)

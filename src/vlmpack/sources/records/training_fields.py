@@ -1,5 +1,6 @@
-"""Fields that other trainers act on. Each is honoured, or its record is refused."""
+"""Fields that other trainers act on. Each is honoured, asked about or refused."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from vlmpack.errors import BadRecordError
 from vlmpack.questions import Answer, Clue, Question
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
-from vlmpack.sources.records.values import as_list, brief, is_empty
+from vlmpack.sources.records.values import as_list, brief, is_empty, wrong_type
 
 AUDIO_FIELDS = ("audio", "audios", "audio_url", "input_audio")
 VIDEO_FIELDS = ("video", "videos", "video_url", "input_video")
+TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget")
 _SWITCH = "switches the loss"
 
 _LOSS_FIELDS = ("loss", "weight", "loss_scale", "loss_weight", "train")
@@ -131,6 +133,22 @@ def take_mask(message: Fields, role: str) -> None:
         example = f"mask is {message.values['mask']!r} in a turn of the {role}"
         message.account.ask(Clue("", _MASK, example, answers=_MASKING, fits=fits))
         message.take("mask", _SWITCH)
+
+
+def with_template_columns(record: Fields, template_kwargs: str) -> str:
+    """Add the variables of the chat template that a record gives as columns of its own."""
+    given: dict[str, object] = {}
+    for name in filter(record.__contains__, TEMPLATE_COLUMNS):
+        value = record.take(name, "variable of the chat template")
+        text = tidy(value).removesuffix(".0")  # a table may hold text, or a float beside its gaps
+        if name != "enable_thinking":
+            given[name] = int(text) if text.isdecimal() and len(text) < 12 else text
+        elif (switch := _as_switch(text)) is not None:
+            given[name] = switch
+        else:
+            raise wrong_type(repr(name), "true or false", value)
+    merged = given | json.loads(template_kwargs or "{}")
+    return json.dumps(merged, ensure_ascii=False, sort_keys=True) if given else template_kwargs
 
 
 def check_label(record: Fields, shape: str) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import orjson
 
 from vlmpack.errors import BadRecordError
+from vlmpack.sources.containers.json_scanner import nesting
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -21,7 +22,7 @@ _BRIEF.maxlevel = 2
 _MAX_LITERAL_CHARACTERS = 1 << 20
 # NumPy prints ['a' 'b'], which Python would read as ['ab'].
 _NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\Z)', re.DOTALL)
+_MOST_COLLECTIONS = 1 << 20
 
 
 class UnspelledNumberError(Exception):
@@ -133,14 +134,14 @@ def as_plain_text(value: object, what: str) -> str:
     return as_json(value, what) if structured else as_text(value, what)
 
 
-def check_depth(text: str, limit: int) -> None:
-    """Refuse JSON text that is nested over `limit` levels deep."""
-    if text.count("[") + text.count("{") <= limit:
-        return
-    codes = np.frombuffer(_STRING.sub("", text).encode(errors="replace"), np.uint8) | 0x20
-    steps = (codes == ord("{")).astype(np.int8) - (codes == ord("}"))  # and [ ], by the 0x20
-    if np.cumsum(steps[steps != 0], dtype=np.int32).max(initial=0) > limit:
-        raise too_deep(limit)
+def check_nesting(text: str, max_depth: int) -> None:
+    """Refuse JSON within a text that is past the limits on a record's own JSON."""
+    is_deep, has_many = nesting(text.encode(errors="replace"), max_depth, _MOST_COLLECTIONS)
+    if has_many:
+        detail = f"a text in it spells over {_MOST_COLLECTIONS:,} lists and objects. Divide it."
+        raise BadRecordError("record too large", detail)
+    if is_deep:
+        raise too_deep(max_depth)
 
 
 def too_deep(limit: int) -> BadRecordError:
@@ -157,12 +158,11 @@ def is_json(text: str) -> bool:
     return True
 
 
-def parse_collection(cell: str, name: str, max_depth: int | None = None) -> Any:
+def parse_collection(cell: str, name: str, max_depth: int = _MOST_COLLECTIONS) -> Any:
     """The list or object that a table's cell holds as JSON or as Python. Other text is returned."""
     if not cell.startswith(("[", "{")):
         return cell
-    if max_depth is not None:
-        check_depth(cell, max_depth)
+    check_nesting(cell, max_depth)
     with suppress(ValueError, RecursionError):
         return respell(None, cell)
     if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):

@@ -6,6 +6,7 @@ from typing import Any
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.records.fields import (
+    AUDIO_EXTENSIONS,
     FIELD_NAMES,
     IMAGE_EXTENSIONS,
     VIDEO_EXTENSIONS,
@@ -18,7 +19,6 @@ from vlmpack.sources.records.values import as_list
 KEY = "__key__"
 
 _OTHER_IMAGE_KEYS = ("url", "path", "rejected_images")
-_AUDIO_EXTENSIONS = ("wav", "mp3", "flac", "ogg", "m4a")
 
 
 def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
         stem, _, extension = suffix.lower().rpartition(".")
         if value is None or suffix.lower() in ignored:
             continue
-        if extension in _AUDIO_EXTENSIONS:
+        if extension in AUDIO_EXTENSIONS:
             raise audio_not_supported(f"{key}.{suffix}")
         if extension in (*IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS):
             media["images" if extension in IMAGE_EXTENSIONS else "videos"][suffix] = (
