@@ -61,6 +61,7 @@ def picking(*answers, choices=("x", "y", "z")):
         (picking(1, 3, 2), "ACB"),
         (picking("1", "0"), "BA"),
         (picking(1.0, 0.0), "BA"),
+        (picking("1.00", "0E+00"), "BA"),
         (picking("B", "z"), "Bz"),
         (picking(2, 7, choices=("2", "5", "7")), "27"),
         (picking([0, 2]), ["A, C"]),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -29,13 +30,14 @@ _SERIES = [
     *([word + end for end in _NUMBERS[first:]] for word in _WORDS for first in (0, 1)),
 ]
 _FIRST_COLUMNS = frozenset(("choices", "hint", *(names[0] for names in _SERIES)))
+_ZERO_FRACTION = re.compile(r"([.,]0+)?([eE]\+?0+)?$")
 _COUNTING = (
     Answer("count the choices from 0", answer_index=0),
     Answer("count the choices from 1", answer_index=1),
     Answer("train on each answer as it is", answer_is_text=True),
 )
 _UNCLEAR_NUMBER = "Answers are numbers, and the records do not tell which choice a number means."
-_AS_TEXT = Clue("", _UNCLEAR_NUMBER, answers=_COUNTING, fits=(2,), unset=2)
+_clue = partial(Clue, "", _UNCLEAR_NUMBER, answers=_COUNTING, unset=2)
 
 
 def join_choices(
@@ -162,10 +164,10 @@ def _letter(
             return answer if letters == indexes else ", ".join(map(str, letters))
         return answer
     typed = str(answer).strip()
-    number = typed.removesuffix(".0")  # pandas makes floats of a column with a gap
+    number = _ZERO_FRACTION.sub("", typed)  # pandas makes floats of a column with a gap
     if not (number.isdecimal() and len(number) < 10) or number != typed in choices.values():
-        if not is_blank(answer):
-            record.account.ask(_AS_TEXT)
+        if record.account.is_kept and not is_blank(answer):
+            record.account.ask(_clue(f"the answer {typed[:80]!r}", fits=(2,)))
         return answer
     labels = list(choices)
     meant = [
@@ -175,12 +177,10 @@ def _letter(
     is_text = not {typed, number}.isdisjoint((*labels, *choices.values()))
     fits = tuple(at for at, is_so in enumerate((*meant, is_text)) if is_so)
     if record.account.is_kept and (fits or not labels):
-        example = f"the answer {typed} to the choices {brief(list(choices.values()))}"
+        example = f"the answer {typed}, with {len(labels)} choices"
         # Where the choices have numbers for labels, the answer is one of those.
         fits = (2,) if number in labels else fits or (0, 1, 2)
-        record.account.ask(
-            Clue("", _UNCLEAR_NUMBER, example, answers=_COUNTING, fits=fits, unset=2)
-        )
+        record.account.ask(_clue(example, fits=fits))
     first = options.answer_index
     if options.answer_is_text or (first is None and fits):
         return answer

@@ -64,6 +64,7 @@ _OF_THE_FILE = re.compile(
 _A_TIME = re.compile(r"(_(start|begin|from|end|stop|time|timestamp|s|sec(ond)?s?|clip|segment))+")
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{9}")
+_TURN_TYPES = ("type", "message_type", "content_type", "turn_type", "channel")
 _KIND_OF_TURN = re.compile(r"think|thought|reason|analysis|tool|function")
 _POINTS_AT_TEXT = re.compile(
     r"(?i)\b(translat|summari[sz]|paraphras|rewrit|simplif)|\bthe source\b"
@@ -86,7 +87,7 @@ def _topics(key: object) -> frozenset[str]:
 def _only_labels(key: object, has_media: bool) -> bool:
     """Whether a number or a few words under this name are metadata, whatever else is there."""
     harmless = {"aside", "media id", "text"} if has_media else {"aside"}
-    return is_metadata(key) and _topics(key) <= harmless
+    return is_metadata(key) and _topics(key) <= harmless and tidy(key) not in _TURN_TYPES
 
 
 def _is_label(value: object) -> bool:
@@ -315,7 +316,7 @@ def _is_numeric(value: object) -> bool:
 
 def _marks_special_turn(key: Any, value: object) -> bool:
     """A message of the type "thinking" or "tool_call" is not an ordinary answer."""
-    return tidy(key).endswith(("type", "channel")) and bool(_KIND_OF_TURN.search(tidy(value)))
+    return tidy(key) in _TURN_TYPES and bool(_KIND_OF_TURN.search(tidy(value)))
 
 
 def _texts(value: object) -> Iterator[str]:

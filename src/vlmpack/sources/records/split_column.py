@@ -56,7 +56,7 @@ def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None
     A source of one split alone, such as a validation file, is read whole. So is one whose column
     names no known split: the word has other uses.
     """
-    split, wanted = standard_split(value), standard_split(asked or "train")
+    split, wanted = standard_split(tidy(value)), standard_split(tidy(asked or "train"))
     is_known, is_wanted = split in _KNOWN, split == wanted
     if not (is_known or tidy(key) in _NAMES):
         return True, None
