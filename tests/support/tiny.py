@@ -13,6 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import transformers as tf
 from support import tiny_recent as recent
@@ -234,7 +235,9 @@ def folder(family_name: str) -> Path:
 def _saved(family_name: str) -> TemporaryDirectory:
     processor, model = _BUILDERS[family_name]()
     saved = TemporaryDirectory(prefix="tiny-")
-    with redirect_stderr(io.StringIO()):  # progress bars
+    # In a job of several ranks, transformers would save on the first alone.
+    alone = patch("torch.distributed.is_initialized", return_value=False)
+    with alone, redirect_stderr(io.StringIO()):  # which hides the progress bars
         processor.save_pretrained(saved.name)
         model.save_pretrained(saved.name)
     return saved
