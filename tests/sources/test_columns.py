@@ -276,7 +276,8 @@ def test_a_column_may_set_a_variable_of_the_template(value):
     assert own == usual
 
 
-def test_the_older_layouts_of_swift_and_xtuner_are_read():
+def test_the_older_layouts_of_swift_and_xtuner_are_read(tmp_path):
+    assert texts(settled(write(tmp_path / "a.csv", "response\nOne\nTwo\n"))) == ["One", "Two"]
     lone = {"messages": [{"role": "assistant", "content": "T"}]}
     assert list(map(outline, settled([lone, {"response": "T"}]))) == [[("document", "T")]] * 2
     (sample,) = settled([{"conversation": [{"system": "S", "input": "Q", "output": "A"}]}])

@@ -83,8 +83,9 @@ def first_reading(
             opened = replace(opened, reader=source.reader)
         found = _survey(opened, own, window)
         clues = [notice for notice in found if isinstance(notice, Clue)]
-        facts = {"given": measurer.given, "reading": reading, "clues": clues}
-        return StreamReading(source=opened, measurer=own, **facts), found
+        return StreamReading(
+            source=opened, measurer=own, given=measurer.given, reading=reading, clues=clues
+        ), found
 
     decided, questions = settle(read, measurer.given)
     if questions:

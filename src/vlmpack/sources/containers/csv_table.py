@@ -50,6 +50,8 @@ def find_header(
         padded = delimiter != " " and texts[at].count(f"{delimiter} ") >= len(names) - 1 > 0
         width = max(column for column, name in enumerate(names, 1) if name)
         return CsvHeader(names, at + 1, delimiter, padded, width)
+    if texts and (name := texts[0].strip()).lower() in ("text", "response"):  # of documents
+        return CsvHeader([name], 1, given or ",", padded=False, width=1)
     return None
 
 

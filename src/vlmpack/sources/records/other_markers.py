@@ -97,6 +97,7 @@ class MarkerFinder:
         self, found: list[re.Match[str]], free: int, account: Account, *, has_media: bool
     ) -> None:
         """`free` images have no place yet."""
+        fits: tuple[int, ...]
         for match in {match[0]: match for match in found}.values():
             is_quotable = bool(_QUOTABLE.fullmatch(match[0]))
             if not has_media:

@@ -334,8 +334,9 @@ class RecordReader:
         images = self._images(record, shape)
         clips = self._videos(record, images)
         has_video = bool(clips)
-        if clips or [part for draft in drafts for part in draft.parts if type(part) is not str]:
-            has_video |= any(isinstance(part, VideoRef) for draft in drafts for part in draft.parts)
+        held = [part for draft in drafts for part in draft.parts if type(part) is not str]
+        if clips or held:
+            has_video |= any(isinstance(part, VideoRef) for part in held)
             clips = with_video_markers(drafts, clips) if has_video else clips
             videos.place_videos(drafts, clips, record, has_images=bool(images))
         if account.is_kept:
