@@ -123,7 +123,7 @@ class UnclearRecordError(BadRecordError):
 class UnclearSourceError(DataError):
     """All the open `questions` about a source.
 
-    `options` holds the first answer to each, as keyword arguments of `load`.
+    `options` holds the first option that each offers, as keyword arguments of `load`.
     """
 
     def __init__(self, source: str, questions: Sequence[Question]) -> None:
@@ -148,7 +148,7 @@ class UnclearSourceError(DataError):
         if count > shown:
             lines.append(f"`vlmpack check` lists the other {count - shown}.")
         if count > 1 and self.options:
-            lines.append(str(Answer("take the first answer to each", **self.options)))
+            lines.append(str(Answer("take the first option of each", **self.options)))
         return str(DataError("\n".join(lines)))
 
 

@@ -67,7 +67,7 @@ def test_one_error_asks_everything_from_a_cold_cache_a_warm_one_and_each_rank(un
 
 def test_the_flags_that_check_prints_answer_its_questions(unclear, command_line):
     status, output, _ = command_line("check", unclear)
-    line = next(line for line in output.splitlines() if "first answer to each" in line)
+    line = next(line for line in output.splitlines() if "first option of each" in line)
     assert status == 1
     assert command_line("check", unclear, *shlex.split(line.partition("  or  ")[2]))[0] == 0
     assert len(json.loads(command_line("check", unclear, "--json")[1])["questions"]) == 3

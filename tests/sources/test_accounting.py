@@ -240,6 +240,7 @@ def test_ignoring_a_column_leaves_the_parts_of_the_same_name():
     ("record", "prompt"),
     [
         (ASKED | {"depth": B}, (8, 9, "Q")),
+        (TEXT | {"image_index": 0, "scene": B}, (9, "Q")),
         (ASKED | {"image_2": B}, (8, 9, "Q")),
         ({"left": A, "right": B, "question": "Q", "answer": "A"}, (8, 9, "Q")),
         ({"png_text": BASE64, "question": "Q", "answer": "A"}, (8, "Q")),

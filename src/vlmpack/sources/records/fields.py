@@ -10,6 +10,7 @@ ALIASES = {
     "images": (
         *("images", "image", "file_name", "file_names", "image_path", "image_paths", "image_file"),
         *("image_url", "image_urls", "img", "img_path", "filename", "filepath", "file_path"),
+        *("image_filename", "image_file_name"),
     ),
     "videos": ("videos", "video", "video_url", "video_path", "video_file"),
     "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),

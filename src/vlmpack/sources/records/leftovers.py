@@ -183,7 +183,8 @@ class Leftovers:
                     Answer("read it", columns={"video": key}),
                     NO_MEDIA,
                 ]
-            if "media id" in topics and self._shape != "document":
+            is_id = "media id" in topics and self._shape != "document"
+            if is_id and not looks_like_image(fields.rest):  # which has a question of its own
                 advice = Answer("read it, make its path in a layout function")
                 return "refers to an image or a video that the record lacks", [advice, NO_MEDIA]
         if self._may_be_needed(fields, key, value, is_inner=is_inner) and not self._is_said(value):
