@@ -80,12 +80,14 @@ class Clue(Question):
         has_default: Where several answers fit, the first in `fits` is followed.
         unset: The answer that reading already follows with no option.
         is_lenient: Where no answer fits, `unset` is followed.
+        by_chance: Where several fit, `unset` is followed if no more records than this gave a clue.
     """
 
     fits: tuple[int, ...] = field(default=(), kw_only=True)
     has_default: bool = field(default=False, kw_only=True)
     unset: int | None = field(default=None, kw_only=True)
     is_lenient: bool = field(default=False, kw_only=True)
+    by_chance: int = field(default=0, kw_only=True)
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -211,6 +213,8 @@ def _chosen(group: Sequence[Clue]) -> int | None:
         return group[0].unset if group[0].is_lenient else None
     if all(clue.has_default for clue in group):
         return min(left.intersection(clue.fits[0] for clue in group), default=None)
+    if len(left) > 1 and sum(clue.records for clue in group) <= group[0].by_chance:
+        return group[0].unset
     return left.pop() if len(left) == 1 else None
 
 

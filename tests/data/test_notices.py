@@ -71,14 +71,12 @@ def test_check_prints_notices_and_fails_on_them_only_if_strict(path, command_lin
     assert json.loads(command_line(*check, "--json")[1])["notices"] == []
 
 
-def test_the_advice_on_a_grounding_token_makes_it_one_token():
+def test_a_grounding_token_in_an_answer_is_one_token():
     grounding = kits.tiny.build("qwen2-vl")[0]
     grounding.tokenizer.add_tokens(["<|box_start|>"], special_tokens=True)
     source = asked_about(image_bytes(0))
     source[0]["answer"] = "<|box_start|>(1,2)"
-    (message,) = map(str, vlmpack.load(source, grounding).notices)
-    assert "allow_special_tokens=['<|box_start|>']" in message
-    data = vlmpack.load(source, grounding, allow_special_tokens=["<|box_start|>"])
+    data = vlmpack.load(source, grounding)
     assert data.notices == []
     assert grounding.tokenizer.convert_tokens_to_ids("<|box_start|>") in data.sample(0)["labels"]
 

@@ -181,7 +181,7 @@ def test_every_answer_counts_where_reasoning_is_kept(tmp_path):
     tokenizer = agents.tokenizer("qwen3")
     data = vlmpack.load([{"messages": turns}], tokenizer, keep_reasoning=True)
     (prompts,) = vlmpack.PromptLoader(data)
-    assert prompts.references[0].endswith("Blue.")
+    assert prompts.references == ["Blue."]
 
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **shape)
@@ -192,6 +192,23 @@ def test_every_answer_counts_where_reasoning_is_kept(tmp_path):
     )
     (labels,) = trainer.predict(data).label_ids
     assert (labels != -100).sum() == data.index.label_tokens[0]
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseek_r1_distill", "gptoss", "glm4moe"])
+def test_prompts_are_those_of_a_deployed_model_and_references_the_answer_alone(name, thinking):
+    asked, how = [{"role": "user", "content": "Left?"}], {"enable_thinking": thinking}
+    records = [
+        {"messages": [*asked, {"role": "assistant", "content": text}], "chat_template_kwargs": how}
+        for text in ["Red.", "<think>Look.</think>Red."][: 1 + thinking]
+    ]
+    tokenizer = agents.tokenizer(name)
+    deployed = tokenizer.apply_chat_template(
+        asked, add_generation_prompt=True, return_dict=True, **how
+    )
+    (prompts,) = vlmpack.PromptLoader(vlmpack.load(records, tokenizer))
+    assert prompts["input_ids"].tolist() == [deployed["input_ids"]] * len(records)
+    assert prompts.references == ["Red."] * len(records)
 
 
 def test_metrics_by_sample_with_experts_that_are_balanced(make):

@@ -72,14 +72,41 @@ def test_the_models_box_tokens_are_tokens_and_each_box_has_its_image():
     assert not data.notices
 
 
-def test_json_boxes_are_rescaled_on_request_and_else_warned_of():
+def test_json_boxes_are_rescaled_or_kept_on_request_and_else_asked_about():
     answer = json.dumps([{"bbox_2d": [20, 30, 150, 100], "n": [1, 2]}, {"point_2d": [[20.5, 30]]}])
-    with pytest.warns(vlmpack.VlmpackWarning, match="rescale_boxes=True"):
-        assert answer_of(record(answer), "qwen2.5-vl").startswith(answer)
+    with pytest.raises(vlmpack.DataError, match="rescale_boxes=True"):
+        answer_of(record(answer), "qwen2.5-vl")
+    assert answer_of(record(answer), "qwen2.5-vl", rescale_boxes=False).startswith(answer)
     box, point = seen_by_qwen(20, 30, 150, 100), seen_by_qwen(20.5, 30)
     expected = json.dumps([{"bbox_2d": box, "n": [1, 2]}, {"point_2d": [point]}])
     assert answer_of(record(answer), "qwen2.5-vl", rescale_boxes=True).startswith(expected)
     assert "[100, 300, 750, 1000]" in answer_of(record(answer), "qwen3-vl", rescale_boxes=True)
+
+
+def located(*box, size=SIZE):
+    return record(json.dumps({"bbox_2d": box}), images=[size])
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        [located(160, 30, 1200, 100, size=(1600, 100))],
+        [located(0.1, 0.3, 0.75, 1.0)],
+        [located(20, 30, 150, 100)] * 5,
+    ],
+)
+def test_json_boxes_that_seem_not_to_count_to_1000_are_asked_about(pixels):
+    with pytest.raises(vlmpack.DataError, match="rescale_boxes=True"):
+        vlmpack.load(pixels, kits.processor("qwen3-vl"))
+    assert "[100, 300, 750, 1000]" in answer_of(pixels[0], "qwen3-vl", rescale_boxes=True)
+
+
+def test_json_boxes_in_the_models_coordinates_are_left_alone():
+    records = [*[located(20, 30, 150, 100)] * 5, located(100, 300, 750, 1000)]
+    data = vlmpack.load(records, kits.processor("qwen3-vl"))
+    assert "[20, 30, 150, 100]" in spans(data, 0)[1].text
+    # This model has no coordinates of its own.
+    assert "1200" in answer_of(located(160, 30, 1200, 100, size=(1600, 100)), "idefics3")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +116,7 @@ def test_json_boxes_are_rescaled_on_request_and_else_warned_of():
         (boxed(bbox=[[1, 2, 3]]), "x1, y1, x2, y2"),
         (boxed(bbox=[[100, 300, 750, 1000]]), "box outside its image"),
         (boxed(image_id=[1]), "image_id"),
+        (located(90, 30, 20, 20), "ends before it starts"),
         (record('{"point_2d": [9, 9]}', "<image><image>", [SIZE, (40, 60)]), "several images"),
     ],
 )

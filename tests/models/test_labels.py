@@ -58,7 +58,7 @@ def cause(family, sample):
 
 
 def test_a_template_that_rewrites_earlier_turns_is_labelled_by_what_it_wrote():
-    family = text_family(REASONING)
+    family = text_family(REASONING, keep_reasoning=False)
     sample = dialogue("One?", "<think>hm</think> One.", "Two?", "<think> so </think> Two.")
     assert (
         ids_of(family, sample) == chats.processed(family.tokenizer, sample)["input_ids"][0].tolist()
@@ -74,7 +74,7 @@ def test_every_family_labels_a_rewriting_template(vision_kit):
     source = vision_kit.processor.chat_template.replace(
         "part.text", "(part.text.split('</think>')[-1] if message != messages[-1] else part.text)"
     )
-    options = EncodeOptions(processor_kwargs={"chat_template": source})
+    options = EncodeOptions(processor_kwargs={"chat_template": source}, keep_reasoning=False)
     family = family_for(vision_kit.processor, options)
     sample = chat(
         turn("user", image(50, 20), "One?"),

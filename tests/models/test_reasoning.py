@@ -34,10 +34,9 @@ def ids(tokenizer, turns, **variables):
 
 @pytest.mark.parametrize("name", THINKING)
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking", "tags"])
-def test_every_spelling_gives_the_templates_ids_and_what_is_dropped_is_counted(name, key):
+def test_every_spelling_gives_the_templates_ids_if_asked(name, key):
     tokenizer = agents.tokenizer(name)
-    with pytest.warns(vlmpack.VlmpackWarning, match=r"keep_reasoning=True.*2 records.*2 answer"):
-        data = vlmpack.load([{"messages": messages(key)}] * 2, tokenizer)
+    data = vlmpack.load([{"messages": messages(key)}], tokenizer, keep_reasoning=False)
     expected = ids(tokenizer, messages(THINKING[name]))
     assert data.sample(0)["input_ids"][0].tolist()[: len(expected)] == expected
     trained = [span.text for span in spans(data, 0) if span.trained]
@@ -48,7 +47,7 @@ def test_every_spelling_gives_the_templates_ids_and_what_is_dropped_is_counted(n
 @pytest.mark.parametrize("name", THINKING)
 def test_each_turn_is_a_branch_that_continues_its_own_generation_prompt(name):
     tokenizer, turns = agents.tokenizer(name), messages(THINKING[name])
-    data = vlmpack.load([{"messages": turns}], tokenizer, keep_reasoning=True)
+    data = vlmpack.load([{"messages": turns}], tokenizer)
     batch = data.sample(0)
     branches = sorted(zip(batch.leaves[0], sample_places(batch.segments[0]), strict=True))
     assert len(branches) == 3 and batch.sample_ids == [[0]]
@@ -82,8 +81,8 @@ def test_a_records_variables_win_and_move_the_start_of_the_labels():
     data = vlmpack.load(records, agents.tokenizer("qwen3"), chat_template_kwargs=off)
     trained = [[span.text for span in spans(data, i) if span.trained] for i in (0, 1)]
     assert trained == [["Red.<|im_end|>"], ["<think>\n\n</think>\n\nRed.<|im_end|>"]]
-    with pytest.warns(vlmpack.VlmpackWarning, match="does not read 'thinking_on'"):
-        vlmpack.load([record], agents.tokenizer("qwen3"), chat_template_kwargs={"thinking_on": 1})
+    with pytest.raises(vlmpack.SettingsError, match="Write 'enable_thinking'"):
+        vlmpack.load([record], agents.tokenizer("qwen3"), chat_template_kwargs={"enable_think": 0})
 
 
 def test_a_template_without_reasoning_makes_a_bad_record():
@@ -97,12 +96,12 @@ def test_branches_with_images_equal_their_sequences_alone(family, share_prefix):
     processor, model = agents.vision_processor(family, "qwen3_5_think")
     record = {"messages": messages("reasoning_content", chats.image(60, 40).pil)}
     records = [record, record, *kits.records()]
-    data = vlmpack.load(records, processor, keep_reasoning=True)
+    data = vlmpack.load(records, processor)
     assert data.index.images[0] == 1
     loader = vlmpack.Loader(data, 2000, share_prefix=share_prefix)
     result = vlmpack.verify(vlmpack.use_packed_attention(model), loader)
     assert result and not result.notes, result
-    how = {"keep_reasoning": True, "share_prefix": share_prefix}
+    how = {"share_prefix": share_prefix}
     (batch,), (streamed,) = loader, vlmpack.stream(records, processor, 2000, **how)
     assert sorted(batch.sample_ids[0]) == list(data.ids)
     assert batch.num_label_tokens == (batch["labels"] != -100).sum() == streamed.num_label_tokens

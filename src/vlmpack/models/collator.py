@@ -108,7 +108,7 @@ class Collator:
         ):
             raise UnsupportedModelError(
                 f"{family.needs.refusal}. So it can take only one sequence in a row, and no pairs "
-                f"or keep_reasoning. {UNPACKED_REMEDY}"
+                f"or branches, which keep_reasoning=False leaves out. {UNPACKED_REMEDY}"
             )
         samples = [media for row in rows for item in row for media in item.media_by_sample()]
         if not (family.sees_all_images and any(rows)):

@@ -32,7 +32,7 @@ class Family:
     name = "text"
     # Its id in saved states, which never changes. A class without one is known by its two names.
     saved_as = ("text", "Family")
-    box_style = BoxStyle()
+    box_style = BoxStyle(is_native=False)
     has_two_way_prompt = False  # whether every token of a prompt sees all the others
     grid_positions = False  # whether `token_arguments` gives M-RoPE positions
     follows_forks = False  # whether a `token_arguments` of its own is right for shared prefixes

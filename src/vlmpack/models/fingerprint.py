@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vlmpack.models.family import Family
 
 _ENCODING_VERSION = 1  # raise it when the same sample and settings give another `Encoded`
-_INDEX_ONLY_VERSION = 1  # raise it after mending a rare fault, where states must still resume
+_INDEX_ONLY_VERSION = 2  # raise it after mending a rare fault, where states must still resume
 
 
 def family_fingerprint(family: Family) -> dict[str, str]:
@@ -46,7 +46,7 @@ def index_fingerprint(family: Family) -> list[Any]:
     Saved states leave that out, so that they resume after an upgrade that changes no size.
     """
     code = [token_libraries(), _INDEX_ONLY_VERSION, family.box_style, family.trial_layouts()]
-    return [family_fingerprint(family), digest(code)]
+    return [family_fingerprint(family), digest([*code, family.options.given()])]
 
 
 def digest(value: Any) -> str:

@@ -38,11 +38,15 @@ class EncodeOptions(Options):
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, "Variables of the chat template, such as `enable_thinking`."
     )
-    keep_reasoning: bool = option(
-        False, "Train each answer with its reasoning, even where the template drops it later."
+    keep_reasoning: bool | None = option(
+        None,
+        "Train each answer as it was generated, even where the template changes it in later turns.",
+        unset="where the template would drop reasoning",
     )
-    rescale_boxes: bool = option(
-        False, "Turn `bbox_2d` and `point_2d` from the image's pixels into the model's coordinates."
+    rescale_boxes: bool | None = option(
+        None,
+        "Turn `bbox_2d` and `point_2d` from the image's pixels into the model's coordinates.",
+        unset="no, and ask if in doubt",
     )
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
 from vlmpack.models import Family
 from vlmpack.models.collator import Collator
+from vlmpack.models.encoding.anchors import has_thought
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.families.video import video_call
 from vlmpack.packed_rows import PACKED_ROWS
@@ -175,7 +176,8 @@ def _with_videos(
 def _is_plain(sample: Sample, family: Family) -> bool:
     """Whether roles and parts are all that the chat template is given."""
     more = sample.tools or sample.template_kwargs or family.options.chat_template_kwargs
-    return not (more or sample.is_document) and all(turn.is_simple for turn in sample.turns)
+    are_simple = all(turn.is_simple and not has_thought(turn) for turn in sample.turns)
+    return are_simple and not (more or sample.is_document)
 
 
 def _part(part: object, images: Iterator[Image.Image]) -> dict[str, Any]:

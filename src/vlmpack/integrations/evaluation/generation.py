@@ -10,10 +10,13 @@ from vlmpack.integrations.evaluation.prompts import PromptLoader
 
 
 class Answer(NamedTuple):
+    """What a thinking model writes before its answer is in `reasoning`, and not in `text`."""
+
     id: int
     source: str
     text: str
     reference: str
+    reasoning: str = ""
 
 
 def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> list[Answer]:
@@ -50,7 +53,7 @@ def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> li
             copies = len(written) // len(batch.sample_ids)  # with num_return_sequences
             for at, tokens in enumerate(written if batch.references else ()):
                 row = at // copies
-                text, reference = family.encoder.text_of(tokens, stops), batch.references[row]
+                reasoning, text = family.encoder.thought_and_text(tokens, stops)
                 (sample_id,), (source,) = batch.sample_ids[row], batch.sources[row]
-                answers.append(Answer(sample_id, source, text, reference))
+                answers.append(Answer(sample_id, source, text, batch.references[row], reasoning))
     return sorted(from_all_ranks(answers, loader.ranks), key=lambda answer: answer.id)

@@ -13,7 +13,7 @@ from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.options import OnError
-from vlmpack.data.reading import read_item
+from vlmpack.data.reading import read_item, read_sample
 from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.models import CollateOptions
@@ -43,9 +43,10 @@ class Prompts(Batch):
 class PromptLoader:
     """Every sample once over all ranks, each of which gets the same number of batches.
 
-    A prompt has the very tokens that precede the answer in training. Samples of like length share
-    a batch, and the longest come first. With `on_error="skip"`, a sample that proves unreadable
-    is left out with a warning.
+    A prompt ends with the chat template's generation prompt, as it does when the model is deployed,
+    and a reference is the answer without its reasoning. Samples of like length share a batch, and
+    the longest come first. With `on_error="skip"`, a sample that proves unreadable is left out with
+    a warning.
     """
 
     def __init__(
@@ -122,7 +123,7 @@ class PromptLoader:
             sample_lengths=lengths[:, None].tolist(),
             sources=[[self.data.source_of(each)] for each in ids],
             num_label_tokens=0,
-            references=[family.encoder.text_of(answer) for answer in answers],
+            references=[family.encoder.thought_and_text(answer)[1] for answer in answers],
         )
 
     def _parted(self, sample_id: int) -> _Parted:
@@ -135,12 +136,13 @@ class PromptLoader:
         end = int(np.flatnonzero(trained)[-1]) + 1
         start = int(np.flatnonzero(~trained[:end])[-1]) + 1
         before = [span.layout for span in spans if span.start < start]
+        rest = family.encoder.rest_of_prompt(encoded.ids[:start], read_sample(index, sample_id))
         prompt = replace(
             encoded,
-            ids=encoded.ids[:start],
-            repeats=encoded.repeats[:start],
-            scored=np.zeros(start, np.bool_),
-            weights=np.zeros(start, np.float32),
+            ids=np.append(encoded.ids[:start], np.array(rest, np.int32)),
+            repeats=np.append(encoded.repeats[:start], np.ones(len(rest), np.int32)),
+            scored=np.zeros(start + len(rest), np.bool_),
+            weights=np.zeros(start + len(rest), np.float32),
             images=sum(layout.tiles for layout in before),
             image_tokens=sum(sum(layout.runs) for layout in before),
             media_counts=(),

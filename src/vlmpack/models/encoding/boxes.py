@@ -4,10 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import Box, ImageSize, Sample, Turn
+from vlmpack.notices import Notice
+from vlmpack.questions import Answer, Clue, Question
+from vlmpack.sample import Box, ImageSize, Sample, Turn, media_numbering
 
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
 _IN_JSON = re.compile(
@@ -15,17 +18,36 @@ _IN_JSON = re.compile(
 )
 _LIST = re.compile(r"\[[^\[\]]*\]")
 _PLACEHOLDER = re.compile(r"""(["']\s*:\s*["']?)?<(bbox|ref-object):([0-9]+)>""")
+_ANY_NOTATION = re.compile(
+    r"""<(?:\|?(?:b?box|quad|point)|loc[0-9_])"""
+    r"""|(?:box|point|_2d|coordinates?|position)s?["']: ?["']?[\[(]+ ?[0-9]"""
+    rf"|\[{_NUMBER}(?:, ?{_NUMBER}){{3}}\]|\([0-9]+, ?[0-9]+\), ?\([0-9]+, ?[0-9]+\)"
+)
+_BY_CHANCE = 4  # records
+_NOT_THE_MODELS = "Some bbox_2d or point_2d in answers are impossible in the model's coordinates."
+_EITHER = (
+    "The bbox_2d or point_2d in answers may be in the model's coordinates, or pixels of the images "
+    "as they are stored, which point elsewhere."
+)
+_ANSWERS = (
+    Answer("train on them as they are", rescale_boxes=False),
+    Answer("convert them from the image's own pixels or shares", rescale_boxes=True),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoxStyle:
-    """Coordinates run from 0 to `extent`, or are pixels of the resized image if it is None."""
+    """Coordinates run from 0 to `extent`, or are pixels of the resized image if it is None.
+
+    A style `is_native` if the model was trained on it, so that other coordinates are in doubt.
+    """
 
     extent: int | None = 1000
     y_first: bool = False
     box: str = "[{}, {}, {}, {}]"
     point: str = "[{}, {}]"
     ref: str = "{}"
+    is_native: bool = True
 
 
 class Frame(NamedTuple):
@@ -38,8 +60,24 @@ class Frame(NamedTuple):
         own = (1, 1) if in_shares else self.own
         return [round(v / own[at % 2] * self.seen[at % 2]) for at, v in enumerate(values)]
 
+    def differs(self, *, shrinks: bool) -> bool:
+        """Whether its own pixels could pass for the model's coordinates, and point elsewhere.
+
+        Pixels of a large image soon show themselves, unless the model only `shrinks` it a little.
+        """
+        ratios = [own / seen for own, seen in zip(self.own, self.seen, strict=True)]
+        return any(abs(each - 1) > 0.01 for each in ratios) if shrinks else min(ratios) < 0.8
+
     def shares(self, values: Sequence[float]) -> tuple[float, ...]:
         return tuple(value / self.seen[at % 2] for at, value in enumerate(values))
+
+
+def points_at_media(sample: Sample) -> bool:
+    """Whether an answer says where something is, in any of the usual notations."""
+    if sample.boxes:
+        return True
+    answers = (turn for turn in sample.turns + sample.rejected if turn.role == "assistant")
+    return any(_ANY_NOTATION.search(text) for turn in answers for text in _texts(turn))
 
 
 def has_json_boxes(sample: Sample) -> bool:
@@ -82,16 +120,67 @@ def trained_boxes(sample: Sample, frames: Sequence[Frame], rescale: bool) -> lis
         if turn.role == "assistant" and images:
             text = "".join(_texts(turn))
             text = _rescaled([frames[at] for at in images], text) if rescale else text
-            lists = [each for _, held in _IN_JSON.findall(text) for each in _LIST.findall(held)]
-            found += [(_numbers(each), images[-1]) for each in lists]
+            found += [(_numbers(each), images[-1]) for each in _json_lists(text)]
     return [Box(frames[at].shares(each), at, True) for each, at in found if len(each) in (2, 4)]
+
+
+def doubts(sample: Sample, frames: Sequence[Frame], style: BoxStyle) -> list[Notice]:
+    """What a record's JSON boxes show of their units, which are the model's or the image's own."""
+    as_typed, as_pixels, are_small, example = True, True, False, ""
+    for turn, images in chain(
+        *(_with_latest_images(t, sample) for t in (sample.turns, sample.rejected))
+    ):
+        if not (turn.role == "assistant" and images):
+            continue
+        own = [frames[at] for at in images]
+        for written in _json_lists("".join(_texts(turn))):
+            values = _numbers(written)
+            if len(values) not in (2, 4):
+                continue
+            if (
+                _are_shares(values)
+                or _is_reversed(values)
+                or not any(_lies_in(values, f.seen) for f in own)
+            ):
+                as_typed, example = (
+                    False,
+                    f"{written} in {own[-1].own.width} x {own[-1].own.height} pixels",
+                )
+            as_pixels &= any(_lies_in(values, frame.own) for frame in own)
+            if any(frame.differs(shrinks=style.extent is None) for frame in own):
+                are_small = True
+                example = (
+                    example or f"{written} in {own[-1].own.width} x {own[-1].own.height} pixels"
+                )
+    if not as_typed:
+        return [Question("", _NOT_THE_MODELS, example, answers=_ANSWERS[::-1])]
+    if as_pixels and not are_small:
+        return []
+    # A few boxes that count to 1000 may all lie within their images by chance.
+    fits, by_chance = (0, 1) if as_pixels else (0,), _BY_CHANCE if style.extent else 0
+    return [Clue("", _EITHER, example, answers=_ANSWERS, fits=fits, unset=0, by_chance=by_chance)]
+
+
+def _json_lists(text: str) -> list[str]:
+    return [each for _, held in _IN_JSON.findall(text) for each in _LIST.findall(held)]
+
+
+def _lies_in(values: Sequence[float], size: Sequence[int]) -> bool:
+    """Annotations often overshoot an edge a little. Much more means other units."""
+    return all(-0.05 <= value / size[at % 2] <= 1.05 for at, value in enumerate(values))
+
+
+def _are_shares(values: Sequence[float]) -> bool:
+    return _lies_in(values, (1, 1)) and any(value % 1 for value in values)
+
+
+def _is_reversed(values: Sequence[float]) -> bool:
+    return len(values) == 4 and (values[2] < values[0] or values[3] < values[1])
 
 
 def _scaled(box: Box, frames: Sequence[Frame]) -> list[float]:
     frame = frames[box.image]
-    limits = (1, 1) if box.in_shares else frame.own
-    # Annotations often overshoot an edge a little. Much more means other units.
-    if not all(-0.05 <= value / limits[at % 2] <= 1.05 for at, value in enumerate(box.values)):
+    if not _lies_in(box.values, (1, 1) if box.in_shares else frame.own):
         raise _outside(box.values, frame)
     scaled = frame.scaled(box.values, in_shares=box.in_shares)
     return [min(max(value, 0), frame.seen[at % 2]) for at, value in enumerate(scaled)]
@@ -102,7 +191,10 @@ def _rescaled(frames: Sequence[Frame], text: str) -> str:
         values = _numbers(match[0])
         if len(values) not in (2, 4) or not frames:
             raise _not_rescaled(f"{match[0]} is not a box or a point in an image before it")
-        first, *others = (_scaled(Box(tuple(values)), [frame]) for frame in frames)
+        if _is_reversed(values):
+            raise _not_rescaled(f"{match[0]} ends before it starts, and so is not two corners")
+        box = Box(tuple(values), in_shares=_are_shares(values) or values == [0, 0, 1, 1])
+        first, *others = (_scaled(box, [frame]) for frame in frames)
         if any(other != first for other in others):
             raise _not_rescaled("a box may be in any of several images, which differ in size")
         scaled = iter(first)
@@ -117,9 +209,9 @@ def _numbers(text: str) -> list[float]:
 
 def _with_latest_images(turns: Sequence[Turn], sample: Sample) -> Iterator[tuple[Turn, list[int]]]:
     """Each turn, with the numbers of the images in the latest turn that has any."""
-    media, latest = sample.media, list[int]()
+    numbers_of, latest = media_numbering(sample.media), list[int]()
     for turn in turns:
-        latest = list(map(media.index, turn.media)) or latest
+        latest = numbers_of(turn.media) or latest
         yield turn, latest
 
 

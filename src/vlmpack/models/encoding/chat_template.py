@@ -10,7 +10,9 @@ located as `anchors.py` says.
 import json
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,7 +30,7 @@ from vlmpack.sample import MediaRef, ToolCall, Turn
 
 CharRange = tuple[int, int]
 TRIAL = "trial"  # the name of a self-check's answer, which needs no real template
-_QUESTION = Turn(role="user", parts=("?",))
+QUESTION = Turn(role="user", parts=("?",))
 # For a model with no chat template, which can be given only documents.
 NO_TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
@@ -40,12 +42,12 @@ NO_TEMPLATE = (
 class Rendering(NamedTuple):
     """`answers` maps each assistant turn's position to what the model would have generated.
 
-    `without_reasoning` lists the turns whose reasoning the template dropped.
+    `incomplete` lists the answers of which the template dropped reasoning or text.
     """
 
     text: str
     answers: dict[int, CharRange]
-    without_reasoning: Sequence[int] = ()
+    incomplete: Collection[int] = ()
 
 
 class _Skeleton(NamedTuple):
@@ -76,12 +78,12 @@ class ChatTemplate:
         self._openings: Memo[tuple[str, str], str] = Memo(256)
         self._media_texts: Memo[str, str] = Memo()
         self._skeletons: Memo[tuple[Any, ...], _Skeleton] = Memo()
-        question, answer = _QUESTION, Turn(role="assistant", parts=(SLOT,))
+        question, answer = QUESTION, Turn(role="assistant", parts=(SLOT,))
         self.messages = Messages(placeholders, takes_parts, self._trial)
-        if SLOT not in self._probe([question, answer]):
+        if SLOT not in self.probe([question, answer]):
             self.messages.takes_parts = not takes_parts
         self._use = TextUse(source, takes_parts=self.messages.takes_parts)
-        beginning, found, ending = self._probe([question, answer]).partition(SLOT)
+        beginning, found, ending = self.probe([question, answer]).partition(SLOT)
         self.example = f"{beginning}Yes.{ending}"
         if not found:
             raise SettingsError(
@@ -89,16 +91,19 @@ class ChatTemplate:
                 "pass a working one with processor_kwargs={'chat_template': ...}"
             )
 
-        unprompted, prompted = self._probe([question]), self._probe([question], prompt=True)
-        self._prompt = prompted[_shared_start(unprompted, prompted) :]
+        unprompted, prompted = self.probe([question]), self.probe([question], prompt=True)
+        self.prompt = prompted[_shared_start(unprompted, prompted) :]
         marks = re.compile(any_of(token for token in added_tokens if token.strip()))
-        followed = self._probe([question, answer, question])
+        followed = self.probe([question, answer, question])
         self.stops = Stops(marks, beginning, ending, followed.partition(SLOT)[2])
         if add_stop_tokens:
             self.stops.complete(variables.get("eos_token"))
         self.stops.warn_if_missing()
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(followed))
+        # One that comes with every answer, by which two renderings are lined up.
+        self.joint = self.stops.first_token(self.prompt).strip() or self.stops.token or ""
+        self.knows_think_tags = "</think>" in source or "</think>" in added_tokens
 
     def text_for(self, part: MediaRef) -> str:
         """What the template writes for an image or a video between two texts."""
@@ -106,7 +111,7 @@ class ChatTemplate:
         def compute() -> str:
             placeholder = self._placeholders[part.kind]
             question = Turn(role="user", parts=(SLOT, part, SLOT))
-            between = self._probe([question]).partition(SLOT)[2].partition(SLOT)[0]
+            between = self.probe([question]).partition(SLOT)[2].partition(SLOT)[0]
             return between.strip() if between.count(placeholder) == 1 else placeholder
 
         return self._media_texts.get(part.kind, compute)
@@ -125,11 +130,20 @@ class ChatTemplate:
         skeleton = self._skeletons.get(shape, lambda: self._skeleton(messages))
         texts = [part for message in messages for part in message.parts if isinstance(part, str)]
         text, turns = _filled(skeleton, texts)
+        incomplete = []
         is_trimmed = self._use.trims and not all(each and each == each.strip() for each in texts)
         if (is_trimmed or not skeleton.is_exact) and (rendered := self._apply(messages)) != text:
             text, turns = _filled(skeleton, [each.strip() for each in texts])
             if rendered != text:
+                if any(map(anchors.has_thought, messages)):
+                    with suppress(BadRecordError):  # two more renderings, and not one a turn
+                        return self._by_anchors(messages, tools)
                 text, turns = rendered, self._by_difference(messages, rendered)
+                incomplete = [
+                    at
+                    for at, (start, end) in turns.items()
+                    if anchors.size(text[start:end]) < anchors.size(messages[at].text)
+                ]
         answers: dict[int, CharRange] = {}
         previous = growth = 0
         for turn, span in sorted(turns.items(), key=lambda item: item[1]):
@@ -140,7 +154,7 @@ class ChatTemplate:
                 growth += len(text) - length
                 answers[turn] = (self._after_prompt(text, previous, start), end)
             previous = end
-        return Rendering(text, answers)
+        return Rendering(text, answers, incomplete)
 
     def _by_anchors(self, turns: Sequence[Turn], tools: Sequence[str]) -> Rendering:
         marked, owners = anchors.anchored(turns)
@@ -149,13 +163,15 @@ class ChatTemplate:
         if tools and not self._writes_tools:
             raise _no_tools("tool schemas")
         spans: dict[int, CharRange] = {}
-        without_reasoning = []
-        for number, (at, kind) in enumerate(owners):
+        incomplete = set()
+        for number, (at, kind, size) in enumerate(owners):
             if own := places.get(number, [])[:2]:  # some templates repeat a call's name later
                 start, end = spans.get(at, (own[0], own[-1]))
                 spans[at] = min(start, own[0]), max(end, own[-1])
+                if kind != anchors.CALL and anchors.size(found[own[0] : own[-1]]) < size:
+                    incomplete.add(at)
             elif kind == anchors.REASONING:
-                without_reasoning.append(at)
+                incomplete.add(at)
             elif kind == anchors.CALL or turns[at].role == "tool":
                 raise _no_tools(
                     f"the {'call' if kind == anchors.CALL else 'result'} in turn {at + 1}"
@@ -172,26 +188,28 @@ class ChatTemplate:
                 if start < previous:
                     raise _lost(at)
                 # An empty result has no anchor, but may repeat that of its call's name.
-                previous = max([previous, *edges[: bisect_left(edges, start)][-1:]])
+                previous = max(previous, edges[n - 1] if (n := bisect_left(edges, start)) else 0)
                 gap, growth = found[previous:start], len(text) - len(found)
-                start = previous + self._prompt_length(self._opening(marked[:at], tools, gap), gap)
+                start = previous + self._prompt_length(self._opening(marked, at, tools, gap), gap)
                 text, stop = self._closed(text, end + growth, marked[at], at)
                 answers[at], closed = (max(start + growth, closed), stop), stop
+                if anchors.has_thought(turns[at]) and "</think>" not in found[previous:end]:
+                    incomplete.add(at)
             previous = end
-        return Rendering(text, answers, without_reasoning)
+        return Rendering(text, answers, incomplete & answers.keys())
 
-    def _opening(self, before: Sequence[Turn], tools: Sequence[str], gap: str) -> str:
-        """All that follows the last text of these turns, with the generation prompt.
+    def _opening(self, turns: Sequence[Turn], at: int, tools: Sequence[str], gap: str) -> str:
+        """All that follows the last text before the turn `at`, with the generation prompt.
 
         `gap` follows that text in the whole rendering. Both may hold schemas or a call's id.
         """
 
         def compute() -> str:
-            return anchors.after_anchors(self._apply(before, tools, prompt=True))
+            return anchors.after_anchors(self._apply(turns[:at], tools, prompt=True))
 
-        if not before or before[-1].role == "assistant":
+        if not at or turns[at - 1].role == "assistant":
             return compute()
-        return self._openings.get((before[-1].role, gap), compute)
+        return self._openings.get((turns[at - 1].role, gap), compute)
 
     def _prompt_length(self, opening: str, gap: str) -> int:
         """A template may leave a prompt's end, such as a think tag, out of an earlier turn."""
@@ -199,15 +217,15 @@ class ChatTemplate:
         if shared in (len(opening), len(gap)):
             return shared
         # It may also end a turn in another way when none follows. Then only the prompt is alike.
-        if (at := gap.rfind(self.stops.first_token(self._prompt) or SLOT)) >= shared:
-            return at + self._prompt_length(self._prompt, gap[at:])
+        if (at := gap.rfind(self.stops.first_token(self.prompt) or SLOT)) >= shared:
+            return at + self._prompt_length(self.prompt, gap[at:])
         return max(gap.rfind(end, 0, shared) for end in "\n>]") + 1
 
     def _closed(self, text: str, end: int, turn: Turn, at: int) -> tuple[str, int]:
         """As `Stops.close`. What follows a call's name shows in a rendering that ends with it."""
         if not turn.tool_calls:
             return self.stops.close(text, end)
-        alone, places = anchors.without_anchors(self._apply([_QUESTION, turn]))
+        alone, places = anchors.without_anchors(self._apply([QUESTION, turn]))
         ending = alone[max(max(own[:2]) for own in places.values()) :].rstrip()
         body, stop, _ = ending.partition(self.stops.token or SLOT)
         if not text.startswith(body, end):
@@ -221,8 +239,8 @@ class ChatTemplate:
     def _call_stop(self) -> str:
         """GLM ends a call with the token that opens its result."""
         call = Turn(role="assistant", parts=("",), tool_calls=(ToolCall("f"),))
-        alone = self._probe([_QUESTION, call])
-        followed = self._probe([_QUESTION, call, Turn(role="tool", parts=(SLOT,))])
+        alone = self.probe([QUESTION, call])
+        followed = self.probe([QUESTION, call, Turn(role="tool", parts=(SLOT,))])
         return self.stops.first_token(followed[_shared_start(alone, followed) :])
 
     @cached_property
@@ -230,11 +248,11 @@ class ChatTemplate:
         parameters = {"type": "object", "properties": {}}
         function = {"name": SLOT, "description": "", "parameters": parameters}
         tools = [{"type": "function", "function": function}]
-        return SLOT in self._trial([self.messages.of(_QUESTION)], tools)
+        return SLOT in self._trial([self.messages.of(QUESTION)], tools)
 
     def _after_prompt(self, text: str, previous: int, start: int) -> int:
         """An answer's labels start right after the generation prompt, even if a space follows."""
-        _, prompt, gap = text[previous:start].rpartition(self._prompt or SLOT)
+        _, prompt, gap = text[previous:start].rpartition(self.prompt or SLOT)
         in_another_turn = self.stops.token is not None and self.stops.token in gap
         return start - len(gap) if prompt and not in_another_turn else start
 
@@ -253,10 +271,11 @@ class ChatTemplate:
         # A template that prints a whole message or part writes its text as `repr` does.
         is_exact = self._use.copies and repr(SLOT)[2:-1] not in text
         skeleton = _Skeleton(pieces[::2], [int(slot) for slot in pieces[1::2]], turn_of, is_exact)
+        counts = Counter(skeleton.slots)
         for slot, turn in enumerate(turn_of):
-            if slot not in skeleton.slots:
+            if not counts[slot]:
                 raise _dropped(messages, turn)
-            if messages[turn].role == "assistant" and skeleton.slots.count(slot) > 1:
+            if messages[turn].role == "assistant" and counts[slot] > 1:
                 raise _lost(turn)
         return skeleton
 
@@ -282,7 +301,8 @@ class ChatTemplate:
                 turns[turn] = (start, end)
         return turns
 
-    def _probe(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
+    def probe(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
+        """The rendering of a trial conversation, or "" if the template refuses it."""
         return self._trial(list(map(self.messages.of, turns)), prompt=prompt)
 
     def _trial(self, chat: list[Message], tools: Any = None, *, prompt: bool = False) -> str:

@@ -8,7 +8,7 @@ reads the sample's as ordinary text. No step changes a length, so character offs
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -79,10 +79,10 @@ class GuardedTokenizer:
         by_words = self._widths.apply and splits_at_spaces(self._backend)
         self._words = WordCache(self._backend) if by_words else None
 
-    def escape(self, texts: Sequence[str], keeping: str = "") -> Sequence[str]:
+    def escape(self, texts: Sequence[str], keeping: Container[str] = ()) -> Sequence[str]:
         """One turn's texts with control tokens escaped, even those that span two texts.
 
-        Tokens that occur in `keeping` are left as they are.
+        Tokens in `keeping` are left as they are.
         """
         joined = "".join(texts)
         if not joined.isascii() and (unusable := _UNUSABLE.search(joined)):

@@ -1,9 +1,11 @@
 """Conversations and media layouts to token ids and loss weights."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from vlmpack.models.encoding.drafts import Drafter, Marks, texts_changed
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.encoding.prefixes import MediaSpan
+from vlmpack.models.encoding.typed_tokens import TypedTokens
 from vlmpack.models.options import EncodeOptions
 from vlmpack.notices import Notice
 from vlmpack.sample import IMAGE, Sample
@@ -90,8 +93,9 @@ class Encoder:
                 "normalized=False"
             )
         self._train_on = options.train_on
-        roles = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-        self._structural = {*media_tokens, *self.template.framing, *roles}
+        roles = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
+        reserved = {*media_tokens, *roles, self.template.stops.token or ""}
+        self._typed = TypedTokens(control, reserved, f"{template} {self.template.example}")
         self._any_placeholder = re.compile(any_of(filter(None, self._placeholders.values())))
         self._image_placeholder = re.compile(any_of(filter(None, [self._placeholders[IMAGE]])))
         self.token_ids = {kind: backend.token_to_id(token) for kind, token in self._tokens.items()}
@@ -103,10 +107,19 @@ class Encoder:
         self._tiles: Memo[ImageLayout, NDArray[np.int32]] = Memo()
         self._alone: Memo[ImageLayout, Encoded] = Memo()
 
-    def draft(self, branch: Sample, layouts: Sequence[ImageLayout], own: str = "") -> MarkedText:
-        """Control tokens in `own` were written by vlmpack, and stay tokens."""
-        if not self._is_plain(branch):
-            branch = texts_changed(branch, partial(self._tokenizer.escape, keeping=own))
+    def escaped(self, side: Sample, notation: str) -> Sample:
+        """With its control tokens as text, but for the model's own markup, as in box `notation`."""
+        if self._is_plain(side):
+            return side
+
+        def escape(texts: Sequence[str], role: str) -> Sequence[str]:
+            found = self._tokenizer.spelt_out("".join(texts))
+            return self._tokenizer.escape(texts, self._typed.kept(found, role, notation))
+
+        return texts_changed(side, escape)
+
+    def draft(self, branch: Sample, layouts: Sequence[ImageLayout]) -> MarkedText:
+        """The text for a branch that is `escaped`."""
         text, marks = self.drafter.marked(branch)
         kinds = sorted({IMAGE, *(layout.kind for layout in layouts)})
         pattern = self._any_placeholder if kinds[1:] else self._image_placeholder
@@ -126,35 +139,40 @@ class Encoder:
                 "put the images first",
             )
         pieces = [self._tokenizer.respell(piece) for piece in pieces]
-        text = pieces[0]
-        for layout, piece in zip(layouts, pieces[1:], strict=True):
-            start, written = len(text), self._outline(layout)
-            growth = len(written) - len(self._placeholders[layout.kind])
-            marks = [
-                ((a + growth * (a > start), b + growth * (b > start)), w) for (a, b), w in marks
-            ]
-            if self._train_on != "all" and any(a <= start < b for (a, b), _ in marks):
-                marks.append(((start, start + len(written)), 0))
-            text += written + piece
-        return MarkedText(text, marks, layouts, branch.is_document)
+        if not layouts:
+            return MarkedText(pieces[0], marks, layouts, branch.is_document)
+        outlines = list(map(self._outline, layouts))
+        lengths = (len(piece) + len(own) for piece, own in zip(pieces, expected, strict=False))
+        places = [end - len(own) for end, own in zip(accumulate(lengths), expected, strict=True)]
+        growths = (len(new) - len(old) for new, old in zip(outlines, expected, strict=True))
+        growth = [0, *accumulate(growths)]
+        moved, inside = Marks(), list[int]()
+        for (start, end), weight in marks:
+            first, last = bisect_left(places, start), bisect_left(places, end)
+            moved.append(((start + growth[first], end + growth[last]), weight))
+            inside += range(first, last) if self._train_on != "all" else ()
+        for at in inside:  # the tokens around an image have no loss either
+            start = places[at] + growth[at]
+            moved.append(((start, start + len(outlines[at])), 0))
+        text = pieces[0] + "".join(map(str.__add__, outlines, pieces[1:]))
+        return MarkedText(text, moved, layouts, branch.is_document)
 
-    def notices(self, sample: Sample) -> list[Notice]:
-        """With one for each control token in the sample's text, which is encoded as characters."""
+    def notices(self, sample: Sample, notation: str) -> list[Notice]:
+        """With one for each control token in the sample's text that is encoded as characters."""
         notices = self.drafter.notices(sample)
         if self._is_plain(sample):
             return notices
-        found = [
-            token
-            for branch in self.drafter.branches(sample)
-            for token in self._tokenizer.spelt_out("".join(branch.texts))
-        ]
-        for token in dict.fromkeys(found):
-            remedy = f"To keep it one token, pass allow_special_tokens=[{token!r}]."
-            if token in self._structural:  # as a token, it would end a turn or place an image
-                remedy = "The chat template writes its own, so remove it unless it is text."
-            message = f"The control token {token!r} is in the text, and is spelt out as characters."
-            notices.append(Notice(token, f"{message} {remedy}"))
-        return notices
+        spelt_out: list[tuple[str, str]] = []
+
+        def look(texts: Sequence[str], role: str) -> Sequence[str]:
+            found = self._tokenizer.spelt_out("".join(texts))
+            kept = self._typed.kept(found, role, notation)
+            spelt_out.extend((token, role) for token in found if token not in kept)
+            return texts
+
+        for side in self.drafter.sides(sample):
+            texts_changed(side, look)
+        return notices + self._typed.notices(dict.fromkeys(spelt_out))
 
     def finish(self, drafts: Sequence[MarkedText]) -> list[Encoded | BadRecordError]:
         results: list[Encoded | BadRecordError] = []
@@ -181,27 +199,27 @@ class Encoder:
         """Whether `encoded` was made for media of these layouts, tile arrangement included."""
         places = self._media_places(encoded.ids).tolist()
         runs = [run for layout in layouts for run in layout.runs]
-        tiles = sum(layout.tiles for layout in layouts)
+        tiles, first = sum(layout.tiles for layout in layouts), 0
         if encoded.repeats[places].tolist() != runs or encoded.images != tiles:
             return False
         for layout in layouts:
             count = len(layout.runs)
-            found = encoded.ids[places[0] : places[count - 1] + 1]
+            found = encoded.ids[places[first] : places[first + count - 1] + 1]
             if found[0] != self.token_ids[layout.kind]:
                 return False
             if count > 1 and not np.array_equal(found, self._tile_ids(layout)):
                 return False
-            places = places[count:]
+            first += count
         return True
 
     def media_spans(self, encoded: Encoded, layouts: Sequence[ImageLayout]) -> list[MediaSpan]:
         """Where the media of these layouts lie in `encoded`, which was made for them."""
-        places, spans = self._media_places(encoded.ids).tolist() if layouts else [], []
-        for layout in layouts:
-            count = len(layout.runs)
-            spans.append(MediaSpan(places[0], places[count - 1] + 1, layout))
-            places = places[count:]
-        return spans
+        places = self._media_places(encoded.ids).tolist() if layouts else []
+        edges = pairwise([0, *accumulate(len(layout.runs) for layout in layouts)])
+        return [
+            MediaSpan(places[first], places[end - 1] + 1, layout)
+            for (first, end), layout in zip(edges, layouts, strict=True)
+        ]
 
     def laid_out_again(
         self, encoded: Encoded, old: Sequence[ImageLayout], new: Sequence[ImageLayout]

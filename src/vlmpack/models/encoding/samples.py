@@ -1,15 +1,22 @@
 """From samples to tokens: their images' settings, their boxes and their branches."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vlmpack.errors import BadRecordError
 from vlmpack.memo import Memo
 from vlmpack.models.encoding import boxes
+from vlmpack.models.encoding.branching import Branch
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
+from vlmpack.models.encoding.grafts import Shoot, grafted
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, size_of
 from vlmpack.models.encoding.prefixes import (
     MediaSpan,
@@ -20,15 +27,16 @@ from vlmpack.models.encoding.prefixes import (
 )
 from vlmpack.models.fingerprint import digest
 from vlmpack.notices import Notice
-from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample
+from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample, media_numbering
 
 if TYPE_CHECKING:
     from vlmpack.models.family import Family
 
-_NOT_RESCALED = Notice(
-    "bbox_2d",
-    "Answers hold bbox_2d or point_2d, which this model reads as pixels of the resized image. If "
-    "they are pixels of the image as it is stored, pass rescale_boxes=True.",
+_THOUGHT = re.compile(
+    r"(?:<think>|<\|channel>thought|\[THINK\]|<\|channel\|>analysis<\|message\|>)?(.*?)"
+    r"(?:</think>|<channel\|>|\[/THINK\]"
+    r"|(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>)(.*)",
+    re.DOTALL,
 )
 
 
@@ -36,6 +44,8 @@ class _Draft(NamedTuple):
     text: MarkedText
     media: Sequence[int]  # their numbers in the whole sample
     is_rejected: bool
+    joint: tuple[int, int] = (0, 0)  # as in `Branch`
+    joint_token: str = ""
 
 
 class DecodedPart(NamedTuple):
@@ -96,11 +106,21 @@ class SampleEncoder:
 
     def branch_samples(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Sample]:
         """The sequences that a sample is trained on. Usually it is just one."""
-        return self._encoder.drafter.branches(self.with_boxes(sample, sizes))
+        drafter, found = self._encoder.drafter, list[Sample]()
+        for side in drafter.sides(self.with_boxes(sample, sizes)):
+            branches = drafter.branches(self._encoder.escaped(side, self._notation))
+            whole = (Branch(each.last, each.trained).of(side.turns) for each in branches)
+            found += [replace(side, turns=turns) for turns in whole] or [side]
+        return found
+
+    @property
+    def _notation(self) -> str:
+        style = self._family.box_style
+        return f"{style.box} {style.point} {style.ref}"
 
     def with_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> Sample:
         """The sample with its boxes written as they are trained on."""
-        rescale = self._options.rescale_boxes and boxes.has_json_boxes(sample)
+        rescale = bool(self._options.rescale_boxes) and boxes.has_json_boxes(sample)
         if sample.boxes or sample.refs or rescale:
             return boxes.with_boxes(
                 sample, self._frames(sample, sizes), self._family.box_style, rescale
@@ -109,7 +129,8 @@ class SampleEncoder:
 
     def trained_boxes(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[Box]:
         """The sample's boxes and points where the model takes them to be, in shares of a side."""
-        return boxes.trained_boxes(sample, self._frames(sample, sizes), self._options.rescale_boxes)
+        frames, rescale = self._frames(sample, sizes), bool(self._options.rescale_boxes)
+        return boxes.trained_boxes(sample, frames, rescale)
 
     def rendering(self, sample: Sample) -> str:
         """The chat template's text for one branch, with a placeholder for each media part."""
@@ -126,20 +147,39 @@ class SampleEncoder:
         stops = {self.template.stops.token, self._tokenizer.eos_token} - {None, ""}
         return sorted(self._tokenizer.convert_tokens_to_ids(list(stops)))
 
-    def text_of(self, answer: Sequence[int], stops: Collection[int] = ()) -> str:
-        """An answer up to its stop token. Other control tokens, as around a box, stay in it."""
-        stops = {*stops, *self.stop_token_ids}
+    def thought_and_text(
+        self, answer: Sequence[int], stops: Collection[int] = ()
+    ) -> tuple[str, str]:
+        """An answer up to its stop token, with its reasoning apart if the template knows of that.
+
+        Other control tokens, as around a box, stay in it.
+        """
+        stops, template = {*stops, *self.stop_token_ids}, self.template
         kept = list(takewhile(lambda token: token not in stops, answer))
-        return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
+        text = str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
+        thinks = template.messages.reasoning_key or "</think>" in template.source
+        found = _THOUGHT.fullmatch(text) if thinks else None
+        return (found[1].strip(), found[2].strip()) if found else ("", text)
+
+    def rest_of_prompt(self, ids: NDArray[np.int32], sample: Sample) -> list[int]:
+        """The tokens of the generation prompt that are missing where `ids` end within it.
+
+        In training, its end may be absent, or be one token with the answer's beginning.
+        """
+        template = self._encoder.drafter.template_for(sample)
+        if not template.stops.first_token(template.prompt):
+            return []
+        prompt = self._tokenizer(template.prompt.lstrip(), add_special_tokens=False)["input_ids"]
+        ends = (n for n in range(len(prompt), 0, -1) if ids[-n:].tolist() == prompt[:n])
+        return list(prompt[next(ends, len(prompt)) :])
 
     def notices(self, sample: Sample, sizes: Sequence[MediaSize] = ()) -> list[Notice]:
         """What `encode` does with this sample's text that the user may not expect."""
-        notices = self._encoder.notices(sample)
-        may_be_off = (
-            sizes and self._family.box_style.extent is None and not self._options.rescale_boxes
-        )
-        if may_be_off and boxes.has_json_boxes(sample):
-            notices += [_NOT_RESCALED] * any(f.own != f.seen for f in self._frames(sample, sizes))
+        notices = self._encoder.notices(sample, self._notation)
+        style = self._family.box_style
+        is_open = sizes and style.is_native and self._options.rescale_boxes is None
+        if is_open and boxes.has_json_boxes(sample):
+            notices += boxes.doubts(sample, self._frames(sample, sizes), style)
         return notices
 
     def cut_points(
@@ -221,20 +261,25 @@ class SampleEncoder:
             raise BadRecordError(
                 "document for a two-way prompt", "this model needs a question and an answer"
             )
-        media, style = sample.media, self._family.box_style
-        own_tokens = f"{style.box} {style.ref}" if sample.boxes or sample.refs else ""
-        drafts = []
-        for branch in (branches := self.branch_samples(sample, sizes)):
-            parts, order = media, list(range(len(media)))
-            if len(branches) > 1 or len(branch.turns) < len(sample.turns):
-                parts = [part for turn in branch.turns for part in turn.media]
-                order = list(map(media.index, parts))
-            layouts = self._layouts_of(
-                parts, sizes if parts is media else [sizes[i] for i in order]
-            )
-            text = self._encoder.draft(branch, layouts, own_tokens)
-            is_rejected = bool(sample.rejected and drafts)  # a pair's chosen side comes first
-            drafts.append(_Draft(text, () if parts is media else order, is_rejected))
+        media, encoder, drafts = sample.media, self._encoder, list[_Draft]()
+        layouts = self._layouts_of(media, sizes) if not sample.rejected else []
+        for side in encoder.drafter.sides(self.with_boxes(sample, sizes)):
+            side = encoder.escaped(side, self._notation)
+            branches = encoder.drafter.branches(side)
+            if not sample.rejected and all(each.last + 1 == len(side.turns) for each in branches):
+                return [_Draft(encoder.draft(side, layouts), (), False)]
+            numbers_of, joint = media_numbering(media), encoder.drafter.template_for(side).joint
+            every = range(len(side.turns))
+            for branch in branches or [Branch(every[-1], frozenset(every))]:
+                own = replace(side, turns=branch.of(side.turns))
+                parts = [part for turn in own.turns for part in turn.media]
+                order = numbers_of(parts)
+                if branch.skipped:
+                    text = encoder.draft(own, [layouts[at] for at in order])
+                else:
+                    text = encoder.draft(own, self._layouts_of(parts, [sizes[at] for at in order]))
+                is_rejected = bool(sample.rejected and drafts)  # a pair's chosen side comes first
+                drafts.append(_Draft(text, order, is_rejected, branch.joint, joint))
         return drafts
 
     def _joined(self, drafts: Sequence[_Draft], results: list[Any]) -> Encoded | BadRecordError:
@@ -249,6 +294,9 @@ class SampleEncoder:
             )
             for draft, encoded in zip(drafts, results, strict=True)
         ]
+        if joint := next((draft.joint_token for draft in drafts if draft.joint[0]), None):
+            shoots = [Shoot(*own, each.joint) for own, each in zip(branches, drafts, strict=True)]
+            return grafted(shoots, self._tokenizer.convert_tokens_to_ids(joint))
         return as_one_sample(branches, whole_prompt=self._family.has_two_way_prompt)
 
     def _frames(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[boxes.Frame]:
@@ -276,7 +324,7 @@ def _layouts(
     layouts: list[ImageLayout] = []
     for count in counts:
         own = slice(len(layouts), len(layouts) + count)
-        kinds = [kind for kind, _ in owners[own]]
+        kinds = Counter(kind for kind, _ in owners[own])
         for (kind, family), size in zip(owners[own], sizes[own], strict=True):
-            layouts.append(family.cached_layout(kind, tuple(size), kinds.count(kind) == 1))
+            layouts.append(family.cached_layout(kind, tuple(size), kinds[kind] == 1))
     return layouts

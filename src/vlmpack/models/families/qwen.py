@@ -61,7 +61,7 @@ class QwenFamily(ProcessorFamily):
         self._patch: int = self.settings["patch_size"]
         self._merge: int = self.settings["merge_size"]
         self.settings["size"] = size_with_limits(self.settings, processor.image_processor)
-        self.box_style = _BOX_STYLES.get(type(processor).__name__, self.box_style)
+        self.box_style = _BOX_STYLES.get(type(processor).__name__, BoxStyle())
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
         for name in sorted(settings.keys() - LIMITS.keys()):
