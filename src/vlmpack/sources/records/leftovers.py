@@ -84,9 +84,10 @@ def _topics(key: object) -> frozenset[str]:
 
 
 @lru_cache(maxsize=4096)
-def _only_labels(key: object, has_media: bool) -> bool:
+def _only_labels(key: object, has_media: bool, has_spaces: bool) -> bool:
     """Whether a number or a few words under this name are metadata, whatever else is there."""
     harmless = {"aside", "media id", "text"} if has_media else {"aside"}
+    harmless |= set() if has_spaces else {"text"}
     return is_metadata(key) and _topics(key) <= harmless and tidy(key) not in _TURN_TYPES
 
 
@@ -116,7 +117,7 @@ class Leftovers:
                 path = f"{fields.prefix}{key}"
                 if ignored and tidy(key) in ignored:
                     account.uses.setdefault(path, "ignored")
-                elif _is_label(value) and _only_labels(key, bool(self._media)):  # as most are
+                elif _is_label(value) and _only_labels(key, bool(self._media), " " in str(value)):
                     account.uses.setdefault(path, "metadata")
                 elif is_empty(value):
                     account.uses.setdefault(path, "empty")
