@@ -25,6 +25,7 @@ def loader(data=None, rank=0, world_size=1, **more):
 
 def stream(rank=0, world_size=1, **more):
     source = [*records(40, images=(0,)), {"images": [], "texts": []}]
+    more = {"on_error": "skip"} | more
     return vlmpack.stream(source, processor(), rank=rank, world_size=world_size, **SETTINGS | more)
 
 
@@ -52,11 +53,11 @@ def test_a_sample_never_seen_has_its_reason(tmp_path):
     path = write_llava(tmp_path, 30)
     good = vlmpack.load(path, processor())
     odd = [llava_record("<image>", image="absent.jpg"), llava_record("Long?", "red " * 900)]
-    others = vlmpack.load([*odd, llava_record("Short?")], processor())
+    others = vlmpack.load([*odd, llava_record("Short?")], processor(), on_error="skip")
     data = vlmpack.mix([good, others])
     train = data.select(set(data.ids) - {0, 1, 2})
     (tmp_path / "5.jpg").write_bytes(b"no longer an image")
-    job(tmp_path / "logs", data=train, on_error="skip", max_tokens=400)
+    job(tmp_path / "logs", data=train, on_error="skip", overlong="skip", max_tokens=400)
     audit = vlmpack.audit_logs(tmp_path / "logs")
     assert audit.faults == []
     assert only(audit.notes[:1], "skipped").examples == (5,)

@@ -115,6 +115,7 @@ def test_plan_is_the_plan_that_loaders_follow(run, tiny, tmp_path):
 def test_plan_says_what_is_left_out_and_why(run, tiny, tmp_path):
     lines = [llava_record("a"), llava_record("b", "red " * 300), llava_record("c", image="no.png")]
     path = write_jsonl(tmp_path / "a.jsonl", lines)
+    tiny = [*tiny, "--on-error", "skip"]
     status, output, _ = run("plan", path, *tiny, "--max-tokens", 100)
     assert status == 0
     for expected in (
@@ -244,10 +245,10 @@ def test_check_and_the_loader_leave_out_the_same_samples(run, tiny, tmp_path):
     for flag, dummy_image in (("--dummy-image", True), ("--no-dummy-image", False)):
         output = run("check", path, *tiny, "--max-tokens", 150, flag, "--json")[1]
         with pytest.warns(vlmpack.VlmpackWarning, match="over budget"):
-            loader = vlmpack.Loader(data, 150, dummy_image=dummy_image)
+            loader = vlmpack.Loader(data, 150, dummy_image=dummy_image, overlong="skip")
         left_out.append([fault["id"] for fault in json.loads(output)["faults"]])
         assert left_out[-1] == [entry.id for entry in loader.skipped]
-    assert len(left_out[0]) > len(left_out[1])
+    assert left_out[0] == left_out[1] != []
 
 
 @pytest.mark.parametrize("command", ["plan", "report", "index", "show", "check"])
@@ -278,7 +279,8 @@ def test_show_takes_the_length_that_overlong_needs(run, tiny, tmp_path):
 def test_plan_splits_by_near_images_as_python_does(run, tiny, tmp_path):
     path = write_llava(tmp_path, 12)
     for number in range(6):
-        Image.open(tmp_path / f"{number}.jpg").save(tmp_path / f"{number + 6}.jpg", "PNG")
+        larger = Image.open(tmp_path / f"{number}.jpg").resize((128, 96), Image.Resampling.LANCZOS)
+        larger.save(tmp_path / f"{number + 6}.jpg", "PNG")
     flags = ["--max-tokens", 4000, "--eval-size", 6, "--step", 0, "--no-suggest", "--json"]
     planned = json.loads(run("plan", path, *tiny, *flags, "--near-images")[1])["step_samples"]
     data = vlmpack.load(path, processor())

@@ -34,7 +34,7 @@ def flawed(tmp_path):
 
 def test_bad_records_keep_their_ids_and_are_named_by_file_line_and_cause(flawed):
     with pytest.warns(vlmpack.VlmpackWarning, match=r"3 of 8 records \(missing image: 2") as caught:
-        data = vlmpack.load(flawed, processor())
+        data = vlmpack.load(flawed, processor(), on_error="skip")
     assert len(caught) == 1
     assert data.ids == [0, 1, 3, 6, 7]
     assert [entry.id for entry in data.skipped] == [2, 4, 5]
@@ -48,7 +48,7 @@ def test_on_error_raise_stops_at_the_first_whether_cached_or_not(flawed):
         with pytest.raises(vlmpack.BadRecordError, match=r"train.jsonl, line 4"):
             vlmpack.load(flawed, processor(), on_error="raise")
         with warnings.catch_warnings(action="ignore"):
-            vlmpack.load(flawed, processor())
+            vlmpack.load(flawed, processor(), on_error="skip")
 
 
 def test_a_wrong_image_root_stops_the_load(tmp_path):
@@ -59,13 +59,13 @@ def test_a_wrong_image_root_stops_the_load(tmp_path):
 
 
 def test_the_share_of_bad_records_that_stops_a_load_can_be_set(flawed):
-    with pytest.raises(vlmpack.DataError, match=r"max_bad_fraction \(now 0.3\)"):
+    with pytest.raises(vlmpack.DataError, match=r"max_bad_fraction=0.38 \(now 0.3\)"):
         vlmpack.load(flawed, processor(), max_bad_fraction=0.3)
 
 
 @pytest.mark.filterwarnings("ignore::vlmpack.errors.VlmpackWarning")
 def test_asking_for_an_unusable_sample_says_why(flawed):
-    data = vlmpack.load(flawed, processor())
+    data = vlmpack.load(flawed, processor(), on_error="skip")
     with pytest.raises(vlmpack.BadRecordError, match="missing image"):
         data.sample(4)
     with pytest.raises(vlmpack.SettingsError, match="ids run from 0 to 7"):
@@ -93,12 +93,14 @@ def test_records_that_a_rating_filters_out_are_listed_but_are_no_fault():
     rated = [
         record | {"relevance_ratings": [5 if n == 3 else 1]} for n, record in enumerate(records(6))
     ]
-    with pytest.warns(vlmpack.VlmpackWarning, match="5 of 6"):
-        data = vlmpack.load(rated, processor(), min_rating=3, on_error="raise")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Left out")
+        data = vlmpack.load(rated, processor(), min_rating=3)
     assert (data.ids, len(data.skipped)) == ([3], 5)
     checked = Checker(options=ReadOptions(min_rating=3)).check(rated)
     assert (checked.records, checked.faults) == (6, [])
-    with pytest.warns(vlmpack.VlmpackWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Left out")
         assert ids_in(vlmpack.stream(rated, processor(), 400, min_rating=3, on_error="raise")) == [
             3
         ]
@@ -166,7 +168,7 @@ def test_an_answer_is_never_cut():
     data = vlmpack.load(source, processor(), overlong="cut", max_tokens=50)
     assert trained_text(data, 0) == " ".join(ANSWERS).split()
     with pytest.warns(vlmpack.VlmpackWarning, match="over budget"):
-        assert [entry.id for entry in vlmpack.Loader(data, 50).skipped] == [0]
+        assert [entry.id for entry in vlmpack.Loader(data, 50, overlong="skip").skipped] == [0]
 
 
 def test_the_limits_for_overlong_are_whole_numbers(tmp_path):

@@ -25,7 +25,7 @@ def every_kind_of_dataset(folder):
     pq.write_table(pa.Table.from_pylist(records(6, seed=1)), folder / "a.parquet")
     files = vlmpack.load(write_llava(folder, 6), processor())
     with pytest.warns(vlmpack.VlmpackWarning, match="Left out 1 of 7"):
-        with_bad = vlmpack.load([{}, *records(6)], processor())
+        with_bad = vlmpack.load([{}, *records(6)], processor(), on_error="skip")
     return [
         files,
         with_bad,

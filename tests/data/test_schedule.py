@@ -14,7 +14,7 @@ def test_the_advice_holds_where_it_lets_the_first_media_in(dummies, tokens):
     sizes = Sizes(tokens=np.array(tokens), images=np.array([0, 0, 1]))
 
     def left_out(max_tokens):
-        return apply_budgets(sizes, PlanSettings(max_tokens=max_tokens), dummies)[1]
+        return apply_budgets(sizes, PlanSettings(max_tokens=max_tokens, own_rows=False), dummies)[1]
 
     assert left_out(20).positions.tolist() == [1, 2]
     ((_, enough, _),) = left_out(20).to_keep_all()

@@ -20,7 +20,7 @@ shards, log = str(folder / "*.jsonl"), folder / "measured.log"
 def load(cache, **how):
     os.environ["VLMPACK_CACHE"] = str(folder / cache)
     log.write_text("")
-    data = vlmpack.load(shards, processor(), layout=logged, **how)
+    data = vlmpack.load(shards, processor(), layout=logged, on_error="skip", **how)
     tables = [segment.table().to_pylist() for segment in data.index.segments]
     return {"tables": tables, "measured": sorted(map(int, log.read_text().split()))}
 

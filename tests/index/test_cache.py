@@ -138,7 +138,7 @@ def test_an_image_that_turns_up_is_noticed(tmp_path):
     path = write_llava(tmp_path, 3)
     (tmp_path / "2.jpg").rename(tmp_path / "away")
     with pytest.warns(vlmpack.VlmpackWarning):
-        assert vlmpack.load(path, processor()).ids == [0, 1]
+        assert vlmpack.load(path, processor(), on_error="skip").ids == [0, 1]
     (tmp_path / "away").rename(tmp_path / "2.jpg")
     assert vlmpack.load(path, processor()).ids == [0, 1, 2]
 
@@ -149,7 +149,7 @@ def test_an_image_server_s_outage_is_not_remembered(tmp_path, s3):  # noqa: F811
     path = write_jsonl(tmp_path / "a.jsonl", lines)
     s3.fail("throttle", times=2 * ATTEMPTS)
     with pytest.warns(vlmpack.VlmpackWarning, match="unreachable image"):
-        assert vlmpack.load(path, processor(), allow_urls=True).ids == [0]
+        assert vlmpack.load(path, processor(), allow_urls=True, on_error="skip").ids == [0]
     assert vlmpack.load(path, processor(), allow_urls=True).ids == [0, 1]
 
 

@@ -193,7 +193,7 @@ def test_an_image_url_is_asked_again_whatever_it_answered(tmp_path, s3, answer):
     lines = [llava_record("<image>", image=s3.web_url(f"{name}.png")) for name in "abb"]
     path = write_jsonl(tmp_path / "a.jsonl", lines)
     with pytest.warns(vlmpack.VlmpackWarning, match="Left out 1"):
-        vlmpack.load(path, processor(), allow_urls=True)
+        vlmpack.load(path, processor(), allow_urls=True, on_error="skip")
     s3.delete("a.png")  # or the server would keep it private
     s3.put("a.png", image_bytes(0))
     assert vlmpack.load(path, processor(), allow_urls=True).ids == [0, 1, 2]

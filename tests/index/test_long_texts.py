@@ -46,20 +46,20 @@ def test_shortening_trains_only_the_last_answer_if_asked(overlong):
 
 def test_too_long_a_text_is_refused_untokenised_until_the_limit_is_raised(tokenised):
     source = [chat("red"), chat("é" * (1 << 20) + "!"), chat("blue")]
-    data = vlmpack.load(source, processor())
-    stream = vlmpack.stream(source, processor(), max_tokens=100)
+    data = vlmpack.load(source, processor(), on_error="skip")
+    stream = vlmpack.stream(source, processor(), max_tokens=100, on_error="skip")
     list(stream)
     for skipped in (data.skipped, stream.skipped):
         assert [(entry.id, entry.cause) for entry in skipped] == [(1, "text too long")]
     assert max(tokenised) < 10_000
     source = [chat("red"), chat("red " * 100)]
-    assert vlmpack.load(source, processor(), max_text_bytes=300).ids == [0]
+    assert vlmpack.load(source, processor(), max_text_bytes=300, on_error="skip").ids == [0]
     assert vlmpack.load(source, processor(), max_text_bytes=500).ids == [0, 1]
 
 
 def test_the_names_that_fill_placeholders_count_as_text():
     source = [chat("<ref-object>") | {"objects": {"ref": ["red " * n]}} for n in (1, 100)]
-    assert vlmpack.load(source, processor(), max_text_bytes=300).ids == [0]
+    assert vlmpack.load(source, processor(), max_text_bytes=300, on_error="skip").ids == [0]
 
 
 def test_long_texts_are_not_tokenised_together(tokenised):

@@ -5,7 +5,7 @@ from hypothesis import given, settings, strategies as st
 from support import chats
 
 from vlmpack.compat import two_way_allows_flash_attention
-from vlmpack.errors import DataError, SettingsError
+from vlmpack.errors import DataError
 from vlmpack.models import CollateOptions, Encoded, FixedImageProcessor, Item, family_for
 from vlmpack.models.row_tensors import RowSample, assemble_rows
 
@@ -52,8 +52,7 @@ def test_positions_go_on_from_a_segments_parent():
 
 
 def test_a_row_is_never_cut_short():
-    with pytest.raises(SettingsError, match="5 tokens doesn't fit in a length of 4"):
-        assemble_rows(ROWS, pad_id=0, length=4)
+    assert assemble_rows(ROWS, pad_id=0, length=4).input_ids.shape[1] == 5
 
 
 @pytest.mark.parametrize("sample", [([], []), ([1, 2], [1]), ([[1]], [[1]])])

@@ -92,7 +92,8 @@ def test_assignments_and_locate_agree_with_the_batches():
 def test_samples_over_a_limit_are_left_out_with_the_number_to_change():
     sizes = Sizes(tokens=np.array([5, 99, 30, 5, 19, 6]), images=np.array([1, 1, 1, 4, 0, 0]))
     settings = PlanSettings(max_tokens=20, max_images=3, max_sample_tokens=50, dummy_tokens=2)
-    planner = Planner(sizes, settings)
+    assert Planner(sizes, settings).left_out.positions.tolist() == [1, 2]
+    planner = Planner(sizes, replace(settings, own_rows=False))
     left_out = planner.left_out
     assert left_out.positions.tolist() == [1, 2, 3, 4]
     assert list(left_out.counts.values()) == [1, 1, 1, 1]
@@ -109,7 +110,9 @@ def test_the_limits_that_a_reason_names_are_the_least_that_keep_the_sample(
     tokens, images, reserved
 ):
     sizes = Sizes(tokens=np.array([tokens]), images=np.array([images]))
-    settings = PlanSettings(max_tokens=20, max_images=2, dummy_tokens=3, reserved_tokens=reserved)
+    settings = PlanSettings(
+        max_tokens=20, max_images=2, dummy_tokens=3, reserved_tokens=reserved, own_rows=False
+    )
     named = dict(re.findall(r"raise (\w+) to (\d+)", LeftOut(sizes, settings).reason(0)))
     raised = replace(settings, **{name: int(value) for name, value in named.items()})
     assert not LeftOut(sizes, raised)

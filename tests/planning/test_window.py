@@ -51,7 +51,7 @@ def test_a_window_depends_on_its_sizes_and_seed_only():
 
 def test_a_sample_over_a_budget_is_listed_and_refused():
     packer = WindowPacker(PlanSettings(max_tokens=10, dummy_tokens=2))
-    sizes = Sizes(tokens=np.array([3, 9]))
+    sizes = Sizes(tokens=np.array([3, 11]))
     assert packer.left_out(sizes).positions.tolist() == [1]
     with pytest.raises(SettingsError, match="sample 1"):
         packer.pack(sizes, seed=0)

@@ -49,7 +49,7 @@ def awkward_page(report, tmp_path, tiny_model):
     recipe = tmp_path / ("<script>" + "m" * 100 + ".yaml")
     recipe.write_text(yaml.safe_dump({"sources": sources}))
     flags = ["--processor", tiny_model, "--max-tokens", 40_000, "--max-images", 500]
-    return report(recipe, *flags, "--world-size", 20, "--no-suggest")[1]
+    return report(recipe, *flags, "--world-size", 20, "--no-suggest", "--on-error", "skip")[1]
 
 
 def test_the_page_requests_nothing_and_users_text_stays_text(tab, awkward_page):

@@ -108,7 +108,9 @@ def test_bad_and_long_records_are_listed_with_their_place_and_cause(report, tmp_
     path = write_llava(tmp_path, 6)
     more = [llava_record("<image>\nLost?", image="gone.jpg"), llava_record("Long?", "red " * 900)]
     path.write_text(path.read_text() + write_jsonl(tmp_path / "more", more).read_text())
-    figures, page = report(path, "--processor", tiny_model, "--max-tokens", 256)
+    figures, page = report(
+        path, "--processor", tiny_model, "--max-tokens", 256, "--on-error", "skip"
+    )
     missing, long = figures["left_out_examples"]
     assert (figures["left_out"], missing["id"], long["id"]) == (2, 6, 7)
     assert "gone.jpg" in missing["reason"]

@@ -148,3 +148,10 @@ def test_a_tar_member_in_a_legacy_encoding_is_asked_about(tmp_path):
     path = write(tmp_path / "a.tar", tar_bytes([("0.png", picture()), ("0.txt", b"k\xf9\xf2")]))
     assert "encoding=" in str(scan(path)[0])
     assert answers(path, encoding="cp1250") == ["kůň"]
+
+
+def test_a_table_may_have_one_column_of_text(tmp_path):
+    assert answers(write(tmp_path / "a.csv", 'text\n"Tea, they say"\nis old\n')) == [
+        "Tea, they say",
+        "is old",
+    ]

@@ -32,7 +32,8 @@ class DryRun(Options):
 
 _FROM_THE_MODEL = ("dummy_tokens", "dummy_video", "reserved_tokens")
 PlanFlags = Annotated[Given, FlagsOf(PlanSettings, GroupSize, without=_FROM_THE_MODEL)]
-DryRunFlags = Annotated[Given, FlagsOf(DryRun, HeldOut, ScheduleOptions, without=_FROM_THE_MODEL)]
+_NO_FLAGS = (*_FROM_THE_MODEL, "overlong")  # which the flags for measuring have
+DryRunFlags = Annotated[Given, FlagsOf(DryRun, HeldOut, ScheduleOptions, without=_NO_FLAGS)]
 
 
 def split_options(given: Given, seed: int) -> Given:

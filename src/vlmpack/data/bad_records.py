@@ -1,5 +1,6 @@
 """What a bad record leads to, whether it is found when measuring, streaming or decoding."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from vlmpack.sources import FILTERED
 
 # A pass cannot wait for its end to judge the data, nor judge it by its first few records.
 ENOUGH_RECORDS = 2048
-_FEW = 8
 _MOST_IN_A_ROW = 32
 
 
@@ -33,7 +33,8 @@ class BadRecordPolicy(BadRecordOptions):
         if bad > self.max_bad_fraction * records:
             raise DataError(
                 f"Too much of {name} is bad: {bad:,} of {records:,} records {causes()} "
-                "`vlmpack check` lists them all. To go on without them, raise max_bad_fraction "
+                "`vlmpack check` lists them all. To go on without them, pass "
+                f"max_bad_fraction={min(math.floor(100 * bad / records) + 1, 100) / 100:g} "
                 f"(now {self.max_bad_fraction})."
             )
 
@@ -57,7 +58,7 @@ class SkipCeiling:
                 f"{self._causes()} Check that their folder or server is still there. To go on "
                 "regardless, pass max_bad_fraction=1."
             )
-        if self._samples >= ENOUGH_RECORDS or (is_last and self._unreadable >= _FEW):
+        if self._samples >= ENOUGH_RECORDS or is_last:
             self._policy.check_share("this pass", self._unreadable, self._samples, self._causes)
 
 
@@ -68,6 +69,6 @@ def causes_of(skipped: Sequence[Skipped]) -> str:
 
 
 def warn_left_out(skipped: Sequence[Skipped], total: int, listed_in: str) -> None:
-    if skipped:
+    if skipped := [entry for entry in skipped if is_fault(entry.cause)]:
         message = f"Left out {len(skipped):,} of {total:,} records {causes_of(skipped)}"
         warnings.warn(f"{message} All are listed in {listed_in}.", VlmpackWarning, 3)

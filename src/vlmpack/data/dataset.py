@@ -54,6 +54,7 @@ class Dataset:
     sources: tuple[tuple[str, int], ...]
     proportions: Proportions | None = None
     role: str = "train"
+    skips_overlong: bool = False  # its loaders then leave out what is over their max_tokens
     split_seeds: tuple[int, ...] = ()  # of the splits that these samples have been through
     held_out: tuple[tuple[Ids, Likeness], ...] = ()  # the eval sides that `split` took from them
 

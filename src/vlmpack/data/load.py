@@ -13,7 +13,7 @@ import numpy as np
 from vlmpack.data.bad_records import BadRecordPolicy, causes_of, is_fault, warn_left_out
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.ids import Ids
-from vlmpack.data.options import MeasureOptions
+from vlmpack.data.options import MAX_SKIPPED_FRACTION, MeasureOptions
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
 from vlmpack.index import Indexer, Measurer, Shortening
@@ -38,10 +38,12 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
         DataError: The source cannot be read, or too much of it is bad.
     """
     own, reading, encoding = sort_options(options, MeasureOptions, ReadOptions, EncodeOptions)
+    if "on_error" in own:
+        own.setdefault("max_bad_fraction", MAX_SKIPPED_FRACTION)
     asked = MeasureOptions(**own)
     policy = BadRecordPolicy(on_error=asked.on_error, max_bad_fraction=asked.max_bad_fraction)
     shortening = None
-    if asked.overlong is not None:
+    if asked.overlong is not None and asked.overlong != "skip":
         shortening = Shortening(
             overlong=asked.overlong,
             max_tokens=asked.max_tokens or 0,
@@ -75,6 +77,8 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
         if questions:
             raise UnclearSourceError("The mixture", questions)
         data = recipe.mixed(sources)
+    if asked.overlong == "skip":
+        data = replace(data, skips_overlong=True)
     warn_left_out(data.skipped, len(data.index), "data.skipped")
     if shortened := data.shortened:
         message = f"{len(shortened):,} conversations were {shortened[0].cause}: see data.shortened."

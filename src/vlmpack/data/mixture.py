@@ -63,6 +63,7 @@ def mix(
         sources=tuple(zip(names, starts, strict=True)),
         proportions=proportions,
         role="eval" if all(data.role == "eval" for data in datasets) else "train",
+        skips_overlong=all(data.skips_overlong for data in datasets),
         split_seeds=tuple(seed for data in datasets for seed in data.split_seeds),
         held_out=tuple(
             (Ids(held.array + start), likeness)

@@ -7,6 +7,7 @@ from vlmpack.options import Count, CountOrZero, Options, Share, option
 
 OnError = Literal["skip", "raise"]
 MAX_BAD_FRACTION = 0.01
+MAX_SKIPPED_FRACTION = 0.5  # for a user who asks that bad records be skipped
 
 
 class BadRecordOptions(Options):
@@ -14,17 +15,20 @@ class BadRecordOptions(Options):
 
     on_error: OnError = option("skip", "Leave out a bad record and list it, or stop at the first.")
     max_bad_fraction: Share = option(
-        0.5, "Stop if more than this share of a source is bad. What you filter out does not count."
+        MAX_BAD_FRACTION,
+        "Stop if more than this share of a source is bad. What you filter out does not count.",
+        unset="0.01, or 0.5 if you pass `on_error`",
     )
 
 
 class OverlongOptions(Options):
     """Long samples"""
 
-    overlong: Literal["cut", "divide", "fewer_frames"] | None = option(
+    overlong: Literal["cut", "divide", "fewer_frames", "skip"] | None = option(
         None,
         "Shorten what is over `max_tokens` or `max_images`: keep its start, keep all of its "
-        "pieces, or take fewer frames of its videos.",
+        "pieces, or take fewer frames of its videos. `skip` has the loader leave it out.",
+        unset="stop",
     )
 
 

@@ -78,8 +78,8 @@ class _AllMediaLeftOut(LeftOut):
     def reason(self, position: int) -> str:
         return self._with_dummies.reason(position)
 
-    def to_keep_all(self) -> Iterator[tuple[str, int, int]]:
-        return self._with_dummies.to_keep_all()
+    def to_keep_all(self, positions: Ints | None = None) -> Iterator[tuple[str, int, int]]:
+        return self._with_dummies.to_keep_all(positions)
 
 
 class Schedule:
@@ -94,12 +94,20 @@ class Schedule:
         shard_window: int | None = None,
         ranks_per_node: int | None = None,
         store: Store = cached_solution,
+        skips_overlong: bool = True,
     ) -> None:
         self.data = data
         self._store = store
         kinds = np.bitwise_or.reduce(data.index.kinds[data.ids.array])
         dummies = dummies_for(data.family, int(kinds)) if dummy_image else Dummies()
         settings, self.left_out = apply_budgets(data.sizes(), settings, dummies)
+        if not skips_overlong:
+            self.left_out.refuse_unasked(
+                lambda at: data.place(data.ids[at]),
+                "samples",
+                f'To split them, load the data with overlong="divide" (or "cut", "fewer_frames") '
+                f'and max_tokens={settings.max_tokens}. To leave them out, pass overlong="skip".',
+            )
         self.left_out.refuse_all()
         ids = data.ids.array
         self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids

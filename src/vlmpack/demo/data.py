@@ -15,6 +15,7 @@ MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug")
 
 Exchange = tuple[str, str]
 Scene = Callable[[Random, Image.Image], list[Exchange]]
+_MOST_EXCHANGES = 16  # so that every sample fits the demo's rows
 
 
 def demo_records(count: int, seed: int = 0) -> list[dict[str, Any]]:
@@ -37,6 +38,7 @@ def _record(random: Random) -> dict[str, Any]:
     exchanges = exchanges or [_sum(random) for _ in range(20)]
     asked = min(len(exchanges), max(1, round(random.lognormvariate(0.9, 0.9))))
     texts = [{"user": q, "assistant": a} for q, a in random.sample(exchanges, asked)]
+    del texts[_MOST_EXCHANGES:]
     return {"images": images, "texts": texts}
 
 

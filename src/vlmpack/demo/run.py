@@ -37,7 +37,8 @@ def run_demo(folder: Path, samples: int, steps: int, console: Console) -> dict[s
     processor.save_pretrained(folder / "model")
 
     console.print("\n2. Measuring them, from the text and the images' sizes", style="bold")
-    train, val = load(folder / "train.parquet", processor).split(eval_size=samples // 10)
+    data = load(folder / "train.parquet", processor, overlong="skip")
+    train, val = data.split(eval_size=samples // 10)
     console.print(f"{train}\n{len(val)} more samples are held out.", soft_wrap=True)
     illustrated = next(i for i in train.ids if train.index.images[i])
     draw_sample(train, illustrated, folder / "sample.png")

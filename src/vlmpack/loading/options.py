@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
-from vlmpack.data.options import OnError, OverlongOptions
+from vlmpack.data.options import MAX_SKIPPED_FRACTION, OnError, OverlongOptions
 from vlmpack.errors import SettingsError
 from vlmpack.models.options import Logits, PixelMode
 from vlmpack.options import Count, CountOrZero, Options, Share, Texts, option
@@ -33,7 +33,11 @@ class LoadOptions(Options):
     on_error: OnError = option(
         "raise", "For an image that proves unreadable: stop with its name, or skip its sample."
     )
-    max_bad_fraction: Share = option(0.5, "Stop if more than this share is skipped as unreadable.")
+    max_bad_fraction: Share = option(
+        MAX_SKIPPED_FRACTION,
+        "Stop if more than this share is skipped as unreadable.",
+        unset="0.5, or 0.01 in a stream that is given no `on_error`",
+    )
     padding: Literal["max_tokens", "longest", "none"] | None = option(
         None,
         "Pad to the batch's longest row, or to `max_tokens` for one fixed shape, as "
@@ -96,6 +100,11 @@ class DummyOptions(Options):
 class ScheduleOptions(DummyOptions):
     """Planning an epoch"""
 
+    overlong: Literal["skip"] | None = option(
+        None,
+        "Leave out samples over `max_tokens`, and list them. `load` can shorten them instead.",
+        unset="stop",
+    )
     shard_window: SizeOrZero | None = option(
         None,
         "Plan this many shards at a time, for remote or very large data. 0 plans all at once.",
@@ -121,6 +130,11 @@ class SplitOptions(Options):
     eval_fraction: float | None = option(None, "The share that is held out.", unset="no split")
     side: Literal["train", "eval"] = option("train", "The side of the split to give.")
     split_seed: int = option(0, "The split follows from this, and not from `seed`.")
+    split_by: Literal["prompt", "record"] | None = option(
+        None,
+        "What decides the side of a record with no image.",
+        unset="the record, but stop if one prompt is seen on both sides",
+    )
     unique_images: bool = option(
         False, "No image is in two records, so a record's images may take one side together."
     )

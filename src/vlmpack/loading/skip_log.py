@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from vlmpack.data.bad_records import is_fault
 from vlmpack.errors import VlmpackWarning
 from vlmpack.skipped import Skipped, describe_causes
 
@@ -58,7 +59,8 @@ class SkipLog:
         """Warn of the first notes, and if `again`, of any that have come since."""
         if self._warned_of and not again:
             return
-        if (total := sum(self.counts().values())) > self._warned_of:
+        total = sum(count for cause, count in self.counts().items() if is_fault(cause))
+        if total > self._warned_of:
             self._warned_of = total
             message = f"{verb} {total:,} records so far {self.overview()} See {listed_in}."
             warnings.warn(message, VlmpackWarning, 3)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vlmpack.errors import DataError, SettingsError
+from vlmpack.errors import DataError
 from vlmpack.sample import Segment, position_ranges
 
 IGNORE_INDEX = -100
@@ -89,7 +89,7 @@ def assemble_rows(
     length: int | None = None,
     multiple: int = 1,
 ) -> RowArrays:
-    """Join each row's samples, and pad to `length`, or else to a `multiple` that holds them.
+    """Join each row's samples, and pad to `length` if that holds them, or else to a `multiple`.
 
     A segment's first token gets no loss, so that no sample is made to predict the next.
 
@@ -99,10 +99,8 @@ def assemble_rows(
     """
     segments = [_segments(row) for row in rows]
     longest_row = max(map(_end, segments), default=0)
-    if length is None:
+    if length is None or longest_row > length:
         length = -(-(longest_row or 2) // multiple) * multiple  # one input and one target
-    if longest_row > length:
-        raise SettingsError(f"a row of {longest_row} tokens doesn't fit in a length of {length}")
 
     input_ids = np.full((len(rows), length), pad_id, np.int64)
     weights = np.zeros(input_ids.shape, np.float32)

@@ -1,6 +1,6 @@
 """The samples that no row can hold, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +32,10 @@ class LeftOut:
     def __init__(self, sizes: Sizes, settings: PlanSettings) -> None:
         self._sizes = sizes
         self._max_tokens = settings.max_tokens
-        self._dummy_if_kept, self._reserved = settings.dummy_tokens, settings.reserved_tokens or 0
+        # A row of its own may be longer than the budget by its dummies.
+        needs_room = not settings.own_rows or settings.row_tokens <= settings.dummy_tokens
+        self._dummy_if_kept = settings.dummy_tokens * needs_room
+        self._reserved = (settings.reserved_tokens or 0) * needs_room
         self._text_only = ~sizes.has_image() if settings.dummy_tokens else None
         self._limits = _limits(sizes, settings)
         self.counts: dict[str, int] = {}
@@ -44,7 +47,7 @@ class LeftOut:
         self.dummy_tokens = 0
         if self._text_only is not None and (self._text_only & ~self._out).any():
             self.dummy_tokens = settings.dummy_tokens
-            too_long = sizes.tokens > settings.row_tokens - self.dummy_tokens
+            too_long = sizes.tokens > settings.max_tokens - self._reserved - self._dummy_if_kept
             self._add(_NO_ROOM_FOR_DUMMY, self._text_only & too_long)
         self.positions: Ints = np.flatnonzero(self._out)
 
@@ -85,12 +88,13 @@ class LeftOut:
             )
         return "; ".join(reasons)
 
-    def to_keep_all(self) -> Iterator[tuple[str, int, int]]:
+    def to_keep_all(self, positions: Ints | None = None) -> Iterator[tuple[str, int, int]]:
         """For each exceeded limit: its name, the value that admits all, and the samples over it."""
+        positions = self.positions if positions is None else positions
         for limit in self._limits:
-            needs = limit.column[self.positions].astype(np.int64)
+            needs = limit.column[positions].astype(np.int64)
             if limit.setting == "max_tokens":
-                needs += self._room(self.positions)
+                needs += self._room(positions)
             if over := int(np.count_nonzero(needs > limit.value)):
                 yield limit.setting, int(needs.max()), over
 
@@ -100,6 +104,30 @@ class LeftOut:
             first = int(self.positions[0])
             others = f" ({len(self):,} samples do not fit)" if len(self) > 1 else ""
             raise SettingsError(f"sample {first} fits in no row: {self.reason(first)}{others}")
+
+    def refuse_unasked(self, place: Callable[[int], str], among: str, shorten: str) -> None:
+        """Raise if a sample is left out that no `max_sample_*` filter was asked to leave out.
+
+        `place` names a position, `among` says what all the samples are, and `shorten` is the
+        sentence on how to shorten them.
+        """
+        unasked = self.positions
+        for limit in self._limits:
+            if limit.setting.startswith("max_sample_"):
+                unasked = unasked[limit.column[unasked] <= limit.value]
+        if not len(unasked):
+            return
+        longest = int(unasked[np.argmax(self._sizes.tokens[unasked])])
+        enough = ", ".join(
+            f"{setting}={value}"
+            for setting, value, _ in self.to_keep_all(unasked)
+            if not setting.startswith("max_sample_")
+        )
+        raise SettingsError(
+            f"{len(unasked):,} of the {len(self._sizes):,} {among} fit in no row. The longest is "
+            f"{place(longest)}: {self.reason(longest)}. To keep them all, pass {enough}. "
+            f"{shorten}"
+        )
 
     def refuse_all(self) -> None:
         """Raise if nothing is left to plan."""
@@ -126,6 +154,8 @@ def _limits(sizes: Sizes, settings: PlanSettings) -> list[_Limit]:
         if value is None:
             continue
         if column is not None:
+            if settings.own_rows and value and setting in ("max_images", "max_image_tokens"):
+                continue
             unit = name.replace("_", " ")
             limits.append(_Limit(setting=setting, value=value, unit=unit, column=column))
         elif sizes.has_image().any():

@@ -71,6 +71,11 @@ class Budgets(Options):
     max_image_tokens: SizeOrZero | None = option(
         None, "The image tokens in a row.", saved_as="max_image_tokens"
     )
+    own_rows: bool = option(
+        True,
+        "Give a row of its own to a sample that is over a budget of images, or leaves no room for "
+        "a dummy image. Otherwise it is like one over `max_tokens`.",
+    )
     max_sample_tokens: Size | None = option(
         None, "Leave out longer samples.", saved_as="max_sample_tokens"
     )

@@ -84,6 +84,7 @@ def branches(batch):
 def test_two_ranks_that_resume_get_a_loaders_samples_and_true_totals(case, tmp_path):
     make, reading, loading = CASES[case]
     records, processor = make(tmp_path)
+    reading = reading | {"on_error": "skip"}
     loading = {"max_tokens": 256, "num_workers": 0, "grad_accum": 2, "seed": 3} | loading
     data = vlmpack.load([*records, {"what": "ever"}], processor, **reading)
     expected = sorted(each for b in vlmpack.Loader(data, **loading) for each in branches(b))

@@ -68,7 +68,8 @@ def test_ranks_agree_lose_nothing_and_can_make_any_step_group_again(counts, wind
     assert sorted(seen) == list(range(sum(counts)))
     for row in rows:
         images = sum(entry.images for entry in row)
-        assert images <= 5 and sum(entry.tokens for entry in row) <= (100 if images else 98)
+        tokens = sum(entry.tokens for entry in row)
+        assert tokens <= 100 and (len(row) == 1 or (images <= 5 and (images or tokens <= 98)))
     for together in zip(*ranks, strict=True):
         labels = [[sum(e.label_tokens for e in row) for row in each.rows] for each in together]
         steps = np.reshape(labels, (plan.world_size, len(together[0].totals), plan.rows_per_rank))

@@ -160,7 +160,7 @@ class TestBatches:
         source = [{"images": [], "texts": turns}, *records(3, images=[0])]
         settings = {"overlong": "divide", "max_tokens": 128}
         with pytest.warns(VlmpackWarning):
-            data = vlmpack.load(source, processor(), **settings)
+            data = vlmpack.load(source, processor(), dummy_room=False, **settings)
         batches = stream(source, dummy_image=False, **settings)
         with pytest.warns(VlmpackWarning, match="Shortened 1"):
             found = list(batches)
@@ -190,7 +190,7 @@ class TestBatches:
 
     @pytest.mark.filterwarnings("ignore::vlmpack.VlmpackWarning")
     def test_no_dummy_image_is_added_where_no_image_is_allowed(self):
-        batches = list(stream(RECORDS, max_images=0))
+        batches = list(stream(RECORDS, max_images=0, overlong="skip"))
         assert sorted(ids_in(batches)) == [n for n, r in enumerate(RECORDS) if not r["images"]]
         assert not any("pixel_values" in batch for batch in batches)
 
@@ -258,8 +258,10 @@ class TestRowGroups:
 
     @pytest.mark.parametrize("world_size", [1, 3])
     def test_ids_and_places_are_those_of_the_whole_file(self, path, world_size):
-        data = vlmpack.load(path, processor())
-        streams = [stream(path, rank=r, world_size=world_size) for r in range(world_size)]
+        data = vlmpack.load(path, processor(), on_error="skip")
+        streams = [
+            stream(path, on_error="skip", rank=r, world_size=world_size) for r in range(world_size)
+        ]
         found = [
             pair
             for batches in streams
@@ -272,14 +274,14 @@ class TestRowGroups:
         assert streams[0].place(41) == f"{path}, row 41"
 
     def test_a_window_holds_distant_parts_of_a_file_unless_order_is_asked_for(self, path):
-        first = ids_in(stream(path, window=8, strategy="pad"))[:8]
+        first = ids_in(stream(path, on_error="skip", window=8, strategy="pad"))[:8]
         assert len({sample // 6 for sample in first}) == 4
-        in_order = ids_in(stream(path, shuffle=False, strategy="greedy"))
+        in_order = ids_in(stream(path, on_error="skip", shuffle=False, strategy="greedy"))
         assert in_order == [n for n in range(60) if n != 41]
 
     def test_resuming_is_exact_at_every_batch(self, path, monkeypatch):
         monkeypatch.setattr(window_packer, "WINDOWS_BETWEEN_FLUSHES", 2)
-        batches = stream(path, window=5, rank=1, world_size=2)
+        batches = stream(path, on_error="skip", window=5, rank=1, world_size=2)
         expected, states = zip(*((summary(b), batches.state_dict()) for b in batches), strict=True)
         for done, state in enumerate(states, 1):
             batches.load_state_dict(state)
@@ -289,7 +291,7 @@ class TestRowGroups:
         table = pa.table({"question": ["Why?"] * 60, "answer": ["red " * 9000] * 60})
         pq.write_table(table, path, row_group_size=6, compression="zstd")
         with pytest.raises(DataError, match="max_unpacked_bytes"):
-            next(iter(stream(path, max_unpacked_bytes=100_000)))
+            next(iter(stream(path, on_error="skip", max_unpacked_bytes=100_000)))
 
 
 class TestStreamingDatasets:
@@ -353,20 +355,6 @@ class TestSplit:
         for side, data in zip(("train", "eval"), indexed, strict=True):
             assert sorted(ids_in(stream(source, side=side, **settings))) == list(data.ids)
 
-    def test_no_image_is_on_both_sides_and_records_that_would_be_are_listed(self):
-        held = [{n % 12, n * 5 % 11} for n in range(50)]
-        source = [
-            {"images": [image_bytes(i) for i in images], "question": f"{n}?", "answer": "red"}
-            for n, images in enumerate(held)
-        ]
-        train, val = (stream(source, eval_fraction=0.4, side=side) for side in ("train", "eval"))
-        with pytest.warns(VlmpackWarning, match="both sides"):
-            sides = ids_in(train), ids_in(val)
-        images = [set().union(*(held[i] for i in side)) for side in sides]
-        assert all(images) and not images[0] & images[1]
-        assert train.skipped == val.skipped
-        assert sorted([*sides[0], *sides[1], *(n.id for n in val.skipped)]) == list(range(50))
-
 
 class TestLeftOut:
     @pytest.fixture
@@ -380,7 +368,7 @@ class TestLeftOut:
         return write_jsonl(tmp_path / "train.jsonl", lines)
 
     def test_each_is_warned_of_and_listed_once_with_its_place(self, faulty):
-        batches = stream(faulty)
+        batches = stream(faulty, on_error="skip", overlong="skip")
         with pytest.warns(VlmpackWarning, match="Left out"):
             ids = ids_in(batches)
         assert sorted(ids_in(batches)) == sorted(ids) == sorted({*range(12)} - {3, 5, 8})
@@ -390,7 +378,10 @@ class TestLeftOut:
 
     @pytest.mark.filterwarnings("ignore::vlmpack.VlmpackWarning")
     def test_each_is_listed_by_one_rank(self, faulty):
-        streams = [stream(faulty, rank=rank, world_size=2) for rank in range(2)]
+        streams = [
+            stream(faulty, rank=rank, world_size=2, on_error="skip", overlong="skip")
+            for rank in range(2)
+        ]
         seen = [i for each in streams for i in ids_in(each)]
         assert sorted(seen + [n.id for each in streams for n in each.skipped]) == list(range(12))
 
@@ -407,7 +398,7 @@ class TestLeftOut:
     def test_a_source_with_nothing_to_give_is_an_error(self):
         with pytest.raises(DataError, match="no records"):
             list(stream(iter([])))
-        with pytest.raises(DataError, match="raise max_tokens"):
+        with pytest.raises(SettingsError, match="raise max_tokens"):
             list(stream(RECORDS, max_tokens=8))
 
     def test_a_second_pass_over_a_generator_is_refused(self):

@@ -131,7 +131,7 @@ def _problems(written: Mapping[str, Any]) -> dict[str, str]:
         found["eval_sequence_len"] = "evaluation rows are as long as sequence_len"
     if written.get("excess_length_strategy") not in (None, "drop"):
         found["excess_length_strategy"] = (
-            "long samples are left out and listed. To shorten them between exchanges, give "
+            "long samples can only be dropped. To shorten them between exchanges, give "
             "load: {overlong: cut} under vlmpack"
         )
     return found
@@ -142,6 +142,8 @@ def load_data(
 ) -> tuple[Dataset, Dataset | None]:
     """The train set, and the eval set that `test_datasets` or `val_set_size` asks for."""
     options = dict(settings.loading)
+    if written.get("excess_length_strategy") == "drop":
+        options.setdefault("overlong", "skip")
     if options.get("overlong"):
         options |= {"max_tokens": max_tokens, "max_images": settings.packing.get("max_images")}
     data = load(recipe_of(written, "datasets", options), processor, **options)

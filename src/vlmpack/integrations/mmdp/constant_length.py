@@ -116,6 +116,7 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
                 max_images=max_images_per_knapsack,
                 max_sample_tokens=max_sample_length,
                 max_sample_images=max_images_per_example,
+                own_rows=False,
                 strategy=strategy,
                 seed=seed,
                 shuffle=shuffle,

@@ -96,7 +96,8 @@ class Loader(BaseLoader[PlanPosition]):
         self._asked = PlanSettings(world_size=self.world_size, **planning | chosen)
         scheduling = asdict(ScheduleOptions(**own))
         del scheduling["dummy_video"]  # the index tells whether there is video
-        self._scheduling = scheduling
+        is_asked = scheduling.pop("overlong") is not None
+        self._scheduling = scheduling | {"skips_overlong": is_asked or data.skips_overlong}
         self._prepare()
         warn_left_out(self.schedule.skipped, len(data), "loader.skipped")
 

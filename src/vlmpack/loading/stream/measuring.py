@@ -5,50 +5,30 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Measurer, Shortening
 from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
-from vlmpack.loading.options import SplitOptions
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.deciding import StreamReading
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
+from vlmpack.loading.stream.splitting import Split, TwinWatch, straddling
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged
 from vlmpack.planning import LeftOut, PlanSettings
-from vlmpack.planning.epoch.split import by_fraction
 from vlmpack.planning.settings import Dummies
 from vlmpack.planning.shuffle import derive_seed
+from vlmpack.questions import UnclearSourceError
 from vlmpack.sample import Sample
 from vlmpack.skipped import Skipped
 from vlmpack.sources import Locator
 
 PIECE_BITS = 52  # A later piece of a divided conversation has its number above its record's id.
 STRADDLES = "images on both sides of the split"
-
-
-class Split(SplitOptions):
-    """`Dataset.split`, as far as it can be decided from one record alone."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.eval_fraction is not None:
-            by_fraction(np.zeros(0, np.uint64), self.eval_fraction, self.split_seed)
-
-    def sides(self, line: Measurement) -> set[str]:
-        """Each image has a side of its own, so that none can be on both whatever else is read."""
-        if self.eval_fraction is None:
-            return {"train"}
-        names = list(line.media_hashes) or [line.hash]
-        names = [min(names)] if self.unique_images else names
-        is_eval = by_fraction(np.array(names, np.uint64), self.eval_fraction, self.split_seed)
-        return {"eval" if found else "train" for found in is_eval}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +57,9 @@ class StreamMeasurer:
     shortened: SkipLog = field(default_factory=SkipLog)
     notices: list[Notice] = field(default_factory=list)  # of the latest pass
     reading: StreamReading | None = None
+    skips_overlong: bool = False
+    is_lenient: bool = False  # it leaves out, as in revision 1, what would now stop it
+    twins: TwinWatch | None = None
 
     def following(self, reading: StreamReading) -> "StreamMeasurer":
         """The same logs, for the records as the first window says to read them."""
@@ -84,24 +67,32 @@ class StreamMeasurer:
 
     def in_revision(self, revision: int, settings: PlanSettings) -> "StreamMeasurer":
         """The same logs, with the samples of that revision of the stream."""
+        watches = self.split.eval_fraction is not None and self.split.split_by is None
+        own = replace(self, twins=TwinWatch() if watches and revision > 1 else None)
+        if revision < 2:
+            own = replace(own, is_lenient=True, skips_overlong=True)
         if not revision:
-            return replace(self, source=self.source.in_revision_0 or self.source)
+            return replace(own, source=self.source.in_revision_0 or self.source)
         if not self.measurer.shortening:
-            return self
-        shortening = ShorteningToRows(**vars(self.measurer.shortening), settings=settings)
-        return replace(self, measurer=replace(self.measurer, shortening=shortening))
+            return own
+        strict = replace(settings, own_rows=False)
+        shortening = ShorteningToRows(**vars(self.measurer.shortening), settings=strict)
+        return replace(own, measurer=replace(self.measurer, shortening=shortening))
 
     def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
         parsed = [self.source.parse(raw) for raw in raws]
         records = [(Locator(at, 0, 0), record[1]) for at, (record, _) in enumerate(parsed)]
         if self.split.side == "eval":
-            records = list(filter(self._may_be_for_eval, records))  # most need no tokenising
+            # Most need no tokenising.
+            records = [r for r in records if self._may_be_for_eval(r, parsed[r[0].offset][1])]
         measured = MeasuredRecords()
         lines = self.measurer.lines(records)
         if self.reading:
             self.reading.check(lines, lambda line: parsed[line.locator.offset][1])
         for line in lines:
+            if not line.piece:
+                whole = line  # which decides the side of its later pieces
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
             measured.later_pieces += line.piece > 0
@@ -109,8 +100,10 @@ class StreamMeasurer:
             if line.encoded is None or not isinstance(sample, Sample):
                 measured.skipped.append(self.policy.skip(sample_id, note))
                 measured.bad += is_fault(note.cause)
-            elif len(sides := self.split.sides(line)) > 1:
-                measured.skipped.append(Skipped(sample_id, _straddling(place), STRADDLES))
+            elif len(sides := self._sides(whole, place)) > 1:
+                if not self.is_lenient:
+                    raise UnclearSourceError(self.source.name, [straddling(place)])
+                measured.skipped.append(Skipped(sample_id, f"{place}: {STRADDLES}", STRADDLES))
             elif self.split.side in sides:
                 sample = self.measurer.sample_of(line, sample)
                 measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
@@ -120,9 +113,32 @@ class StreamMeasurer:
                     measured.shortened.append(Skipped(sample_id, str(note), line.cause))
         return measured
 
-    def _may_be_for_eval(self, record: Record) -> bool:
+    def _sides(self, line: Measurement, place: str) -> set[str]:
+        sides = self.split.sides(line)
+        if self.twins:
+            self.twins.add(line, sides, place)
+        return sides
+
+    def _may_be_for_eval(self, record: Record, place: str) -> bool:
         line = probe(record, self.measurer.options)
-        return line.cause is not None or "eval" in self.split.sides(line)
+        return line.cause is not None or "eval" in self._sides(line, place)
+
+    def check_window(
+        self, settings: PlanSettings, samples: Sequence[MeasuredSample], is_last: bool
+    ) -> None:
+        """Stop, before any of a window is trained on, where samples would be lost or leak."""
+        if self.twins and (question := self.twins.question(at_end=is_last)):
+            raise UnclearSourceError(self.source.name, [question])
+        if self.skips_overlong:
+            return
+        advice = (
+            f"To leave out what cannot be shortened, pass max_sample_tokens={settings.max_tokens}."
+            if self.measurer.shortening
+            else 'To split them, pass overlong="divide" (or "cut", "fewer_frames"). To leave them '
+            'out, pass overlong="skip".'
+        )
+        left_out = LeftOut(sizes_of(samples), settings)
+        left_out.refuse_unasked(lambda at: samples[at].place, "samples just read", advice)
 
     def fetch(
         self, samples: Mapping[int, MeasuredSample], draw: int, sample_id: int, decoded: Decoded
@@ -145,7 +161,7 @@ class StreamMeasurer:
     def record(self, samples: Mapping[int, MeasuredSample], sample_id: int) -> Any:
         return samples[sample_id].payload[0].record
 
-    def check_bad(self, bad: int, records: int, *, is_all: bool = False) -> None:
+    def check_bad(self, bad: int, records: int, is_all: bool) -> None:
         if is_all or records >= ENOUGH_RECORDS:
             self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
 
@@ -174,12 +190,4 @@ def _entry(
         prefixes=line.prefixes,
         place=place,
         payload=(sample, line),
-    )
-
-
-def _straddling(place: str) -> str:
-    return (
-        f"{place}: {STRADDLES}: some of its images are for training and some for evaluation, and "
-        "other records may hold them too. If no two records share an image, pass "
-        "unique_images=True; else use vlmpack.load, which sees all records at once"
     )

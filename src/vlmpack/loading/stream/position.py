@@ -13,7 +13,7 @@ from vlmpack.planning import PlanSettings
 _KIND = "Stream"
 # Raise this when the same records and settings give other samples. A restored epoch ends under
 # the revision that it began with: see `StreamMeasurer.in_revision`.
-REVISION = 1
+REVISION = 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import torch
 
 from vlmpack.batch import Batch
 from vlmpack.data.load import measurer_for
+from vlmpack.data.options import MAX_BAD_FRACTION
 from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
 from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
@@ -23,10 +24,11 @@ from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity, refuse_changes
 from vlmpack.loading.stream.deciding import StreamReading, first_reading
 from vlmpack.loading.stream.hf_datasets import order_of
-from vlmpack.loading.stream.measuring import PIECE_BITS, Split, StreamMeasurer
+from vlmpack.loading.stream.measuring import PIECE_BITS, StreamMeasurer
 from vlmpack.loading.stream.position import StreamPosition, restore, save
 from vlmpack.loading.stream.readers import SingleUse
 from vlmpack.loading.stream.source import open_stream_source
+from vlmpack.loading.stream.splitting import Split
 from vlmpack.loading.stream.step_sync import StepGroup, StepSync
 from vlmpack.loading.stream.window_packer import WindowOptions
 from vlmpack.models import EncodeOptions
@@ -90,13 +92,16 @@ class Stream(BaseLoader[StreamPosition]):
         asked = StreamOptions(**own)
         self.window, overlong, check_order = asked.window, asked.overlong, asked.check_order
         self._split = Split(**splitting)
-        load_options = LoadOptions(**{"on_error": "skip", **loading})
+        if "on_error" not in loading:
+            loading = {"on_error": "skip", "max_bad_fraction": MAX_BAD_FRACTION, **loading}
+        load_options = LoadOptions(**loading)
         measurer = measurer_for(processor, reading | encoding)
         super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
         planning["max_tokens"] = max_tokens
         planning |= self._set_up_for(model, options | planning)
         settings = PlanSettings(world_size=self.world_size, **planning)
-        if overlong is not None:
+        self._skips_overlong = overlong == "skip"
+        if overlong is not None and overlong != "skip":
             shortening = Shortening(
                 overlong=overlong, max_tokens=settings.max_tokens, max_images=settings.max_images
             )
@@ -127,6 +132,7 @@ class Stream(BaseLoader[StreamPosition]):
             split=self._split,
             policy=self.options.policy,
             skipped=self._skip_log,
+            skips_overlong=self._skips_overlong,
         )
 
     @cached_property
@@ -139,7 +145,7 @@ class Stream(BaseLoader[StreamPosition]):
         fingerprint = {"data": self._records.source.fingerprint, **family_fingerprint(self.family)}
         facts = identity(fingerprint, self.settings) | {"window": self.window}
         if self._split.eval_fraction is not None:
-            facts |= asdict(self._split)
+            facts |= {name: v for name, v in asdict(self._split).items() if v is not None}
         if shortening := self._measurer.shortening:
             facts["overlong"] = shortening.overlong
         return facts
@@ -230,14 +236,16 @@ class Stream(BaseLoader[StreamPosition]):
     def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
         start = running.start
         records = self._records.following(self._reading).in_revision(start.revision, self.settings)
+        settings = self.settings if start.revision > 1 else replace(self.settings, own_rows=False)
         sync = StepSync(
             reader=records.source.reader,
             window=WindowOptions(
-                settings=self.settings,
+                settings=settings,
                 size=self.window,
                 measure=records.measure,
                 group=GROUP_RECORDS,
                 check_bad=records.check_bad,
+                check_window=partial(records.check_window, settings),
                 meter=running.meter,
             ),
             epoch=start.epoch,
@@ -260,8 +268,18 @@ class Stream(BaseLoader[StreamPosition]):
         if not last.records:
             raise DataError(f"There are no records in {name}, or they have been read already.")
         if not last.first_step and not last.totals:
-            why = self._skip_log.overview() or "on this side of the split and in budget."
-            raise DataError(f"None of the {last.records:,} records in {name} is usable {why}")
+            raise DataError(self._why_empty(last.records))
+
+    def _why_empty(self, records: int) -> str:
+        split, left_out = self._split, sum(self.skipped_counts.values())
+        side = "" if split.eval_fraction is None else f" on the {split.side} side of the split"
+        said = [f"The {records:,} records in {self._records.source.name} give no sample{side}."]
+        if left_out:
+            who = "This rank left out" if self.world_size > 1 else "It left out"
+            said.append(f"{who} {left_out:,} {self._skip_log.overview()}")
+        if side and left_out < records:
+            said.append("The others are on the other side: change eval_fraction or split_seed.")
+        return " ".join(said)
 
     def _jobs(
         self, groups: Iterable[StepGroup], start: StreamPosition

@@ -84,7 +84,9 @@ class WindowOptions:
     unit: Literal["samples", "tokens"] = "samples"
     measure: Callable[[Sequence[RawRecord]], MeasuredRecords]
     group: int = 1
-    check_bad: Callable[[int, int], None] | None = None
+    check_bad: Callable[[int, int, bool], None] | None = None  # bad, records, whether that is all
+    # Gets a window's samples, those over a budget too, and whether the window is the last.
+    check_window: Callable[[Sequence[MeasuredSample], bool], None] | None = None
     meter: Meter = field(default_factory=Meter)
 
     def weigh(self, entries: Sequence[MeasuredSample]) -> int:
@@ -178,24 +180,33 @@ class PartitionPacker:
     def _fill(self) -> list[MeasuredSample]:
         window = self._window
         fresh: list[MeasuredSample] = []
+        over: list[MeasuredSample] = []
         room = max(window.size - window.weigh(self._carried), 1)
         while room > 0 and not self.ended:
             records = take_group(chain(self._next, self._records), min(room, window.group))
             # One record more than is used tells whether this window is the last.
             self._next = list(islice(self._records, 1))
             self.ended = not self._next
-            entries = self._admit(records) if records else []
+            entries = self._admit(records, over) if records else []
             room -= window.weigh(entries)
             fresh += entries
+            if window.check_window and (room <= 0 or self.ended or len(over) > window.size):
+                window.check_window([*fresh, *over], self.ended)
+                over.clear()
         return fresh
 
-    def _admit(self, records: Sequence[RawRecord]) -> list[MeasuredSample]:
+    def _admit(
+        self, records: Sequence[RawRecord], over: list[MeasuredSample]
+    ) -> list[MeasuredSample]:
+        """The samples that fit a row. The others are added to `over`, without their payloads."""
         measured = self._window.measure(records)
         entries = measured.entries
         left_out = LeftOut(sizes_of(entries), self._window.settings)
         for at in left_out.positions.tolist():
             reason = f"{entries[at].place}: {left_out.reason(at)}"
             measured.skipped.append(Skipped(entries[at].id, reason, OVER_BUDGET))
+            if self._window.check_window:
+                over.append(replace(entries[at], payload=None))
         entries = measured.entries = [entries[at] for at in left_out.kept()]
         self.records += len(records) + measured.later_pieces
         self.bad += measured.bad
@@ -204,7 +215,8 @@ class PartitionPacker:
         else:
             self._report(measured)
         if self._window.check_bad is not None:
-            self._window.check_bad(self.bad, self.records)
+            is_all = self.ended and self._window.settings.world_size == 1
+            self._window.check_bad(self.bad, self.records, is_all)
         return entries
 
 

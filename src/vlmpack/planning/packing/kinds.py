@@ -64,17 +64,32 @@ class Kinds:
 def classify(sizes: Sizes, settings: PlanSettings, dummy_tokens: int) -> tuple[Kinds, Ints]:
     """Group samples by size, and return the kinds and each sample's kind.
 
-    Every sample must fit the budgets. Columns without a budget are ignored when grouping.
+    No sample may be one that `LeftOut` lists. Columns without a budget are ignored when grouping.
     """
     images = sizes.images if settings.max_images or settings.strategy == BY_LENGTH else None
     if dummy_tokens:
         present = sizes.has_image().view(np.uint8)
         images = present if images is None else np.maximum(images, present)
-    tokens = sizes.tokens
-    if limit := settings.fixed_rope_length:  # a longer sample counts as filling its row
-        whole_row = settings.row_tokens - dummy_tokens * ~sizes.has_image()
-        tokens = np.where(tokens > limit, whole_row, tokens)
-    columns = (tokens, images, sizes.image_tokens if settings.max_image_tokens else None)
+    image_tokens = sizes.image_tokens if settings.max_image_tokens else None
+    tokens, room = sizes.tokens, settings.row_tokens
+    alone = [
+        column > limit
+        for column, limit in (
+            (tokens, min(settings.fixed_rope_length or room, room)),
+            (images, settings.max_images),
+            (image_tokens, settings.max_image_tokens),
+        )
+        if column is not None and limit and column.max(initial=0) > limit
+    ]
+    if alone or tokens.max(initial=0) > room - dummy_tokens:
+        # A sample that needs a row of its own counts as filling it exactly.
+        whole_row = room - dummy_tokens * ~sizes.has_image()
+        tokens = np.where(np.any([*alone, tokens > whole_row], axis=0), whole_row, tokens)
+        if images is not None and settings.max_images:
+            images = np.minimum(images, min(settings.max_images, int(images.max())))
+        if image_tokens is not None:
+            image_tokens = np.minimum(image_tokens, settings.max_image_tokens or 0)
+    columns = (tokens, images, image_tokens)
 
     kind, kinds = dense_ranks(tokens)
     for column in columns[1:]:

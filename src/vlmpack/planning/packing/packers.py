@@ -44,6 +44,7 @@ def pack(
         max_image_tokens=max_image_tokens,
         strategy=strategy,
         seed=seed,
+        own_rows=False,
     )
     LeftOut(sizes, settings).refuse_any()
     if len(sizes) == 0:

@@ -33,6 +33,8 @@ class CsvShard(TextShard):
         header = csv_table.find_header(
             head, self._options.delimiter, partial(table_rows.is_header, self._reader)
         )
+        if header is None or not table_rows.is_header(self._reader, header.names):
+            header = self._one_column(head) or header
         if header is None:
             raise DataError(
                 f"{self.name}: found no header row with two or more columns in the first "
@@ -41,6 +43,13 @@ class CsvShard(TextShard):
             )
         table_rows.check_header(self._reader, header.names, f"{self.name}, line {header.line}")
         return header
+
+    def _one_column(self, head: bytes) -> CsvHeader | None:
+        """The header of a table whose first line is only the name of a field, such as "text"."""
+        name = head.splitlines()[0].decode(errors="replace").strip(' "')
+        if self._reader.field_of(name) not in ("caption", "answer"):
+            return None
+        return CsvHeader([name], 1, self._options.delimiter or ",", padded=False, width=1)
 
     @cached_property
     def _names(self) -> list[str]:
