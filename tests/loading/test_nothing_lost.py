@@ -49,6 +49,12 @@ def test_a_sample_over_an_image_budget_gets_a_row_of_its_own(make, budget, optio
     assert sorted(ids_in(strict)) == [2, 3, 4, 5]
 
 
+def test_so_it_does_in_steps_of_a_given_size():
+    source = [about(0, 1, 2), *map(about, range(3, 8))]
+    rows = rows_in(loaded(source, 2000, max_images=10, samples_per_step=3))
+    assert [0] in rows and sorted(i for row in rows for i in row) == list(range(6))
+
+
 @both
 @pytest.mark.parametrize("padding", ["longest", "max_tokens"])
 def test_text_that_leaves_no_room_for_the_dummy_image_gets_a_row_of_its_own(make, padding):

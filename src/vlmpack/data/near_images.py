@@ -173,7 +173,7 @@ def _confirmed(
             for places, found in zip(jobs, in_threads(compare, jobs), strict=True):
                 verdicts[places] = found
                 advance(len(places))
-    return pairs[verdicts == _SAME]
+    return pairs[np.flatnonzero(verdicts == _SAME)]
 
 
 def _verdict(one: Picture | int, other: Picture | int) -> int:

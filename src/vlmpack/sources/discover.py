@@ -210,7 +210,7 @@ def _data_files(
         names, more = of_split(folder, names, options.split)
         notices += more
     # Another format is as often a copy or an index of the data as it is more of it.
-    kinds = {name: "metadata" if _METADATA.search(name) else kind_of(name) for name in names}
+    kinds = {name: "metadata" if _METADATA.search(name) else kind_of(name) or "" for name in names}
     best = min(kinds.values(), key=[*KINDS, "metadata"].index)
     chosen = [name for name in names if kinds[name] == best]
     if other := next((name for name in names if kinds[name] != best), None):

@@ -124,7 +124,7 @@ def splits_inside(
     chosen = {
         split for split in sizes if standard_split(split) == standard_split(wanted or "train")
     }
-    if wanted in sizes and wanted != "train":
+    if wanted and wanted in sizes and wanted != "train":
         chosen = {wanted}
     if not chosen:
         raise _no_split(name, sizes, wanted)

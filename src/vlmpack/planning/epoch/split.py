@@ -38,7 +38,7 @@ def group_names(
 
 def is_common(counts: NDArray[np.int64], total: int) -> NDArray[np.bool_]:
     """Whether what so many of `total` samples hold is part of the task, and not of one sample."""
-    return np.array([(counts >= n) & (counts > share * total) for n, share in _COMMON]).any(axis=0)
+    return counts >= min(max(least, int(share * total) + 1) for least, share in _COMMON)
 
 
 def common_beginnings(beginnings: Links, others: int, *, lenient: bool = False) -> Hashes:

@@ -62,5 +62,7 @@ def keys_left_out(
     words = (word for key in records for word in re.findall("[a-z]+", key.lower()))
     if (by_id or len(records) > MAX_KINDS) and len({*map(SPLITS.get, words)} - {None}) < 2:
         return keys, notices
-    chosen, more = ([split], []) if split in records else of_split(name, list(records), split)
+    if split in records:
+        return keys | records.keys() - {split}, notices
+    chosen, more = of_split(name, list(records), split)
     return keys | records.keys() - set(chosen), notices + more
