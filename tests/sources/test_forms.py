@@ -188,7 +188,7 @@ class TestAnnotationFiles:
         path = dump(tmp_path / "dataset_coco.json", {"images": images, "dataset": "coco"})
         write(tmp_path / "val2014/val.jpg", picture())
         assert answers(path) == answers(path, split="train") == ["restval", "train"]
-        assert "not 'test'" in noticed(path) and not noticed(path, split="train")
+        assert "1 of 'test'" in noticed(path) and not noticed(path, split="train")
         assert shown(tmp_path, split="validation") == [(8, "val")]
         with pytest.raises(DataError, match="no split 'train'"):
             scan(dump(path, {"images": images[:1]}))

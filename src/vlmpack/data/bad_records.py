@@ -32,9 +32,9 @@ class BadRecordPolicy(BadRecordOptions):
     def check_share(self, name: str, bad: int, records: int, causes: Callable[[], str]) -> None:
         if bad > self.max_bad_fraction * records:
             raise DataError(
-                f"Too much of {name} is bad: {bad:,} of {records:,} records {causes() or 'so far.'} "
-                "`vlmpack check` lists them all. To go on without them, pass "
-                f"max_bad_fraction={min(math.floor(100 * bad / records) + 1, 100) / 100:g} "
+                f"Too much of {name} is bad: {bad:,} of {records:,} records "
+                f"{causes() or 'so far.'} `vlmpack check` lists them all. To go on without them, "
+                f"pass max_bad_fraction={min(math.floor(100 * bad / records) + 1, 100) / 100:g} "
                 f"(now {self.max_bad_fraction})."
             )
 
