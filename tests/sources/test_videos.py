@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import video
+from support.asking import answered, asked
 
 from vlmpack import BadRecordError, VideoRef
 from vlmpack.questions import Question
@@ -489,3 +490,10 @@ def test_a_setting_that_only_describes_the_file_is_asked_about(tmp_path, describ
     (question,) = questions(described)
     assert [questions(described, **answer.options) for answer in question.answers] == [[], []]
     assert questions(dict.fromkeys(described, 4)) == []
+
+
+def test_times_under_other_names_are_asked_about_and_one_answer_reads_them():
+    (sample,) = answered([asking("Q", video="a.mp4", begin_time="00:00:02.00", stopTimestamp=4)])
+    assert [(clip.start, clip.end) for clip in sample.videos] == [(2, 4)]
+    for other in ({"start_frame": 20}, {"end_ms": 900}, {"meta": {"video_start": 2}}):
+        assert "columns" not in asked([asking("Q", video="a.mp4", **other)]).options

@@ -50,7 +50,7 @@ def is_deep_colour(image: Any) -> bool:
 def deep_values(image: Any, again: Any = None) -> NDArray[Any] | None:
     """An image's values, if they have over 8 bits. Colour needs the file opened `again`."""
     if is_deep_grey(image):
-        return np.nan_to_num(np.asarray(image))
+        return np.asarray(np.nan_to_num(np.asarray(image)))
     if again is None or not is_deep_colour(again):
         return None
 
@@ -62,7 +62,7 @@ def deep_values(image: Any, again: Any = None) -> NDArray[Any] | None:
         return value
 
     again.tile = list(map(swapped, again.tile))
-    return (np.asarray(image).astype(np.uint16) << 8 | np.asarray(again))[..., :3]
+    return np.asarray(np.asarray(image, np.uint16) << 8 | np.asarray(again))[..., :3]
 
 
 def depth_questions(

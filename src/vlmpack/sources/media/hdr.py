@@ -54,4 +54,4 @@ def _light(curve: str) -> NDArray[np.float32]:
 def _srgb() -> NDArray[np.uint8]:
     light = np.linspace(0, 1, _LEVELS)
     signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    return np.rint(255 * signal).astype(np.uint8)
+    return np.asarray(np.rint(255 * signal), np.uint8)
