@@ -58,6 +58,24 @@ def test_the_split_keeps_a_files_clips_on_one_side(tmp_path):
         assert len(ids) == 2 * len({i // 2 for i in ids})
 
 
+def test_a_stream_finds_its_video_or_stops_at_one_that_comes_late(tmp_path):
+    clip = video.record([video.write(tmp_path / "a.mp4", 4)])
+    texts = [video.record([], f"Is it {n}?") for n in range(8)]
+
+    def both_ranks(records, **how):
+        how |= {"window": 4, "world_size": 2, "shuffle": False, "num_workers": 0}
+        streams = (
+            vlmpack.stream(records, video.processor("qwen2-vl"), 200, rank=r, **how) for r in (0, 1)
+        )
+        return [batch for stream in streams for batch in stream]
+
+    for batch in both_ranks([clip, *texts]) + both_ranks([*texts, clip], dummy_video=True):
+        assert "pixel_values" in batch and "pixel_values_videos" in batch
+    with pytest.raises(vlmpack.SettingsError, match="dummy_video=True"):
+        both_ranks([*texts, clip])
+    assert sorted(tiny.ids_in(both_ranks([*texts, clip], dummy_video=False))) == list(range(9))
+
+
 def test_frames_that_do_not_decode_make_a_bad_record(tmp_path):
     video.damage_packet(path := video.write(tmp_path / "a.mp4", 8, 2, options={"g": "1"}), 5)
     records = [video.record([path])]

@@ -142,7 +142,9 @@ CASES = {
     "samples-per-step-shared": (partial(questions, samples_per_step=10, share_prefix=True), 1),
     "stream-pairs": (partial(stream, "pairs.jsonl", FAMILIES / "idefics3", window=8), 1),
     "stream-video": (
-        partial(stream, "videos.jsonl", FAMILIES / "qwen2-vl", window=8, **ALL_FRAMES),
+        partial(
+            stream, "videos.jsonl", FAMILIES / "qwen2-vl", window=8, dummy_video=False, **ALL_FRAMES
+        ),
         1,
     ),
     "stream-divided": (partial(stream, "shards", overlong="divide", window=16), 2),

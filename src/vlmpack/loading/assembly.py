@@ -28,11 +28,6 @@ from vlmpack.skipped import Skipped
 
 Fetch = Callable[[int, Decoded], Callable[[], Item]]  # reads a sample, and returns what decodes it
 
-_UNFORESEEN_VIDEO = (
-    "This model runs its vision tower once more for a batch with video. Pass dummy_video=True, so "
-    "that all ranks run it equally often. Without that, FSDP and ZeRO-3 hang."
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob(Generic[P]):
@@ -80,9 +75,6 @@ class Assembler:
         shares_rows = settings.batch_size > 1 and settings.is_packed
         # Room is reserved only for data that has images beside its videos.
         only_video = settings.dummy_video and not settings.reserved_tokens
-        # Only a stream can meet a video that its settings did not foresee.
-        needs_dummies = settings.dummy_tokens > 0 and settings.world_size > 1
-        self._warns_of_video = needs_dummies and not settings.dummy_video
         collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
@@ -133,8 +125,6 @@ class Assembler:
                 num_samples=job.totals.samples,
                 total_weight=job.totals.weight if job.totals.weighted_samples else None,
             )
-        if self._warns_of_video and "pixel_values_videos" in batch:
-            warnings.warn(_UNFORESEEN_VIDEO, VlmpackWarning, stacklevel=1)
         sources = [list(map(job.source_of, row)) for row in batch.sample_ids]
         return replace(batch, sources=sources, columns=self._columns(batch, job))
 

@@ -93,7 +93,7 @@ class DummyOptions(Options):
         True, "Add a loss-free image to a batch with none, so that no rank hangs."
     )
     dummy_video: bool | None = option(
-        None, "Tell a stream that its data has video, so that it adds a dummy of that kind."
+        None, "Whether a stream adds a dummy video too.", unset="if its first records have video"
     )
 
 

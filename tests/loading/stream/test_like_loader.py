@@ -144,5 +144,5 @@ def test_an_unforeseen_video_gets_no_dummy_image_for_which_its_row_has_no_room(t
     records = [video.record([video.write(tmp_path / "a.mp4", 4)])]
     processor = video.processor("qwen2-vl")
     (tokens,) = vlmpack.load(records, processor).index.tokens.tolist()
-    (batch,) = vlmpack.stream(records, processor, tokens, padding="max_tokens")
+    (batch,) = vlmpack.stream(records, processor, tokens, padding="max_tokens", dummy_video=False)
     assert "pixel_values_videos" in batch and "pixel_values" not in batch

@@ -49,6 +49,7 @@ class StreamReading:
     given: Mapping[str, Any]
     reading: Reading
     clues: Sequence[Notice]
+    has_video: bool
 
     def check(self, lines: Sequence[Measurement], place: Callable[[Measurement], str]) -> None:
         """Stop at later records that raise a question, or contradict the first window."""
@@ -81,10 +82,17 @@ def first_reading(
         opened = reopen(own.options) if reading.options else source
         if isinstance(source.reader, IterableReader):  # it holds the records that it has given
             opened = replace(opened, reader=source.reader)
-        found = _survey(opened, own, window)
+        records, places = _first_records(opened, window)
+        found = _survey(records, places, own)
+        has_video = any(isinstance(sample, Sample) and sample.videos for _, sample in records)
         clues = [notice for notice in found if isinstance(notice, Clue)]
         return StreamReading(
-            source=opened, measurer=own, given=measurer.given, reading=reading, clues=clues
+            source=opened,
+            measurer=own,
+            given=measurer.given,
+            reading=reading,
+            clues=clues,
+            has_video=has_video,
         ), found
 
     decided, questions = settle(read, measurer.given)
@@ -93,8 +101,7 @@ def first_reading(
     return decided
 
 
-def _survey(source: StreamSource, measurer: Measurer, window: int) -> list[Notice]:
-    """Media and tokens are looked at throughout only if the first records show a need."""
+def _first_records(source: StreamSource, window: int) -> tuple[list[Record], list[str]]:
     records: list[Record] = []
     places: list[str] = []
     size = 0
@@ -107,6 +114,11 @@ def _survey(source: StreamSource, measurer: Measurer, window: int) -> list[Notic
                 size += text_bytes(sample) + sum(len(file.data or b"") for file in sample.files)
             if size > _MOST_BYTES:
                 break
+    return records, places
+
+
+def _survey(records: Sequence[Record], places: Sequence[str], measurer: Measurer) -> list[Notice]:
+    """Media and tokens are looked at throughout only if the first records show a need."""
 
     def measured(some: Iterable[Record]) -> list[Notice]:
         lines, rest = [], iter(some)

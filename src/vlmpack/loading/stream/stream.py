@@ -50,6 +50,11 @@ _INSTEAD_OF = {
     "shard_window": "Leave it out",
     "ranks_per_node": "Leave it out",
 }
+_UNFORESEEN_VIDEO = (
+    "The stream has met a video, and its first records had none. This model runs its vision tower "
+    "once more for video, so FSDP and ZeRO-3 would hang. Start again with dummy_video=True, or "
+    "under plain DDP go on with dummy_video=False."
+)
 _READ_AS_BEFORE = (
     "The state is from a version of vlmpack that read this set's class labels as numbers, and "
     "restarted the indices of add_column, map and filter in each shard. The rest of this epoch is "
@@ -113,6 +118,9 @@ class Stream(BaseLoader[StreamPosition]):
             self.family.needs.fixed_rope_length, settings.max_tokens
         )
         self._asked, self._measurer = settings, measurer
+        self._looks_for_video = asked.dummy_video is None and bool(
+            settings.dummy_tokens and self.family.dummies(videos=True).video
+        )
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)
         self._open_source = partial(open_stream_source, source, check_order=check_order)
@@ -122,7 +130,10 @@ class Stream(BaseLoader[StreamPosition]):
 
     @cached_property
     def settings(self) -> PlanSettings:
-        return replace(self._asked, world_size=self.world_size)
+        settings = replace(self._asked, world_size=self.world_size)
+        if self._looks_for_video and self._reading.has_video:
+            return settings.with_dummies(self.family.dummies(videos=True))
+        return settings
 
     @cached_property
     def _records(self) -> StreamMeasurer:
@@ -207,13 +218,15 @@ class Stream(BaseLoader[StreamPosition]):
         return [self._measurer.options]
 
     def _has_video(self) -> bool:
-        """Before the records are read, the only sign is the dummy that the user asked for."""
-        return bool(self.settings.dummy_video)
+        return bool(self.settings.dummy_video or (self.family.video and self._reading.has_video))
 
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
         self._records.notices.clear()
+        is_unprepared = (
+            self._looks_for_video and self.world_size > 1 and not self.settings.dummy_video
+        )
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
             packing = self._step_groups(running)
@@ -229,6 +242,8 @@ class Stream(BaseLoader[StreamPosition]):
             for job, batch in made:
                 if running.rendezvous is not None:
                     running.rendezvous.check()
+                if is_unprepared and "pixel_values_videos" in batch:
+                    raise SettingsError(_UNFORESEEN_VIDEO)
                 self._records.warn(at_end=job.is_last)
                 yield job, batch
         self._records.warn(at_end=True)
