@@ -2,6 +2,8 @@
 
 Both train on the same samples for one epoch, with loss on the answers, and take the same number of
 optimizer steps. vlmpack's time includes measuring the data from an empty cache, and planning.
+
+With --import-only, one TRL script runs with either import, at a global batch of 20.
 """
 
 import math
@@ -67,6 +69,40 @@ def packed(flags, model, processor, samples, max_tokens, share_prefix, folder):
         flags, transformers.TrainingArguments, folder, rows, per_device_train_batch_size=1
     )
     return vlmpack.Trainer(model, config, train_dataset=data, **options)
+
+
+def trl_script(flags, model, processor, records, library, batch_size, folder):
+    """One script for both libraries, which sets nothing of vlmpack's."""
+    os.environ["VLMPACK_CACHE"] = folder
+    model.set_attn_implementation("sdpa")
+    config = arguments(
+        flags,
+        trl.SFTConfig,
+        folder,
+        flags.steps * flags.global_batch // batch_size,
+        per_device_train_batch_size=batch_size,
+        max_length=None,
+    )
+    return library.SFTTrainer(model, config, train_dataset=records, processing_class=processor)
+
+
+def compare_imports(flags, model, processor, records):
+    if flags.messages:
+        whole = [[*row["prompt"], *row["completion"]] for row in records.remove_columns("images")]
+        records = records.select_columns("images").add_column("messages", whole)
+    script = partial(trl_script, flags, model, processor)
+    sizes = [size for size in flags.batch_sizes if flags.global_batch % size == 0]
+    theirs, ours = (
+        {
+            f"from {library.__name__} import, {size} x {flags.global_batch // size}": partial(
+                script, records, library, size
+            )
+            for size in sizes
+        }
+        for library in (trl, vlmpack)
+    )
+    warm_up = [partial(script, records.select([0, 1]), library, 2) for library in (trl, vlmpack)]
+    compare(flags, len(records), theirs, ours, warm_up)
 
 
 def seconds_for(make_trainer, flags):
@@ -135,6 +171,9 @@ def parse_flags(description):
     parser.add_argument("--max-tokens", type=int, nargs="+", default=[1024])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8])
     parser.add_argument("--steps", type=int, default=2, help="optimizer steps in the epoch")
+    parser.add_argument("--import-only", action="store_true", help="time one script both ways")
+    parser.add_argument("--global-batch", type=int, default=20, help="that script's step")
+    parser.add_argument("--messages", action="store_true", help="it has loss on every token")
     return parser.parse_args()
 
 
@@ -157,6 +196,11 @@ def main():
     records = as_records([found[i] for i in data.ids], data.index.tokens[data.ids])
     samples = [every[i] for i in data.ids]
 
+    print(f"{len(data)} samples, of {data.index.tokens[data.ids].mean():.0f} tokens on average")
+    if flags.import_only:
+        compare_imports(flags, model, processor, records)
+        return
+
     stock_on = partial(stock, flags, model, processor)
     packed_on = partial(packed, flags, model, processor)
     baselines = {
@@ -171,7 +215,6 @@ def main():
         for tokens in flags.max_tokens
         for on in (False, True)
     }
-    print(f"{len(data)} samples, of {data.index.tokens[data.ids].mean():.0f} tokens on average")
     warm_up = [
         partial(stock_on, records.select([0]), 1, False),
         partial(packed_on, samples[:2], flags.max_tokens[0], True),

@@ -138,6 +138,13 @@ class ToolCall(NamedTuple):
     id: str = ""
 
 
+class Tokens(NamedTuple):
+    """A sequence's ids, with each image's tokens written out, and whether each has loss."""
+
+    ids: Any
+    scored: Any
+
+
 class Box(NamedTuple):
     """Two corners or one point, in one of a sample's images: in pixels, or in shares of a side."""
 
@@ -218,6 +225,9 @@ class Sample:
     and so on. `prompts` are the wordings of the first question that epochs draw from. A document
     that `continues` in another piece does not end with a stop token.
 
+    With `tokenize(family, sizes, layouts)`, the turns only hold the media and tell samples apart.
+    It gives the sample's sequences in place of the chat template, for a pair the chosen one first.
+
     Each of `other_answers` makes a sample of its own, in place of the last turn's text.
 
     The reader fills in `uses`, which pairs each field of the record with what became of it,
@@ -234,6 +244,9 @@ class Sample:
     prompts: tuple[str, ...] = ()
     continues: bool = False
     other_answers: tuple[str, ...] = ()
+    tokenize: Callable[..., Sequence[Tokens]] | None = field(
+        default=None, repr=False, compare=False
+    )
     record: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     uses: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
     notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)

@@ -53,7 +53,6 @@ def test_a_ready_loader_that_disagrees_is_refused(shape, make, data):
 @pytest.mark.parametrize(
     ("kind", "arguments", "keywords", "message"),
     [
-        ("trainer", {}, {"max_tokens": None}, "Give the trainer max_tokens"),
         ("trainer", {}, {"batch_size": 2}, "per_device_train_batch_size"),
         ("trainer", {}, {"data_collator": list}, "collates its own"),
         ("trainer", {}, {"train_dataset": [{"text": "a"}]}, "vlmpack.load"),
@@ -160,3 +159,27 @@ def test_evaluating_on_samples_that_are_trained_on_is_refused(kind, make, data):
             make(kind, eval_dataset=held_out)
     make(kind, eval_dataset=val, allow_overlap=True)
     make(kind, train_dataset=train, eval_dataset=val)
+
+
+@both
+def test_without_max_tokens_the_batch_size_counts_samples(kind, train, data):
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    arguments |= {"max_length": 1024} if kind == "sft" else {}
+    run = train(kind, arguments, max_tokens=None)
+    assert [len(ids_of([run], step=step)) for step in range(4)] == [4, 4, 4, 0]
+    assert (len(run.rates), ids_of([run])) == (3, list(data.ids))
+    check_gradients(run.gradients, tiny.model(), data, ids_of([run], step=0))
+
+
+def test_with_max_tokens_the_start_line_gives_the_samples_in_a_step(train, capsys):
+    run = train("trainer", {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2})
+    assert len(ids_of([run], step=0)) == 12
+    assert "vlmpack: about 12 samples a step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("accumulation", [1, 7])
+def test_samples_per_step_is_met_in_as_many_passes_as_it_takes(accumulation, train, data):
+    run = train("trainer", {"gradient_accumulation_steps": accumulation}, samples_per_step=5)
+    assert [len(ids_of([run], step=step)) for step in range(4)] == [5, 5, 2, 0]
+    assert len(run.batches) > len(run.rates) == 3
+    check_gradients(run.gradients, tiny.model(), data, ids_of([run], step=0))

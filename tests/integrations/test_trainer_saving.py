@@ -169,16 +169,14 @@ def test_a_trainer_that_divides_the_weighted_loss_again_is_stopped(train, monkey
         train(arguments=ONE_STEP)
 
 
-def test_a_trainer_that_draws_steps_of_another_size_is_stopped(train, monkeypatch):
-    draw = transformers.Trainer.get_batch_samples
+def test_a_trainer_that_draws_steps_of_another_size_is_stopped(train):
+    class Shifted(vlmpack.Trainer):
+        def get_batch_samples(self, epoch_iterator, num_batches, device):
+            batches, total = super().get_batch_samples(epoch_iterator, num_batches, device)
+            return [*batches[1:], *batches[:1]], total
 
-    def fewer(self, epoch_iterator, num_batches, device):
-        next(epoch_iterator)
-        return draw(self, epoch_iterator, num_batches, device)
-
-    monkeypatch.setattr(transformers.Trainer, "get_batch_samples", fewer)
     with pytest.raises(vlmpack.SettingsError, match="steps are not the loader's"):
-        train(arguments=ONE_STEP)
+        train(arguments=ONE_STEP, trainer_class=Shifted)
 
 
 def test_a_stream_s_image_sizes_are_saved_too(make, tmp_path):

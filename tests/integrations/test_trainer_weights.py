@@ -48,7 +48,7 @@ def test_a_loss_that_ignores_the_weights_cannot_be_trained_on(logits):
     loss = tiny.model()(**batch).loss
     with pytest.raises(vlmpack.SettingsError, match="whole output"):
         vlmpack.scale_loss(loss, batch, 1)
-    with pytest.raises(vlmpack.SettingsError, match="own loss ignores"):
+    with pytest.raises(vlmpack.SettingsError, match="own loss is wrong"):
         loss.backward()
 
 

@@ -21,7 +21,9 @@ class SampleLosses(NamedTuple):
 
 def token_losses(outputs: Any, batch: Batch) -> tuple[Tensor, Scored]:
     """The loss of each scored token, and what the host knows of those tokens."""
-    logits = fields_of(outputs).get("logits")
+    logits, known = (fields_of(outputs).get(name) for name in ("logits", "scored_losses"))
+    if known is not None and batch.packed_rows is not None:  # from TRL's fused output layer
+        return known, batch.packed_rows.scored
     if not isinstance(logits, Tensor) or batch.packed_rows is None:
         raise SettingsError(
             "Losses by token need the model's output with its logits, and a loader's batch. Pass "
@@ -64,7 +66,9 @@ def pair_logprobs(outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
 def pair_losses(outputs: Any, batch: Batch) -> tuple[SampleLosses, SampleLosses]:
     losses, scored = token_losses(outputs, batch)
     ids = [sample_id for row in batch.sample_ids for sample_id in row]
-    for at in np.setdiff1d(np.arange(len(ids)), scored.samples[scored.is_rejected])[:1]:
+    sequences = batch.packed_rows.sequences if batch.packed_rows else ()
+    pairs = {role.sample for role, _ in sequences if role.is_rejected}
+    for at in sorted(set(range(len(ids))) - pairs)[:1]:
         raise SettingsError(
             f"Sample {ids[at]} has no rejected answer, so it is not a preference pair. Keep only "
             "pairs, with data.filter(lambda sample: sample.is_pair)."

@@ -52,13 +52,14 @@ class Collator:
         leaves, roles = _leaves_and_roles(rows)
         described = PackedRows(laid.position_ids, roles, laid.scored, laid.weights)
         arguments = self._arguments(laid, samples, described)
-        if fields.get("total_weight") is not None or described.has_rejected:
+        is_unlabelled = laid.scored & (laid.labels < 0)  # rejected, or predicted from a fork
+        if fields.get("total_weight") is not None or is_unlabelled.any():
             labels = (name for name in arguments if name.endswith("labels"))
             arguments |= {name: arguments[name].as_subclass(ForOwnLoss) for name in labels}
         # A dummy is last in its row and has no loss, so it is like padding here.
         counts = (sum(len(item.encoded.forks) + 1 for _, item in row) for row in rows)
         segments = [own[:count] for own, count in zip(laid.segments, counts, strict=True)]
-        signed = np.where(laid.scored & (laid.labels < 0), -laid.weights, laid.weights)
+        signed = np.where(is_unlabelled & described.has_rejected, -laid.weights, laid.weights)
         return Batch(
             arguments=arguments,
             sample_ids=[[int(each) for ids, _ in row for each in ids] for row in rows],

@@ -91,7 +91,7 @@ def assemble_rows(
 ) -> RowArrays:
     """Join each row's samples, and pad to `length` if that holds them, or else to a `multiple`.
 
-    A segment's first token gets no loss, so that no sample is made to predict the next.
+    A segment's first token gets no label, so that no sample is made to predict the next.
 
     >>> row = [RowSample([5, 6], [1, 1]), RowSample([7, 8], [1, 1])]
     >>> assemble_rows([row], pad_id=0, length=5).labels
@@ -108,15 +108,17 @@ def assemble_rows(
     position_ids = np.empty_like(input_ids)
     counting = np.arange(length)
     for at, (row, own) in enumerate(zip(rows, segments, strict=True)):
-        used = _end(own)
+        used, is_explicit = _end(own), all(sample.scored is not None for sample in row)
         end = 0
         for sample in row:
             place = at, slice(end, end := end + np.shape(sample.ids)[0])
             input_ids[place], labelled[place] = sample.ids, sample.labelled
             scored[place] = sample.labelled if sample.scored is None else sample.scored
             weights[place] = scored[place] if sample.weights is None else sample.weights
-        for (start, end, _), positions in zip(own, position_ranges(own), strict=True):
-            labelled[at, start] = scored[at, start] = weights[at, start] = 0
+        for (start, end, parent), positions in zip(own, position_ranges(own), strict=True):
+            labelled[at, start] = False
+            if parent is None or not is_explicit:  # else its parent's last token predicts it
+                scored[at, start] = weights[at, start] = 0
             position_ids[at, start:end] = counting[positions.start : positions.stop]
         # Restarting keeps padding cheap to attend over, and within any position table.
         position_ids[at, used:] = counting[: length - used] % _PADDING_SEGMENT

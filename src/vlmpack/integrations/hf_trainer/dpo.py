@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from typing_extensions import override
 
+from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.extras import require
 from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.dpo_losses import LOSSES, Rewards
-from vlmpack.integrations.hf_trainer.loaders import Batches
+from vlmpack.integrations.hf_trainer.fused_head import FusedHead, use_fused_head
+from vlmpack.integrations.hf_trainer.loaders import Batches, Loaders
+from vlmpack.integrations.hf_trainer.overrides import can_step_aside
 from vlmpack.integrations.hf_trainer.step_loss import Pairs
-from vlmpack.integrations.token_losses import pair_losses
-from vlmpack.loading.base import BaseLoader
+from vlmpack.integrations.token_losses import SampleLosses, pair_losses
 
 require("trl", extra="trl", needed_by="vlmpack.DPOTrainer")
 
@@ -28,13 +32,17 @@ from trl.trainer import dpo_config, dpo_trainer, utils  # noqa: E402
 
 from vlmpack.integrations.hf_trainer import trl_support  # noqa: E402
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
+from vlmpack.integrations.hf_trainer.trl_data import is_trl_data  # noqa: E402
+from vlmpack.integrations.hf_trainer.trl_support import NeedsTrlsBatchesError  # noqa: E402
 
-_ONLY = {
-    "f_divergence_type": "reverse_kl",
-    "ld_alpha": None,
-    "use_weighting": False,
-    "precompute_ref_log_probs": False,
-    "use_liger_kernel": False,
+_ONLY = {"f_divergence_type": "reverse_kl", "ld_alpha": None, "use_weighting": False}
+_PRECOMPUTED = ("ref_chosen_logps", "ref_rejected_logps")
+# Means over tokens that TRL logs, each with its field of the fused head and its side of the pairs.
+_TOKEN_MEANS = {
+    "entropy": ("entropy", None),
+    "logits/chosen": ("mean_logits", False),
+    "logits/rejected": ("mean_logits", True),
+    "mean_token_accuracy": ("is_top1", False),
 }
 
 
@@ -43,65 +51,96 @@ class _InTrainersOrder(dpo_trainer.DPOTrainer):
         super().__init__(model, ref_model, *given, **keywords)
 
 
+@can_step_aside
 class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
     """TRL's DPOTrainer on packed rows, in which a pair's prompt and images are computed once.
 
-        pairs = vlmpack.load("pairs.jsonl", processor)
-        vlmpack.DPOTrainer(model, ref_model, config, train_dataset=pairs, max_tokens=4096).train()
+        from vlmpack import DPOTrainer
 
-    It takes `vlmpack.Trainer`'s keywords. TRL sets up the reference model or the PEFT adapter.
-    The loss is the mean over the step's pairs.
+    With a `datasets` set, every argument means what it does in TRL, and a step has TRL's number of
+    pairs. It also takes a vlmpack Dataset of pairs, and the keywords of `vlmpack.PackingMixin`. The
+    loss is the mean over the step's pairs.
+
+    Raises:
+        SettingsError: An argument cannot be honoured, such as a collator of your own.
+        DataError: An example cannot be trained on, or is in an eval set too.
     """
 
     args: Any
     data_collator: Any
     _mean_over = Pairs()
+    _has_fused_head = False
+    _tokens_trained = 0
 
     def __init__(
         self,
         model: Any,
         ref_model: Any = None,
         args: Any = None,
-        data_collator: None = None,
+        data_collator: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        *more: Any,
         **keywords: Any,
     ) -> None:
-        if not isinstance(args, dpo_config.DPOConfig):
+        if not isinstance(args, dpo_config.DPOConfig | None):
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
-        _check_config(args, keywords)
-        options = trl_support.loader_options(args, train_dataset, keywords.get("max_tokens"))
-        options["loss_by_source"] = False  # which would be the chosen answers' cross-entropy
-        if not isinstance(train_dataset, BaseLoader):
-            options["logits"] = "labels"
-        super().__init__(
-            model,
-            args,
-            data_collator,
-            train_dataset,
-            eval_dataset,
-            ref_model=ref_model,
-            processing_class=processing_class or trl_support.processor_for(train_dataset),
-            **options | keywords,
-        )
-        self.data_collator = None  # unused, and with its own TRL would look into each eval set
-        trl_support.check_metrics(self)
+        if keywords.get("packed_attention") is False:
+            raise SettingsError("A pair shares its prompt, which needs packed_attention.")
+        self._means = {split: trl_support.RunningMeans() for split in ("train", "eval")}
+        self._has_own_data = not is_trl_data(train_dataset)
+        if not self._has_own_data:
+            trl_support.refuse_collator(data_collator)
+        elif args is not None:
+            _check_config(args, _ONLY | {"precompute_ref_log_probs": False})
+            keywords = trl_support.loader_options(args, train_dataset, keywords) | keywords
+        keywords["loss_by_source"] = False  # which would be the chosen answers' cross-entropy
+        processor = processing_class or trl_support.processor_for(train_dataset)
+        given = data_collator, train_dataset, eval_dataset, processor
+        super().__init__(model, args, *given, *more, ref_model=ref_model, **keywords)
+
+    def _stand_in(self, train_dataset: Any) -> Any:
+        if is_trl_data(train_dataset):
+            return train_dataset
+        return datasets.Dataset.from_list([{"prompt": ".", "chosen": ".", "rejected": "."}])
 
     @override
-    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-        return dataset
+    def _prepare_dataset(self, dataset: Any, *given: Any, **keywords: Any) -> Any:
+        if self._has_own_data or not is_trl_data(dataset):
+            return dataset
+        return super()._prepare_dataset(dataset, *given, **keywords)
+
+    def _set_up(self, options: dict[str, Any], *, has_options: bool) -> None:
+        with trl_support.reading_examples(self, has_options=has_options):
+            _check_config(self.args, _ONLY)
+            self._examples = trl_support.examples_of(self, has_options=has_options)
+            if self.args.precompute_ref_log_probs:
+                self._examples.kept_columns = _PRECOMPUTED
+            self._has_fused_head = all(map(use_fused_head, self._models))
+            if self.args.use_liger_kernel and not self._has_fused_head:
+                raise NeedsTrlsBatchesError("vlmpack.DPOTrainer does not support use_liger_kernel.")
+            super()._set_up(options, has_options=has_options)
+
+    @property
+    def _models(self) -> list[Any]:
+        return [each for each in (self.model, self.ref_model) if each is not None]
+
+    def _new_loaders(self, options: dict[str, Any]) -> Loaders:
+        made = super()._new_loaders(options)
+        made.label_logits = not self._has_fused_head
+        return made
+
+    @property
+    def _has_label_logits(self) -> bool:
+        return self._has_fused_head or super()._has_label_logits
+
+    def _fit_model(self, loader: Batches) -> None:
+        for model in self._models:
+            speedups.fit_model(model, loader, packed_attention=True, pairs=True)
 
     def _own_eval_metrics(self, prefix: str) -> dict[str, float]:
         return trl_support.take_eval_metrics(self, prefix)
-
-    def _stand_in(self) -> Any:
-        return datasets.Dataset.from_list([{"prompt": ".", "chosen": ".", "rejected": "."}])
-
-    def _fit_model(self, loader: Batches) -> None:
-        super()._fit_model(loader)
-        for model in filter(lambda each: each is not None, (self.model, self.ref_model)):
-            speedups.choose_attention(model, loader, has_trees=True)
 
     def _predicted_labels(self, arguments: dict[str, Any], theirs: Any) -> Any:
         """TRL gives the input ids for labels, in which nothing marks prompts or padding."""
@@ -118,28 +157,47 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
         if (batch := self.batch) is None:
             raise SettingsError("compute_loss needs the batch that the trainer is running.")
         arguments = speedups.without_labels(batch, inputs, all_logits=self._is_predicting)
-        with torch.no_grad(), self._reference() as reference:
-            before = pair_losses(reference(**arguments), batch)
+        before = self._reference_losses(arguments, batch)
         balancing = speedups.balancing_arguments(self)
-        outputs = model(**arguments | balancing)
-        chosen, rejected = pair_losses(outputs, batch)
+        outputs, chosen, rejected = self._losses_of(model, arguments | balancing, batch)
         rewards = Rewards(
-            chosen=self.args.beta * (before[0].loss - chosen.loss),
-            rejected=self.args.beta * (before[1].loss - rejected.loss),
-            chosen_tokens=chosen.label_tokens,
-            rejected_tokens=rejected.label_tokens,
+            chosen=self.args.beta * (before[0] - chosen.loss),
+            rejected=self.args.beta * (before[1] - rejected.loss),
+            chosen_tokens=chosen.label_tokens.clamp(min=1),
+            rejected_tokens=rejected.label_tokens.clamp(min=1),
             chosen_loss=chosen.loss,
-            mean_chosen_tokens=batch.num_label_tokens / max(batch.num_samples, 1),
+            mean_chosen_tokens=max(batch.num_label_tokens, 1) / max(batch.num_samples, 1),
             beta=self.args.beta,
             smoothing=self.args.label_smoothing,
+            tau=self.args.discopop_tau,
         )
         kinds = zip(self.loss_types, self.loss_weights, strict=True)
         losses = torch.stack([weight * LOSSES[kind](rewards) for kind, weight in kinds])
         loss = losses.sum() / max(len(chosen.loss), 1)
         if balancing:
             loss = loss + speedups.balancing_loss(self, outputs)
-        self._note(rewards, rejected.loss)
+        self._note(rewards, rejected.loss, outputs, batch)
+        if return_outputs and self._has_fused_head:
+            with torch.no_grad():
+                return loss, model(**arguments)
         return (loss, outputs) if return_outputs else loss
+
+    def _losses_of(
+        self, model: Any, arguments: dict[str, Any], batch: Batch
+    ) -> tuple[Any, SampleLosses, SampleLosses]:
+        if not self._has_fused_head:
+            outputs = model(**arguments)
+            return outputs, *pair_losses(outputs, batch)
+        head = FusedHead(model, batch)
+        return head(**arguments), *pair_losses(head.losses, batch)
+
+    @torch.no_grad()
+    def _reference_losses(self, arguments: dict[str, Any], batch: Batch) -> list[torch.Tensor]:
+        if self.args.precompute_ref_log_probs:
+            sides = [list(chain(*batch.columns[name])) for name in _PRECOMPUTED]
+            return list(-torch.tensor(sides, device=self.args.device))
+        with self._reference() as reference:
+            return [side.loss for side in self._losses_of(reference, arguments, batch)[1:]]
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
@@ -150,8 +208,10 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
         with utils.use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
             yield self.model
 
-    def _note(self, rewards: Rewards, rejected_loss: torch.Tensor) -> None:
-        """TRL's metrics, as means over all ranks' pairs since the last log."""
+    def _note(
+        self, rewards: Rewards, rejected_loss: torch.Tensor, outputs: Any, batch: Batch
+    ) -> None:
+        """TRL's metrics, as means over all ranks' pairs or tokens since the last log."""
         values = {
             "rewards/chosen": rewards.chosen,
             "rewards/rejected": rewards.rejected,
@@ -160,23 +220,31 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
             "logps/chosen": -rewards.chosen_loss,
             "logps/rejected": -rejected_loss,
         }
-        own = torch.stack([*values.values(), torch.ones_like(rejected_loss)]).detach().sum(1)
-        *sums, pairs = self.accelerator.gather(own[None]).sum(0).tolist()
-        metrics = self._metrics["eval" if self._evaluation else "train"]
-        for name, total in zip(values, sums, strict=True):
-            metrics[name] += [total / max(pairs, 1)] * int(pairs)
+        if self._has_fused_head and batch.packed_rows is not None:
+            is_rejected = batch.packed_rows.scored.is_rejected
+            for name, (field, side) in _TOKEN_MEANS.items():
+                wanted = np.flatnonzero(is_rejected == side) if side is not None else slice(None)
+                values[name] = outputs[field][0, wanted]
+        sums = torch.stack([each.detach().float().sum() for each in values.values()])
+        counts = [*map(len, values.values()), sum(map(sum, batch.sample_lengths))]
+        own = torch.cat([sums, sums.new_tensor(counts)])
+        *totals, tokens = self.accelerator.gather(own[None]).double().sum(0).tolist()
+        split = "eval" if self._evaluation else "train"
+        metrics = self._metrics[split]
+        for name, total, count in zip(values, totals, totals[len(values) :], strict=False):
+            self._means[split].add(metrics[name], name, total / max(count, 1), count)
+        self._tokens_trained += int(tokens) * (split == "train")
+        metrics["num_tokens"] = [self._tokens_trained]
 
 
-def _check_config(args: Any, keywords: dict[str, Any]) -> None:
+def _check_config(args: Any, only: dict[str, Any]) -> None:
     for kind in sorted(set(args.loss_type) - LOSSES.keys()):
-        raise SettingsError(
-            f"vlmpack.DPOTrainer has no loss_type {kind!r}. Use one of {', '.join(LOSSES)}, or "
-            "write the loss from vlmpack.pair_logprobs."
+        raise NeedsTrlsBatchesError(
+            f"vlmpack.DPOTrainer has no loss_type {kind!r} for packed rows. It has "
+            f"{', '.join(LOSSES)}, or you can write the loss from vlmpack.pair_logprobs."
         )
-    for name, value in _ONLY.items():
+    for name, value in only.items():
         if getattr(args, name, value) != value:
-            raise SettingsError(
-                f"vlmpack.DPOTrainer does not support {name}. Leave it at {value!r}."
+            raise NeedsTrlsBatchesError(
+                f"vlmpack.DPOTrainer does not support {name} on packed rows, but for {value!r}."
             )
-    if keywords.get("packed_attention") is False:
-        raise SettingsError("A pair shares its prompt, which needs packed_attention. Leave it out.")

@@ -140,6 +140,15 @@ def prompts_of(loader: Batches, settings: Mapping[str, Any], ranks: Ranks) -> Pr
     )
 
 
+def check_generation(trainer: Any, loader: Batches, ranks: Ranks) -> None:
+    if trainer.generation_metric is not None:
+        if trainer._examples is not None:
+            raise SettingsError("generation_metric needs an eval set from vlmpack.load.")
+        prompts_of(loader, trainer.generation_kwargs, ranks)
+    if trainer.compute_metrics is not None:
+        refuse_generation(trainer.args)
+
+
 def answers_to(trainer: Any, loader: Batches, ranks: Ranks) -> list[Answer]:
     settings = dict(trainer.generation_kwargs)
     prompts = prompts_of(loader, settings, ranks)

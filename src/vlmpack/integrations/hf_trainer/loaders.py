@@ -1,20 +1,26 @@
 """Make a trainer's Loaders from its TrainingArguments, or check ready ones against them."""
 
-import warnings
 from collections.abc import Mapping, Sized
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from inspect import signature
-from typing import Any
+from math import gcd
+from typing import TYPE_CHECKING, Any
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.overlap import refuse_overlap
 from vlmpack.distributed.ranks import Ranks
-from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.errors import SettingsError
+from vlmpack.integrations.hf_trainer.padded_batches import budgets_of_largest
+from vlmpack.integrations.hf_trainer.speedups import follow_trees, needs_dense_mask
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
+from vlmpack.loading.preparing import Preparation, prepare_model
 from vlmpack.options import names_of
-from vlmpack.planning.settings import PlanOptions
+from vlmpack.planning.settings import BY_LENGTH, UNPACKED, PlanOptions
+
+if TYPE_CHECKING:  # it needs `datasets`
+    from vlmpack.integrations.hf_trainer.trl_data import TrlData
 
 Batches = BaseLoader[Any]
 Data = Dataset | Batches
@@ -29,7 +35,7 @@ _SET_BY = {
 }
 _ON_PURPOSE = "To evaluate on training data on purpose, pass allow_overlap=True."
 _FIELDS = set(names_of(PlanOptions, LoadOptions))
-_PARAMETERS = signature(Loader).parameters.keys() - {"data", "options"}
+_PARAMETERS = signature(Loader).parameters.keys() - {"data", "model", "options"}
 LOADER_OPTIONS = frozenset(_FIELDS | _PARAMETERS | set(names_of(ScheduleOptions)))
 
 
@@ -41,23 +47,30 @@ def check_data(name: str, data: object) -> None:
         )
 
 
-def check_datasets(train: Data | None, held_out: Data | dict[str, Data] | None) -> list[Data]:
-    """Check a trainer's data, and return its eval sets."""
+def eval_sets(held_out: Any) -> list[Any]:
     named = held_out if isinstance(held_out, dict) else {"": held_out}
-    eval_sets = [data for data in named.values() if data is not None]
-    for data in eval_sets:
+    return [data for data in named.values() if data is not None]
+
+
+def check_datasets(train: Any, held_out: Any, collator: Any) -> None:
+    if collator is not None:
+        raise SettingsError(
+            "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
+            "augment images, pass transform."
+        )
+    for data in eval_sets(held_out):
         check_data("eval_dataset", data)
     if train is not None:
         check_data("train_dataset", train)
         check_unrestored(train)
-    return eval_sets
 
 
-def check_held_out(train: Batches, held_out: Batches) -> None:
+def check_held_out(train: Batches, held_out: Batches, examples: "TrlData | None") -> None:
     """Stop if evaluation would be of samples that are trained on, unless it is of just those."""
     both = [each.data for each in (train, held_out) if isinstance(each, Loader)]
     if len(both) == 2 and not (both[0].index is both[1].index and both[0].ids is both[1].ids):
-        refuse_overlap(*both, name="eval_dataset", remedy=_ON_PURPOSE)
+        refuse = refuse_overlap if examples is None else examples.refuse_overlap
+        refuse(*both, name="eval_dataset", remedy=_ON_PURPOSE)
 
 
 def check_unrestored(data: Data) -> None:
@@ -68,110 +81,170 @@ def check_unrestored(data: Data) -> None:
         )
 
 
-def set_accumulation(args: Any, data: object, options: Mapping[str, Any], wanted: int) -> None:
-    """For `samples_per_step`. It comes before the trainer is set up, which reads the argument."""
-    if args is None or not isinstance(data, Dataset):
-        raise SettingsError("samples_per_step needs args, and a Dataset as train_dataset.")
-    if getattr(args, "parallelism_config", None) is not None:
-        raise SettingsError(
-            "samples_per_step takes every process for a data-parallel rank. With a "
-            "parallelism_config, get the accumulation from `vlmpack plan --samples-per-step`."
-        )
-    ranks = Ranks(args.process_index, args.world_size)
-    settings = Loaders(args, ranks, options, label_logits=False).settings()
-    shape = {"batch_size": args.per_device_train_batch_size, "samples_per_step": wanted}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Left out")  # the trainer's own loader will say so
-        plan = Loader(data, **settings | shape).schedule.plan(0)
-    chosen = round(plan.batches / plan.steps)
-    if (given := args.gradient_accumulation_steps) not in (1, chosen):
-        message = f"samples_per_step changes gradient_accumulation_steps from {given} to {chosen}."
-        warnings.warn(message, VlmpackWarning, stacklevel=3)
-    args.gradient_accumulation_steps = chosen
-
-
+@dataclass(kw_only=True)
 class Loaders:
-    """The training loader of one trainer, and a loader for each set that it evaluates."""
+    """The training loader of one trainer, and a loader for each set that it evaluates.
 
-    def __init__(
-        self, args: Any, ranks: Ranks, options: Mapping[str, Any], label_logits: bool
-    ) -> None:
-        _refuse_unsafe(args, ranks)
-        for name in options.keys() & _SET_BY.keys():
+    The batch size counts samples, as in a stock trainer, unless the user gives `max_tokens` for a
+    vlmpack Dataset: it then counts rows.
+    """
+
+    trainer: Any
+    ranks: Ranks
+    options: Mapping[str, Any]  # the user's
+    examples: "TrlData | None"
+    packed_attention: bool
+    label_logits: bool
+    pairs: bool
+    shares_scored: bool = False  # whether the loss can count a shared token for each sample
+    why_unpacked: str | None = None
+
+    def __post_init__(self) -> None:
+        _refuse_unsafe(self.trainer.args, self.ranks)
+        for name in self.options.keys() & _SET_BY.keys():
             raise SettingsError(f"Leave {name} out: in a trainer it comes from {_SET_BY[name]}.")
-        self.ranks = ranks
-        self._args = args
-        self._options = dict(options)
-        self._logits = "labels" if label_logits else "all"
         self._inherited: dict[str, Any] = {}
-        self._latest: dict[object, tuple[Dataset, dict[str, Any], Loader]] = {}
+        self._latest: dict[object, tuple[Any, dict[str, Any], Batches]] = {}
 
-    def train(self, data: Data) -> Batches:
-        check_data("train_dataset", data)
-        args = self._args
+    def train(self, data: Any) -> Batches:
+        args = self.trainer.args
         shape = {
             "batch_size": args.per_device_train_batch_size,
             "grad_accum": args.gradient_accumulation_steps,
         }
-        if isinstance(data, Dataset):
-            loader = self._made("train", data, self.settings() | shape)
-            return loader if self._options.get("prefetch") else _a_step_ahead(loader)
         if not isinstance(data, Sized) and args.max_steps <= 0:
             raise SettingsError(
                 "A stream has no length, so the learning-rate schedule needs max_steps. Set it, "
                 "or use vlmpack.load."
             )
-        if self._options:
+        if not isinstance(data, BaseLoader):
+            return self._made("train", data, shape)
+        if self.options:
             raise SettingsError(
-                f"train_dataset is packed already, which {', '.join(self._options)} cannot change. "
+                f"train_dataset is packed already, which {', '.join(self.options)} cannot change. "
                 "Give them where it is made, or give the trainer a Dataset."
             )
-        self._checked("train_dataset", data, shape)
-        if data.options.prefetch is None:
-            _a_step_ahead(data)
+        self._checked("train_dataset", data, {} if data._asked.samples_per_step else shape)
         settings = vars(data.settings) | vars(data.options)
-        inherited = (LOADER_OPTIONS & _FIELDS) - _SET_BY.keys()
-        self._inherited = {name: settings[name] for name in inherited}
-        return data
+        self._inherited = {name: settings[name] for name in _FIELDS - _SET_BY.keys()}
+        return _a_step_ahead(data)
 
-    def eval(self, data: Data) -> Batches:
+    def eval(self, data: Any, *, predicts: bool = False) -> Batches:
         """Each sample once and as it is: a mixture's weights and `transform` are for training."""
-        check_data("eval_dataset", data)
-        shape = {"batch_size": self._args.per_device_eval_batch_size}
-        if not isinstance(data, Dataset):
+        shape = {"batch_size": self.trainer.args.per_device_eval_batch_size}
+        if isinstance(data, BaseLoader):
             return self._checked("eval_dataset", data, shape)
-        return self._made(data, data, self.settings() | shape | {"transform": None})
+        return self._made((id(data), predicts), data, shape, predicts=predicts)
 
-    def settings(self) -> dict[str, Any]:
-        args = self._args
+    def _made(
+        self, use: object, data: Any, shape: dict[str, int], *, predicts: bool = False
+    ) -> Batches:
+        """Planned once, unless the data or the arguments have changed since."""
+        asked = self._from_arguments() | shape | self._inherited | dict(self.options)
+        latest = self._latest.get(use)
+        if latest is None or latest[0] is not data or latest[1] != asked:
+            made = self._new(data, asked, is_training=use == "train", predicts=predicts)
+            self._latest[use] = latest = data, asked, made
+        return latest[2]
+
+    def _new(
+        self, data: Any, asked: dict[str, Any], *, is_training: bool, predicts: bool
+    ) -> Batches:
+        prepared: Preparation | None = None
+
+        def loader_for(data: Dataset, **fixed: Any) -> Loader:
+            nonlocal prepared  # an iterable's steps each have a Loader, which another thread makes
+            settings = dict(asked)
+            if self.examples is not None or "max_tokens" not in asked:
+                prepared = prepared or self._prepared(data, asked)
+                data = replace(data, family=prepared.family)
+                settings = self._by_samples(data, asked, dict(prepared.chosen), predicts)
+            if "samples_per_step" in self.options and not self.trainer.is_deepspeed_enabled:
+                settings["grad_accum"] = 1
+            if "pad_to_multiple_of" not in settings and settings.get("strategy") != BY_LENGTH:
+                settings["pad_to_multiple_of"] = gcd(self._multiple, settings["max_tokens"])
+            if is_training:
+                loader = Loader(data, **settings | fixed)
+                _a_step_ahead(loader)
+                return loader
+            settings |= {"transform": None, "samples_per_step": None, "grad_accum": 1}
+            return Loader(replace(data, proportions=None, role="eval"), **settings | fixed)
+
+        if self.examples is None or isinstance(data, Dataset):
+            check_data("train_dataset" if is_training else "eval_dataset", data)
+            return loader_for(data)
+        per_step = self._samples_per_step(asked) if is_training else None
+        return self.examples.loader(data, loader_for, per_step)
+
+    def _from_arguments(self) -> dict[str, Any]:
+        args = self.trainer.args
         settings = {
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "shuffle": args.train_sampling_strategy != "sequential",
             "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
-            "logits": self._logits,
+            "logits": "labels" if self.label_logits else "all",
             "rank": self.ranks.rank,
             "world_size": self.ranks.world_size,
         }
+        if self.examples is not None:  # a quicker resize can be a grey level off TRL's
+            settings["pixels"] = "exact"
         # The argument's default is 0, which would decode between steps instead of during them.
         if workers := args.dataloader_num_workers:
             settings["num_workers"] = workers
             if args.dataloader_prefetch_factor:
                 settings["prefetch"] = workers * args.dataloader_prefetch_factor
-        settings |= self._inherited | self._options
-        if "max_tokens" not in settings:
-            raise SettingsError("Give the trainer max_tokens, the length of a row, such as 4096.")
         return settings
 
-    def _made(self, use: object, data: Dataset, settings: dict[str, Any]) -> Loader:
-        """Planned once, unless the data or the arguments have changed since."""
-        if use not in self._latest or self._latest[use][:2] != (data, settings):
-            planned = data if use == "train" else replace(data, proportions=None, role="eval")
-            self._latest[use] = data, settings, Loader(planned, **settings)
-        return self._latest[use][2]
+    @property
+    def _multiple(self) -> int:
+        return getattr(self.trainer.args, "pad_to_multiple_of", None) or 1
+
+    def _samples_per_step(self, asked: Mapping[str, Any]) -> int:
+        usual = asked["batch_size"] * asked.get("grad_accum", 1) * self.ranks.world_size
+        return int(asked.get("samples_per_step") or usual)
+
+    def _prepared(self, data: Dataset, asked: dict[str, Any]) -> Preparation:
+        if not self.packed_attention:
+            return Preparation(family=data.family, chosen={})
+        given = {name: asked[name] for name in asked.keys() - {"batch_size"}}
+        given["samples_per_step"] = self._samples_per_step(asked)
+        follow_trees(self.trainer.model, data, pairs=self.pairs)
+        found = prepare_model(self.trainer.model, data.family, given, data)
+        self.why_unpacked = found.why_unpacked
+        return found
+
+    def _by_samples(
+        self, data: Dataset, asked: dict[str, Any], exact: dict[str, Any], predicts: bool
+    ) -> dict[str, Any]:
+        """A stock trainer's step, in rows within its largest batch, with all on that is exact."""
+        strategy = asked.get("strategy") or exact.get("strategy")
+        has_scored_images = self.examples is not None and self.examples.scores_images
+        if has_scored_images and (predicts or not self.shares_scored):
+            if asked.get("share_prefix") and not predicts:
+                raise SettingsError(
+                    "The images' tokens have loss, and this loss cannot count a shared token for "
+                    "each sample. Leave out share_prefix, or set assistant_only_loss."
+                )
+            asked = asked | {"share_prefix": False}
+        # A dense mask takes memory in the square of a row's length.
+        has_rows = strategy in UNPACKED or (
+            strategy != BY_LENGTH and needs_dense_mask(self.trainer.model)
+        )
+        rows, samples = (asked["batch_size"], 1) if has_rows else (1, asked["batch_size"])
+        if "max_tokens" in asked:
+            rows, budgets = rows if strategy in UNPACKED else 1, {}
+        else:
+            budgets = budgets_of_largest(data, samples, pairs=self.pairs)
+            multiple = asked.get("pad_to_multiple_of") or self._multiple
+            budgets["max_tokens"] += -budgets["max_tokens"] % multiple
+        step = {"batch_size": rows, "samples_per_step": self._samples_per_step(asked)}
+        if not self.trainer.is_deepspeed_enabled:  # whose engine counts on its accumulation
+            step["grad_accum"] = 1
+        return exact | budgets | asked | step
 
     def _checked(self, name: str, loader: Batches, shape: Mapping[str, int]) -> Batches:
         wanted = {**shape, "world_size": self.ranks.world_size, "rank": self.ranks.rank}
-        found = vars(loader.settings) | {"rank": loader.rank}
+        found = vars(loader._asked) | {"rank": loader.rank, "world_size": loader.world_size}
         for setting, value in wanted.items():
             if found[setting] != value:
                 raise SettingsError(
@@ -184,8 +257,10 @@ class Loaders:
 
 def _a_step_ahead(loader: Batches) -> Batches:
     """Trainer fetches all the batches of a step at once, and waits for those that are not ready."""
-    if loader.options.num_workers and loader.options.depth < loader.settings.grad_accum:
-        loader.options = replace(loader.options, prefetch=loader.settings.grad_accum)
+    if loader.options.num_workers and loader.options.prefetch is None:
+        start = loader.next_pass()
+        passes = -(-(start.batches or 0) // (start.steps or 1)) or loader.settings.grad_accum
+        loader.options = replace(loader.options, prefetch=max(passes, loader.options.depth))
     return loader
 
 

@@ -14,19 +14,25 @@ from typing_extensions import override
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
-from vlmpack.errors import SettingsError
 from vlmpack.extras import require
-from vlmpack.integrations.hf_trainer import evaluation, loaders, processors, speedups, step_loss
+from vlmpack.integrations.hf_trainer import (
+    evaluation,
+    loaders,
+    passes,
+    processors,
+    speedups,
+    step_loss,
+)
 from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE, checkpoint_to_resume
 from vlmpack.integrations.hf_trainer.loaders import LOADER_OPTIONS, Batches, Data
 from vlmpack.integrations.hf_trainer.neftune import fit_noise
-from vlmpack.integrations.hf_trainer.overrides import check_base, unexpected
+from vlmpack.integrations.hf_trainer.overrides import can_step_aside, check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import keep_updates
 from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
+from vlmpack.integrations.hf_trainer.start_line import start_line
 from vlmpack.integrations.hf_trainer.training_run import TrainingRun, place_loader
 from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, summed_loss
 from vlmpack.integrations.parallel import data_ranks
-from vlmpack.models.attention.isolation import check_adapters
 
 require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
 
@@ -42,46 +48,59 @@ else:
     _Trainer = object
 
 
+@can_step_aside
 class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
 
-    `train_dataset` and `eval_dataset` are vlmpack Datasets, packed by `max_tokens` and the other
-    Loader options given as keywords, or ready Loaders or streams.
-    `on_batch(batch, split)` gets each batch once the model has run on it, with "train" or "eval",
-    and `recorder` logs it then. The model is saved with the processor of `train_dataset`.
-    A model with sdpa or eager attention gets `use_packed_attention`, unless `packed_attention` is
-    false.
-
-    A mixture's logs have each source's loss. `metrics_by_sample` gives `compute_metrics` a row for
-    each sample. `generation_metric(answers)` scores what `vlmpack.generate` gives.
+    `train_dataset` and `eval_dataset` are vlmpack Datasets, or ready Loaders or streams. A step has
+    batch size x accumulation x ranks samples, or that many rows if you give `max_tokens`.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     It can read `self.batch`, with its `sources` and `columns`. Where labels have weights, that mean
     is `vlmpack.mean_loss(outputs, self.batch)`.
+
+    Args:
+        on_batch: gets each batch once the model has run on it, and "train" or "eval".
+        recorder: logs each batch at that moment.
+        packed_attention: whether sdpa or eager attention is replaced by `use_packed_attention`.
+        keep_dtype: leave 16-bit weights as they are, even if most updates are rounded away.
+        allow_overlap: go on if an eval set overlaps `train_dataset`.
+        loss_by_source: log the loss of each source of a mixture.
+        metrics_by_sample: give `compute_metrics` a row for each sample, as with TRL's data.
+        generation_metric: scores the answers that `vlmpack.generate` gives for an eval set.
+        generation_kwargs: the settings of that call.
+        **keywords: the base class's arguments, and the options of a Loader.
+
+    Raises:
+        SettingsError: An argument would go unused, or would make training go wrong.
+        DataError: An eval set overlaps `train_dataset`.
+        UnsupportedModelError: The model does not suit the processor or the options.
     """
 
     batch: Batch | None = None  # the one that the model is being run on
     eval_dataset: Any
-    loss_is_scaled_for_ga = True
+    _steps_aside = False  # whether the base class trains as if vlmpack were not there
+    _examples: Any = None  # what reads TRL's kinds of data
     _mean_over: step_loss.LabelTokens | step_loss.Pairs = step_loss.LabelTokens()
     _resume_from: str | None = None
     _run: TrainingRun | None = None  # the latest
     _model_hooks: ExitStack | None = None  # while `train` runs
     _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
+    _wants_logits = True  # whether the caller of `compute_loss` reads them
     _is_predicting = False
 
     def __init__(
         self,
         model: Any = None,
         args: Any = None,
-        data_collator: None = None,
+        data_collator: Any = None,
         train_dataset: Data | None = None,
         eval_dataset: Data | dict[str, Data] | None = None,
         *more: Any,
         on_batch: Callable[[Batch, str], object] | None = None,
         recorder: Recorder | None = None,
         packed_attention: bool = True,
-        keep_dtype: bool | None = False,
+        keep_dtype: bool | None = None,
         allow_overlap: bool = False,
         loss_by_source: bool = True,
         metrics_by_sample: bool = False,
@@ -90,65 +109,81 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
-        if data_collator is not None:
-            raise SettingsError(
-                "vlmpack collates its own rows, so data_collator would go unused. Leave it out; to "
-                "augment images, pass transform."
-            )
-        eval_sets = loaders.check_datasets(train_dataset, eval_dataset)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
-        if (wanted := options.pop("samples_per_step", None)) is not None:
-            loaders.set_accumulation(args, train_dataset, options, wanted)
-
-        stand_in = self._stand_in()
-        held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
-        super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if (stand_in := self._stand_in(train_dataset)) is None or stand_in is not train_dataset:
+            loaders.check_datasets(train_dataset, eval_dataset, data_collator)
+            held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
+            super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
+            self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+            keep_dtype = bool(keep_dtype)
+        else:
+            super().__init__(model, args, data_collator, stand_in, eval_dataset, *more, **keywords)
         self.on_batch, self.recorder = on_batch, recorder
         self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
         self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
         self._packed_attention, self._keep_dtype = packed_attention, keep_dtype
-        self._ranks = data_ranks(self.accelerator, self.get_tp_size())
-        label_logits = speedups.needs_only_label_logits(self)
-        self._loaders = loaders.Loaders(self.args, self._ranks, options, label_logits)
-        self._source_losses = step_loss.SourceLosses(train_dataset, is_wanted=loss_by_source)
-        self._scale_check = step_loss.ScaleCheck()
-        # Wrapped here rather than overridden, so that a subclass's loss is weighted too.
-        self.__dict__["compute_loss"] = partial(self._share_of_step, self.compute_loss)
-        if self.compute_loss_func is not None:
-            self.compute_loss_func: Any = partial(step_loss.batch_mean, self.compute_loss_func)
+        self._allow_overlap = allow_overlap
+        self._set_up(options, has_options=any((options, on_batch, recorder, generation_metric)))
 
-        # Whatever is wrong shows now, not an epoch later.
-        if metrics_by_sample:
+    def _set_up(self, options: dict[str, Any], *, has_options: bool) -> None:
+        """Make the loaders, so that whatever is wrong shows now and not an epoch later."""
+        self._ranks = data_ranks(self.accelerator, self.get_tp_size())
+        self._loaders = self._new_loaders(options)
+        self.metrics_by_sample |= self._examples is not None
+        if self.metrics_by_sample and (self.compute_metrics or self._examples is None):
             evaluation.check_metrics_by_sample(self.args)
-        if train_dataset is not None:
-            self.get_train_dataloader()
-        for data in eval_sets:
+        train = None if self.train_dataset is None else self.get_train_dataloader().loader
+        for data in loaders.eval_sets(self.eval_dataset):
             loader = self.get_eval_dataloader(data).loader
-            if train_dataset is not None and not allow_overlap:
-                loaders.check_held_out(self.train_loader, loader)
-            if generation_metric is not None:
-                evaluation.prompts_of(loader, self.generation_kwargs, self._ranks)
-            if self.compute_metrics is not None:
-                evaluation.refuse_generation(self.args)
+            if train is not None and not self._allow_overlap:
+                loaders.check_held_out(train, loader, self._examples)
+            evaluation.check_generation(self, loader, self._ranks)
+
+        self._source_losses = step_loss.SourceLosses(train, is_wanted=self.loss_by_source)
+        self._scale_check, self.loss_is_scaled_for_ga = step_loss.ScaleCheck(), True
+        # Wrapped here rather than overridden, so that they enclose a subclass's methods too.
+        self.__dict__["compute_loss"] = partial(self._share_of_step, self.compute_loss)
+        self.__dict__["training_step"] = partial(passes.run_passes, self, self.training_step)
+        if callable(self.compute_loss_func):
+            self.compute_loss_func: Any = partial(step_loss.batch_mean, self.compute_loss_func)
 
     # What the trainers for TRL change
 
-    def _stand_in(self) -> Any:
-        """What the base class gets in place of the data while it is set up."""
+    def _stand_in(self, train_dataset: Any) -> Any:
+        """What the base class gets as its data while it is set up."""
         return None
 
+    def _new_loaders(self, options: dict[str, Any]) -> loaders.Loaders:
+        return loaders.Loaders(
+            trainer=self,
+            ranks=self._ranks,
+            options=options,
+            examples=self._examples,
+            packed_attention=self._packed_attention,
+            label_logits=speedups.needs_only_label_logits(self),
+            pairs=isinstance(self._mean_over, step_loss.Pairs),
+        )
+
+    @property
+    def _has_label_logits(self) -> bool:
+        return self.train_loader.options.logits == "labels"
+
     def _fit_model(self, loader: Batches) -> None:
-        if packed := loader.options.packs(loader.settings):
-            check_adapters(self.model)
-        if (config := getattr(self.model, "config", None)) is not None:
-            loader.collate_for(loader.family.for_model(config, packed=packed))
+        speedups.fit_model(self.model, loader, packed_attention=self._packed_attention)
         if self.label_smoother is not None:
             # Trainer shifts labels for the smoother only if the model is text-only.
             shift = not loader.family.shift_labels
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=shift)
-        if self._packed_attention:
-            speedups.choose_attention(self.model, loader)
+
+    def _stock_loss(
+        self, theirs: Callable[..., Any], model: Any, inputs: Any, batch: Batch, **how: Any
+    ) -> Any:
+        if batch.total_weight is None:
+            return theirs(model, inputs, **how)
+        arguments = speedups.without_labels(batch, inputs, all_logits=self._is_predicting)
+        outputs = model(**arguments | speedups.balancing_arguments(self))
+        loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
+        return (loss, outputs) if how["return_outputs"] else loss
 
     def _loss_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         choose = speedups.with_all_logits if self._is_predicting else speedups.with_kept_labels
@@ -172,7 +207,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     @property
     def train_loader(self) -> Batches:
         """The Loader that `train` uses, with its `skipped`, `stats()` and `samples_in_step()`."""
-        return self._loaders.train(self.train_dataset)  # type: ignore[arg-type]
+        return self._loaders.train(self.train_dataset)
 
     @override
     def get_train_dataloader(self) -> TrainerDataLoader:
@@ -181,20 +216,24 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         if self.processing_class is None:
             self.processing_class: Any = processors.processor_of(loader)
             self.callback_handler.processing_class = self.processing_class
-        else:
+        elif self._examples is None:
             processors.check_processor(self.processing_class, loader)
         return TrainDataLoader(loader, partial(self._begin_pass, "train"), self._if_empty)
 
     @override
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
-        loader = self._loaders.eval(self.eval_dataset[data] if isinstance(data, str) else data)
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return self._eval_dataloader(data, predicts=self.compute_metrics is not None)
+
+    def _eval_dataloader(self, data: Data, *, predicts: bool) -> TrainerDataLoader:
+        loader = self._loaders.eval(data, predicts=predicts)
         self._fit_model(loader)
         return EvalDataLoader(loader, partial(self._begin_pass, "eval"))
 
     @override
     def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
-        return self.get_eval_dataloader(test_dataset)
+        return self._eval_dataloader(test_dataset, predicts=True)
 
     @override
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -222,11 +261,16 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
 
     @override
     def _track_num_input_tokens(self, inputs: Batch) -> None:
-        if self.args.include_num_input_tokens_seen == "non_padding":
-            own = sum(map(sum, inputs.sample_lengths))
-            self.state.num_input_tokens_seen += self._sum_over_ranks(own)
-        else:
-            super()._track_num_input_tokens(inputs)
+        for batch in passes.batches_in(inputs):
+            if self.args.include_num_input_tokens_seen == "non_padding":
+                own = sum(map(sum, batch.sample_lengths))
+                self.state.num_input_tokens_seen += self._sum_over_ranks(own)
+            else:
+                super()._track_num_input_tokens(batch)
+
+    @override
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return sum(map(super().floating_point_ops, passes.batches_in(inputs)))
 
     # Runs and checkpoints
 
@@ -269,6 +313,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         self._run = TrainingRun(self.train_loader, args, first_step)
         self.callback_handler.callbacks.insert(0, self._run)
         args.ignore_data_skip = True  # until training begins; the loader is in its place already
+        if self.is_world_process_zero():
+            print(start_line(self, label_logits=self._has_label_logits))
         return self._run.training_values(args)
 
     @override
@@ -280,7 +326,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             if keywords.get("_internal_call"):  # an earlier run's would make this one look whole
                 Path(folder, TRAINER_STATE).unlink(missing_ok=True)
         super().save_model(output_dir, *rest, **keywords)
-        if self.args.should_save and self.train_dataset is not None:
+        if self.args.should_save and self.train_dataset is not None and self._examples is None:
             processors.save_whole(self.processing_class, self.train_loader, folder)
 
     # The loss
@@ -288,14 +334,14 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     @override
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
-    ) -> tuple[list[Batch], float | None]:
+    ) -> tuple[list[Any], float | None]:
         """A step's batches, and what its loss is a mean over on all ranks."""
-        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if not batches:
-            return batches, None
+        if not (batches := passes.next_step(epoch_iterator)):
+            return [], None
+        items = passes.as_items(batches, num_batches)
         if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
-            return batches, self._sum_over_ranks(sum(map(self._mean_over.in_batch, batches)))
-        return batches, self._mean_over.in_step(batches[0])
+            return items, self._sum_over_ranks(sum(map(self._mean_over.in_batch, batches)))
+        return items, self._mean_over.in_step(batches[0])
 
     @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
@@ -325,14 +371,10 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         is_stock = theirs.__module__.startswith(("transformers.", "trl."))
         if batch is not None and batch.total_weight is not None:
             step_loss.refuse_weights_in_other_losses(self, is_stock=is_stock)
-        if batch is None or batch.total_weight is None or not is_stock:
-            return theirs(
-                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-            )
-        arguments = speedups.without_labels(batch, inputs, all_logits=self._is_predicting)
-        outputs = model(**arguments | speedups.balancing_arguments(self))
-        loss = mean_loss(outputs, batch) + speedups.balancing_loss(self, outputs)
-        return (loss, outputs) if return_outputs else loss
+        how = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
+        if batch is None or not is_stock:
+            return theirs(model, inputs, **how)
+        return self._stock_loss(theirs, model, inputs, batch, **how)
 
     def _share_of_step(
         self,
@@ -349,6 +391,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             count_labels(inputs["labels"]) if batch is None else self._mean_over.in_batch(batch)
         )
         by_source = self._evaluation.source_losses if self._evaluation else self._source_losses
+        self._wants_logits = return_outputs or not compute_mean.__module__.startswith("vlmpack.")
         wanted = return_outputs or by_source.needs_outputs
         result = compute_mean(model, inputs, return_outputs=wanted, num_items_in_batch=None)
         loss, outputs = result if isinstance(result, tuple) else (result, {})

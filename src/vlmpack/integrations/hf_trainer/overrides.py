@@ -5,10 +5,13 @@ taken for each other. Either would make training go wrong silently.
 """
 
 from collections.abc import Iterable
+from functools import wraps
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
 from vlmpack.errors import SettingsError
+
+Class = TypeVar("Class", bound=type)
 
 
 def check_base(trainer_class: type, used: Iterable[str]) -> None:
@@ -40,6 +43,24 @@ def check_base(trainer_class: type, used: Iterable[str]) -> None:
     for name, method in methods:
         if not _fits(method, original(name)):
             raise unexpected(f"{name} takes ({', '.join(signature(original(name)).parameters)})")
+
+
+def can_step_aside(cls: Class) -> Class:
+    """Make each override give way to the base's method in a trainer whose `_steps_aside` is set."""
+
+    def giving_way(name: str, method: Any) -> Any:
+        @wraps(method)
+        def call(self: Any, *given: Any, **keywords: Any) -> Any:
+            if self._steps_aside:
+                return getattr(super(cls, self), name)(*given, **keywords)  # type: ignore[arg-type]
+            return method(self, *given, **keywords)
+
+        return call
+
+    for name, member in list(vars(cls).items()):
+        if _is_override(member):
+            setattr(cls, name, giving_way(name, member))
+    return cls
 
 
 def unexpected(finding: str) -> SettingsError:

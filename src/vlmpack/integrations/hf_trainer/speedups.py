@@ -1,16 +1,17 @@
 """What a trainer switches on by itself: per-sample attention, and logits for the labels alone."""
 
-from contextlib import suppress
-from inspect import signature, unwrap
+import warnings
 from typing import Any
 
 import torch
 import transformers
 
 from vlmpack.batch import Batch
-from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.trees import count_trees
 from vlmpack.loading.base import BaseLoader
-from vlmpack.models.attention.hooks import add_hooks
+from vlmpack.loading.preparing import takes_label_logits
+from vlmpack.models.attention.isolation import check_adapters
 from vlmpack.models.attention.packed import (
     chose_flash_attention,
     find_decoder,
@@ -18,51 +19,46 @@ from vlmpack.models.attention.packed import (
 )
 from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 
-_DENSE = ("sdpa", "eager")
+
+def fit_model(
+    model: Any, loader: BaseLoader[Any], *, packed_attention: bool, pairs: bool = False
+) -> None:
+    """Check and prepare a model for a loader's batches, and have those made for the model."""
+    loader = getattr(loader, "first_step", loader)  # which stands for an IterableDataset
+    if packed_attention:
+        follow_trees(model, getattr(loader, "data", None), pairs=pairs)
+        loader.prepare(model, has_trees=pairs)
+        return
+    if packed := loader.options.packs(loader.settings):
+        check_adapters(model)
+    if (config := getattr(model, "config", None)) is not None:
+        loader.collate_for(loader.family.for_model(config, packed=packed))
 
 
-def choose_attention(model: Any, loader: BaseLoader[Any], *, has_trees: bool = False) -> None:
-    """Replace an attention that needs the dense mask. Only shared prefixes insist on it."""
-    decoder, needs = find_decoder(model), loader.family.needs
+def follow_trees(model: Any, data: Dataset | None, *, pairs: bool) -> None:
+    """FlashAttention gives way where the samples themselves are trees, which nobody asked for."""
+    decoder = find_decoder(model)
     is_flash = decoder is not None and chose_flash_attention(decoder)
-    if loader.settings.share_prefix or loader.family.options.keep_reasoning or has_trees:
-        if is_flash:
-            raise SettingsError(
-                "FlashAttention cannot follow shared prefixes. Load the language model with "
-                'attn_implementation="sdpa", or leave out share_prefix and keep_reasoning.'
-            )
-        try:
+    if is_flash and (pairs or (data is not None and count_trees(data).trees)):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "use_packed_attention replaces")
             use_packed_attention(model)
-        except UnsupportedModelError as error:
-            if loader.options.packs(loader.settings):
-                raise
-            raise UnsupportedModelError(
-                "Preference pairs and keep_reasoning put a sample's branches in one row under any "
-                "strategy, and this model cannot keep them apart. Use TRL's own DPOTrainer, or "
-                "load without keep_reasoning."
-            ) from error
-    elif decoder is not None and loader.options.packs(loader.settings):
-        if decoder.config._attn_implementation in _DENSE:
-            with suppress(UnsupportedModelError):  # the dense mask is slower, and as exact
-                use_packed_attention(model)
-        if needs.packed_attention or hasattr(decoder.config, "router_aux_loss_coef"):
-            add_hooks(model, decoder)
+
+
+def needs_dense_mask(model: Any) -> bool:
+    decoder = find_decoder(model)
+    return decoder is None or decoder.config._attn_implementation in ("sdpa", "eager")
 
 
 def needs_only_label_logits(trainer: Any) -> bool:
     """Whether both the model and the loss are transformers' own, and nothing else reads logits."""
-    model = trainer.model
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    forward = unwrap(model.forward)  # Liger patches the instance, and ignores logits_to_keep
     defined = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
     losses = [each for each in defined if each and not each.__module__.startswith("vlmpack.")]
     return (
         losses[0] is transformers.Trainer.compute_loss
-        and type(model).__module__.startswith("transformers.models.")
-        and forward.__module__.startswith("transformers.models.")
-        and "logits_to_keep" in signature(forward).parameters
+        and takes_label_logits(trainer.model)
         and trainer.compute_loss_func is None
-        and not trainer.args.use_liger_kernel
+        and not trainer.args.use_liger_kernel  # which patches the model only once `train` runs
     )
 
 

@@ -27,6 +27,10 @@ class LabelTokens:
             )
 
     def in_batch(self, batch: Batch) -> torch.Tensor:
+        if batch.total_weight is None and batch.packed_rows is not None:
+            return torch.tensor(
+                len(batch.packed_rows.scored.places)
+            )  # a shared one counts for each
         return own_weight(batch)
 
     def in_step(self, batch: Batch) -> float:
@@ -50,7 +54,7 @@ class Pairs:
 def refuse_weights_in_other_losses(trainer: Any, *, is_stock: bool) -> None:
     kind = getattr(trainer.args, "loss_type", None) if is_stock else None
     is_usual = kind in (None, "nll", "chunked_nll")
-    if trainer.label_smoother is not None or trainer.compute_loss_func is not None or not is_usual:
+    if trainer.label_smoother is not None or callable(trainer.compute_loss_func) or not is_usual:
         raise SettingsError(
             "Loss weights and loss_reduction apply to the plain cross-entropy only. Leave out "
             "label_smoothing_factor, loss_type and compute_loss_func. For another loss, "

@@ -54,12 +54,13 @@ class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
             self._done, self.steps_in_epoch = step if step == self.first_step else 0, args.max_steps
         else:
             self._done = start.steps_begun
-            self.steps_in_epoch = self._done + start.batches // self.loader.settings.grad_accum
+            self.steps_in_epoch = self._done + (start.steps or 0) - bool(start.first_turn)
 
     def training_values(self, args: Any) -> tuple[Any, ...]:
         """The result of Trainer's `set_initial_training_values`."""
         loader = self.loader
-        rows, expected = loader.settings.rows_per_step, loader.epoch_samples().get("expected")
+        rows = loader.settings.samples_per_step or loader.settings.rows_per_step
+        expected = loader.epoch_samples().get("expected")
         # For a stream, Trainer's rate of samples can only be one of rows.
         samples = rows * self.steps_in_epoch if expected is None else len(expected)
         if args.max_steps > 0:
@@ -71,7 +72,7 @@ class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
             in_all = samples * args.num_train_epochs
         epochs = epochs if self.max_steps > self.first_step else 0
         longest = max(self.max_steps, 1)
-        batches = longest * loader.settings.grad_accum
+        batches = longest * args.gradient_accumulation_steps
         return epochs, longest, samples, in_all, rows, batches, self.max_steps
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

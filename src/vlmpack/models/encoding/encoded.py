@@ -25,7 +25,7 @@ class Encoded:
     `image_tokens` the positions that it fills.
 
     The rest is empty for a plain sample. `forks` holds the first token and the parent of each
-    segment but the first, with -1 for no parent. A segment's first token is not scored. Where a
+    segment but the first, with -1 for no parent. A root's first token is not scored. Where a
     sample has several branches, `leaves` says whose each is, and which, and `rejected` numbers
     those leaves that are a pair's rejected answer. `media_order` lists the sample's media that the
     tokens are for, and `media_counts` divides it between the branches that share none of it.
@@ -61,7 +61,8 @@ class Encoded:
 
     @property
     def label_tokens(self) -> int:
-        return int(self.repeats[self.labelled].sum())
+        # A sample may begin with a scored run, whose first token nothing predicts.
+        return int(self.repeats[self.labelled].sum()) - int(self.scored[:1].any())
 
     @property
     def label_weight(self) -> float:

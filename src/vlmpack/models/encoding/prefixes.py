@@ -2,6 +2,9 @@
 
 No position that predicts a label is shared, so each label is predicted within its own branch and
 the loss stays what it was. An image is shared whole or not at all.
+
+The exception is a sample whose every token is scored, images included, as TRL has it. A loss over
+`PackedRows.scored` counts a shared token of those once for each sample.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -32,6 +35,8 @@ class MediaSpan(NamedTuple):
 
 def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan], most: int | None = None) -> int:
     limit = max(int(encoded.scored.argmax()) - 1, 0)
+    if spans and encoded.scored[spans[0].start] and encoded.scored[1:].all():
+        limit = len(encoded.ids) - 1
     if encoded.forks:  # only what all its branches begin with
         has_one_root = min(parent for _, parent in encoded.forks) >= 0
         limit = min(limit, encoded.segment_runs()[1] * has_one_root)

@@ -16,6 +16,7 @@ from vlmpack.models.encoding import boxes
 from vlmpack.models.encoding.branching import Branch
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
+from vlmpack.models.encoding.given import encode_given
 from vlmpack.models.encoding.grafts import Shoot, grafted
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, size_of
 from vlmpack.models.encoding.prefixes import (
@@ -85,7 +86,19 @@ class SampleEncoder:
         for kind in {part.kind for each in samples for part in each.media} - self._checked_kinds:
             self._family.check_media(kind)
             self._checked_kinds.add(kind)
+        if any(sample.tokenize for sample in samples):
+            return list(map(self._given, samples, sizes))
         return self.encode_unchecked(samples, sizes)
+
+    def _given(self, sample: Sample, sizes: Sequence[MediaSize]) -> Encoded | BadRecordError:
+        if sample.tokenize is None:
+            return self.encode_unchecked([sample], [sizes])[0]
+        try:
+            layouts = self._layouts_of(sample.media, sizes)
+            sequences = sample.tokenize(self._family, sizes, layouts)
+            return encode_given(self._encoder, sequences, layouts, is_pair=bool(sample.rejected))
+        except BadRecordError as error:
+            return error.at("")  # a copy, whose traceback keeps no tokens
 
     def encode_unchecked(
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]

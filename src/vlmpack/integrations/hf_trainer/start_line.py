@@ -1,0 +1,48 @@
+"""The one line that a trainer prints as it starts: its step, what is on, and the gain to expect."""
+
+from typing import Any
+
+import numpy as np
+
+from vlmpack.integrations.hf_trainer import padded_batches
+from vlmpack.loading.indexed.loader import Loader
+from vlmpack.models.attention.packed import find_decoder
+
+
+def start_line(trainer: Any, *, label_logits: bool) -> str:
+    loader, pairs = trainer.train_loader, trainer._loaders.pairs
+    settings, options = loader.settings, loader.options
+    decoder = find_decoder(trainer.model)
+    attention = "" if decoder is None else str(decoder.config._attn_implementation)
+    features = {
+        "packing": options.packs(settings),
+        "shared prefixes": settings.share_prefix or pairs,
+        "logits at the labels": label_logits,
+        "uint8 pixels": options.uint8,
+        "per-sample attention": attention.startswith("vlmpack"),
+        "FlashAttention": "flash" in attention,
+    }
+    on = ", ".join(name for name, is_on in features.items() if is_on) or "nothing"
+    shape = "rows" if features["packing"] else "unpacked batches"
+    rest = f"in {shape} of up to {settings.max_tokens:,} tokens. On: {on}."
+    unit = "pairs" if pairs else "samples"
+    loader = getattr(loader, "first_step", loader)  # which stands for an IterableDataset
+    if not isinstance(loader, Loader):
+        return f"vlmpack: a stream's {settings.rows_per_step:,} rows a step, {rest}"
+    plan = loader.schedule.plan(loader.epoch)
+    if not settings.samples_per_step:
+        mean = len(plan.ids) / plan.steps
+        return (
+            f"vlmpack: about {mean:,.0f} {unit} a step, {rest} With max_tokens, the batch size "
+            "counts rows: leave it out, or set samples_per_step, to count samples."
+        )
+    line = f"vlmpack: {settings.samples_per_step:,} {unit} a step, {rest}"
+    if plan.plan is None or not features["packing"]:
+        return f"{line} {trainer._loaders.why_unpacked or ''}".strip()
+    size = trainer.args.per_device_train_batch_size
+    theirs = padded_batches.mean_cost(loader.data, size, pairs=pairs)
+    totals = plan.plan.sizes.tokens, plan.plan.sizes.images
+    ours = [0 if each is None else each.sum(dtype=np.int64) / len(plan.ids) for each in totals]
+    # The language model and the vision tower are taken to cost alike.
+    gain = 1 / np.mean([own / other for own, other in zip(ours, theirs, strict=True) if other])
+    return f"{line} Expect about {gain:.1f} times the speed of padded batches of {size}."
