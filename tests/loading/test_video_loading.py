@@ -206,7 +206,7 @@ def test_a_folder_of_frames_is_followed(tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record([n]) for n in ("grown", "filled")])
     assert frames(load(path, on_error="skip")) == [4]
     write_frames(tmp_path / "grown", range(4, 8))
-    assert frames(load(path)) == [8]
+    assert frames(load(path, on_error="skip")) == [8]
     write_frames(tmp_path / "filled", range(2))
     assert frames(load(path)) == [8, 2]
 
