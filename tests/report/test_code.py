@@ -40,12 +40,14 @@ def test_the_code_trains_on_the_plan_that_the_page_describes(report, tmp_path, t
 def test_the_code_has_the_options_that_the_headline_counts_on(report, tmp_path, tiny_model):
     Image.new("RGB", (90, 90)).save(tmp_path / "a.png")
     records = [llava_record(f"<image>Is it {n}?", "red " * n, "a.png") for n in range(1, 9)]
+    records.append(llava_record("Too long?", "red " * 400))
     flags = ["--processor", tiny_model, "--max-tokens", 300]
     figures, page = report(write_jsonl(tmp_path / "a.jsonl", records), *flags)
     assert figures["forecast"]["gains"]["share_prefix"] > 1.5
     names = run_code(page)
     assert names["loader"].settings.share_prefix and "logits_to_keep" in names["batch"]
     assert len(names["loader"]) < figures["batches"]
+    assert len(names["loader"].skipped) == figures["left_out"] == 1
 
 
 def test_the_code_for_several_ranks_joins_the_job_that_torchrun_describes(

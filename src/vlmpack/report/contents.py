@@ -84,6 +84,8 @@ def gather(
         from vlmpack.data.trees import count_trees
         from vlmpack.report.cards import cards
 
+        if len(over) and not data.skips_overlong:  # or the script would stop at them
+            origin = replace(origin, loading={**origin.loading, "overlong": "skip"})
         measured = data.sizes()
         shown = cards(data, preview.ids, settings.seed)
         trees, pairs = count_trees(data)

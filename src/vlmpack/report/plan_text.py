@@ -70,6 +70,8 @@ def _lines(summary: PlanSummary) -> list[tuple[str, str]]:
         f"{counted(count, 'sample')}: {cause}" for cause, count in summary.left_out_by_cause.items()
     )
     lines.append(("left out", "\n".join(causes)) if summary.left_out else ("kept", "every sample"))
+    if "over max_tokens" in summary.left_out_by_cause:
+        lines.append(("too long", 'training stops at these, unless overlong="skip" is given'))
     lines += [
         ("suggested", f"{hint.setting}={hint.value}: {hint.why}") for hint in summary.suggestions
     ]
