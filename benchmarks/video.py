@@ -31,7 +31,7 @@ from workload import (
 import vlmpack
 from vlmpack.data.reading import read_item
 from vlmpack.models.collator import Collator
-from vlmpack.sources.media import videos
+from vlmpack.sources.media import video_scan
 
 
 def processor_named(name):
@@ -134,10 +134,11 @@ def in_passes(counts, samples):
 
 
 def seconds_to_measure(source, processor, folder):
-    os.environ["VLMPACK_CACHE"], videos._scans = tempfile.mkdtemp(dir=folder), vlmpack.memo.Memo()
+    os.environ["VLMPACK_CACHE"] = tempfile.mkdtemp(dir=folder)
+    video_scan._scans = vlmpack.memo.Memo()
     measurer = vlmpack.data.load.measurer_for(processor, {})
     (shard,) = vlmpack.sources.open_source(source, measurer.options)
-    _ = measurer.family._follows_videos  # a check of the processor, made once in a run
+    measurer.family.encoder._checked_kinds.add("video")  # the processor is checked once in a run
     start = time.perf_counter()
     measurer.table(shard.scan())
     return time.perf_counter() - start

@@ -62,4 +62,4 @@ def test_the_report_calls_a_video_a_video(run, tmp_path):
     folder = saved(tmp_path / "model", video.processor("qwen2-vl"))
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record([video.write(tmp_path / "a.mp4")])])
     assert run("report", path, "--processor", folder, "--max-tokens", 200)[0] == 0
-    assert "0 images and 1 video<" in (tmp_path / "report.html").read_text()
+    assert "trained on, 1 video<" in (tmp_path / "report.html").read_text()

@@ -89,8 +89,9 @@ def test_the_code_for_pairs_learns_to_prefer_or_says_that_it_does_not(report, tm
     assert names["margins"].item() > 0
     write_jsonl(tmp_path / "b.jsonl", [llava_record("Hello?")])
     figures, page = report("*.jsonl", *flags)
-    assert "does not use their rejected answers" in figures["code"]
-    assert run_code(page)["outputs"].loss.isfinite()
+    assert "so it leaves them out" in figures["code"]
+    names = run_code(page)
+    assert len(names["data"]) == 1 and names["outputs"].loss.isfinite()
 
 
 def test_the_code_for_sizes_makes_the_same_plan_and_a_loader(report, tmp_path):

@@ -45,7 +45,7 @@ for batch in loader:  # of preference pairs, so the loss is DPO's
         optimizer.zero_grad()
 """
 _SOME_PAIRS = """\
-# Some samples are preference pairs, and this loop does not use their rejected answers.
+# Some samples are preference pairs, which this loop cannot train on, so it leaves them out.
 # For DPO, give vlmpack.DPOTrainer data.filter(lambda sample: sample.is_pair).
 """
 _OWN_MODEL = """\
@@ -150,7 +150,10 @@ def _on_data(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) ->
     text += _call("data = vlmpack.load", source, processor, **options)
     if origin.split:
         text += _call("train, val = data.split", **origin.split)
-    text += _call("loader = vlmpack.Loader", _Code("train" if origin.split else "data"), **loader)
+    samples = "train" if origin.split else "data"
+    if 0 < needs.share_of_pairs < 1:
+        text += f"{_SOME_PAIRS}{samples} = {samples}.filter(lambda sample: not sample.is_pair)\n"
+    text += _call("loader = vlmpack.Loader", _Code(samples), **loader)
     text += f"loader.set_epoch({origin.epoch})\n\n"
     text += _OWN_MODEL if origin.fixed_images else _training(origin, settings, needs)
     return text + "torch.distributed.destroy_process_group()\n" * is_distributed
@@ -170,7 +173,7 @@ def _training(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) -
         text += _call(wrap, _Code("model"), find_unused_parameters=True)
     if is_dpo:
         return text + _PAIR_TRAINING
-    return text + _SOME_PAIRS * bool(needs.share_of_pairs) + _TRAINING
+    return text + _TRAINING
 
 
 def _changed(settings: PlanSettings) -> dict[str, Any]:
