@@ -16,6 +16,7 @@ need the development extras.
 
 import argparse
 import copy
+import gc
 import io
 import json
 import logging
@@ -199,6 +200,8 @@ def warm(folder, size, processor, args):
 
 
 def cpu_seconds(work):
+    gc.collect()
+    gc.freeze()  # or one collection of all that is imported would outweigh a small case
     began = time.process_time()
     work()
     return time.process_time() - began, "CPU s"

@@ -31,7 +31,7 @@ from workload import (
 import vlmpack
 from vlmpack.data.reading import read_item
 from vlmpack.models.collator import Collator
-from vlmpack.sources.media import video_scan
+from vlmpack.sources.media import video_files, video_scan
 
 
 def processor_named(name):
@@ -154,8 +154,10 @@ def run(flags, source, name, folder):
     for at, (sample, size, item) in enumerate(zip(samples, sizes, items, strict=True)):
         (video,) = sample.videos
         clips.setdefault(video.path, at)
-        with videos.open_video(video, vlmpack.sources.ReadOptions(), was_measured=True) as opened:
-            scan = videos._scan(video, opened, vlmpack.sources.ReadOptions())
+        with video_files.open_video(
+            video, vlmpack.sources.ReadOptions(), was_measured=True
+        ) as opened:
+            scan = video_scan.scan_of(video, opened, vlmpack.sources.ReadOptions())
         frames = data.family.cached_layout("video", tuple(size), True).frames
         plans.append((video.path, scan.plan(frames)[0]))
         found, expected = Collator(data.family).collate([[item]]), stock[at]
