@@ -118,7 +118,9 @@ def test_resizes_are_fused_only_for_enlarged_images_that_clip_next_to_nothing(
     options = EncodeOptions(processor_kwargs=SMOLVLM | {"do_image_splitting": False})
     family = family_for(kits("idefics3").processor, options)
     assert grey_levels_apart(family, draw(size)) < 0.5
-    assert bool(calls) == (fused and family.resample == Image.Resampling.LANCZOS)
+    # transformers 5.6 loads this processor with PIL, whose steps are never fused.
+    can_fuse = family.resample == Image.Resampling.LANCZOS and not family.uses_pil
+    assert bool(calls) == (fused and can_fuse)
 
 
 @pytest.mark.parametrize(
