@@ -196,3 +196,12 @@ def test_neftune_s_noise_is_that_of_the_samples_unpacked(strategy, train, data):
     train("trainer", {"neftune_noise_alpha": 5.0}, model=model, **options)
     (noise,), longest = seen, data.index.tokens[texts.ids.array].max()
     assert noise.max().item() == pytest.approx(5 / (longest * noise.shape[2]) ** 0.5, rel=0.01)
+
+
+def test_sft_on_a_mixture_runs_the_model_once_a_batch(make, mixture):
+    arguments = {"logging_steps": 1, "max_steps": 2} | with_logits("sft")
+    trainer, runs = make("sft", arguments, train_dataset=mixture, max_tokens=400), []
+    trainer.model.model.register_forward_hook(lambda *_: runs.append(1))
+    trainer.train()
+    assert len(runs) == 2
+    assert any(name.startswith("loss/") for name in trainer.state.log_history[0])

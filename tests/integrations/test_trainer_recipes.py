@@ -196,6 +196,17 @@ def test_shuffled_steps_have_trls_size_and_need_no_more_than_its_largest_batch(t
     assert re.search(r"8 samples a step.*packing, shared prefixes.*\d\.\d times", line)
 
 
+def test_dropping_the_last_batch_gives_trls_number_of_steps(tmp_path):
+    script = ("SFT", "text", tmp_path, texts("text"), {"dataloader_drop_last": True})
+    ours, theirs = (trainer_of(each, *script).train().global_step for each in (vlmpack, trl))
+    assert ours == theirs == 2
+
+
+def test_a_vision_model_with_its_tokenizer_alone(tmp_path):
+    tokenizer = families.build("qwen2.5-vl")[0].tokenizer
+    compare("SFT", "qwen2.5-vl", tmp_path, texts("text"), IN_ONE_BATCH, processing_class=tokenizer)
+
+
 def test_metrics_get_a_row_for_each_example(tmp_path):
     def count(found):
         return {"rows": len(found.label_ids), "last": int((found.label_ids[-1] != -100).sum())}
@@ -272,6 +283,9 @@ def test_a_shuffled_run_resumes_exactly(tmp_path):
     for step in (2, 3):
         rest = outcome(trainer_of(vlmpack, *script), str(tmp_path / f"checkpoint-{step}"))
         torch.testing.assert_close(rest[1], whole[1], rtol=0, atol=0)
+    config |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    rest = outcome(trainer_of(vlmpack, *script), str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(rest[1], whole[1], rtol=0, atol=1e-7)
 
 
 @needs_recent_trl

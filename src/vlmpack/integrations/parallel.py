@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.errors import SettingsError
 
@@ -27,3 +29,10 @@ def data_ranks(accelerator: Any, tensor_parallel: int | None = None) -> Ranks:
         )
     sharing = tensor_parallel or (config.tp_size if config is not None else 1)
     return Ranks(accelerator.process_index // sharing, accelerator.num_processes // sharing)
+
+
+def sum_over_ranks(trainer: Any, own: float | torch.Tensor) -> Any:
+    """A count or a weight of each data-parallel rank. Tensor-parallel peers count once."""
+    counts = trainer.accelerator.gather(torch.as_tensor(own, device=trainer.args.device).reshape(1))
+    total = counts.sum().item() * trainer._ranks.world_size
+    return total / len(counts) if counts.is_floating_point() else total // len(counts)

@@ -72,7 +72,7 @@ _UNUSED = (
 )
 _OWN_KEYS = ("load", "group_by", "audit", "packed_attention")
 # The trainer's arguments give the first group. Without varlen, FlashAttention would leak.
-_LOADER_KEYS = LOADER_OPTIONS - {
+_LOADER_KEYS = (LOADER_OPTIONS | {"allow_overlap", "keep_dtype"}) - {
     *("max_tokens", "batch_size", "grad_accum", "seed", "rank", "world_size", "group"),
     *("varlen", "transform", "cost_weights"),
 }

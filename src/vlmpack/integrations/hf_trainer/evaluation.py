@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,7 @@ class SampleRows:
         found = [
             (batch.sample_ids[row][at], row, torch.cat(own)) for (row, at), own in branches.items()
         ]
-        count = self._gather(labels.new_tensor([len(found)])).max().item() or 1
+        count = int(self._gather(labels.new_tensor([len(found)])).max()) or 1
         found += [(-1, 0, torch.zeros(1, dtype=torch.int64))] * (count - len(found))
         ids = labels.new_tensor([each[0] for each in found])
         self._ids += self._gather(ids).tolist()
@@ -97,17 +96,26 @@ class SampleRows:
         return None if values is None else values[places[ids >= 0]]
 
 
-@dataclass
 class Evaluation:
     """One run of Trainer's evaluation loop."""
 
-    loss: TokenMean
-    source_losses: SourceLosses
-    rows: SampleRows | None  # with `metrics_by_sample`
+    def __init__(self, trainer: Any, loader: Batches) -> None:
+        self._trainer, self._loader, self._loss = trainer, loader, TokenMean()
+        self.by_source = SourceLosses(loader, is_wanted=trainer.loss_by_source)
+        self.rows = SampleRows(trainer.accelerator.gather) if trainer.metrics_by_sample else None
 
-    def keys_to_ignore(self, given: list[str] | None, model: Any) -> list[str]:
+    def add(self, batch: Batch, loss: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
+        """Note a batch's loss, and return the logits and labels for Trainer to gather."""
+        if loss is not None:
+            self._loss.add(loss, self._trainer._mean_over.in_batch(batch))
+        if self.rows is None or logits is None:
+            return logits, labels
+        return self.rows.split(batch, logits, labels)
+
+    def keys_to_ignore(self, given: list[str] | None) -> list[str]:
         if given is None:
-            given = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", [])
+            config = getattr(self._trainer.model, "config", None)
+            given = getattr(config, "keys_to_ignore_at_inference", [])
         of_whole_batch = ["aux_loss", "router_logits"] if self.rows else []
         return [*given, *_NOT_PREDICTIONS, *of_whole_batch]
 
@@ -118,14 +126,18 @@ class Evaluation:
             EvalPrediction(*rows.in_order((found.predictions, found.label_ids)))
         )
 
-    def corrected(self, output: Any, prefix: str, ranks: Ranks) -> Any:
+    def corrected(self, output: Any, prefix: str) -> Any:
         """Trainer's output, with samples in order and the mean loss of all label tokens."""
+        ranks, metric = self._trainer._ranks, self._trainer.generation_metric
         if self.rows is not None:
             predictions, labels = self.rows.in_order((output.predictions, output.label_ids))
             output = output._replace(predictions=predictions, label_ids=labels)
         if (name := f"{prefix}_loss") in output.metrics:  # a mean of batch means
-            output.metrics[name] = self.loss.over(ranks)
-            output.metrics.update(self.source_losses.collect(name, ranks))
+            output.metrics[name] = self._loss.over(ranks)
+            output.metrics.update(self.by_source.collect(name, ranks))
+        if metric is not None:
+            found = metric(_answers_to(self._trainer, self._loader, ranks))
+            output.metrics.update({f"{prefix}_{key}": value for key, value in found.items()})
         return output
 
 
@@ -149,7 +161,7 @@ def check_generation(trainer: Any, loader: Batches, ranks: Ranks) -> None:
         refuse_generation(trainer.args)
 
 
-def answers_to(trainer: Any, loader: Batches, ranks: Ranks) -> list[Answer]:
+def _answers_to(trainer: Any, loader: Batches, ranks: Ranks) -> list[Answer]:
     settings = dict(trainer.generation_kwargs)
     prompts = prompts_of(loader, settings, ranks)
     settings.pop("batch_size", None)

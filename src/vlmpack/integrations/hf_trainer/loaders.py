@@ -17,6 +17,7 @@ from vlmpack.loading.indexed.loader import Loader
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
 from vlmpack.loading.preparing import Preparation, prepare_model
 from vlmpack.options import names_of
+from vlmpack.planning.epoch.mixture import Proportions
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED, PlanOptions
 
 if TYPE_CHECKING:  # it needs `datasets`
@@ -33,6 +34,7 @@ _SET_BY = {
     "world_size": "the launcher",
     "group": "the launcher",
 }
+_CHOSEN = frozenset(("max_tokens", "max_images", "share_prefix"))
 _ON_PURPOSE = "To evaluate on training data on purpose, pass allow_overlap=True."
 _FIELDS = set(names_of(PlanOptions, LoadOptions))
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "model", "options"}
@@ -164,7 +166,9 @@ class Loaders:
             if "pad_to_multiple_of" not in settings and settings.get("strategy") != BY_LENGTH:
                 settings["pad_to_multiple_of"] = gcd(self._multiple, settings["max_tokens"])
             if is_training:
-                loader = Loader(data, **settings | fixed)
+                loader = Loader(self._whole_batches(data, asked), **settings | fixed)
+                if prepared is not None:  # a resumed run keeps the rows that it began with
+                    loader._automatic = _CHOSEN - asked.keys()
                 _a_step_ahead(loader)
                 return loader
             settings |= {"transform": None, "samples_per_step": None, "grad_accum": 1}
@@ -175,6 +179,16 @@ class Loaders:
             return loader_for(data)
         per_step = self._samples_per_step(asked) if is_training else None
         return self.examples.loader(data, loader_for, per_step)
+
+    def _whole_batches(self, data: Dataset, asked: Mapping[str, Any]) -> Dataset:
+        """TRL's `dataloader_drop_last`. Other samples are left out in each epoch."""
+        if self.examples is None or not self.trainer.args.dataloader_drop_last:
+            return data
+        kept = len(data) - len(data) % (asked["batch_size"] * self.ranks.world_size)
+        if kept in (0, len(data)):
+            return data
+        share = Proportions(names=("dataset",), amounts=(kept / len(data),), by="repeats")
+        return replace(data, proportions=share)
 
     def _from_arguments(self) -> dict[str, Any]:
         args = self.trainer.args

@@ -3,44 +3,31 @@
 It holds every method of Trainer that vlmpack overrides. The modules beside it do the work.
 """
 
+# ruff: noqa: E402 (a missing extra is named before anything imports it)
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from typing_extensions import override
 
 from vlmpack.audit.recorder import Recorder
 from vlmpack.batch import Batch
 from vlmpack.extras import require
-from vlmpack.integrations.hf_trainer import (
-    evaluation,
-    loaders,
-    passes,
-    processors,
-    speedups,
-    step_loss,
-)
-from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE, checkpoint_to_resume
+
+require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
+
+from vlmpack.integrations.hf_trainer import evaluation, loaders, passes, processors, speedups
+from vlmpack.integrations.hf_trainer.dataloaders import EvalDataLoader, TrainDataLoader
 from vlmpack.integrations.hf_trainer.loaders import LOADER_OPTIONS, Batches, Data
 from vlmpack.integrations.hf_trainer.neftune import fit_noise
 from vlmpack.integrations.hf_trainer.overrides import can_step_aside, check_base, unexpected
 from vlmpack.integrations.hf_trainer.precision import keep_updates
-from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
 from vlmpack.integrations.hf_trainer.start_line import start_line
-from vlmpack.integrations.hf_trainer.training_run import TrainingRun, place_loader
-from vlmpack.integrations.loss import TokenMean, count_labels, mean_loss, summed_loss
-from vlmpack.integrations.parallel import data_ranks
-
-require("accelerate", extra="trainer", needed_by="A vlmpack trainer")
-
-from vlmpack.integrations.hf_trainer.dataloaders import (  # noqa: E402
-    EvalDataLoader,
-    TrainDataLoader,
-    TrainerDataLoader,
-)
+from vlmpack.integrations.hf_trainer.step_loss import LabelTokens, Pairs, StepLoss, refuse_weights
+from vlmpack.integrations.hf_trainer.training_run import Runs
+from vlmpack.integrations.loss import mean_loss
+from vlmpack.integrations.parallel import data_ranks, sum_over_ranks
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -49,7 +36,7 @@ else:
 
 
 @can_step_aside
-class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
+class PackingMixin(_Trainer):  # type: ignore[misc]
     """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
 
     `train_dataset` and `eval_dataset` are vlmpack Datasets, or ready Loaders or streams. A step has
@@ -81,12 +68,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     eval_dataset: Any
     _steps_aside = False  # whether the base class trains as if vlmpack were not there
     _examples: Any = None  # what reads TRL's kinds of data
-    _mean_over: step_loss.LabelTokens | step_loss.Pairs = step_loss.LabelTokens()
-    _resume_from: str | None = None
-    _run: TrainingRun | None = None  # the latest
-    _model_hooks: ExitStack | None = None  # while `train` runs
+    _mean_over: LabelTokens | Pairs = LabelTokens()
     _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
-    _wants_logits = True  # whether the caller of `compute_loss` reads them
     _is_predicting = False
 
     def __init__(
@@ -109,6 +92,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
+        self._runs = Runs(self)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
         if (stand_in := self._stand_in(train_dataset)) is None or stand_in is not train_dataset:
             loaders.check_datasets(train_dataset, eval_dataset, data_collator)
@@ -139,13 +123,10 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
                 loaders.check_held_out(train, loader, self._examples)
             evaluation.check_generation(self, loader, self._ranks)
 
-        self._source_losses = step_loss.SourceLosses(train, is_wanted=self.loss_by_source)
-        self._scale_check, self.loss_is_scaled_for_ga = step_loss.ScaleCheck(), True
+        self._step_loss, self.loss_is_scaled_for_ga = StepLoss(self, train), True
         # Wrapped here rather than overridden, so that they enclose a subclass's methods too.
-        self.__dict__["compute_loss"] = partial(self._share_of_step, self.compute_loss)
+        self.__dict__["compute_loss"] = partial(self._step_loss.share, self.compute_loss)
         self.__dict__["training_step"] = partial(passes.run_passes, self, self.training_step)
-        if callable(self.compute_loss_func):
-            self.compute_loss_func: Any = partial(step_loss.batch_mean, self.compute_loss_func)
 
     # What the trainers for TRL change
 
@@ -161,7 +142,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             examples=self._examples,
             packed_attention=self._packed_attention,
             label_logits=speedups.needs_only_label_logits(self),
-            pairs=isinstance(self._mean_over, step_loss.Pairs),
+            pairs=isinstance(self._mean_over, Pairs),
         )
 
     @property
@@ -210,7 +191,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         return self._loaders.train(self.train_dataset)
 
     @override
-    def get_train_dataloader(self) -> TrainerDataLoader:
+    def get_train_dataloader(self) -> TrainDataLoader:
         loader = self.train_loader
         self._fit_model(loader)
         if self.processing_class is None:
@@ -218,21 +199,23 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             self.callback_handler.processing_class = self.processing_class
         elif self._examples is None:
             processors.check_processor(self.processing_class, loader)
-        return TrainDataLoader(loader, partial(self._begin_pass, "train"), self._if_empty)
+        return TrainDataLoader(
+            loader, partial(self._begin_pass, "train"), self._runs.leave_finished_epoch
+        )
 
     @override
-    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> TrainerDataLoader:
+    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> EvalDataLoader:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
         return self._eval_dataloader(data, predicts=self.compute_metrics is not None)
 
-    def _eval_dataloader(self, data: Data, *, predicts: bool) -> TrainerDataLoader:
+    def _eval_dataloader(self, data: Data, *, predicts: bool) -> EvalDataLoader:
         loader = self._loaders.eval(data, predicts=predicts)
         self._fit_model(loader)
         return EvalDataLoader(loader, partial(self._begin_pass, "eval"))
 
     @override
-    def get_test_dataloader(self, test_dataset: Data) -> TrainerDataLoader:
+    def get_test_dataloader(self, test_dataset: Data) -> EvalDataLoader:
         return self._eval_dataloader(test_dataset, predicts=True)
 
     @override
@@ -250,21 +233,12 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         if self.recorder is not None:
             self.recorder.begin(loader, split=split)
 
-    def _if_empty(self) -> bool:
-        run = self._run if self.is_in_train else None
-        return run is not None and run.leave_finished_epoch(self.state.global_step)
-
-    def _sum_over_ranks(self, own: float | torch.Tensor) -> Any:
-        counts = self.accelerator.gather(torch.as_tensor(own, device=self.args.device).reshape(1))
-        total = counts.sum().item() * self._ranks.world_size  # tensor-parallel peers count once
-        return total / len(counts) if counts.is_floating_point() else total // len(counts)
-
     @override
     def _track_num_input_tokens(self, inputs: Batch) -> None:
         for batch in passes.batches_in(inputs):
             if self.args.include_num_input_tokens_seen == "non_padding":
                 own = sum(map(sum, batch.sample_lengths))
-                self.state.num_input_tokens_seen += self._sum_over_ranks(own)
+                self.state.num_input_tokens_seen += sum_over_ranks(self, own)
             else:
                 super()._track_num_input_tokens(batch)
 
@@ -276,55 +250,29 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
 
     @override
     def train(self, resume_from_checkpoint: Any = None, *rest: Any, **keywords: Any) -> Any:
-        self._resume_from = checkpoint = checkpoint_to_resume(
-            resume_from_checkpoint, self.args.output_dir
-        )
-        keep_updates(self, keep_dtype=self._keep_dtype)
-        self._model_hooks = hooks = ExitStack()
-        self._accept_saved_names(self.model)
-        try:
+        with self._runs.running(resume_from_checkpoint) as checkpoint:
+            keep_updates(self, keep_dtype=self._keep_dtype)
             if rest:
                 return super().train(checkpoint, *rest, **keywords)
             return super().train(resume_from_checkpoint=checkpoint, **keywords)
-        finally:
-            self._model_hooks = None
-            hooks.close()
-            if self._run and self._run in self.callback_handler.callbacks:
-                self.remove_callback(self._run)
-                self.args.ignore_data_skip = self._run.ignore_data_skip
-                self._run.loader.close()
 
     @override
     def call_model_init(self, *given: Any, **keywords: Any) -> Any:
         model = super().call_model_init(*given, **keywords)
-        self._accept_saved_names(model)
+        self._runs.accept_saved_names(model)
         return model
-
-    def _accept_saved_names(self, model: Any) -> None:
-        has_own_files = self.is_deepspeed_enabled or self.is_fsdp_enabled
-        if self._model_hooks is not None and not has_own_files:
-            self._model_hooks.enter_context(accepting_saved_names(model))
 
     @override
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        first_step = place_loader(self.train_loader, args, self._resume_from)
-        if self._resume_from and self.recorder is not None:
-            self.recorder.resume(first_step)
-        self._run = TrainingRun(self.train_loader, args, first_step)
-        self.callback_handler.callbacks.insert(0, self._run)
-        args.ignore_data_skip = True  # until training begins; the loader is in its place already
+        run = self._runs.begin()
         if self.is_world_process_zero():
             print(start_line(self, label_logits=self._has_label_logits))
-        return self._run.training_values(args)
+        return run.training_values(args)
 
     @override
     def save_model(self, output_dir: str | None = None, *rest: Any, **keywords: Any) -> None:
-        # Trainer begins a checkpoint with this call, so no finished one is without the position.
-        folder, step = output_dir or self.args.output_dir, self.state.global_step
-        if self._run and self.args.should_save and Path(folder).name == f"checkpoint-{step}":
-            self._run.save(Path(folder), step)
-            if keywords.get("_internal_call"):  # an earlier run's would make this one look whole
-                Path(folder, TRAINER_STATE).unlink(missing_ok=True)
+        folder = output_dir or self.args.output_dir
+        self._runs.before_saving(Path(folder), is_trainers=bool(keywords.get("_internal_call")))
         super().save_model(output_dir, *rest, **keywords)
         if self.args.should_save and self.train_dataset is not None and self._examples is None:
             processors.save_whole(self.processing_class, self.train_loader, folder)
@@ -340,12 +288,12 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             return [], None
         items = passes.as_items(batches, num_batches)
         if self.train_loader.options.on_error == "skip":  # the plan counts unreadable samples too
-            return items, self._sum_over_ranks(sum(map(self._mean_over.in_batch, batches)))
+            return items, sum_over_ranks(self, sum(map(self._mean_over.in_batch, batches)))
         return items, self._mean_over.in_step(batches[0])
 
     @override
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
-        run = self._run if self.is_in_train else None
+        run = self._runs.latest if self.is_in_train else None
         if run and inputs.ends_step != self.accelerator.sync_gradients:
             raise unexpected(f"its optimizer steps are not the loader's, at batch {inputs.index}")
         # Trainer's documented sign that the loss is this batch's share of the step's already.
@@ -353,7 +301,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         if (alpha := self.neftune_noise_alpha) is not None:
             fit_noise(self.accelerator.unwrap_model(self.model), alpha, inputs)
         loss = super().training_step(model, inputs, num_items_in_batch)
-        self._scale_check.compare(loss, self.args.gradient_accumulation_steps)
+        self._step_loss.check_scale(loss)
         if run and inputs.ends_step:
             run.note_step(self.state.global_step)
         self._after_batch(inputs, "train")
@@ -370,41 +318,16 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         theirs, batch = super().compute_loss, self.batch
         is_stock = theirs.__module__.startswith(("transformers.", "trl."))
         if batch is not None and batch.total_weight is not None:
-            step_loss.refuse_weights_in_other_losses(self, is_stock=is_stock)
+            refuse_weights(self, is_stock=is_stock)
         how = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
         if batch is None or not is_stock:
             return theirs(model, inputs, **how)
         return self._stock_loss(theirs, model, inputs, batch, **how)
 
-    def _share_of_step(
-        self,
-        compute_mean: Callable[..., Any],
-        model: Any,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: int | None = None,
-    ) -> Any:
-        """The batch's mean loss, weighted by its share of the step unless this is evaluation."""
-        batch = self.batch
-        # Counted first, as `compute_mean` may pop the labels.
-        weight = (
-            count_labels(inputs["labels"]) if batch is None else self._mean_over.in_batch(batch)
-        )
-        by_source = self._evaluation.source_losses if self._evaluation else self._source_losses
-        self._wants_logits = return_outputs or not compute_mean.__module__.startswith("vlmpack.")
-        wanted = return_outputs or by_source.needs_outputs
-        result = compute_mean(model, inputs, return_outputs=wanted, num_items_in_batch=None)
-        loss, outputs = result if isinstance(result, tuple) else (result, {})
-        by_source.add(outputs, batch)
-        if num_items_in_batch is not None and self._evaluation is None:
-            loss = summed_loss(loss, weight) * (self._ranks.world_size / (num_items_in_batch or 1))
-            self._scale_check.note(loss)
-        return (loss, outputs) if return_outputs else loss
-
     @override
     def log(self, logs: dict[str, float], *rest: Any, **keywords: Any) -> None:
         if "loss" in logs:
-            logs.update(self._source_losses.collect("loss", self._ranks))
+            logs.update(self._step_loss.by_source.collect("loss", self._ranks))
         super().log(logs, *rest, **keywords)
 
     # Evaluation
@@ -412,19 +335,15 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
     @override
     def evaluation_loop(
         self,
-        dataloader: TrainerDataLoader,
+        dataloader: EvalDataLoader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
         evaluation.refuse_generation(self.args, prediction_loss_only)
-        self._evaluation = running = evaluation.Evaluation(
-            TokenMean(),
-            step_loss.SourceLosses(dataloader.loader, is_wanted=self.loss_by_source),
-            evaluation.SampleRows(self.accelerator.gather) if self.metrics_by_sample else None,
-        )
-        ignore_keys = running.keys_to_ignore(ignore_keys, self.model)
+        self._evaluation = running = evaluation.Evaluation(self, dataloader.loader)
+        ignore_keys = running.keys_to_ignore(ignore_keys)
         theirs: Any = self.compute_metrics
         self.compute_metrics: Any = running.metrics_function(theirs)
         try:
@@ -433,11 +352,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
             )
         finally:
             self.compute_metrics, self._evaluation = theirs, None
-        output = running.corrected(output, metric_key_prefix, self._ranks)
-        if self.generation_metric is not None:
-            answers = evaluation.answers_to(self, dataloader.loader, self._ranks)
-            found = self.generation_metric(answers)
-            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in found.items()})
+        output = running.corrected(output, metric_key_prefix)
         output.metrics.update(self._own_eval_metrics(metric_key_prefix))
         return output
 
@@ -454,10 +369,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc,valid-type]
         finally:
             self._is_predicting = False
         labels = self._predicted_labels(arguments, labels)
-        if (running := self._evaluation) is not None:
-            if loss is not None:
-                running.loss.add(loss, self._mean_over.in_batch(inputs))
-            if running.rows is not None and logits is not None:
-                logits, labels = running.rows.split(inputs, logits, labels)
+        if self._evaluation is not None:
+            logits, labels = self._evaluation.add(inputs, loss, logits, labels)
         self._after_batch(inputs, "eval")
         return loss, logits, labels

@@ -52,7 +52,7 @@ def can_step_aside(cls: Class) -> Class:
         @wraps(method)
         def call(self: Any, *given: Any, **keywords: Any) -> Any:
             if self._steps_aside:
-                return getattr(super(cls, self), name)(*given, **keywords)  # type: ignore[arg-type]
+                return getattr(super(cls, self), name)(*given, **keywords)
             return method(self, *given, **keywords)
 
         return call

@@ -14,6 +14,7 @@ from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.fused_head import FusedHead, use_fused_head
 from vlmpack.integrations.hf_trainer.loaders import Batches, Loaders
 from vlmpack.integrations.hf_trainer.overrides import can_step_aside
+from vlmpack.integrations.parallel import sum_over_ranks
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
 
@@ -144,7 +145,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
             loss = head.weighted_mean() + speedups.balancing_loss(self, outputs)
         if not how["return_outputs"]:
             return loss
-        if not self._wants_logits:
+        if not self._step_loss.wants_logits:
             return loss, head.losses
         with torch.no_grad():
             return loss, model(**speedups.without_labels(batch, inputs, all_logits=True))
@@ -155,12 +156,12 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     def _after_batch(self, batch: Batch, split: str) -> None:
         """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""
         metrics = self._metrics[split]
-        labels = self._sum_over_ranks(self._mean_over.in_batch(batch))
+        labels = sum_over_ranks(self, self._mean_over.in_batch(batch))
         if batch.total_weight is None:  # TRL measures nothing in a step that has loss weights
             for name in filter(metrics.get, _TOKEN_MEANS):
                 self._means[split].add(metrics[name], name, metrics[name].pop(), labels)
         if split == "train":
-            self._tokens_trained += self._sum_over_ranks(sum(map(sum, batch.sample_lengths)))
+            self._tokens_trained += sum_over_ranks(self, sum(map(sum, batch.sample_lengths)))
         if "num_tokens" in metrics or batch.total_weight is not None:
             metrics["num_tokens"] = [self._tokens_trained]
         super()._after_batch(batch, split)

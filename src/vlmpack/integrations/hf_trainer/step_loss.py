@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.integrations.evaluation.losses import LossLog
 from vlmpack.integrations.hf_trainer.overrides import unexpected
-from vlmpack.integrations.loss import count_labels, own_weight
+from vlmpack.integrations.loss import count_labels, own_weight, summed_loss
 
 
 class LabelTokens:
@@ -51,7 +52,8 @@ class Pairs:
         return batch.num_samples
 
 
-def refuse_weights_in_other_losses(trainer: Any, *, is_stock: bool) -> None:
+def refuse_weights(trainer: Any, *, is_stock: bool) -> None:
+    """Unless the loss is the plain cross-entropy."""
     kind = getattr(trainer.args, "loss_type", None) if is_stock else None
     is_usual = kind in (None, "nll", "chunked_nll")
     if trainer.label_smoother is not None or callable(trainer.compute_loss_func) or not is_usual:
@@ -62,26 +64,57 @@ def refuse_weights_in_other_losses(trainer: Any, *, is_stock: bool) -> None:
         )
 
 
-def batch_mean(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:
-    """Call a user's `compute_loss_func` so that it gives the batch's mean."""
-    return loss_of(outputs, labels, num_items_in_batch=count_labels(labels).clamp(min=1))
+class StepLoss:
+    """Weighs each batch's mean loss by its share of the step."""
 
+    wants_logits = True  # whether the caller of `compute_loss` reads them from its outputs
+    _unchecked: torch.Tensor | None = None
+    _scale_is_checked = False
 
-class ScaleCheck:
-    """Checks once that Trainer does not divide a weighted loss by the number of batches too."""
+    def __init__(self, trainer: Any, train: Any) -> None:
+        self._trainer = trainer
+        self.by_source = SourceLosses(train, is_wanted=trainer.loss_by_source)
+        if callable(trainer.compute_loss_func):
+            trainer.compute_loss_func = partial(_batch_mean, trainer.compute_loss_func)
 
-    _given: torch.Tensor | None = None
-    _is_done = False
+    def share(
+        self,
+        compute_mean: Callable[..., Any],
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: int | None = None,
+    ) -> Any:
+        """Wraps `compute_loss`. In an evaluation, the loss stays the batch's mean."""
+        trainer = self._trainer
+        batch, evaluation = trainer.batch, trainer._evaluation
+        # Counted first, as `compute_mean` may pop the labels.
+        weight = trainer._mean_over.in_batch(batch) if batch else count_labels(inputs["labels"])
+        by_source = (evaluation or self).by_source
+        self.wants_logits = return_outputs or not compute_mean.__module__.startswith("vlmpack.")
+        wanted = return_outputs or by_source.needs_outputs
+        result = compute_mean(model, inputs, return_outputs=wanted, num_items_in_batch=None)
+        loss, outputs = result if isinstance(result, tuple) else (result, {})
+        by_source.add(outputs, batch)
+        if num_items_in_batch is not None and evaluation is None:
+            scale = trainer._ranks.world_size / (num_items_in_batch or 1)
+            loss = summed_loss(loss, weight) * scale
+            self._unchecked = None if self._scale_is_checked else loss.detach().clone()
+        return (loss, outputs) if return_outputs else loss
 
-    def note(self, given: torch.Tensor) -> None:
-        self._given = None if self._is_done else given.detach().clone()
-
-    def compare(self, used: torch.Tensor, batches: int) -> None:
-        given, self._given = self._given, None
+    def check_scale(self, used: torch.Tensor) -> None:
+        """Once, that Trainer has not divided the loss by the number of batches as well."""
+        given, self._unchecked = self._unchecked, None
         if given is not None and given != 0:
-            self._is_done = True
+            self._scale_is_checked = True
+            batches = self._trainer.args.gradient_accumulation_steps
             if batches > 1 and math.isclose(used * batches / given, 1, rel_tol=1e-2):
                 raise unexpected("it divides a weighted loss by gradient_accumulation_steps")
+
+
+def _batch_mean(loss_of: Callable[..., Any], outputs: Any, labels: torch.Tensor, **_: Any) -> Any:
+    """Call a user's `compute_loss_func` so that it gives the batch's mean."""
+    return loss_of(outputs, labels, num_items_in_batch=count_labels(labels).clamp(min=1))
 
 
 class SourceLosses:

@@ -7,15 +7,18 @@ each epoch where the loader's ends.
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 
 from vlmpack.errors import ResumeError
-from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE
+from vlmpack.integrations.hf_trainer.checkpoints import TRAINER_STATE, checkpoint_to_resume
 from vlmpack.integrations.hf_trainer.loaders import Batches
 from vlmpack.integrations.hf_trainer.overrides import unexpected
+from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names
 from vlmpack.integrations.schedule import steps_left
 from vlmpack.loading.indexed.loader import Loader
 
@@ -27,7 +30,7 @@ else:
     _Callback = TrainerCallback
 
 
-class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
+class TrainingRun(_Callback):  # type: ignore[misc]
     """Keeps one run's epochs and positions. It comes first, so other callbacks see its values."""
 
     def __init__(self, loader: Batches, args: Any, first_step: int) -> None:
@@ -130,7 +133,63 @@ class TrainingRun(_Callback):  # type: ignore[misc,valid-type]
         return self._positions[max(known for known in self._positions if known <= step)]
 
 
-def place_loader(loader: Batches, args: Any, resume_from: str | None) -> int:
+class Runs:
+    """One trainer's calls of `train`: where each starts, and what its checkpoints hold."""
+
+    latest: TrainingRun | None = None
+    _resume_from: str | None = None
+    _model_hooks: ExitStack | None = None  # while `train` runs
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @contextmanager
+    def running(self, resume_from_checkpoint: Any) -> Iterator[str | None]:
+        """Around `train`. It gives the checkpoint to resume from."""
+        trainer = self._trainer
+        self._resume_from = checkpoint_to_resume(resume_from_checkpoint, trainer.args.output_dir)
+        try:
+            with ExitStack() as self._model_hooks:
+                self.accept_saved_names(trainer.model)
+                yield self._resume_from
+        finally:
+            self._model_hooks = None
+            if (run := self.latest) and run in trainer.callback_handler.callbacks:
+                trainer.remove_callback(run)
+                trainer.args.ignore_data_skip = run.ignore_data_skip
+                run.loader.close()
+
+    def accept_saved_names(self, model: Any) -> None:
+        if self._model_hooks is None:
+            return
+        # DeepSpeed and FSDP resume from files of their own.
+        if not (self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled):
+            self._model_hooks.enter_context(accepting_saved_names(model))
+
+    def begin(self) -> TrainingRun:
+        trainer = self._trainer
+        first_step = _place(trainer.train_loader, trainer.args, self._resume_from)
+        if self._resume_from and trainer.recorder is not None:
+            trainer.recorder.resume(first_step)
+        self.latest = TrainingRun(trainer.train_loader, trainer.args, first_step)
+        trainer.callback_handler.callbacks.insert(0, self.latest)
+        trainer.args.ignore_data_skip = True  # until training begins; the loader is in its place
+        return self.latest
+
+    def leave_finished_epoch(self) -> bool:
+        run = self.latest if self._trainer.is_in_train else None
+        return run is not None and run.leave_finished_epoch(self._trainer.state.global_step)
+
+    def before_saving(self, folder: Path, *, is_trainers: bool) -> None:
+        """Trainer begins a checkpoint with the model, so no whole one is without the position."""
+        step = self._trainer.state.global_step
+        if self.latest and self._trainer.args.should_save and folder.name == f"checkpoint-{step}":
+            self.latest.save(folder, step)
+            if is_trainers:  # an earlier run's would make this checkpoint look whole
+                (folder / TRAINER_STATE).unlink(missing_ok=True)
+
+
+def _place(loader: Batches, args: Any, resume_from: str | None) -> int:
     """Put the loader where the run starts, and return the steps taken before."""
     if not resume_from:
         loader.rewind(0)

@@ -136,9 +136,10 @@ class _ImageTokensOnly:
             return self(text) if tokenize else text
         keywords["chat_template"] = keywords.get("chat_template") or self._processor.chat_template
         variables = self.tokenizer.special_tokens_map | keywords
-        (text,), (answers,) = render_jinja_template(
+        rendered: Any = render_jinja_template(
             conversation, return_assistant_tokens_mask=True, **variables
         )
+        (text,), (answers,) = rendered
         starts, ends = np.array(self._encoding(text).offsets).T
         mask = np.zeros(len(starts), np.int64)
         for span in answers:

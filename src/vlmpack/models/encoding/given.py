@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +31,13 @@ def encode_given(
         order = range(len(layouts))
         branches = [(side, encoder.media_spans(side, layouts), order) for side in sides]
         return as_one_sample(branches, whole_prompt=False)
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in encoded]) for name in BY_RUN
+    }
     starts = accumulate(each.tokens for each in encoded[:-1])
     return replace(
         encoded[0],
-        **{name: np.concatenate([getattr(each, name) for each in encoded]) for name in BY_RUN},
+        **arrays,
         forks=tuple((start, -1) for start in starts),
         leaves=tuple((0, number) for number in range(len(encoded))),
     )
