@@ -96,6 +96,7 @@ def test_a_step_length_other_than_the_accelerators_is_refused(data):
 def test_a_missing_extra_names_its_install_command(name, package, extra, monkeypatch):
     for module in ("mixin", "trainer", "sft"):
         monkeypatch.delitem(sys.modules, f"vlmpack.integrations.hf_trainer.{module}", raising=False)
+    monkeypatch.delitem(vars(vlmpack), name, raising=False)  # kept from an earlier use
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         getattr(vlmpack, name)

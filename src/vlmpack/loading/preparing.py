@@ -96,7 +96,7 @@ def prepare_model(
         )
     given = {name: value for name, value in given.items() if value is not None}
     family = _fitted(family, model)
-    has_trees |= family.options.keep_reasoning if data is None else count_trees(data).trees > 0
+    has_trees |= bool(family.options.keep_reasoning if data is None else count_trees(data).trees)
     share = given.get("share_prefix", False)
     needs_trees = has_trees or share is True or share not in (False, 1)
     is_unpacked = given.get("strategy") in (*UNPACKED, BY_LENGTH) and given.get("padding") != "none"
