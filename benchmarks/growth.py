@@ -256,6 +256,14 @@ def dividing(folder, size, processor):
     return cpu_seconds(lambda: vlmpack.load([record], processor, overlong="divide", max_tokens=256))
 
 
+def unbroken(folder, size, processor):
+    """Dividing a text of so many thousand characters, with no punctuation."""
+    record = {"text": "redblue" * (500 * size // 7) + " red" * (125 * size)}
+    return cpu_seconds(
+        lambda: vlmpack.load([record], processor, overlong="divide", max_tokens=MAX_TOKENS)
+    )
+
+
 def album(folder, size, processor):
     """Reading one sample with so many images."""
     record = chat(1, images=0) | {"images": [png(n) for n in range(size)]}
@@ -291,7 +299,15 @@ def mixing(folder, size, processor):
 
 STARTING = {case.__name__: case for case in (shards, images, remote, hub, warm)}
 # Each case, and the smaller of its two sizes.
-LINEAR = {pieces: 100, reasoning: 30, dividing: 100, album: 300, lookalikes: 500, mixing: 30}
+LINEAR = {
+    pieces: 100,
+    reasoning: 30,
+    dividing: 100,
+    unbroken: 300,
+    album: 300,
+    lookalikes: 500,
+    mixing: 30,
+}
 
 
 @contextmanager

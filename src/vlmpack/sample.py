@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 IMAGE, VIDEO = "image", "video"  # the kinds of media, named as chat templates name them
 DOCUMENT = "document"  # the role of a pre-training text, which is its sample's only turn
+NO_ANSWER = "(no answer)"  # stands in for it in a prompt that is only for generation
 ROLES = ("system", "user", "assistant", "tool", DOCUMENT)
 MOST_FRAMES = 8192  # that a model is given of one video
 

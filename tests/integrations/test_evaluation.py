@@ -209,6 +209,39 @@ def test_prompts_are_those_of_a_deployed_model_and_references_the_answer_alone(n
     assert prompts.references == ["Red."] * len(records)
 
 
+ASKED = {"role": "user", "content": "Left?"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": 7, "question": "Left?"},
+        {"question": "Left?", "answer": None},
+        {"prompt": [ASKED]},
+        {"messages": [ASKED]},
+        {"messages": [ASKED, {"role": "assistant", "content": ""}]},
+    ],
+)
+def test_prompts_with_no_answers_are_for_generation_alone(record):
+    tokenizer = agents.tokenizer("qwen3_5_think")
+    data = vlmpack.load([record] * 2, tokenizer)
+    (prompts,) = vlmpack.PromptLoader(data)
+    deployed = tokenizer.apply_chat_template([ASKED], add_generation_prompt=True, return_dict=True)
+    assert prompts["input_ids"].tolist() == [deployed["input_ids"]] * 2
+    assert prompts.references == ["", ""]
+    answered = {"question": "Up?", "answer": "No."}
+    with pytest.raises(vlmpack.SettingsError, match="no answers"):
+        vlmpack.Loader(vlmpack.mix({"a": vlmpack.load([answered], tokenizer), "b": data}), 100)
+    with pytest.raises(vlmpack.SettingsError, match="no answers"):
+        vlmpack.stream([record], tokenizer, 100, prompts_only=True)
+    assert vlmpack.load([record, answered], tokenizer, max_bad_fraction=1).ids == [1]
+
+
+def test_a_question_with_no_answer_keeps_its_choices():
+    data = vlmpack.load([{"question": "Left?", "choices": ["red", "blue"]}], tiny.processor())
+    assert "B. blue" in data.conversation(0).turns[0].text
+
+
 def test_metrics_by_sample_with_experts_that_are_balanced(make):
     data, model = kits.data("qwen3.5-moe").select([1, 3]), kits.model("qwen3.5-moe")
     model.config.text_config.output_router_logits = True

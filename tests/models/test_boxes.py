@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from support import agents, chats, kits
 
 import vlmpack
@@ -155,3 +155,46 @@ def test_a_placeholder_in_a_calls_arguments_is_filled():
     click["messages"][1] = {"role": "tool_call", "content": json.dumps(call)}
     data = vlmpack.load([click], agents.vision_processor("qwen3-vl", "qwen3_vl")[0])
     assert '"position": "[100, 300]"' in next(span.text for span in spans(data, 0) if span.trained)
+
+
+def sometimes(change):
+    return lambda image, draw: change(image) if draw.random() < 0.2 else image
+
+
+@pytest.mark.parametrize(
+    "moving",
+    [
+        ImageOps.mirror,
+        lambda image: image.rotate(15),
+        lambda image: ImageOps.crop(image, image.height // 10).resize(image.size),
+    ],
+)
+@pytest.mark.parametrize("given", [boxed(), record("<box>(1,2),(30,40)</box>"), located(1, 2)])
+def test_a_transform_that_moves_pixels_is_refused_for_boxes_alone(moving, given):
+    processor, how = kits.processor("idefics3"), {"transform": sometimes(moving)}
+    data = vlmpack.load([record("A cat."), given], processor)
+    with pytest.raises(vlmpack.SettingsError, match="point elsewhere"):
+        vlmpack.Loader(data, 1000, **how)
+    with pytest.raises(vlmpack.SettingsError, match="point elsewhere"):
+        next(iter(vlmpack.stream([given], processor, 1000, **how)))
+    assert len(vlmpack.Loader(data.select([0]), 1000, **how)) == 1
+
+
+def erased(image):
+    image.paste((255, 255, 255), (20, 20, 140, 140))
+    return image
+
+
+@pytest.mark.parametrize(
+    "still",
+    [
+        ImageOps.invert,
+        erased,
+        lambda image: image.filter(ImageFilter.GaussianBlur(3)),
+        lambda image: ImageEnhance.Brightness(image).enhance(0.5),
+        lambda image: image.resize((200, 100)),
+    ],
+)
+def test_a_transform_that_keeps_places_is_taken(still):
+    data = vlmpack.load([boxed()], kits.processor("idefics3"))
+    assert len(list(vlmpack.Loader(data, 1000, transform=sometimes(still)))) == 1

@@ -8,7 +8,7 @@ from support import chats, tiny
 from support.chats import ask, chat, image, turn
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models import EncodeOptions, family_for
 from vlmpack.models.fingerprint import family_fingerprint
 
@@ -173,12 +173,15 @@ def test_bad_records_keep_their_place_among_good_ones(kits):
     assert family.encoder.encode([], []) == []
 
 
-def test_a_template_with_no_stop_token_gets_one_or_else_a_warning():
+def test_a_template_with_no_stop_token_gets_one_or_else_is_refused():
     source = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }} {% endfor %}"
     stopping = text_family(source)
     assert trained(stopping, dialogue("a", "b", "c", "d")) == [f"b{STOP}", f"d{STOP}"]
-    with pytest.warns(VlmpackWarning, match="no stop token"):
-        family = text_family(source, add_stop_tokens=False)
+    endless = tiny.tokenizer_with(*tiny.CHATML_TOKENS, chat_template=source)
+    endless.eos_token = None
+    with pytest.raises(SettingsError, match="no stop token"):
+        trained(family_for(endless), dialogue("a", "b"))
+    family = text_family(source, add_stop_tokens=False)
     assert family_fingerprint(family) != family_fingerprint(stopping)
     assert trained(family, dialogue("a", "b", "c", "d")) == ["b", "d"]
 

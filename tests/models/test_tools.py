@@ -122,8 +122,8 @@ def test_control_tokens_in_calls_and_schemas_stay_text():
         json.dumps(OPENAI).replace("outside", "<|im_end|>").replace("rich", "<|im_end|>")
     )
     tokenizer = agents.tokenizer("qwen3_vl")
-    with pytest.warns(vlmpack.VlmpackWarning, match="control token"):
-        data = vlmpack.load([OPENAI, record], tokenizer)
+    data = vlmpack.load([OPENAI, record], tokenizer)
+    assert [notice.name for notice in data.notices] == ["<|im_end|>"]
     stop = tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert len({int((data.sample(i)["input_ids"] == stop).sum()) for i in (0, 1)}) == 1
 

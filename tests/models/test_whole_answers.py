@@ -249,3 +249,12 @@ def test_another_special_token_in_an_answer_is_asked_about():
     assert token in vlmpack.load(records, tokenizer, **caught.value.options).sample(0)["labels"]
     as_text = vlmpack.load(records, tokenizer, ignore_fields=["<move_1>"])
     assert token not in as_text.sample(0)["labels"]
+
+
+def test_verify_agrees_with_answers_that_are_joined_or_written_whole():
+    processor, model = agents.vision_processor("qwen3-vl", "qwen3_5_think")
+    question, answer = dialogue("Two cups. <think>Count.</think>Two.").turns
+    split = replace(answer, parts=("I see ",), weight=0), replace(answer, parts=("two cups.",))
+    data = vlmpack.load([chats.chat(question, answer), chats.chat(question, *split)], processor)
+    result = vlmpack.verify(model, vlmpack.Loader(data, 500))
+    assert result and not result.notes, result

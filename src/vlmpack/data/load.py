@@ -16,7 +16,7 @@ from vlmpack.data.ids import Ids
 from vlmpack.data.options import MAX_SKIPPED_FRACTION, MeasureOptions
 from vlmpack.data.recipe import read_recipe
 from vlmpack.errors import BadRecordError, DataError, VlmpackWarning
-from vlmpack.index import Indexer, Measurer, Shortening
+from vlmpack.index import Index, Indexer, Measurer, Shortening
 from vlmpack.index.deciding import decided_index
 from vlmpack.models import EncodeOptions, family_for
 from vlmpack.options import sort_options
@@ -92,8 +92,23 @@ def measurer_for(processor: Any, options: Mapping[str, Any]) -> Measurer:
     return Measurer(family=family_for(processor, EncodeOptions(**encoding)), options=read_options)
 
 
+def _as_prompts(index: Index, source: Any, indexer: Indexer) -> Index:
+    """A source in which no record has an answer is read again, as prompts for generation."""
+    options = indexer.measurer.options
+    if indexer.stop_at_bad or options.prompts_only or index.tokens.any():
+        return index
+    if {note.cause for note in index.notes()}.isdisjoint(("nothing to train on", "unknown layout")):
+        return index
+    measurer = replace(indexer.measurer, options=with_changes(options, {"prompts_only": True}))
+    prompts, _, questions = decided_index(
+        partial(open_source, source), replace(indexer, measurer=measurer)
+    )
+    return prompts if prompts.tokens.any() and not questions else index
+
+
 def _measured(source: Any, indexer: Indexer, policy: BadRecordPolicy) -> Dataset:
     index, shards, questions = decided_index(partial(open_source, source), indexer)
+    index = _as_prompts(index, source, indexer) if not questions else index
     is_path = isinstance(source, str | os.PathLike)
     name = Path(source).name if is_path else type(source).__name__
     if not len(index):

@@ -19,6 +19,7 @@ from vlmpack.index.shortening import Exchanges, Passages, Shortening, most_that_
 from vlmpack.index.table import FORMAT_VERSION, Measurement, to_table
 from vlmpack.memo import Memo
 from vlmpack.models import Family
+from vlmpack.models.encoding.boxes import points_at_media
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.models.fingerprint import index_fingerprint
@@ -136,6 +137,8 @@ class Measurer:
     def _finish(
         self, line: Measurement, sample: Sample, result: Encoded | BadRecordError
     ) -> list[Measurement]:
+        if line.media_sizes and points_at_media(sample):
+            line = replace(line, has_boxes=True)
         shortening = self.shortening
         if shortening and shortening.overlong == "fewer_frames":
             line, result = self._with_fewer_frames(line, sample, result, shortening)

@@ -15,7 +15,7 @@ from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -37,6 +37,7 @@ class Measurement:
     piece: int = 0
     answer: int = 0
     has_random_prompt: bool = False
+    has_boxes: bool = False  # whether an answer says where something is in the media
     encoded: Encoded | None = None
     hash: int = 0
     settings_hash: int = 0
@@ -138,6 +139,7 @@ COLUMNS = {
     "label_weight": Column(pa.float32(), whole=True),
     "kinds": Column(pa.int8(), whole=True),
     "has_random_prompt": Column(pa.int8(), int, bool),
+    "has_boxes": Column(pa.int8(), int, bool),
     "hash": Column(pa.uint64(), whole=True),
     "settings_hash": Column(pa.uint64()),
     "step_hash": Column(pa.uint64()),

@@ -23,6 +23,7 @@ from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.row_tensors import TYPE_KEYS, VARLEN
 from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.planning.settings import whole_number
+from vlmpack.sample import NO_ANSWER
 
 _FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", PACKED_ROWS, *VARLEN)
 _BY_TOKEN = ("input_ids", *TYPE_KEYS, "cross_attention_mask")
@@ -136,7 +137,8 @@ class PromptLoader:
         end = int(np.flatnonzero(trained)[-1]) + 1
         start = int(np.flatnonzero(~trained[:end])[-1]) + 1
         before = [span.layout for span in spans if span.start < start]
-        rest = family.encoder.rest_of_prompt(encoded.ids[:start], read_sample(index, sample_id))
+        sample = read_sample(index, sample_id)
+        rest = family.encoder.rest_of_prompt(encoded.ids[:start], sample)
         prompt = replace(
             encoded,
             ids=np.append(encoded.ids[:start], np.array(rest, np.int32)),
@@ -148,4 +150,5 @@ class PromptLoader:
             media_counts=(),
         )
         media = item.media[: len(before)]
-        return Item(encoded=prompt, media=media), encoded.ids[start:end].tolist()
+        answer = [] if sample.turns[-1].text == NO_ANSWER else encoded.ids[start:end].tolist()
+        return Item(encoded=prompt, media=media), answer

@@ -28,6 +28,7 @@ from vlmpack.loading.passes import Pass
 from vlmpack.loading.state import DIGEST_CHARACTERS, NextPass, check_format, saved_settings
 from vlmpack.loading.stats import Meter
 from vlmpack.loading.step_totals import StepTotals
+from vlmpack.loading.trainable import check_has_answers, check_keeps_boxes
 from vlmpack.options import sort_options
 from vlmpack.planning import Place, PlanSettings
 from vlmpack.planning.settings import PlanOptions
@@ -88,6 +89,9 @@ class Loader(BaseLoader[PlanPosition]):
         load_options = LoadOptions(**loading)
         super().__init__(data.family, data.role, load_options, (rank, world_size, group))
         self.data = data
+        check_has_answers(each.part.options for each in data.index.segments)
+        if load_options.transform and data.index.column("has_boxes")[data.ids.array].any():
+            check_keeps_boxes(load_options.transform)
         planning["max_tokens"] = max_tokens
         chosen = self._set_up_for(model, options | planning, data)
         if model is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
@@ -11,12 +11,14 @@ from vlmpack.errors import BadRecordError
 from vlmpack.index import Measurer, Shortening
 from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
+from vlmpack.loading.options import Transform
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.stream.deciding import StreamReading
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.splitting import Split, TwinWatch, straddling
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
+from vlmpack.loading.trainable import check_keeps_boxes
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged
 from vlmpack.planning import LeftOut, PlanSettings
@@ -60,6 +62,7 @@ class StreamMeasurer:
     skips_overlong: bool = False
     is_lenient: bool = False  # it leaves out, as in revision 1, what would now stop it
     twins: TwinWatch | None = None
+    transform: Transform | None = None
 
     def following(self, reading: StreamReading) -> "StreamMeasurer":
         """The same logs, for the records as the first window says to read them."""
@@ -88,6 +91,8 @@ class StreamMeasurer:
             records = [r for r in records if self._may_be_for_eval(r, parsed[r[0].offset][1])]
         measured = MeasuredRecords()
         lines = self.measurer.lines(records)
+        if any(line.has_boxes for line in lines):
+            _ = self._checked_transform
         if self.reading:
             self.reading.check(lines, lambda line: parsed[line.locator.offset][1])
         for line in lines:
@@ -118,6 +123,11 @@ class StreamMeasurer:
         if self.twins:
             self.twins.add(line, sides, place)
         return sides
+
+    @cached_property
+    def _checked_transform(self) -> None:
+        if self.transform:
+            check_keeps_boxes(self.transform)
 
     def _may_be_for_eval(self, record: Record, place: str) -> bool:
         line = probe(record, self.measurer.options)

@@ -31,6 +31,7 @@ from vlmpack.loading.stream.source import open_stream_source
 from vlmpack.loading.stream.splitting import Split
 from vlmpack.loading.stream.step_sync import StepGroup, StepSync
 from vlmpack.loading.stream.window_packer import WindowOptions
+from vlmpack.loading.trainable import check_has_answers
 from vlmpack.models import EncodeOptions
 from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.notices import Notice
@@ -101,6 +102,7 @@ class Stream(BaseLoader[StreamPosition]):
             loading = {"on_error": "skip", "max_bad_fraction": MAX_BAD_FRACTION, **loading}
         load_options = LoadOptions(**loading)
         measurer = measurer_for(processor, reading | encoding)
+        check_has_answers([measurer.options])
         super().__init__(measurer.family, self._split.side, load_options, (rank, world_size, group))
         planning["max_tokens"] = max_tokens
         planning |= self._set_up_for(model, options | planning)
@@ -144,6 +146,7 @@ class Stream(BaseLoader[StreamPosition]):
             policy=self.options.policy,
             skipped=self._skip_log,
             skips_overlong=self._skips_overlong,
+            transform=self.options.transform,
         )
 
     @cached_property

@@ -98,7 +98,7 @@ class ChatTemplate:
         self.stops = Stops(marks, beginning, ending, followed.partition(SLOT)[2])
         if add_stop_tokens:
             self.stops.complete(variables.get("eos_token"))
-        self.stops.warn_if_missing()
+        self._cannot_stop = add_stop_tokens and self.stops.are_missing
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(followed))
         # One that comes with every answer, by which two renderings are lined up.
@@ -123,6 +123,12 @@ class ChatTemplate:
                 "the processor has no default chat template, and a conversation needs one; use an "
                 "instruction-tuned model's, or give one as chat_template, in processor_kwargs or "
                 "to FixedImageProcessor"
+            )
+        if self._cannot_stop and messages[-1].name != TRIAL:
+            raise SettingsError(
+                "the chat template writes no stop token after an answer, and the tokenizer has no "
+                "eos_token, so the model would not learn to stop; set one, or pass "
+                "add_stop_tokens=False"
             )
         if tools or not all(message.is_simple for message in messages):
             return self._by_anchors(messages, tools)

@@ -1,9 +1,6 @@
 """Where an answer ends: after whatever teaches the model to stop."""
 
 import re
-import warnings
-
-from vlmpack.errors import VlmpackWarning
 
 _CLOSING_TAG = re.compile(r"\s*<[^<>\s]+>")
 
@@ -52,15 +49,9 @@ class Stops:
         found = self._one_token.match(text)
         return found.group() if found else ""
 
-    def warn_if_missing(self) -> None:
-        if self._written is None:
-            warnings.warn(
-                "the chat template writes no stop token after an answer, so training won't teach "
-                "the model to stop; pass one that does with processor_kwargs="
-                "{'chat_template': ...}",
-                VlmpackWarning,
-                stacklevel=2,
-            )
+    @property
+    def are_missing(self) -> bool:
+        return self._written is None
 
     def _use(self, stop: str) -> None:
         self._written = re.compile(f"{re.escape(stop)}|{self._one_token.pattern}")

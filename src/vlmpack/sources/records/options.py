@@ -150,6 +150,9 @@ class RecordOptions(Options):
     ignore_fields: Annotated[str | Texts, AfterValidator(_field_names)] = option(
         (), "Fields to read as if they were absent."
     )
+    prompts_only: bool = option(
+        False, "Take records with no answer, for generation. `load` does if no record has one."
+    )
     text_only: bool = option(
         False, "The data is meant to have no media, whatever it refers to.", in_key=False
     )

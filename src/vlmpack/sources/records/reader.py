@@ -7,7 +7,16 @@ from typing import Any
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.notices import Notice
 from vlmpack.questions import Question
-from vlmpack.sample import DOCUMENT, ROLES, ImageRef, MediaRef, Sample, Turn, VideoRef, check_weight
+from vlmpack.sample import (
+    DOCUMENT,
+    ROLES,
+    ImageRef,
+    MediaRef,
+    Sample,
+    Turn,
+    VideoRef,
+    check_weight,
+)
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import (
@@ -17,6 +26,7 @@ from vlmpack.sources.records import (
     pairs,
     placing,
     tools,
+    unanswered,
     videos,
     webdataset,
 )
@@ -259,6 +269,8 @@ class RecordReader:
             self._keep_only_gemini_contents(record)
         if "file_path" in record.values and "images" not in self._named:
             _take_crawl_file(record)
+        if self._options.prompts_only:
+            unanswered.add_answer(record)
         shape = self._detector.shape(record)
         if "label" in record.keys:
             check_label(record, shape)
@@ -267,6 +279,8 @@ class RecordReader:
         drafts: list[DraftTurn] = getattr(self._shapes, shape)(record)
         if pairs.OTHER_ANSWER in record:
             drafts = pairs.with_other_answer(drafts, record, self._shapes.completion)
+        if self._options.prompts_only:
+            unanswered.fill_last_turn(drafts)
         if thoughts and drafts:
             drafts[-1].parts[:0] = thoughts
         if "system" in record:
