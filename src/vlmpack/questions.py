@@ -24,12 +24,12 @@ _MOST_READS = 6  # one option may uncover the clues for another
 T = TypeVar("T")
 
 
-class Answer:
+class Remedy:
     """Options of `load` that settle a question, and what they do, in words that follow "To".
 
-    >>> print(Answer("count from 1", answer_index=1))
+    >>> print(Remedy("count from 1", answer_index=1))
     To count from 1: answer_index=1  or  --answer-index 1
-    >>> print(Answer("write the prompt yourself, pass a layout function"))
+    >>> print(Remedy("write the prompt yourself, pass a layout function"))
     To write the prompt yourself, pass a layout function.
     """
 
@@ -52,11 +52,11 @@ class Question(Notice):
     settle it, the likeliest first. With a `name`, `ignore_fields=[name]` is one more.
     """
 
-    answers: tuple[Answer, ...] = field(default=(), kw_only=True, compare=False)
+    answers: tuple[Remedy, ...] = field(default=(), kw_only=True, compare=False)
 
     @property
-    def all_answers(self) -> tuple[Answer, ...]:
-        ignoring = Answer("go on without it", ignore_fields=[self.name])
+    def all_answers(self) -> tuple[Remedy, ...]:
+        ignoring = Remedy("go on without it", ignore_fields=[self.name])
         is_offered = any("ignore_fields" in answer.options for answer in self.answers)
         return (*self.answers, ignoring) if self.name and not is_offered else self.answers
 
@@ -150,7 +150,7 @@ class UnclearSourceError(DataError):
         if count > shown:
             lines.append(f"`vlmpack check` lists the other {count - shown}.")
         if count > 1 and self.options:
-            lines.append(str(Answer("take the first option of each", **self.options)))
+            lines.append(str(Remedy("take the first option of each", **self.options)))
         return str(DataError("\n".join(lines)))
 
 
@@ -242,7 +242,7 @@ def _beside(given: Mapping[str, Any], question: Question) -> Question:
         return combined([{name: own}, {name: value}])[name]
 
     answers = (
-        Answer(answer.effect, **{name: whole(name, v) for name, v in answer.options.items()})
+        Remedy(answer.effect, **{name: whole(name, v) for name, v in answer.options.items()})
         for answer in question.all_answers
     )
     return replace(question, answers=tuple(answers))
@@ -275,7 +275,7 @@ def from_json(text: str) -> list[Notice]:
     notices = []
     for kind, values in json.loads(text):
         if "answers" in values:
-            values["answers"] = tuple(Answer(effect, **more) for effect, more in values["answers"])
+            values["answers"] = tuple(Remedy(effect, **more) for effect, more in values["answers"])
         if "fits" in values:
             values["fits"] = tuple(values["fits"])
         notices.append(_KINDS[kind](**values))

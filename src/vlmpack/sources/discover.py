@@ -11,7 +11,7 @@ import orjson
 
 from vlmpack.errors import DataError
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import Sample
 from vlmpack.sources.containers.coco_shards import form_of
 from vlmpack.sources.containers.json_shard import JsonShard
@@ -220,8 +220,8 @@ def _data_files(
         )
         ending = chosen[0].rpartition(".")[2]
         answers = (
-            Answer(f"read one kind, give a glob such as '{folder}/**/*.{ending}'"),
-            Answer("read several, give a list of files or globs"),
+            Remedy(f"read one kind, give a glob such as '{folder}/**/*.{ending}'"),
+            Remedy("read several, give a list of files or globs"),
         )
         notices.append(Question("", message, records=0, answers=answers))
     return chosen, notices

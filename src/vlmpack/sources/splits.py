@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from vlmpack.errors import DataError
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 
 ALL = "all"
 # Karpathy's "restval" is the part of COCO's validation images that he gave to training.
@@ -61,9 +61,9 @@ def of_split(
         return chosen, [Notice("", message, records=0)]
     message = f"It is unclear whether {_some(unsure)}, beside {_some(chosen)}, is for training."
     answers = (
-        Answer(f"read only {_some(chosen)}", split="train"),
-        Answer("read everything, test sets too", split=ALL),
-        Answer("choose otherwise, give a list of files"),
+        Remedy(f"read only {_some(chosen)}", split="train"),
+        Remedy("read everything, test sets too", split=ALL),
+        Remedy("choose otherwise, give a list of files"),
     )
     return chosen, [Question("", message, records=0, answers=answers)]
 

@@ -16,10 +16,10 @@ from vlmpack.loading.stream.readers import IterableReader
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.notices import Notice, merged
 from vlmpack.questions import (
-    Answer,
     Clue,
     Question,
     Reading,
+    Remedy,
     UnclearSourceError,
     as_question,
     decide,
@@ -36,7 +36,7 @@ _STEPS = Question(
     steps.ACCEPTED,
     "Records begin with the whole of other records, as where each step of an agent repeats the "
     "steps before it, and those would be trained on many times. vlmpack.load trains on each once.",
-    answers=(Answer("train on each record's last answer", train_on="last"),),
+    answers=(Remedy("train on each record's last answer", train_on="last"),),
 )
 
 

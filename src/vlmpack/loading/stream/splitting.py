@@ -9,9 +9,9 @@ from vlmpack.data.bad_records import ENOUGH_RECORDS
 from vlmpack.index.table import Measurement
 from vlmpack.loading.options import SplitOptions
 from vlmpack.planning.epoch.split import by_fraction, common_beginnings
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 
-_USE_LOAD = Answer("decide from all records at once, use vlmpack.load and its split")
+_USE_LOAD = Remedy("decide from all records at once, use vlmpack.load and its split")
 
 
 class Split(SplitOptions):
@@ -38,7 +38,7 @@ def straddling(place: str) -> Question:
         "A record has images on both sides of the split. A stream cannot tell whether other "
         "records hold them too, so it would be lost or would leak."
     )
-    answers = (Answer("say that no two records share an image", unique_images=True), _USE_LOAD)
+    answers = (Remedy("say that no two records share an image", unique_images=True), _USE_LOAD)
     return Question("", message, place=place, answers=answers)
 
 
@@ -71,9 +71,9 @@ class TwinWatch:
         one, other = (places[owners[is_first & side][0]] for side in (held_out, ~held_out))
         message = "Records with one prompt or beginning fall on both sides of the split."
         answers = (
-            Answer("choose the side by the prompt", split_by="prompt"),
+            Remedy("choose the side by the prompt", split_by="prompt"),
             _USE_LOAD,
-            Answer("let each record have a side of its own", split_by="record"),
+            Remedy("let each record have a side of its own", split_by="record"),
         )
         records = len(np.unique(owners[np.isin(hashes, leaked)]))
         return Question("", message, f"like {other}", records, one, answers=answers)

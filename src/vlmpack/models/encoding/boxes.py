@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Clue, Question
+from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sample import Box, ImageSize, Sample, Turn, media_numbering
 
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
@@ -30,8 +30,8 @@ _EITHER = (
     "as they are stored, which point elsewhere."
 )
 _ANSWERS = (
-    Answer("train on them as they are", rescale_boxes=False),
-    Answer("convert them from the image's own pixels or shares", rescale_boxes=True),
+    Remedy("train on them as they are", rescale_boxes=False),
+    Remedy("convert them from the image's own pixels or shares", rescale_boxes=True),
 )
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 
 _WRITTEN = re.compile(
     r"\W+(\w+_of_)?(think|thought|reasoning|answer|solution|tool_call)(_start|_begin|_end)?\W+"
@@ -64,5 +64,5 @@ class TypedTokens:
             f"Answers hold a special token such as {alike[0]!r}, which the chat template does not "
             "write. It may be a token that the model is to learn, or text about one.",
             token,
-            answers=(Answer("train on it as one token", allow_special_tokens=alike),),
+            answers=(Remedy("train on it as one token", allow_special_tokens=alike),),
         )

@@ -8,14 +8,14 @@ from functools import partial
 from typing import BinaryIO
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question, UnclearRecordError
+from vlmpack.questions import Question, Remedy, UnclearRecordError
 
 UTF_8 = ("utf-8", "utf-8-sig")
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _ANSWERS = (
-    Answer("read what Windows saves in Western Europe (other regions differ)", encoding="cp1252"),
-    Answer("keep to UTF-8, and count such records as bad", encoding="utf-8"),
+    Remedy("read what Windows saves in Western Europe (other regions differ)", encoding="cp1252"),
+    Remedy("keep to UTF-8, and count such records as bad", encoding="utf-8"),
 )
 
 

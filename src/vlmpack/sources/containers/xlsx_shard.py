@@ -11,7 +11,7 @@ from typing import Any
 
 from vlmpack.errors import DataError, VlmpackError
 from vlmpack.extras import require
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import Sample
 from vlmpack.sources.containers import table_rows
 from vlmpack.sources.containers.converted_shard import Converted, ConvertedShard
@@ -124,8 +124,8 @@ class XlsxShard(ConvertedShard):
         if len(chosen) > 1:
             message = f"The sheets {chosen} all hold samples, and a source is one sheet."
             answers = (
-                Answer("read the first", subset=chosen[0]),
-                Answer("read several, load each with its subset, and mix them"),
+                Remedy("read the first", subset=chosen[0]),
+                Remedy("read several, load each with its subset, and mix them"),
             )
             self._note(Question("", message, records=0, answers=answers))
         return filled[titles.index(chosen[0])]

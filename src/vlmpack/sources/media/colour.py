@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import ImageRef
 from vlmpack.sources.options import ReadOptions
 
@@ -28,8 +28,8 @@ _DARK = Question(
     "",
     "A 16-bit image uses under a quarter of its range, and would be trained on nearly black.",
     answers=(
-        Answer("read such images as 12 bits deep, up to 4095 (or give 8, 10 or 14)", image_bits=12),
-        Answer("keep them dark", image_bits=16),
+        Remedy("read such images as 12 bits deep, up to 4095 (or give 8, 10 or 14)", image_bits=12),
+        Remedy("keep them dark", image_bits=16),
     ),
 )
 _DARK_BELOW = 1 << 14

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import MOST_FRAMES, ImageSize, VideoRef, VideoSize
 from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image, resized_as_asked
 from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
@@ -42,7 +42,7 @@ _NO_RATE = Notice(
 _STRETCH_WITH_NO_RATE = Question(
     "",
     "A list of frames has a video_start or video_end, but no fps to find those frames by.",
-    answers=(Answer("say how many of the frames make a second, such as 2", fps=2.0),),
+    answers=(Remedy("say how many of the frames make a second, such as 2", fps=2.0),),
 )
 
 
@@ -76,8 +76,8 @@ def _describing(video: VideoRef, frames: int, rate: Fraction, options: ReadOptio
             f"A record's {name} equals its video's own, so the model would get every frame.",
             f"{video.name}, {own[name]:g}",
             answers=(
-                Answer("take it for a description of the file", ignore_fields=[name]),
-                Answer("take every frame", num_frames=MOST_FRAMES),
+                Remedy("take it for a description of the file", ignore_fields=[name]),
+                Remedy("take every frame", num_frames=MOST_FRAMES),
             ),
         )
         for name, actual in (("fps", rate), ("num_frames", frames))

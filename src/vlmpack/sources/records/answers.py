@@ -9,7 +9,7 @@ from itertools import permutations
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Clue, Question
+from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.fields import tidy
@@ -35,17 +35,17 @@ _NOT_WORDS = re.compile(r"\W+")
 _WHOLE_FLOAT = re.compile(r"-?[0-9]{1,15}\.0")
 
 _LISTS = (
-    Answer("train on the most frequent answer of each list", answers="majority"),
-    Answer("train on each list whole, as JSON", answers="json"),
-    Answer("make a sample of each answer", answers="each"),
+    Remedy("train on the most frequent answer of each list", answers="majority"),
+    Remedy("train on each list whole, as JSON", answers="json"),
+    Remedy("make a sample of each answer", answers="each"),
 )
 _MIXED_LISTS = "Some lists of answers look like annotators' votes, and others like one answer."
 _FROM_PANDAS = Clue(
     "",
     "Every answer is a list or an object as Python prints it, as when pandas saves one.",
     answers=(
-        Answer("train on the answers as they are spelt", from_pandas=False),
-        Answer("read 3.0 as 3, and Python's spelling as JSON", from_pandas=True),
+        Remedy("train on the answers as they are spelt", from_pandas=False),
+        Remedy("read 3.0 as 3, and Python's spelling as JSON", from_pandas=True),
     ),
     fits=(0,),
     has_default=True,
@@ -108,7 +108,7 @@ def answer_texts(
         return _chosen(given, rule)
     if options.answers is None and tidy(path) == "captions" and isinstance(items[0], Mapping):
         message = f"The objects in {path!r} have no 'caption' or 'text'."
-        advice = Answer("train on one of their fields, choose it in a layout function")
+        advice = Remedy("train on one of their fields, choose it in a layout function")
         account.ask(Question("", message, brief(value), answers=(_LISTS[1], advice)))
     return [json_answer(value, account, path)]
 
@@ -121,7 +121,7 @@ def json_answer(value: object, account: Account, path: str) -> str:
             "An answer that is trained on as JSON has null fields, which Parquet and Arrow add for "
             "the keys of other records."
         )
-        advice = Answer("leave out those that do not belong, store the answers as JSON text")
+        advice = Remedy("leave out those that do not belong, store the answers as JSON text")
         account.ask(Question("null_in_answer", message, brief(text), answers=(advice,)))
     return text
 

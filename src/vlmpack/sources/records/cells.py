@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.answers import TEXT_KEYS
@@ -91,8 +91,8 @@ def ask_if_text_is_json(text: str, account: Account) -> None:
     else:
         return
     answers = (
-        Answer(f"read them as {what}, parse them in a layout function"),
-        Answer("train on the text, brackets and all", ignore_fields=[f"{what}_as_text"]),
+        Remedy(f"read them as {what}, parse them in a layout function"),
+        Remedy("train on the text, brackets and all", ignore_fields=[f"{what}_as_text"]),
     )
     message = f"A turn's text is {what} written out as JSON."
     account.ask(Question(f"{what}_as_text", message, brief(text), answers=answers))

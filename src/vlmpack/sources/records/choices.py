@@ -8,7 +8,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Clue
+from vlmpack.questions import Clue, Remedy
 from vlmpack.sources.media.image_refs import looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Fields
@@ -32,9 +32,9 @@ _SERIES = [
 _FIRST_COLUMNS = frozenset(("choices", "hint", *(names[0] for names in _SERIES)))
 _ZERO_FRACTION = re.compile(r"([.,]0+)?([eE]\+?0+)?$")
 _COUNTING = (
-    Answer("count the choices from 0", answer_index=0),
-    Answer("count the choices from 1", answer_index=1),
-    Answer("train on each answer as it is", answer_is_text=True),
+    Remedy("count the choices from 0", answer_index=0),
+    Remedy("count the choices from 1", answer_index=1),
+    Remedy("train on each answer as it is", answer_is_text=True),
 )
 _UNCLEAR_NUMBER = "Answers are numbers, and the records do not tell which choice a number means."
 _clue = partial(Clue, "", _UNCLEAR_NUMBER, answers=_COUNTING, unset=2)

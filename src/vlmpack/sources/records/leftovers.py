@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import VIDEO, MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
@@ -71,10 +71,10 @@ _POINTS_AT_TEXT = re.compile(
 )
 _LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution|info")
 _MAX_LABEL_CHARACTERS = 200
-NO_MEDIA = Answer("train on the text alone", text_only=True)
-_BY_FUNCTION = Answer("use it, pass a layout function")
+NO_MEDIA = Remedy("train on the text alone", text_only=True)
+_BY_FUNCTION = Remedy("use it, pass a layout function")
 
-_Doubt = tuple[str, Sequence[Answer]]  # what a field seems to be, and how to have it read
+_Doubt = tuple[str, Sequence[Remedy]]  # what a field seems to be, and how to have it read
 
 
 @lru_cache(maxsize=4096)
@@ -159,13 +159,13 @@ class Leftovers:
                 return "seems to name audio, which cannot be read", []
             has_another = any(part.kind == VIDEO for part in media) and "video" in tidy(key)
             if has_another and is_video_name(value) and not _names_images(key, value, media):
-                return "seems to name another video", [Answer("read both, list them in 'videos'")]
+                return "seems to name another video", [Remedy("read both, list them in 'videos'")]
         is_true = "held out" in topics and str(value).lower() in ("true", "1", "1.0")
         if is_true and fields.kind == "record":
-            advice = Answer("leave such records out, return None from a layout function")
+            advice = Remedy("leave such records out, return None from a layout function")
             return "may mark records that are held out for evaluation", [advice]
         if "side" in topics and not ("chosen" in fields and _OF_A_SIDE.search(words_of(key))):
-            advice = Answer("train on pairs, give the sides as 'chosen' and 'rejected'")
+            advice = Remedy("train on pairs, give the sides as 'chosen' and 'rejected'")
             return "seems to belong to a preference pair", [advice]
         if "loss" in topics and _is_numeric(value):
             return "may switch or weigh the loss", _loss_answers(fields, key, value)
@@ -181,12 +181,12 @@ class Leftovers:
         if not (media or self._options.only_columns):
             if isinstance(value, str) and is_video_name(value) and fields.kind == "record":
                 return "seems to name a video", [
-                    Answer("read it", columns={"video": key}),
+                    Remedy("read it", columns={"video": key}),
                     NO_MEDIA,
                 ]
             is_id = "media id" in topics and self._shape != "document"
             if is_id and not looks_like_image(fields.rest):  # which has a question of its own
-                advice = Answer("read it, make its path in a layout function")
+                advice = Remedy("read it, make its path in a layout function")
                 return "refers to an image or a video that the record lacks", [advice, NO_MEDIA]
         if self._may_be_needed(fields, key, value, is_inner=is_inner) and not self._is_said(value):
             return "the answer may depend on it", self._text_answers(fields, key)
@@ -236,29 +236,29 @@ class Leftovers:
             return True
         return len(texts) == 1 and all(line in texts[0] for line in whole.splitlines())
 
-    def _text_answers(self, fields: Fields, key: Any) -> list[Answer]:
+    def _text_answers(self, fields: Fields, key: Any) -> list[Remedy]:
         if fields.kind != "record":
             return [_BY_FUNCTION]
         if self._shape != "question" or not isinstance(fields.get("question") or "", str):
             is_free = isinstance(fields.values[key], str) and "system" not in fields
-            as_system = Answer("make it the system prompt", columns={"system": key})
+            as_system = Remedy("make it the system prompt", columns={"system": key})
             return [as_system, _BY_FUNCTION] if is_free else [_BY_FUNCTION]
         if "choices" in _topics(key):
             keys = [other for other in fields.rest if "choices" in _topics(other)]
-            return [Answer("list them under the question", columns={"choices": keys})]
+            return [Remedy("list them under the question", columns={"choices": keys})]
         read = [other for other in fields.keys.get("input", ()) if other not in fields.rest]
-        answers = [Answer("add it to the question", columns={"input": [*read, key]})]
+        answers = [Remedy("add it to the question", columns={"input": [*read, key]})]
         if FIELD_NAMES.get(tidy(key)) == "question":
-            instead = Answer(
+            instead = Remedy(
                 f"ask it in place of {fields.key('question')!r}", columns={"question": key}
             )
             quotes = str(fields.get("question")).strip() in str(fields.values[key])
             answers.insert(0 if quotes else 1, instead)
         return answers
 
-    def _image_answers(self, fields: Fields, key: Any) -> list[Answer]:
+    def _image_answers(self, fields: Fields, key: Any) -> list[Remedy]:
         if fields.kind != "record":
-            return [Answer("read it, move it to 'images' in a layout function")]
+            return [Remedy("read it, move it to 'images' in a layout function")]
         # Naming only the new field would leave out the ones that are read now.
         read = {other for other in fields.keys.get("images", ()) if other not in fields.rest}
         keys = [
@@ -279,24 +279,24 @@ class Leftovers:
         keys += [
             name for name in self._options.named_columns.get("images", ()) if name not in present
         ]
-        return [Answer("read them all" if keys[1:] else "read it", columns={"image": keys})]
+        return [Remedy("read them all" if keys[1:] else "read it", columns={"image": keys})]
 
 
-def _loss_answers(fields: Fields, key: Any, value: object) -> list[Answer]:
+def _loss_answers(fields: Fields, key: Any, value: object) -> list[Remedy]:
     if as_list(value) is not None or fields.kind not in ("record", "message"):
         return [_BY_FUNCTION]
     hides = bool(re.search("mask|ignore|skip", tidy(key)))
     if fields.kind == "record":
-        weigh = Answer("weigh the record's loss by it", columns={"loss_weight": key})
+        weigh = Remedy("weigh the record's loss by it", columns={"loss_weight": key})
         return [_BY_FUNCTION if hides else weigh]
     answers = [
-        Answer("train on the turns where it is true", columns={"training": key}),
-        Answer("train on the turns where it is false", columns={"masked": key}),
+        Remedy("train on the turns where it is true", columns={"training": key}),
+        Remedy("train on the turns where it is false", columns={"masked": key}),
     ]
     return answers[::-1] if hides else answers
 
 
-def _stretch_answer(fields: Fields, key: Any, value: object) -> Answer:
+def _stretch_answer(fields: Fields, key: Any, value: object) -> Remedy:
     words = set(words_of(key).split("_"))
     if (
         fields.kind == "record"
@@ -304,10 +304,10 @@ def _stretch_answer(fields: Fields, key: Any, value: object) -> Answer:
         and _A_TIME.fullmatch(f"_{words_of(key)}")
     ):
         if words & {"start", "begin", "from"}:
-            return Answer("start the video at that second", columns={"video_start": key})
+            return Remedy("start the video at that second", columns={"video_start": key})
         if words & {"end", "stop"}:
-            return Answer("end the video at that second", columns={"video_end": key})
-    return Answer("use a stretch, give it as video_start and video_end, in seconds")
+            return Remedy("end the video at that second", columns={"video_end": key})
+    return Remedy("use a stretch, give it as video_start and video_end, in seconds")
 
 
 def _is_numeric(value: object) -> bool:

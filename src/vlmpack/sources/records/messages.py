@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import DOCUMENT
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
@@ -22,8 +22,8 @@ from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_
 _PLAIN_ROLES = ("system", "user", "assistant")
 _PAIR_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
 _PROMPT_LOSS = (
-    Answer("train on every turn", train_on="all"),
-    Answer("train on the answers alone", ignore_fields=["prompt_loss"]),
+    Remedy("train on every turn", train_on="all"),
+    Remedy("train on the answers alone", ignore_fields=["prompt_loss"]),
 )
 
 

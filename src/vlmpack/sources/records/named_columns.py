@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from vlmpack.questions import Answer, Clue, Question
+from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.fields import MESSAGE_FIELDS, tidy
@@ -56,14 +56,14 @@ class NamedColumns:
 
     def _clue(self, theirs: str, keys: Mapping[str, Any]) -> Clue:
         """Any one record that has the field leaves only the first answer, which sets nothing."""
-        answers = [Answer("read a field that is there, correct its name in columns")]
+        answers = [Remedy("read a field that is there, correct its name in columns")]
         for name, given in (self._options.columns or {}).items():
             names = [given] if isinstance(given, str) else given
             for close in get_close_matches(theirs, keys, 1) if theirs in names else ():
                 mended = [keys[close] if each == theirs else each for each in names]
                 column = mended[0] if isinstance(given, str) else mended
-                answers.append(Answer(f"read {keys[close]!r}", columns={name: column}))
-        answers.append(Answer("go on without it", ignore_fields=[theirs]))
+                answers.append(Remedy(f"read {keys[close]!r}", columns={name: column}))
+        answers.append(Remedy("go on without it", ignore_fields=[theirs]))
         return Clue(
             "",
             f"columns names the field {theirs!r}, which no record has.",
@@ -79,7 +79,7 @@ class NamedColumns:
             return
         message = f"Some records lack the field {theirs!r} that columns names, and have {key!r}."
         answers = (
-            Answer(f"read {key!r} in its place", ignore_fields=[theirs]),
-            Answer(f"never read {key!r}", ignore_fields=[str(key)]),
+            Remedy(f"read {key!r} in its place", ignore_fields=[theirs]),
+            Remedy(f"never read {key!r}", ignore_fields=[str(key)]),
         )
         account.ask(Question("", message, answers=answers))

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import Box, Sample, ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
@@ -50,7 +50,7 @@ def ask_if_unfilled(answer: str, account: Account) -> None:
         is_bare = placeholder in answer and placeholder.replace("<", "</") not in answer
         if is_bare and _FILLS not in account.uses.values():
             message = f"An answer has {placeholder}, and its record has no 'objects' to fill it."
-            answers = (Answer("train on the boxes, add 'objects' to the records"),)
+            answers = (Remedy("train on the boxes, add 'objects' to the records"),)
             account.ask(Question(placeholder, message, brief(answer), answers=answers))
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Clue, Question
+from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sample import DOCUMENT, IMAGE, ImageRef, VideoRef
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.options import ReadOptions
@@ -44,8 +44,8 @@ _BARE_PATH = re.compile(rf"(?i)(?<!\S)[^\s<>(\"']{{1,500}}\.(?:{'|'.join(IMAGE_E
 _EXTENSION = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})\b")
 _STEMS = re.compile(r"im[ag_]|pic|vision|video|photo|media|图|!\[")  # one is in every marker
 _NUMBERING = (
-    Answer("put each image at the marker with its number", numbered_markers=True),
-    Answer("keep them as text, such as labels within a picture", numbered_markers=False),
+    Remedy("put each image at the marker with its number", numbered_markers=True),
+    Remedy("keep them as text, such as labels within a picture", numbered_markers=False),
 )
 _READ, _KEEP, _EITHER = (0,), (1,), (0, 1)
 
@@ -75,7 +75,7 @@ class MarkerFinder:
             self._numbered(text, images, free, account, lacks_media=lacks_media)
             if lacks_media and (video := _FOREIGN_VIDEO.search(text)) and _stands_alone(video):
                 message = f"A prompt has {video[0]!r}, and its record has no video."
-                advice = Answer("read the video, name its field with columns={'video': ...}")
+                advice = Remedy("read the video, name its field with columns={'video': ...}")
                 account.ask(Question(video[0], message, brief(text), answers=(advice, NO_MEDIA)))
         if lacks_media and _EXTENSION.search(text):
             self._bare_paths(text, account)
@@ -143,8 +143,8 @@ class MarkerFinder:
         if tidy(marker) in self._options.ignore_fields:
             return
         answers = (
-            Answer(f"read {marker} as an image", markers=[marker]),
-            Answer(f"keep {marker} as text", ignore_fields=[marker]),
+            Remedy(f"read {marker} as an image", markers=[marker]),
+            Remedy(f"keep {marker} as text", ignore_fields=[marker]),
         )
         message = f"Prompts have {marker!r}, and the images that it may stand for are not there."
         account.ask(Clue("", message, brief(text), answers=answers, fits=fits, unset=1))
@@ -153,7 +153,7 @@ class MarkerFinder:
         for match in _BARE_PATH.finditer(text):
             if self._is_there(match[0]) and not _TAGGED_PATH.search(text):
                 message = "A prompt names an image file that is there, and its record has no image."
-                advice = Answer("read it, move the path to 'images' in a layout function")
+                advice = Remedy("read it, move the path to 'images' in a layout function")
                 account.ask(
                     Question(PATH_IN_MARKER, message, brief(match[0]), answers=(advice, NO_MEDIA))
                 )
@@ -173,7 +173,7 @@ def ask_of_answer(text: str, account: Account) -> None:
         if looks_like_image(match[2]):
             marker = f"{match[1]}{PATH_IN_MARKER}{match[3]}"
             message = f"An answer has {marker!r}, and a model cannot be trained to write an image."
-            advice = Answer("leave such records out, return None from a layout function")
+            advice = Remedy("leave such records out, return None from a layout function")
             account.ask(Question(marker, message, brief(match[0]), answers=(advice,)))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question, UnclearRecordError
+from vlmpack.questions import Question, Remedy, UnclearRecordError
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import ALIASES
@@ -46,7 +46,7 @@ _SEVERAL_ANSWERS = Question(
     "",
     "A rejected answer is a list of texts, which may be several rejected answers to the last "
     "question, or one for each question.",
-    answers=(Answer("say which, give it as one text or as messages, in a layout function"),),
+    answers=(Remedy("say which, give it as one text or as messages, in a layout function"),),
 )
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sample import VIDEO
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
@@ -260,8 +260,8 @@ def _are_glued(one: object, other: object) -> bool:
 
 def _ask_of_joining(items: list[Any], account: Account, path: str) -> None:
     answers = (
-        Answer("join them in another way, or write them as JSON, pass a layout function"),
-        Answer("join them as they are", ignore_fields=[f"{path}[]"]),
+        Remedy("join them in another way, or write them as JSON, pass a layout function"),
+        Remedy("join them as they are", ignore_fields=[f"{path}[]"]),
     )
     message = f"The texts in the list {path!r} would be joined with nothing between them."
     account.ask(Question(f"{path}[]", message, brief(items), answers=answers))

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Question
+from vlmpack.questions import Question, Remedy
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import RATED_TOO_LOW
 from vlmpack.sources.records.values import entries, is_blank, wrong_type
@@ -33,7 +33,7 @@ def rated_well(
         keep = [k and (is_blank(r) or r >= floor) for k, r in zip(keep, ratings, strict=True)]
     names = wanted if isinstance(wanted, Mapping) and rated else ()
     if absent := sorted(name for name in names if name not in record.keys):
-        advice = Answer(f"filter by ratings that are there, name only {', '.join(rated)}")
+        advice = Remedy(f"filter by ratings that are there, name only {', '.join(rated)}")
         message = f"min_rating names {', '.join(absent)}, which rated records lack."
         record.account.ask(Question("min_rating", message, answers=(advice,)))
     if count and not any(keep):

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Clue
+from vlmpack.questions import Clue, Remedy
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import IN_ANOTHER_SPLIT, tidy
@@ -60,15 +60,15 @@ def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None
     is_known, is_wanted = split in _KNOWN, split == wanted
     if not (is_known or tidy(key) in _NAMES):
         return True, None
-    whole = Answer(f"read every row, whatever its {key}", ignore_fields=[str(key)])
+    whole = Remedy(f"read every row, whatever its {key}", ignore_fields=[str(key)])
     clue = partial(Clue, "", example=f"its {key} is {value!r}", unset=0)
     if asked:
-        others = Answer(f"read other rows, give their {key} as split")
+        others = Remedy(f"read other rows, give their {key} as split")
         message = f"No row has the {key} {asked!r}, which split asks for."
         return is_wanted, clue(message, answers=(others, whole), fits=(0,) if is_wanted else (0, 1))
     # `whole` is there once for each kind of row, so that it fits only where all are of one kind.
     answers = (
-        *(Answer(f"read the {name} rows", split=name) for name in _KNOWN),
+        *(Remedy(f"read the {name} rows", split=name) for name in _KNOWN),
         *[whole] * len(_KNOWN),
     )
     fits = (0,) if is_wanted else (3 + _KNOWN.index(split), 0) if is_known else (3,)

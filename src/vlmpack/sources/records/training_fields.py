@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.questions import Answer, Clue, Question
+from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty, wrong_type
@@ -26,9 +26,9 @@ _WEIGHING = re.compile(
 )
 _MASK = "Turns have a 'mask', and the user's turns do not tell which value means \"train\"."
 _MASKING = (
-    Answer("train on the turns where it is 1 or true", columns={"training": "mask"}),
-    Answer("train on the turns where it is 0 or false", columns={"masked": "mask"}),
-    Answer("train on every answer", ignore_fields=["mask"]),
+    Remedy("train on the turns where it is 1 or true", columns={"training": "mask"}),
+    Remedy("train on the turns where it is 0 or false", columns={"masked": "mask"}),
+    Remedy("train on every answer", ignore_fields=["mask"]),
 )
 _SWITCHES: dict[object, bool] = {
     **dict.fromkeys((1, "1", "1.0", "true", "yes", "default"), True),
@@ -89,8 +89,8 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
             key = fields.key(name)
             message = f"The field {key!r} may be a loss weight, or the weight of a thing."
             answers = (
-                Answer("leave the loss as it is", ignore_fields=[str(key)]),
-                Answer("weigh each record's loss by it", columns={"loss_weight": key}),
+                Remedy("leave the loss as it is", ignore_fields=[str(key)]),
+                Remedy("weigh each record's loss by it", columns={"loss_weight": key}),
             )
             example = brief(fields.take(name, "passed over"))
             fields.account.ask(Question(str(key), message, example, answers=answers))
