@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from workload import SMOLVLM, qwen, smolvlm
+from workload import QWEN_TEMPLATE, SMOLVLM, qwen, smolvlm
 
 from vlmpack.models.tiny import seeded_model
 
@@ -55,3 +55,51 @@ def qwen_shaped(tokenizer, shrink):
         **dict(zip(names, tokenizer.convert_tokens_to_ids(tokens), strict=True)),
     )
     return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+# Width, layers, query heads, key heads, head size, MLP width and vocabulary; then the vision
+# tower's width, layers and MLP width.
+QWEN3_SHAPES = {
+    "Qwen3-VL-2B": ((2048, 28, 16, 8, 128, 6144, 151936), (1024, 24, 4096)),
+    "Qwen3-VL-8B": ((4096, 36, 32, 8, 128, 12288, 151936), (1152, 27, 4304)),
+    "Qwen3.5-2B": ((2048, 24, 8, 2, 256, 6144, 248320), (1024, 24, 4096)),
+}
+
+
+def qwen3_shaped(name, tokenizer, shrink, device):
+    """A processor, and a random model that is `shrink` times narrower and shallower."""
+    (width, layers, heads, key_heads, head_size, inner, words), tower = QWEN3_SHAPES[name]
+    tokens = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(patch_size=16),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(),
+        chat_template=QWEN_TEMPLATE,
+    )
+    depth = max(tower[1] // shrink, 2)
+    vision = {"hidden_size": tower[0] // shrink, "depth": depth, "num_heads": max(16 // shrink, 1)}
+    vision |= {"intermediate_size": tower[2] // shrink, "out_hidden_size": width // shrink}
+    text = {
+        "hidden_size": width // shrink,
+        "intermediate_size": inner // shrink,
+        "num_hidden_layers": max(layers // shrink, 4),
+        "num_attention_heads": max(heads // shrink, 1),
+        "num_key_value_heads": max(key_heads // shrink, 1),
+        "head_dim": head_size,
+        "vocab_size": max(words // shrink**2, len(tokenizer)),
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    if name.startswith("Qwen3.5"):
+        kind, linear = transformers.Qwen3_5Config, max(16 // shrink, 1)
+        text |= {"linear_num_key_heads": linear, "linear_num_value_heads": linear}
+    else:
+        kind = transformers.Qwen3VLConfig
+        vision["deepstack_visual_indexes"] = sorted({depth * part // 4 for part in (1, 2, 3)})
+    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(tokens), strict=True))
+    config = kind(text_config=text, vision_config=vision, tie_word_embeddings="2B" in name, **ids)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    with torch.random.fork_rng(), torch.device(device):
+        torch.manual_seed(0)
+        return processor, transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)

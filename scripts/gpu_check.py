@@ -1,51 +1,44 @@
-"""Run the GPU tests and benchmarks offline, with random weights and generated data.
+"""Settle whether vlmpack is right and fast on this GPU, offline and in under ten minutes.
 
-    python scripts/gpu_check.py [--out FOLDER]
+    python scripts/gpu_check.py [--out FOLDER] [--parts tests training]
 
-Nothing needs to be installed from this clone: it is put on the path. Each part has a time limit,
-and they add up to under ten minutes. `--device cpu` rehearses the same parts at a small size.
+The tests check gradients in bfloat16, and the training benchmark prints the manual's table. Both
+fail if a kernel that should have run falls back. Nothing needs to be installed from this clone: it
+is put on the path. `--device cpu` rehearses the same parts at a tiny size.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+_NEEDED = ("pytest", "pytest-xdist", "accelerate", "datasets", "peft", "trl", "num2words")
+_OPTIONAL = ("flash-linear-attention", "liger-kernel", "flash-attn")
 
 
-def write_questions(path: Path) -> None:
-    """The demo's charts and shapes, with each question about them as a sample of its own."""
-    sys.path.insert(0, str(ROOT / "src"))
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from vlmpack.demo.data import demo_records
-
-    scenes = [record for record in demo_records(200) if len(record["images"]) == 1]
-    records = [scene | {"texts": [pair]} for scene in scenes for pair in scene["texts"]]
-    pq.write_table(pa.Table.from_pylist(records), path)
+def missing(requirements: list[str]) -> list[str]:
+    installed = {each.name.lower().replace("_", "-") for each in distributions() if each.name}
+    names = (re.split(r"[^\w.-]", each)[0] for each in requirements)
+    return [name for name in names if name.lower().replace("_", "-") not in installed]
 
 
-def parts(device: str, data: Path) -> dict[str, tuple[int, list[str]]]:
+def parts(device: str) -> dict[str, tuple[int, list[str]]]:
     """Each part's time limit in seconds, and its arguments for Python."""
-    attention = "--layers 4 --heads 16 --dtype bfloat16 --vocabulary 151936 --tokens 2048 8192"
-    training = "--samples 256 --shrink 2 --max-tokens 4096 --batch-sizes 1 32"
+    processes = min((os.cpu_count() or 1) - 1, 14)
+    tests = f"-n {processes} -k gpu tests/attention tests/models/test_pixels.py"
+    training = ""
     if device == "cpu":
-        attention = "--tokens 1024"
-        training = "--samples 12 --shrink 16 --batch-sizes 2"
-    cases = ["--labels", "0.06", "--cases", "dense mask", "per-sample", "label logits"]
-    qwen = ["--model", "qwen", "--offline", str(data)]
-    tests = ["tests/attention/test_gpu.py", "tests/models/test_pixels.py", "-k", "gpu"]
+        tests = "tests/attention/test_counts.py -k tiles"
+        training = "--shrink 16 --batch-size 4 --steps 1 --warm-up 1 --workers 0"
     return {
-        "tests": (270, ["-m", "pytest", "-q", *tests]),
-        "attention": (
-            110,
-            ["benchmarks/attention.py", "--device", device, *attention.split(), *cases],
-        ),
-        "training": (200, ["benchmarks/training.py", *qwen, "--device", device, *training.split()]),
+        "tests": (210, ["-m", "pytest", "-q", *tests.split()]),
+        "training": (370, ["benchmarks/gpu.py", "--device", device, *training.split()]),
     }
 
 
@@ -53,19 +46,25 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="for each part's log")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--parts", nargs="+", choices=parts("cuda"), default=list(parts("cuda")))
     flags = parser.parse_args()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    if absent := missing([*project["dependencies"], *_NEEDED]):
+        parser.error(f"Some packages are missing. Run: pip install {' '.join(absent)}")
+    if absent := missing(list(_OPTIONAL)):
+        print(f"Not installed, and so not checked: {', '.join(absent)}\n", flush=True)
     import torch
 
     if flags.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU here. To rehearse without one, give --device cpu.")
     out = flags.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    write_questions(data := out / "questions.parquet")
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": path}
     failed = []
-    for name, (limit, arguments) in parts(flags.device, data).items():
+    for name in flags.parts:
         status: int | str
+        limit, arguments = parts(flags.device)[name]
         start, log = time.monotonic(), out / f"{name}.log"
         with log.open("w") as file:
             options = {"cwd": ROOT, "env": os.environ | offline, "stdout": file, "stderr": file}

@@ -1,18 +1,14 @@
 """What the GPU's path costs, counted on the meta device, from which nothing can be read back."""
 
-import numpy as np
 import pytest
 import torch
-from support import kits
+from support import kits, trees
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import masking_utils
 
 import vlmpack
 from vlmpack.models.attention import row_kernels
-from vlmpack.models.attention.block_mask import Blocks
-from vlmpack.packed_rows import PackedRows
 
 
 class Counter(TorchDispatchMode):
@@ -24,29 +20,6 @@ class Counter(TorchDispatchMode):
         if not function.is_view:
             self.bytes += sum(each.nbytes for each in tree_leaves(result) if torch.is_tensor(each))
         return result
-
-
-def trees(length, seed):
-    """The depths of one row of random trees."""
-    random, depths = np.random.default_rng(seed), []
-    while len(depths) < length:
-        fork = random.integers(depths[-1] + 1) if depths and random.random() < 0.8 else 0
-        depths += range(fork, fork + random.choice([3, 40, 500]))
-    return depths[:length]
-
-
-def two_way(row, head, query, key):
-    return (key <= query) | (query // 200 == key // 200)
-
-
-RULES = {
-    "causal": {},
-    "window": {
-        "mask_function": masking_utils.sliding_window_causal_mask_function(300),
-        "local_size": 300,
-    },
-    "two-way": {"mask_function": two_way},
-}
 
 
 @pytest.mark.parametrize("name", ["text", "qwen3.5"])
@@ -82,20 +55,18 @@ def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
     assert {case[0] for case, works in row_kernels._usable.items() if works} == {row_kernels.varlen}
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", trees.RULES)
 def test_a_trees_mask_at_32768_tokens_takes_under_100_mb(rule):
-    rows = PackedRows(np.array([trees(32768, 0)]))
     with Counter() as counter:
-        blocks = Blocks(rows, RULES[rule], omit_causal=True)
+        blocks = trees.blocks(rule, 32768)
         assert blocks.flex_mask is blocks.flex_mask
     assert counter.bytes < 20e6
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", trees.RULES)
 @pytest.mark.parametrize("length", [90, 1000, 1536])
 def test_tiles_are_skipped_or_left_unmasked_only_where_the_rule_agrees(rule, length):
-    rows = PackedRows(np.array([trees(length, seed) for seed in range(4)]))
-    blocks = Blocks(rows, RULES[rule], omit_causal=True)
+    blocks = trees.blocks(rule, length, 4)
     assert blocks.is_causal == (rule != "two-way")
     allowed = create_mask(blocks.rule, 4, 1, length, length, "cpu")
     allowed = torch.nn.functional.pad(allowed, (0, -length % 128) * 2)

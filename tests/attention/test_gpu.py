@@ -6,7 +6,6 @@ from support import kits, sharing, tiny
 from transformers.utils import is_flash_attn_2_available
 
 import vlmpack
-from vlmpack.models.attention import row_kernels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -66,14 +65,3 @@ def test_uint8_batches_are_pinned_and_normalised_on_the_device(name):
 def test_shared_prefixes_equal_alone(name, dtype):
     model = vlmpack.use_packed_attention(kits.model(name).to("cuda", dtype))
     assert vlmpack.verify(model, sharing.loader(name, 2, logits="labels"))
-
-
-@pytest.mark.parametrize(("share_prefix", "kernel"), [(False, "varlen"), (True, "flex")])
-def test_a_row_takes_one_call(share_prefix, kernel, monkeypatch):
-    monkeypatch.setattr(row_kernels, "_usable", {})
-    model = vlmpack.use_packed_attention(kits.model("text").to("cuda", torch.bfloat16).train())
-    (batch,) = sharing.loader("text", share_prefix=share_prefix)
-    model(**batch.to("cuda")).loss.backward()
-    assert [(case[0].__name__, works) for case, works in row_kernels._usable.items()] == [
-        (kernel, True)
-    ]

@@ -57,6 +57,8 @@ def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_t
     else:
         check_quietly(family, model.config)
         assert marked < 1e-4
+        prepared = vlmpack.use_packed_attention(model)(**packed)
+        assert (prepared.logits - torch.cat(alone, 1)).abs().max() < 1e-4
 
 
 def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
