@@ -1,13 +1,12 @@
 """Qwen-VL and its like: any resolution, as patches, with M-RoPE positions."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vlmpack.compat import qwen_clip_positions
-from vlmpack.errors import VlmpackWarning
+from vlmpack.errors import SettingsError
 from vlmpack.models.adapters import no_such_setting
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.boxes import BoxStyle
@@ -27,7 +26,6 @@ from vlmpack.models.row_tensors import RowArrays
 from vlmpack.sample import IMAGE, VIDEO, ImageSize
 
 _QWEN3_5_IMAGE_TOKEN_ID = 248056
-_TOKENS_PER_SECOND = 2  # in every released Qwen2.5-VL
 _BOX_STYLES = {
     "Qwen2VLProcessor": BoxStyle(
         box="<|box_start|>({},{}),({},{})<|box_end|>",
@@ -148,14 +146,12 @@ class QwenFamily(ProcessorFamily):
     def _tokens_per_second(self) -> float:
         is_used = "second_per_grid_ts" in self.processor.model_input_names
         if is_used and self.needs.tokens_per_second is None:
-            warnings.warn(
-                "The positions of video need the model's tokens_per_second, which is taken to be "
-                f"{_TOKENS_PER_SECOND}. Give load the model's name, or call "
-                "data.family.check_model(model.config).",
-                VlmpackWarning,
-                stacklevel=1,
+            raise SettingsError(
+                "The positions of video need the model's tokens_per_second, which a processor that "
+                "was built by hand does not tell. Give the loader model=model, give load the "
+                "model's name, or call data.family.check_model(model.config) first."
             )
-        return self.needs.tokens_per_second or _TOKENS_PER_SECOND
+        return self.needs.tokens_per_second or 1
 
 
 class Glm4vFamily(QwenFamily):
