@@ -5,8 +5,9 @@ import logging
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import kits, sharing, tiny
+from support import kits, sharing, tiny, trees
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_mask
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmpack
@@ -122,3 +123,51 @@ def test_replacing_flash_attention_is_warned_of():
     model.config._attn_implementation_internal = "flash_attention_2"
     with pytest.warns(vlmpack.VlmpackWarning, match="replaces the flash_attention_2"):
         vlmpack.use_packed_attention(model)
+
+
+@pytest.mark.parametrize("rule", ["causal", "window"])
+@pytest.mark.parametrize("takes_groups", [False, True])
+def test_varlen_is_given_each_branch_with_its_past(rule, takes_groups, monkeypatch):
+    """Plain PyTorch stands in for FlashAttention, which lines queries up with the last keys."""
+    module = pytest.importorskip("torch.nn.attention.varlen")
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def varlen_attn(query, key, value, starts, key_starts, *_, window_size, **how):
+        sizes = [each.diff().tolist() for each in (starts, key_starts, key_starts)]
+        outputs = []
+        for states in zip(*map(torch.split, (query, key, value), sizes), strict=True):
+            keys = torch.arange(len(states[1]))
+            back = keys[-len(states[0]) :, None] - keys
+            mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
+            outputs.append(attend(*(each.transpose(0, 1) for each in states), mask, **how))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    monkeypatch.setattr(module, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(row_kernels, "varlen_takes_grouped_queries", lambda: takes_groups)
+    blocks, generator = trees.blocks(rule, 900, rows=2), torch.Generator().manual_seed(0)
+    assert blocks.rows.has_forks and bool(blocks.window) == (rule == "window")
+    states = tuple(torch.randn(2, heads, 900, 8, generator=generator) for heads in (4, 2, 2))
+    expected = attend(*states, create_mask(blocks.rule, 2, 1, 900, 900, "cpu"), enable_gqa=True)
+    torch.testing.assert_close(row_kernels.varlen(states, blocks, None), expected.transpose(1, 2))
+
+
+def test_a_kernel_that_fails_later_is_dropped_and_a_lack_of_memory_is_not(
+    kernels_on_the_cpu, monkeypatch, caplog
+):
+    failures = [RuntimeError("no kernel for this shape"), torch.OutOfMemoryError()]
+
+    def flex(*_):
+        raise failures.pop()
+
+    model, batch = prepared("text"), batch_of("text")
+    monkeypatch.setattr(row_kernels, "flex", flex)
+    monkeypatch.setattr(row_kernels, "_error", lambda *_: 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        model(**batch)
+    assert all(row_kernels._usable.values())
+    with caplog.at_level(logging.WARNING, "vlmpack"):
+        found = model(**batch).loss
+    assert caplog.text.count("no kernel for this shape") == 1
+    torch.testing.assert_close(
+        found, kits.model("text")(**batch_of("text", share_prefix=False)).loss
+    )
