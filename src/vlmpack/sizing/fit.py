@@ -185,8 +185,8 @@ class _Trials:
         return float(psutil.virtual_memory().available)
 
     def loader(self, budgets: dict[str, int], **more: Any) -> Loader:
-        options: dict[str, Any] = self._options | budgets | more
-        return Loader(self.data, check_ranks=False, **{"overlong": "skip"} | options)
+        options: dict[str, Any] = {"overlong": "skip"} | self._options | budgets | more
+        return Loader(self.data, check_ranks=False, **options)
 
     def budgets(self, max_tokens: int) -> dict[str, int]:
         """With the most images that this plan puts in a row, so that no later epoch has more."""
