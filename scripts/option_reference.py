@@ -9,9 +9,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from vlmpack.cli.dry_run import HeldOut
 from vlmpack.cli.flags import choices_of
 from vlmpack.cli.shared import READING
 from vlmpack.data.options import MeasureOptions
+from vlmpack.integrations.finetune.options import (
+    ConfigOptions,
+    LoraOptions,
+    ModelOptions,
+    RunOptions,
+)
 from vlmpack.loading.options import LoadOptions, ScheduleOptions, SplitOptions, StreamOptions
 from vlmpack.options import Options, about, declarations, default_text
 from vlmpack.planning.settings import PlanOptions
@@ -41,6 +48,11 @@ SECTIONS: list[tuple[str, str, tuple[type[Options], ...]]] = [
         (PlanOptions, ScheduleOptions, LoadOptions),
     ),
     ("Streams", "For `vlmpack.stream`.", (StreamOptions, SplitOptions)),
+    (
+        "The train command",
+        "For [`vlmpack train`](train-command.md), beside those for reading, measuring and loading.",
+        (ModelOptions, LoraOptions, RunOptions, ConfigOptions, HeldOut),
+    ),
 ]
 
 

@@ -205,14 +205,17 @@ def names_of(*groups: type[Options]) -> list[str]:
     return [name for group in groups for name in group.__dataclass_fields__]
 
 
-def sort_options(options: Mapping[str, Any], *groups: type[Options]) -> list[dict[str, Any]]:
-    """For each group, the options that are its fields. Any other raises a `SettingsError`."""
-    known = names_of(*groups)
-    for name in options:
+def refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
+    for name in names:
         if name not in known:
             close = get_close_matches(str(name), known, n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(known)}."
+            remedy = f"Did you mean {close[0]!r}?" if close else "docs/options.md lists them."
             raise SettingsError(f"There is no option {name!r}. {remedy}")
+
+
+def sort_options(options: Mapping[str, Any], *groups: type[Options]) -> list[dict[str, Any]]:
+    """For each group, the options that are its fields. Any other raises a `SettingsError`."""
+    refuse_unknown(options, names_of(*groups))
     return [{name: options[name] for name in names_of(g) if name in options} for g in groups]
 
 

@@ -12,7 +12,7 @@ from support.data import llava_record, model, processor, write_jsonl, write_llav
 from support.processes import ROOT
 
 from vlmpack.planning import Planner, PlanSettings
-from vlmpack.report.snippet import LoadArguments, script, without_secrets
+from vlmpack.report.snippet import LoadArguments, command, script, without_secrets
 
 
 def run_code(page):
@@ -112,7 +112,7 @@ def test_credentials_are_left_to_the_environment(url):
     origin = LoadArguments(source=url, processor="m", options=options)
     code = script(origin, PlanSettings(max_tokens=8))
     compile(code, "train.py", "exec")
-    assert "hush" not in code
+    assert "hush" not in code + command(origin, PlanSettings(max_tokens=8))
     assert "import json\nimport os" in code
     assert without_secrets(f"{url}, row 3") == "https://data.test/a.tar, row 3"
 

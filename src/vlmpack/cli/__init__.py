@@ -20,15 +20,17 @@ from vlmpack.cli.output import say
 from vlmpack.cli.plan import plan
 from vlmpack.cli.report import report
 from vlmpack.cli.show import show
+from vlmpack.cli.train import TrainCommand, train
 from vlmpack.cli.verify import verify
 from vlmpack.errors import VlmpackWarning
 
-COMMANDS = (demo, show, check, index, plan, report, fit, verify, audit, losses)
+COMMANDS = (demo, show, check, index, plan, report, fit, train, verify, audit, losses)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in COMMANDS:
     summary = (command.__doc__ or "").partition("\n")[0]
-    app.command(short_help=summary)(without_tracebacks(with_flag_groups(command)))
+    kind = TrainCommand if command is train else None
+    app.command(short_help=summary, cls=kind)(without_tracebacks(with_flag_groups(command)))
 
 
 def _print_version(asked: bool) -> None:

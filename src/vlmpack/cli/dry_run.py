@@ -6,8 +6,8 @@ from vlmpack.cli.flags import FlagsOf, Given, picked
 from vlmpack.cli.shared import GroupSize, load_data, plan_settings
 from vlmpack.errors import SettingsError
 from vlmpack.loading.options import ScheduleOptions
-from vlmpack.options import Count, CountOrZero, Options, names_of, option
-from vlmpack.planning.settings import PlanSettings
+from vlmpack.options import CountOrZero, Options, names_of, option
+from vlmpack.planning.settings import PlanOptions, PlanSettings
 from vlmpack.progress import progress
 
 if TYPE_CHECKING:
@@ -18,9 +18,10 @@ class HeldOut(Options):
     """Holding out"""
 
     eval_fraction: float | None = option(None, "The share of the samples to hold out.")
-    eval_size: Count | None = option(None, "The same, as a number of samples.")
+    eval_size: CountOrZero | None = option(None, "The same, as a number of samples.")
     group_by: str | None = option(None, "A column whose groups the split keeps whole.")
     near_images: bool | None = option(None, "Keep like images on one side of the split.")
+    group_copies: bool = option(True, "Decode each image, to keep its copies on one side too.")
 
 
 class DryRun(Options):
@@ -30,9 +31,9 @@ class DryRun(Options):
     epoch: CountOrZero = option(0, "The epoch.")
 
 
-_FROM_THE_MODEL = ("dummy_tokens", "dummy_video", "reserved_tokens")
-PlanFlags = Annotated[Given, FlagsOf(PlanSettings, GroupSize, without=_FROM_THE_MODEL)]
-_NO_FLAGS = (*_FROM_THE_MODEL, "overlong")  # which the flags for measuring have
+_PLANNED = [*names_of(PlanOptions, GroupSize), "world_size"]  # the rest comes from the model
+PlanFlags = Annotated[Given, FlagsOf(PlanSettings, GroupSize, only=_PLANNED)]
+_NO_FLAGS = ("dummy_video", "overlong")  # the flags for measuring have the second
 DryRunFlags = Annotated[Given, FlagsOf(DryRun, HeldOut, ScheduleOptions, without=_NO_FLAGS)]
 
 

@@ -16,6 +16,7 @@ from vlmpack.cli.shared import (
     only_for_overlong,
 )
 from vlmpack.extras import require
+from vlmpack.integrations.finetune.options import LoraOptions
 from vlmpack.planning.settings import PlanOptions
 
 _LOADING = FlagsOf(
@@ -83,11 +84,9 @@ def fit(
 
 
 def _with_lora(model: Any, rank: int) -> Any:
+    """The one that `vlmpack train` would make."""
     import peft
-    import torch
 
-    from vlmpack.models.attention.packed import find_decoder
+    from vlmpack.integrations.finetune.model import lora_config
 
-    own = set(find_decoder(model).base_model.modules())
-    linear = [n for n, m in model.named_modules() if m in own and isinstance(m, torch.nn.Linear)]
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=linear))
+    return peft.get_peft_model(model, lora_config(model, LoraOptions(lora_r=rank)))

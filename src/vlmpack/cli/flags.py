@@ -32,6 +32,10 @@ class FlagsOf:
             if _kinds(field.type) != {Callable}
         }
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._fields)
+
     def parameters(self) -> Iterator[inspect.Parameter]:
         for name, (heading, field) in self._fields.items():
             kind, metavar = _flag_type(field)

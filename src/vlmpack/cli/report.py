@@ -14,7 +14,7 @@ from vlmpack.cli.shared import (
     OptionalData,
     load_options,
 )
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, printable
 
 if TYPE_CHECKING:
     from vlmpack.data.preview import Preview
@@ -58,6 +58,8 @@ def report(
     else:
         print_summary(contents.summary, console(), forecast.lines())
     say(f"Saved {out}")
+    if contents.command and not as_json:
+        print(printable(f"To train with this gain, run:\n{contents.command}"))
 
 
 def _costs(preview: "Preview", model: str | None, flags: DataFlags) -> "ModelCosts":

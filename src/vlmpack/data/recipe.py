@@ -107,13 +107,17 @@ _StrictLoader.add_implicit_resolver(
 )
 
 
-def _from_yaml(path: Path) -> Recipe:
+def read_yaml(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise yaml.YAMLError(f"it is over {MAX_RECIPE_BYTES:,} bytes")
-        document = yaml.load(path.read_bytes(), _StrictLoader)
+        return yaml.load(path.read_bytes(), _StrictLoader)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{path}: cannot read this recipe: {error}") from error
+
+
+def _from_yaml(path: Path) -> Recipe:
+    document = read_yaml(path)
     entries = document.get("sources") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise DataError(f'{path}: a recipe needs a list under "sources", each with a "path".')

@@ -21,7 +21,7 @@ from vlmpack.report.charts import (
     sources,
 )
 from vlmpack.report.comparison import DRAWN, StrategyComparison, compare, evenly_spaced
-from vlmpack.report.snippet import DataNeeds, LoadArguments, script
+from vlmpack.report.snippet import DataNeeds, LoadArguments, command, script
 from vlmpack.sizing.forecast import Forecast
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
@@ -53,6 +53,7 @@ class Report:
     """The Loader's options that the forecast counts on, though the plan was made without them."""
     cards: "list[Card]"
     code: str
+    command: str | None
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, ready for JSON: the plan's summary and what the page adds to it."""
@@ -61,7 +62,7 @@ class Report:
             self.summary.to_dict()
             | {"strategies": [asdict(outcome) for outcome in self.comparison.outcomes.values()]}
             | {name: [asdict(entry) for entry in getattr(self, name)] for name in lists}
-            | {"code": self.code, "forecast": self.forecast.to_dict()}
+            | {"code": self.code, "command": self.command, "forecast": self.forecast.to_dict()}
             | {"padding_now": self.padding_now}
         )
 
@@ -95,6 +96,7 @@ def gather(
             share_of_pairs=pairs / len(data),
         )
     added = _assumed_options(forecast, settings)
+    assumed = replace(origin, loading={**origin.loading, **added})
     return Report(
         origin=origin,
         settings=settings,
@@ -113,7 +115,8 @@ def gather(
         ),
         added=added,
         cards=shown,
-        code=script(replace(origin, loading={**origin.loading, **added}), settings, needs),
+        code=script(assumed, settings, needs),
+        command=command(assumed, settings),
     )
 
 

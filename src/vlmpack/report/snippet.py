@@ -1,14 +1,18 @@
-"""The script that trains on exactly the plan that a report describes."""
+"""The script and the command that train as a report describes."""
 
 import re
+import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from vlmpack.planning import CostWeights, PlanSettings
+from vlmpack.options import as_flags, names_of
+from vlmpack.planning import PlanSettings
+from vlmpack.planning.settings import PlanOptions
 
 _URL_SECRET = re.compile(r"(?<=://)[^/\s@]+@|(?P<url>\bhttps?://[^\s?]{1,2000})\?\S*[^\s,:]")
 _LINE = 100
+_IN_TRL = {"batch_size": "per_device_train_batch_size", "grad_accum": "gradient_accumulation_steps"}
 _AUTO_CLASSES = {True: "AutoModelForImageTextToText", False: "AutoModelForCausalLM"}
 
 _ONE_PROCESS = """\
@@ -113,6 +117,36 @@ def script(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds | Non
     return "\n".join(line for use, line in imports.items() if use in body) + "\n\n" + body
 
 
+def command(origin: LoadArguments, settings: PlanSettings) -> str | None:
+    """`vlmpack train` with the script's options, or None if there is no model to train."""
+    if origin.processor is None or origin.fixed_images:
+        return None
+    model = origin.model or origin.processor
+    options = {
+        "model": model,
+        **({} if model == origin.processor else {"processor": origin.processor}),
+    }
+    options |= {**origin.options, **origin.split, **_chosen(settings), **origin.loading}
+    if (shortening := origin.options.get("overlong")) and shortening != options["overlong"]:
+        # A command has one --overlong, so what is still too long is left out by its length.
+        options = {"max_sample_tokens": settings.max_tokens, **options, "overlong": shortening}
+    if "cost_weights" in options:
+        options["cost_weights"] = asdict(settings.cost_weights)
+    if type(options.get("share_prefix")) is int:
+        options["max_group_size"] = options.pop("share_prefix")
+    ranks = options.pop("world_size", 1)
+    options.pop("token", None)  # the hub's client reads HF_TOKEN
+    start = f"torchrun --nproc-per-node {ranks} -m vlmpack" if ranks > 1 else "vlmpack"
+    is_open = without_secrets(origin.source) == origin.source
+    words = [start, "train", shlex.quote(origin.source) if is_open else '"$DATA_URL"']
+    for name, value in options.items():
+        if name == "storage_options" or without_secrets(str(value)) != str(value):
+            words.append(f'--{name.replace("_", "-")} "${name.upper()}"')
+        else:
+            words.append(as_flags({_IN_TRL.get(name, name): value}))
+    return " ".join(words)
+
+
 def _on_sizes(origin: LoadArguments, settings: PlanSettings) -> str:
     given = _changed(settings)
     loader = {name: value for name, value in given.items() if name != "world_size"}
@@ -176,15 +210,14 @@ def _training(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) -
     return text + _TRAINING
 
 
-def _changed(settings: PlanSettings) -> dict[str, Any]:
+def _chosen(settings: PlanSettings) -> dict[str, Any]:
     """The settings that are not the defaults. The loader works out its dummies itself."""
-    given = {
-        setting.name: value
-        for setting in fields(settings)
-        if (value := getattr(settings, setting.name)) not in (setting.default, CostWeights())
-        and setting.name not in ("dummy_tokens", "dummy_video", "reserved_tokens")
-        and setting.name != "fixed_rope_length"
-    }
+    names = [*names_of(PlanOptions), "world_size"]
+    return {name: value for name, value in settings.given().items() if name in names}
+
+
+def _changed(settings: PlanSettings) -> dict[str, Any]:
+    given = _chosen(settings)
     if "cost_weights" in given:
         given["cost_weights"] = _Code(f"vlmpack.{settings.cost_weights!r}")
     return given

@@ -1,0 +1,1 @@
+"""`vlmpack train`: the choices that a script would make before it calls a trainer."""
