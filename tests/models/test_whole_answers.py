@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import transformers
 from support import agents, chats, tiny
 from support.agents import TOOLS, trace
 
@@ -251,10 +252,17 @@ def test_another_special_token_in_an_answer_is_asked_about():
     assert token not in as_text.sample(0)["labels"]
 
 
-def test_verify_agrees_with_answers_that_are_joined_or_written_whole():
-    processor, model = agents.vision_processor("qwen3-vl", "qwen3_5_think")
+@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseek_r1_distill"])
+def test_verify_agrees_with_answers_that_are_joined_or_written_whole(name):
+    processor = agents.tokenizer(name)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(processor), num_hidden_layers=1, **shape)
+    model = transformers.LlamaForCausalLM(config)
     question, answer = dialogue("Two cups. <think>Count.</think>Two.").turns
     split = replace(answer, parts=("I see ",), weight=0), replace(answer, parts=("two cups.",))
-    data = vlmpack.load([chats.chat(question, answer), chats.chat(question, *split)], processor)
+    thought = "<think>\nCount.\n</think>\n\n"
+    parted = replace(answer, parts=(thought,)), replace(answer, parts=("Two.",), weight=0.5)
+    records = [chats.chat(question, *each) for each in ([answer], split, parted)]
+    data = vlmpack.load([*records, dialogue(f"{thought}Two.")], processor)
     result = vlmpack.verify(model, vlmpack.Loader(data, 500))
     assert result and not result.notes, result

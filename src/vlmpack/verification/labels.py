@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 import torch
 
 from vlmpack.models import Family
+from vlmpack.models.encoding.joined_answers import pieces_of
 from vlmpack.models.row_tensors import IGNORE_INDEX
 from vlmpack.verification.reference import BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
@@ -99,11 +100,13 @@ def _text_errors(
     turns = chat.turns
     answers = [turn for turn in turns if turn.role == "assistant"]
     wanted = [turn for turn in answers[-1 if train_on == "last" else 0 :] if turn.trainable]
-    texts = [_without_spaces(turn.text) for turn in wanted]
+    pieces = [piece for turn in wanted for piece in pieces_of(turn) if piece.trainable]
+    # The generation prompt may have opened the thought.
+    texts = [_without_spaces(turn.text).removeprefix("<think>") for turn in pieces]
     if not all(text in whole for text in texts):
         return  # the template or the tokenizer rewrites an answer
     between = []
-    for turn, text in zip(wanted, texts, strict=True):
+    for turn, text in zip(pieces, texts, strict=True):
         if text not in rest:
             yield f"the answer {turn.text[:60]!r} is not all trained on"
             return

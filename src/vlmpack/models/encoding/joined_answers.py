@@ -25,6 +25,10 @@ class JoinedAnswer(Turn):
         object.__setattr__(self, "pieces", pieces)
 
 
+def pieces_of(answer: Turn) -> tuple[Turn, ...]:
+    return answer.pieces if isinstance(answer, JoinedAnswer) else (answer,)
+
+
 def with_answers_joined(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     """A call ends its turn, unless more calls of the same weight follow."""
     if not any(one.role == other.role == "assistant" for one, other in pairwise(turns)):
