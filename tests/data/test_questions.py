@@ -100,6 +100,11 @@ def test_one_record_anywhere_settles_the_reading_and_the_cache_keeps_it(
     assert cold.reading[0] in command_line("check", tmp_path / "*.jsonl")[1]
 
 
+def test_workers_that_began_under_another_reading_do_no_harm(tmp_path, cache):
+    path = write_jsonl(tmp_path / "a.jsonl", picking(3, 1))
+    assert answers_of(vlmpack.load(path, processor(), num_workers=2)) == ["C", "A"]
+
+
 def test_an_epoch_does_not_account_for_fields_again(monkeypatch):
     records = [{"image": image_bytes(0), "question": "Q", "answer": "A", "id": 1}]
     data = vlmpack.load(records, processor())

@@ -206,6 +206,7 @@ def test_what_may_bear_on_training_is_asked_about_until_it_is_ignored(record, pa
     [
         *(TEXT | {key: "It is so, as I see it."} for key in ("solution", "rationale", "notes")),
         TEXT | {"source": "Open Orca", "difficulty": 3, "body_weight": 70, "preferred_unit": "kg"},
+        chat("Name it.", "x") | TEXT | {"choices": ["y", "z"]},
         TEXT | {"text": "Below is a task. Q Answer: A"},
         ASKED
         | {"caption": "A dog runs on the sand.", "ocr_tokens": ["STOP"], "bbox": [1, 2, 3, 4]},

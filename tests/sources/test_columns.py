@@ -306,3 +306,11 @@ def test_json_within_a_text_has_the_limits_of_a_record(tmp_path):
         assert set(texts(settled(source, max_depth=8))) == {"nested too deeply"}
     assert texts(settled([as_text])) == [deep]
     assert texts(settled([{"messages": "[" + "[]," * 1_100_000 + "[]]"}])) == ["record too large"]
+
+
+def test_the_parts_of_an_answer_may_switch_the_loss():
+    parts = [{"type": "text", "text": "Hm.", "train": False}, {"type": "text", "text": " Four."}]
+    assert outline(settled([chat("Q", parts)])[0])[1:] == [
+        ("assistant (no loss)", "Hm."),
+        ("assistant", " Four."),
+    ]

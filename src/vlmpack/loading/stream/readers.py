@@ -82,6 +82,7 @@ class ShardedReader(Reader):
 
     With `counts`, ids run through the shards in order. Without, an id is the shard's number times
     2**32 plus the position in it, and `sizes` stand in for the counts when dividing the work.
+    Where shards are `remote`, the next pass goes on with what `first` has fetched.
     """
 
     def __init__(
@@ -90,11 +91,26 @@ class ShardedReader(Reader):
         *,
         counts: Sequence[int] | None = None,
         sizes: Sequence[int] | None = None,
+        remote: bool = False,
     ) -> None:
+        self._remote = remote
+        self._fetched: dict[int, Iterator[Any]] = {}
+        self._for_this_pass: dict[int, Iterator[Any]] = {}
         self._scans = scans
         self._weights = counts or sizes or [1] * len(scans)
         spans = counts or [1 << POSITION_BITS] * len(scans)
         self.first_ids = [0, *accumulate(spans[:-1])]
+
+    def first(self) -> Generator[RawRecord, None, None]:
+        for shard, scan in enumerate(self._scans):
+            values = iter(scan())
+            if self._remote:
+                self._fetched[shard], values = tee(values)
+            for sample_id, value in enumerate(values, self.first_ids[shard]):
+                yield RawRecord(sample_id, value, ReadOffset())
+
+    def prepare(self, starts: Sequence[ReadOffset]) -> None:
+        self._for_this_pass, self._fetched = self._fetched, {}
 
     def read(
         self, sharding: Sharding, partition: int, start: ReadOffset, stop: Event
@@ -117,9 +133,9 @@ class ShardedReader(Reader):
         self, shard_slice: ShardSlice, sharding: Sharding
     ) -> Generator[tuple[int, Any, bool], None, None]:
         owned = shard_slice.owned(sharding)
-        for sample_id, value in enumerate(
-            self._scans[shard_slice.shard](), self.first_ids[shard_slice.shard]
-        ):
+        shard = shard_slice.shard
+        values = self._for_this_pass.pop(shard, None) or self._scans[shard]()
+        for sample_id, value in enumerate(values, self.first_ids[shard]):
             yield sample_id, value, next(owned)
 
 

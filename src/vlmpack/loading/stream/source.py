@@ -128,9 +128,10 @@ def _of_files(shards: Sequence[Shard], world_size: int) -> StreamSource:
     groups = _row_group_rows(shards)
     counts = list(map(sum, groups)) or None
     sizes = [shard.size_bytes for shard in shards]
-    reader = ShardedReader([partial(scan, shard) for shard in shards], counts=counts, sizes=sizes)
+    scans, remote = [partial(scan, shard) for shard in shards], any(s.remote for s in shards)
+    reader = ShardedReader(scans, counts=counts, sizes=sizes, remote=remote)
     first_ids = reader.first_ids
-    spans = [] if any(shard.remote for shard in shards) else cut(groups)
+    spans = [] if remote else cut(groups)
     lengths = [len(span.rows) for span in spans]
     if spans and is_worth_cutting(len(shards), len(spans), world_size):
         reader = ShardedReader([partial(scan_span, each) for each in spans], counts=lengths)

@@ -198,6 +198,10 @@ class Leftovers:
         is_chosen = callable(options.layout) or options.only_columns  # by the user, field by field
         if is_chosen or self._shape in ("document", "caption") or fields.kind == "answer":
             return False
+        if all(
+            name in fields and fields.key(name) in fields.rest for name in ("question", "answer")
+        ):
+            return False  # the record has a second layout, of which this is a part
         if "choices" in topics:
             return options.join_choices is not False and "aside" not in topics
         if not any(_texts(value)) or "aside" in topics:

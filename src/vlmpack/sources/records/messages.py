@@ -20,6 +20,7 @@ from vlmpack.sources.records.turns import DraftPart, DraftTurn, Thought
 from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_empty, wrong_type
 
 _PLAIN_ROLES = ("system", "user", "assistant")
+_WEIGHTED_TEXT = {"type", "text", "train", "weight"}
 _PAIR_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
 _PROMPT_LOSS = (
     Remedy("train on every turn", train_on="all"),
@@ -81,7 +82,7 @@ class MessageReader:
                     continue
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {path!r}", "an object", message)
-            for each in as_openai(message):
+            for each in _by_weight(message) or as_openai(message):
                 drafts += self._message(account.open(each, self._names, "message", inner))
             is_plain = False
         return drafts if is_plain else with_calls_joined(drafts)
@@ -175,6 +176,26 @@ class MessageReader:
             f"{brief(role)} is not a known role. Say who it is with roles={{{brief(role)}: ...}}: "
             "'assistant' if the model is to write such turns, and otherwise 'user' or 'system'.",
         )
+
+
+def _by_weight(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Axolotl's answer whose parts switch the loss, as answers in a row, which are one turn."""
+    parts = message.get("content")
+    if type(parts) is not list or message.get("role") != "assistant":
+        return []
+    own, *texts = (
+        {key: value for key, value in each.items() if value is not None}
+        for each in (message, *parts)
+        if isinstance(each, Mapping)
+    )
+    is_text = len(texts) == len(parts) and all(_is_weighted_text(part) for part in texts)
+    if not (is_text and len(own) == 2 and any(len(part) > 2 for part in texts)):
+        return []
+    return [{"role": "assistant", "content": part.pop("text"), **part} for part in texts]
+
+
+def _is_weighted_text(part: Mapping[str, Any]) -> bool:
+    return part.get("type") == "text" and {"text"} <= part.keys() <= _WEIGHTED_TEXT
 
 
 def take_reasoning(owner: Fields, names: Sequence[str]) -> list[DraftPart]:
