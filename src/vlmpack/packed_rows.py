@@ -128,7 +128,7 @@ def on_device(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
 
 
 def _branches(depths: Places) -> list[Branch]:
-    found = []
+    found: list[Branch] = []
     is_start = (np.diff(depths, prepend=-1) != 1) | (depths == 0)
     for row, own in enumerate(depths):
         starts = np.flatnonzero(is_start[row]).tolist()

@@ -70,7 +70,8 @@ class Collator:
             weights=self._tensor(self._as_targets(signed)),
             labels_shifted=self._family.shift_labels,
             normalize=self.normalize if self._options.uint8 else None,
-            **{"num_label_tokens": 0} | fields,
+            num_label_tokens=fields.pop("num_label_tokens", 0),
+            **fields,
         )
 
     def collate(self, rows: Sequence[Sequence[Item]], length: int | None = None) -> dict[str, Any]:

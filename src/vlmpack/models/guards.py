@@ -51,7 +51,7 @@ def unguarded(tensor: torch.Tensor) -> torch.Tensor:
 
 def forbid_backward(loss: torch.Tensor) -> None:
     if loss.requires_grad:
-        loss.register_hook(_refuse)  # type: ignore[no-untyped-call]
+        loss.register_hook(_refuse)
 
 
 def _refuse(gradient: torch.Tensor | None) -> None:

@@ -48,7 +48,7 @@ class Blocks:
         """The model's rule for one sample, applied to each path through the trees."""
         arrays = (*self._seen, self.rows.depths)
         first, last, depths = (on_device(each, self.device) for each in arrays)
-        window, whole_row = self.window, self._model_rule
+        window, whole_row = self.window or 0, self._model_rule
 
         def causal(row: Any, head: Any, query: Any, key: Any) -> Any:
             return (key <= query) & (query < last[row, key])
@@ -103,7 +103,7 @@ class Blocks:
         def within(row: Any, head: Any, query: Any, key: Any) -> Any:
             return rule(row + call.row, head, query + call.start, places[key])
 
-        how = self._how | {"mask_function": within, "allow_is_causal_skip": False}
+        how: Any = self._how | {"mask_function": within, "allow_is_causal_skip": False}
         return masking_utils.eager_mask(1, queries, keys, **how)
 
     @cached_property
@@ -118,7 +118,7 @@ class Blocks:
         elif self.window:
             is_touched &= depths[0][..., None] - depths[1][:, None] < self.window
             is_full &= depths[1][..., None] - depths[0][:, None] < self.window
-        tables = [
+        tables: Any = [
             on_device(table[:, None].astype(np.int32), self.device)
             for tiles in (is_touched & ~is_full, is_full)
             for table in (tiles.sum(-1), np.argsort(~tiles, kind="stable"))

@@ -121,9 +121,9 @@ class BySample:
 
         arrangement = adapter.once((device, gap, in_one_call), arrange)
         flat = [each.expand(*rows.shape, -1).flatten(0, 1) for each in inputs]
-        return self._run(arrangement, flat, others).unflatten(0, rows.shape)
+        return torch.unflatten(self._run(arrangement, flat, others), 0, rows.shape)
 
-    def _run(self, how: Arrangement, flat: Sequence[Tensor], others: dict[str, Any]) -> Any:
+    def _run(self, how: Arrangement, flat: Sequence[Tensor], others: dict[str, Any]) -> Tensor:
         outputs = []
         for states, *angles in zip(*map(how.inputs, flat), strict=True):
             if not angles:

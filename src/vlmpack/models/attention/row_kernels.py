@@ -55,7 +55,7 @@ def flex(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
     """FlexAttention, for any rule and dtype."""
     attend: Any = flex_attention
     if states[0].is_cuda:
-        device = torch.cuda.get_device_properties(states[0].device)
+        device: Any = torch.cuda.get_device_properties(states[0].device)
         options = flex_options(states[0], device.shared_memory_per_block_optin)
         attend = partial(_compiled_flex(), kernel_options=options)
     # Past its limit, torch would run it uncompiled, with a square of scores for each head.

@@ -83,7 +83,7 @@ class ProcessorFamily(Family):
         )
 
     def with_settings(self, settings: Settings) -> Self:
-        def make() -> Self:
+        def make() -> Any:
             variant = copy(self)
             own = dict(settings)
             of_video = {name: own.pop(name) for name in (*SAMPLING, *PIXEL_LIMITS) if name in own}
