@@ -7,14 +7,12 @@ Never rewrite a file under stored/. With a release's source on the path, this ad
 
 import json
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 import transformers
-import xxhash
+from support.stored import check_resuming, store
 
 import vlmpack
 
@@ -24,12 +22,6 @@ RELEASES = sorted(folder.name for folder in STORED.glob("[0-9]*"))
 BEFORE_SAVING = 3
 FAMILIES = INPUTS / "families"
 WITH_VIDEO = "gemma4 gemma4-unified internvl llava-onevision qwen2-vl qwen2.5-vl qwen3-vl smolvlm2"
-# The model arguments that are compared. A later release may add others.
-ARGUMENTS = """aspect_ratio_ids aspect_ratio_mask attention_mask batch_num_images
-    cross_attention_mask cu_seq_lens_k cu_seq_lens_q image_grid_thw image_position_ids image_sizes
-    input_ids labels max_length_k max_length_q mm_token_type_ids num_frames_per_video
-    num_items_in_batch pixel_attention_mask pixel_values pixel_values_videos position_ids
-    spatial_shapes token_type_ids use_cache video_grid_thw video_position_ids"""
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmpack.VlmpackWarning")
 
@@ -158,25 +150,6 @@ for family in WITH_VIDEO.split():
     CASES[f"video-{family}"] = partial(of_family, family, "videos.jsonl", 600, earlier), 1
 
 
-def described(batch):
-    """The digest has the pixels' shape alone, as their rounding depends on the libraries."""
-    arguments = {
-        name: (value.shape if value.is_floating_point() else value.tolist())
-        if torch.is_tensor(value)
-        else value
-        for name, value in batch.items()
-        if name in ARGUMENTS.split()
-    }
-    pixels = [batch[name].flatten() for name in sorted(batch) if name.startswith("pixel_values")]
-    return {
-        "ids": batch.sample_ids,
-        "place": [batch.epoch, batch.step, batch.index, batch.ends_step],
-        "label tokens": batch.num_label_tokens,
-        "arguments": xxhash.xxh3_64_hexdigest(json.dumps(arguments, sort_keys=True).encode()),
-        "pixels": [round(part.mean().item(), 3) for each in pixels for part in each.chunk(5)],
-    }
-
-
 def loaders(case, world_size=None):
     make, ranks = CASES[case]
     ranks = world_size or ranks
@@ -185,18 +158,6 @@ def loaders(case, world_size=None):
 
 def saved(release, case):
     return json.loads((STORED / release / "states" / f"{case}.json").read_text())
-
-
-def check_resuming(stored, loaders):
-    for loader, batches in zip(loaders, stored["rest"], strict=True):
-        loader.load_state_dict(stored["state"])
-        assert json.loads(json.dumps(loader.state_dict())).items() >= stored["state"].items()
-        assert batches
-        for found, expected in zip(map(described, loader), batches, strict=True):
-            pixels = found.pop("pixels")
-            assert found == {name: expected[name] for name in found}
-            if "pixels" in expected:  # the earliest files have none
-                assert pixels == pytest.approx(expected["pixels"], abs=0.02)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -215,16 +176,6 @@ def test_a_state_saved_after_a_change_of_world_size_resumes(release):
     stored = saved(release, "resized")
     assert len(stored["state"]["stretches"]) == 2
     check_resuming(stored, loaders("several-ranks", 2))
-
-
-def store(path, loaders, batches):
-    passes = [iter(loader) for loader in loaders]
-    for running in passes:
-        list(islice(running, batches))
-    state = loaders[0].state_dict()
-    rest = [[described(batch) for batch in running] for running in passes]
-    if not path.exists():
-        path.write_text(json.dumps({"state": state, "rest": rest}) + "\n")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import ResumeError, SettingsError
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.drivers import Drivers
-from vlmpack.loading.earlier_defaults import EDITION, edition_of
+from vlmpack.loading.earlier_defaults import EDITION, edition_of, naming_options
 from vlmpack.loading.epochs import Epochs
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass, refuse_lone_ranks, refuse_workers
@@ -132,6 +132,10 @@ class BaseLoader(ABC, Generic[P]):
 
     @abstractmethod
     def _has_video(self) -> bool: ...
+
+    @abstractmethod
+    def _traits(self) -> set[str]:
+        """What the data may have, of the traits that earlier_defaults.py asks for."""
 
     def epoch_samples(self) -> dict[str, NDArray[np.integer[Any]]]:
         """Sets of ids that are known before this epoch is read, by name. A stream knows none."""
@@ -259,8 +263,10 @@ class BaseLoader(ABC, Generic[P]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue after a saved position. A `Loader` can do so on any number of ranks."""
-        self._restored = self._restore(state)
-        self._edition = edition_of(state)
+        edition = edition_of(state) if isinstance(state, Mapping) else EDITION
+        with naming_options(edition, self._traits()):
+            self._restored = self._restore(state)
+        self._edition = edition
         self._move_to(self._restored)
 
     def _move_to(self, position: P) -> None:

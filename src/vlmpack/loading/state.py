@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Protocol, TypeVar
 
 from vlmpack.errors import ResumeError, differences
-from vlmpack.loading.earlier_defaults import remedies
+from vlmpack.loading.earlier_defaults import ChangedStateError
 from vlmpack.options import about
 from vlmpack.planning import PlanSettings
 
@@ -69,7 +69,7 @@ def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str
 def check_state(state: Any, kind: str, own_identity: Mapping[str, Any]) -> None:
     """Refuse a state of another kind, format version, data or settings."""
     check_format(state, kind)
-    refuse_changes(kind, state, state["identity"], own_identity)
+    refuse_changes(kind, state["identity"], own_identity)
 
 
 def check_format(state: Any, kind: str) -> None:
@@ -86,16 +86,13 @@ def check_format(state: Any, kind: str) -> None:
         raise ResumeError(f"The state was saved by a {state.get('kind')}, and this is a {kind}.")
 
 
-def refuse_changes(
-    kind: str, state: Mapping[str, Any], saved: Mapping[str, Any], own: Mapping[str, Any]
-) -> None:
-    """`saved` are facts from `state`, and `own` the loader's."""
+def refuse_changes(kind: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     if changed := differences(saved, own):
         names = [name for name in {**saved, **own} if saved.get(name) != own.get(name)]
-        raise ResumeError(
+        raise ChangedStateError(
             f"Cannot resume: the saved state and this {kind} differ in {changed}. Samples would be "
-            "lost or repeated. Restore what changed, or begin a new epoch without the state."
-            + remedies(state, names)
+            "lost or repeated. Restore what changed, or begin a new epoch without the state.",
+            names,
         )
 
 

@@ -3,18 +3,17 @@ from .epoch.planner import Planner
 from .left_out import LeftOut
 from .packing.optimal import Store
 from .packing.packers import pack
-from .packing.window import PackedWindow, WindowPacker
+from .packing.window import WindowPacker
 from .rows import Rows
 from .settings import STRATEGIES, CostWeights, PlanSettings
 from .sizes import Sizes
-from .stats.suggest import Suggestion, suggest_budgets
+from .stats.suggest import suggest_budgets
 from .stats.summary import PlanSummary, summarize
 
 __all__ = [
     "STRATEGIES",
     "CostWeights",
     "LeftOut",
-    "PackedWindow",
     "Place",
     "Plan",
     "PlanSettings",
@@ -23,7 +22,6 @@ __all__ = [
     "Rows",
     "Sizes",
     "Store",
-    "Suggestion",
     "WindowPacker",
     "pack",
     "suggest_budgets",

@@ -1,4 +1,4 @@
-from .internvl_meta import InternVLEntry, read_internvl_meta
+from .internvl_meta import read_internvl_meta
 from .media.image_bytes import file_stamp
 from .media.images import decode_image, probe_image
 from .opening import open_source
@@ -9,7 +9,6 @@ from .shard import Locator, Shard
 
 __all__ = [
     "FILTERED",
-    "InternVLEntry",
     "Locator",
     "ReadOptions",
     "Shard",

@@ -11,7 +11,6 @@ from vlmpack.cache import digest
 from vlmpack.errors import VlmpackWarning
 from vlmpack.options import about
 from vlmpack.questions import Reading, combined
-from vlmpack.sample import MOST_FRAMES
 from vlmpack.sources.limits import Limits
 from vlmpack.sources.media.access import RecentImages
 from vlmpack.sources.media.options import MediaOptions
@@ -48,8 +47,6 @@ class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):
         """The options given that shape the samples, in words that are equal on every machine."""
         facts = {}
         for name, value in self.given().items():
-            if name == "num_frames" and value == MOST_FRAMES:
-                continue  # every frame, which some states got by default
             if name in self._in_key() and name not in ("image_root", "allow_outside_root"):
                 is_function = callable(value)  # whose repr holds an address
                 called = getattr(value, "__name__", type(value).__name__)

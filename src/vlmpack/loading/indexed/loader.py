@@ -21,6 +21,7 @@ from vlmpack.errors import SettingsError, VlmpackError
 from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.earlier_defaults import earlier_settings, edition_of
 from vlmpack.loading.indexed.position import PlanPosition, restore, save, step_of_first_edition
 from vlmpack.loading.indexed.shard_prefetch import ShardPrefetcher, prepare_all
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
@@ -92,6 +93,7 @@ class Loader(BaseLoader[PlanPosition]):
         check_has_answers(each.part.options for each in data.index.segments)
         if load_options.transform and data.index.column("has_boxes")[data.ids.array].any():
             check_keeps_boxes(load_options.transform)
+        self._given = frozenset(planning)
         planning["max_tokens"] = max_tokens
         chosen = self._set_up_for(model, options | planning, data)
         if model is not None:
@@ -109,7 +111,9 @@ class Loader(BaseLoader[PlanPosition]):
     def schedule(self) -> Schedule:
         store = partial(cached_solution, settle=partial(first_posted, self.ranks))
         settings = replace(self._asked, world_size=self.world_size, **self._followed)
-        schedule = Schedule(self.data, settings, store=store, **self._scheduling)
+        # Without rows of their own, some samples were left out with no option.
+        skipping = {"skips_overlong": True} if "own_rows" in self._followed else {}
+        schedule = Schedule(self.data, settings, store=store, **self._scheduling | skipping)
         if not schedule.locality.shard_window:
             prepare_all(schedule, self.ranks)
         return schedule
@@ -172,15 +176,19 @@ class Loader(BaseLoader[PlanPosition]):
         Raises:
             ResumeError: The state is damaged, or belongs to other data or settings.
         """
-        before = dict(vars(self))
+        before, left_out = dict(vars(self)), len(self.schedule.left_out)
         try:
             check_format(state, "Loader")
-            self._follow(saved_settings(state, self._automatic))
+            earlier = earlier_settings(edition_of(state))
+            unset = {name: value for name, value in earlier.items() if name not in self._given}
+            self._follow(unset | saved_settings(state, self._automatic))
             self._follow({**self._followed, **step_of_first_edition(state, self.schedule)})
             super().load_state_dict(state)
         except VlmpackError:
             self.__dict__ = before
             raise
+        if len(self.schedule.left_out) > left_out:
+            warn_left_out(self.schedule.skipped, len(self.data), "loader.skipped")
 
     def _follow(self, settings: Mapping[str, Any]) -> None:
         if replace(self._asked, **settings) != replace(self._asked, **self._followed):
@@ -201,6 +209,17 @@ class Loader(BaseLoader[PlanPosition]):
     def _image_sources(self) -> list[ReadOptions]:
         index = self.data.index
         return [each.part.options for each in index.segments] if index.images.any() else []
+
+    def _traits(self) -> set[str]:
+        data = self.data
+        traits = {
+            "media": self._image_sources(),
+            "video": self._has_video(),
+            "split": data.split_seeds,
+            "mixture": len(data.sources) > 1,
+            "shortened": any(each.part.measurer.shortening for each in data.index.segments),
+        }
+        return {name for name, found in traits.items() if found}
 
     def _has_video(self) -> bool:
         return bool((self.data.index.kinds & KIND_BITS[VIDEO]).any())

@@ -8,7 +8,7 @@ from typing import Any
 from vlmpack.data.epoch_plan import EpochPlan
 from vlmpack.data.schedule import Progress, Schedule
 from vlmpack.errors import ResumeError
-from vlmpack.loading.earlier_defaults import edition_of, remedies
+from vlmpack.loading.earlier_defaults import edition_of
 from vlmpack.loading.state import DIGEST_CHARACTERS, STATE_VERSION, check_state, identity
 
 
@@ -79,7 +79,7 @@ def restore(state: Mapping[str, Any], schedule: Schedule) -> PlanPosition:
         raise ResumeError(
             "Cannot resume: the data and settings are the same, but the plan is not, as another "
             "version of vlmpack or its solver made it. Use the first run's versions and "
-            "VLMPACK_CACHE, or begin a new epoch without the state." + remedies(state, ["plan"])
+            "VLMPACK_CACHE, or begin a new epoch without the state."
         )
     if not 0 <= last.batches <= plan.batches:
         raise ResumeError(

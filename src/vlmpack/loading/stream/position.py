@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmpack.errors import ResumeError
+from vlmpack.loading.earlier_defaults import RECORDS, ChangedStateError
 from vlmpack.loading.state import STATE_VERSION, STEP_SHAPE, check_state
 from vlmpack.loading.stream.step_sync import StepGroup
 from vlmpack.loading.stream.window_packer import ResumePoint
@@ -40,11 +41,12 @@ class StreamPosition:
     def confirm(self, found: StepGroup) -> None:
         """Refuse to go on from here unless the step group came out as it did before."""
         if self.digest and found.first_step == self.first_step and found.digest != self.digest:
-            raise ResumeError(
+            raise ChangedStateError(
                 f"Cannot resume: the samples around step {self.first_step} are not those that were "
                 "there when the state was saved, so some would be lost or repeated. Give the same "
                 "records in the same order, from their beginning, to the same version of vlmpack, "
-                "or begin a new epoch without the state."
+                "or begin a new epoch without the state.",
+                [RECORDS],
             )
 
 

@@ -18,6 +18,7 @@ from vlmpack.index import Shortening
 from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.loading.assembly import BatchJob
 from vlmpack.loading.base import BaseLoader
+from vlmpack.loading.earlier_defaults import earlier_options, naming_options
 from vlmpack.loading.options import LoadOptions, StreamOptions
 from vlmpack.loading.passes import Pass
 from vlmpack.loading.prefetch import Background
@@ -199,9 +200,11 @@ class Stream(BaseLoader[StreamPosition]):
 
     def _restore(self, state: Mapping[str, Any]) -> StreamPosition:
         position = restore(state, self._identity, self.settings)
-        reading = state.get("reading")  # which states from 0.1.0 lack
-        if isinstance(reading, Mapping):
-            refuse_changes("Stream", state, reading, self._measurer.options.facts())
+        reading, own = state.get("reading"), self._measurer.options.facts()
+        if isinstance(reading, Mapping):  # which the earliest states lack
+            # Such options may be new since then. The samples themselves are still compared.
+            added = {f"{name} option" for name in earlier_options(state)} & own.keys()
+            refuse_changes("Stream", {**reading, **{name: own[name] for name in added}}, own)
         orders = {state.get("order"), self._order} - {None}
         if position.batches and len(orders) > 1:
             raise ResumeError(
@@ -219,6 +222,11 @@ class Stream(BaseLoader[StreamPosition]):
 
     def _image_sources(self) -> list[ReadOptions]:
         return [self._measurer.options]
+
+    def _traits(self) -> set[str]:
+        return {"stream", "media", "video"} | (
+            {"shortened"} if self._measurer.shortening else set()
+        )
 
     def _has_video(self) -> bool:
         return bool(self.settings.dummy_video or (self.family.video and self._reading.has_video))
@@ -275,7 +283,8 @@ class Stream(BaseLoader[StreamPosition]):
         )
         with closing(sync.step_groups(start.first_step, start.resume_points)) as groups:
             for group in groups:
-                start.confirm(group)
+                with naming_options(self._edition, self._traits()):
+                    start.confirm(group)
                 if group.is_last:
                     self._check_whole(group)
                 yield group
