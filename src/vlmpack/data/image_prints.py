@@ -47,7 +47,7 @@ _AT_ONCE = 256
 _COSINES = np.rint(2**20 * np.cos(np.outer(range(16), np.arange(0.5, 64) * np.pi / 64))).astype(int)
 
 
-class Picture(NamedTuple):
+class DecodedFile(NamedTuple):
     pixels: NDArray[np.uint8]
     is_lossy: bool
 
@@ -113,7 +113,7 @@ def in_threads(function: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]
 
 def pictures(
     index: Index, sample_id: int, wanted: Sequence[int], faults: list[BadRecordError]
-) -> Iterator[Picture | int]:
+) -> Iterator[DecodedFile | int]:
     """For each hash, that image of a sample, or else UNREAD or NO_IMAGE. Adds to `faults`."""
     part, line = index.find(sample_id)
     numbers = {content: at for at, content in enumerate(part.lines.media_hashes(line))}
@@ -136,7 +136,7 @@ def pictures(
             yield UNREAD
             continue
         try:
-            yield Picture(decode_image(image, part.options), _is_lossy(image))
+            yield DecodedFile(decode_image(image, part.options), _is_lossy(image))
         except BadRecordError:
             yield NO_IMAGE  # nor can it be trained on
 
@@ -162,7 +162,7 @@ def _made(
         yield from found
 
 
-def _print(picture: Picture | int) -> tuple[Any, ...]:
+def _print(picture: DecodedFile | int) -> tuple[Any, ...]:
     if isinstance(picture, int):
         return picture, 0, 0, 0, 0
     height, width = picture.pixels.shape[:2]

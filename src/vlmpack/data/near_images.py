@@ -16,7 +16,7 @@ from PIL import Image, ImageChops
 from vlmpack.data.image_prints import (
     LOSSLESS,
     LOSSY,
-    Picture,
+    DecodedFile,
     Prints,
     cached_array,
     in_threads,
@@ -157,7 +157,7 @@ def _confirmed(
     if not len(pairs):
         return pairs
 
-    def read(at: int) -> Picture | int:
+    def read(at: int) -> DecodedFile | int:
         picture = next(pictures(index, int(owners[at]), [int(images[at])], faults))
         is_lossy = bool(prints["state"][at] == LOSSY)
         return picture if isinstance(picture, int) else picture._replace(is_lossy=is_lossy)
@@ -176,7 +176,7 @@ def _confirmed(
     return pairs[np.flatnonzero(verdicts == _SAME)]
 
 
-def _verdict(one: Picture | int, other: Picture | int) -> int:
+def _verdict(one: DecodedFile | int, other: DecodedFile | int) -> int:
     if isinstance(one, int) or isinstance(other, int):
         return _UNKNOWN
     colours = [Image.fromarray(picture.pixels) for picture in (one, other)]

@@ -32,15 +32,15 @@ def any_of(tokens: Iterable[str]) -> str:
     return "|".join(map(re.escape, ordered)) or "(?!)"
 
 
-class Tokens(NamedTuple):
+class TextTokens(NamedTuple):
     """A text's ids in the guarded tokenizer's numbering, with its offsets if they were made."""
 
     own: NDArray[np.int32]
     encoding: Encoding | None = None
 
 
-def _with_offsets(encoding: Encoding) -> Tokens:
-    return Tokens(np.array(encoding.ids, np.int32), encoding)
+def _with_offsets(encoding: Encoding) -> TextTokens:
+    return TextTokens(np.array(encoding.ids, np.int32), encoding)
 
 
 class GuardedTokenizer:
@@ -114,20 +114,20 @@ class GuardedTokenizer:
         """A rendering, or a part that begins and ends between tokens, ready for `tokenize`."""
         return self._either_spelling.sub(self._other_spelling, rendering)
 
-    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+    def tokenize(self, texts: Sequence[str]) -> list[TextTokens]:
         """What `ids` and `located` need, in the quickest way that is exact for this tokenizer."""
         if self._words:
-            return [Tokens(own) for own in self._words.tokenize(texts)]
+            return [TextTokens(own) for own in self._words.tokenize(texts)]
         backend = self._backend
         if len(texts) == 1 and len(texts[0]) < _LONG_TEXT:  # a batch starts a thread pool
             return [_with_offsets(backend.encode(texts[0]))]
         if self._widths.apply:
             encodings = backend.encode_batch_fast(texts)
-            return [Tokens(np.array(encoding.ids, np.int32)) for encoding in encodings]
+            return [TextTokens(np.array(encoding.ids, np.int32)) for encoding in encodings]
         return list(map(_with_offsets, backend.encode_batch(texts)))
 
     def located(
-        self, text: str, tokens: Tokens, spans: Sequence[tuple[int, int]]
+        self, text: str, tokens: TextTokens, spans: Sequence[tuple[int, int]]
     ) -> tuple[NDArray[np.int32], list[tuple[int, int]]]:
         """The model's ids for `text`, and the range of tokens that touch each span of it."""
         ids, encoding = self.ids(tokens), tokens.encoding
@@ -140,7 +140,7 @@ class GuardedTokenizer:
         lasts = [bisect_left(offsets, end, key=itemgetter(0)) for _, end in spans]
         return ids, list(zip(firsts, lasts, strict=True))
 
-    def ids(self, tokens: Tokens) -> NDArray[np.int32]:
+    def ids(self, tokens: TextTokens) -> NDArray[np.int32]:
         """The model's ids for a result of `tokenize`."""
         ids = self._real_ids.take(tokens.own)
         if len(ids) and ids[at := ids.argmin()] < 0:

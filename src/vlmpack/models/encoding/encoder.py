@@ -15,7 +15,7 @@ from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.memo import Memo
 from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.encoding.chat_template import ChatTemplate
-from vlmpack.models.encoding.control_tokens import GuardedTokenizer, Tokens, any_of
+from vlmpack.models.encoding.control_tokens import GuardedTokenizer, TextTokens, any_of
 from vlmpack.models.encoding.drafts import Drafter, Marks, texts_changed
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.models.encoding.image_layout import ImageLayout
@@ -271,7 +271,7 @@ class Encoder:
         """Whether no text needs escaping. One search of them all is quicker than one of each."""
         return self._tokenizer.is_plain("".join(sample.texts))
 
-    def _labelled(self, draft: MarkedText, tokens: Tokens) -> Encoded:
+    def _labelled(self, draft: MarkedText, tokens: TextTokens) -> Encoded:
         spans = [span for span, _ in draft.marks]
         ids, ranges = self._tokenizer.located(draft.text, tokens, spans)
         weights = np.zeros(len(ids), np.float32)
