@@ -57,12 +57,12 @@ def test_show_marks_what_is_trained_on_and_saves_a_picture(run, tiny, tmp_path):
 
 @pytest.mark.parametrize("command", ["check", "show"])
 def test_check_and_show_print_what_each_field_is_used_for(run, tiny, tmp_path, command):
-    first = {"id": 1, "question": "Q", "answer": "A", "note": "N", "table": "T"}
+    first = {"id": 1, "question": "Q", "answer": "A", "note": "N", "remark": "T"}
     path = write_jsonl(tmp_path / "a.jsonl", [first, {"id": 2, "question": "R", "answer": "B"}])
     arguments = [command, path, *tiny, "--ignore-fields", "note", "--option", "text_only=true"]
     arguments += ["--sample", 0] * (command == "show")
     uses = {"question": "question", "answer": "answer", "id": "metadata"}
-    uses |= {"note": "ignored", "table": "passed over"}
+    uses |= {"note": "ignored", "remark": "passed over"}
     output = run(*arguments)[1]
     assert all(f"  {field} -> {use}" in output for field, use in uses.items())
     assert ("passed over (1 of 2 records)" in output) == (command == "check")
