@@ -142,6 +142,14 @@ def test_text_beside_a_call_is_trained_where_it_is_generated(name):
     assert answer == "Take a coat.<turn|>"
 
 
+def test_text_beside_a_call_that_a_template_drops_gets_a_branch_or_is_named():
+    messages = trace()
+    messages[1]["content"] = "I will look."
+    sample = read_record({"tools": TOOLS, "messages": messages}, ReadOptions())
+    assert "".join(trained(family_of("gptoss"), sample)).count("I will look.") == 1
+    assert "dropped" in chats.try_encode(family_of("llama3_1"), sample).cause
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
 def test_a_result_typed_in_a_users_turn_keeps_the_thoughts_before_it(name):
     turns = list(dialogue("<think>Too small.</think>Zoom.", "<think>I see.</think>Stop.").turns)

@@ -48,9 +48,9 @@ def trace(*, as_text=False, ids=True):
 
 
 def source(name):
-    if not TEMPLATES.is_dir():
-        pytest.skip("this TRL has no chat templates")
-    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    if not (path := TEMPLATES / f"{name}.jinja").is_file():
+        pytest.skip("this TRL does not have the chat template")
+    return path.read_text(encoding="utf-8")
 
 
 @cache

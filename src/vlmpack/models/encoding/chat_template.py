@@ -98,7 +98,6 @@ class ChatTemplate:
         self.stops = Stops(marks, beginning, ending, followed.partition(SLOT)[2])
         if add_stop_tokens:
             self.stops.complete(variables.get("eos_token"))
-        self._cannot_stop = add_stop_tokens and self.stops.are_missing
         # Tokens that frame turns are control tokens even where the tokenizer doesn't say so.
         self.framing = set(marks.findall(followed))
         # One that comes with every answer, by which two renderings are lined up.
@@ -123,12 +122,6 @@ class ChatTemplate:
                 "the processor has no default chat template, and a conversation needs one; use an "
                 "instruction-tuned model's, or give one as chat_template, in processor_kwargs or "
                 "to FixedImageProcessor"
-            )
-        if self._cannot_stop and messages[-1].name != TRIAL:
-            raise SettingsError(
-                "the chat template writes no stop token after an answer, and the tokenizer has no "
-                "eos_token, so the model would not learn to stop; set one, or pass "
-                "add_stop_tokens=False"
             )
         if tools or not all(message.is_simple for message in messages):
             return self._by_anchors(messages, tools)
@@ -176,14 +169,14 @@ class ChatTemplate:
                 spans[at] = min(start, own[0]), max(end, own[-1])
                 if kind != anchors.CALL and anchors.size(found[own[0] : own[-1]]) < size:
                     incomplete.add(at)
-            elif kind == anchors.REASONING:
+            elif kind == anchors.REASONING or (kind == anchors.TEXT and turns[at].tool_calls):
                 incomplete.add(at)
             elif kind == anchors.CALL or turns[at].role == "tool":
                 raise _no_tools(
                     f"the {'call' if kind == anchors.CALL else 'result'} in turn {at + 1}"
                 )
             else:
-                raise _dropped(turns, at)
+                raise dropped(turns, at)
         if found != text:
             raise _lost(len(turns) - 1)
         answers: dict[int, CharRange] = {}
@@ -280,7 +273,7 @@ class ChatTemplate:
         counts = Counter(skeleton.slots)
         for slot, turn in enumerate(turn_of):
             if not counts[slot]:
-                raise _dropped(messages, turn)
+                raise dropped(messages, turn)
             if messages[turn].role == "assistant" and counts[slot] > 1:
                 raise _lost(turn)
         return skeleton
@@ -299,7 +292,7 @@ class ChatTemplate:
             start = _shared_start(before, text)
             end = len(text) - _shared_start(after[::-1], text[start:][::-1])
             if start == end and message.text.strip():
-                raise _dropped(messages, turn)
+                raise dropped(messages, turn)
             if is_answer:
                 stop = self.stops.token
                 if stop and text.count(stop, start, end) > message.text.count(stop):
@@ -370,7 +363,7 @@ def _shared_start(one: str, other: str) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _dropped(messages: Sequence[Turn], turn: int) -> BadRecordError:
+def dropped(messages: Sequence[Turn], turn: int) -> BadRecordError:
     return BadRecordError(
         "turn dropped by the chat template",
         f"text of turn {turn + 1} ({messages[turn].role}) is missing from the rendering; "

@@ -11,7 +11,7 @@ from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.memo import Memo
 from vlmpack.models.encoding.anchors import has_thought
 from vlmpack.models.encoding.branching import Branch, as_generated
-from vlmpack.models.encoding.chat_template import CharRange, ChatTemplate, Rendering
+from vlmpack.models.encoding.chat_template import TRIAL, CharRange, ChatTemplate, Rendering
 from vlmpack.models.encoding.joined_answers import JoinedAnswer, weighted_spans, with_answers_joined
 from vlmpack.models.encoding.whole_answers import WholeAnswers
 from vlmpack.models.options import EncodeOptions
@@ -37,6 +37,7 @@ class Drafter:
         self._make_template, self._options, self._eos = make_template, options, eos_token
         self._variables = dict(options.chat_template_kwargs or {})
         self.template, self._video_source = make_template(sources[0], self._variables), sources[1]
+        self._cannot_stop = options.add_stop_tokens and self.template.stops.are_missing
         self._usual = WholeAnswers(self.template)
         self._others: Memo[tuple[str, str], WholeAnswers] = Memo(64)
         words = set(re.findall(r"\w+", " ".join(sources)))
@@ -64,7 +65,7 @@ class Drafter:
         keep, turns = self._options.keep_reasoning, side.turns
         if keep is False or side.rejected or self._options.train_on != "assistant":
             return []
-        if not (keep or any(turn.reasoning or has_thought(turn) for turn in turns[:-1])):
+        if not (keep or any(map(_may_be_dropped, turns[:-1]))):
             return []
         trained, writer = self._answers_to_train(side), self._writer_for(side)
         render = partial(writer.render, tools=side.tools)
@@ -79,6 +80,12 @@ class Drafter:
             return self._document(branch)
         text, answers, _ = self._render(branch)
         turns, weight = branch.turns, branch.weight
+        if self._cannot_stop and turns[-1].name != TRIAL:
+            raise SettingsError(
+                "the chat template writes no stop token after an answer, and the tokenizer has no "
+                "eos_token, so the model would not learn to stop; set one, or pass "
+                "add_stop_tokens=False"
+            )
 
         def marks(chosen: Collection[int]) -> Marks:
             spans = (each for at in chosen for each in weighted_spans(turns[at], text, answers[at]))
@@ -161,6 +168,11 @@ class Drafter:
             if isinstance(part, str) and part:
                 marks.append(((start, len(text)), turn.weight * sample.weight))
         return text, marks
+
+
+def _may_be_dropped(turn: Turn) -> bool:
+    """Some templates take the text beside a call for reasoning."""
+    return bool(turn.reasoning or has_thought(turn) or (turn.tool_calls and turn.text))
 
 
 def _has_tags(turn: Turn) -> bool:

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
-from vlmpack.models.encoding.chat_template import QUESTION, ChatTemplate, Rendering
+from vlmpack.models.encoding.chat_template import QUESTION, ChatTemplate, Rendering, dropped
 from vlmpack.sample import ToolCall, Turn
 
 _TEXT, _THOUGHT, _CALL = "\U0010f0fd", "\U0010f0fe", "\U0010f0ff"  # reserved, so in no sample
@@ -57,6 +57,8 @@ class WholeAnswers:
         for at in sorted(lost | moved):
             turn, (start, end) = turns[at], rendering.answers[at]
             own, place = turn.text, text.find(_TEXT, start, end)
+            if at in hidden and place < 0:
+                raise dropped(turns, at)
             is_typed = at in hidden and not turn.reasoning and _begins_with_thought(own)
             if is_typed or (at in lost and at in rendering.incomplete and turn.reasoning):
                 before, thought, after = self._frame[0], turn.reasoning, self._frame[1]
