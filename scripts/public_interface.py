@@ -16,7 +16,7 @@ import vlmpack
 from vlmpack.cli import app
 from vlmpack.data.options import MeasureOptions
 from vlmpack.loading.options import LoadOptions, ScheduleOptions, StreamOptions
-from vlmpack.loading.stream.measuring import Split
+from vlmpack.loading.stream.splitting import Split
 from vlmpack.models import EncodeOptions
 from vlmpack.planning import PlanSettings
 from vlmpack.sources import ReadOptions

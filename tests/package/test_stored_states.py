@@ -171,6 +171,12 @@ def test_a_stored_state_resumes_with_the_same_batches_on_every_rank(release, cas
     check_resuming(saved(release, case), loaders(case))
 
 
+def test_a_streams_split_by_record_is_the_one_that_earlier_states_had():
+    make, ranks = CASES["stream-parquet"]
+    batches = [make(rank=rank, world_size=ranks, split_by="record") for rank in range(ranks)]
+    check_resuming(saved("0.1.0", "stream-parquet"), batches)
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_state_saved_after_a_change_of_world_size_resumes(release):
     stored = saved(release, "resized")

@@ -120,6 +120,6 @@ def naming_options(edition: int, traits: Collection[str]) -> Iterator[None]:
             raise
         heading = (
             "The run began before some defaults changed. If the data is as it was, load it with "
-            "the options for what it has:"
+            "the options for what it has. CHANGELOG.md lists the few changes that none undoes."
         )
         raise ResumeError("\n".join([str(error), heading, *lines])) from None

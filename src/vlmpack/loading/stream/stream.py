@@ -160,7 +160,8 @@ class Stream(BaseLoader[StreamPosition]):
         fingerprint = {"data": self._records.source.fingerprint, **family_fingerprint(self.family)}
         facts = identity(fingerprint, self.settings) | {"window": self.window}
         if self._split.eval_fraction is not None:
-            facts |= {name: v for name, v in asdict(self._split).items() if v is not None}
+            # "record" gives the same sides as None, so a stopped run can resume with it.
+            facts |= {k: v for k, v in asdict(self._split).items() if v not in (None, "record")}
         if shortening := self._measurer.shortening:
             facts["overlong"] = shortening.overlong
         return facts
