@@ -79,10 +79,10 @@ def sums(random):
     return [], [(f"Take {a} and add {b}. Item {random.randrange(10**4)}.", f"{a + b}.")]
 
 
-def sources(scenes, seed, many):
+def sources(scenes, seed, flags):
     random = Random(seed)
-    makers = {"questions": partial(questions, many=many)}
-    if not many:
+    makers = {"questions": partial(questions, many=flags.many_questions)}
+    if not flags.questions_only:
         makers |= {"captions": captions, "sums": sums}
     return {
         name: [
@@ -140,24 +140,21 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=ARMS | SHARES, default=list(ARMS))
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument(
-        "--many-questions", action="store_true", help="50 an image, and no other data"
-    )
+    parser.add_argument("--many-questions", action="store_true", help="50 an image")
+    parser.add_argument("--questions-only", action="store_true", help="no captions or sums")
     flags = parser.parse_args()
     torch.set_num_threads(1)
-    records = sources(flags.scenes, 0, flags.many_questions)
+    records = sources(flags.scenes, 0, flags)
     texts = [text for each in records.values() for r in each for text in r["texts"][0].values()]
     processor, _ = tiny_idefics3(texts)
 
     def mixed(records):
         one_tile = {"processor_kwargs": {"do_image_splitting": False}}
         load = partial(vlmpack.load, processor=processor, **one_tile)
-        return vlmpack.mix({n: load(r, text_only=n == "sums") for n, r in records.items()})
+        return vlmpack.mix({n: load(r) for n, r in records.items()})
 
     data = mixed(records)
-    held_out = vlmpack.Loader(
-        mixed(sources(100, 1, flags.many_questions)), 1024, share_prefix=True, num_workers=0
-    )
+    held_out = vlmpack.Loader(mixed(sources(100, 1, flags)), 1024, share_prefix=True, num_workers=0)
     print(f"{hardware()}, one thread; {len(data):,} samples an epoch")
     for arm in flags.arms:
         runs = []
