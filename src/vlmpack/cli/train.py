@@ -171,5 +171,7 @@ def _run(source: Any, given: Given) -> dict[str, Any] | None:
         data, held_out = running.hold_out(
             data, split if evaluates else {"eval_size": 0}, config.seed
         )
-    run = running.Run(model=model, lora=lora, config=config, passed_on=passed_on, loading=loading)
+    run = running.TrainJob(
+        model=model, lora=lora, config=config, passed_on=passed_on, loading=loading
+    )
     return running.train(run, method, data, held_out, say)

@@ -24,7 +24,7 @@ _MOST_HELD_OUT = 500
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class TrainJob:
     """`passed_on` are fields of TRL's and PEFT's configs, and `loading` keywords of the trainer."""
 
     model: ModelOptions
@@ -63,7 +63,7 @@ def hold_out(data: Dataset, split: Mapping[str, Any], seed: int) -> tuple[Datase
 
 
 def train(
-    run: Run, method: str, data: Dataset, held_out: Dataset | None, say: Callable[[str], None]
+    run: TrainJob, method: str, data: Dataset, held_out: Dataset | None, say: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """Train, or go on after a kill, and save. The main process gets the figures."""
     theirs, of_peft = sort_fields(run.passed_on, method)
@@ -112,7 +112,9 @@ def train(
     return figures | {"output_dir": str(folder)} if is_main else None
 
 
-def _defaults(run: Run, method: str, given: Mapping[str, Any], evaluates: bool) -> dict[str, Any]:
+def _defaults(
+    run: TrainJob, method: str, given: Mapping[str, Any], evaluates: bool
+) -> dict[str, Any]:
     """The config's fields, but for those that are passed on."""
     config = {name: value for name, value in asdict(run.config).items() if value is not None}
     config.pop("resume_from_checkpoint", None)
@@ -136,7 +138,7 @@ def _defaults(run: Run, method: str, given: Mapping[str, Any], evaluates: bool) 
 
 
 def _trainer(
-    run: Run,
+    run: TrainJob,
     method: str,
     fields: dict[str, Any],
     of_peft: Mapping[str, Any],
