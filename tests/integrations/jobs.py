@@ -80,7 +80,7 @@ def two_ranks(folder):
     for kind in ("ddp", "fsdp2"):
         loader = vlmpack.Loader(sparse_data(), MAX_TOKENS, grad_accum=2)
         yield (kind, "sparse"), strict_loop(kind, loader, dist.group.WORLD)
-    fragile = vlmpack.load(folder / "fragile.jsonl", tiny.processor())
+    fragile = vlmpack.load(folder / "fragile.jsonl", tiny.processor(), check_images=False)
     for kind in ("trainer", "sft"):
         yield (kind, "sparse"), strict_trainer(kind, folder, sparse_data())
         yield (kind, "fragile"), strict_trainer(kind, folder, fragile, on_error="skip")

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import transformers
-from support import data as tiny
+from support import data as tiny, recipes
 from support.training import (
     MAX_TOKENS,
     ONE_STEP,
@@ -183,3 +183,7 @@ def test_samples_per_step_is_met_in_as_many_passes_as_it_takes(accumulation, tra
     assert [len(ids_of([run], step=step)) for step in range(4)] == [5, 5, 2, 0]
     assert len(run.batches) > len(run.rates) == 3
     check_gradients(run.gradients, tiny.model(), data, ids_of([run], step=0))
+
+
+def test_sft_takes_trls_own_data_in_any_version(tmp_path):
+    recipes.compare("SFT", "idefics3", tmp_path, recipes.with_images("completion"))

@@ -18,7 +18,8 @@ from support.training import OFFLINE, SAVING
 import vlmpack
 
 IS_FUSED = hasattr(trl.trainer.utils, "add_fused_lm_head")
-needs_dpo = pytest.mark.skipif(not pairs.HAS_TRAINER, reason="needs TRL 1")
+# Before that, the libraries count first tokens as labels. test_trainer_arguments.py has one recipe.
+pytestmark = pytest.mark.skipif(not pairs.HAS_TRAINER, reason="needs TRL 1")
 needs_recent_trl = pytest.mark.skipif(not IS_FUSED, reason="older TRL differs in this")
 LORA = {"target_modules": ["q_proj", "v_proj"], "r": 2, "init_lora_weights": False}
 PROMPT_TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
@@ -135,7 +136,6 @@ def test_a_processor_that_the_stand_in_does_not_follow_is_run_itself(tmp_path, m
     assert trainer._examples.runs_processor
 
 
-@needs_dpo
 @pytest.mark.parametrize(
     ("form", "config"),
     [
@@ -151,7 +151,6 @@ def test_dpo_on_text(form, config, tmp_path):
     assert is_packed(trainer)
 
 
-@needs_dpo
 @pytest.mark.parametrize("family", ["idefics3", "qwen2.5-vl"])
 def test_dpo_on_images_with_an_adapter(family, tmp_path):
     config = {"eval_strategy": "epoch", "gradient_accumulation_steps": 1}
@@ -212,7 +211,7 @@ def test_metrics_get_a_row_for_each_example(tmp_path):
         return {"rows": len(found.label_ids), "last": int((found.label_ids[-1] != -100).sum())}
 
     given = {"eval_dataset": with_images("messages", 4, first=15), "compute_metrics": count}
-    config = {"eval_strategy": "epoch", "per_device_eval_batch_size": 4}
+    config = {"eval_strategy": "epoch", "per_device_eval_batch_size": 4, "loss_type": "nll"}
     script = ("SFT", "idefics3", tmp_path, with_images("messages", 3), config)
     ours, theirs = (trainer_of(each, *script, **given).evaluate() for each in (vlmpack, trl))
     assert ours["eval_rows"] == theirs["eval_rows"] == 4
@@ -247,16 +246,17 @@ def own_loss(base):
 @pytest.mark.parametrize(
     ("kind", "family", "train", "config", "given"),
     [
-        ("SFT", "text", partial(texts, "text"), {}, {"subclass": own_loss}),
+        ("SFT", "text", partial(texts, "text"), {"loss_type": "nll"}, {"subclass": own_loss}),
         ("DPO", "text", partial(texts, "pair"), {"loss_type": ["aot"]}, {}),
-        ("DPO", "text", partial(texts, "pair"), {}, {"peft_config": PROMPT_TUNING}),
+        pytest.param(
+            *("DPO", "text", partial(texts, "pair"), {}, {"peft_config": PROMPT_TUNING}),
+            marks=needs_recent_trl,
+        ),
     ],
 )
 def test_what_depends_on_trls_batches_keeps_them(
     kind, family, train, config, given, tmp_path, capsys
 ):
-    if kind == "DPO" and not pairs.HAS_TRAINER:
-        pytest.skip("needs TRL 1")
     compare(kind, family, tmp_path, train(), config, **given)
     assert "vlmpack: training on TRL's own batches" in capsys.readouterr().out
 
@@ -294,3 +294,12 @@ def test_two_processes_make_trls_updates_and_resume(tmp_path):
     job = Path(__file__).with_name("job_recipes.py")
     done = torchrun(2, job, tmp_path, *folders, **OFFLINE)
     assert done.stdout.count("is as in TRL") == 2 * 5
+
+
+def test_a_run_that_began_without_sharing_resumes_without_it(tmp_path):
+    script = ("SFT", "idefics3", tmp_path, with_images("completion"), SAVING)
+    whole = outcome(trainer_of(vlmpack, *script, share_prefix=False))
+    trainer = trainer_of(vlmpack, *script)
+    rest = outcome(trainer, str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(rest[1], whole[1], rtol=0, atol=0)
+    assert not shares(trainer)

@@ -6,7 +6,7 @@ import torch
 import transformers
 import trl
 from PIL import Image
-from support import data as tiny, kits, tiny as families, video
+from support import data as tiny, kits, pairs, tiny as families, video
 from support.training import ONE_STEP, SAVING, both
 
 import vlmpack
@@ -113,7 +113,7 @@ def test_weights_that_would_round_updates_away_are_trained_in_float32(autocast, 
     assert share_moved(keep_dtype=True) < 0.1 < 0.9 < share_moved()
 
 
-@pytest.mark.parametrize("name", ["GRPOTrainer", "RewardTrainer", "SFTTrainer"])
+@pytest.mark.parametrize("name", ["RewardTrainer", *["GRPOTrainer"] * pairs.HAS_TRAINER])
 def test_the_mixin_refuses_trls_trainers_by_name(name, data):
     mine = type("Mine", (vlmpack.PackingMixin, getattr(trl, name)), {})
     with pytest.raises(vlmpack.SettingsError, match=f"cannot drive TRL's {name}"):

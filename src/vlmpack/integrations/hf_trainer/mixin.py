@@ -188,6 +188,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
     @property
     def train_loader(self) -> Batches:
         """The Loader that `train` uses, with its `skipped`, `stats()` and `samples_in_step()`."""
+        if self._steps_aside:
+            raise AttributeError("This trainer runs on TRL's own batches, and has no train_loader.")
         return self._loaders.train(self.train_dataset)
 
     @override

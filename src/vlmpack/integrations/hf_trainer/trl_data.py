@@ -118,6 +118,8 @@ class TrlData:
         return self._measured[id(examples)][1]
 
     def _usable(self, index: Index, name: str) -> Dataset:
+        if not len(index):
+            raise DataError("A dataset has no examples in a form that TRL's collator takes.")
         if bad := [note for note in index.notes() if not index.tokens[note.id]]:
             raise DataError(
                 f"{len(bad):,} of {len(index):,} examples cannot be trained on. The first is "

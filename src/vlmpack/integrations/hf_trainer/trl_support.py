@@ -71,7 +71,9 @@ def own_method(trainer: Any, *names: str) -> str | None:
         if not kind.__module__.startswith(("vlmpack.", "trl.", "transformers.")):
             for name in vars(kind).keys() & names:
                 return name
-    return "compute_loss_func" if callable(trainer.compute_loss_func) else None
+    function = trainer.compute_loss_func  # older versions of TRL set it for their own losses
+    is_own = callable(function) and not getattr(function, "__module__", "").startswith("trl.")
+    return "compute_loss_func" if is_own else None
 
 
 class RunningMeans:
