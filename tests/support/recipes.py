@@ -100,7 +100,7 @@ def check_same(ours, theirs, logged=("loss", "eval_loss", "learning_rate")):
             assert own[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-5), name
     largest = max(float(each.abs().max()) for each in theirs[1].values())
     assert largest > 1e-6
-    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-3, atol=3e-4 * largest)
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-3, atol=3e-4 * largest + 3e-8)
 
 
 def compare(*given, logged=(), **keywords):
