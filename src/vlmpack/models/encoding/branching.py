@@ -22,7 +22,7 @@ Render = Callable[[Sequence[Turn], Collection[int]], Rendering]  # with these an
 _FEW_EXCHANGES = 8
 
 
-class Branch(NamedTuple):
+class TurnBranch(NamedTuple):
     """The turns up to `last`, of which the answers at `trained` have loss.
 
     One that leaves out the turns at `skipped` continues the trunk from one of the template's
@@ -46,7 +46,7 @@ class Branch(NamedTuple):
 
 def as_generated(
     turns: Sequence[Turn], trained: Collection[int], render: Render, template: ChatTemplate
-) -> list[Branch]:
+) -> list[TurnBranch]:
     """Branches that have loss on each answer at `trained` once, in order."""
     for at in trained:
         if turns[at].is_empty:
@@ -75,7 +75,7 @@ def _questions(turns: Sequence[Turn]) -> list[int]:
 
 def _branches(
     turns: Sequence[Turn], left: set[int], render: Render
-) -> Iterator[tuple[Branch, Rendering]]:
+) -> Iterator[tuple[TurnBranch, Rendering]]:
     """From the last: a branch also trains the earlier answers that it renders unchanged."""
 
     @cache
@@ -93,23 +93,23 @@ def _branches(
             or whole.text.startswith(until(at).text)
         )
         left = left - own
-        yield Branch(last, own), whole
+        yield TurnBranch(last, own), whole
 
 
 def _by_exchange(
     turns: Sequence[Turn], trained: set[int], render: Render, template: ChatTemplate
-) -> list[Branch] | None:
+) -> list[TurnBranch] | None:
     """None if the template's text for an exchange depends on more than the one before."""
     head = next(at for at, turn in enumerate(turns) if turn.role != "system")
     edges = [head, head, *_questions(turns), len(turns)]
     trunk, joint = render(turns, [len(turns) - 1]), template.joint
     joints = [found.end() for found in re.finditer(re.escape(joint), trunk.text)]
-    branches, spliced = list[Branch](), None
+    branches, spliced = list[TurnBranch](), None
     for earlier, first, end in zip(edges, edges[1:], edges[2:], strict=False):
         window, shift = [*turns[:head], *turns[earlier:end]], earlier - head
         own = {at - shift for at in range(first, end) if at in trained}
         for (last, answers, *_), rendering in list(_branches(window, own, render))[::-1]:
-            branches.append(Branch(last + shift, frozenset(at + shift for at in answers)))
+            branches.append(TurnBranch(last + shift, frozenset(at + shift for at in answers)))
             if not shift or last + shift == len(turns) - 1:
                 continue
             if first - 1 not in trunk.answers:

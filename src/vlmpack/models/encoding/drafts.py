@@ -10,7 +10,7 @@ from functools import partial
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.memo import Memo
 from vlmpack.models.encoding.anchors import has_thought
-from vlmpack.models.encoding.branching import Branch, as_generated
+from vlmpack.models.encoding.branching import TurnBranch, as_generated
 from vlmpack.models.encoding.chat_template import TRIAL, CharRange, ChatTemplate, Rendering
 from vlmpack.models.encoding.joined_answers import JoinedAnswer, weighted_spans, with_answers_joined
 from vlmpack.models.encoding.whole_answers import WholeAnswers
@@ -60,7 +60,7 @@ class Drafter:
         other = replace(sample, turns=sample.rejected, weight=1.0)
         return [self._arranged(sample), self._arranged(other)]
 
-    def branches(self, side: Sample) -> list[Branch]:
+    def branches(self, side: Sample) -> list[TurnBranch]:
         """The sequences that train a side's answers as generated, or none if it does so itself."""
         keep, turns = self._options.keep_reasoning, side.turns
         if keep is False or side.rejected or self._options.train_on != "assistant":

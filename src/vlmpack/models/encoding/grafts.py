@@ -11,7 +11,7 @@ from vlmpack.models.encoding.prefixes import MediaSpan, shareable_runs
 
 
 class Shoot(NamedTuple):
-    """A branch's tokens, and its media with their numbers in the sample. See `Branch.joint`."""
+    """A branch's tokens, and its media with their numbers in the sample. See `TurnBranch.joint`."""
 
     encoded: Encoded
     spans: Sequence[MediaSpan]

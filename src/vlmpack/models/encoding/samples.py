@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.errors import BadRecordError
 from vlmpack.memo import Memo
 from vlmpack.models.encoding import boxes
-from vlmpack.models.encoding.branching import Branch
+from vlmpack.models.encoding.branching import TurnBranch
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
 from vlmpack.models.encoding.given import encode_given
@@ -45,7 +45,7 @@ class _Draft(NamedTuple):
     text: MarkedText
     media: Sequence[int]  # their numbers in the whole sample
     is_rejected: bool
-    joint: tuple[int, int] = (0, 0)  # as in `Branch`
+    joint: tuple[int, int] = (0, 0)  # as in `TurnBranch`
     joint_token: str = ""
 
 
@@ -122,7 +122,7 @@ class SampleEncoder:
         drafter, found = self._encoder.drafter, list[Sample]()
         for side in drafter.sides(self.with_boxes(sample, sizes)):
             branches = drafter.branches(self._encoder.escaped(side, self._notation))
-            whole = (Branch(each.last, each.trained).of(side.turns) for each in branches)
+            whole = (TurnBranch(each.last, each.trained).of(side.turns) for each in branches)
             found += [replace(side, turns=turns) for turns in whole] or [side]
         return found
 
@@ -283,7 +283,7 @@ class SampleEncoder:
                 return [_Draft(encoder.draft(side, layouts), (), False)]
             numbers_of, joint = media_numbering(media), encoder.drafter.template_for(side).joint
             every = range(len(side.turns))
-            for branch in branches or [Branch(every[-1], frozenset(every))]:
+            for branch in branches or [TurnBranch(every[-1], frozenset(every))]:
                 own = replace(side, turns=branch.of(side.turns))
                 parts = [part for turn in own.turns for part in turn.media]
                 order = numbers_of(parts)
