@@ -123,7 +123,7 @@ def test_shared_gradients_equal_those_of_the_processors_own_input(name, clips):
     assert batch.shares_prefix
     model(**batch).loss.backward()
     for sample_id, record in enumerate(records):
-        inputs = from_processor(name, record["videos"][0])
+        inputs = from_processor(name, record["videos"][0], data.processor)
         inputs.pop("video_metadata", None)
         loss = reference(**inputs, labels=data.sample(sample_id)["labels"]).loss
         (loss * data.index.label_tokens[sample_id] / batch.num_label_tokens).backward()
