@@ -100,16 +100,12 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
         given = data_collator, train_dataset, eval_dataset, processor
         super().__init__(model, args, *given, *more, ref_model=ref_model, **keywords)
 
-    def _stand_in(self, train_dataset: Any) -> Any:
-        if is_trl_data(train_dataset):
-            return train_dataset
+    def _stand_in(self) -> Any:
         return datasets.Dataset.from_list([{"prompt": ".", "chosen": ".", "rejected": "."}])
 
     @override
     def _prepare_dataset(self, dataset: Any, *given: Any, **keywords: Any) -> Any:
-        if self._has_own_data or not is_trl_data(dataset):
-            return dataset
-        return super()._prepare_dataset(dataset, *given, **keywords)
+        return trl_support.prepared(self, super()._prepare_dataset, dataset, *given, **keywords)
 
     def _set_up(self, options: dict[str, Any], *, has_options: bool) -> None:
         with trl_support.reading_examples(self, has_options=has_options):

@@ -67,6 +67,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
     batch: Batch | None = None  # the one that the model is being run on
     eval_dataset: Any
     _steps_aside = False  # whether the base class trains as if vlmpack were not there
+    _has_own_data = True  # vlmpack's, and not TRL's kinds
     _examples: Any = None  # what reads TRL's kinds of data
     _mean_over: LabelTokens | Pairs = LabelTokens()
     _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
@@ -94,14 +95,16 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
         check_base(type(self), used=("get_tp_size",))
         self._runs = Runs(self)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
-        if (stand_in := self._stand_in(train_dataset)) is None or stand_in is not train_dataset:
+        if self._has_own_data:
+            stand_in = self._stand_in()
             loaders.check_datasets(train_dataset, eval_dataset, data_collator)
             held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
             super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
             self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
             keep_dtype = bool(keep_dtype)
         else:
-            super().__init__(model, args, data_collator, stand_in, eval_dataset, *more, **keywords)
+            given = data_collator, train_dataset, eval_dataset
+            super().__init__(model, args, *given, *more, **keywords)
         self.on_batch, self.recorder = on_batch, recorder
         self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
         self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
@@ -130,8 +133,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
 
     # What the trainers for TRL change
 
-    def _stand_in(self, train_dataset: Any) -> Any:
-        """What the base class gets as its data while it is set up."""
+    def _stand_in(self) -> Any:
+        """What the base class gets in place of vlmpack's data while it is set up."""
         return None
 
     def _new_loaders(self, options: dict[str, Any]) -> loaders.Loaders:

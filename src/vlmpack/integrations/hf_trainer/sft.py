@@ -79,9 +79,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         given = data_collator, train_dataset, eval_dataset, processor
         super().__init__(model, args, *given, *more, **keywords)
 
-    def _stand_in(self, train_dataset: Any) -> Any:
-        if is_trl_data(train_dataset):
-            return train_dataset
+    def _stand_in(self) -> Any:
         # TRL wants one of its own datasets, and makes a chat's end of turn stop generation.
         chat = [
             {"role": role, "content": [{"type": "text", "text": "."}]}
@@ -91,9 +89,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
 
     @override
     def _prepare_dataset(self, dataset: Any, *given: Any, **keywords: Any) -> Any:
-        if self._has_own_data or not is_trl_data(dataset):
-            return dataset
-        return super()._prepare_dataset(dataset, *given, **keywords)
+        return trl_support.prepared(self, super()._prepare_dataset, dataset, *given, **keywords)
 
     def _set_up(self, options: dict[str, Any], *, has_options: bool) -> None:
         with trl_support.reading_examples(self, has_options=has_options):

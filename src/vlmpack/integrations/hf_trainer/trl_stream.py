@@ -78,6 +78,9 @@ class ExampleSteps(BaseLoader[StepPosition]):
     def _has_video(self) -> bool:
         return False
 
+    def _traits(self) -> set[str]:
+        return set()
+
     def _batches(self, running: Pass[StepPosition]) -> Generator[tuple[Any, Batch], None, None]:
         ahead = 2 * len(self.first_step) + 2  # Trainer takes a whole step at once
         with closing(Background(self._made(running.start), ahead=ahead, stop=running.stop)) as made:

@@ -76,6 +76,12 @@ def own_method(trainer: Any, *names: str) -> str | None:
     return "compute_loss_func" if is_own else None
 
 
+def prepared(trainer: Any, prepare: Any, data: Any, *given: Any, **keywords: Any) -> Any:
+    """TRL prepares its own kinds of data, but not the stand-in that it gets for vlmpack's."""
+    is_trls = is_trl_data(data) and not trainer._has_own_data
+    return prepare(data, *given, **keywords) if is_trls else data
+
+
 class RunningMeans:
     """TRL logs the plain mean of a list for each metric. This keeps the weighted mean in it."""
 
