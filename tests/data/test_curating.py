@@ -78,8 +78,8 @@ def test_a_resized_copy_stays_on_its_originals_side():
 
 def test_a_system_prompt_goes_to_samples_without_one():
     records = [asked(photo(0)), asked(photo(1), system="Be long.")]
-    with pytest.warns(vlmpack.VlmpackWarning, match="system prompt of their own"):
-        data = vlmpack.load(records, tiny.processor(), system="Be brief.")
+    data = vlmpack.load(records, tiny.processor(), system="Be brief.")
+    assert ["system prompt of their own" in each.message for each in data.notices] == [True]
     assert [data.conversation(i).turns[0].text for i in (0, 1)] == ["Be brief.", "Be long."]
     assert "Be brief." in tiny.processor().decode(data.sample(0)["input_ids"][0])
 

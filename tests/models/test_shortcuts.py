@@ -1,7 +1,6 @@
 """Encoding skips the template and the tokenizer's offsets only where that changes nothing."""
 
 import random
-import warnings
 
 import pytest
 import transformers as tf
@@ -41,10 +40,8 @@ def test_a_rendering_equals_transformers_own(monkeypatch, body, is_copied):
         f"{body}"
         "{% endfor %}<end>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
-    with warnings.catch_warnings(action="ignore"):  # some write no stop token after the text
-        template = ChatTemplate(
-            source, variables={}, added_tokens=["<end>"], placeholders={}, takes_parts=True
-        )
+    how = {"takes_parts": True, "add_stop_tokens": False}  # some write no stop token after the text
+    template = ChatTemplate(source, variables={}, added_tokens=["<end>"], placeholders={}, **how)
 
     def turns(text):
         return [Turn(role="user", parts=("Well?",)), Turn(role="assistant", parts=(text,))]
