@@ -100,14 +100,14 @@ def _refuse_what_would_be_lost(sample: Mapping[str, Any], kept: NDArray[Any], le
         raise DataError(
             "it has pixel_values, which would be lost. Put its pictures under 'images'."
         )
-    if isinstance(sample["labels"], ForOwnLoss):
-        raise DataError(f"it has loss weights, which would be lost. {_REMEDY}.")
     positions = np.asarray(sample.get("position_ids"))
     if positions.shape[-1:] == (length,) and (np.diff(positions[..., kept]) != 1).any():
         raise DataError(
             "its position_ids do not rise by one, as those of a preference pair, a packed row or "
             f"an image's grid, and would be lost. {_REMEDY}."
         )
+    if isinstance(sample["labels"], ForOwnLoss):
+        raise DataError(f"it has loss weights, which would be lost. {_REMEDY}.")
 
 
 def _unused_keys(sample: Mapping[str, Any], place: str) -> list[Notice]:
