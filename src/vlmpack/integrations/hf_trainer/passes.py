@@ -63,6 +63,8 @@ def _accumulating(trainer: Any, model: Any) -> Iterator[None]:
     """What Trainer does around any batch but a step's last."""
     accelerator = trainer.accelerator
     syncs_each = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    # Until it syncs, FSDP keeps whole gradients, which a run with no accumulation has no room for.
+    syncs_each |= accelerator.is_fsdp2 and trainer.args.gradient_accumulation_steps == 1
     accelerator.sync_gradients = False  # DeepSpeed would otherwise take the optimizer step
     try:
         with (
