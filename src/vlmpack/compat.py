@@ -1,4 +1,4 @@
-"""Every difference between the supported versions of transformers and torch.
+"""Every difference between the supported versions of the libraries.
 
 Wherever it can be, what to do is decided by what the library has or does, and not by its number.
 """
@@ -25,6 +25,12 @@ _MENDED_IN_5_27 = frozenset(
 def transformers_is_before(major: int, minor: int) -> bool:
     found = import_module("transformers").__version__.split(".")[:2]
     return tuple(map(int, found)) < (major, minor)
+
+
+def deepspeed_offloads_only_last_pass() -> bool:
+    """Where ZeRO-1 or 2 is set to no accumulation, each backward pass overwrites the one before."""
+    found = import_module("deepspeed").__version__.split(".")[:2]
+    return tuple(map(int, found)) < (0, 19)
 
 
 def types_that_leak_here() -> frozenset[str]:

@@ -6,6 +6,7 @@ from inspect import signature
 from math import gcd
 from typing import TYPE_CHECKING, Any
 
+from vlmpack.compat import deepspeed_offloads_only_last_pass
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.overlap import refuse_overlap
 from vlmpack.distributed.ranks import Ranks
@@ -254,6 +255,8 @@ class Loaders:
         step = {"batch_size": rows, "samples_per_step": self._samples_per_step(asked)}
         if not self.trainer.is_deepspeed_enabled:  # whose engine counts on its accumulation
             step["grad_accum"] = 1
+        else:
+            _refuse_lost_passes(self.trainer)
         return exact | budgets | asked | step
 
     def _checked(self, name: str, loader: Batches, shape: Mapping[str, int]) -> Batches:
@@ -276,6 +279,20 @@ def _a_step_ahead(loader: Batches) -> Batches:
         passes = -(-(start.batches or 0) // (start.steps or 1)) or loader.settings.grad_accum
         loader.options = replace(loader.options, prefetch=max(passes, loader.options.depth))
     return loader
+
+
+def _refuse_lost_passes(trainer: Any) -> None:
+    """A step of a set number of samples may take several passes, even with no accumulation."""
+    config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    device = config.get_value("zero_optimization.offload_optimizer.device", "none")
+    is_offloaded = device != "none" and not config.is_zero3()
+    is_single = trainer.args.gradient_accumulation_steps == 1
+    if is_offloaded and is_single and deepspeed_offloads_only_last_pass():
+        raise SettingsError(
+            "With an offloaded optimizer and gradient_accumulation_steps=1, ZeRO-1 or 2 before "
+            "DeepSpeed 0.19 trains on only the last pass of a step, and a step may take several. "
+            "Upgrade DeepSpeed, or halve the batch size and set gradient_accumulation_steps=2."
+        )
 
 
 def _refuse_unsafe(args: Any, ranks: Ranks) -> None:
