@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmpack.packed_rows import PACKED_ROWS, PackedRows
+from vlmpack.packed_rows import PackedRows
 from vlmpack.sample import Segment, position_ranges
 from vlmpack.skipped import Skipped
 
@@ -57,7 +57,6 @@ class Batch(Mapping[str, Any]):
     normalize: Callable[[Arguments], Arguments] | None = None
 
     def __post_init__(self) -> None:
-        self._mark_ids()
         # Lengths given without segments that fit them are those of plain samples.
         leaves = self.leaves or [[] for _ in self.segments]
         if list(map(sample_lengths_in, self.segments, leaves)) != self.sample_lengths:
@@ -68,12 +67,6 @@ class Batch(Mapping[str, Any]):
         if not self.leaves:
             plain = [[(at, 0) for at in range(len(row))] for row in self.sample_lengths]
             object.__setattr__(self, "leaves", plain)
-
-    def _mark_ids(self) -> None:
-        """So that a prepared model notices packed ids that come without the rest of their batch."""
-        rows, ids = self.arguments.get(PACKED_ROWS), self.arguments.get("input_ids")
-        if rows is not None and rows.is_packed and isinstance(ids, torch.Tensor):
-            ids.is_packed = True  # type: ignore[attr-defined]
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

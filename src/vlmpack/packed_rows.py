@@ -60,6 +60,8 @@ class PackedRows:
     It is no dataclass, as FSDP would copy one for every layer.
     """
 
+    input_ids: Places | None = None  # by which a prepared model knows them without this value
+
     def __init__(
         self,
         depths: Places,

@@ -28,6 +28,9 @@ HARMLESS = {
 HARMFUL = {
     "no positions": without("position_ids"),
     "only the usual keys": without("position_ids", "use_cache", "packed_rows"),
+    "copies of the usual keys": lambda batch: {
+        name: batch[name].clone() for name in ("input_ids", "labels")
+    },
     "a mask with holes": with_mask(lambda ids: ids % 2),
     "a causal square": with_mask(lambda ids: torch.ones(1, 1, *ids.shape[1:] * 2).tril().bool()),
     "cut": lambda batch: {

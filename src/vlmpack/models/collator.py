@@ -14,7 +14,7 @@ from vlmpack.models.attention.isolation import UNPACKED_REMEDY
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.encoding.image_layout import Picture
 from vlmpack.models.family import Family
-from vlmpack.models.guards import ForOwnLoss, ForPreparedModel
+from vlmpack.models.guards import ForOwnLoss, ForPreparedModel, note_packed
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels.image_ops import pins
 from vlmpack.models.pixels.threads import single_threaded
@@ -171,6 +171,9 @@ class Collator:
         family, found = self._family, dict[str, Any]()
         if family.is_transformers_model or described.has_forks:
             found[PACKED_ROWS] = described
+            if described.is_packed:
+                described.input_ids = laid.input_ids  # which lives on when the batch is moved
+                note_packed(laid.input_ids)
         has_several = max(map(len, laid.segments)) > 1
         if described.has_forks or (family.needs.packed_attention and has_several):
             found["position_ids"] = torch.as_tensor(positions).as_subclass(ForPreparedModel)

@@ -1,10 +1,26 @@
-"""Tensors that stop the two mistakes which would otherwise train wrongly in silence."""
+"""What stops the two mistakes which would otherwise train wrongly in silence."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from vlmpack.errors import SettingsError, UnsupportedModelError
+
+# The token ids of the packed batches that exist now. An entry goes with its batch.
+_packed_ids: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+
+
+def note_packed(ids: np.ndarray) -> None:
+    _packed_ids[id(ids)] = ids
+
+
+def are_packed(tokens: torch.Tensor) -> bool:
+    """Whether these are a packed batch's ids, however they were copied on their way here."""
+    held = (each() for each in _packed_ids.valuerefs())
+    alike = (each for each in held if each is not None and each.shape == tokens.shape)
+    return any(np.array_equal(each, tokens.cpu().numpy()) for each in alike)
 
 
 class ForPreparedModel(torch.Tensor):

@@ -13,7 +13,13 @@ from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
 from vlmpack.models.attention.recurrent import isolate_layers
 from vlmpack.models.calling import fields_of
-from vlmpack.models.guards import ForOwnLoss, ForPreparedModel, forbid_backward, unguarded
+from vlmpack.models.guards import (
+    ForOwnLoss,
+    ForPreparedModel,
+    are_packed,
+    forbid_backward,
+    unguarded,
+)
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 
@@ -74,7 +80,7 @@ def _rows_by_positions(tokens: torch.Tensor, kwargs: dict[str, Any]) -> PackedRo
     """For a call without `packed_rows`, which costs a copy from the device. None if unpacked."""
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
     is_tree = isinstance(positions, ForPreparedModel)
-    is_packed = is_tree or getattr(tokens, "is_packed", False)
+    is_packed = is_tree or are_packed(tokens)
     if positions is None or (positions.ndim == 3 and len(positions) != 4):
         return _refuse("without its position_ids") if is_packed else None
     if mask is not None and (mask.ndim != 2 or not (is_packed or mask.all())):
