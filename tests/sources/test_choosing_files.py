@@ -34,6 +34,8 @@ def asked(source, **options):
         ("train.parquet test.jsonl", "train.parquet"),
         ("a_train2017.jsonl a_val2017.jsonl", "a_train2017.jsonl"),
         ("data.jsonl test.jsonl", "data.jsonl"),
+        ("chartTrain.jsonl chartTest.jsonl", "chartTrain.jsonl"),
+        ("newTestament.jsonl oldValley.jsonl", "newTestament.jsonl oldValley.jsonl"),
         ("xray.jsonl xray_test.jsonl", "xray.jsonl"),
         ("train/blood_test.jsonl test/a.jsonl", "train/blood_test.jsonl"),
         (

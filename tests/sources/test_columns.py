@@ -25,12 +25,24 @@ def in_splits(*names, key="split"):
     return [qa(name) | {key: name} for name in names]
 
 
-@pytest.mark.parametrize("key", ["split", "Split", "partition"])
+@pytest.mark.parametrize("key", ["split", "Split", "partition", "set_name", "fold", "Usage"])
 def test_only_the_rows_of_one_split_are_read(key):
     rows = in_splits("test", "train", "val", "Train", key=key)
     assert texts(settled(rows)) == [ELSEWHERE, "train", ELSEWHERE, "Train"]
     assert texts(settled(rows, split="validation")) == [ELSEWHERE] * 2 + ["val", ELSEWHERE]
     assert ELSEWHERE not in texts(settled(rows, ignore_fields=[key]))
+
+
+def test_a_part_of_a_split_belongs_to_it():
+    rows = in_splits("train_sft", "test_sft", "test-gen")
+    assert texts(settled(rows)) == ["train_sft", ELSEWHERE, ELSEWHERE]
+    assert texts(settled(rows, split="test")) == [ELSEWHERE, "test_sft", "test-gen"]
+    assert texts(settled(rows, split="test_sft")) == [ELSEWHERE, "test_sft", ELSEWHERE]
+
+
+def test_a_column_named_split_overrules_one_that_only_may_hold_it():
+    rows = [qa(name, split="train", set_name=name) for name in ("train", "val")]
+    assert texts(settled(rows)) == ["train", "val"]
 
 
 def test_a_split_may_be_given_among_the_metadata():
@@ -48,6 +60,36 @@ def test_a_split_that_is_not_clear_or_selects_nothing_is_asked_about():
     assert texts(answered(in_splits("train", "spare"))) == ["train", ELSEWHERE]
     assert "names several splits" in str(asked(in_splits("val", "test")))
     assert "No row has the split 'test'" in str(asked(in_splits("train"), split="test"))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        *({name: ["x", "y"]} for name in ("answer_choices", "choice_list", "alternatives")),
+        {"answerA": "x", "answerB": "y"},
+        {"a0": "x", "a1": "y"},
+    ],
+)
+def test_choices_under_other_names_are_asked_about(more):
+    samples = answered([qa(0, **more), qa(1, **more)])
+    assert texts(samples, 0) == ["Q\nA. x\nB. y"] * 2 and texts(samples) == ["A", "B"]
+
+
+@pytest.mark.parametrize("key", ["correct", "label", "answer_idx"])
+def test_answers_of_which_a_field_picks_one_are_no_votes(key):
+    samples = answered([{"question": "Q", "answers": ["x", "y"], key: n} for n in (1, 0)])
+    assert texts(samples, 0) == ["Q\nA. x\nB. y"] * 2 and texts(samples) == ["B", "A"]
+    assert texts(settled([{"question": "Q", "answers": ["x", "y", "y"], key: 1}])) == ["y"]
+
+
+def test_documents_beside_a_chat_are_asked_about_and_a_switch_for_formatting_is_not():
+    assert "'documents'" in str(asked([chat("Q", "A", documents=[{"text": "It is red."}])]))
+    assert texts(settled([chat("Q", "A", skip_prompt_formatting=False)])) == ["A"]
+
+
+def test_a_decoded_image_is_offered_in_place_of_its_file():
+    (sample,) = answered([qa(image="images/1.jpg", decoded_image={"bytes": A, "path": None})])
+    assert [image.path for image in sample.images] == [None]
 
 
 def picking(*answers, choices=("x", "y", "z")):

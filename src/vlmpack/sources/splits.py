@@ -18,6 +18,7 @@ SPLITS = {
 _VARIANT = re.compile(r"(?:mini)?(train|valid|val|dev|test|eval)(?:set|mini|data|std|dev)?")
 _HELD_OUT = ("holdout", "heldout", "evaluation")
 _EXTENSION = re.compile(r"\.\w+(\.gz|\.bz2|\.xz)?$")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=Train|Test|Val|Eval)")
 _UNSURE = "unsure"  # of a name such as "holdout", which is probably not for training
 
 
@@ -73,7 +74,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _stem(name: str) -> str:
-    return _EXTENSION.sub("", name.lower())
+    return _EXTENSION.sub("", _CAMEL_CASE.sub("_", name).lower())
 
 
 def _words(name: str) -> list[str]:

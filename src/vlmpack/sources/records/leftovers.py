@@ -27,10 +27,11 @@ def _any_word(words: str) -> str:
     return rf"(?:^|_)(?:{'|'.join(words.split())})s?(?:_|$)"
 
 
+_ANSWERS_OFFERED = r"^answer_(choices|options|[a-e])$"
 # What a field's name suggests that it holds.
 _TOPICS = {
     "side": _any_word("rejected chosen dispreferred non_preferred"),
-    "loss": _any_word("loss mask masked learn supervised? ignore skip")
+    "loss": _any_word("loss mask masked learn supervised? ignore skip(?!_prompt_format)")
     + r"|^(is_|do_|should_)?train(ing|able|_on\w*)?$|(sample|example|turn|token)_weights?$",
     "frames": _any_word(
         "start end stop begin from time timestamp frame keyframe segment span window clip "
@@ -40,11 +41,14 @@ _TOPICS = {
     "picture": r"^((before|after|left|right|first|second|ref|reference|target|input)_)?"
     r"(image|img|photo|picture|screenshot)s?(_?([0-9]+|[ab]|after|before|left|right|url|path))?$",
     "held out": r"^(is_)?(test|val|validation|eval|hold_?out|held_?out)(_set)?$",
-    "choices": r"^(\w+_)?(option|choice|candidate|distractor|ending)(s|_?[0-9]+|_[a-z])$",
+    "choices": r"^(\w+_)?(option|choice|candidate|distractor|ending)(s|_?[0-9]+|_[a-z]|s?_list)$"
+    rf"|^alternatives$|^a[0-9]$|{_ANSWERS_OFFERED}",
+    "right choice": r"^(correct|gold|label|right|answer)(_(answer|choice|option))?(_(idx|index))?$",
     "evidence": _any_word(
         "context passage paragraph article premise hypothesis evidence background hint subtitle "
         "transcript"
-    ),
+    )
+    + r"|^(retrieved_)?(documents|docs)$",
     # Beside an image, these are more often made from it, or say where it is from.
     "text": r"^(source|src|document|doc|table|schema|text|sentence[12]?|code|facts?|knowledge)$"
     r"|^(source|src|input)_(text|sentence|code)$",
@@ -71,6 +75,7 @@ _POINTS_AT_TEXT = re.compile(
 )
 _LONG_METADATA = re.compile(r"exif|licen[cs]e|meta|error|copyright|credit|attribution|info")
 _MAX_LABEL_CHARACTERS = 200
+_NEEDED = "the answer may depend on it"
 NO_MEDIA = Remedy("train on the text alone", text_only=True)
 _BY_FUNCTION = Remedy("use it, pass a layout function")
 
@@ -80,7 +85,8 @@ _Doubt = tuple[str, Sequence[Remedy]]  # what a field seems to be, and how to ha
 @lru_cache(maxsize=4096)
 def _topics(key: object) -> frozenset[str]:
     name = words_of(key)
-    return frozenset(topic for topic, pattern in _PATTERNS.items() if pattern.search(name))
+    topics = frozenset(topic for topic, pattern in _PATTERNS.items() if pattern.search(name))
+    return topics - {"aside"} if re.match(_ANSWERS_OFFERED, name) else topics
 
 
 @lru_cache(maxsize=4096)
@@ -136,7 +142,8 @@ class Leftovers:
             for name, item in value.items():
                 is_open = not is_empty(item) and tidy(name) not in self._options.ignore_fields
                 if is_open and (inner := self._doubt_of_value(fields, name, item, is_inner=True)):
-                    return f"its {name!r} {inner[0]}", [_BY_FUNCTION]
+                    about = "may be needed for the answer" if inner[0] == _NEEDED else inner[0]
+                    return f"its {name!r} {about}", [_BY_FUNCTION]
         return self._doubt_of_value(fields, key, value, is_inner=False)
 
     def _doubt_of_value(
@@ -169,6 +176,11 @@ class Leftovers:
             return "seems to belong to a preference pair", [advice]
         if "loss" in topics and _is_numeric(value):
             return "may switch or weigh the loss", _loss_answers(fields, key, value)
+        if "right choice" in topics and not is_inner and _picks_an_answer(fields, value):
+            columns = {"choices": [fields.key("answer")], "answer": key}
+            return "may say which of the answers is right", [
+                Remedy("list the answers as choices, and train on that one", columns=columns)
+            ]
         if fields.kind == "message" and _marks_special_turn(key, value):
             return "marks a turn that may be no ordinary answer", [_BY_FUNCTION]
         if fields.kind == "image" and tidy(key) in ("crop", "rotate", "rotation"):
@@ -189,7 +201,7 @@ class Leftovers:
                 advice = Remedy("read it, make its path in a layout function")
                 return "refers to an image or a video that the record lacks", [advice, NO_MEDIA]
         if self._may_be_needed(fields, key, value, is_inner=is_inner) and not self._is_said(value):
-            return "the answer may depend on it", self._text_answers(fields, key)
+            return _NEEDED, self._text_answers(fields, key)
         return None
 
     def _may_be_needed(self, fields: Fields, key: Any, value: object, *, is_inner: bool) -> bool:
@@ -283,7 +295,13 @@ class Leftovers:
         keys += [
             name for name in self._options.named_columns.get("images", ()) if name not in present
         ]
-        return [Remedy("read them all" if keys[1:] else "read it", columns={"image": keys})]
+        answers = [Remedy("read them all" if keys[1:] else "read it", columns={"image": keys})]
+        if len(read) == 1 and "decoded" in tidy(key):  # MathVista's copy of the file that it names
+            unread = [str(other) for other in read]
+            answers.insert(
+                0, Remedy("read it alone", columns={"image": [key]}, ignore_fields=unread)
+            )
+        return answers
 
 
 def _loss_answers(fields: Fields, key: Any, value: object) -> list[Remedy]:
@@ -318,6 +336,15 @@ def _is_numeric(value: object) -> bool:
     if isinstance(value, str):  # as a table holds it
         return value.lower() in ("true", "false") or value.replace(".", "", 1).isdecimal()
     return isinstance(value, int | float) or any(map(_is_numeric, (as_list(value) or ())[:1]))
+
+
+def _picks_an_answer(fields: Fields, value: object) -> bool:
+    """Whether the answer is a list of different texts, and `value` is one of them or its index."""
+    answers = as_list(fields.get("answer")) if fields.kind == "record" else None
+    if not answers or not all(isinstance(answer, str) for answer in answers):
+        return False
+    picks = {*answers, *map(str, range(len(answers) + 1))}
+    return len(set(answers)) == len(answers) > 1 and str(value) in picks
 
 
 def _marks_special_turn(key: Any, value: object) -> bool:

@@ -16,6 +16,10 @@ _KNOWN = ("train", "validation", "test")
 # These hold a split only where their value is the name of one.
 _LOOSE_NAMES = ("set", "subset", "partition")
 _NAMES = frozenset(("split", "data_split", "dataset_split", "split_name", "datasplit"))
+# As the loose names, in a record that has none of those above.
+_RARE_NAMES = frozenset(
+    ("set_name", "set_type", "split_type", "data_type", "fold", "phase", "usage", "train_test")
+)
 
 
 def check_split(record: Fields, options: ReadOptions) -> None:
@@ -46,6 +50,7 @@ def check_split(record: Fields, options: ReadOptions) -> None:
 def _columns(keys: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     """The keys that may hold a split, and those of objects that may."""
     own = [key for key in keys if tidy(key) in _NAMES or tidy(key) in _LOOSE_NAMES]
+    own = own or [key for key in keys if tidy(key) in _RARE_NAMES]
     return own, [key for key in keys if tidy(key) in ("meta", "metadata", "info", "extra_info")]
 
 
@@ -57,7 +62,11 @@ def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None
     names no known split: the word has other uses.
     """
     split, wanted = standard_split(tidy(value)), standard_split(tidy(asked or "train"))
-    is_known, is_wanted = split in _KNOWN, split == wanted
+    is_named = split == wanted
+    if tidy(key) in _NAMES:  # "train_sft" and "val_unseen" are parts of a split
+        named = {standard_split(word) for word in tidy(value).split("_")}.intersection(_KNOWN)
+        split = named.pop() if len(named) == 1 else split
+    is_known, is_wanted = split in _KNOWN, is_named or split == wanted
     if not (is_known or tidy(key) in _NAMES):
         return True, None
     whole = Remedy(f"read every row, whatever its {key}", ignore_fields=[str(key)])
