@@ -81,6 +81,7 @@ class Clue(Question):
         unset: The answer that reading already follows with no option.
         is_lenient: Where no answer fits, `unset` is followed.
         by_chance: Where several fit, `unset` is followed if no more records than this gave a clue.
+        is_of_absence: It says that no record is of some kind, which the first records cannot show.
     """
 
     fits: tuple[int, ...] = field(default=(), kw_only=True)
@@ -88,6 +89,7 @@ class Clue(Question):
     unset: int | None = field(default=None, kw_only=True)
     is_lenient: bool = field(default=False, kw_only=True)
     by_chance: int = field(default=0, kw_only=True)
+    is_of_absence: bool = field(default=False, kw_only=True)
 
     @property
     def kind(self) -> tuple[Any, ...]:

@@ -130,6 +130,14 @@ def test_a_stream_of_test_rows_stops_when_training_rows_follow():
     assert trained(stream(records)) == ["train"]
     with pytest.raises(UnclearSourceError, match=r"(?s)first window.*split='train'"):
         list(stream(records, window=4))
+    assert trained(stream(records, window=2, split="train")) == ["train"]
+
+
+@pytest.mark.parametrize("window", [2, 100])
+def test_a_stream_stops_if_its_split_has_no_row(window):
+    records = [{"question": "Q", "answer": "A", "split": "train"}] * 5
+    with pytest.raises(vlmpack.DataError, match="split"):
+        list(stream(records, window=window, split="test"))
 
 
 def test_five_captions_are_five_samples(tmp_path, cache):

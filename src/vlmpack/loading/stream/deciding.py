@@ -53,7 +53,8 @@ class StreamReading:
 
     def check(self, lines: Sequence[Measurement], place: Callable[[Measurement], str]) -> None:
         """Stop at later records that raise a question, or contradict the first window."""
-        found = [n for n in _findings(lines, place, self.measurer) if isinstance(n, Question)]
+        later_notices = _of_a_part(_findings(lines, place, self.measurer))
+        found = [notice for notice in later_notices if isinstance(notice, Question)]
         known = {clue.kind for clue in self.clues}
         if not (new := [notice for notice in found if notice.kind not in known]):
             return
@@ -82,8 +83,9 @@ def first_reading(
         opened = reopen(own.options) if reading.options else source
         if isinstance(source.reader, IterableReader):  # it holds the records that it has given
             opened = replace(opened, reader=source.reader)
-        records, places = _first_records(opened, window)
+        records, places, is_all = _first_records(opened, window)
         found = _survey(records, places, own)
+        found = found if is_all else _of_a_part(found)
         has_video = any(isinstance(sample, Sample) and sample.videos for _, sample in records)
         clues = [notice for notice in found if isinstance(notice, Clue)]
         return StreamReading(
@@ -101,7 +103,13 @@ def first_reading(
     return decided
 
 
-def _first_records(source: StreamSource, window: int) -> tuple[list[Record], list[str]]:
+def _of_a_part(notices: Iterable[Notice]) -> list[Notice]:
+    """What holds of a source when only some of its records have been seen."""
+    return [n for n in notices if not (isinstance(n, Clue) and n.is_of_absence)]
+
+
+def _first_records(source: StreamSource, window: int) -> tuple[list[Record], list[str], bool]:
+    """The records, their places, and whether the source is known to hold no more."""
     records: list[Record] = []
     places: list[str] = []
     size = 0
@@ -114,7 +122,7 @@ def _first_records(source: StreamSource, window: int) -> tuple[list[Record], lis
                 size += text_bytes(sample) + sum(len(file.data or b"") for file in sample.files)
             if size > _MOST_BYTES:
                 break
-    return records, places
+    return records, places, len(records) < window and size <= _MOST_BYTES
 
 
 def _survey(records: Sequence[Record], places: Sequence[str], measurer: Measurer) -> list[Notice]:

@@ -74,7 +74,8 @@ def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None
     if asked:
         others = Remedy(f"read other rows, give their {key} as split")
         message = f"No row has the {key} {asked!r}, which split asks for."
-        return is_wanted, clue(message, answers=(others, whole), fits=(0,) if is_wanted else (0, 1))
+        found = (0,) if is_wanted else (0, 1)
+        return is_wanted, clue(message, answers=(others, whole), fits=found, is_of_absence=True)
     # `whole` is there once for each kind of row, so that it fits only where all are of one kind.
     answers = (
         *(Remedy(f"read the {name} rows", split=name) for name in _KNOWN),
