@@ -208,7 +208,7 @@ def test_a_loop_inside_a_hook_is_the_users_own(new):
     own, seen = new(seed=5), []
     looping = LambdaCallback(on_train_epoch_end=lambda *_: seen.append(tiny.ids_in(own)))
     fit(new(), max_epochs=2, callbacks=[looping], enable_checkpointing=False)
-    assert seen == 2 * [by_hand(new(seed=5), 0)]
+    assert seen == [by_hand(new(seed=5), epoch) for epoch in (0, 1)]
 
 
 def test_two_ranks_with_loaders_made_before_fit(tmp_path):

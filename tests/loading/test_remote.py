@@ -81,7 +81,7 @@ def test_an_epoch_over_all_nodes_fetches_the_data_about_once(cluster, tmp_path, 
 def test_a_local_plan_resumes_exactly_and_is_planned_again_on_another_world_size(cluster):
     data = cluster.node("a")
     loaders = [loader_for(data, rank, 2) for rank in range(2)]
-    whole = ids_in(loaders[1])
+    whole = ids_in(loader_for(data, 1, 2))
     seen = [ids_in(islice(loader, 5)) for loader in loaders]
     state = loaders[0].state_dict()
     assert seen[1] + ids_in(loader_for(data, 1, 2, state)) == whole

@@ -49,10 +49,12 @@ def stream_scenarios(folder, rank):
         ]
 
     def epoch(source, **settings):
+        made = stream(source, grad_accum=2, **settings)
+        _ = made._reading  # every rank looks at the first records, to decide how to read them
         measured, lines = [], Measurer.lines
         Measurer.lines = lambda self, group: measured.extend(group) or lines(self, group)
         try:
-            batches = facts(in_step(stream(source, grad_accum=2, **settings)))
+            batches = facts(in_step(made))
         finally:
             Measurer.lines = lines
         return {"batches": batches, "measured": len(measured)}
