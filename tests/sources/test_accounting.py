@@ -173,6 +173,7 @@ def test_each_field_has_a_use():
         (TEXT | {"is_test": True}, "is_test"),
         (TEXT | {"options": {"temperature": 1}}, "options"),
         (TEXT | {"video_id": "v_1"}, "video_id"),
+        (TEXT | {"youtube_id": "x7"}, "youtube_id"),
         (TEXT | {"question": "Translate into French.", "source": "good morning"}, "source"),
         (chat("Pick one.", "A", options=["x", "y"]), "options"),
         (ASKED | {"task": "Open the camera app."}, "task"),

@@ -25,12 +25,19 @@ def in_splits(*names, key="split"):
     return [qa(name) | {key: name} for name in names]
 
 
-@pytest.mark.parametrize("key", ["split", "Split", "partition", "set_name", "fold", "Usage"])
+@pytest.mark.parametrize(
+    "key", ["split", "Split", "partition", "set_name", "fold", "Usage", "mode"]
+)
 def test_only_the_rows_of_one_split_are_read(key):
     rows = in_splits("test", "train", "val", "Train", key=key)
     assert texts(settled(rows)) == [ELSEWHERE, "train", ELSEWHERE, "Train"]
     assert texts(settled(rows, split="validation")) == [ELSEWHERE] * 2 + ["val", ELSEWHERE]
     assert ELSEWHERE not in texts(settled(rows, ignore_fields=[key]))
+
+
+def test_a_split_may_be_the_one_item_of_a_list():
+    rows = [qa(name, splits=[name]) for name in ("train", "test")]
+    assert texts(settled(rows)) == ["train", ELSEWHERE]
 
 
 def test_a_part_of_a_split_belongs_to_it():

@@ -37,7 +37,8 @@ _TOPICS = {
         "start end stop begin from time timestamp frame keyframe segment span window clip "
         "interval moment bound offset sec second fps stride trim range"
     ),
-    "media id": r"^(image|img|photo|picture|coco|video|vid)_?(id|ids|idx|index|name|key)$",
+    "media id": r"^(image|img|photo|picture|coco|video|vid|clip|youtube|yt)_?"
+    r"(id|ids|idx|index|name|key)$|^vid$",
     "picture": r"^((before|after|left|right|first|second|ref|reference|target|input)_)?"
     r"(image|img|photo|picture|screenshot)s?(_?([0-9]+|[ab]|after|before|left|right|url|path))?$",
     "held out": r"^(is_)?(test|val|validation|eval|hold_?out|held_?out)(_set)?$",

@@ -19,7 +19,7 @@ _NAMES = frozenset(("split", "data_split", "dataset_split", "split_name", "datas
 # As the loose names, in a record that has none of those above.
 _RARE_NAMES = frozenset(
     ("set_name", "set_type", "split_type", "data_type", "fold", "phase", "usage", "train_test")
-)
+) | {"mode", "stage", "image_set", "splits"}
 
 
 def check_split(record: Fields, options: ReadOptions) -> None:
@@ -32,6 +32,8 @@ def check_split(record: Fields, options: ReadOptions) -> None:
         if isinstance(inner, Mapping) and "split" in inner:
             found.append(("split", inner["split"]))
     for key, value in found:
+        if isinstance(value, list) and len(value) == 1:
+            (value,) = value
         if not isinstance(value, str | int) or is_blank(value):
             continue
         is_wanted, clue = _meaning(key, str(value)[:80], options.split)
