@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import vlmpack
+from vlmpack.compat import transformers_is_before
 from vlmpack.models.attention import row_kernels
 
 
@@ -35,12 +36,14 @@ def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
     monkeypatch.setattr("vlmpack.models.attention.recurrent.BySample._has_kernel", lambda *_: False)
     model = vlmpack.use_packed_attention(kits.model(name).train()).to("meta", torch.bfloat16)
 
+    logits = "all" if transformers_is_before(5, 17) else "labels"
+
     def operations(count):
         story = "Look at the bar chart, and say which of the squares is on the left. " * 3
         made = [{"question": f"{story} {n // 2 % 2}?", "answer": "4"} for n in range(count)]
         data = vlmpack.load(made, kits.processor(name))
         options = {"share_prefix": share_prefix and 2, "loss_reduction": "sample"}
-        loader = vlmpack.Loader(data, 20_000, logits="labels", dummy_image=False, **options)
+        loader = vlmpack.Loader(data, 20_000, logits=logits, dummy_image=False, **options)
         (batch,) = (each.to("meta") for each in loader)
         assert batch.shares_prefix == share_prefix
         with Counter() as counter:

@@ -42,6 +42,8 @@ def check_quietly(family, config):
 def test_a_proved_text_model_gives_packed_samples_their_own_logits(kits, model_type):
     tokenizer, _, family = kits("text")
     model = text_model(model_type, tokenizer)
+    if getattr(model.config, "attn_logit_softcapping", None):  # which sdpa may leave out
+        model.set_attn_implementation("eager")
     family = copy.copy(family)
     items = chats.items(family, [chats.ask(text) for text in ("What?", "A red square.", "No")])
     packed = chats.collate(family, [items])

@@ -123,7 +123,9 @@ def test_shared_gradients_equal_those_of_the_processors_own_input(name, clips):
     assert batch.shares_prefix
     model(**batch).loss.backward()
     for sample_id, record in enumerate(records):
-        inputs = from_processor(name, record["videos"][0], data.processor)
+        # These clips have fewer frames than the usual counts, so only a rate leaves any out.
+        sampling = data.processor if "fps" in USUAL.get(name, ()) else None
+        inputs = from_processor(name, record["videos"][0], sampling)
         inputs.pop("video_metadata", None)
         loss = reference(**inputs, labels=data.sample(sample_id)["labels"]).loss
         (loss * data.index.label_tokens[sample_id] / batch.num_label_tokens).backward()
