@@ -64,7 +64,7 @@ def test_the_index_gives_back_what_it_stored(samples):
         encoded = Encoded(
             ids=np.arange(len(runs), dtype=np.int32),
             repeats=np.array(repeats, np.int32),
-            scored=np.array(weights) > 0.5,
+            scored=np.array(weights) > 0,
             weights=np.array(weights, np.float32),
             forks=tuple((start, start // 2) for start in range(1, len(runs), 3)),
             images=at,

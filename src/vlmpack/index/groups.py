@@ -14,8 +14,10 @@ _GROUP_CHARACTERS = 1 << 19
 
 def text_bytes(sample: Sample) -> int:
     """The size of a sample's text in UTF-8."""
-    texts = [*sample.texts, *sample.refs]
-    return sum(len(t) if t.isascii() else len(t.encode(errors="surrogatepass")) for t in texts)
+    size = 0
+    for text in (*sample.texts, *sample.refs):
+        size += len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+    return size
 
 
 def take_group(records: Iterator[Held], most: int = GROUP_RECORDS) -> list[Held]:
@@ -38,6 +40,8 @@ def _characters(value: object, depth: int = 6) -> int:
     """Roughly how much text a record holds, whether or not it has been read into a sample."""
     if isinstance(value, str):
         return len(value)
+    if type(value) is tuple and value and isinstance(value[-1], Sample):  # after its locator
+        value = value[-1]
     if isinstance(value, Sample):
         return text_bytes(value)
     values = list(value.values()) if isinstance(value, dict) else value

@@ -25,6 +25,8 @@ from vlmpack.sources.storage.handles import Pool
 
 T = TypeVar("T")
 
+# A measured sample scores just the tokens that have a weight.
+_STORED_OF_ENCODED = [name for name in Encoded.__dataclass_fields__ if name != "scored"]
 _READS_TO_SEE_CHANCE = 24
 # A mapped file needs no descriptor, but Linux allows a process about 65,000 mappings.
 _tables: Pool[CheckedTable] = Pool(32768)
@@ -154,4 +156,5 @@ class Lines:
         return list(self.values(line, ["media_sizes"])["media_sizes"])
 
     def encoded(self, line: int) -> Encoded:
-        return Encoded(**self.values(line, Encoded.__dataclass_fields__))
+        found = self.values(line, _STORED_OF_ENCODED)
+        return Encoded(scored=found["weights"] != 0, **found)

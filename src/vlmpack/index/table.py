@@ -1,8 +1,9 @@
 """The columns of a shard's measurements, which have one line a sample."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -112,6 +113,10 @@ def _notices_counted(lines: Sequence[Measurement]) -> list[str | None]:
     return [to_json(kept[at]) if at in kept else None for at in range(len(lines))]
 
 
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
 class Column(NamedTuple):
     """Stores the attribute of its name, of a `Measurement` or else of its `Encoded`.
 
@@ -120,8 +125,8 @@ class Column(NamedTuple):
     """
 
     type: pa.DataType
-    pack: Callable[[Any], Any] = lambda value: value
-    unpack: Callable[[Any], Any] = lambda value: value
+    pack: Callable[[Any], Any] = _as_it_is
+    unpack: Callable[[Any], Any] = _as_it_is
     whole: bool = False
 
 
@@ -152,11 +157,6 @@ COLUMNS = {
     "prefixes": Column(pa.list_(pa.uint64())),  # the words of `Prefixes`
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),
-    "scored": Column(
-        _INT32S,
-        lambda flags: _pack_weights(flags.astype(np.float32)),
-        lambda stored: _unpack_weights(stored) != 0,
-    ),
     "weights": Column(_INT32S, _pack_weights, _unpack_weights),
     "forks": _PAIRS,
     "leaves": _PAIRS,
@@ -183,13 +183,12 @@ _NOTHING = Encoded(
 )
 
 
-def _packed(values: Iterable[Any], pack: Callable[[Any], Any]) -> Iterator[Any]:
+def _packed(values: Iterable[Any], pack: Callable[[Any], Any]) -> list[Any]:
     """The pieces of a record share some long values, which are packed once."""
+    if pack is _as_it_is:
+        return list(values)
     last = packed = object()
-    for value in values:
-        if value is not last:
-            last, packed = value, pack(value)
-        yield packed
+    return [packed if value is last else (packed := pack(last := value)) for value in values]
 
 
 def to_table(lines: Sequence[Measurement]) -> pa.Table:
@@ -197,5 +196,5 @@ def to_table(lines: Sequence[Measurement]) -> pa.Table:
     columns = {}
     for name, column in COLUMNS.items():
         owners = lines if hasattr(Measurement, name) else encoded
-        columns[name] = list(_packed((getattr(owner, name) for owner in owners), column.pack))
+        columns[name] = _packed(map(attrgetter(name), owners), column.pack)
     return pa.table(columns | {"notices": _notices_counted(lines)}, schema=SCHEMA)
