@@ -14,14 +14,14 @@ import vlmpack
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
 parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-parser.add_argument("--max-tokens", type=int, default=1024)
+parser.add_argument("--max-tokens", type=int, help="by default, enough for the longest sample")
 parser.add_argument("--max-images", type=int, default=4)
 parser.add_argument("--steps", type=int, default=5, help="0 for a whole epoch")
 parser.add_argument("--learning-rate", type=float, default=2e-5)
 parser.add_argument(
     "--tiled",
     action="store_true",
-    help="let SmolVLM cut each image into up to 17 tiles: raise both budgets, and use a GPU",
+    help="let SmolVLM cut each image into up to 17 tiles: raise --max-images, and use a GPU",
 )
 parser.add_argument("--share-prefix", action=argparse.BooleanOptionalAction, help="on by default")
 parser.add_argument("--out", help="a folder to save the model and its processor in")
