@@ -252,8 +252,9 @@ class Schedule:
             chosen = choose_steps(sizes, settings, epoch, shards=shards)
             return EpochPlan(ids, SizedPlan(sizes, chosen, settings, nodes=nodes))
 
-        find = partial(find_groups, self.data.index.prefixes(), ids, sizes, settings)
-        subjects = find_subjects(*find.args, self._apart(ids, is_local=bool(shards)))
+        samples = self.data.index.prefixes(), ids, sizes, settings
+        find = partial(find_groups, *samples)
+        subjects = find_subjects(*samples, self._apart(ids, is_local=bool(shards)))
         chosen = apart = choose_steps(sizes, settings, epoch, subjects, shards, shape.group_cap)
         if self.data.proportions is not None:
             apart = dense_ranks(_earlier_repeats(ids) * (int(chosen.max()) + 1) + chosen)[0]

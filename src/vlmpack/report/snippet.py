@@ -122,7 +122,7 @@ def command(origin: LoadArguments, settings: PlanSettings) -> str | None:
     if origin.processor is None or origin.fixed_images:
         return None
     model = origin.model or origin.processor
-    options = {
+    options: dict[str, Any] = {
         "model": model,
         **({} if model == origin.processor else {"processor": origin.processor}),
     }
