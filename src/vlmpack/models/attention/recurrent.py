@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlmpack.models.attention import row_kernels
 from vlmpack.models.attention.adapter import RowsAdapter
+from vlmpack.models.modes import in_mode
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.packed_rows import PACKED_ROWS, Branch, PackedRows, on_device
 
@@ -166,14 +167,10 @@ class BySample:
         tokens = torch.randn(rows.depths.size, like.shape[2], generator=generator).to(like)
         tokens[:first] = torch.nan
         ways = (Arrangement(rows, [rows.branches], like.device, gap) for gap in (self._gap, None))
-        modes = {part: part.training for part in self._module.modules()}
         try:
-            self._module.eval()  # an adapter may have dropout
-            with torch.no_grad():
+            with in_mode(self._module, training=False), torch.no_grad():  # adapters have dropout
                 found, expected = (self._run(how, [tokens], others)[first:].float() for how in ways)
         finally:
-            for part, mode in modes.items():
-                part.training = mode
             # Older torch would reuse the weights that were cast here, which get no gradient.
             torch.clear_autocast_cache()
         error = (found - expected).norm(dim=1).max() / expected.norm(dim=1).mean()
