@@ -17,7 +17,8 @@ from vlmpack.notices import Notice
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE, VIDEO = "image", "video"  # the kinds of media, named as chat templates name them
+# The kinds of media, named as chat templates name them.
+IMAGE, VIDEO, AUDIO = "image", "video", "audio"
 DOCUMENT = "document"  # the role of a pre-training text, which is its sample's only turn
 NO_ANSWER = "(no answer)"  # stands in for it in a prompt that is only for generation
 ROLES = ("system", "user", "assistant", "tool", DOCUMENT)
@@ -56,9 +57,32 @@ class VideoSize(NamedTuple):
         return self.frames * self.per_seconds / self.ticks
 
 
+class AudioSize(NamedTuple):
+    """A clip has `samples` in each channel, `rate` of them a second, as its file stores it.
+
+    `is_track` marks the sound of the video that comes just before it in its turn.
+    """
+
+    samples: int
+    rate: int
+    is_track: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.rate
+
+    def samples_at(self, rate: int) -> int:
+        """Exactly how many samples decoding gives at this rate.
+
+        >>> AudioSize(44101, 44100).samples_at(16000)
+        16001
+        """
+        return -(-self.samples * rate // self.rate)
+
+
 # What is measured of a media part without decoding it: a tuple of integers for each kind.
-MediaSize = ImageSize | VideoSize
-SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize, VIDEO: VideoSize}
+MediaSize = ImageSize | VideoSize | AudioSize
+SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize, VIDEO: VideoSize, AUDIO: AudioSize}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -129,6 +153,25 @@ class VideoRef(MediaRef):
     def pixels_hash(self, content: int, size: MediaSize) -> int:
         facts = [content, float(self.start), self.settings, list(map(int, size))]
         return xxhash.xxh3_64_intdigest(b"%a" % facts)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AudioRef(MediaRef):
+    """A recording that has not been decoded. Exactly one of `data` and `path` is set.
+
+    The clip runs from `start` to `end`, in seconds. With `is_track`, it is the sound of the video
+    that comes just before it in its turn.
+    """
+
+    kind: ClassVar[str] = AUDIO
+    start: float = 0.0
+    end: float | None = None
+    trusted: bool = False
+    is_track: bool = False
+    has_own_start: bool = field(default=False, compare=False, repr=False)
+
+    def pixels_hash(self, content: int, size: MediaSize) -> int:
+        return xxhash.xxh3_64_intdigest(b"%a" % [content, float(self.start), list(map(int, size))])
 
 
 class ToolCall(NamedTuple):
