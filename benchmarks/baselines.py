@@ -1,6 +1,7 @@
 """What a user would run without vlmpack, and the bare decoding that no loader can beat."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import simplejpeg
@@ -12,6 +13,14 @@ from torchvision import transforms
 from workload import pil_image
 
 SIDE, IMAGE_TOKENS = 256, 64
+
+
+def labels_only_output_layer():
+    """A context in which TRL's output layer scores only the labels, as it does on a GPU.
+
+    On a CPU it scores every position, which would flatter vlmpack.
+    """
+    return mock.patch("trl.trainer.utils._use_triton", return_value=True)
 
 
 class MmdpRecipe:
