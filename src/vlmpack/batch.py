@@ -19,19 +19,37 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Batch(Mapping[str, Any]):
-    """A mapping of model arguments only, so that `model(**batch.to(device))` works.
+    """The arguments of one forward pass, as a mapping: call `model(**batch)`.
 
-    `sample_ids` and `sample_lengths` list each row's samples in order; a filler row has none.
-    `segments` say where they lie: a shared prefix is a segment that several others continue.
-    `leaves` has an entry for each segment that none continues: its sample's place in the row, and
-    which branch of that sample it ends. A preference pair has two, the chosen one first.
-    `sources` and each of `columns` have a value for each of `sample_ids`. `packed_rows`
-    describes all of that for the model and the losses.
+    A packed batch has no `attention_mask`. It holds `position_ids` that restart at each sample,
+    `use_cache=False`, and `packed_rows`, which says where each sample lies. Pass all of it to the
+    model. The attributes below are not passed on.
 
-    `weights` holds the loss weight of each label. A rejected answer has no labels, and weights
-    below 0. `num_label_tokens` and `num_samples` count over the whole step and all ranks: divide a
-    summed loss by one. So does `total_weight`, which is None where each label of the step weighs 1.
-    `step` counts optimizer steps and `index` this rank's batches, both from the epoch's start.
+    Attributes:
+        sample_ids: For each row, its samples in order. A filler row has none.
+        sample_lengths: Their lengths in tokens.
+        sources: Their sources' names.
+        columns: For each of the loader's `keep_columns`, their values, or None where a record lacks
+            the column.
+        segments: For each row, a `(start, end, parent)` for each sample, or several for a tree.
+            `parent` is the segment that it continues, or None. Padding and dummy media are not
+            listed.
+        leaves: For each segment that none continues, its sample's place in the row and which branch
+            of that sample it ends. A preference pair has two, the chosen one first.
+        weights: Each label's loss weight, in the shape of `labels`. It is below 0 for a rejected
+            answer, which has no labels.
+        num_label_tokens: The labels in the whole step, over all ranks: the divisor of a summed
+            loss.
+        num_samples: The samples in the whole step, over all ranks.
+        total_weight: The sum of the step's weights, or None where each label weighs 1.
+        world_size: The number of data-parallel ranks.
+        epoch: The epoch, from 0.
+        step: The optimizer step, from the epoch's start.
+        index: This rank's batch number, from the epoch's start.
+        ends_step: Whether the optimizer steps after this batch.
+        ends_epoch: Whether it is the epoch's last batch.
+        skipped: The samples that `on_error="skip"` left out of it. The step's totals still count
+            them, so that step's gradient is smaller by their share, except in the trainers.
     """
 
     arguments: Arguments
@@ -79,13 +97,20 @@ class Batch(Mapping[str, Any]):
 
     @property
     def shares_prefix(self) -> bool:
+        """Whether any of its sequences share their first tokens."""
         return any(segment.parent is not None for row in self.segments for segment in row)
 
     def to(self, device: torch.device | str | int, dtype: torch.dtype | None = None) -> Batch:
-        """The batch on `device`, with uint8 pixels normalised there and floats cast to `dtype`.
+        """Move the batch to a device, and turn uint8 pixels into floats there.
 
-        `weights` is moved but not cast. Copies from pinned memory are queued, so they overlap the
-        work already on the device.
+        Copies from pinned memory are queued, so they overlap the work already on the device.
+
+        Args:
+            device: Where to.
+            dtype: The type to cast floats to. `weights` is never cast.
+
+        Returns:
+            A new batch.
         """
 
         def move(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,9 +24,10 @@ class DataError(VlmpackError, ValueError):
 class BadRecordError(DataError):
     """One record that cannot be trained on.
 
-    `cause` is a short fixed phrase to count by, such as "missing image". `detail` gives the
-    value found and the remedy. `place` is the file and position, where the raiser knows them.
-    `notices` are the questions and clues that the record gave before it failed.
+    Args:
+        cause: A short fixed phrase to count by, such as "missing image".
+        detail: The value found, and the remedy.
+        place: The file and position, where they are known.
     """
 
     notices: tuple[Any, ...] = ()

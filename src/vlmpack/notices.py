@@ -12,11 +12,15 @@ MAX_KINDS = 200
 
 @dataclass(frozen=True)
 class Notice:
-    """One thing that was passed over, in so many `records`.
+    """Something that was passed over in records that are kept.
 
-    `name` is the field, marker or token, and listing it in `ignore_fields` silences the notice. It
-    is empty where only another option can. `message` says what happens, in the same words for
-    every record. `example` and `place` are from the first record.
+    Attributes:
+        name: The field, marker or token. Listing it in `ignore_fields` silences the notice. It is
+            empty where only another option can.
+        message: What happens, in the same words for every record.
+        example: The value in the first such record.
+        records: How many records have it.
+        place: The file and position of the first.
     """
 
     name: str

@@ -175,7 +175,13 @@ class AudioRef(MediaRef):
 
 
 class ToolCall(NamedTuple):
-    """`arguments` is a JSON object, as text."""
+    """An answer's call of a tool.
+
+    Attributes:
+        name: The tool's name.
+        arguments: A JSON object, as text.
+        id: By which its result names it, if at all.
+    """
 
     name: str
     arguments: str = "{}"
@@ -199,10 +205,17 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, init=False, kw_only=True, slots=True)
 class Turn:
-    """What one party says. An answer's tokens have the loss `weight`.
+    """What one party says.
 
-    `trainable` is another way to give it, and wins where both are given. An answer may have
-    `reasoning` and `tool_calls`. A tool's result may give the `name` or `call_id` of its call.
+    Args:
+        role: "system", "user", "assistant" or "tool".
+        parts: Texts and media, in order.
+        weight: The loss weight of an answer's tokens. 0 switches their loss off.
+        trainable: Another way to give a weight of 1 or 0, which wins where both are given.
+        reasoning: What the model thinks before an answer.
+        tool_calls: The calls that an answer makes.
+        name: In a tool's result, the name of its tool.
+        call_id: In a tool's result, the id of its call.
     """
 
     role: str
@@ -248,10 +261,12 @@ class Turn:
 
     @property
     def trainable(self) -> bool:
+        """Whether its weight is not 0."""
         return self.weight != 0
 
     @property
     def text(self) -> str:
+        """Its text parts, joined."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
@@ -334,10 +349,12 @@ class Sample:
 
     @property
     def images(self) -> list[ImageRef]:
+        """The images among `media`."""
         return [cast(ImageRef, part) for part in self.media if part.kind == IMAGE]
 
     @property
     def videos(self) -> list[VideoRef]:
+        """The videos among `media`."""
         return [cast(VideoRef, part) for part in self.media if part.kind == VIDEO]
 
     @property

@@ -8,7 +8,13 @@ OVER_BUDGET = "over budget"
 
 @dataclass(frozen=True)
 class Skipped:
-    """A sample that is not trained on. `cause` is a short phrase to count by."""
+    """A sample that is not trained on, or not in full.
+
+    Attributes:
+        id: Its id.
+        reason: Its place, the cause and the remedy, to read.
+        cause: A short fixed phrase, to count by.
+    """
 
     id: int
     reason: str

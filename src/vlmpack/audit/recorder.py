@@ -22,15 +22,23 @@ AnyBatch = TypeVar("AnyBatch")
 
 
 class Recorder:
-    """Appends to a new file in `folder`, for `vlmpack audit` to read. Make one on every rank.
+    """Logs which samples each rank trains on, for `vlmpack audit` to judge.
+
+    Make one on every rank. Give each job one folder, and keep it across resumes. It imports no
+    torch, and works with any training loop.
 
         with vlmpack.Recorder("logs") as recorder:
-            for batch in recorder.watch(loader):
+            for batch in recorder.watch(loader.epochs(3)):
                 ...
-            recorder.record(ids, epoch=epoch, step=step)   # or, in any other loop
 
-    `rank` and `world_size` are those of the data-parallel ranks. Unless given, they come from the
-    loader that is watched, else from torch.distributed or torchrun's variables.
+    Args:
+        folder: Where it opens a new file.
+        rank: The data-parallel rank. By default it comes from the loader that is watched, else from
+            torch.distributed or torchrun's variables.
+        world_size: The number of data-parallel ranks, found likewise.
+
+    Raises:
+        SettingsError: The rank does not lie within the world size.
     """
 
     def __init__(
@@ -74,11 +82,20 @@ class Recorder:
         split: str = "train",
         source: str | None = None,
     ) -> None:
-        """Log one batch: a vlmpack Batch, or ints or strings in any list, array or tensor.
+        """Log one batch, in a loop that `watch` does not serve.
 
-        A Batch knows its epoch and step. Otherwise `epoch` is 0, and each call is one step. Splits
-        whose name starts with "train" are trained on. Name a `source` where a split's ids count
-        through other data, so that equal ids are not taken for the same sample.
+        Args:
+            ids_or_batch: A `Batch`, or ints or strings in any list, array or tensor.
+            epoch: By default the Batch's, else 0.
+            step: The optimizer step, counted by epoch or over the job. By default the Batch's; else
+                each call is a step.
+            split: A name that starts with "train" is trained on, and any other is evaluation. Give
+                a second training loader a name of its own, such as "train-stage2".
+            source: Names the data that the ids count through. Give it where evaluation ids come
+                from another data set, as equal ids otherwise count as overlap.
+
+        Raises:
+            SettingsError: An id is neither an int nor a string.
         """
         split = label("split", split)
         source = self._sources.get(split, "") if source is None else label("source", source)
@@ -107,10 +124,17 @@ class Recorder:
     def watch(
         self, loader: Iterable[AnyBatch], *, split: str | None = None, source: str | None = None
     ) -> Iterator[AnyBatch]:
-        """Yield a pass of a loader, or its `epochs(n)`, logging each batch as it is handed out.
+        """Iterate over a loader, logging each batch and what each epoch should hold.
 
-        `split` is by default the side of `data.split` that the loader has, else "train". `source`
-        is by default a digest of the data.
+        Args:
+            loader: A `Loader` or a `Stream`, or its `epochs(n)`.
+            split: As in `record`. By default the loader's side of `Dataset.split`, else "train". A
+                `PromptLoader` needs a name that is not trained on, such as "generation".
+            source: By default a digest of the data. Name it where two streams read different Python
+                iterables, which have no digest.
+
+        Returns:
+            The loader's batches.
         """
         if isinstance(passes := getattr(loader, "passes", None), Iterator):
             for each in passes:
@@ -136,10 +160,17 @@ class Recorder:
         self._write(event="end", split=split, source=source, skipped=_pairs(left_out))
 
     def begin(self, loader: Any, *, split: str | None = None, source: str | None = None) -> str:
-        """Log where a loader's pass starts and what its epoch holds, and return its source's name.
+        """Log the start of a pass as `watch` does, for a trainer that iterates by itself.
 
-        `watch` does this. Where something else iterates, call it after `iter(loader)` and before
-        the first batch is taken, then `record` each batch.
+        Call it after `iter(loader)` and before the first batch is taken. Then `record` each batch.
+
+        Args:
+            loader: A `Loader` or a `Stream`.
+            split: As in `watch`.
+            source: As in `watch`.
+
+        Returns:
+            The source's name, to give to `record`.
         """
         if not _is_loader(loader):
             raise SettingsError(
@@ -173,9 +204,15 @@ class Recorder:
     def expect(
         self, ids: Any, *, epoch: int | None = None, split: str = "train", source: str = ""
     ) -> None:
-        """Say what all ranks together should see in `epoch`, or in every epoch, of your own loop.
+        """Say what all ranks together should see in an epoch of your own loop.
 
-        List an id twice if it should come twice. A number n stands for range(n).
+        Without this or a `Loader`, a sample that is missing from every epoch goes unnoticed.
+
+        Args:
+            ids: List an id twice if it should come twice. A number n stands for `range(n)`.
+            epoch: By default, every epoch.
+            split: As in `record`.
+            source: As in `record`.
         """
         if isinstance(ids, int | np.integer):
             ids = np.arange(whole_number("The number of samples", ids))
@@ -194,9 +231,12 @@ class Recorder:
         )
 
     def resume(self, steps: int) -> None:
-        """Say how many optimizer steps the model has behind it, after loading a checkpoint.
+        """Tell the audit that a checkpoint was loaded, so that it takes back all later steps.
 
-        The audit then takes back all later steps, whatever the loader's position claims.
+        This also catches a loader's state that is behind or ahead of the model.
+
+        Args:
+            steps: The optimizer steps that the loaded model has behind it.
         """
         self._write(event="resume", steps=whole_number("steps", steps))
 
@@ -225,7 +265,11 @@ class Recorder:
         self._file.flush()  # so that a kill loses nothing
 
     def close(self, error: BaseException | None = None) -> None:
-        """End the log, noting the `error` that stopped the job, if any."""
+        """End the log. Leaving a `with` block does so too.
+
+        Args:
+            error: What stopped the job, if it did not finish.
+        """
         if not self._file.closed:
             with self._file:
                 self._write(event="close", error=None if error is None else type(error).__name__)

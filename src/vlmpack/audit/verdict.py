@@ -21,15 +21,31 @@ RESULT_VERSION = 1
 
 
 def audit_logs(logs: Paths, *, finished: bool | None = None) -> "Audit":
-    """Judge the logs of one job, with all its resumes, in a folder or a list of paths.
+    """Judge whether a job lost, repeated or leaked samples, from its `Recorder` logs.
 
-    `finished` says whether the last epoch ran to its end, where the logs leave that in doubt.
+    Args:
+        logs: The folder of one job with all its resumes, or a list of paths.
+        finished: Whether the last epoch ran to its end, where the logs leave that in doubt.
+
+    Returns:
+        The findings. `audit.ok` is true for a sound job.
+
+    Raises:
+        DataError: There are no logs, or one is damaged before its last line.
     """
     return Audit(read_logs(logs), finished)
 
 
 class Audit:
-    """`ok` means no `faults`. `training` and `evaluation` have one summary for each split."""
+    """What `audit_logs` found.
+
+    Attributes:
+        faults: What went wrong. Each has a `kind`, a `message`, a `count` and `examples`.
+        notes: Findings of the same form that are not faults.
+        training: A summary for each training split. Its `times_seen` says how many samples came how
+            often, and its `never_seen` counts the others by reason.
+        evaluation: A summary for each evaluation split.
+    """
 
     def __init__(self, logs: Logs, finished: bool | None) -> None:
         self._logs = logs
@@ -78,15 +94,22 @@ class Audit:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no fault."""
         return not self.faults
 
     def batches_in_step(
         self, step: int, epoch: int | None = None, *, split: str | None = None
     ) -> list[LoggedBatch]:
-        """Every rank's batches in a training step, with any that were rolled back.
+        """Look up what every rank had in a training step.
 
-        With `epoch`, `step` is as logged: from 0 for a Loader. Without, it counts over the whole
-        job from 1, as trainers do, unless a loop logged such a count of its own.
+        Args:
+            step: With `epoch`, as logged, which is from 0 for a `Loader`. Without, it counts over
+                the whole job from 1, as trainers do, unless a loop logged such a count of its own.
+            epoch: The epoch that `step` counts within.
+            split: Which training split, if there are several.
+
+        Returns:
+            The batches, with any that a resume rolled back, which are marked.
         """
         if split is None and len(self._lookups) == 1:
             (split,) = self._lookups
@@ -101,12 +124,28 @@ class Audit:
     def samples_in_step(
         self, step: int, epoch: int | None = None, *, split: str | None = None
     ) -> list[SampleId]:
-        """The ids that the final model trained on in a step, numbered as for `batches_in_step`."""
+        """Look up what the final model was trained on in a step.
+
+        Args:
+            step: As in `batches_in_step`.
+            epoch: As in `batches_in_step`.
+            split: As in `batches_in_step`.
+
+        Returns:
+            The samples' ids.
+        """
         batches = self.batches_in_step(step, epoch, split=split)
         return [sample for batch in batches if not batch.rolled_back for sample in batch.ids]
 
     def locate(self, sample_id: SampleId) -> list[LoggedBatch]:
-        """Every batch that held a sample: training batches by step, then evaluation batches."""
+        """Look up when a sample was used.
+
+        Args:
+            sample_id: Its id, as logged.
+
+        Returns:
+            Every batch that held it: training batches by step, then evaluation batches.
+        """
         codes = self._logs.codes
         code = codes.encode(sample_id.item() if hasattr(sample_id, "item") else sample_id)
         found = [batch for lookup in self._lookups.values() for batch in lookup.sample(code)]
@@ -130,6 +169,7 @@ class Audit:
         ]
 
     def to_dict(self) -> dict[str, Any]:
+        """All figures as JSON values, with up to 20 example ids for each finding."""
         parts: dict[str, list[Any]] = {
             name: [asdict(entry) for entry in getattr(self, name)]
             for name in ("faults", "notes", "training", "evaluation")

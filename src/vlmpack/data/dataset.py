@@ -42,10 +42,17 @@ from vlmpack.skipped import Skipped
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Dataset:
-    """What `vlmpack.load` and `vlmpack.mix` return.
+    """Measured samples, as `vlmpack.load` and `vlmpack.mix` return them.
 
-    `sources` gives each source's name and first id. `proportions` is set where an epoch holds
-    something other than each sample once. `role` says which side of a split this is.
+    A sample's id is its position in the source, from 0, counting bad records but not blank lines.
+    Samples keep their ids in every subset. `len()` counts the usable ones.
+
+    Attributes:
+        ids: The usable samples' ids.
+        family: The `Family` of the processor.
+        sources: Each source's name and first id.
+        proportions: Set where an epoch holds something other than each sample once.
+        role: Which side of a split this is: "train" or "eval".
     """
 
     index: Index
@@ -103,7 +110,14 @@ class Dataset:
         ]
 
     def sample(self, sample_id: int) -> Batch:
-        """One sample as a batch of one unpadded row."""
+        """Load one sample by itself.
+
+        Args:
+            sample_id: One of `ids`.
+
+        Returns:
+            The model's arguments for it, as a batch of one unpadded row.
+        """
         item = read_item(self.index, self._usable(sample_id))
         return Collator(self.family).batch(
             [[([sample_id], item)]],
@@ -114,11 +128,25 @@ class Dataset:
         )
 
     def conversation(self, sample_id: int) -> Sample:
-        """The turns of the record that a sample came from."""
+        """Read a sample's record again.
+
+        Args:
+            sample_id: One of `ids`.
+
+        Returns:
+            Its turns, as vlmpack understood them.
+        """
         return read_sample(self.index, self._usable(sample_id), with_uses=True)
 
     def place(self, sample_id: int) -> str:
-        """The file and position of the record that a sample came from."""
+        """Find where a sample came from.
+
+        Args:
+            sample_id: One of `ids`.
+
+        Returns:
+            The file and the position of its record.
+        """
         return self.index.place(self._known(sample_id))
 
     def split(
@@ -172,12 +200,16 @@ class Dataset:
         return train, replace(side, ids=val, proportions=None, role="eval")
 
     def without(self, other: Dataset) -> Dataset:
-        """The samples that have no twin in `other`, such as a test set. They keep their ids.
-
-        Twins are what `split` keeps on one side. An image that much of this data holds is taken
-        for a placeholder, and makes no twins.
+        """Leave out the samples that would leak an evaluation set.
 
             train = vlmpack.load("train.jsonl", processor).without(val)
+
+        Args:
+            other: The evaluation set.
+
+        Returns:
+            The samples that have no twin in it. Twins are what `split` keeps on one side. An image
+            that much of this data holds is taken for a placeholder, and makes no twins.
         """
         if not isinstance(other, Dataset):
             raise SettingsError(
@@ -188,14 +220,17 @@ class Dataset:
         return replace(self, ids=Ids(np.setdiff1d(self.ids.array, twins)))
 
     def select(self, ids: Iterable[int] | Iterable[bool]) -> Dataset:
-        """The samples with these ids, which they keep.
+        """Take a subset by its ids.
 
         Args:
-            ids: distinct ids, or a mask of booleans or of 0 and 1. A mask has a value for each of
+            ids: Distinct ids, or a mask of booleans or of 0 and 1. A mask has a value for each of
                 `self.ids`, or for each record of the source.
 
+        Returns:
+            Those samples.
+
         Raises:
-            SettingsError: if an id is unknown or repeated, or a mask has another length.
+            SettingsError: An id is unknown or repeated, or a mask has another length.
         """
         given = np.asarray(ids if hasattr(ids, "__array__") else list(ids))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "biuf"):
@@ -218,24 +253,47 @@ class Dataset:
         return replace(self, ids=Ids(chosen))
 
     def filter(self, function: Callable[[SampleView], object]) -> Dataset:
-        """The samples for which `function` is true. They keep their ids.
+        """Take a subset by a test.
 
-        short = data.filter(lambda sample: sample.tokens < 900 and sample["level"] != "hard")
+            short = data.filter(lambda sample: sample.tokens < 900 and sample["level"] != "hard")
+
+        Args:
+            function: Gets each sample. What was measured costs nothing to ask for: `id`, `source`,
+                `tokens`, `label_tokens`, `images`, `image_tokens`, `image_sizes`, `video_sizes` and
+                `is_pair`. The record is read for `sample["name"]`, `sample.get("name")` and
+                `sample.conversation`.
+
+        Returns:
+            The samples for which it is true.
         """
         views = (SampleView(self.index, i, self.source_of(i)) for i in self.ids.array.tolist())
         kept = np.fromiter((bool(function(view)) for view in views), np.bool_, len(self))
         return replace(self, ids=Ids(self.ids.array[kept]))
 
     def deduplicate(self, *, near_images: bool = False) -> Dataset:
-        """The first of each set of samples with the same text and images.
+        """Leave out repeats.
 
-        With `near_images`, an image also counts as the same as a resized or recompressed copy.
+        Args:
+            near_images: Count a resized or recompressed copy as the same image. Two images are near
+                if their 256-bit perceptual hashes differ in at most 15 bits. Crops and mirror
+                images are not found, and two diagrams that differ only in a small label may count
+                as one.
+
+        Returns:
+            The first of each set of samples with the same text and media.
         """
         ids = first_of_each(self.index, self.ids.array, near_images=near_images)
         return replace(self, ids=Ids(ids))
 
     def source_of(self, sample_id: int) -> str:
-        """The name of the source that a sample came from."""
+        """Find which source of a mixture a sample came from.
+
+        Args:
+            sample_id: One of `ids`.
+
+        Returns:
+            The source's name.
+        """
         return self.sources[bisect_right(self.sources, sample_id, key=itemgetter(1)) - 1][0]
 
     def _masked(self, mask: NDArray[np.bool_]) -> NDArray[np.int64]:

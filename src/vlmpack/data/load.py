@@ -27,15 +27,28 @@ from vlmpack.sources.shard import warn_of_empty
 
 
 def load(source: Any, processor: Any, **options: Any) -> Dataset:
-    """Measure `source` for `processor`, or take the measurements from the cache.
+    """Read a data set and find each sample's exact length, or take that from the cache.
 
-    `source` is a file, folder, glob, URL, hub name, recipe, `datasets.Dataset` or list of dicts.
-    `options` are listed in docs/options.md. Bad records are listed in `.skipped`, with one warning.
+    The text is tokenised, and each media file is read for its hash and its size. Media is decoded
+    only when a batch needs it.
+
+        train, val = vlmpack.load("train.parquet",
+        "HuggingFaceTB/SmolVLM-256M-Instruct").split(0.05)
+
+    Args:
+        source: A file, folder, glob, URL, hub name, recipe, `datasets.Dataset` or list of dicts.
+        processor: A model's name or folder, a transformers processor or tokenizer, or a
+            `FixedImageProcessor`. vlmpack works on a copy.
+        **options: Those for reading and measuring, in docs/reference/options.md.
+
+    Returns:
+        The usable samples. Bad records are listed in its `skipped`, with one warning.
 
     Raises:
         SettingsError: An option is unknown, or its value cannot work.
-        UnclearSourceError: The source leaves open how to read it. It has the options that answer.
-        DataError: The source cannot be read, or too much of it is bad.
+        DataError: The source cannot be read, or too much of it is bad. Or it leaves open how to
+            read it: then the error asks every question, and its `options` holds the first answer to
+            each.
     """
     own, reading, encoding = sort_options(options, MeasureOptions, ReadOptions, EncodeOptions)
     if "on_error" in own:

@@ -28,21 +28,32 @@ def mix(
     repeats: Amounts | None = None,
     keep_held_out: bool = False,
 ) -> Dataset:
-    """One dataset from several. Ids run through the sources in order.
+    """Make one data set of several.
 
         data = vlmpack.mix({"charts": charts, "chat": chat}, weights=[3, 1], by="tokens")
         train, val = data.split(eval_fraction=0.01)
 
+    Ids run through the sources in order. A split comes before any repeating and holds across
+    sources, and its eval side has each sample once. Epochs can differ in length: `count_steps`
+    gives the total.
+
     Args:
-        sources: what `load` returns, as a list or by name.
-        weights: each source's share of an epoch, counted `by` samples or tokens.
-        repeats: instead, how often an epoch goes through each source. With neither, each sample
-            comes once.
-        keep_held_out: where a source is the train side of a split, the twins of its eval side are
+        sources: What `load` returns, as a list or by name. All need the same processor, but for
+            their images' size limits and tiling.
+        weights: Each source's share of an epoch that is as large as all sources together. Shares
+            are taken of the samples that fit the budgets.
+        by: Whether `weights` count "samples" or "tokens".
+        repeats: Instead of `weights`, how often an epoch goes through each source. With 0.5, epochs
+            take turns with its two halves, so no sample is ever used two times more than another. A
+            source that is not named comes once.
+        keep_held_out: Where a source is the train side of a split, the twins of its eval side are
             left out of all sources, unless this is true or that eval side is a source too.
 
+    Returns:
+        The mixture. With no `weights` or `repeats`, each sample comes once an epoch.
+
     Raises:
-        SettingsError: if the sources have different processors, or the amounts cannot be used.
+        SettingsError: The sources have different processors, or the amounts cannot be used.
     """
     named = _named(sources)
     names, datasets = tuple(named), list(named.values())

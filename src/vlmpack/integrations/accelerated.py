@@ -14,14 +14,28 @@ from vlmpack.loading.indexed.loader import Loader
 
 
 class AcceleratedLoader(Loader):
-    """Training batches on the accelerator's device, saved and restored with its state.
+    """A `Loader` for accelerate, whose position `save_state` and `load_state` carry.
 
         loader = vlmpack.AcceleratedLoader(accelerator, train, max_tokens=4096)
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(loader.scale_loss(model(**batch), batch))
 
-    `accelerator.prepare` returns it unchanged. To evaluate, use a plain `Loader`.
+    `accelerator.prepare` returns it unchanged. Its length is one rank's share already, so give the
+    accelerator `step_scheduler_with_optimizer=False`. To evaluate, use a plain `Loader`.
+
+    With DeepSpeed, make it before `prepare`. It fills in a `train_micro_batch_size_per_gpu` of
+    "auto", follows the configuration's `gradient_accumulation_steps`, and gives the processes of
+    one `autotp_size` group the same batches.
+
+    Args:
+        accelerator: Gives the device, the rank, the world size and the accumulation.
+        data: What `vlmpack.load` returns.
+        max_tokens: The length of a row.
+        **options: As for `Loader`, except `samples_per_step`.
+
+    Raises:
+        SettingsError: An option contradicts the accelerator.
     """
 
     def __init__(
@@ -68,5 +82,13 @@ class AcceleratedLoader(Loader):
         return (batch.to(accelerator.device) for batch in super().__iter__())
 
     def scale_loss(self, loss: Any, batch: Batch) -> torch.Tensor:
-        """As `vlmpack.scale_loss`, for `accelerator.backward`, which divides by `grad_accum`."""
+        """As `vlmpack.scale_loss`, allowing for the division by `grad_accum` that accelerate does.
+
+        Args:
+            loss: The model's output, or its loss.
+            batch: The batch that the model was given.
+
+        Returns:
+            The loss to give to `accelerator.backward`.
+        """
         return scale_loss(loss, batch, self.world_size * self.settings.grad_accum)

@@ -24,17 +24,24 @@ from vlmpack.packed_rows import on_device
 
 
 def scale_loss(loss: Any, batch: Batch, world_size: int | None = None) -> torch.Tensor:
-    """The loss to call `backward` on, given the model's output or its mean over the label tokens.
+    """Weigh a batch's loss so that a step's gradient is that of the mean over all its labels.
 
-        loss = vlmpack.scale_loss(model(**batch), batch)
+        vlmpack.scale_loss(model(**batch), batch).backward()
 
-    Summed over a step's batches and averaged over the ranks, as DDP and FSDP do, it is the mean
-    over the step's label tokens. Do not also divide by `grad_accum`.
+    This holds however the step's samples fall into batches and ranks. Do not also divide by
+    `grad_accum`.
 
     Args:
-        loss: the model's output, or its loss. Loss weights and `loss_reduction` need the output.
-        batch: the batch that the model was given.
-        world_size: how many ranks the gradients are averaged over. By default, the loader's.
+        loss: The model's output. Without loss weights, its mean loss will do.
+        batch: The batch that the model was given.
+        world_size: How many ranks the gradients are averaged over, as DDP and FSDP do. By default,
+            the loader's. Pass 1 where they are summed.
+
+    Returns:
+        The loss to call `backward` on.
+
+    Raises:
+        SettingsError: `loss` is not one number, or ignores the batch's weights.
     """
     total = batch.num_label_tokens if batch.total_weight is None else batch.total_weight
     ranks = batch.world_size if world_size is None else world_size
@@ -42,7 +49,18 @@ def scale_loss(loss: Any, batch: Batch, world_size: int | None = None) -> torch.
 
 
 def mean_loss(outputs: Any, batch: Batch) -> Any:
-    """The mean loss of one batch's label tokens, by their weights."""
+    """Take one batch's mean loss, by its labels' weights.
+
+    Args:
+        outputs: The model's whole output.
+        batch: The batch that it was given.
+
+    Returns:
+        The mean, as a trainer's `compute_loss` must return it.
+
+    Raises:
+        SettingsError: The batch has weights, and `outputs` is only the model's own loss.
+    """
     if batch.total_weight is None:
         return _loss_in(outputs)
     if isinstance(outputs, torch.Tensor) and outputs.ndim < 3:
@@ -111,10 +129,18 @@ def eval_loss(
     recorder: Recorder | None = None,
     forward: Forward | None = None,
 ) -> float:
-    """The mean loss of every label token of one pass, over all ranks. Every rank must call it.
+    """Run each sample once over all ranks, for their mean loss. Every rank must call it.
 
-    `forward(model, batch)` calls a model that does not take a batch's names as keywords, and
-    returns the batch's mean loss, alone or with the logits.
+    Args:
+        model: It runs in eval mode, and is left in the mode that it had.
+        loader: A `Loader` or a `Stream`.
+        device: Where batches go. By default, the model's device.
+        recorder: Logs the batches, as the split "eval".
+        forward: `forward(model, batch)` calls a model that has arguments of its own, and returns
+            the batch's mean loss, alone or with the logits.
+
+    Returns:
+        The mean over every label token, which is the same on all ranks.
     """
     call = caller(forward)
     device = device or next(model.parameters()).device

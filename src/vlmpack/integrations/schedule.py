@@ -7,10 +7,20 @@ from vlmpack.loading.indexed.loader import Loader
 
 
 def count_steps(loader: Loader, epochs: float) -> int:
-    """Optimizer steps in the first `epochs` epochs: the length of a learning-rate schedule.
+    """Count a run's optimizer steps, for a learning-rate schedule.
 
-    `epochs * len(loader)` is not it for a mixture, whose epochs can differ in length, nor with
-    `samples_per_step`.
+    `epochs * len(loader)` is not that count for a mixture, whose epochs can differ in length, nor
+    with `samples_per_step`.
+
+    Args:
+        loader: A `Loader`. A stream has no length.
+        epochs: How many, from the first.
+
+    Returns:
+        The steps in those epochs.
+
+    Raises:
+        SettingsError: The arguments cannot be counted.
     """
     if not 0 <= epochs < math.inf:
         raise SettingsError(f"epochs must be 0 or more, not {epochs!r}.")

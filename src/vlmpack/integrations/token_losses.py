@@ -47,17 +47,35 @@ def token_losses(outputs: Any, batch: Batch) -> tuple[Tensor, Scored]:
 
 
 def sample_losses(outputs: Any, batch: Batch) -> SampleLosses:
-    """Each sample's summed loss and its label tokens. For a pair, they are the chosen side's.
+    """Tell apart the losses of a batch's samples. Loss weights are not applied.
 
-    loss, tokens = vlmpack.sample_losses(model(**batch), batch)
+        loss, tokens = vlmpack.sample_losses(model(**batch), batch)
+
+    Args:
+        outputs: The model's output.
+        batch: The batch that it was given.
+
+    Returns:
+        Each sample's summed loss, and its label tokens, in the order of `batch.sample_ids`. For a
+        pair, they are the chosen side's.
     """
     return _by_side(*token_losses(outputs, batch), batch)[0]
 
 
 def pair_logprobs(outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The log-probability of each pair's chosen answer, and that of its rejected one.
+    """Score the two answers of each preference pair in a batch.
 
-    chosen, rejected = vlmpack.pair_logprobs(model(**batch), batch)
+        chosen, rejected = vlmpack.pair_logprobs(model(**batch), batch)
+
+    Args:
+        outputs: The model's output.
+        batch: The batch that it was given.
+
+    Returns:
+        The summed log-probabilities of the chosen answers, and those of the rejected ones.
+
+    Raises:
+        SettingsError: A sample is not a pair.
     """
     chosen, rejected = pair_losses(outputs, batch)
     return -chosen.loss, -rejected.loss

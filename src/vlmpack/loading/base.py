@@ -151,14 +151,17 @@ class BaseLoader(ABC, Generic[P]):
 
     @property
     def rank(self) -> int:
+        """This process's place among the data-parallel ranks."""
         return self.ranks.rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks."""
         return self.ranks.world_size
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0."""
         return self._epoch
 
     @property
@@ -187,9 +190,14 @@ class BaseLoader(ABC, Generic[P]):
         return self._restore(self._pickled["position"]) if is_same_job else self._next_start
 
     def epochs(self, count: int) -> Iterator[Batch]:
-        """The batches of a run of `count` epochs, each epoch in its own order.
+        """Iterate over a whole run, each epoch in its own order.
 
-        After `load_state_dict`, `set_epoch` or an earlier call, only the rest of the run comes.
+        Args:
+            count: The epochs in the run. After `load_state_dict`, `set_epoch` or an earlier call,
+                only the rest of them come.
+
+        Returns:
+            Their batches.
 
         Raises:
             SettingsError: This loader has come to the end of that many epochs already.
@@ -227,6 +235,9 @@ class BaseLoader(ABC, Generic[P]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position restored in that epoch is kept.
 
+        Args:
+            epoch: From 0.
+
         Raises:
             ResumeError: The epoch is before that of a restored position.
         """
@@ -245,7 +256,11 @@ class BaseLoader(ABC, Generic[P]):
         self._finished, self._run_epoch = False, epoch
 
     def rewind(self, epoch: int) -> None:
-        """Go to the start of an epoch, dropping any restored position."""
+        """Go to the start of an epoch, dropping any restored position.
+
+        Args:
+            epoch: From 0.
+        """
         epoch = whole_number("epoch", epoch, 0)
         start = self._epoch_start if epoch == self.epoch else self._start_of(epoch)
         self._move_to(start)
@@ -262,7 +277,14 @@ class BaseLoader(ABC, Generic[P]):
         return self._save(position) | {"defaults": self._edition}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue after a saved position. A `Loader` can do so on any number of ranks."""
+        """Continue after a saved position. Only a `Loader` can do so on another number of ranks.
+
+        Args:
+            state: What `state_dict` gave.
+
+        Raises:
+            ResumeError: The state is damaged, or belongs to other data or settings.
+        """
         edition = edition_of(state) if isinstance(state, Mapping) else EDITION
         with naming_options(edition, self._traits()):
             self._restored = self._restore(state)
@@ -408,7 +430,13 @@ class BaseLoader(ABC, Generic[P]):
         return self._skip_log.notes()
 
     def stats(self) -> Stats:
-        """Time blocked, queue depth, time by stage and padding, for the latest pass."""
+        """Tell whether the latest pass kept the loop waiting.
+
+        Returns:
+            Its `blocked_seconds` and `blocked_fraction` (the loop's wait), `queue_depth` (batches
+            that were ready when one was asked for), `stage_seconds`, `first_batch_seconds` and
+            `padding`.
+        """
         return self._meter.stats()
 
     def close(self) -> None:

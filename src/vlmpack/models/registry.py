@@ -51,7 +51,12 @@ _REGISTERED: dict[str, type[ProcessorFamily]] = {}
 
 
 def register_family(processor_class: type | str, family: type[ProcessorFamily]) -> None:
-    """Use `family` for processors of exactly this class, in place of any built-in one."""
+    """Use a family of your own for one class of processors, in place of any built-in one.
+
+    Args:
+        processor_class: The class or its name. Its subclasses are not meant.
+        family: A subclass of `ProcessorFamily` or `TiledFamily`, in an importable module.
+    """
     if not (isinstance(family, type) and issubclass(family, ProcessorFamily)):
         raise SettingsError(
             f"family must be a subclass of ProcessorFamily or TiledFamily, not {family!r}"
@@ -61,9 +66,17 @@ def register_family(processor_class: type | str, family: type[ProcessorFamily]) 
 
 
 def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
-    """The family for a name, folder, transformers processor, tokenizer or FixedImageProcessor.
+    """Find the family that counts tokens and lays out rows for a processor.
 
-    The family works on a copy, so later changes to `processor` don't reach it.
+    Args:
+        processor: As in `load`. The family works on a copy, so later changes don't reach it.
+        options: The options for tokens and labels. By default, `load`'s defaults.
+
+    Returns:
+        The family.
+
+    Raises:
+        UnsupportedModelError: vlmpack cannot give the tokens that this processor gives.
     """
     options = options or EncodeOptions()
     kwargs = options.processor_kwargs or {}

@@ -68,7 +68,14 @@ class GradientChanges:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verification:
-    """True if packed equals alone and the test could have found a leak. Print it for details."""
+    """What `verify` found. It is true only if it passed. Print it for details.
+
+    Attributes:
+        findings: Each failed check, with its `fault`, its `evidence` and a `remedy`.
+        measurements: For each batch, how far the logits differ, and the tolerance.
+        step: The same for the gradients.
+        notes: What could not be compared in the usual way.
+    """
 
     model: str
     attention: str
@@ -81,16 +88,19 @@ class Verification:
 
     @property
     def passed(self) -> bool:
+        """Whether packed equals alone, and the test could have found a leak."""
         return not self.findings
 
     @property
     def faults(self) -> tuple[Fault, ...]:
+        """The names of the faults that were found, such as "leak"."""
         return tuple(finding.fault for finding in self.findings)
 
     def __bool__(self) -> bool:
         return self.passed
 
     def to_dict(self) -> dict[str, Any]:
+        """All of it as JSON values."""
         return {"passed": self.passed, "faults": list(self.faults), **asdict(self)}
 
     def __repr__(self) -> str:

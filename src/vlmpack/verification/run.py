@@ -43,23 +43,39 @@ def verify(
     tolerance: float | None = None,
     forward: Forward | None = None,
 ) -> Verification:
-    """Check that `model` gives each sample of a packed batch what it gives that sample alone.
+    """Check that a model gives each sample of a packed batch what it gives that sample alone.
 
         result = vlmpack.verify(model, loader)
         if not result:
             raise SystemExit(result)
 
-    It compares the logits of `batches` batches in eval mode, and then the gradients of a training
-    step on the first. The model with its gradients and modes, the loader and the random state are
-    left as they were, and no other rank is waited for.
+    It compares logits in eval mode, and then the gradients of a training step with dropout off.
+    That needs the memory of a step's activations, but none for gradients or an optimizer. The model
+    with its gradients and modes, the loader and the random state are left as they were. No other
+    rank is waited for, so one rank can verify alone.
 
-    `prepare` is whatever your loop does to a batch between `batch.to(device)` and the model.
-    `tolerance` replaces the logits' one, which is measured from rounding noise.
-    `forward(model, batch)` calls a model that does not take a batch's names as keywords, and
-    returns logits, or logits and the loss. A sample alone has no `position_ids` and no `labels`.
+    In 16 bits, a fault smaller than the rounding noise passes, unless it is in the tokens, pixels,
+    labels or rotary positions. So does a fault in the gradients of under a quarter of the weights.
+    On a GPU, float32 counts as 16 bits here, as convolutions round to TF32.
 
-    Raises SettingsError for a sharded model or an unusable argument, and UnsupportedModelError if
-    the model fails even on a sample alone.
+    Args:
+        model: As you will train it, but before FSDP or ZeRO-3 shards it. PEFT, DDP and
+            `torch.compile` may wrap it. Autocast applies if you call `verify` inside it.
+        loader: Your `Loader`, whose batch size, padding, `varlen` and `uint8` are what is tested.
+            Its `transform` is left out, and a drawn prompt is the longest one. For a stream, `load`
+            one shard and use the same settings.
+        batches: How many to compare: the first ones in which samples share a row.
+        prepare: Whatever your loop does to a batch between `batch.to(device)` and the model.
+        tolerance: Replaces the logits' tolerance, which is measured from rounding noise.
+        forward: `forward(model, batch)` calls a model that has arguments of its own, and returns
+            logits, or logits and the loss. A sample alone has no `position_ids` and no `labels`.
+
+    Returns:
+        The result, which is true if it passed.
+
+    Raises:
+        SettingsError: The model is sharded, or an argument cannot work.
+        UnsupportedModelError: The model fails even on a sample alone.
     """
     if not isinstance(loader, Loader):
         raise SettingsError(

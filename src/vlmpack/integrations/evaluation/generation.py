@@ -10,7 +10,15 @@ from vlmpack.integrations.evaluation.prompts import PromptLoader
 
 
 class Answer(NamedTuple):
-    """What a thinking model writes before its answer is in `reasoning`, and not in `text`."""
+    """What a model wrote for one sample.
+
+    Attributes:
+        id: The sample's id.
+        source: The name of its source.
+        text: The model's answer, without its reasoning.
+        reference: The data's answer, likewise. It is empty if the source has no answers.
+        reasoning: What a thinking model wrote before its answer.
+    """
 
     id: int
     source: str
@@ -20,10 +28,18 @@ class Answer(NamedTuple):
 
 
 def generate(model: Any, prompts: Dataset | PromptLoader, **settings: Any) -> list[Answer]:
-    """The answers of all ranks, by id. Every rank must call it.
+    """Have a model write the last answer of each sample. Every rank must call it.
 
-    `settings` go to the model's `generate`. By default it is greedy, writes up to 128 tokens, and
-    stops where an answer stops in training.
+    A prompt has the very tokens that it has in training. This is not tested with FSDP or ZeRO-3.
+
+    Args:
+        model: A transformers model, which may be wrapped by PEFT or DDP.
+        prompts: A `Dataset` that was loaded without `train_on="all"`, or a `PromptLoader`.
+        **settings: For the model's `generate`. By default it is greedy, writes up to 128 tokens,
+            and stops where an answer stops in training.
+
+    Returns:
+        The answers of all ranks, in the order of their ids.
     """
     loader = prompts if isinstance(prompts, PromptLoader) else PromptLoader(prompts)
     family = loader.data.family

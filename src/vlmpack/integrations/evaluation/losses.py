@@ -29,6 +29,8 @@ class SampleLoss(NamedTuple):
 
 
 class Losses(list[SampleLoss]):
+    """A list with each sample's `id`, `source`, mean `loss` and `label_tokens`."""
+
     def by_source(self) -> dict[str, float]:
         """Each source's mean over its label tokens."""
         sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -38,7 +40,14 @@ class Losses(list[SampleLoss]):
         return {source: loss / tokens for source, (loss, tokens) in sorted(sums.items())}
 
     def highest(self, count: int = 10) -> list[SampleLoss]:
-        """Any that are not a number come first."""
+        """Find the samples that the model does worst on, which often have wrong answers.
+
+        Args:
+            count: How many.
+
+        Returns:
+            The highest first, after any that are not a number.
+        """
         return sorted(self, key=lambda each: (each.loss == each.loss, -each.loss, each.id))[:count]
 
     def __repr__(self) -> str:
@@ -47,7 +56,7 @@ class Losses(list[SampleLoss]):
 
 
 class LossLog:
-    """Notes losses in one's own loop. Nothing waits for the device until `collect`.
+    """Notes each sample's loss in your own loop, without waiting for the device.
 
     log.add(outputs, batch)
     print(log.collect(loader.ranks).by_source())
@@ -58,12 +67,25 @@ class LossLog:
 
     @torch.no_grad()
     def add(self, outputs: Any, batch: Batch) -> None:
+        """Note a batch's losses.
+
+        Args:
+            outputs: The model's output.
+            batch: The batch that it was given.
+        """
         ids = [each for row in batch.sample_ids for each in row]
         sources = [each for row in batch.sources for each in row]
         self._noted.append((ids, sources, sample_losses(outputs, batch)))
 
     def collect(self, ranks: Ranks | None = None) -> Losses:
-        """All since the last call. With `ranks`, every rank must call, and gets those of all."""
+        """Take all that was noted since the last call.
+
+        Args:
+            ranks: A loader's `ranks`. Every rank must then call, and gets the losses of all.
+
+        Returns:
+            Each sample's loss.
+        """
         noted, self._noted = self._noted, []
         own = [
             SampleLoss(sample_id, source, loss / tokens, tokens)
@@ -103,7 +125,18 @@ def eval_losses(
     device: torch.device | str | None = None,
     forward: Forward | None = None,
 ) -> Losses:
-    """The loss of each sample of one pass, over all ranks. Every rank must call it."""
+    """Run each sample once over all ranks, for its own loss. Every rank must call it.
+
+    Args:
+        model: It runs in eval mode, and is left in the mode that it had.
+        loader: A `Loader` or a `Stream`.
+        device: Where batches go. By default, the model's device.
+        forward: `forward(model, batch)` calls a model that has arguments of its own, and returns
+            its logits.
+
+    Returns:
+        The losses of all ranks, with `by_source()` and `highest()`.
+    """
     log, call = LossLog(), caller(forward)
     with evaluating(model), loader.keeping_epoch():
         for batch in loader:

@@ -33,21 +33,33 @@ _Parted = tuple[Item, list[int]]
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Prompts(Batch):
-    """Arguments for `generate`, padded on the left, with one sample and one reference a row.
+    """Arguments for `generate`, padded on the left, with one sample a row.
 
-    A rank that has run out gets a filler, whose row has no id and no reference.
+    Attributes:
+        references: Each row's answer in the data, without its reasoning. A rank that has run out
+            gets a filler, whose row has no id and no reference.
     """
 
     references: list[str] = field(default_factory=list)
 
 
 class PromptLoader:
-    """Every sample once over all ranks, each of which gets the same number of batches.
+    """Padded batches of prompts, for calling a model's `generate` yourself.
 
-    A prompt ends with the chat template's generation prompt, as it does when the model is deployed,
-    and a reference is the answer without its reasoning. Samples of like length share a batch, and
-    the longest come first. With `on_error="skip"`, a sample that proves unreadable is left out with
-    a warning.
+    A prompt is a sample up to its last answer, and ends as it does when the model is deployed.
+    Every sample comes once over all ranks, which get equally many batches. Samples of like length
+    share a batch, and the longest come first.
+
+    Args:
+        data: What `vlmpack.load` returns, without `train_on="all"`.
+        batch_size: The prompts in a batch.
+        rank: The data-parallel rank. By default it comes from torch.distributed or torchrun.
+        world_size: The number of data-parallel ranks, found likewise.
+        group: A process group that gives both.
+        on_error: "skip" leaves out a sample that proves unreadable, with a warning.
+
+    Raises:
+        SettingsError: The data has no prompts to cut, or an argument cannot work.
     """
 
     def __init__(

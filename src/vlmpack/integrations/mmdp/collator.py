@@ -16,12 +16,20 @@ Mask = Literal["additive", "none", "padding-only"]
 
 @dataclass(frozen=True)
 class PackedCollator:
-    """Pads rows on the right to `max_length`, with positions that restart at every sample.
+    """The `collate_fn` for a `ConstantLengthDataset`, as its `collator()` makes it.
 
-    `mask="additive"` gives an `attention_mask` of batch x 1 x length x length in `dtype`: 0 where a
-    token may look, within its own sample, and the least number elsewhere. `"none"` leaves it to
-    transformers, which reads boundaries from `position_ids` when `use_cache` is false.
-    `"padding-only"` is mmdp's 0/1 mask, with which every sample sees those before it.
+    A batch has `input_ids`, `labels`, `position_ids` that restart at every sample, `use_cache`, and
+    for each row a list of its `images`, `boundaries` and `sample_ids`. One with no label has
+    `num_items_in_batch=1`, so that transformers' loss is 0 and not NaN.
+
+    Args:
+        max_length: Rows are padded to this, on the right.
+        pad_token_id: What they are padded with.
+        mask: "additive" gives an `attention_mask` of batch x 1 x length x length, to add to the
+            attention scores. It is causal already. "none" leaves it out, so that a transformers
+            model goes by `position_ids`, which is right for sliding windows too. "padding-only" is
+            mmdp's 0/1 mask, with which every sample sees those before it in its row.
+        dtype: The type of the additive mask, which must be the model's.
     """
 
     max_length: int

@@ -62,14 +62,47 @@ _numbers = count()  # Ranks build their datasets in the same order, which tells 
 
 
 class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
-    """Packs a dataset of {input_ids, labels, attention_mask, images} dicts into rows.
+    """Packs samples that you tokenise yourself into rows, with mmdp's arguments.
 
         rows = vlmpack.ConstantLengthDataset(samples, seq_length=1024)
         loader = DataLoader(rows, batch_size=8, num_workers=2, collate_fn=rows.collator())
 
-    A row has those four keys, `position_ids`, `boundaries` and `sample_ids`, and is not padded.
-    Its 0/1 `attention_mask` does not keep samples apart; the collator's does. Give every rank the
-    whole dataset: each gets its own samples, and the same number of rows from each worker.
+    A row has `input_ids`, `labels`, `attention_mask`, `images`, `position_ids`, `sample_ids` and
+    `boundaries`, and is not padded. Its 0/1 `attention_mask` does not keep samples apart; the
+    collator's does. Give every rank the whole dataset and no sampler. Each worker of each rank gets
+    its own samples, and as many rows as that worker on the other ranks. It has no `len` and no
+    `state_dict`.
+
+    Args:
+        dataset: Map-style, an iterable, or a function that returns one. A sample is a dict of
+            `input_ids`, `labels`, and optionally `attention_mask` and `images` or `image`. Padding
+            at its ends is removed. Other keys are left out, with a warning.
+        infinite: Start again at the end, in a new order.
+        max_sample_length: Longer samples are left out, and listed in `skipped`.
+        seq_length: The tokens in a row.
+        num_of_sequences: The rows' worth of tokens packed at a time. They hold your decoded images,
+            in every worker, so lower it to save memory.
+        queue_size: The rows that may be held ready, likewise.
+        max_images_per_example: Samples with more are left out, and listed in `skipped`.
+        max_images_per_knapsack: The images in a row.
+        strategy: How rows are filled, as in `Loader`.
+        seed: The order follows from this and `set_epoch`.
+        shuffle: Shuffle the samples.
+        labels_shifted: Whether `labels[i]` is the target of position `i`, as in mmdp. By default it
+            is read off each sample. The one label that would reach across a boundary is dropped,
+            and labels that fit neither kind lose both ends.
+        pad_token_id: By default that of `dataset.tokenizer`, else 0. It must not be the image
+            token.
+        rank: The data-parallel rank. By default it comes from torch.distributed or torchrun.
+        world_size: The number of data-parallel ranks, found likewise.
+        group: A process group that gives both.
+        equal_steps: False gives up equal numbers of rows, and all talk between ranks.
+        check_order: Stop if the ranks differ in their first sample or in how a `datasets` set was
+            shuffled. Pass False if the order is the same but a sample's tokens are random.
+
+    Raises:
+        SettingsError: An argument cannot work.
+        DataError: A sample has video, audio, a rejected answer, loss weights or a tree's positions.
     """
 
     def __init__(
@@ -145,7 +178,11 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
         return int(self._epochs[1])
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Persistent workers see it too."""
+        """Choose the order of the next pass. Persistent workers see it too.
+
+        Args:
+            epoch: From 0.
+        """
         self._epochs.fill_(whole_number("epoch", epoch, 0))
 
     @property
@@ -155,12 +192,21 @@ class ConstantLengthDataset(IterableDataset[dict[str, Any]]):
 
     @property
     def skipped_counts(self) -> dict[str, int]:
+        """How many of `skipped` have each cause."""
         return self._skip_log.counts()
 
     def collator(
         self, mask: Mask = "additive", dtype: torch.dtype = torch.float32
     ) -> PackedCollator:
-        """The `collate_fn` that pads these rows to `seq_length` and keeps their samples apart."""
+        """Make the `collate_fn` that pads these rows to `seq_length` and keeps their samples apart.
+
+        Args:
+            mask: As in `PackedCollator`.
+            dtype: As in `PackedCollator`.
+
+        Returns:
+            The collator.
+        """
         return PackedCollator(self.seq_length, self.pad_token_id, mask, dtype)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,14 +15,25 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def use_packed_attention(model: Model) -> Model:
-    """Make the language model attend sample by sample, with no mask the size of a row squared.
+    """Make a model attend sample by sample, with no mask the size of a row squared.
 
-        model = vlmpack.use_packed_attention(model)
+    `Loader(model=...)` and the trainers call this for you. It also follows shared prefixes, starts
+    recurrent layers afresh at each sample, and keeps padding out of a mixture of experts'
+    load-balancing loss.
 
-    It also starts recurrent layers afresh at each sample, follows shared prefixes, and keeps
-    padding out of a mixture of experts' load-balancing loss.
-    The model is changed in place and may be wrapped by PEFT or DDP. Batches that are not packed,
-    `generate`, the vision tower and what `save_pretrained` writes stay as they were.
+    Batches that are not packed, `generate` and what `save_pretrained` writes stay as they were. A
+    copy of the model is prepared too. To go back, call `model.set_attn_implementation("sdpa")`.
+
+    Args:
+        model: A transformers model, before or after PEFT, DDP or FSDP wraps it. It is changed in
+            place.
+
+    Returns:
+        The same model.
+
+    Raises:
+        UnsupportedModelError: Its samples cannot be kept apart, as with cross-attention, a position
+            bias, unknown recurrent layers or PEFT's prompt tuning.
     """
     decoder = find_decoder(model)
     if decoder is None:

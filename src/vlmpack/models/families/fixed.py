@@ -19,10 +19,22 @@ _FILTERS = {name: resample for resample, name in image_ops.RESIZE_MODES.items()}
 class FixedImageProcessor:
     """A processor for custom models: a tokenizer with a chat template, and square images.
 
-    Batches hold `pixel_values` of (images, 3, image_size, image_size), from 0 to 1, and each image
-    is `image_tokens` times `image_token_id`. The image token is the tokenizer's own, or else is
-    added to a copy: size the model's embeddings by `len(processor.tokenizer)`. With
-    `shift_labels`, `labels[i]` is the target of position `i`, for models that don't shift.
+    Batches hold `pixel_values` of (images, 3, image_size, image_size), from 0 to 1, and no mask.
+    Your model must keep samples apart: tokens belong together where `(position_ids ==
+    0).cumsum(-1)` is equal.
+
+    Args:
+        tokenizer: A tokenizer or its name. It is copied, so size the model's embeddings by
+            `len(processor.tokenizer)`.
+        image_size: The side that each image is resized to.
+        image_tokens: How many times `image_token_id` stands for an image.
+        shift_labels: Make `labels[i]` the target of position `i`, for a model that does not shift.
+        image_token: By default the tokenizer's own, else `<|image|>`. It is added if missing.
+        resample: "bilinear", "bicubic" or "lanczos".
+        chat_template: Replaces the tokenizer's.
+
+    Raises:
+        SettingsError: An argument cannot work.
     """
 
     def __init__(

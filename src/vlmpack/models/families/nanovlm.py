@@ -22,7 +22,13 @@ _SETTINGS = ("vit_img_size", "mp_image_token_length", "max_img_size", "vlm_extra
 class NanoVLMProcessor(FixedImageProcessor):
     """nanoVLM's own prompt format and tiling: `NanoVLMProcessor(model.tokenizer, model.cfg)`.
 
-    Batches hold `pixel_values` of (tiles, 3, side, side) from 0 to 1, and shifted `labels`.
+    An image is a thumbnail and then tiles named by row and column. All images go before the first
+    question, numbered if there are several. Batches hold `pixel_values` of (tiles, 3, side, side)
+    from 0 to 1, and shifted `labels`.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        config: The model's configuration.
     """
 
     def __init__(self, tokenizer: Any, config: Any) -> None:

@@ -26,12 +26,25 @@ def pack(
     max_image_tokens: int | None = None,
     seed: int = 0,
 ) -> Rows:
-    """Pack samples of the given sizes into rows, each a list of its samples' positions.
+    """Pack samples into rows, from their sizes alone.
 
-    >>> pack([60, 50, 40, 30], max_tokens=100)
-    Rows([[0, 2], [1, 3]])
+        vlmpack.pack([60, 50, 40, 30], max_tokens=100)  # [[0, 2], [1, 3]]
 
-    A sample over a budget is an error. `seed` orders the rows of `balanced`.
+    Args:
+        tokens: Each sample's length.
+        images: Each sample's images, or tiles.
+        max_tokens: The tokens in a row.
+        max_images: The images in a row.
+        strategy: "pad", "pad-max", "greedy", "ffd", "balanced" or "optimal".
+        image_tokens: Each sample's image tokens.
+        max_image_tokens: The image tokens in a row.
+        seed: Orders the rows of "balanced".
+
+    Returns:
+        The rows, each a list of its samples' positions.
+
+    Raises:
+        VlmpackError: A sample is over a budget, or an argument cannot work.
     """
     sizes = Sizes(
         tokens=whole_numbers("tokens", tokens),
