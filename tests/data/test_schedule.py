@@ -8,7 +8,7 @@ from vlmpack.planning import PlanSettings, Sizes
 from vlmpack.planning.settings import Dummies
 
 
-@pytest.mark.parametrize("dummies", [Dummies(10), Dummies(10, True, 15)])
+@pytest.mark.parametrize("dummies", [Dummies(10), Dummies(10, ("image", "video"), 15)])
 @pytest.mark.parametrize("tokens", [[20, 70, 98], [20, 98, 70]])
 def test_the_advice_holds_where_it_lets_the_first_media_in(dummies, tokens):
     sizes = Sizes(tokens=np.array(tokens), images=np.array([0, 0, 1]))

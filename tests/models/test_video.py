@@ -143,7 +143,7 @@ def test_every_batch_runs_the_vision_tower_equally_often(name, clips, kept):
     towers = ("visual", "vision_tower", "vision_model", "embed_vision")
     tower = next(getattr(model.model, each) for each in towers if hasattr(model.model, each))
     tower.register_forward_hook(lambda *_: calls.append(1))
-    room = int(data.index.tokens.max()) + data.family.dummies(videos=True).room
+    room = int(data.index.tokens.max()) + data.family.dummies(["image", "video"]).room
     counts, seen = set(), []
     for rank in range(2):
         for batch in vlmpack.Loader(data, room, strategy="pad-max", world_size=2, rank=rank):
@@ -187,7 +187,7 @@ def test_a_shared_clip_leaves_each_samples_own_image_alone(name, clips):
 
 def test_batches_by_length_hold_their_dummies_within_the_budget(name, clips):
     data = load(name, mixed(clips)[:3] * 4)
-    least = int(data.index.tokens.max()) + data.family.dummies(videos=True).room
+    least = int(data.index.tokens.max()) + data.family.dummies(["image", "video"]).room
     for room in range(least, 3 * least, least // 3):
         batches = vlmpack.Loader(data, room, strategy="by-length", num_workers=0)
         assert max(batch["input_ids"].numel() for batch in batches) <= room

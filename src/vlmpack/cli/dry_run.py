@@ -33,7 +33,7 @@ class DryRun(Options):
 
 _PLANNED = [*names_of(PlanOptions, GroupSize), "world_size"]  # the rest comes from the model
 PlanFlags = Annotated[Given, FlagsOf(PlanSettings, GroupSize, only=_PLANNED)]
-_NO_FLAGS = ("dummy_video", "overlong")  # the flags for measuring have the second
+_NO_FLAGS = ("dummy_video", "dummy_audio", "overlong")  # the flags for measuring have the last
 DryRunFlags = Annotated[Given, FlagsOf(DryRun, HeldOut, ScheduleOptions, without=_NO_FLAGS)]
 
 

@@ -37,7 +37,7 @@ _READING = FlagsOf(
 # The config has its own names for the shape of a step, the seed and the workers.
 _LOADING = FlagsOf(
     *(PlanOptions, GroupSize, ScheduleOptions, LoadOptions),
-    without=["batch_size", "grad_accum", "seed", "dummy_video", *_READING.names],
+    without=["batch_size", "grad_accum", "seed", "dummy_video", "dummy_audio", *_READING.names],
 )
 _TRL_NAMES = {"dataset_name": "data", "dataset_config": "subset", "model_name_or_path": "model"}
 _SWITCHES = {"true": True, "false": False}

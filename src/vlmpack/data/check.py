@@ -182,7 +182,7 @@ class Checker:
             return
         tokens, images, image_tokens, kinds = np.array([each.sizes for each in sized]).T.copy()
         sizes = Sizes(tokens=tokens, images=images, image_tokens=image_tokens)
-        dummies = dummies_for(self.family, int(np.bitwise_or.reduce(kinds)))
+        dummies = dummies_for(self.family, kinds)
         _, left_out = apply_budgets(sizes, self.budgets, dummies if self.dummy_image else Dummies())
         for at in left_out.positions.tolist():
             sample_id, shard, locator, _ = sized[at]

@@ -23,7 +23,6 @@ from vlmpack.planning.jit import Ints
 from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.prefix_groups import Groups, find_groups, find_subjects
 from vlmpack.planning.settings import Dummies
-from vlmpack.sample import IMAGE, VIDEO
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
@@ -48,11 +47,14 @@ class Progress(NamedTuple):
         return values
 
 
-def dummies_for(family: Family, kinds: int) -> Dummies:
-    """`kinds` is the union of the samples' values in the index."""
-    return family.dummies(
-        images=bool(kinds & KIND_BITS[IMAGE]), videos=bool(kinds & KIND_BITS[VIDEO])
-    )
+def dummies_for(family: Family, kinds: Ints) -> Dummies:
+    """`kinds` has the samples' values in the index."""
+    bits = int(np.bitwise_or.reduce(kinds))
+    return family.dummies([kind for kind, bit in KIND_BITS.items() if bits & bit])
+
+
+def dummies_of(data: Dataset) -> Dummies:
+    return dummies_for(data.family, data.index.kinds[data.ids.array])
 
 
 def apply_budgets(
@@ -98,8 +100,7 @@ class Schedule:
     ) -> None:
         self.data = data
         self._store = store
-        kinds = np.bitwise_or.reduce(data.index.kinds[data.ids.array])
-        dummies = dummies_for(data.family, int(kinds)) if dummy_image else Dummies()
+        dummies = dummies_of(data) if dummy_image else Dummies()
         settings, self.left_out = apply_budgets(data.sizes(), settings, dummies)
         if not skips_overlong:
             self.left_out.refuse_unasked(

@@ -25,7 +25,7 @@ from vlmpack.models.families.video import TOO_MANY_FRAMES
 from vlmpack.models.fingerprint import index_fingerprint
 from vlmpack.planning.settings import Dummies
 from vlmpack.questions import Reading
-from vlmpack.sample import MediaSize, Sample, VideoSize, media_numbering
+from vlmpack.sample import IMAGE, MediaSize, Sample, VideoSize, media_numbering
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.shard import Shard
 from vlmpack.threads import ThreadPool
@@ -163,7 +163,7 @@ class Measurer:
         """What a shortened sample leaves room for, so that a loader takes its fullest pieces."""
         if not (sample.is_document or sample.videos or are_pieces):
             return Dummies()  # a whole conversation that fills its row stays whole
-        return self.family.dummies(videos=bool(sample.videos))
+        return self.family.dummies({IMAGE, *(part.kind for part in sample.media)})
 
     def _with_fewer_frames(
         self, line: Measurement, sample: Sample, whole: Encoded | BadRecordError, limits: Shortening

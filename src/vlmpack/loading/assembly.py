@@ -73,16 +73,14 @@ class Assembler:
         self._length = settings.max_tokens if padding == "max_tokens" else None
         # FlashAttention reads boundaries from positions only where a batch has a single row.
         shares_rows = settings.batch_size > 1 and settings.is_packed
-        # Room is reserved only for data that has images beside its videos.
-        only_video = settings.dummy_video and not settings.reserved_tokens
         collate = CollateOptions(
             pixels=options.pixels,
             uint8=options.uint8,
             pin_memory=options.pin_memory is not False,  # where there is a GPU
             padding_free=padding == "none",
             varlen=shares_rows if options.varlen is None else options.varlen,
-            dummy_image=settings.dummy_tokens > 0 and not only_video,
-            dummy_video=settings.dummy_tokens > 0 and bool(settings.dummy_video),
+            dummy_image=settings.dummy_tokens > 0,
+            dummy_kinds=settings.dummy_kinds,
             logits=options.logits,
             pad_to_multiple_of=multiple,
             unpacked=not is_packed,

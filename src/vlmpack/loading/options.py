@@ -8,6 +8,7 @@ from vlmpack.errors import SettingsError
 from vlmpack.models.options import Logits, PixelMode
 from vlmpack.options import Count, CountOrZero, Options, Share, Texts, option
 from vlmpack.planning.settings import PlanSettings, Size, SizeOrZero
+from vlmpack.sample import AUDIO, IMAGE, VIDEO
 
 if TYPE_CHECKING:
     import numpy as np
@@ -90,11 +91,19 @@ class DummyOptions(Options):
     """Ranks"""
 
     dummy_image: bool = option(
-        True, "Add a loss-free image to a batch with none, so that no rank hangs."
+        True, "Add a loss-free image, video or clip to a batch with none, so that no rank hangs."
     )
     dummy_video: bool | None = option(
         None, "Whether a stream adds a dummy video too.", unset="if its first records have video"
     )
+    dummy_audio: bool | None = option(
+        None, "Whether a stream adds a dummy clip too.", unset="if its first records have audio"
+    )
+
+    @property
+    def dummy_choices(self) -> dict[str, bool | None]:
+        """By the kind of media. A stream cannot rule images out, so it always has their dummy."""
+        return {IMAGE: True, VIDEO: self.dummy_video, AUDIO: self.dummy_audio}
 
 
 class ScheduleOptions(DummyOptions):

@@ -14,6 +14,7 @@ from torch import nn
 
 from vlmpack.compat import transformers_is_before
 from vlmpack.data.dataset import Dataset
+from vlmpack.data.schedule import dummies_of
 from vlmpack.data.trees import count_trees
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import CollateOptions, Family
@@ -143,7 +144,7 @@ def row_length(model: nn.Module, data: Dataset | None, given: Mapping[str, Any])
         limits = given.get("max_sample_tokens"), getattr(text, "max_position_embeddings", None)
         longest = int(data.index.tokens[data.ids.array].max(initial=0))
         longest = min([longest, *filter(None, limits)])
-        length = max(_LEAST_ROW, longest + data.family.dummies(videos=True).room)
+        length = max(_LEAST_ROW, longest + dummies_of(data).room)
     multiple = math.lcm(_ROW_MULTIPLE, given.get("pad_to_multiple_of") or 1)
     return length + -length % multiple
 

@@ -8,6 +8,7 @@ from vlmpack.errors import ResumeError, differences
 from vlmpack.loading.earlier_defaults import ChangedStateError
 from vlmpack.options import about
 from vlmpack.planning import PlanSettings
+from vlmpack.sample import IMAGE
 
 STATE_VERSION = 1
 DIGEST_CHARACTERS = 10
@@ -61,6 +62,7 @@ def identity(fingerprint: Mapping[str, str], settings: PlanSettings) -> dict[str
         stored, value = about(field).saved_as, getattr(settings, field.name)
         if stored and value is not None:
             facts[stored] = value
+    facts |= {f"dummy_{kind}": True for kind in settings.dummy_kinds if kind != IMAGE}
     weights = settings.cost_weights
     facts["cost_weights"] = [weights.tokens, weights.attention, weights.images]
     return facts

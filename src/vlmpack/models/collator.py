@@ -20,7 +20,6 @@ from vlmpack.models.pixels.image_ops import pins
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, Role
-from vlmpack.sample import IMAGE, VIDEO
 
 Row = Sequence[tuple[Sequence[int], Item]]  # each tree, with the ids of its samples
 
@@ -38,9 +37,12 @@ class Collator:
     def __init__(self, family: Family, options: CollateOptions | None = None) -> None:
         self._family, self._options = copy(family), options or CollateOptions()
         self._adapters = family.media_adapters()
-        wanted = [IMAGE] * self._options.dummy_image + [VIDEO] * self._options.dummy_video
-        kinds = [kind for kind in wanted if self._adapters[kind].token]
-        self._dummies = {kind: family.encoder.dummy(kind) for kind in kinds}
+        kinds = self._options.dummy_kinds if self._options.dummy_image else ()
+        self._dummies = {  # by the token that each fills
+            self._adapters[kind].token: family.encoder.dummy(kind)
+            for kind in kinds
+            if kind in family.token_ids
+        }
 
     def batch(self, rows: Sequence[Row], *, length: int | None = None, **fields: Any) -> Batch:
         """These rows, padded to `length` or to the longest. `fields` are the Batch's others."""
@@ -127,12 +129,10 @@ class Collator:
         return laid, samples
 
     def _dummies_for(self, media: Sequence[Picture]) -> list[Item]:
-        if any(part.layout.kind != IMAGE for part in media) and VIDEO not in self._dummies:
-            return []  # the video runs the vision tower, and its row has kept no room for a dummy
         filled = set(map(self._token_of, media))
-        return [
-            each for each in self._dummies.values() if self._token_of(*each.media) not in filled
-        ]
+        if filled - self._dummies.keys():
+            return []  # a row with media of another kind has kept no room for them
+        return [dummy for token, dummy in self._dummies.items() if token not in filled]
 
     def _arguments(
         self, laid: RowArrays, samples: list[list[Picture]], described: PackedRows

@@ -1,6 +1,6 @@
 """What vlmpack knows of one kind of model, as hooks and data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self
@@ -177,19 +177,19 @@ class Family:
         needs = needs_of(config, grid=self.grid_positions)
         return replace(needs, refusal=self.refusal or needs.refusal)
 
-    def dummies(self, *, images: bool = True, videos: bool = False) -> Dummies:
-        """What makes every batch run the vision tower equally often, for data of these kinds.
+    def dummies(self, kinds: Collection[str] = ()) -> Dummies:
+        """What makes every batch run each encoder equally often, for data with media of `kinds`.
 
-        With both kinds, any batch may lack one, so every row keeps room for the larger dummy.
+        Kinds that fill the same token have one dummy. A row with media may lack all kinds but one,
+        so it keeps room for all dummies but the smallest. Without `kinds`, the family's first
+        stands in.
         """
-        image = self.encoder.dummy(IMAGE).encoded.tokens if self.image_token else 0
-        if not (videos and self.video) or self.video.token == self.image_token:
-            return Dummies(image)
-        tokens = self.encoder.dummy(VIDEO).encoded.tokens
-        if not images:
-            return Dummies(tokens, video=True)
-        least, most = sorted((tokens, image))
-        return Dummies(least, video=True, reserved=most)
+        first_kinds = {token: kind for kind, token in reversed(self.token_ids.items())}
+        needed = {first_kinds[token] for kind, token in self.token_ids.items() if kind in kinds}
+        chosen = [kind for kind in self.token_ids if kind in needed] or [*self.token_ids][:1]
+        if not (sizes := sorted(self.encoder.dummy(kind).encoded.tokens for kind in chosen)):
+            return Dummies()
+        return Dummies(sizes[0], tuple(chosen), sum(sizes[1:]) or None)
 
     def check_sharing(self) -> None:
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 from vlmpack.errors import SettingsError
 from vlmpack.options import Count, Options, Texts, names_of, option
+from vlmpack.sample import IMAGE
 
 TrainOn = Literal["assistant", "last", "all"]
 PixelMode = Literal["fast", "exact"]
@@ -67,9 +68,9 @@ class CollateOptions(Options):
     """How rows become model arguments.
 
     `uint8` leaves pixels for `Collator.normalize`. `varlen` adds FlashAttention's boundaries, and
-    `padding_free` also joins the rows into one. `dummy_image` gives a batch with no image a
-    loss-free one, so that every rank runs the vision tower, and `dummy_video` does the same for
-    video. With `logits="labels"`, the model is asked for logits only where they predict a label.
+    `padding_free` also joins the rows into one. `dummy_image` gives a batch a loss-free part for
+    each of the `dummy_kinds` of media that it lacks, so that every rank runs the same encoders.
+    With `logits="labels"`, the model is asked for logits only where they predict a label.
     `unpacked` rows hold one sample each, and get the usual `attention_mask`.
     """
 
@@ -82,4 +83,4 @@ class CollateOptions(Options):
     logits: Logits = "all"
     pad_to_multiple_of: Count = 1
     unpacked: bool = False
-    dummy_video: bool = False
+    dummy_kinds: tuple[str, ...] = (IMAGE,)

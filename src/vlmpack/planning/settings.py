@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from vlmpack.errors import SettingsError
 from vlmpack.options import REQUIRED, Options, option, sort_options
+from vlmpack.sample import IMAGE
 
 LARGEST = 2**31 - 1
 _LARGEST_STEP = 1 << 16  # packing a step takes time in the square of its samples
@@ -37,10 +38,10 @@ class CostWeights(Options):
 
 
 class Dummies(NamedTuple):
-    """A family's values for `dummy_tokens`, `dummy_video` and `reserved_tokens`."""
+    """A family's values for `dummy_tokens`, `dummy_kinds` and `reserved_tokens`."""
 
     tokens: int = 0
-    video: bool | None = None
+    kinds: tuple[str, ...] = (IMAGE,)
     reserved: int | None = None
 
     @property
@@ -141,17 +142,16 @@ class PlanOptions(StepOptions, Budgets):
 class PlanSettings(PlanOptions):
     """The options of a plan, and beside them what a loader derives from its job and its model.
 
-    A row with no image may fill only `max_tokens - dummy_tokens`, which leaves room for the
-    dummy image that the loader adds to it. With `dummy_video`, the dummy is a video. If every row
-    also keeps `reserved_tokens` free, there is one of each, for models that run their vision
-    tower once for images and once for videos.
+    The loader gives a batch a dummy for each of the `dummy_kinds` of media that it lacks. A row
+    with no media keeps `dummy_tokens` free for the smallest of them, and every row keeps
+    `reserved_tokens` free for the others.
     """
 
     world_size: Size = option(1, "The data-parallel ranks.")
     dummy_tokens: SizeOrZero = option(0, "The dummy's tokens.", saved_as="dummy_tokens")
-    dummy_video: bool | None = option(None, "The dummy is a video.", saved_as="dummy_video")
+    dummy_kinds: tuple[str, ...] = option((IMAGE,), "The kinds of media that have a dummy.")
     reserved_tokens: SizeOrZero | None = option(
-        None, "The tokens of a second dummy.", saved_as="reserved_tokens"
+        None, "The tokens of all other dummies.", saved_as="reserved_tokens"
     )
     fixed_rope_length: Size | None = option(
         None, "A longer sample changes its whole batch's rotary frequencies, so it gets its own."
@@ -171,8 +171,8 @@ class PlanSettings(PlanOptions):
             )
 
     def with_dummies(self, dummies: Dummies) -> "PlanSettings":
-        tokens, video, reserved = dummies
-        return replace(self, dummy_tokens=tokens, dummy_video=video, reserved_tokens=reserved)
+        tokens, kinds, reserved = dummies
+        return replace(self, dummy_tokens=tokens, dummy_kinds=kinds, reserved_tokens=reserved)
 
     def with_fixed_rope(self, limit: int | None, longest: int) -> "PlanSettings":
         """Where a sample may be over `limit`, every batch is one row, and a step keeps its rows."""

@@ -16,6 +16,7 @@ import torch
 from vlmpack.batch import Batch
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.preview import preview_of
+from vlmpack.data.schedule import dummies_of
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import use_packed_attention
@@ -122,7 +123,7 @@ def _search(
 ) -> tuple[dict[str, int], int, bool]:
     """Double from the longest sample's length, and then bisect."""
     tokens = trials.data.index.tokens[trials.data.ids.array]
-    spare = trials.data.family.dummies(videos=True).room
+    spare = dummies_of(trials.data).room
     least, length = (_rounded_up(int(each) + spare) for each in (tokens.min(), tokens.max()))
     most = min(most_tokens, _rounded_up(int(tokens.sum(dtype=np.int64)) + spare))
     low, high, best, length = 0, 0, None, min(length, most)

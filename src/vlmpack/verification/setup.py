@@ -10,14 +10,13 @@ import transformers
 from PIL import Image
 
 from vlmpack.data.dataset import Dataset
+from vlmpack.data.schedule import dummies_of
 from vlmpack.demo.data import demo_records
 from vlmpack.errors import SettingsError
-from vlmpack.index.table import KIND_BITS
 from vlmpack.models.attention.packed import use_packed_attention
 from vlmpack.models.pretrained import auto_class
 from vlmpack.planning.prefix_groups import find_groups
 from vlmpack.planning.settings import LARGEST, PlanSettings
-from vlmpack.sample import VIDEO
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SAMPLES_PER_ROW = 4
@@ -87,8 +86,7 @@ def short_selection(data: Dataset, rows: int, *, share_prefix: bool = False) -> 
     tokens = data.index.tokens[chosen]
     # The slack lets any packer fit them, and leaves some padding to be tested too.
     length = max(int(tokens.sum()) // rows, int(tokens.max())) + int(np.median(tokens)) // 2
-    has_video = bool((data.index.kinds[ids] & KIND_BITS[VIDEO]).any())
-    length += int(tokens.min()) + data.family.dummies(videos=has_video).room
+    length += int(tokens.min()) + dummies_of(data).room
     return replace(data.select(chosen), proportions=None), length
 
 

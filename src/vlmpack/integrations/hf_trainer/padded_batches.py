@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.schedule import dummies_for
+from vlmpack.data.schedule import dummies_of
 
 _LONGEST_ROW = 16_384  # a longer row is no faster
 _BATCHES_DRAWN = 2_000
@@ -18,13 +18,12 @@ def budgets_of_largest(data: Dataset, batch_size: int, *, pairs: bool) -> dict[s
     A batch is padded to its longest sample, and has both sides of a pair in full.
     """
     index, ids, copies = data.index, data.ids.array, 1 + pairs
-    kinds = int(np.bitwise_or.reduce(index.kinds[ids]))
-    dummies = dummies_for(data.family, kinds)
+    dummies = dummies_of(data)
     room = np.where(index.images[ids] > 0, dummies.room - dummies.tokens, dummies.room)
     needed = int((index.tokens[ids] + room).max())
     padded = copies * batch_size * int(_lengths(data, ids, pairs=pairs).max())
     budgets = {"max_tokens": max(needed, min(padded, _LONGEST_ROW))}
-    if kinds:
+    if index.kinds[ids].any():
         budgets["max_images"] = copies * int(np.sort(index.images[ids])[-batch_size:].sum())
     return budgets
 

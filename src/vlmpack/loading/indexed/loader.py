@@ -101,7 +101,7 @@ class Loader(BaseLoader[PlanPosition]):
             planning["fixed_rope_length"] = self.family.needs.fixed_rope_length
         self._asked = PlanSettings(world_size=self.world_size, **planning | chosen)
         scheduling = asdict(ScheduleOptions(**own))
-        del scheduling["dummy_video"]  # the index tells whether there is video
+        del scheduling["dummy_video"], scheduling["dummy_audio"]  # the index tells what there is
         is_asked = scheduling.pop("overlong") is not None
         self._scheduling = scheduling | {"skips_overlong": is_asked or data.skips_overlong}
         self._prepare()

@@ -49,7 +49,7 @@ class StreamReading:
     given: Mapping[str, Any]
     reading: Reading
     clues: Sequence[Notice]
-    has_video: bool
+    kinds: frozenset[str]  # of the media in that window
 
     def check(self, lines: Sequence[Measurement], place: Callable[[Measurement], str]) -> None:
         """Stop at later records that raise a question, or contradict the first window."""
@@ -86,7 +86,7 @@ def first_reading(
         records, places, is_all = _first_records(opened, window)
         found = _survey(records, places, own)
         found = found if is_all else _of_a_part(found)
-        has_video = any(isinstance(sample, Sample) and sample.videos for _, sample in records)
+        samples = (sample for _, sample in records if isinstance(sample, Sample))
         clues = [notice for notice in found if isinstance(notice, Clue)]
         return StreamReading(
             source=opened,
@@ -94,7 +94,7 @@ def first_reading(
             given=measurer.given,
             reading=reading,
             clues=clues,
-            has_video=has_video,
+            kinds=frozenset(part.kind for sample in samples for part in sample.media),
         ), found
 
     decided, questions = settle(read, measurer.given)

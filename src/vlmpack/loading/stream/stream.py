@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -38,8 +38,9 @@ from vlmpack.models.fingerprint import family_fingerprint
 from vlmpack.notices import Notice
 from vlmpack.options import sort_options
 from vlmpack.planning import PlanSettings
-from vlmpack.planning.settings import PlanOptions
+from vlmpack.planning.settings import Dummies, PlanOptions
 from vlmpack.planning.shuffle import derive_seed
+from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.opening import has_random_access
@@ -52,10 +53,10 @@ _INSTEAD_OF = {
     "shard_window": "Leave it out",
     "ranks_per_node": "Leave it out",
 }
-_UNFORESEEN_VIDEO = (
-    "The stream has met a video, and its first records had none. This model runs its vision tower "
-    "once more for video, so FSDP and ZeRO-3 would hang. Start again with dummy_video=True, or "
-    "under plain DDP go on with dummy_video=False."
+_UNFORESEEN = (
+    "The stream has met {0}, and its first records had none. This model runs an encoder once more "
+    "for {0}, so FSDP and ZeRO-3 would hang. Start again with dummy_{0}=True, or under plain DDP "
+    "go on with dummy_{0}=False."
 )
 _READ_AS_BEFORE = (
     "The state is from a version of vlmpack that read this set's class labels as numbers, and "
@@ -115,15 +116,13 @@ class Stream(BaseLoader[StreamPosition]):
             )
             measurer = replace(measurer, shortening=shortening)
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
+        self._dummy_choices = asked.dummy_choices
         if asked.dummy_image and 0 not in image_limits:
-            settings = settings.with_dummies(self.family.dummies(videos=bool(asked.dummy_video)))
+            settings = settings.with_dummies(self._dummies(()))
         settings = settings.with_fixed_rope(
             self.family.needs.fixed_rope_length, settings.max_tokens
         )
         self._asked, self._measurer = settings, measurer
-        self._looks_for_video = asked.dummy_video is None and bool(
-            settings.dummy_tokens and self.family.dummies(videos=True).video
-        )
         if isinstance(source, Iterator) and not has_random_access(source):
             source = SingleUse(source)
         self._open_source = partial(open_stream_source, source, check_order=check_order)
@@ -134,9 +133,20 @@ class Stream(BaseLoader[StreamPosition]):
     @cached_property
     def settings(self) -> PlanSettings:
         settings = replace(self._asked, world_size=self.world_size)
-        if self._looks_for_video and self._reading.has_video:
-            return settings.with_dummies(self.family.dummies(videos=True))
+        if self._unforeseen(settings):
+            return settings.with_dummies(self._dummies(self._reading.kinds))
         return settings
+
+    def _dummies(self, found: Collection[str]) -> Dummies:
+        """Those that were asked for, and where the user has not said, those for `found` kinds."""
+        choices = self._dummy_choices.items()
+        kinds = [kind for kind, asked in choices if (kind in found if asked is None else asked)]
+        return self.family.dummies(kinds)
+
+    def _unforeseen(self, settings: PlanSettings) -> list[str]:
+        """The kinds of media that would need one more dummy, and on which the user has not said."""
+        possible = self._dummies(self._dummy_choices).kinds if settings.dummy_tokens else ()
+        return [kind for kind in possible if kind not in settings.dummy_kinds]
 
     @cached_property
     def _records(self) -> StreamMeasurer:
@@ -230,15 +240,14 @@ class Stream(BaseLoader[StreamPosition]):
         )
 
     def _has_video(self) -> bool:
-        return bool(self.settings.dummy_video or (self.family.video and self._reading.has_video))
+        is_asked = VIDEO in self.settings.dummy_kinds
+        return is_asked or bool(self.family.video and VIDEO in self._reading.kinds)
 
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
         self._records.notices.clear()
-        is_unprepared = (
-            self._looks_for_video and self.world_size > 1 and not self.settings.dummy_video
-        )
+        unforeseen = self._unforeseen(self.settings) if self.world_size > 1 else []
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
             packing = self._step_groups(running)
@@ -254,8 +263,9 @@ class Stream(BaseLoader[StreamPosition]):
             for job, batch in made:
                 if running.rendezvous is not None:
                     running.rendezvous.check()
-                if is_unprepared and "pixel_values_videos" in batch:
-                    raise SettingsError(_UNFORESEEN_VIDEO)
+                for kind in unforeseen:
+                    if (batch["input_ids"] == self.family.token_ids[kind]).any():
+                        raise SettingsError(_UNFORESEEN.format(kind))
                 self._records.warn(at_end=job.is_last)
                 yield job, batch
         self._records.warn(at_end=True)
