@@ -1,34 +1,31 @@
 """The life cycle that `Loader` and `Stream` share: epochs, passes, restoring and closing."""
 
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Any, Generic
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import SkipCeiling
-from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import ResumeError, SettingsError
-from vlmpack.loading.assembly import Assembler, BatchJob
+from vlmpack.loading.assembly import BatchJob
 from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.earlier_defaults import EDITION, edition_of, naming_options
 from vlmpack.loading.epochs import Epochs
+from vlmpack.loading.model_setup import ModelSetup
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass, refuse_lone_ranks, refuse_workers
 from vlmpack.loading.prefetch import prefetch
-from vlmpack.loading.preparing import prepare_model, row_length
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
 from vlmpack.loading.stats import Meter, Stats
@@ -42,14 +39,13 @@ from vlmpack.sources import ReadOptions
 logger = logging.getLogger("vlmpack")
 
 
-class BaseLoader(ABC, Generic[P]):
+class BaseLoader(ModelSetup, Generic[P]):
     """A subclass says how its batches are made, and how its kind of position is saved.
 
     Whatever depends on the rank or belongs to one process is a `cached_property`. Those are left
     out of a pickle, so that a copy takes its rank from the process that first uses it.
     """
 
-    model: torch.nn.Module | None = None  # batches go to its device
     _asked: PlanSettings  # the settings as the user passed them
     _edition = EDITION  # of the defaults with which the run began
     _epoch = 0
@@ -66,45 +62,16 @@ class BaseLoader(ABC, Generic[P]):
         ranks: tuple[int | None, int | None, Any],
     ) -> None:
         """`role` is the side of a split that the batches are from: "train" or "eval"."""
-        self.family = copy(family)  # so that a later `check_model` changes nothing here
+        super().__init__(family, options)
         self.role = role
-        self.options = options
         self._made_in_worker = get_worker_info() is not None
         self._given_ranks = ranks
-
-    def _set_up_for(
-        self, model: torch.nn.Module | None, given: Mapping[str, Any], data: Dataset | None = None
-    ) -> dict[str, Any]:
-        """Prepare a constructor's `model`, and return the plan settings that are chosen for it."""
-        if model is None:
-            if given["max_tokens"] is None:
-                raise SettingsError("Give max_tokens, the length of a row, or else give model.")
-            return {}
-        prepared = prepare_model(model, self.family, given, data)
-        self.model, self.family = model, prepared.family
-        self.options = replace(self.options, **prepared.among(LoadOptions))
-        planning = prepared.among(PlanSettings)
-        if given["max_tokens"] is None:
-            planning["max_tokens"] = row_length(model, data, given)
-        if prepared.why_unpacked and not self.rank:
-            logger.warning("Batches are padded and not packed: %s.", prepared.why_unpacked)
-        return planning
-
-    def prepare(self, model: torch.nn.Module, *, has_trees: bool = False) -> None:
-        """Check and prepare a model for this loader's settings, as `prepare_model` describes."""
-        given = vars(self.settings) | vars(self.options)
-        data = getattr(self, "data", None)
-        self.collate_for(prepare_model(model, self.family, given, data, has_trees=has_trees).family)
 
     def _prepare(self) -> None:
         """Ends a constructor, so that whatever is wrong shows now and not at the first pass."""
         _ = self._position, self._assembler
 
     # What a subclass provides
-
-    @property
-    @abstractmethod
-    def settings(self) -> PlanSettings: ...
 
     @abstractmethod
     def next_pass(self) -> NextPass:
@@ -399,14 +366,6 @@ class BaseLoader(ABC, Generic[P]):
     def _refuse_workers(self) -> None:
         if not self._made_in_worker or self.options.check_ranks:
             refuse_workers(type(self).__name__, self.ranks)
-
-    def collate_for(self, family: Family) -> None:
-        """From the next pass on, make batches for the model that `Family.for_model` was given."""
-        self.family, self._assembler = family, Assembler(family, self.settings, self.options)
-
-    @cached_property
-    def _assembler(self) -> Assembler:
-        return Assembler(self.family, self.settings, self.options)
 
     @cached_property
     def _skip_log(self) -> SkipLog:

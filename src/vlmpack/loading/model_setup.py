@@ -1,0 +1,71 @@
+"""What a loader does for the model that it feeds: preparing it, and making batches that suit it."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from vlmpack.data.dataset import Dataset
+from vlmpack.errors import SettingsError
+from vlmpack.loading.assembly import Assembler
+from vlmpack.loading.options import LoadOptions
+from vlmpack.loading.preparing import prepare_model, row_length
+from vlmpack.models import Family
+from vlmpack.planning import PlanSettings
+
+logger = logging.getLogger("vlmpack")
+
+
+class ModelSetup(ABC):
+    """The part of `BaseLoader` that knows nothing of epochs, passes or positions."""
+
+    model: torch.nn.Module | None = None  # batches go to its device
+
+    def __init__(self, family: Family, options: LoadOptions) -> None:
+        self.family = copy(family)  # so that a later `check_model` changes nothing here
+        self.options = options
+
+    @property
+    @abstractmethod
+    def settings(self) -> PlanSettings: ...
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    def _set_up_for(
+        self, model: torch.nn.Module | None, given: Mapping[str, Any], data: Dataset | None = None
+    ) -> dict[str, Any]:
+        """Prepare a constructor's `model`, and return the plan settings that are chosen for it."""
+        if model is None:
+            if given["max_tokens"] is None:
+                raise SettingsError("Give max_tokens, the length of a row, or else give model.")
+            return {}
+        prepared = prepare_model(model, self.family, given, data)
+        self.model, self.family = model, prepared.family
+        self.options = replace(self.options, **prepared.among(LoadOptions))
+        planning = prepared.among(PlanSettings)
+        if given["max_tokens"] is None:
+            planning["max_tokens"] = row_length(model, data, given)
+        if prepared.why_unpacked and not self.rank:
+            logger.warning("Batches are padded and not packed: %s.", prepared.why_unpacked)
+        return planning
+
+    def prepare(self, model: torch.nn.Module, *, has_trees: bool = False) -> None:
+        """Check and prepare a model for this loader's settings, as `prepare_model` describes."""
+        given = vars(self.settings) | vars(self.options)
+        data = getattr(self, "data", None)
+        self.collate_for(prepare_model(model, self.family, given, data, has_trees=has_trees).family)
+
+    def collate_for(self, family: Family) -> None:
+        """From the next pass on, make batches for the model that `Family.for_model` was given."""
+        self.family, self._assembler = family, Assembler(family, self.settings, self.options)
+
+    @cached_property
+    def _assembler(self) -> Assembler:
+        return Assembler(self.family, self.settings, self.options)
