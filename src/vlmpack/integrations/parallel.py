@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.errors import SettingsError
+from vlmpack.packed_rows import on_device
 
 
 def data_ranks(accelerator: Any, tensor_parallel: int | None = None) -> Ranks:
@@ -31,8 +33,8 @@ def data_ranks(accelerator: Any, tensor_parallel: int | None = None) -> Ranks:
     return Ranks(accelerator.process_index // sharing, accelerator.num_processes // sharing)
 
 
-def sum_over_ranks(trainer: Any, own: float | torch.Tensor) -> Any:
+def sum_over_ranks(trainer: Any, own: float | torch.Tensor) -> torch.Tensor:
     """A count or a weight of each data-parallel rank. Tensor-parallel peers count once."""
-    counts = trainer.accelerator.gather(torch.as_tensor(own, device=trainer.args.device).reshape(1))
-    total = counts.sum().item() * trainer._ranks.world_size
-    return total / len(counts) if counts.is_floating_point() else total // len(counts)
+    counts = trainer.accelerator.gather(on_device(np.array([float(own)], "f"), trainer.args.device))
+    total: torch.Tensor = counts.sum() * (trainer._ranks.world_size / len(counts))
+    return total

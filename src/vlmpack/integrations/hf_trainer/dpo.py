@@ -18,7 +18,9 @@ from vlmpack.integrations.hf_trainer.fused_head import FusedHead, use_fused_head
 from vlmpack.integrations.hf_trainer.loaders import Batches, Loaders
 from vlmpack.integrations.hf_trainer.overrides import can_step_aside
 from vlmpack.integrations.hf_trainer.step_loss import Pairs
+from vlmpack.integrations.hf_trainer.trl_metrics import RunningMeans
 from vlmpack.integrations.token_losses import SampleLosses, pair_losses
+from vlmpack.packed_rows import on_device
 
 require("trl", extra="trl", needed_by="vlmpack.DPOTrainer")
 
@@ -70,7 +72,6 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
     data_collator: Any
     _mean_over = Pairs()
     _has_fused_head = False
-    _tokens_trained = 0
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         if keywords.get("packed_attention") is False:
             raise SettingsError("A pair shares its prompt, which needs packed_attention.")
-        self._means = {split: trl_support.RunningMeans() for split in ("train", "eval")}
+        self._means: RunningMeans = RunningMeans()
         self._has_own_data = not is_trl_data(train_dataset)
         if not self._has_own_data:
             trl_support.refuse_collator(data_collator)
@@ -191,7 +192,7 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
     def _reference_losses(self, arguments: dict[str, Any], batch: Batch) -> list[torch.Tensor]:
         if self.args.precompute_ref_log_probs:
             sides = [list(chain(*batch.columns[name])) for name in _PRECOMPUTED]
-            return list(-torch.tensor(sides, device=self.args.device))
+            return list(-on_device(np.array(sides, np.float32), self.args.device))
         with self._reference() as reference:
             return [side.loss for side in self._losses_of(reference, arguments, batch)[1:]]
 
@@ -219,18 +220,14 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
         if self._has_fused_head and batch.packed_rows is not None:
             is_rejected = batch.packed_rows.scored.is_rejected
             for name, (field, side) in _TOKEN_MEANS.items():
-                wanted = np.flatnonzero(is_rejected == side) if side is not None else slice(None)
-                values[name] = outputs[field][0, wanted]
-        sums = torch.stack([each.detach().float().sum() for each in values.values()])
-        counts = [*map(len, values.values()), sum(map(sum, batch.sample_lengths))]
-        own = torch.cat([sums, sums.new_tensor(counts)])
-        *totals, tokens = self.accelerator.gather(own[None]).double().sum(0).tolist()
+                found = outputs[field][0]
+                if side is not None:
+                    found = found[on_device(np.flatnonzero(is_rejected == side), found.device)]
+                values[name] = found
         split = "eval" if self._evaluation else "train"
-        metrics = self._metrics[split]
-        for name, total, count in zip(values, totals, totals[len(values) :], strict=False):
-            self._means[split].add(metrics[name], name, total / max(count, 1), count)
-        self._tokens_trained += int(tokens) * (split == "train")
-        metrics["num_tokens"] = [self._tokens_trained]
+        for name, each in values.items():
+            self._means.add(split, name, each.detach().float().sum(), len(each))
+        self._means.count_tokens(batch, split)
 
 
 def _check_config(args: Any, only: dict[str, Any]) -> None:

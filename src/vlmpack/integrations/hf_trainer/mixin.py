@@ -26,6 +26,7 @@ from vlmpack.integrations.hf_trainer.precision import keep_updates
 from vlmpack.integrations.hf_trainer.start_line import start_line
 from vlmpack.integrations.hf_trainer.step_loss import LabelTokens, Pairs, StepLoss, refuse_weights
 from vlmpack.integrations.hf_trainer.training_run import Runs
+from vlmpack.integrations.hf_trainer.trl_metrics import RunningMeans
 from vlmpack.integrations.loss import mean_loss
 from vlmpack.integrations.parallel import data_ranks, sum_over_ranks
 
@@ -71,6 +72,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
     _examples: Any = None  # what reads TRL's kinds of data
     _mean_over: LabelTokens | Pairs = LabelTokens()
     _evaluation: evaluation.Evaluation | None = None  # while the evaluation loop runs
+    _means: RunningMeans | None = None  # TRL's metrics
     _is_predicting = False
 
     def __init__(
@@ -243,7 +245,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
         for batch in passes.batches_in(inputs):
             if self.args.include_num_input_tokens_seen == "non_padding":
                 own = sum(map(sum, batch.sample_lengths))
-                self.state.num_input_tokens_seen += sum_over_ranks(self, own)
+                self.state.num_input_tokens_seen += round(float(sum_over_ranks(self, own)))
             else:
                 super()._track_num_input_tokens(batch)
 
@@ -287,7 +289,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
     @override
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
-    ) -> tuple[list[Any], float | None]:
+    ) -> tuple[list[Any], Any]:
         """A step's batches, and what its loss is a mean over on all ranks."""
         if not (batches := passes.next_step(epoch_iterator)):
             return [], None
@@ -333,6 +335,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
     def log(self, logs: dict[str, float], *rest: Any, **keywords: Any) -> None:
         if "loss" in logs:
             logs.update(self._step_loss.by_source.collect("loss", self._ranks))
+        if self._means is not None and logs.keys() & {"loss", "train_loss"}:
+            self._means.write(self, "train")
         super().log(logs, *rest, **keywords)
 
     # Evaluation
@@ -358,6 +362,8 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
         finally:
             self.compute_metrics, self._evaluation = theirs, None
         output = running.corrected(output, metric_key_prefix)
+        if self._means is not None:
+            self._means.write(self, "eval")
         output.metrics.update(self._own_eval_metrics(metric_key_prefix))
         return output
 

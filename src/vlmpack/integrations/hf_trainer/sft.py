@@ -14,7 +14,7 @@ from vlmpack.integrations.hf_trainer import speedups
 from vlmpack.integrations.hf_trainer.fused_head import FusedHead, use_fused_head
 from vlmpack.integrations.hf_trainer.loaders import Batches, Loaders
 from vlmpack.integrations.hf_trainer.overrides import can_step_aside
-from vlmpack.integrations.parallel import sum_over_ranks
+from vlmpack.integrations.hf_trainer.trl_metrics import RunningMeans
 
 require("trl", extra="trl", needed_by="vlmpack.SFTTrainer")
 
@@ -60,8 +60,7 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         self._assistant_only = getattr(args, "assistant_only_loss", False)
-        self._means = {split: trl_support.RunningMeans() for split in ("train", "eval")}
-        self._tokens_trained = 0
+        self._means: RunningMeans = RunningMeans()
         self._has_own_data = not is_trl_data(train_dataset)
         if not self._has_own_data:
             trl_support.refuse_collator(data_collator)
@@ -152,12 +151,10 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
     def _after_batch(self, batch: Batch, split: str) -> None:
         """Correct TRL's metrics, which weigh batches alike and count position ids as tokens."""
         metrics = self._metrics[split]
-        labels = sum_over_ranks(self, self._mean_over.in_batch(batch))
         if batch.total_weight is None:  # TRL measures nothing in a step that has loss weights
+            labels = int(self._mean_over.in_batch(batch))
             for name in filter(metrics.get, _TOKEN_MEANS):
-                self._means[split].add(metrics[name], name, metrics[name].pop(), labels)
-        if split == "train":
-            self._tokens_trained += sum_over_ranks(self, sum(map(sum, batch.sample_lengths)))
-        if "num_tokens" in metrics or batch.total_weight is not None:
-            metrics["num_tokens"] = [self._tokens_trained]
+                self._means.add(split, name, metrics.pop(name)[-1] * labels, labels)
+        metrics.pop("num_tokens", None)
+        self._means.count_tokens(batch, split)
         super()._after_batch(batch, split)

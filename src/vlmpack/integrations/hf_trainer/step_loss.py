@@ -97,8 +97,8 @@ class StepLoss:
         loss, outputs = result if isinstance(result, tuple) else (result, {})
         by_source.add(outputs, batch)
         if num_items_in_batch is not None and evaluation is None:
-            scale = trainer._ranks.world_size / (num_items_in_batch or 1)
-            loss = summed_loss(loss, weight) * scale
+            total = num_items_in_batch + (num_items_in_batch == 0)  # it may lie on the device
+            loss = summed_loss(loss, weight) * (trainer._ranks.world_size / total)
             self._unchecked = None if self._scale_is_checked else loss.detach().clone()
         return (loss, outputs) if return_outputs else loss
 

@@ -82,19 +82,6 @@ def prepared(trainer: Any, prepare: Any, data: Any, *given: Any, **keywords: Any
     return prepare(data, *given, **keywords) if is_trls else data
 
 
-class RunningMeans:
-    """TRL logs the plain mean of a list for each metric. This keeps the weighted mean in it."""
-
-    def __init__(self) -> None:
-        self._weights: dict[str, float] = {}
-
-    def add(self, noted: list[float], name: str, value: float, weight: float) -> None:
-        """`noted` holds the mean since the last log, or nothing."""
-        mean, earlier = (noted[0], self._weights[name]) if noted else (0.0, 0.0)
-        self._weights[name] = total = earlier + weight
-        noted[:] = [(mean * earlier + value * weight) / (total or 1)]
-
-
 def take_eval_metrics(trainer: Any, prefix: str) -> dict[str, float]:
     """TRL's metrics, named for their set. TRL calls all "eval", and keeps those of `predict`."""
     noted = trainer._metrics["eval"]
