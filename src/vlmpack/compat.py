@@ -115,14 +115,6 @@ def torch_has_lanczos() -> bool:
 
 
 @cache
-def varlen_takes_grouped_queries() -> bool:
-    """Before that, each query head needs a copy of its keys."""
-    return (
-        "enable_gqa" in signature(import_module("torch.nn.attention.varlen").varlen_attn).parameters
-    )
-
-
-@cache
 def torchvision_filter(resample: int) -> int:
     """The filter that transformers' torchvision backend uses when it is asked for `resample`.
 

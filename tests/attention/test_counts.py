@@ -28,7 +28,6 @@ class Counter(TorchDispatchMode):
 def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
     name, share_prefix, monkeypatch
 ):
-    pytest.importorskip("torch.nn.attention.varlen")
     monkeypatch.setattr(row_kernels, "DEVICES", ("meta",))
     monkeypatch.setattr(row_kernels, "_usable", {})
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # which knows no "meta"

@@ -42,6 +42,7 @@ class Blocks:
         known = masking_utils.sliding_window_causal_mask_function(window) if window else causal
         self.is_causal = _are_equal(self._model_rule, known)
         self.window: int | None = window if window and rows.depths.max() >= window else None
+        self.kernels: dict[Any, bool] = {}  # whether each GPU kernel serves this pass
 
     @cached_property
     def rule(self) -> Rule:

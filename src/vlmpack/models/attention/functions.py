@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -84,10 +85,7 @@ def _by_blocks(
         output = in_one_call(states, blocks, options.get("scaling"), each_block)
         if output is not None:
             return output
-    if not states[0].is_cuda:
-        return each_block(states)
-    with sdpa_kernel(_BACKENDS):
-        return each_block(states)
+    return each_block(states)
 
 
 def _each_block(
@@ -101,14 +99,15 @@ def _each_block(
         *(calls.gathered(each).split(calls.keys) for each in others),
     ]
     outputs = []
-    for mask, *block in zip(blocks.masks, *pieces, strict=True):
-        query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in block)
-        # The causal kernel wants a query for every key.
-        past = key.shape[2] - query.shape[2] if mask is None else 0
-        query = torch.nn.functional.pad(query, (0, 0, past, 0)) if past else query
-        bias = None if mask is None else mask.to(query)
-        output = attention(query, key, value, bias, **options | {"is_causal": mask is None})[0]
-        outputs.append(output.squeeze(0)[past:] if past else output.squeeze(0))
+    with sdpa_kernel(_BACKENDS) if queries.is_cuda else nullcontext():
+        for mask, *block in zip(blocks.masks, *pieces, strict=True):
+            query, key, value = (each.transpose(0, 1).unsqueeze(0) for each in block)
+            # The causal kernel wants a query for every key.
+            past = key.shape[2] - query.shape[2] if mask is None else 0
+            query = torch.nn.functional.pad(query, (0, 0, past, 0)) if past else query
+            bias = None if mask is None else mask.to(query)
+            output = attention(query, key, value, bias, **options | {"is_causal": mask is None})[0]
+            outputs.append(output.squeeze(0)[past:] if past else output.squeeze(0))
     return torch.unflatten(torch.cat(outputs), 0, (len(states[0]), -1))
 
 

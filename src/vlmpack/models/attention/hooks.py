@@ -20,6 +20,7 @@ from vlmpack.models.guards import (
     forbid_backward,
     unguarded,
 )
+from vlmpack.models.patch_embedding import embed_patches_by_product
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 
@@ -39,6 +40,7 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
             outer.register_forward_hook(_guard_loss, with_kwargs=True)
     if decoder.config.model_type in RUN_BY_SAMPLE:
         isolate_layers(decoder)
+    embed_patches_by_product(model)
 
 
 def _before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
