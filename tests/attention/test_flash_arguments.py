@@ -7,10 +7,8 @@ from support import kits, tiny
 from support.flash import use_imitated_flash
 
 import vlmpack
-from vlmpack.compat import transformers_is_before
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::vlmpack.errors.VlmpackWarning"),
     pytest.mark.skipif(transformers.__version__ == "5.6.0", reason="its FlashAttention raises"),
 ]
 NO_FLASH = {*tiny.TWO_WAY, "qwen4"}
@@ -18,6 +16,7 @@ LAYOUTS = [
     (1, {"varlen": False}),
     (1, {"varlen": True}),
     (2, {}),
+    (2, {"varlen": False}),
     (2, {"padding": "none"}),
 ]
 
@@ -26,7 +25,7 @@ LAYOUTS = [
 @torch.no_grad()
 def test_flash_attention_gets_every_boundary(name, monkeypatch):
     dense = kits.model(name)
-    flash = use_imitated_flash(kits.model(name), monkeypatch, vision=name != "llava")
+    flash = use_imitated_flash(kits.model(name), monkeypatch)
     for rows, options in LAYOUTS:
         batch = kits.batch(name, rows, **options)
         torch.testing.assert_close(flash(**batch).logits, dense(**batch).logits, atol=1e-4, rtol=0)
@@ -38,25 +37,40 @@ def test_several_rows_are_kept_apart_by_default(monkeypatch):
     assert vlmpack.verify(model, kits.loader("idefics3", 2)).faults == ()
 
 
-def test_verify_finds_that_several_rows_leak_without_varlen(monkeypatch):
+@pytest.mark.parametrize("name", ["llava", "qwen2.5-vl"])
+@pytest.mark.parametrize("varlen", [None, False])
+@torch.no_grad()
+def test_a_model_that_the_loader_was_given_keeps_it(name, varlen, monkeypatch):
+    model = use_imitated_flash(kits.model(name), monkeypatch)
+    batch = kits.batch(name, 2, model=model, varlen=varlen, logits="all").to("cpu")
+    assert model.config.get_text_config()._attn_implementation == "flash_attention_2"
+    expected = kits.model(name)(**batch).logits
+    torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_verify_finds_that_several_rows_leak_if_their_boundaries_are_dropped(monkeypatch):
     model = use_imitated_flash(kits.model("idefics3"), monkeypatch)
-    result = vlmpack.verify(model, kits.loader("idefics3", 2, varlen=False))
+    result = vlmpack.verify(
+        model,
+        kits.loader("idefics3", 2, varlen=False),
+        prepare=lambda batch: {name: batch[name] for name in batch if name != "packed_rows"},
+    )
     assert result.faults == ("leak",)
-    assert "varlen=True" in str(result)
+    assert "needs the batch's packed_rows" in str(result)
 
 
-@pytest.mark.skipif(transformers_is_before(5, 27), reason="LLaVA keeps them from its tower")
-def test_verify_finds_that_llava_gives_the_texts_boundaries_to_its_vision_tower(monkeypatch):
-    model = use_imitated_flash(kits.model("llava"), monkeypatch)
-    result = vlmpack.verify(model, kits.loader("llava", varlen=True))
-    assert not result
-    assert '"vision_config": "sdpa"' in str(result)
+@pytest.mark.parametrize("name", sorted(tiny.TWO_WAY))
+@torch.no_grad()
+def test_it_gives_way_to_two_way_attention(name, monkeypatch):
+    model = use_imitated_flash(kits.model(name), monkeypatch, vision=name == "gemma3")
+    batch = kits.batch(name, model=model, share_prefix=False, logits="all").to("cpu")
+    expected = kits.model(name)(**batch).logits
+    torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_gemma3_refuses_flash_attention_as_it_would_lose_two_way_images(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"strategy": "pad"}])
+def test_gemma3_stops_with_it_where_the_loader_has_no_model(options, monkeypatch):
     model = use_imitated_flash(kits.model("gemma3"), monkeypatch)
-    if transformers_is_before(5, 27):  # it loses them, alone too, but samples must stay apart
-        assert vlmpack.verify(model, kits.loader("gemma3", varlen=False)).faults == ()
-        return
-    with pytest.raises(ValueError, match="cannot handle mask overlays"):
-        model(**kits.batch("gemma3"))
+    stops = (ValueError, vlmpack.UnsupportedModelError)  # the first is transformers' own
+    with pytest.raises(stops, match=r"cannot handle mask overlays|attends both ways"):
+        model(**kits.batch("gemma3", **options))

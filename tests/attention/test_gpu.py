@@ -40,12 +40,11 @@ def test_it_works_under_compile():
 @pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs flash-attn")
 @pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in tiny.TWO_WAY])
 @pytest.mark.parametrize(
-    ("rows", "options"), [(1, {}), (2, {"varlen": True}), (2, {"padding": "none"})]
+    ("rows", "options"), [(1, {}), (2, {}), (2, {"varlen": False}), (2, {"padding": "none"})]
 )
 def test_flash_attention_keeps_samples_apart(name, rows, options):
     model = kits.model(name).to("cuda", torch.bfloat16)
-    flash = "flash_attention_2"
-    model.set_attn_implementation({"text_config": flash} if name == "llava" else flash)
+    model.set_attn_implementation("flash_attention_2")
     assert vlmpack.verify(model, kits.loader(name, rows, **options))
 
 

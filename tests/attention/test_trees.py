@@ -55,10 +55,3 @@ def test_verify_names_the_missing_line_and_finds_a_tree_that_was_lost():
         return {**batch, "position_ids": positions, "packed_rows": None}
 
     assert not vlmpack.verify(prepared("idefics3"), sharing.loader("idefics3"), prepare=plain)
-
-
-def test_replacing_flash_attention_is_warned_of():
-    model = kits.model("text")
-    model.config._attn_implementation_internal = "flash_attention_2"
-    with pytest.warns(vlmpack.VlmpackWarning, match="replaces the flash_attention_2"):
-        vlmpack.use_packed_attention(model)

@@ -38,14 +38,13 @@ def test_shared_prefixes_give_exact_gradients_and_evaluation(kind, name, train):
 
 
 @both
-def test_per_sample_attention_is_the_default_and_flash_attention_stays(kind, make):
+def test_per_sample_attention_is_the_default_and_flash_attention_stays_but_for_trees(kind, make):
     assert attention_of(make(kind)) == "vlmpack_sdpa"
     assert attention_of(make(kind, packed_attention=False)) == "sdpa"
     model = tiny.model()
     find_decoder(model).config._attn_implementation_internal = "flash_attention_2"
     assert attention_of(make(kind, model=model)) == "flash_attention_2"
-    with pytest.raises(vlmpack.SettingsError, match="FlashAttention cannot follow"):
-        make(kind, model=model, share_prefix=True)
+    assert attention_of(make(kind, model=model, share_prefix=True)) == "vlmpack_sdpa"
 
 
 def test_the_output_layer_runs_on_labels_alone_unless_something_reads_logits(make, data):

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import re
-import warnings
 from itertools import accumulate, permutations
 
 import numpy as np
@@ -195,25 +193,6 @@ def test_packed_logits_equal_those_alone(kit, attention):
         ).logits
         assert packed.shape[:2] == (1, sum(item.encoded.tokens for item in items))
         assert largest_difference(packed, [items], expected) < TOLERANCE
-
-
-def test_users_are_warned_where_text_boundaries_reach_the_vision_tower(vision_kit):
-    family, model, reached = vision_kit.family, copy.deepcopy(vision_kit.model), []
-    for name, module in model.named_modules():
-        if re.search(r"(vision|visual).*(attn|attention)$", name):
-            module.register_forward_pre_hook(
-                lambda _, args, kwargs: reached.append("cu_seq_lens_q" in kwargs), with_kwargs=True
-            )
-    rows = [chats.items(family, samples_of(vision_kit))]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        batch = chats.collate(family, rows, options=CollateOptions(varlen=True))
-    model(**batch)
-    # These two have no attention in their towers.
-    assert reached or model.config.model_type in ("gemma3n", "gemma4_unified")
-    warned = any("vision tower" in str(each.message) for each in caught)
-    # Older models keep them from the tower, and there the warning is needless.
-    assert any(reached) == warned or (transformers_is_before(5, 27) and not any(reached))
 
 
 @pytest.mark.parametrize("fault", ["mask", "cache", "positions"])

@@ -4,7 +4,6 @@ import torch
 from hypothesis import given, settings, strategies as st
 from support import chats
 
-from vlmpack.compat import two_way_allows_flash_attention
 from vlmpack.errors import DataError
 from vlmpack.models import CollateOptions, Encoded, FixedImageProcessor, Item, family_for
 from vlmpack.models.row_tensors import RowSample, assemble_rows
@@ -67,8 +66,7 @@ def test_varlen_arguments_are_what_flash_attention_takes(kits, name):
     items = chats.items(family, chats.conversations(images=name != "text"))
     a, b, c, d = (item.encoded.tokens for item in items)
     rows = [items[:3], items[3:]]
-    always = name == "gemma3" and two_way_allows_flash_attention()
-    assert ("cu_seq_lens_q" in chats.collate(family, rows)) == always
+    assert "cu_seq_lens_q" not in chats.collate(family, rows)
     for options, expected in [
         (CollateOptions(varlen=True), [a, b, c, d, a + b + c - d]),
         (CollateOptions(padding_free=True), [a, b, c, d]),

@@ -20,11 +20,7 @@ from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
-from vlmpack.models.attention.packed import (
-    chose_flash_attention,
-    find_decoder,
-    use_packed_attention,
-)
+from vlmpack.models.attention.packed import find_decoder, use_packed_attention
 from vlmpack.models.collator import Collator
 from vlmpack.models.wrappers import base_model, transformers_model
 from vlmpack.options import Options, names_of
@@ -88,7 +84,7 @@ def prepare_model(
     Raises:
         UnsupportedModelError: the model does not suit the processor, or cannot take the packing,
             sharing or pairs that `given` or the data ask for.
-        SettingsError: it is no torch module, or has FlashAttention and must follow trees.
+        SettingsError: it is no torch module.
     """
     if not isinstance(model, nn.Module):
         raise SettingsError(
@@ -109,7 +105,7 @@ def prepare_model(
 
     insists = needs_trees or "strategy" in given or given.get("padding") == "none"
     proof = Proof(failure=_refusal(model, family), shares=True, label_logits=True)
-    follows_trees = not proof.failure and _choose_attention(model, needs_trees=needs_trees)
+    follows_trees = not proof.failure and _choose_attention(model, family, needs_trees=needs_trees)
     if family.needs.unproved and not proof.failure:
         proof = resolve_name(f"{_PROOF}:prove")(model, family, data, may_share=follows_trees)
     if proof.failure and not insists:
@@ -174,17 +170,13 @@ def _refusal(model: nn.Module, family: Family) -> str | None:
     return family.needs.refusal
 
 
-def _choose_attention(model: nn.Module, *, needs_trees: bool) -> bool:
-    """Whether the model now follows shared prefixes. A kernel that the user chose is kept."""
+def _choose_attention(model: nn.Module, family: Family, *, needs_trees: bool) -> bool:
+    """Whether the model now follows shared prefixes. The user's kernel is kept if it can serve."""
     if (decoder := find_decoder(model)) is None:
         return False
-    if needs_trees and chose_flash_attention(decoder):
-        raise SettingsError(
-            "FlashAttention cannot follow shared prefixes. Load the language model with "
-            'attn_implementation="sdpa", or leave out share_prefix and keep_reasoning.'
-        )
     attention = str(decoder.config._attn_implementation)
-    if needs_trees or attention.removeprefix("vlmpack_") in ("sdpa", "eager"):
+    is_wrong = family.needs.two_way and "flash" in attention
+    if needs_trees or is_wrong or attention.removeprefix("vlmpack_") in ("sdpa", "eager"):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "vlmpack has not been tested", VlmpackWarning)

@@ -1,6 +1,5 @@
 """Rows of items to a model's arguments. It reads a family's hooks and data, and no text."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 
 from vlmpack.batch import Batch, sample_lengths_in
-from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
+from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.models.attention.flash import varlen_arguments
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY
 from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.encoding.image_layout import Picture
@@ -22,13 +22,6 @@ from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, Role
 
 Row = Sequence[tuple[Sequence[int], Item]]  # each tree, with the ids of its samples
-
-_VARLEN_WARNING = (
-    "this model can hand the text's cu_seq_lens to its vision tower, which FlashAttention would "
-    "then cut in the wrong places. If you use it, call vlmpack.use_packed_attention(model), or use "
-    "it for the text alone: attn_implementation={'text_config': 'flash_attention_2', "
-    "'vision_config': 'sdpa'}"
-)
 
 
 class Collator:
@@ -155,7 +148,7 @@ class Collator:
         if is_unpacked and family.is_transformers_model:
             arguments["attention_mask"] = laid.padding_mask()
         else:
-            arguments |= self._boundaries(laid, described, arguments["position_ids"], bool(samples))
+            arguments |= self._boundaries(laid, described, arguments["position_ids"])
         if options.logits == "labels":
             arguments |= label_logits(laid.labels, laid.scored)
         if not laid.scored.any():
@@ -164,9 +157,7 @@ class Collator:
             arguments |= self.media_arguments(samples)
             return {name: self._tensor(value) for name, value in arguments.items()}
 
-    def _boundaries(
-        self, laid: RowArrays, described: PackedRows, positions: Any, has_media: bool
-    ) -> dict[str, Any]:
+    def _boundaries(self, laid: RowArrays, described: PackedRows, positions: Any) -> dict[str, Any]:
         """What packed rows need besides their positions."""
         family, found = self._family, dict[str, Any]()
         if family.is_transformers_model or described.has_forks:
@@ -178,9 +169,7 @@ class Collator:
         if described.has_forks or (family.needs.packed_attention and has_several):
             found["position_ids"] = torch.as_tensor(positions).as_subclass(ForPreparedModel)
         if (self._options.varlen or self._options.padding_free) and not described.has_forks:
-            if has_media and family.vision_reads_varlen:
-                warnings.warn(_VARLEN_WARNING, VlmpackWarning, stacklevel=4)
-            found |= laid.varlen_arguments()
+            found |= varlen_arguments(laid.cu_seq_lens)
         return found
 
     def _token_of(self, part: Picture) -> str:

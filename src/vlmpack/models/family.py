@@ -37,7 +37,6 @@ class Family:
     grid_positions = False  # whether `token_arguments` gives M-RoPE positions
     follows_forks = False  # whether a `token_arguments` of its own is right for shared prefixes
     shift_labels = False
-    vision_reads_varlen = False  # whether the model hands cu_seq_lens to its vision tower too
     normalization: Normalization = UNCHANGED
     needs = ModelNeeds()  # of the model last checked, or as far as the processor shows them
     refusal: str | None = None  # why no model with this processor can be packed

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -66,12 +66,6 @@ class RowArrays:
         """Offsets of all samples and padding, in the rows laid end to end."""
         starts = np.flatnonzero(self.position_ids.ravel() == 0)
         return np.append(starts, self.position_ids.size).astype(np.int32)
-
-    def varlen_arguments(self) -> dict[str, Any]:
-        """The boundaries as FlashAttention takes them."""
-        offsets = self.cu_seq_lens
-        longest = int(np.diff(offsets).max())
-        return dict(zip(VARLEN, (offsets, offsets, longest, longest), strict=True))
 
     def padding_mask(self) -> NDArray[np.int64]:
         """For rows of one sample. A filler keeps some ones, as attention to nothing is NaN."""

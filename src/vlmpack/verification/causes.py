@@ -10,6 +10,7 @@ from vlmpack.models import Family
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters, needs_of
 from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.row_tensors import TYPE_KEYS
+from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
@@ -20,10 +21,6 @@ POSITIONS_REMEDY = (
 )
 _PREPARE = "Shared prefixes and recurrent layers need model = vlmpack.use_packed_attention(model)."
 _PASS_ALL = "Give the model every argument of the batch as it is."
-_FLASH_TOWER = (
-    "FlashAttention in the vision tower may be given the text's cu_seq_lens. Load the model with "
-    'attn_implementation={"text_config": "flash_attention_2", "vision_config": "sdpa"}.'
-)
 
 
 def first_without_restart(batch: ModelInputs, samples: Sequence[BatchSample]) -> BatchSample | None:
@@ -64,11 +61,8 @@ def leak_remedy(
     lost_axis = family.grid_positions and (positions is None or positions.shape[:-2] != (4,))
     if lost_axis or first_without_restart(batch, samples) is not None:
         return POSITIONS_REMEDY
-    if "flash" in runner.attention and len(batch["input_ids"]) > 1 and "cu_seq_lens_q" not in batch:
-        return (
-            "FlashAttention reads boundaries from position_ids only in a batch of one row. Give "
-            'the loader varlen=True or padding="none", and the model all of the batch.'
-        )
+    if "flash" in runner.attention and not batch.keys() & {PACKED_ROWS, "cu_seq_lens_q"}:
+        return f"FlashAttention needs the batch's {PACKED_ROWS}. {_PASS_ALL}"
     return (
         "The batch marks its samples' boundaries, so the model or a wrapper ignores them. "
         "position_ids and use_cache=False must reach the language model, with no attention_mask "
@@ -124,8 +118,6 @@ def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
         return (
             'This model does not take logits_to_keep and shift_labels. Leave out logits="labels".'
         )
-    if "flash" in runner.attention and "cu_seq_lens_q" in batch and "pixel_values" in batch:
-        return _FLASH_TOWER
     return f"{_PASS_ALL} If memory ran out, verify with a smaller max_tokens."
 
 
@@ -152,12 +144,11 @@ def explain_difference(
             remedy="Make the model number its tokens by the batch's position_ids.",
         )
     if set(wrong) <= set(with_images) and list(wrong) != later:
-        flash = f" {_FLASH_TOWER}" if "cu_seq_lens_q" in batch else ""
         return FailedCheck(
             fault="pixels",
             evidence=f"{evidence} Only samples with images are affected.",
             remedy=f"{_PASS_ALL} The vision tower must treat each image by itself, and its "
-            f"features must fill the image tokens in the batch's order.{flash}",
+            "features must fill the image tokens in the batch's order.",
         )
     return FailedCheck(
         fault="mismatch",

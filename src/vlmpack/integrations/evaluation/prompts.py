@@ -17,6 +17,7 @@ from vlmpack.data.reading import read_item, read_sample
 from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.models import CollateOptions
+from vlmpack.models.attention.flash import TWO_WAY
 from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
@@ -25,7 +26,8 @@ from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.planning.settings import whole_number
 from vlmpack.sample import NO_ANSWER
 
-_FOR_TRAINING = ("position_ids", "labels", "use_cache", "num_items_in_batch", PACKED_ROWS, *VARLEN)
+_FOR_ATTENTION = ("position_ids", PACKED_ROWS, TWO_WAY, *VARLEN)
+_FOR_TRAINING = ("labels", "use_cache", "num_items_in_batch", *_FOR_ATTENTION)
 _BY_TOKEN = ("input_ids", *TYPE_KEYS, "cross_attention_mask")
 
 _Parted = tuple[Item, list[int]]

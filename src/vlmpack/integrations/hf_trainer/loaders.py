@@ -12,7 +12,7 @@ from vlmpack.data.overlap import refuse_overlap
 from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.hf_trainer.padded_batches import budgets_of_largest
-from vlmpack.integrations.hf_trainer.speedups import follow_trees, needs_dense_mask
+from vlmpack.integrations.hf_trainer.speedups import needs_dense_mask
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
@@ -223,7 +223,6 @@ class Loaders:
             return Preparation(family=data.family, chosen={})
         given = {name: asked[name] for name in asked.keys() - {"batch_size"}}
         given["samples_per_step"] = self._samples_per_step(asked)
-        follow_trees(self.trainer.model, data, pairs=self.pairs)
         found = prepare_model(self.trainer.model, data.family, given, data)
         self.why_unpacked = found.why_unpacked
         return found

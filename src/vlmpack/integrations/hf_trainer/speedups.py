@@ -1,22 +1,15 @@
 """What a trainer switches on by itself: per-sample attention, and logits for the labels alone."""
 
-import warnings
 from typing import Any
 
 import torch
 import transformers
 
 from vlmpack.batch import Batch
-from vlmpack.data.dataset import Dataset
-from vlmpack.data.trees import count_trees
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.preparing import takes_label_logits
 from vlmpack.models.attention.isolation import check_adapters
-from vlmpack.models.attention.packed import (
-    chose_flash_attention,
-    find_decoder,
-    use_packed_attention,
-)
+from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 
 
@@ -26,23 +19,12 @@ def fit_model(
     """Check and prepare a model for a loader's batches, and have those made for the model."""
     loader = getattr(loader, "first_step", loader)  # which stands for an IterableDataset
     if packed_attention:
-        follow_trees(model, getattr(loader, "data", None), pairs=pairs)
         loader.prepare(model, has_trees=pairs)
         return
     if packed := loader.options.packs(loader.settings):
         check_adapters(model)
     if (config := getattr(model, "config", None)) is not None:
         loader.collate_for(loader.family.for_model(config, packed=packed))
-
-
-def follow_trees(model: Any, data: Dataset | None, *, pairs: bool) -> None:
-    """FlashAttention gives way where the samples themselves are trees, which nobody asked for."""
-    decoder = find_decoder(model)
-    is_flash = decoder is not None and chose_flash_attention(decoder)
-    if is_flash and (pairs or (data is not None and count_trees(data).trees)):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "use_packed_attention replaces")
-            use_packed_attention(model)
 
 
 def needs_dense_mask(model: Any) -> bool:

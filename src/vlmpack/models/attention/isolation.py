@@ -45,6 +45,7 @@ class ModelNeeds:
     refusal: str | None = None  # why it cannot be packed
     unproved: str | None = None  # the part of it that no test covers
     packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
+    two_way: bool = False  # whether it attends both ways in an image, which FlashAttention cannot
     tokens_per_second: float | None = None  # the scale of Qwen2.5-VL's time axis
     fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
 
@@ -83,6 +84,8 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
         refusal=reason and f"{config.model_type} cannot be packed: {reason}",
         unproved=_unproved_part(config),
         packed_attention=text.model_type in RUN_BY_SAMPLE,
+        two_way=config.model_type in ("gemma3", "paligemma")
+        or getattr(text, "use_bidirectional_attention", None) == "vision",
         tokens_per_second=getattr(
             getattr(config, "vision_config", None), "tokens_per_second", None
         ),

@@ -1,12 +1,11 @@
 """`vlmpack.use_packed_attention`: attend within each sample, at the sum of the samples' squares."""
 
-import warnings
 from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
-from vlmpack.errors import UnsupportedModelError, VlmpackWarning
+from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA, own_formula
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import check_adapters, check_isolation
@@ -19,7 +18,7 @@ def use_packed_attention(model: Model) -> Model:
 
     `Loader(model=...)` and the trainers call this for you. It also follows shared prefixes, starts
     recurrent layers afresh at each sample, and keeps padding out of a mixture of experts'
-    load-balancing loss.
+    load-balancing loss. It replaces any attention that the language model was loaded with.
 
     Batches that are not packed, `generate` and what `save_pretrained` writes stay as they were. A
     copy of the model is prepared too. To go back, call `model.set_attn_implementation("sdpa")`.
@@ -44,13 +43,6 @@ def use_packed_attention(model: Model) -> Model:
     check_isolation(_transformers_models(model)[0].config)
     check_adapters(model)
 
-    if chose_flash_attention(decoder):
-        warnings.warn(
-            f"use_packed_attention replaces the {decoder.config._attn_implementation} that this "
-            "language model was loaded with. To keep that, leave out the call and share_prefix.",
-            VlmpackWarning,
-            2,
-        )
     # PyTorch's fused kernels have neither soft-capping nor sinks.
     fused = decoder._supports_sdpa and not getattr(decoder.config, "attn_logit_softcapping", None)
     name = PACKED_SDPA if fused else PACKED_EAGER
@@ -63,10 +55,6 @@ def use_packed_attention(model: Model) -> Model:
         )
     add_hooks(model, decoder)
     return model
-
-
-def chose_flash_attention(decoder: Any) -> bool:
-    return "flash" in str(decoder.config._attn_implementation)
 
 
 def find_decoder(model: torch.nn.Module) -> Any:

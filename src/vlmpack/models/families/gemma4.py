@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlmpack.models.attention.flash import TWO_WAY, varlen_arguments
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
 from vlmpack.models.families.patches import PatchListFamily, patch_lists
@@ -115,8 +116,9 @@ class Gemma4Family(PatchListFamily):
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         types = typed_arguments(rows, "mm_token_type_ids", self.token_types(rows))
+        types.pop(TWO_WAY, None)  # only the larger models do, whose heads FlashAttention refuses
         # The small models can use FlashAttention, which would look for positions of 0.
-        return types if rows.has_forks else types | rows.varlen_arguments()
+        return types if rows.has_forks else types | varlen_arguments(rows.cu_seq_lens)
 
     def _layout_of(self, rows: int, columns: int) -> ImageLayout:
         parts = (self.processor.boi_token, rows * columns, self.processor.eoi_token)

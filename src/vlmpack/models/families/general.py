@@ -33,7 +33,6 @@ EDGE = "|"  # text around the placeholder, so that decoding keeps the image's ow
 class GeneralFamily(ProcessorFamily):
     name = "general"
     saved_as = ("general", "GeneralFamily")
-    vision_reads_varlen = True
     extreme_sizes = ()  # the layouts come from the processor itself
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:

@@ -33,7 +33,6 @@ class LlavaFamily(TiledFamily):
 
     name = "llava"
     saved_as = ("llava", "LlavaFamily")
-    vision_reads_varlen = True
     image_processors = ("CLIPImageProcessor", "LlavaImageProcessor", "SiglipImageProcessor")
     extreme_sizes = (ImageSize(9, 8), ImageSize(900, 100))  # no limit depends on the area
 

@@ -20,7 +20,6 @@ class PixtralFamily(ProcessorFamily):
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)
         self._cell: int = processor.patch_size * processor.spatial_merge_size
-        self.vision_reads_varlen = processor.spatial_merge_size == 1  # Pixtral is a LLaVA model
 
     @classmethod
     def follows(cls, processor: Any) -> bool:

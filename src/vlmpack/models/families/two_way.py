@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.compat import two_way_allows_flash_attention
+from vlmpack.models.attention.flash import TWO_WAY
 from vlmpack.models.row_tensors import RowArrays
 
 
@@ -41,5 +42,5 @@ def typed_arguments(
     width = max(map(len, tables))
     stacked = np.stack([np.frombuffer(table.ljust(width, b"\0"), np.uint8) for table in tables])
     arguments = {name: stacked.astype(np.int64), "position_ids": positions}
-    # By positions alone, FlashAttention would miss a sample that doesn't start at 0.
-    return arguments | rows.varlen_arguments() if two_way_allows_flash_attention() else arguments
+    is_unguarded = two_way_allows_flash_attention() and types.any()
+    return arguments | {TWO_WAY: True} if is_unguarded else arguments

@@ -1,0 +1,66 @@
+"""Keep samples apart under transformers' FlashAttention, in a model that vlmpack has never seen.
+
+Left alone, it finds boundaries in the positions only for a batch of one row, and some models hand
+the text's boundaries to their vision tower too. Calls without a vlmpack batch are not changed.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.integrations import flash_attention
+
+from vlmpack.errors import UnsupportedModelError
+from vlmpack.models.row_tensors import VARLEN
+from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
+
+TWO_WAY = "attends_both_ways"  # a model argument, where transformers would not refuse that itself
+
+
+class _TextLength(int):
+    """Tells a batch's boundaries from those that a tower makes for itself."""
+
+
+def varlen_arguments(offsets: Any) -> dict[str, Any]:
+    """The boundaries as FlashAttention takes them, from an array of where the samples start."""
+    longest = _TextLength(np.diff(offsets).max())
+    return dict(zip(VARLEN, (offsets, offsets, longest, longest), strict=True))
+
+
+def _with_boundaries(attend: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(attend)
+    def call(query: torch.Tensor, *others: Any, **options: Any) -> Any:
+        if options.get(TWO_WAY):
+            raise UnsupportedModelError(
+                "This model attends both ways within an image, which FlashAttention cannot. Load "
+                'it with attn_implementation="sdpa".'
+            )
+        given = options.get(PACKED_ROWS)
+        rows = getattr(given, "rows", given)  # a prepared model has an adapter
+        is_text = options.get("is_causal") and (rows is None or rows.shape == query.shape[:2])
+        if not is_text and isinstance(options.get("max_length_q"), _TextLength):
+            options |= dict.fromkeys(VARLEN)
+        elif is_text and rows is not None and options.get("cu_seq_lens_q") is None:
+            options |= _boundaries(rows, query.device)
+        return attend(query, *others, **options)
+
+    return call
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _boundaries(rows: PackedRows, device: torch.device) -> dict[str, Any]:
+    return _on_device(tuple(each.end - each.start for each in rows.branches), device)
+
+
+@lru_cache(maxsize=8)  # so that the layers of a pass share one copy
+@torch.inference_mode(False)
+def _on_device(lengths: tuple[int, ...], device: torch.device) -> dict[str, Any]:
+    offsets = on_device(np.cumsum((0, *lengths), dtype=np.int32), device)
+    return dict(zip(VARLEN, (offsets, offsets, max(lengths), max(lengths)), strict=True))
+
+
+# Every FlashAttention goes through this, even one from the hub, which is registered as it loads.
+_names = vars(flash_attention)
+_names["_flash_attention_forward"] = _with_boundaries(_names["_flash_attention_forward"])
