@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import vlmpack
 from vlmpack.compat import transformers_is_before
-from vlmpack.models.attention import row_kernels
+from vlmpack.models.attention import recurrent, row_kernels
 
 
 class Counter(TorchDispatchMode):
@@ -23,7 +23,7 @@ class Counter(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["text", "qwen3.5"])
+@pytest.mark.parametrize("name", ["text", "qwen3.5", "lfm2-vl", "gemma4"])
 @pytest.mark.parametrize("share_prefix", [False, True])
 def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
     name, share_prefix, monkeypatch
@@ -32,7 +32,7 @@ def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
     monkeypatch.setattr(row_kernels, "_usable", {})
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # which knows no "meta"
     monkeypatch.setattr(row_kernels, "_error", lambda *_: 0)
-    monkeypatch.setattr("vlmpack.models.attention.recurrent.BySample._has_kernel", lambda *_: False)
+    monkeypatch.setattr(recurrent.BySample, "_how_to_hand_over", lambda *_: False)
     model = vlmpack.use_packed_attention(kits.model(name).train()).to("meta", torch.bfloat16)
 
     logits = "all" if transformers_is_before(5, 17) else "labels"
@@ -53,7 +53,8 @@ def test_a_step_reads_nothing_back_and_is_as_long_for_4_samples_as_for_40(
         return counter.operations
 
     operations(4)
-    assert operations(4) == operations(40)
+    few, many = operations(4), operations(40)
+    assert many == few or (name == "gemma4" and many < few)  # whose short rows need more masks
     assert {case[0] for case, works in row_kernels._usable.items() if works} == {row_kernels.varlen}
 
 

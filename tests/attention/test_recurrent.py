@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -13,9 +14,11 @@ from support.training import ONE_STEP, check_gradients, run_trainer
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmpack
-from vlmpack.models.attention import recurrent, row_kernels
+from vlmpack.models.attention import handover, recurrent, row_kernels
+from vlmpack.models.attention.adapter import RowsAdapter
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
 from vlmpack.models.tiny import seeded_model
+from vlmpack.packed_rows import PackedRows
 
 recurrent_families = pytest.mark.parametrize("name", sorted(tiny.RECURRENT))
 _CONV = {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
@@ -108,39 +111,103 @@ def test_the_layers_cost_what_the_samples_alone_do():
         return counter.get_total_flops()
 
     model, data = vlmpack.use_packed_attention(stock("qwen3.5")), kits.data("qwen3.5")
+    flops(model, [kits.batch("qwen3.5")])  # with the layers' trial
     samples = flops(model, map(data.sample, data.ids))
     assert flops(model, [kits.batch("qwen3.5", padding="longest")]) <= samples
 
 
-@pytest.mark.parametrize("reads", [True, False])
-def test_the_kernel_gets_the_boundaries_and_is_dropped_if_it_leaks(reads, monkeypatch, caplog):
-    """Plain PyTorch stands in for the kernels, which need a GPU."""
-    module = tf.models.qwen3_5.modeling_qwen3_5
-    if not hasattr(module, "causal_conv1d_forward"):
-        pytest.skip("this transformers gives the kernels no boundaries")
-    rule, calls = module.torch_chunk_gated_delta_rule, []
+def random_rows(seed, branches):
+    """Two rows of trees that fork anywhere: after one token, twice in a place, and at an end."""
+    random, depths = np.random.default_rng(seed), []
+    for _ in range(branches):
+        fork = random.integers(depths[-1] + 1) if depths and random.random() < 0.8 else 0
+        depths += range(fork, fork + random.choice([1, 2, 5, 70]))
+    return PackedRows(np.array([depths, np.arange(len(depths)) % 50]))
 
-    def delta_rule(*inputs, g, beta, cu_seqlens=None, seq_idx=None, **others):
+
+def layer_of(model_type):
+    """A prepared layer with a state that lasts, grouped heads and biases, and its own forward."""
+    layers = _CONV | {"conv_bias": True} if "lfm" in model_type else DELTA_RULE | EXPERTS
+    sizes = tiny.text_config(kits.processor("text"), **layers | {"linear_num_value_heads": 4})
+    config = tf.AutoConfig.for_model(model_type, **sizes)
+    model = seeded_model(tf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, gain=1.0)
+    first = model.model.layers[0]
+    layer = getattr(first, "conv", None) or first.linear_attn
+    for name, weight in layer.named_parameters():
+        if name.endswith(("A_log", ".bias")):
+            weight.data.fill_(-4.0 if name == "A_log" else 0.5)
+    own = layer.forward
+    recurrent.isolate_layers(model)
+    return layer, own
+
+
+def check_against_each_path(layer, own, rows):
+    generator = torch.Generator().manual_seed(0)
+    states = torch.randn(*rows.shape, layer.out_proj.out_features, generator=generator)
+    inputs = [states.requires_grad_(), *layer.parameters()]
+    paths = [own(states[None, b.row, b.path])[0, len(b.past) :] for b in rows.branches]
+    results = [
+        [output, *torch.autograd.grad(output, inputs, states.detach())]
+        for output in (
+            layer(states, packed_rows=RowsAdapter(rows)),
+            torch.cat(paths).view_as(states),
+        )
+    ]
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "qwen3_next", "qwen3_5_text"])
+@pytest.mark.parametrize("devices", [(), ("cpu",)])
+def test_any_tree_gets_its_paths_outputs_and_gradients(model_type, devices, monkeypatch):
+    monkeypatch.setattr(row_kernels, "DEVICES", devices)  # a GPU's calls are padded
+    monkeypatch.setattr(row_kernels, "_usable", {})
+    layer, own = layer_of(model_type)
+    for seed in range(3):
+        check_against_each_path(layer, own, random_rows(seed, 9))
+    assert [works for case, works in row_kernels._usable.items() if "handover" in case[0]] == [True]
+
+
+@pytest.mark.parametrize("fault", [None, "no boundaries", "no gradient of the state"])
+def test_the_kernel_is_called_once_a_level_and_is_dropped_if_it_is_wrong(
+    fault, monkeypatch, caplog
+):
+    """Plain PyTorch stands in for flash-linear-attention, which needs a GPU."""
+    layer, own = layer_of("qwen3_5_text")
+    rule, calls = handover.delta_rule(layer), []
+
+    def kernel(*inputs, g, beta, initial_state, cu_seqlens=None, cu_seqlens_cpu=None, **others):
         calls.append(cu_seqlens)
-        is_cut = cu_seqlens is not None and reads
-        lengths = cu_seqlens.diff().tolist() if is_cut else g.shape[1]
-        pieces = zip(*(each.split(lengths, 1) for each in (*inputs, g, beta)), strict=True)
-        return torch.cat([rule(*piece, **others)[0] for piece in pieces], 1), None
+        if fault == "no gradient of the state" and initial_state is not None:
+            initial_state = initial_state.detach()
+        if cu_seqlens is None or fault == "no boundaries":
+            return rule(*inputs, g, beta, initial_state=initial_state, **others)
+        lengths = cu_seqlens_cpu.diff().tolist()
+        states = [None] * len(lengths) if initial_state is None else initial_state.split(1)
+        pieces = zip(*(each.split(lengths, 1) for each in (*inputs, g, beta)), states, strict=True)
+        found = (rule(*piece, initial_state=state, **others) for *piece, state in pieces)
+        outputs, ends = zip(*found, strict=True)
+        return torch.cat(outputs, 1), torch.cat(ends) if others["output_final_state"] else None
 
-    model = vlmpack.use_packed_attention(stock("qwen3.5"))
-    # A state that is gone within a token would hide a leak from a trial on ordinary numbers.
-    model.model.language_model.layers[0].linear_attn.A_log.data.fill_(4.0)
-    batch = next(iter(sharing.loader("qwen3.5", 2)))
-    expected = model(**batch).logits
-    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", delta_rule)
+    monkeypatch.setattr(handover, "delta_rule", lambda _: kernel)
     monkeypatch.setattr(row_kernels, "DEVICES", ("cpu",))
     monkeypatch.setattr(row_kernels, "_usable", {})
-    monkeypatch.setattr("vlmpack.models.attention.functions.in_one_call", lambda *_: None)
     with caplog.at_level(logging.WARNING, "vlmpack"):
-        model(**batch)
+        check_against_each_path(layer, own, random_rows(0, 9))
+    assert ("A slower way" in caplog.text) == bool(fault)
     calls.clear()
-    torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
-    assert (len(calls) == 1, "differs by" not in caplog.text) == (reads, reads)
+    tree = [*range(30), *[*range(20, 28)] * 9]  # a prefix, and ten branches
+    check_against_each_path(layer, own, PackedRows(np.array([tree * 3] * 2)))
+    assert len(calls) == (0 if fault == "no gradient of the state" else 2)
+    assert all((each is None) == bool(fault) for each in calls)
+
+
+def test_a_layer_that_was_patched_keeps_its_own_forward(monkeypatch):
+    monkeypatch.setattr(row_kernels, "_usable", {})
+    layer, own = layer_of("lfm2")
+    layer.forward = patched = lambda states, **_: own(states).cumsum(1)
+    layer._by_sample.take_rows(None, (), {})
+    check_against_each_path(layer, patched, random_rows(0, 9))
 
 
 def test_the_kernels_trial_leaves_modes_and_gradients_as_they_were(monkeypatch):

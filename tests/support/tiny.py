@@ -186,7 +186,9 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Any]]] = {
     "qwen3.5-moe": partial(recent.qwen3_5, "Qwen3_5Moe", **recent.EXPERTS),
     "qwen4": partial(recent.qwen3_5, "Qwen4", **recent.INDEXER),
     "gemma4": partial(recent.gemma4, num_kv_shared_layers=2),
-    "gemma4-two-way": partial(recent.gemma4, use_bidirectional_attention="vision"),
+    "gemma4-two-way": partial(
+        recent.gemma4, use_bidirectional_attention="vision", num_kv_shared_layers=2
+    ),
     "gemma4-unified": partial(recent.gemma4, "Gemma4Unified"),
     "gemma3n": recent.gemma3n,
     "pixtral": recent.pixtral,

@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.block_mask import Blocks, blocks_or_eager_mask, blocks_or_sdpa_mask
+from vlmpack.models.attention.key_sharing import CutMask
 from vlmpack.models.attention.row_kernels import States, in_one_call
 
 PACKED_SDPA = "vlmpack_sdpa"
@@ -61,6 +62,9 @@ def _attend(
     attention_mask: Any = None,
     **options: Any,
 ) -> Any:
+    if isinstance(attention_mask, CutMask):
+        attend = partial(_attend, attention, module, **options)
+        return attention_mask.attend(attend, query, key, value), None
     if not isinstance(attention_mask, Blocks):
         return attention(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None or key.shape[2] != query.shape[2]:

@@ -10,6 +10,7 @@ from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.adapter import RowsAdapter
 from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA
 from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
+from vlmpack.models.attention.key_sharing import skip_unread_tokens
 from vlmpack.models.attention.model_types import RUN_BY_SAMPLE
 from vlmpack.models.attention.recurrent import isolate_layers
 from vlmpack.models.calling import fields_of
@@ -41,6 +42,7 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
     if decoder.config.model_type in RUN_BY_SAMPLE:
         isolate_layers(decoder)
     embed_patches_by_product(model)
+    skip_unread_tokens(model, decoder)
 
 
 def _before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:

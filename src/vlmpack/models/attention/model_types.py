@@ -20,6 +20,8 @@ PROVED_TEXT = _names(
 RUN_BY_SAMPLE = _names(
     "lfm2 lfm2_moe lfm3 qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_moe_text qwen4_text"
 )
+# The last layers of these may reuse earlier keys and values, and `key_sharing.py` then cuts them.
+SHARE_KEYS = _names("gemma3n_text gemma4_text gemma4_unified_text")
 
 # These take M-RoPE positions even where `rope_parameters` names no sections.
 GRID_POSITIONS = _names(

@@ -1,10 +1,11 @@
-"""Make the layers that no mask controls start afresh at each sample.
+"""Give the layers that no mask controls each sample by itself.
 
-Linear attention, short convolutions and indexed attention are given each sample by itself, with
-any prefix that it shares. Where a GPU kernel takes the boundaries, that is one call for all.
+Linear attention and short convolutions hand their state to each branch, in `handover.py`. Indexed
+attention has no such state, and runs along each branch's whole path. So does any layer that fails
+its trial there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,74 +13,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlmpack.models.attention import row_kernels
+from vlmpack.models.attention import handover, row_kernels
 from vlmpack.models.attention.adapter import RowsAdapter
+from vlmpack.models.attention.arrangement import Arrangement, by_length
+from vlmpack.models.attention.handover import Handover
 from vlmpack.models.modes import in_mode
 from vlmpack.models.row_tensors import VARLEN
-from vlmpack.packed_rows import PACKED_ROWS, Branch, PackedRows, on_device
+from vlmpack.packed_rows import PACKED_ROWS, PackedRows
 
-_TRIAL_LENGTHS = (70, 58)
-_ALLOWED_ERROR = 0.1  # in the worst token: a leak through a convolution touches only three
+Formula = Callable[[Any, Handover, Tensor], Tensor]
 
-Groups = list[list[Branch]]  # the branches of each call
+_FORMULAS = {"linear_attn": handover.gated_delta_net, "conv": handover.short_convolution}
+_TRIAL_DEPTHS = np.r_[0:9, 0:12, 7:12][None]  # a sample, and a tree of two
+_ALLOWED_ERROR = 0.05  # of the norm: above bfloat16's rounding, and far below a lost state's
 
 
 def isolate_layers(decoder: torch.nn.Module) -> None:
     for layer in list(decoder.modules()):
         for name, child in layer.named_children():
-            is_unmasked = name in ("linear_attn", "conv") or hasattr(child, "indexer")
+            is_unmasked = name in _FORMULAS or hasattr(child, "indexer")
             if is_unmasked and hasattr(child, "layer_idx") and not hasattr(child, "_by_sample"):
-                child._by_sample = by_sample = BySample(child)  # type: ignore[assignment]
+                by_sample = BySample(child, _FORMULAS.get(name))
+                child._by_sample = by_sample  # type: ignore[assignment]
                 child._z3_leaf = True  # type: ignore[assignment]  # ZeRO-3 gathers it all at once
                 layer.register_forward_pre_hook(by_sample.take_rows, with_kwargs=True)
-
-
-class Arrangement:
-    """Where each branch's path goes among the inputs of the calls, and how its outputs come back.
-
-    A call's paths lie side by side, padded with zeros. With a `gap` they lie end to end instead,
-    and that many zeros follow each, so that no convolution reaches the next.
-    """
-
-    def __init__(
-        self, rows: PackedRows, groups: Groups, device: torch.device, gap: int | None = None
-    ) -> None:
-        width, zeros = rows.shape[1], rows.depths.size
-        taken, starts, back = [], [0], np.empty(zeros, np.int64)
-        self.shapes: list[tuple[int, int]] = []
-        for group in groups:
-            longest, first = max(map(_length, group)), starts[-1]
-            for each in group:
-                own, path = each.row * width, each.path
-                size = longest if gap is None else len(path) + gap
-                taken += [own + path, np.full(size - len(path), zeros)]
-                places = np.arange(len(each.past), len(path))
-                back[own + each.start : own + each.end] = starts[-1] + places
-                starts.append(starts[-1] + size)
-            self.shapes.append((len(group), longest) if gap is None else (1, starts[-1] - first))
-        self._taken, self._back = on_device(np.concatenate(taken), device), on_device(back, device)
-        self.boundaries: dict[str, Tensor] = {}
-        if gap is not None:
-            offsets = np.array(starts, np.int32)
-            self.boundaries["cu_seq_lens_q"] = on_device(offsets, device)
-            # With this, flash-linear-attention need not read the other back from the device.
-            self.boundaries["cu_seqlens_cpu"] = torch.from_numpy(offsets)
-
-    def inputs(self, tokens: Tensor) -> list[Tensor]:
-        """For each call, from a value for each token of the rows laid end to end."""
-        taken = torch.nn.functional.pad(tokens, (0, 0, 0, 1)).index_select(0, self._taken)
-        pieces = taken.split([rows * length for rows, length in self.shapes])
-        return [each.view(*shape, -1) for each, shape in zip(pieces, self.shapes, strict=True)]
-
-    def restored(self, outputs: Sequence[Tensor]) -> Tensor:
-        return torch.cat([each.flatten(0, 1) for each in outputs]).index_select(0, self._back)
 
 
 class BySample:
     """A layer's `forward`. Older transformers gives the rows only to the layer around it."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: Any, formula: Formula | None) -> None:
+        self._module, self._formula = module, formula
         self._adapter: Any = None
         self._wrap()
 
@@ -104,44 +68,39 @@ class BySample:
         given = dict(zip(("hidden_states", "position_embeddings"), args, strict=False)) | kwargs
         inputs = [given.pop("hidden_states"), *given.pop("position_embeddings", ())]
         others = {name: value for name, value in given.items() if name not in VARLEN}
-        output = self._along_paths(adapter, inputs, others)
+        output = self._apart(adapter, inputs, others)
         return (output, None) if len(inputs) > 1 else output  # attention also returns weights
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _along_paths(
+    def _apart(
         self, adapter: RowsAdapter, inputs: Sequence[Tensor], others: dict[str, Any]
     ) -> Tensor:
         """`inputs` are the hidden states, and then any rotary cosines and sines."""
         rows, device = adapter.rows, inputs[0].device
-        is_joined = len(inputs) == 1 and self._has_kernel(inputs[0], others)
-        gap, in_one_call = self._gap if is_joined else None, is_joined or self._is_sharded_inside
-
-        def arrange() -> Arrangement:
-            groups = [rows.branches] if in_one_call else _groups(rows.branches, device)
-            return Arrangement(rows, groups, device, gap)
-
-        arrangement = adapter.once((device, gap, in_one_call), arrange)
         flat = [each.expand(*rows.shape, -1).flatten(0, 1) for each in inputs]
-        return torch.unflatten(self._run(arrangement, flat, others), 0, rows.shape)
+        if self._formula and (joined := self._how_to_hand_over(flat[0], others)) is not None:
+            how = partial(Handover, rows, device, joined=joined)
+            output = self._formula(
+                self._module, adapter.once((Handover, device, joined), how), *flat
+            )
+        else:
+            is_one = self._is_sharded_inside
+            groups = [rows.branches] if is_one else by_length(rows.branches, device)
+            paths = partial(Arrangement, rows, groups, device)
+            output = self._rerun(adapter.once((Arrangement, device, is_one), paths), flat, others)
+        return output.view(*rows.shape, -1)
 
-    def _run(self, how: Arrangement, flat: Sequence[Tensor], others: dict[str, Any]) -> Tensor:
+    def _rerun(self, how: Arrangement, flat: Sequence[Tensor], others: dict[str, Any]) -> Tensor:
         outputs = []
         for states, *angles in zip(*map(how.inputs, flat), strict=True):
             if not angles:
-                given = others | how.boundaries | {"attention_mask": None}
-                outputs.append(self._forward(states, **given))
+                outputs.append(self._forward(states, **others | {"attention_mask": None}))
                 continue
             # Indexed attention's mask is the number of tokens before each position.
             counts = torch.arange(states.shape[1] + 1, device=states.device).repeat(len(states), 1)
             given = others | {"attention_mask": counts}
             outputs.append(self._forward(states, tuple(angles), **given)[0])
         return how.restored(outputs)
-
-    @cached_property
-    def _gap(self) -> int:
-        """How far back the layer's convolutions reach."""
-        found = (each for each in self._module.modules() if isinstance(each, torch.nn.Conv1d))
-        return max(((each.kernel_size[0] - 1) * each.dilation[0] for each in found), default=0)
 
     @cached_property
     def _is_sharded_inside(self) -> bool:
@@ -151,44 +110,63 @@ class BySample:
         weights = {type(weight).__name__ for weight in self._module.parameters()}
         return bool((kinds | weights) & {"FSDPModule", "FullyShardedDataParallel", "DTensor"})
 
-    def _has_kernel(self, states: Tensor, others: dict[str, Any]) -> bool:
-        if states.device.type not in row_kernels.DEVICES:
-            return False
+    def _how_to_hand_over(self, like: Tensor, others: dict[str, Any]) -> bool | None:
+        """Whether a kernel takes a whole level's boundaries. None if no state can be handed on."""
+        kind = type(self._module)
         # A change of mode may bring other kernels.
-        case = (type(self._module), states.device, states.dtype, self._module.training)
-        name = f"the kernels of {type(self._module).__name__}"
-        error = partial(self._trial_error, states, others)
-        return row_kernels.passes_trial(case, name, error, _ALLOWED_ERROR)
+        case = (kind, like.device, like.dtype, self._module.training)
 
-    def _trial_error(self, like: Tensor, others: dict[str, Any]) -> float:
-        """The first of two samples is NaN, which any leak spreads, however fast a state decays."""
-        rows = PackedRows(np.concatenate([np.arange(each) for each in _TRIAL_LENGTHS])[None])
-        generator, first = torch.Generator().manual_seed(0), _TRIAL_LENGTHS[0]
-        tokens = torch.randn(rows.depths.size, like.shape[2], generator=generator).to(like)
-        tokens[:first] = torch.nan
-        ways = (Arrangement(rows, [rows.branches], like.device, gap) for gap in (self._gap, None))
+        def passes(name: str, error: Callable[..., float], *given: Any) -> bool:
+            what, trial = f"{name} {kind.__name__}", partial(error, like, *given)
+            return row_kernels.passes_trial((name, *case), what, trial, _ALLOWED_ERROR)
+
+        joined = False
+        if self._formula is handover.gated_delta_net and like.device.type in row_kernels.DEVICES:
+            joined = passes("the kernel of", self._rule_error, True)
+            if not (joined or passes("the state of", self._rule_error, False)):
+                return None
+        if like.is_meta or self._is_sharded_inside:  # no values, or other ranks to wait for
+            return joined
+        return joined if passes("the handover in", self._layer_error, joined, others) else None
+
+    def _rule_error(self, like: Tensor, joined: bool) -> float:
+        """With gradients, and with a state that lasts, as a fast decay would hide any leak."""
+        layer, rows, device = self._module, PackedRows(_TRIAL_DEPTHS), like.device
+        rule, heads = handover.delta_rule(layer), (layer.num_k_heads, layer.head_k_dim)
+        if torch.is_autocast_enabled(device.type):
+            like = like.new_empty(0, dtype=torch.get_autocast_dtype(device.type))
+        beta = _noise(like, layer.num_v_heads).sigmoid()
+        inputs = _noise(like, layer.conv_dim), beta.float() / -50, beta
+        paths = Arrangement(rows, [[each] for each in rows.branches], device)
+
+        def alone(path: Sequence[Tensor]) -> Tensor:
+            one = Handover(PackedRows(np.arange(path[0].shape[1])[None]), device, joined=False)
+            return one.scan(rule, heads, *(each[0] for each in path))[None]
+
+        return row_kernels.relative_error(
+            lambda given: Handover(rows, device, joined=joined).scan(rule, heads, *given),
+            lambda given: paths.restored(
+                [*map(alone, zip(*map(paths.inputs, given), strict=True))]
+            ),
+            inputs,
+        )
+
+    def _layer_error(self, like: Tensor, joined: bool, others: dict[str, Any]) -> float:
+        """Against the layer's own `forward`, which a newer version or a patch may have changed."""
+        assert self._formula
+        rows, tokens = PackedRows(_TRIAL_DEPTHS), _noise(like, like.shape[1])
         try:
             with in_mode(self._module, training=False), torch.no_grad():  # adapters have dropout
-                found, expected = (self._run(how, [tokens], others)[first:].float() for how in ways)
+                paths = Arrangement(rows, [rows.branches], like.device)
+                expected = self._rerun(paths, [tokens], others).float()
+                how = Handover(rows, like.device, joined=joined)
+                found = self._formula(self._module, how, tokens)
         finally:
             # Older torch would reuse the weights that were cast here, which get no gradient.
             torch.clear_autocast_cache()
-        error = (found - expected).norm(dim=1).max() / expected.norm(dim=1).mean()
-        return float(error.nan_to_num(1.0))
+        return float((found - expected).norm() / expected.norm().clamp(min=1e-20))
 
 
-def _length(branch: Branch) -> int:
-    return len(branch.past) + branch.end - branch.start
-
-
-def _groups(branches: Sequence[Branch], device: torch.device) -> Groups:
-    """A CPU pays for padding, and a GPU for each call. There, padding at most doubles the work."""
-    if device.type not in row_kernels.DEVICES:
-        return [[each] for each in branches]
-    groups: Groups = []
-    for each in sorted(branches, key=_length, reverse=True):
-        if groups and 2 * _length(each) >= _length(groups[-1][0]):
-            groups[-1].append(each)
-        else:
-            groups.append([each])
-    return groups
+def _noise(like: Tensor, width: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_TRIAL_DEPTHS.size, width, generator=generator, device="cpu").to(like)

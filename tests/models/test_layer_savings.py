@@ -1,0 +1,129 @@
+"""No layer computes a token that no label needs, and the gradients are the samples' alone."""
+
+import peft
+import pytest
+import torch
+from support import kits, sharing, tiny
+from support.training import ONE_STEP, check_gradients, run_trainer
+
+import vlmpack
+from vlmpack.compat import transformers_is_before
+from vlmpack.models.attention import key_sharing
+from vlmpack.models.attention.packed import find_decoder
+
+KEY_SHARING = ("gemma4", "gemma3n", *({"gemma4-two-way"} & set(tiny.FAMILIES)))
+
+
+def model_of(name, *, lora=False):
+    model = tiny.build(name, stock=True)[1]
+    for key, weight in model.named_parameters():
+        if key.endswith("A_log"):  # a state that is gone in a few tokens would hide its loss
+            weight.data.fill_(-4.0)
+    if lora:
+        layers = r".*language_model\.layers.*\.(in_proj.*|out_proj|[qko]_proj|down_proj)"
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules=layers, r=2))
+            for key, weight in model.named_parameters():
+                weight.data += torch.randn_like(weight) / 20 * ("lora_B" in key)
+    return model.train()
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def alone(name, model):
+    data = sharing.dataset(name)
+    batches = [data.sample(each) for each in data.ids]
+    loss = sum(model(**each).loss * each.num_label_tokens for each in batches)
+    return gradients(model, loss / sum(each.num_label_tokens for each in batches))
+
+
+def tokens_given(module):
+    seen = []
+    module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+    return seen
+
+
+def last_mlp(model):
+    return find_decoder(model).layers[-1].mlp
+
+
+def loss_of(model, batch, **more):
+    """Not the model's own, which ignores shift_labels in older transformers."""
+    given = {key: value for key, value in batch.items() if key != "labels"}
+    return vlmpack.sample_losses(model(**given | more), batch).loss.sum() / batch.num_label_tokens
+
+
+@pytest.mark.parametrize("name", sorted(tiny.RECURRENT))
+@pytest.mark.parametrize("lora", [False, True])
+def test_recurrent_layers_compute_each_token_once(name, lora):
+    model = model_of(name, lora=lora)
+    expected = alone(name, model)
+    vlmpack.use_packed_attention(model)
+    if lora:
+        tiny.enable_checkpointing(model)
+    (batch,) = sharing.loader(name, 1 + lora)
+    torch.testing.assert_close(
+        gradients(model, loss_of(model, batch)), expected, atol=2e-5, rtol=1e-3
+    )
+    layer = find_decoder(model).layers[0]
+    seen = tokens_given((getattr(layer, "conv", None) or layer.linear_attn).out_proj)
+    model(**batch)
+    assert batch.shares_prefix and seen == [batch["input_ids"].numel()]
+
+
+@pytest.mark.parametrize("name", KEY_SHARING)
+@pytest.mark.parametrize("lora", [False, True])
+def test_key_sharing_layers_run_only_where_logits_are_kept(name, lora, monkeypatch):
+    model = model_of(name, lora=lora)
+    expected = alone(name, model)
+    seen = tokens_given(last_mlp(vlmpack.use_packed_attention(model)))
+    if lora:
+        tiny.enable_checkpointing(model)
+    (batch,) = sharing.loader(name, 1 + lora, logits="labels")
+    kept = batch["logits_to_keep"]
+    for cells in (0, 1 << 30):  # attention by sample, and from the few queries to all keys
+        monkeypatch.setattr(key_sharing.Read, "_cells_by_sample", cells)
+        found = gradients(model, loss_of(model, batch))
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+    assert set(seen) == {len(kept) * (1 + lora)} and len(kept) < batch["input_ids"].shape[1] / 2
+
+
+@pytest.mark.parametrize("name", KEY_SHARING)
+def test_whatever_the_caller_can_see_is_computed(name, monkeypatch):
+    model = vlmpack.use_packed_attention(model_of(name))
+    given = {**next(iter(sharing.loader(name, 2))), "labels": None}
+    whole = model(**given, output_hidden_states=True)
+    kept = torch.tensor([40, 3, -1, 3, 0, 9])  # some in an image, or in padding, and one twice
+    expected = gradients(model, whole.logits[:, kept].square().mean())
+    for cells in (0, 1 << 30):
+        monkeypatch.setattr(key_sharing.Read, "_cells_by_sample", cells)
+        logits = model(**given, logits_to_keep=kept).logits
+        torch.testing.assert_close(logits, whole.logits[:, kept], atol=1e-4, rtol=0)
+        found = gradients(model, logits.square().mean())
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+    shown = model(**given, logits_to_keep=kept, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(shown, whole.hidden_states)
+    states = model.model(**given, logits_to_keep=kept).last_hidden_state
+    torch.testing.assert_close(states, model.model(**given).last_hidden_state)
+
+    def fused_loss(logits_to_keep, **others):  # as Liger's, which reads every token
+        return model.model(**others).last_hidden_state
+
+    model.forward = fused_loss
+    torch.testing.assert_close(model(**given, logits_to_keep=kept), states)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "sft"])
+def test_the_trainers_cut_the_key_sharing_layers(kind, tmp_path):
+    model, data = model_of("gemma4"), kits.data("gemma4")
+    given = {"train_dataset": data, "processing_class": kits.processor("gemma4")}
+    first, last = tokens_given(find_decoder(model).layers[0].mlp), tokens_given(last_mlp(model))
+    run = run_trainer(kind, model, tmp_path, arguments=ONE_STEP, max_tokens=400, **given)
+    check_gradients(run.gradients, model_of("gemma4"), data, data.ids)
+    # Before 5.17, only TRL's fused output layer leaves the other tokens out.
+    assert sum(last) < sum(first) / 2 or transformers_is_before(5, 17)
