@@ -64,7 +64,8 @@ def _attend(
 ) -> Any:
     if isinstance(attention_mask, CutMask):
         attend = partial(_attend, attention, module, **options)
-        return attention_mask.attend(attend, query, key, value), None
+        with sdpa_kernel(_BACKENDS) if query.is_cuda else nullcontext():
+            return attention_mask.attend(attend, query, key, value), None
     if not isinstance(attention_mask, Blocks):
         return attention(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None or key.shape[2] != query.shape[2]:

@@ -46,7 +46,7 @@ class Handover:
         seen = tokens.index_select(0, windows.clamp(min=0).flatten()).unflatten(0, windows.shape)
         sums = (seen.masked_fill(windows[..., None] < 0, 0).float() * weight.T).sum(1)
         mended = activate(sums if conv.bias is None else sums + conv.bias)
-        return along.transpose(1, 2).squeeze(0).index_copy(0, firsts, mended.to(along.dtype))
+        return torch.index_copy(along.transpose(1, 2).squeeze(0), 0, firsts, mended.to(along.dtype))
 
     def _windows_of(self, size: int) -> tuple[Tensor, Tensor]:
         """The tokens whose window reaches past their branch's start. -1 is before the sample."""

@@ -80,7 +80,7 @@ class Read:
         heads = query.shape[1], query.shape[3]
         query = self.spread(query.transpose(1, 2).flatten(2), 0).unflatten(2, heads)
         output = attend(query.transpose(1, 2), others[0], others[1], blocks)[0]
-        return self.cut(output.flatten(2)).unflatten(2, (heads[0], -1))
+        return torch.unflatten(self.cut(output.flatten(2)), 2, (heads[0], -1))
 
     @cached_property
     def _cells_by_sample(self) -> int:
