@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import trl.trainer.utils
 from support import kits, sharing, tiny
 from support.training import ONE_STEP, check_gradients, run_trainer
 
@@ -12,6 +13,7 @@ from vlmpack.models.attention import key_sharing
 from vlmpack.models.attention.packed import find_decoder
 
 KEY_SHARING = ("gemma4", "gemma3n", *({"gemma4-two-way"} & set(tiny.FAMILIES)))
+HAS_FUSED_HEAD = hasattr(trl.trainer.utils, "add_fused_lm_head")
 
 
 def model_of(name, *, lora=False):
@@ -125,5 +127,6 @@ def test_the_trainers_cut_the_key_sharing_layers(kind, tmp_path):
     first, last = tokens_given(find_decoder(model).layers[0].mlp), tokens_given(last_mlp(model))
     run = run_trainer(kind, model, tmp_path, arguments=ONE_STEP, max_tokens=400, **given)
     check_gradients(run.gradients, model_of("gemma4"), data, data.ids)
-    # Before 5.17, only TRL's fused output layer leaves the other tokens out.
-    assert sum(last) < sum(first) / 2 or transformers_is_before(5, 17)
+    # Older losses choose their positions from the last layer's output for every token.
+    is_cut = HAS_FUSED_HEAD if kind == "sft" else not transformers_is_before(5, 17)
+    assert (sum(last) < sum(first) / 2) == is_cut
