@@ -51,8 +51,13 @@ def token_libraries() -> dict[str, str]:
 
 def image_overrides(processor: Any) -> Mapping[str, Any]:
     """The settings that a processor, or its class, gives its image processor on every call."""
-    if hasattr(processor, "images_kwargs"):
-        return processor.images_kwargs or {}
+    return call_defaults(processor, "images_kwargs")
+
+
+def call_defaults(processor: Any, part: str) -> Mapping[str, Any]:
+    """The same for any of its parts, such as "videos_kwargs"."""
+    if hasattr(processor, part):
+        return getattr(processor, part) or {}
     kind = processor if isinstance(processor, type) else type(processor)
     # Before transformers 5.27 they are the defaults of the type of the call's keywords.
     for base in kind.__mro__:
@@ -60,9 +65,22 @@ def image_overrides(processor: Any) -> Mapping[str, Any]:
             keywords = signature(base.__call__).parameters.get("kwargs")
             declared = get_args(keywords.annotation) if keywords else ()
             for own in (*declared, getattr(base, "valid_processor_kwargs", None)):
-                if found := getattr(own, "_defaults", {}).get("images_kwargs"):
+                if found := getattr(own, "_defaults", {}).get(part):
                     return dict(found)
     return {}
+
+
+def omni_setting(processor: Any, name: str) -> float:
+    """Before transformers 5.27 these are among the settings for video."""
+    return float(getattr(processor, name, None) or call_defaults(processor, "videos_kwargs")[name])
+
+
+def fast_mistral_tokenizer(tokenizer: Any) -> Any:
+    """mistral-common's tokenizer gives no offsets, so transformers' own is made from its file."""
+    if not hasattr(tokenizer, "_tokenizer_path"):
+        return tokenizer
+    convert = import_module("transformers.integrations.mistral").convert_tekken_tokenizer
+    return convert(str(tokenizer._tokenizer_path))
 
 
 def image_placeholder(processor: Any) -> str:

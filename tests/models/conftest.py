@@ -14,6 +14,10 @@ class Kit(NamedTuple):
     model: Any
     family: Family
 
+    @property
+    def hears(self) -> bool:
+        return "'audio'" in self.family.encoder.template.source
+
     def __repr__(self) -> str:
         return f"Kit({self.family.name})"
 
@@ -34,8 +38,13 @@ def kits() -> Callable[[str], Kit]:
     return kit
 
 
-@pytest.fixture(params=tiny.FAMILIES)
+@pytest.fixture(params=tiny.FAMILIES + tiny.AUDIO_FAMILIES)
 def kit(request: pytest.FixtureRequest, kits: Callable[[str], Kit]) -> Kit:
+    return kits(request.param)
+
+
+@pytest.fixture(params=tiny.AUDIO_FAMILIES)
+def audio_kit(request: pytest.FixtureRequest, kits: Callable[[str], Kit]) -> Kit:
     return kits(request.param)
 
 

@@ -32,6 +32,8 @@ SHAPES = {
 
 
 def samples_of(kit):
+    if kit.hears:
+        return chats.spoken(images=kit.family.image_token_id is not None)
     samples = chats.conversations(images=kit.family.image_token_id is not None)
     if kit.family.name == "paligemma":  # which takes one question and one answer
         samples[-1] = chats.chat(*samples[-1].turns[-2:])
@@ -42,8 +44,9 @@ def model_with(kit, attention):
     model = copy.deepcopy(kit.model)
     if attention == "sdpa" and not find_decoder(model)._supports_sdpa:
         pytest.skip("this model has only its eager attention")
-    has_timm_tower = kit.family.name == "gemma3n"  # which has no choice of attention
-    (find_decoder(model) if has_timm_tower else model).set_attn_implementation(attention)
+    # These have a tower with no choice of attention.
+    has_fixed_tower = kit.family.name == "gemma3n" or (kit.hears and kit.family.name == "gemma4")
+    (find_decoder(model) if has_fixed_tower else model).set_attn_implementation(attention)
     return model
 
 

@@ -12,7 +12,9 @@ from vlmpack.models import Encoded, Family, Item
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.image_layout import size_of
 from vlmpack.models.encoding.samples import DecodedPart
-from vlmpack.sample import ImageRef, ImageSize, Sample, Turn
+from vlmpack.sample import AudioRef, AudioSize, ImageRef, MediaRef, Sample, Turn
+
+RATE = 16_000
 
 
 def image(width: int, height: int) -> ImageRef:
@@ -22,7 +24,19 @@ def image(width: int, height: int) -> ImageRef:
     return ImageRef(name=f"{width}x{height}", pil=smooth)
 
 
-def turn(role: str, *parts: str | ImageRef, trainable: bool = True) -> Turn:
+def clip(samples: int, seed: int = 0) -> AudioRef:
+    return AudioRef(name=f"{samples} {seed}")
+
+
+def wave(part: AudioRef) -> Any:
+    """A gliding tone in some noise."""
+    length, _ = seed = list(map(int, part.name.split()))
+    time, draw = np.arange(length) / RATE, np.random.default_rng(seed)
+    tone = 0.3 * np.sin(draw.uniform(900, 3000) * time * (1 + time))
+    return (tone + draw.normal(0, 0.02, length)).astype(np.float32)
+
+
+def turn(role: str, *parts: str | MediaRef, trainable: bool = True) -> Turn:
     return Turn(role=role, parts=parts, trainable=trainable)
 
 
@@ -30,7 +44,7 @@ def chat(*turns: Turn) -> Sample:
     return Sample(turns=turns)
 
 
-def ask(*parts: str | ImageRef, answer: str = "It is green.") -> Sample:
+def ask(*parts: str | MediaRef, answer: str = "It is green.") -> Sample:
     return chat(turn("user", *parts), turn("assistant", answer))
 
 
@@ -54,8 +68,33 @@ def conversations(*, images: bool = True) -> list[Sample]:
     ]
 
 
+def spoken(*, images: bool) -> list[Sample]:
+    """As `conversations`, with clips. Gemma 3n's last token is at the edge of the shorter ones.
+
+    One sample's clips are of one length, as some processors would pad the shorter.
+    """
+    seen = [image(70, 31)] * images
+    return [
+        ask(clip(40_001), "What is said?", answer="A red square."),
+        ask("What is 2 + 2?", answer="4"),
+        ask(clip(8_400), *seen, clip(8_400, 1), "Are they alike?", answer="Non, très différents"),
+        chat(
+            turn("user", "Hello"),
+            turn("assistant", "Hi."),
+            turn("user", "Listen", clip(3_500), "here."),
+            turn("assistant", "A blue circle.\n\nIt is round."),
+        ),
+    ]
+
+
+def decoded(part: MediaRef) -> DecodedPart:
+    if isinstance(part, AudioRef):
+        return DecodedPart(part.kind, own := wave(part), AudioSize(len(own), RATE))
+    return DecodedPart(part.kind, pixels := np.asarray(part.pil), size_of(pixels))
+
+
 def try_encode(family: Family, sample: Sample) -> Encoded | BadRecordError:
-    return family.encoder.encode([sample], [[ImageSize(*ref.pil.size) for ref in sample.images]])[0]
+    return family.encoder.encode([sample], [[decoded(part).size for part in sample.media]])[0]
 
 
 def encode(family: Family, sample: Sample) -> Encoded:
@@ -72,7 +111,7 @@ def item_with(family: Family, encoded: Encoded, images: Sequence[Any]) -> Item:
 
 def items(family: Family, samples: Sequence[Sample]) -> list[Item]:
     return [
-        item_with(family, encode(family, sample), [np.asarray(ref.pil) for ref in sample.images])
+        family.encoder.item(encode(family, sample), list(map(decoded, sample.media)))
         for sample in samples
     ]
 
@@ -98,6 +137,8 @@ def processed(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
         return [
             {"type": "text", "text": part}
             if isinstance(part, str)
+            else {"type": "audio", "audio": wave(part)}
+            if isinstance(part, AudioRef)
             else {"type": "image", "image": part.pil}
             for part in each.parts
         ]
@@ -105,6 +146,8 @@ def processed(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
     messages = [{"role": each.role, "content": content(each)} for each in sample.turns]
     if type(processor).__name__ == "PaliGemmaProcessor":
         return _for_paligemma(processor, sample)
+    if type(processor).__name__ == "VoxtralProcessor":
+        return _for_voxtral(processor, sample)
     if type(processor).__name__.startswith("Glm"):  # whose answers stop at the next user's turn
         text = processor.apply_chat_template(messages) + "<|user|>"
         images = [ref.pil for ref in sample.images] or None
@@ -114,6 +157,24 @@ def processed(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
             messages, tokenize=True, return_dict=True, return_tensors="pt"
         )
     )
+
+
+def _for_voxtral(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:
+    """Its processor needs mistral-common for a conversation. This is that library's format."""
+    marks = {"system": "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]", "user": "[INST]{}[/INST]"}
+    extractor, text, clips = processor.feature_extractor, "<s>", []
+    how = {"padding": True, "truncation": False, "pad_to_multiple_of": extractor.n_samples}
+    how |= {"sampling_rate": RATE, "return_tensors": "pt"}
+    for each in sample.turns:
+        content = ""
+        for part in each.parts:
+            if isinstance(part, AudioRef):
+                clips += [processor._retrieve_input_features([wave(part)], 400, **how)]
+                part = "[BEGIN_AUDIO]" + "[AUDIO]" * 50 * len(clips[-1])
+            content += part
+        text += marks.get(each.role, "{}</s>").format(content)
+    found = dict(processor.tokenizer(text, add_special_tokens=False, return_tensors="pt"))
+    return found | ({"input_features": torch.cat(clips)} if clips else {})
 
 
 def _for_paligemma(processor: Any, sample: Sample) -> dict[str, torch.Tensor]:

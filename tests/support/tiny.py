@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import transformers as tf
-from support import tiny_recent as recent
+from support import tiny_audio, tiny_recent as recent
 from support.tiny_parts import (
     CHATML_TOKENS,
     GEMMA_TEMPLATE,
@@ -33,6 +33,7 @@ from support.tiny_parts import (
 
 from vlmpack.compat import transformers_is_before, types_that_leak_here
 from vlmpack.models import tiny
+from vlmpack.models.attention.audio_hooks import add_audio_hooks
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.pretrained import auto_class
@@ -201,6 +202,7 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Any]]] = {
 }
 # These came after the oldest transformers that is tested.
 _NEWER = {"qwen4": "Qwen4Config", "gemma4-unified": "Gemma4UnifiedConfig"}
+_NEWER["gemma4-unified-audio"] = _NEWER["gemma4-unified"]
 FAMILIES = tuple(
     name
     for name in _BUILDERS
@@ -209,7 +211,10 @@ FAMILIES = tuple(
 VISION_FAMILIES = FAMILIES[1:]
 TWO_WAY = {"gemma3", "gemma4-two-way", "gemma4-unified", "paligemma"} & set(FAMILIES)
 RECURRENT = {"qwen3.5", "qwen3.5-moe", "qwen4", "lfm2-vl"} & set(FAMILIES)
-_BUILDERS["mllama"] = recent.mllama
+AUDIO_FAMILIES = tuple(
+    name for name in tiny_audio.BUILDERS if hasattr(tf, _NEWER.get(name, "AutoConfig"))
+)
+_BUILDERS |= {"mllama": recent.mllama, **tiny_audio.BUILDERS}
 BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama", "paligemma")} | {
     "smolvlm": "smolvlm2",
     "glm46v": "glm4.6v",
@@ -220,11 +225,14 @@ BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama", "p
 def build(family_name: str, *, stock: bool = False) -> tuple[Any, Any]:
     """A processor (for "text", a tokenizer) and a model in eval mode. "general" warns when used.
 
-    Unless `stock`, recurrent layers start afresh at each sample. Attention has the dense mask.
+    Unless `stock`, recurrent layers start afresh at each sample, and audio encoders don't hear
+    their padding. Attention has the dense mask.
     """
     processor, model = load(folder(family_name))
     if family_name in RECURRENT and not stock:
         add_hooks(model, find_decoder(model))
+    if family_name in AUDIO_FAMILIES and not stock:
+        add_audio_hooks(model)
     return processor, model.train().eval()
 
 
@@ -257,6 +265,8 @@ def enable_checkpointing(model):
 
 
 def ignores_loss_arguments(model):
-    """In transformers 5.6, these give their loss neither num_items_in_batch nor shift_labels."""
+    """Whether it gives its loss neither num_items_in_batch nor shift_labels."""
+    if model.config.model_type == "qwen2_audio":
+        return True
     types = ("gemma3", "glm46v", "glm4v", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
     return transformers_is_before(5, 17) and model.config.model_type in types

@@ -15,13 +15,15 @@ _PARTS = (
 )
 
 
-def chatml(image: str = "") -> str:
+def chatml(image: str = "", **others: str) -> str:
+    """`others` give what it writes for further kinds of media."""
+    marks = "".join(f"{text!r} if part.type == {kind!r} else " for kind, text in others.items())
     return (
         "{% for message in messages %}"
         "{% if loop.first and message.role != 'system' %}"
         "{{ '<|im_start|>system\\nBe helpful.<|im_end|>\\n' }}{% endif %}"
         "{{ '<|im_start|>' + message.role + '\\n' }}"
-        + _PARTS.replace("IMAGE", repr(image))
+        + _PARTS.replace("IMAGE", marks + repr(image))
         + "{{ '<|im_end|>\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )

@@ -77,9 +77,12 @@ _GEMMA_MARKS = {
     "audio_token": "<audio_soft_token>",
 }
 _GEMMA_TEMPLATE = GEMMA_TEMPLATE.replace("<start_of_image>", "<image_soft_token>")
+_WITH_AUDIO = _GEMMA_TEMPLATE.replace(
+    "else part.text", "else '<audio_soft_token>' if part.type == 'audio' else part.text"
+)
 
 
-def gemma4(kind="Gemma4", **text):
+def gemma4(kind="Gemma4", audio=None, **text):
     tokenizer = _gemma_tokenizer(**_GEMMA_MARKS)
     patches = {"patch_size": 2, "pooling_kernel_size": 2}
     processor = getattr(tf, f"{kind}Processor")(
@@ -87,7 +90,7 @@ def gemma4(kind="Gemma4", **text):
         getattr(tf, f"{kind}ImageProcessor")(**patches, max_soft_tokens=70),
         tokenizer,
         getattr(tf, f"{kind}VideoProcessor")(),
-        chat_template=_GEMMA_TEMPLATE,
+        chat_template=_WITH_AUDIO if audio else _GEMMA_TEMPLATE,
     )
     text |= {"num_hidden_layers": 4, "global_head_dim": 16}
     if kind == "Gemma4":
@@ -98,6 +101,7 @@ def gemma4(kind="Gemma4", **text):
         vision = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 256}
     config = getattr(tf, f"{kind}Config")(
         vision_config=vision | patches,
+        audio_config=audio,
         text_config=text_config(tokenizer, **_SLIDING | text),
         image_token_id=tokenizer.image_token_id,
         video_token_id=processor.video_token_id,
@@ -110,14 +114,15 @@ def gemma4(kind="Gemma4", **text):
     return processor, model
 
 
-def gemma3n():
+def gemma3n(audio_tokens=None):
     tokenizer = _gemma_tokenizer(**_GEMMA_MARKS)
     processor = tf.Gemma3nProcessor(
         tf.Gemma3nAudioFeatureExtractor(),
         tf.SiglipImageProcessor(size={"height": 64, "width": 64}),
         tokenizer,
-        _GEMMA_TEMPLATE,
+        _WITH_AUDIO if audio_tokens else _GEMMA_TEMPLATE,
         image_seq_length=4,
+        audio_seq_length=audio_tokens or 188,
     )
     text = {
         "num_hidden_layers": 4,
@@ -129,6 +134,7 @@ def gemma3n():
         "activation_sparsity_pattern": [0.0] * 4,
     }
     audio = {"hidden_size": 8, "conf_num_attention_heads": 2, "conf_num_hidden_layers": 1}
+    audio |= {"sscp_conv_channel_size": [4, 2]} if audio_tokens else {}
     config = tf.Gemma3nConfig(
         text_config=text_config(tokenizer, **_SLIDING | text),
         # timm's smallest network that keeps no statistics of a batch, as MobileNet-V5 keeps none
@@ -136,6 +142,7 @@ def gemma3n():
         | {"vocab_offset": tokenizer.eoi_token_id, "vocab_size": 2},
         audio_config=audio | {"vocab_offset": tokenizer.eoa_token_id, "vocab_size": 2},
         vision_soft_tokens_per_image=4,
+        audio_soft_tokens_per_image=processor.audio_seq_length,
         image_token_id=tokenizer.image_token_id,
         audio_token_id=tokenizer.audio_token_id,
     )

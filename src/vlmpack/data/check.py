@@ -61,7 +61,7 @@ class _Sized(NamedTuple):
     id: int
     shard: Shard
     locator: Locator
-    sizes: tuple[int, int, int, int]
+    sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +133,13 @@ class Checker:
             if isinstance(sample, Sample):
                 result.uses.update(list(dict.fromkeys(sample.uses)))
             if self.budgets is not None and (encoded := line.encoded) is not None:
-                sizes = encoded.tokens, encoded.images, encoded.image_tokens, line.kinds
+                sizes = (
+                    encoded.tokens,
+                    encoded.images,
+                    encoded.image_tokens,
+                    encoded.overrun,
+                    line.kinds,
+                )
                 sized.append(_Sized(sample_id, shard, line.locator, sizes))
             result.records += 1
         found = merged(found)
@@ -180,8 +186,9 @@ class Checker:
     def _over_budget(self, sized: Sequence[_Sized]) -> Iterator[Note]:
         if self.budgets is None or self.family is None or not sized:
             return
-        tokens, images, image_tokens, kinds = np.array([each.sizes for each in sized]).T.copy()
-        sizes = Sizes(tokens=tokens, images=images, image_tokens=image_tokens)
+        columns = np.array([each.sizes for each in sized]).T.copy()
+        tokens, images, image_tokens, overrun, kinds = columns
+        sizes = Sizes(tokens=tokens, images=images, image_tokens=image_tokens, overrun=overrun)
         dummies = dummies_for(self.family, kinds)
         _, left_out = apply_budgets(sizes, self.budgets, dummies if self.dummy_image else Dummies())
         for at in left_out.positions.tolist():

@@ -318,6 +318,7 @@ class Dataset:
             tokens=index.tokens,
             images=index.images,
             image_tokens=index.image_tokens,
+            overrun=index.overrun,
             source=source,
             source_names=names if source is not None else (),
         )

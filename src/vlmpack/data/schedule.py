@@ -100,6 +100,7 @@ class Schedule:
     ) -> None:
         self.data = data
         self._store = store
+        settings = settings.with_padded_tiles(data.family.padded_tokens)
         dummies = dummies_of(data) if dummy_image else Dummies()
         settings, self.left_out = apply_budgets(data.sizes(), settings, dummies)
         if not skips_overlong:

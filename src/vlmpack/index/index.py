@@ -53,6 +53,7 @@ class Index:
     tokens: NDArray[np.int32]
     images: NDArray[np.int32]
     image_tokens: NDArray[np.int32]
+    overrun: NDArray[np.int32]
     label_tokens: NDArray[np.int32]
     label_weight: NDArray[np.float32]
     kinds: NDArray[np.int8]

@@ -37,7 +37,7 @@ class Shortening:
     def allows(self, encoded: Encoded, dummies: Dummies) -> bool:
         room = (dummies.reserved or 0) if encoded.images else dummies.room
         few_images = self.max_images is None or encoded.images <= self.max_images
-        return few_images and encoded.tokens + room <= self.max_tokens
+        return few_images and not encoded.overrun and encoded.tokens + room <= self.max_tokens
 
 
 class Units:

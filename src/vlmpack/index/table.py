@@ -16,7 +16,7 @@ from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 12
+FORMAT_VERSION = 13
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
@@ -140,6 +140,7 @@ COLUMNS = {
     "tokens": Column(pa.int32(), whole=True),  # 0 marks a bad record
     "images": Column(pa.int32(), unpack=int, whole=True),
     "image_tokens": Column(pa.int32(), unpack=int, whole=True),
+    "overrun": Column(pa.int32(), unpack=int, whole=True),
     "label_tokens": Column(pa.int32(), whole=True),
     "label_weight": Column(pa.float32(), whole=True),
     "kinds": Column(pa.int8(), whole=True),

@@ -47,7 +47,7 @@ def adapted_layout(
     except (ValueError, ArithmeticError) as error:
         raise BadRecordError(
             f"{kind} shape refused",
-            f"the processor cannot take {size.width} x {size.height} pixels ({error}); "
+            f"the processor cannot take {size[0]} x {size[1]} pixels ({error}); "
             f"crop or pad the {kind}",
         ) from error
 

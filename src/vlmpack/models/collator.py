@@ -119,7 +119,7 @@ class Collator:
             multiple=self._options.pad_to_multiple_of,
         )
         family.needs.check_lengths(laid)
-        return laid, samples
+        return family.interleaved(laid, [part for media in samples for part in media]), samples
 
     def _dummies_for(self, media: Sequence[Picture]) -> list[Item]:
         filled = set(map(self._token_of, media))

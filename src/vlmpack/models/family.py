@@ -19,7 +19,7 @@ from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels.image_ops import UNCHANGED, Normalization
 from vlmpack.models.row_tensors import RowArrays
 from vlmpack.planning.settings import Dummies
-from vlmpack.sample import IMAGE, VIDEO, ImageSize, Sample, Settings
+from vlmpack.sample import AUDIO, IMAGE, VIDEO, ImageSize, Sample, Settings
 
 
 class Family:
@@ -45,6 +45,7 @@ class Family:
     sees_all_images = False  # whether a row attends to the images that pad its batch
     is_transformers_model = True  # or else it may take only the plainest arguments
     video: Any = None  # its `VideoRules`, if it takes video
+    audio: Any = None  # its `AudioRules`, if it takes audio
 
     def __init__(
         self,
@@ -81,7 +82,8 @@ class Family:
         """An adapter for each kind of media that the family takes."""
         token, placeholder = self.image_token, self._placeholder
         images = MediaAdapter(token, placeholder, self.layout, self.image_arguments, self.dummy)
-        return {IMAGE: images} | ({VIDEO: self.video.adapter()} if self.video else {})
+        others = {VIDEO: self.video, AUDIO: self.audio}
+        return {IMAGE: images} | {kind: rules.adapter() for kind, rules in others.items() if rules}
 
     def video_template(self) -> str | None:
         """The chat template for samples with video, where the processor has another for them."""
@@ -98,6 +100,10 @@ class Family:
     ) -> dict[str, Any]:
         """The model's arguments for the images of each sample that has any, in batch order."""
         return {}
+
+    def interleaved(self, rows: RowArrays, pictures: Sequence[Picture]) -> RowArrays:
+        """The rows, for a model that takes the tokens of some parts among those of others."""
+        return rows
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Arguments with a value for each token, to add to the usual ones or replace them."""
@@ -159,6 +165,11 @@ class Family:
 
     def for_model(self, config: Any, *, packed: bool = True) -> Self:
         """A copy that knows the model's needs, after the checks of `check_model`."""
+        if hasattr(config, "thinker_config"):
+            raise UnsupportedModelError(
+                f"a whole {config.model_type} can only generate. Train its thinker: pass "
+                "model.thinker, or load that class by itself"
+            )
         fitted = copy(self)
         fitted.needs = self.needs_of(config)
         if packed:
@@ -189,6 +200,11 @@ class Family:
         if not (sizes := sorted(self.encoder.dummy(kind).encoded.tokens for kind in chosen)):
             return Dummies()
         return Dummies(sizes[0], tuple(chosen), sum(sizes[1:]) or None)
+
+    @property
+    def padded_tokens(self) -> int | None:
+        """For `PlanSettings.with_padded_tiles`."""
+        return self.audio.padded_tokens if self.audio else None
 
     def check_sharing(self) -> None:
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:

@@ -36,6 +36,7 @@ def mixture_fingerprint(family: Family) -> dict[str, str]:
     return family_fingerprint(family) | {
         "image settings": digest([family.image_token, settings]),
         "video settings": digest(family.video and family.video.common_settings()),
+        "audio settings": _audio_digest(family),
         "labels": _labels_digest(family, {}),
     }
 
@@ -46,7 +47,15 @@ def index_fingerprint(family: Family) -> list[Any]:
     Saved states leave that out, so that they resume after an upgrade that changes no size.
     """
     code = [token_libraries(), _INDEX_ONLY_VERSION, family.box_style, family.trial_layouts()]
-    return [family_fingerprint(family), digest([*code, family.options.given()])]
+    return [
+        family_fingerprint(family),
+        digest([*code, family.options.given()]),
+        _audio_digest(family),
+    ]
+
+
+def _audio_digest(family: Family) -> str:
+    return digest(family.audio and family.audio.settings())
 
 
 def digest(value: Any) -> str:

@@ -60,7 +60,7 @@ def load_tokenizer(name: str) -> Any:
 def find_config(source: Any, kwargs: Mapping[str, Any]) -> Any:
     """The configuration of the model that a name or processor belongs to, if it is at hand."""
     hub = {"trust_remote_code": False, **_hub_kwargs(kwargs)}
-    is_assembled = hasattr(source, "image_processor")
+    is_assembled = hasattr(source, "tokenizer")
     if not isinstance(source, str | os.PathLike):
         source = getattr(getattr(source, "tokenizer", source), "name_or_path", "")
         hub["local_files_only"] = True
@@ -70,7 +70,7 @@ def find_config(source: Any, kwargs: Mapping[str, Any]) -> Any:
         return None
     # A processor built around a text model's tokenizer is for some other model.
     borrowed = is_assembled and config is not None and config.get_text_config() is config
-    return None if borrowed else config
+    return None if borrowed else getattr(config, "thinker_config", config)
 
 
 def _hub_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,5 +133,11 @@ def _change_overrides(processor: Any, changes: Mapping[str, Any]) -> None:
 def auto_class(config: Any) -> Any:
     """The transformers class that makes a model to train from this configuration."""
     library: Any = transformers
-    has_images = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return library.AutoModelForImageTextToText if has_images else library.AutoModelForCausalLM
+    if thinker := getattr(config, "thinker_config", None):  # an Omni model's part that writes text
+        return library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(thinker)]
+    if type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return library.AutoModelForImageTextToText
+    has_audio = (
+        hasattr(config, "audio_config") and type(config) in library.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    )
+    return library.AutoModelForMultimodalLM if has_audio else library.AutoModelForCausalLM

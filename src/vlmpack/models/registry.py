@@ -6,6 +6,7 @@ from typing import Any
 
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models.attention.isolation import check_one_sequence
+from vlmpack.models.families.audio_only import Qwen2AudioFamily, VoxtralFamily
 from vlmpack.models.families.fixed import FixedFamily, FixedImageProcessor
 from vlmpack.models.families.gemma3 import Gemma3Family, Gemma3nFamily
 from vlmpack.models.families.gemma4 import Gemma4Family
@@ -15,6 +16,7 @@ from vlmpack.models.families.internvl import InternVLFamily
 from vlmpack.models.families.lfm2 import Lfm2Family
 from vlmpack.models.families.llava import LlavaFamily, LlavaNextFamily, OneVisionFamily
 from vlmpack.models.families.nanovlm import NanoVLMFamily, NanoVLMProcessor
+from vlmpack.models.families.omni import Qwen2_5OmniFamily, Qwen3OmniFamily
 from vlmpack.models.families.paligemma import PaliGemmaFamily
 from vlmpack.models.families.pixtral import PixtralFamily
 from vlmpack.models.families.processor import ProcessorFamily
@@ -43,10 +45,13 @@ _BUILT_IN: dict[str, type[ProcessorFamily]] = {
     "PaliGemmaProcessor": PaliGemmaFamily,
     "PixtralProcessor": PixtralFamily,
     "Qwen2VLProcessor": QwenFamily,
+    "Qwen2_5OmniProcessor": Qwen2_5OmniFamily,
     "Qwen2_5_VLProcessor": QwenFamily,
+    "Qwen3OmniMoeProcessor": Qwen3OmniFamily,
     "Qwen3VLProcessor": QwenFamily,
     "SmolVLMProcessor": Idefics3Family,
 }
+_AUDIO_ONLY = {"Qwen2AudioProcessor": Qwen2AudioFamily, "VoxtralProcessor": VoxtralFamily}
 _REGISTERED: dict[str, type[ProcessorFamily]] = {}
 
 
@@ -90,8 +95,8 @@ def family_for(processor: Any, options: EncodeOptions | None = None) -> Family:
     config = find_config(processor, kwargs)
     check_one_sequence(config)  # first, as this reason matters most
     own = own_processor(processor, kwargs)
-    has_images = hasattr(own, "tokenizer")
-    family = _with_images(own, options) if has_images else _checked(Family(own, options))
+    make = _AUDIO_ONLY.get(type(own).__name__, _with_images)
+    family = make(own, options) if hasattr(own, "tokenizer") else _checked(Family(own, options))
     if config is not None and isinstance(processor, str | os.PathLike):
         family.check_model(config, packed=False)
     elif config is not None:  # an object's image token may have been changed along with the model's

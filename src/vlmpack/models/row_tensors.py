@@ -14,6 +14,8 @@ IGNORE_INDEX = -100
 LABEL_LOGITS = ("logits_to_keep", "shift_labels")
 VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
+# An argument with what positions have beyond a whole number, and how many of its units make one.
+FRACTIONS, FRACTION_UNIT = "position_fractions", 1 << 20
 _PADDING_SEGMENT = 256
 
 

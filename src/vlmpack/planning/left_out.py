@@ -11,6 +11,7 @@ from vlmpack.planning.settings import PlanSettings
 from vlmpack.planning.sizes import Sizes
 
 _NO_ROOM_FOR_DUMMY = "no room for the dummy image"
+_TOO_LONG = "audio longer than the model takes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class LeftOut:
         self._limits = _limits(sizes, settings)
         self.counts: dict[str, int] = {}
         self._out = np.zeros(len(sizes), bool)
+        self._overrun = np.broadcast_to(0, len(sizes)) if sizes.overrun is None else sizes.overrun
+        self._add(_TOO_LONG, self._overrun > 0)
         for limit in self._limits:
             self._add(f"over {limit.setting}", limit.column > limit.value)
         if self._reserved:
@@ -79,6 +82,11 @@ class LeftOut:
             for limit in self._limits
             if (size := int(limit.column[position])) > limit.value
         ]
+        if overrun := int(self._overrun[position]):
+            reasons.append(
+                f"one of its clips is {overrun / 1000:g} s longer than the model takes, and would "
+                "be cut: split the recording, and its text with it"
+            )
         if tokens <= self._max_tokens < tokens + room:
             dummy = "a dummy image or video" if self._reserved else "the dummy image"
             reasons.append(
@@ -123,10 +131,12 @@ class LeftOut:
             for setting, value, _ in self.to_keep_all(unasked)
             if not setting.startswith("max_sample_")
         )
+        if len(clips := unasked[self._overrun[unasked] > 0]):
+            longest = int(clips[np.argmax(self._overrun[clips])])
+        keep = f"To keep {'the others' if len(clips) else 'them all'}, pass {enough}. "
         raise SettingsError(
             f"{len(unasked):,} of the {len(self._sizes):,} {among} fit in no row. The longest is "
-            f"{place(longest)}: {self.reason(longest)}. To keep them all, pass {enough}. "
-            f"{shorten}"
+            f"{place(longest)}: {self.reason(longest)}. {keep * bool(enough)}{shorten}"
         )
 
     def refuse_all(self) -> None:

@@ -153,6 +153,7 @@ class PlanSettings(PlanOptions):
     reserved_tokens: SizeOrZero | None = option(
         None, "The tokens of all other dummies.", saved_as="reserved_tokens"
     )
+    pads_tiles: bool = option(False, "The encoder spends as much on any tile, whatever its tokens.")
     fixed_rope_length: Size | None = option(
         None, "A longer sample changes its whole batch's rotary frequencies, so it gets its own."
     )
@@ -173,6 +174,13 @@ class PlanSettings(PlanOptions):
     def with_dummies(self, dummies: Dummies) -> "PlanSettings":
         tokens, kinds, reserved = dummies
         return replace(self, dummy_tokens=tokens, dummy_kinds=kinds, reserved_tokens=reserved)
+
+    def with_padded_tiles(self, tokens: int | None) -> "PlanSettings":
+        """For an encoder that pads its tiles: unless told, a row has one for every `tokens`."""
+        if not tokens:
+            return self
+        most = max(self.max_tokens // tokens, 1) if self.max_images is None else self.max_images
+        return replace(self, max_images=most, pads_tiles=True)
 
     def with_fixed_rope(self, limit: int | None, longest: int) -> "PlanSettings":
         """Where a sample may be over `limit`, every batch is one row, and a step keeps its rows."""

@@ -9,7 +9,7 @@ from vlmpack.errors import DataError
 from vlmpack.planning.jit import Flags, Ints
 from vlmpack.planning.settings import LARGEST
 
-_COLUMNS = ("tokens", "images", "image_tokens", "attention_tokens", "source")
+_COLUMNS = ("tokens", "images", "image_tokens", "attention_tokens", "overrun", "source")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -18,13 +18,15 @@ class Sizes:
 
     `tokens` is a sample's whole length, its `image_tokens` included. `source` holds positions in
     `source_names`. Where an entry is a group with shared prefixes, `attention_tokens` is the length
-    of a plain sample whose attention costs as much.
+    of a plain sample whose attention costs as much. `overrun` is the milliseconds by which a clip
+    is longer than the model takes.
     """
 
     tokens: Ints
     images: Ints | None = None
     image_tokens: Ints | None = None
     attention_tokens: Ints | None = None
+    overrun: Ints | None = None
     source: Ints | None = None
     source_names: tuple[str, ...] = ()
 

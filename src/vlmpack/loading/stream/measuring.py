@@ -44,7 +44,7 @@ class ShorteningToRows(Shortening):
         size = MeasuredSample(
             id=0, tokens=encoded.tokens, images=encoded.images, image_tokens=encoded.image_tokens
         )
-        return not LeftOut(sizes_of([size]), self.settings)
+        return not (encoded.overrun or LeftOut(sizes_of([size]), self.settings))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +194,7 @@ def _entry(
         tokens=encoded.tokens,
         images=encoded.images,
         image_tokens=encoded.image_tokens,
+        overrun=encoded.overrun,
         label_tokens=encoded.label_tokens,
         label_weight=encoded.label_weight,
         hash=line.hash,

@@ -169,7 +169,7 @@ class StepSync:
         if not balances or settings.world_size == 1 or not entries:
             return rows
         layout = Rows(np.arange(len(entries)), np.cumsum([0, *map(len, rows)]))
-        costs = row_costs(layout, sizes_of(entries), settings.cost_weights)
+        costs = row_costs(layout, sizes_of(entries), settings)
         turns = np.argsort(-costs, kind="stable").reshape(settings.rows_per_rank, -1)
         turns[1::2] = turns[1::2, ::-1].copy()  # a step with a heavy row gets a light one next
         steps = turns.T[permutation(turns.shape[1], settings.seed, self.epoch, step)]

@@ -115,6 +115,7 @@ class Stream(BaseLoader[StreamPosition]):
                 overlong=overlong, max_tokens=settings.max_tokens, max_images=settings.max_images
             )
             measurer = replace(measurer, shortening=shortening)
+        settings = settings.with_padded_tiles(self.family.padded_tokens)
         image_limits = settings.max_images, settings.max_image_tokens, settings.max_sample_images
         self._dummy_choices = asked.dummy_choices
         if asked.dummy_image and 0 not in image_limits:

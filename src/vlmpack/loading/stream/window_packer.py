@@ -31,6 +31,7 @@ class MeasuredSample:
     tokens: int
     images: int = 0
     image_tokens: int = 0
+    overrun: int = 0
     label_tokens: int = 0
     label_weight: float = 0.0
     hash: int = 0
@@ -230,6 +231,7 @@ def sizes_of(entries: Sequence[MeasuredSample]) -> Sizes:
         images=images,
         image_tokens=None if unknown else image_tokens,
         attention_tokens=attention_tokens,
+        overrun=np.array([each.overrun for each in entries], np.int64),
     )
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.adapter import RowsAdapter
+from vlmpack.models.attention.audio_hooks import add_audio_hooks
 from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA
 from vlmpack.models.attention.joined_videos import NEWLINES, with_newlines
 from vlmpack.models.attention.key_sharing import skip_unread_tokens
@@ -42,6 +43,7 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
     if decoder.config.model_type in RUN_BY_SAMPLE:
         isolate_layers(decoder)
     embed_patches_by_product(model)
+    add_audio_hooks(model)
     skip_unread_tokens(model, decoder)
 
 

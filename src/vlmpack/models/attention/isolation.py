@@ -13,6 +13,7 @@ from vlmpack.errors import UnsupportedModelError, VlmpackWarning
 from vlmpack.models.attention.model_types import (
     GRID_POSITIONS,
     PROVED_TEXT,
+    PROVED_WITH_AUDIO,
     PROVED_WITH_IMAGES,
     REFUSED,
     RUN_BY_SAMPLE,
@@ -46,7 +47,7 @@ class ModelNeeds:
     unproved: str | None = None  # the part of it that no test covers
     packed_attention: bool = False  # whether it must be prepared by `use_packed_attention`
     two_way: bool = False  # whether it attends both ways in an image, which FlashAttention cannot
-    tokens_per_second: float | None = None  # the scale of Qwen2.5-VL's time axis
+    tokens_per_second: float | None = None  # the scale of the time axis of Qwen2.5-VL or an Omni
     fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
 
     def check_lengths(self, rows: RowArrays) -> None:
@@ -87,7 +88,9 @@ def needs_of(config: Any, *, grid: bool | None = None) -> ModelNeeds:
         two_way=config.model_type in ("gemma3", "paligemma")
         or getattr(text, "use_bidirectional_attention", None) == "vision",
         tokens_per_second=getattr(
-            getattr(config, "vision_config", None), "tokens_per_second", None
+            getattr(config, "vision_config", None),
+            "tokens_per_second",
+            getattr(config, "position_id_per_seconds", None),
         ),
         fixed_rope_length=_fixed_rope_length(text),
     )
@@ -174,7 +177,7 @@ def _unproved_part(config: Any) -> str | None:
         if not kind.__module__.startswith("transformers.models."):
             return f"the code of {kind.__module__}.{kind.__name__}"
         if (
-            name not in PROVED_TEXT | RUN_BY_SAMPLE
+            name not in PROVED_TEXT | PROVED_WITH_AUDIO | RUN_BY_SAMPLE
             and name.removesuffix("_text") not in PROVED_WITH_IMAGES
         ):
             return f"the model type {name}"

@@ -12,6 +12,10 @@ PROVED_WITH_IMAGES = _names(
     "llava_onevision mistral3 paddleocr_vl paligemma qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe "
     "qwen3_vl qwen4 smolvlm"
 )
+PROVED_WITH_AUDIO = _names(
+    "qwen2_5_omni_text qwen2_5_omni_thinker qwen2_audio qwen3_omni_moe_text qwen3_omni_moe_thinker "
+    "voxtral"
+)
 PROVED_TEXT = _names(
     "cohere cohere2 gemma gemma2 gemma3_text glm4 gpt2 gpt_neox gpt_oss granite llama ministral "
     "mistral mixtral olmo2 olmo3 phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"

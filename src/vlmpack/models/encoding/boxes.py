@@ -10,13 +10,15 @@ from typing import NamedTuple
 from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
 from vlmpack.questions import Clue, Question, Remedy
-from vlmpack.sample import Box, ImageSize, Sample, Turn, media_numbering
+from vlmpack.sample import SIZE_TYPES, Box, ImageSize, Sample, Turn, media_numbering
 
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
 _IN_JSON = re.compile(
     rf"""(["'](?:bbox|point)_2d["']\s*:\s*)(\[[\[\],\s]*{_NUMBER}[-0-9.,\s\[\]]*\])"""
 )
 _LIST = re.compile(r"\[[^\[\]]*\]")
+# The kinds of media that a box can lie in. A box numbers its part among those.
+SEEN = {kind for kind, size in SIZE_TYPES.items() if "width" in size._fields}
 _PLACEHOLDER = re.compile(r"""(["']\s*:\s*["']?)?<(bbox|ref-object):([0-9]+)>""")
 _ANY_NOTATION = re.compile(
     r"""<(?:\|?(?:b?box|quad|point)|loc[0-9_])"""
@@ -209,9 +211,10 @@ def _numbers(text: str) -> list[float]:
 
 def _with_latest_images(turns: Sequence[Turn], sample: Sample) -> Iterator[tuple[Turn, list[int]]]:
     """Each turn, with the numbers of the images in the latest turn that has any."""
-    numbers_of, latest = media_numbering(sample.media), list[int]()
+    numbers_of = media_numbering([part for part in sample.media if part.kind in SEEN])
+    latest: list[int] = []
     for turn in turns:
-        latest = numbers_of(turn.media) or latest
+        latest = numbers_of(part for part in turn.media if part.kind in SEEN) or latest
         yield turn, latest
 
 

@@ -22,7 +22,7 @@ class Encoded:
 
     The model's log-probability is wanted for the runs that are `scored`, and each counts by its
     loss weight. `images` counts what the vision encoder runs on (tiles where the model tiles), and
-    `image_tokens` the positions that it fills.
+    `image_tokens` the positions that it fills. `overrun` is the most of any of its layouts.
 
     The rest is empty for a plain sample. `forks` holds the first token and the parent of each
     segment but the first, with -1 for no parent. A root's first token is not scored. Where a
@@ -37,6 +37,7 @@ class Encoded:
     weights: NDArray[np.float32]
     images: int
     image_tokens: int
+    overrun: int = 0
     forks: tuple[tuple[int, int], ...] = ()
     leaves: tuple[tuple[int, int], ...] = ()
     rejected: tuple[int, ...] = ()

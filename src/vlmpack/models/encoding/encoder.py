@@ -18,7 +18,7 @@ from vlmpack.models.encoding.chat_template import ChatTemplate
 from vlmpack.models.encoding.control_tokens import GuardedTokenizer, TextTokens, any_of
 from vlmpack.models.encoding.drafts import Drafter, Marks, texts_changed
 from vlmpack.models.encoding.encoded import Encoded
-from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.models.encoding.image_layout import ImageLayout, totals_of
 from vlmpack.models.encoding.prefixes import MediaSpan
 from vlmpack.models.encoding.typed_tokens import TypedTokens
 from vlmpack.models.options import EncodeOptions
@@ -135,8 +135,8 @@ class Encoder:
                 )
             raise BadRecordError(
                 "media reordered by the chat template",
-                "the template writes a turn's images and videos in another order than the record; "
-                "put the images first",
+                "the template writes a turn's media in another order than the record; put the "
+                "images first",
             )
         pieces = [self._tokenizer.respell(piece) for piece in pieces]
         if not layouts:
@@ -335,14 +335,8 @@ class Encoder:
             places = self._places(ids, len(runs))
             repeats[places] = runs
             weights[places] = 0
-        tiles = sum(layout.tiles for layout in layouts)
         return Encoded(
-            ids=ids,
-            repeats=repeats,
-            scored=weights != 0,
-            weights=weights,
-            images=tiles,
-            image_tokens=sum(runs),
+            ids=ids, repeats=repeats, scored=weights != 0, weights=weights, **totals_of(layouts)
         )
 
 

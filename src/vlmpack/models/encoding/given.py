@@ -10,7 +10,7 @@ import numpy as np
 from vlmpack.errors import BadRecordError
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded
 from vlmpack.models.encoding.encoder import Encoder
-from vlmpack.models.encoding.image_layout import ImageLayout
+from vlmpack.models.encoding.image_layout import ImageLayout, totals_of
 from vlmpack.models.encoding.prefixes import as_one_sample
 from vlmpack.sample import Tokens
 
@@ -63,8 +63,7 @@ def _as_runs(encoder: Encoder, tokens: Tokens, layouts: Sequence[ImageLayout]) -
         repeats=repeats[kept],
         scored=scored,
         weights=scored.astype(np.float32),
-        images=sum(layout.tiles for layout in layouts),
-        image_tokens=sum(runs),
+        **totals_of(layouts),
     )
     is_same = np.array_equal(encoded.ids.repeat(encoded.repeats), ids)
     if not (is_same and encoder.matches(encoded, layouts)):

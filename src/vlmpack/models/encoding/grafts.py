@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded
+from vlmpack.models.encoding.image_layout import totals_of
 from vlmpack.models.encoding.prefixes import MediaSpan, shareable_runs
 
 
@@ -57,8 +58,7 @@ def grafted(shoots: Sequence[Shoot], joint_id: int) -> Encoded:
     }
     return Encoded(
         **arrays,  # type: ignore[arg-type]
-        images=sum(layout.tiles for layout in layouts),
-        image_tokens=sum(sum(layout.runs) for layout in layouts),
+        **totals_of(layouts),
         forks=tuple(segments[1:]),
         leaves=tuple(leaves),
         media_order=tuple(order),

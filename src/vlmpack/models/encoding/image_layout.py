@@ -1,6 +1,7 @@
 """What one image or clip becomes in a sample's tokens."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import IMAGE, VIDEO, ImageSize
+from vlmpack.sample import AUDIO, IMAGE, VIDEO, ImageSize
 
 Pixels = NDArray[np.uint8]
 
@@ -19,13 +20,15 @@ class ImageLayout:
 
     In `parts` a string is text and a number is a run of image tokens, as in
     `("<img>", 256, "</img>")`. `tiles` counts what the vision encoder runs on. `grid` is the
-    family's own note of rows and columns, handed back to it with the pixels.
+    family's own note of rows and columns, handed back to it with the pixels. `overrun` is the
+    milliseconds that the processor would cut from a clip, whose sample is then over budget.
     """
 
     kind: ClassVar[str] = IMAGE
     parts: tuple[str | int, ...]
     tiles: int = 1
     grid: tuple[int, int] = (1, 1)
+    overrun: int = 0
 
     def __post_init__(self) -> None:
         parts = tuple(part if isinstance(part, str) else int(part) for part in self.parts)
@@ -57,10 +60,19 @@ class VideoLayout(ImageLayout):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class AudioLayout(ImageLayout):
+    """With `is_track`, the clip is the sound of the video before it."""
+
+    kind: ClassVar[str] = AUDIO
+    is_track: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Picture:
     """A decoded image, height x width x 3, with the layout that its tokens were made for.
 
-    A clip's pixels are frames x height x width x 3, and are resized already.
+    A video's pixels are frames x height x width x 3, and are resized already. Those of audio are
+    its samples, in float32 at the model's rate.
     `family` has the image's own settings, where a source or a record may change them.
     `key` is a digest of the content: pictures with one key have the same pixels.
     """
@@ -75,6 +87,15 @@ class Picture:
     @property
     def size(self) -> ImageSize:
         return size_of(self.pixels)
+
+
+def totals_of(layouts: Sequence[ImageLayout]) -> dict[str, Any]:
+    """The fields of `Encoded` that follow from its media."""
+    return {
+        "images": sum(each.tiles for each in layouts),
+        "image_tokens": sum(sum(each.runs) for each in layouts),
+        "overrun": max((each.overrun for each in layouts), default=0),
+    }
 
 
 def size_of(pixels: Pixels) -> ImageSize:

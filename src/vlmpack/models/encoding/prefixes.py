@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded, Item
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture
+from vlmpack.models.encoding.image_layout import ImageLayout, Picture, totals_of
 from vlmpack.planning.prefix_groups import packed_size
 from vlmpack.sample import IMAGE
 
@@ -209,8 +209,7 @@ def _as_item(tree: Sequence[_Leaf]) -> tuple[list[int], Item]:
 
 
 def _encoded(arrays: dict[str, Any], layouts: Sequence[ImageLayout], **more: Any) -> Encoded:
-    tiles, tokens = sum(each.tiles for each in layouts), sum(sum(each.runs) for each in layouts)
-    return Encoded(**arrays, images=tiles, image_tokens=tokens, **more)
+    return Encoded(**arrays, **totals_of(layouts), **more)
 
 
 def as_one_sample(

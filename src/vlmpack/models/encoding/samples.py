@@ -313,16 +313,12 @@ class SampleEncoder:
         return as_one_sample(branches, whole_prompt=self._family.has_two_way_prompt)
 
     def _frames(self, sample: Sample, sizes: Sequence[MediaSize]) -> list[boxes.Frame]:
-        own = [ImageSize(size.width, size.height) for size in sizes]
+        seen = [at for at, part in enumerate(sample.media) if part.kind in boxes.SEEN]
+        own = [ImageSize(*sizes[at][:2]) for at in seen]
         if extent := self._family.box_style.extent:
             return [boxes.Frame(size, ImageSize(extent, extent)) for size in own]
-        return list(
-            map(
-                boxes.Frame,
-                own,
-                map(self._family.size_as_seen, self._layouts_of(sample.media, sizes)),
-            )
-        )
+        layouts = self._layouts_of(sample.media, sizes)
+        return list(map(boxes.Frame, own, (self._family.size_as_seen(layouts[at]) for at in seen)))
 
     def _layouts_of(
         self, media: Sequence[MediaRef], sizes: Sequence[MediaSize], counts: Sequence[int] = ()

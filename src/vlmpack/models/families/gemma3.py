@@ -1,6 +1,6 @@
 """Gemma 3 and Gemma 3n: one tile an image, or more with pan-and-scan."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from vlmpack.models.encoding.image_layout import (
     dummy_picture,
     parts_of,
 )
+from vlmpack.models.families.audio import AudioRules
+from vlmpack.models.families.gemma_audio import Gemma3nAudio
 from vlmpack.models.families.processor import TiledFamily
 from vlmpack.models.families.self_check import EXTREME_SIZES
 from vlmpack.models.families.two_way import typed_arguments
@@ -70,6 +72,7 @@ class Gemma3nFamily(TiledFamily):
     name = "gemma3n"
     saved_as = ("gemma3n", "Gemma3nFamily")
     image_processors = ("SiglipImageProcessor",)
+    audio_rules: Mapping[str, type[AudioRules]] = {"Gemma3nAudioFeatureExtractor": Gemma3nAudio}
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         return ImageLayout(parts=parts_of(self.processor.full_image_sequence, self.image_token))

@@ -8,6 +8,8 @@ import numpy as np
 from vlmpack.models.attention.flash import TWO_WAY, varlen_arguments
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
+from vlmpack.models.families.audio import AudioRules
+from vlmpack.models.families.gemma_audio import Gemma4Audio, Gemma4RawAudio
 from vlmpack.models.families.patches import PatchListFamily, patch_lists
 from vlmpack.models.families.two_way import typed_arguments
 from vlmpack.models.families.video import VideoRules, clock
@@ -90,6 +92,10 @@ class Gemma4Family(PatchListFamily):
     video_rules: Mapping[str, type[VideoRules]] = {
         "Gemma4VideoProcessor": Gemma4Video,
         "Gemma4UnifiedVideoProcessor": Gemma4Video,
+    }
+    audio_rules: Mapping[str, type[AudioRules]] = {
+        "Gemma4AudioFeatureExtractor": Gemma4Audio,
+        "Gemma4UnifiedAudioFeatureExtractor": Gemma4RawAudio,
     }
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:

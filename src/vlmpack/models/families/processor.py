@@ -17,10 +17,11 @@ from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
 from vlmpack.memo import Memo
 from vlmpack.models.adapters import no_such_setting
 from vlmpack.models.encoding.image_layout import Picture, Pixels
+from vlmpack.models.families.audio import AudioRules
 from vlmpack.models.families.self_check import (
+    COMPARISONS,
     EXTREME_SIZES,
     ORDINARY_SIZES,
-    compare_videos,
     compare_with_processor,
 )
 from vlmpack.models.families.video import PIXEL_LIMITS, SAMPLING, VideoRules, write_frames
@@ -28,7 +29,7 @@ from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.pixels import image_ops
 from vlmpack.models.row_tensors import RowArrays
-from vlmpack.sample import IMAGE, VIDEO, ImageSize, Settings
+from vlmpack.sample import IMAGE, SIZE_TYPES, VIDEO, ImageSize, Settings
 
 _NOT_SETTINGS = {"chat_template", "image_processor_type", "processor_class", "video_processor"}
 
@@ -51,6 +52,7 @@ class ProcessorFamily(Family):
     extreme_sizes: Sequence[ImageSize] = EXTREME_SIZES  # for `check_tokens`
     tiling_setting: str | None = None  # the processor's switch, which `tiling` sets
     video_rules: Mapping[str, type[VideoRules]] = {}  # by the class of the video processor
+    audio_rules: Mapping[str, type[AudioRules]] = {}  # by the class of the feature extractor
 
     def __init__(
         self, processor: Any, options: EncodeOptions, *, image_token: str | None = None
@@ -62,6 +64,9 @@ class ProcessorFamily(Family):
         self.uses_pil = getattr(processor.image_processor, "backend", None) == "pil"
         self.normalization = image_ops.Normalization.of(self.settings)
         self.video = self._video_with({})
+        rules = self.audio_rules.get(type(getattr(processor, "feature_extractor", None)).__name__)
+        if rules and processor.audio_token in processor.tokenizer.get_added_vocab():
+            self.audio = rules(processor)
         super().__init__(
             processor.tokenizer,
             options,
@@ -104,14 +109,14 @@ class ProcessorFamily(Family):
 
     def check_media(self, kind: str) -> None:
         # Not when the family is made, so that a fault here keeps nobody from training on images.
-        if kind == VIDEO and self.video:
-            compare_videos(self)
+        if kind in self.token_ids and (compare := COMPARISONS.get(kind)):
+            compare(self)
 
     def token_types(self, rows: RowArrays) -> NDArray[np.uint8]:
-        """0 for text, 1 for an image and 2 for a video."""
-        types: NDArray[np.uint8] = (rows.input_ids == self.image_token_id).astype(np.uint8)
-        if self.video:
-            types[rows.input_ids == self.token_ids[VIDEO]] = 2
+        """0 for text, 1 for an image, 2 for a video and 3 for audio."""
+        types = np.zeros(rows.input_ids.shape, np.uint8)
+        for kind, token_id in self.token_ids.items():
+            types[rows.input_ids == token_id] = 1 + list(SIZE_TYPES).index(kind)
         return types
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class QwenFamily(ProcessorFamily):
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         # Qwen3.5 and Qwen4 have Qwen3-VL's processor, and only their vocabulary gives them away.
         own_tokenizer = type(processor.tokenizer).__name__.startswith("Qwen3_5")
-        if own_tokenizer or processor.image_token_id == _QWEN3_5_IMAGE_TOKEN_ID:
+        if own_tokenizer or getattr(processor, "image_token_id", None) == _QWEN3_5_IMAGE_TOKEN_ID:
             self.needs = ModelNeeds(packed_attention=True)
         super().__init__(processor, options)
         self._patch: int = self.settings["patch_size"]
@@ -112,25 +112,31 @@ class QwenFamily(ProcessorFamily):
         return {"pixel_values": patches, "image_grid_thw": np.insert(grids, 0, 1, axis=1)}
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
-        """Positions of (4, rows, length): the text's, which isolate, then time, height, width."""
-        text = rows.position_ids.ravel()
-        positions = np.tile(text, (4, 1))
-        types, runs = self.token_types(rows), []
-        for number, kind in enumerate((IMAGE, VIDEO), 1):
-            places = np.flatnonzero(types == number)
+        return {
+            "position_ids": self._positions(rows, self._runs(rows, pictures), np.int64),
+            "mm_token_type_ids": self.token_types(rows).astype(np.int64),
+        }
+
+    def _runs(self, rows: RowArrays, pictures: Sequence[Picture]) -> list[tuple[int, int, Any]]:
+        """Where each run of an image or a video starts, with its length and its layout."""
+        runs = []
+        for kind in (IMAGE, VIDEO):
+            places = np.flatnonzero(rows.input_ids == self.token_ids.get(kind))
             for layout in (each.layout for each in pictures if each.layout.kind == kind):
                 for length in layout.runs:
                     runs.append((int(places[0]), length, layout))
                     places = places[length:]
-        for start, length, layout in sorted(runs, key=lambda run: run[0]):
-            first, end = int(positions[1, start]), start + length
+        return sorted(runs, key=lambda run: run[0])
+
+    def _positions(self, rows: RowArrays, runs: Sequence[Any], dtype: Any) -> Any:
+        """Of (4, rows, length): the text's, which isolate, then time, height and width."""
+        positions = np.tile(rows.position_ids.ravel().astype(dtype), (4, 1))
+        for start, length, layout in runs:
+            first, end = positions[1, start].item(), start + length
             own, following = self._run_positions(layout, first)
             positions[1:, start:end] = own
             positions[1:, end : rows.end_of_descendants(start)] += following - first - length
-        return {
-            "position_ids": positions.reshape(4, *rows.position_ids.shape),
-            "mm_token_type_ids": types.astype(np.int64),
-        }
+        return positions.reshape(4, *rows.position_ids.shape)
 
     def _run_positions(self, layout: ImageLayout, first: int) -> tuple[Any, int]:
         """A run's positions along time, height and width, and that of the token after it."""

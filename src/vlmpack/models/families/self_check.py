@@ -12,9 +12,23 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.chat_template import TRIAL
+from vlmpack.models.families.audio import audio_call
 from vlmpack.models.families.video import video_call
 from vlmpack.models.family import Family
-from vlmpack.sample import VIDEO, ImageRef, ImageSize, MediaRef, Sample, Turn, VideoRef, VideoSize
+from vlmpack.planning.settings import LARGEST
+from vlmpack.sample import (
+    AUDIO,
+    VIDEO,
+    AudioRef,
+    AudioSize,
+    ImageRef,
+    ImageSize,
+    MediaRef,
+    Sample,
+    Turn,
+    VideoRef,
+    VideoSize,
+)
 
 ORDINARY_SIZES = (ImageSize(300, 170), ImageSize(90, 250), ImageSize(64, 64))
 _ORDINARY: tuple[list[ImageSize], ...] = ([], [ORDINARY_SIZES[0]], [*ORDINARY_SIZES[1:]])
@@ -31,7 +45,8 @@ def compare_with_processor(
 ) -> None:
     """Raise UnsupportedModelError on any difference. `is_known` allows calls without pixels."""
     refusable = [[size] for size in extremes]
-    _compare(family, processor, _ORDINARY, refusable, partial(_ids, family, is_known=is_known))
+    required = _ORDINARY if family.image_token else [[]]
+    _compare(family, processor, required, refusable, partial(_ids, family, is_known=is_known))
 
 
 def compare_videos(family: Family) -> None:
@@ -53,6 +68,33 @@ def compare_videos(family: Family) -> None:
                 "use a version of transformers that is tested"
             )
     family.tokenizer.backend_tokenizer.no_padding()  # which some processors switch on
+
+
+def compare_audio(family: Family) -> None:
+    """On a short clip, and on one that is as long as the processor takes, or over a window."""
+    rules, sample = family.audio, _trial([AudioRef(name="trial")])
+    for length in (rules.rate + 337, min(rules.most_samples or LARGEST, 31 * rules.rate)):
+        (encoded,) = family.encoder.encode_unchecked([sample], [[AudioSize(length, rules.rate)]])
+        if isinstance(encoded, BadRecordError):
+            continue  # records like this one are named as bad
+        clip = np.random.default_rng(0).uniform(-0.5, 0.5, length).astype(np.float32)
+        expected = family.call(family.encoder.rendering(sample), [], **audio_call(rules, [clip]))
+        found = rules.features([clip]) | {"input_ids": np.array([encoded.expanded().ids])}
+        for name, ours in found.items():
+            theirs = np.asarray(expected[name])
+            if "feature" in name:  # which the processor may pad further
+                theirs = theirs[..., : ours.shape[-1]]
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=0, atol=1e-3):
+                raise UnsupportedModelError(
+                    f"{type(family).__name__} doesn't fit this processor on a trial clip of "
+                    f"{length / rules.rate:.1f} s: its {name} differ. If you changed the feature "
+                    "extractor or gave it dither, undo that; otherwise use a version of "
+                    "transformers that is tested"
+                )
+    family.tokenizer.backend_tokenizer.no_padding()
+
+
+COMPARISONS = {VIDEO: compare_videos, AUDIO: compare_audio}
 
 
 def _video_ids(family: Family, sample: Sample, size: VideoSize, device: str) -> Any:

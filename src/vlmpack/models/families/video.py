@@ -121,6 +121,10 @@ class VideoRules:
         """What makes the processor itself follow the settings here, for that many frames."""
         return {}
 
+    def timing(self, layout: VideoLayout) -> dict[str, Any]:
+        """What tells the frames' rate to a processor that does not read it from their metadata."""
+        return {}
+
     def default_sampling(self) -> dict[str, Any] | None:
         """The processor's own count or rate, or else that of the model's own tools."""
         usual = _USUAL_SAMPLING.get(type(self.video_processor).__name__)
@@ -204,7 +208,7 @@ def video_call(
 ) -> dict[str, Any]:
     """The processor's arguments for clips, each given as its chosen frames, size and layout."""
     metadata = [metadata_of(size, layout.frames) for _, size, layout in clips]
-    settings = rules.call_settings(clips[0][2].tiles) | dict(more)
+    settings = rules.call_settings(clips[0][2].tiles) | rules.timing(clips[0][2]) | dict(more)
     own = {"video_metadata": metadata, "do_sample_frames": False, **settings}
     # transformers 5.6 gives a plain return_tensors to no part that has a dictionary of its own.
     how = {"videos_kwargs": own, "common_kwargs": {"return_tensors": "pt"}}

@@ -63,7 +63,7 @@ class LocalPlan(Plan):
             and settings.strategy not in UNPACKED
             and block > 1
         ):
-            cost = row_costs(rows, sizes, settings.cost_weights)
+            cost = row_costs(rows, sizes, settings)
             table = _balance_across_nodes(table, cost, steps, block, derive_seed(key, 2))
         by_step = table.reshape(len(packed), steps, -1).transpose(1, 0, 2)
         super().__init__(rows, by_step.reshape(-1, node.rows_per_step), sizes, node)

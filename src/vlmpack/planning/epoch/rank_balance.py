@@ -6,7 +6,7 @@ import numpy as np
 
 from vlmpack.planning.jit import Ints
 from vlmpack.planning.rows import Rows
-from vlmpack.planning.settings import CostWeights, PlanSettings
+from vlmpack.planning.settings import PlanSettings
 from vlmpack.planning.sizes import Sizes
 
 _MEAN_COST = 1 << 20
@@ -20,7 +20,7 @@ def assign_to_ranks(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSetting
         return np.ascontiguousarray(steps.reshape(-1, each, ranks).transpose(0, 2, 1))
 
     # Longest processing time first: in each round, the least busy rank takes the costliest row.
-    cost = row_costs(rows, sizes, settings.cost_weights)[steps]
+    cost = row_costs(rows, sizes, settings)[steps]
     by_cost = np.argsort(-cost, axis=1, kind="stable")
     step = np.arange(len(steps))[:, None]
     busy = np.zeros((len(steps), ranks), np.int64)
@@ -35,15 +35,16 @@ def assign_to_ranks(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSetting
     return table
 
 
-def row_costs(rows: Rows, sizes: Sizes, weights: CostWeights) -> Ints:
+def row_costs(rows: Rows, sizes: Sizes, settings: PlanSettings) -> Ints:
     """Each row's cost as an integer, with each part scaled by its mean over the rows."""
     # Very long samples are counted in coarser units, so that sums of squares fit 63 bits.
     lengths = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
     coarse = max(int(lengths[rows.members].max()).bit_length() - 15, 0)
+    weights = settings.cost_weights
     parts = (
         (weights.tokens, sizes.tokens),
         (weights.attention, (lengths.astype(np.int64) >> coarse) ** 2),
-        (weights.images, sizes.vision),
+        (weights.images, sizes.images if settings.pads_tiles else sizes.vision),
     )
     whole = sum(Fraction(float(weight)) for weight, _ in parts)
     cost = np.zeros(len(rows), np.int64)

@@ -67,7 +67,7 @@ def _piles(items: Sizes, chosen: Ints, parts: int, ranks: int, settings: PlanSet
     cost = np.ones(count, np.int64)
     if settings.balance:
         alone = Rows(np.arange(count), np.arange(count + 1))
-        cost += row_costs(alone, items, settings.cost_weights)
+        cost += row_costs(alone, items, settings)
     order = np.lexsort((-cost, chosen))
     if settings.strategy in UNPACKED:  # a row holds one sample, so ranks need equally many
         cost[:] = 1

@@ -27,7 +27,7 @@ def balanced_steps(rows: Rows, sizes: Sizes, settings: PlanSettings, key: int) -
     row per rank, which leaves the most freedom for shuffling and for mixing sources.
     """
     per_step = settings.rows_per_step
-    columns = [sizes.tokens, sizes.vision]
+    columns = [sizes.tokens, None if settings.pads_tiles else sizes.vision]
     if settings.max_images is not None and sizes.image_tokens is not None:
         columns.append(sizes.images)
     loads = [rows.totals(column) for column in columns if column is not None]
