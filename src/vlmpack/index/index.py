@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -62,9 +62,11 @@ class Index:
     def __init__(self, segments: Sequence[IndexSegment]) -> None:
         self.segments = tuple(segments)
         self.starts = list(accumulate((segment.length for segment in segments), initial=0))
+        self._read_sizes()
+
+    def _read_sizes(self) -> None:
         sizes = _joined_sizes(self.segments)
-        for name in SIZES_SCHEMA.names:
-            setattr(self, name, sizes[name].to_numpy())
+        vars(self).update({name: sizes[name].to_numpy() for name in SIZES_SCHEMA.names})
 
     @classmethod
     def of_source(cls, parts: Sequence[IndexedShard]) -> Index:
@@ -80,8 +82,16 @@ class Index:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def __reduce__(self) -> tuple[type[Index], tuple[tuple[IndexSegment, ...]]]:
-        return Index, (self.segments,)  # the columns are mapped again rather than copied
+    def __getstate__(self) -> dict[str, Any]:
+        return {"segments": self.segments, "starts": self.starts}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A copy reads the columns when it first needs one. A loader's helper never does."""
+            if name in SIZES_SCHEMA.names:
+                self._read_sizes()
+            return object.__getattribute__(self, name)
 
     def find(self, sample_id: int) -> tuple[IndexedShard, int]:
         """The part that holds a sample, and its line there."""

@@ -59,10 +59,14 @@ def measure_in_processes(
 def _affordable(processes: int) -> int:
     if processes < 2 or multiprocessing.current_process().daemon:  # which may have no children
         return 1
+    return min(processes, cores_a_rank(), MAX_AUTOMATIC_WORKERS)
+
+
+def cores_a_rank() -> int:
+    """This rank's share of the cores, within a container's limit."""
     from loky import cpu_count
 
-    cores: int = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return min(processes, cores, MAX_AUTOMATIC_WORKERS)
+    return int(cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:

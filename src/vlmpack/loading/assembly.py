@@ -7,13 +7,13 @@ from itertools import zip_longest
 from typing import Any, Generic
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.batch import Batch
 from vlmpack.data.reading import Decoded
 from vlmpack.errors import BadRecordError, SettingsError, VlmpackWarning
+from vlmpack.loading.helper.wire import at_home
 from vlmpack.loading.options import LoadOptions, Transform
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
@@ -91,24 +91,24 @@ class Assembler:
         warm_up = CollateOptions(pixels=options.pixels, uint8=options.uint8, dummy_image=True)
         Collator(family, warm_up).collate([[]])
 
-    def batch(self, job: BatchJob[P], meter: Meter, gpu: int = -1) -> Batch:
-        """Memory is pinned for `gpu`, or else for this thread's current one."""
+    def batch(self, job: BatchJob[P], meter: Meter, *, transforms: bool = True) -> Batch:
+        """Memory is pinned for this thread's current GPU."""
         epoch = job.position.epoch
         skipped: list[Skipped] = []
         with meter.stage("read and decode"):
             loaded = [self._fetch_row(row, job.fetch, skipped) for row in job.rows]
-        if (transform := self._options.transform) is not None:
+        if transforms and (transform := self._options.transform) is not None:
             with meter.stage("transform"):
                 loaded = [
                     [
-                        (ids, self._transformed(item, transform, epoch, min(ids)))
+                        (ids, at_home(self._transformed, item, transform, epoch, min(ids)))
                         for ids, item in row
                     ]
                     for row in loaded
                 ]
         if self._by_length:
             loaded = [[sample] for row in loaded for sample in row] or [[]]
-        with meter.stage("resize and collate"), torch.cuda.device(gpu):
+        with meter.stage("resize and collate"):
             batch = self._collator.batch(
                 loaded,
                 length=self._length,

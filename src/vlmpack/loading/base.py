@@ -10,6 +10,7 @@ from threading import Event
 from typing import Any, Generic
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
@@ -29,6 +30,7 @@ from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
 from vlmpack.loading.stats import Meter, Stats
+from vlmpack.loading.work import MakeBatch
 from vlmpack.models import Family
 from vlmpack.models.wrappers import device_of
 from vlmpack.planning import PlanSettings
@@ -341,9 +343,15 @@ class BaseLoader(ModelSetup, Generic[P]):
         options = self.options
         gpu = -1 if options.pin_memory is False else running.gpu()
         ceiling = SkipCeiling(options.policy, self._skip_log.overview)
-        assembler = self._assembler
+        assembler, offload = self._assembler, self._offload
+
+        def make(job: BatchJob[P]) -> tuple[BatchJob[P], Batch]:
+            work = MakeBatch.of(assembler, job)
+            with torch.cuda.device(gpu):
+                return job, offload.run(work, running.meter, pin=gpu >= 0)
+
         with prefetch(
-            lambda job: (job, assembler.batch(job, running.meter, gpu)),
+            make,
             jobs,
             running.meter,
             workers=options.num_workers,

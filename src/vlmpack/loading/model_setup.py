@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -12,9 +12,12 @@ import torch
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.errors import SettingsError
+from vlmpack.index import Measurer
 from vlmpack.loading.assembly import Assembler
+from vlmpack.loading.helper.offload import Offload
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.preparing import prepare_model, row_length
+from vlmpack.loading.work import offload_for
 from vlmpack.models import Family
 from vlmpack.planning import PlanSettings
 
@@ -65,7 +68,17 @@ class ModelSetup(ABC):
     def collate_for(self, family: Family) -> None:
         """From the next pass on, make batches for the model that `Family.for_model` was given."""
         self.family, self._assembler = family, Assembler(family, self.settings, self.options)
+        vars(self).pop("_offload", None)
 
     @cached_property
     def _assembler(self) -> Assembler:
         return Assembler(self.family, self.settings, self.options)
+
+    @cached_property
+    def _offload(self) -> Offload:
+        readers, measurers = self._read_through()
+        return offload_for(self._assembler, readers, measurers, self.options)
+
+    def _read_through(self) -> tuple[Any, Sequence[Measurer]]:
+        """What the jobs read their samples from, and the measurers of those."""
+        return None, ()

@@ -28,10 +28,9 @@ def prefetch(
 ) -> Iterator[Iterator[Result]]:
     """`work(job)` for each job, with at most `depth` more ready or under way.
 
-    Threads suit this work: decoding and resizing release the GIL, and nothing is copied between
-    processes. Jobs are drawn on a thread too, as the next one may wait for other ranks, or be an
-    error that is not due yet. Only leaving the block sets `stop`, so that the caller can first
-    give the other ranks a failed job's error.
+    Jobs are drawn on a thread too, as the next one may wait for other ranks, or be an error that
+    is not due yet. Only leaving the block sets `stop`, so that the caller can first give the other
+    ranks a failed job's error.
     """
     if not workers:
         yield _timed(map(work, jobs), meter, lambda: 0)

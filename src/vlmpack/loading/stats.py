@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from time import perf_counter
@@ -17,6 +17,7 @@ class Stats:
 
     `blocked_seconds` is how long the training loop waited, and `queue_depth` how many batches
     were ready, on average, when it asked. `stage_seconds` is summed over the workers.
+    `helper_batches` were made in the helper process, and the others on this one's threads.
     """
 
     batches: int
@@ -27,6 +28,7 @@ class Stats:
     queue_depth: float
     stage_seconds: dict[str, float]
     padding: float
+    helper_batches: int = 0
 
     @property
     def blocked_fraction(self) -> float:
@@ -50,24 +52,37 @@ class Stats:
 class Meter:
     """Collects `Stats` from the consumer and the workers."""
 
+    is_waiting = True  # whether the loop is blocked just now, or has had no batch yet
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._stages: defaultdict[str, float] = defaultdict(float)
         self._started = self._latest = perf_counter()
         self._blocked = self._first = 0.0
-        self._batches = self._samples = self._ready = self._tokens = self._slots = 0
+        self._batches = self._samples = self._ready = self._tokens = self._slots = (
+            self._in_helper
+        ) = 0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = perf_counter()
         yield
+        self.add({name: perf_counter() - start})
+
+    def add(self, stage_seconds: Mapping[str, float]) -> None:
         with self._lock:
-            self._stages[name] += perf_counter() - start
+            for name, seconds in stage_seconds.items():
+                self._stages[name] += seconds
+
+    def made_in_helper(self) -> None:
+        with self._lock:
+            self._in_helper += 1
 
     @contextmanager
     def waiting(self, *, ready: int) -> Iterator[None]:
-        start = perf_counter()
+        start, self.is_waiting = perf_counter(), True
         yield
+        self.is_waiting = False
         self._latest = perf_counter()
         self._blocked += self._latest - start
         self._first = self._first or self._latest - self._started
@@ -95,4 +110,5 @@ class Meter:
             queue_depth=self._ready / max(self._batches, 1),
             stage_seconds=stages,
             padding=1 - self._tokens / self._slots if self._slots else 0.0,
+            helper_batches=self._in_helper,
         )

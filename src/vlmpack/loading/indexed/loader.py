@@ -18,6 +18,7 @@ from vlmpack.data.schedule import Schedule
 from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackError
+from vlmpack.index import Index, Measurer
 from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
@@ -192,7 +193,7 @@ class Loader(BaseLoader[PlanPosition]):
 
     def _follow(self, settings: Mapping[str, Any]) -> None:
         if replace(self._asked, **settings) != replace(self._asked, **self._followed):
-            for name in ("schedule", "settings", "_assembler", "_epoch_start"):
+            for name in ("schedule", "settings", "_assembler", "_offload", "_epoch_start"):
                 vars(self).pop(name, None)
         self._followed = settings
 
@@ -224,6 +225,9 @@ class Loader(BaseLoader[PlanPosition]):
     def _has_video(self) -> bool:
         return bool((self.data.index.kinds & KIND_BITS[VIDEO]).any())
 
+    def _read_through(self) -> tuple[Index, list[Measurer]]:
+        return self.data.index, [each.part.measurer for each in self.data.index.segments]
+
     def _batches(
         self, running: Pass[PlanPosition]
     ) -> Generator[tuple[BatchJob[PlanPosition], Batch], None, None]:
@@ -250,7 +254,7 @@ class Loader(BaseLoader[PlanPosition]):
                 with_media=int(np.count_nonzero(index.images[ids])),
                 fetch=partial(read_undecoded, index, draw=draw),
                 source_of=self.data.source_of,
-                record_of=lambda sample_id: read_sample(index, sample_id).record,
+                record_of=partial(_record_of, index),
                 step=plan.steps_before + step,
                 ends_step=plan.step_and_turn(number + 1)[0] > step,
                 totals=StepTotals.of(*labels, self.options.loss_reduction),
@@ -298,3 +302,7 @@ class Loader(BaseLoader[PlanPosition]):
             f"{step_text(*step)} a step, strategy {settings.strategy}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )
+
+
+def _record_of(index: Index, sample_id: int) -> Mapping[str, Any]:
+    return read_sample(index, sample_id).record

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
@@ -19,6 +18,7 @@ from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.splitting import Split, TwinWatch, straddling
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.loading.trainable import check_keeps_boxes
+from vlmpack.loading.work import MeasureRecords
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged
 from vlmpack.planning import LeftOut, PlanSettings
@@ -82,7 +82,9 @@ class StreamMeasurer:
         shortening = ShorteningToRows(**vars(self.measurer.shortening), settings=strict)
         return replace(own, measurer=replace(self.measurer, shortening=shortening))
 
-    def measure(self, raws: Sequence[RawRecord]) -> MeasuredRecords:
+    def measure(
+        self, run: Callable[[MeasureRecords], list[Measurement]], raws: Sequence[RawRecord]
+    ) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
         parsed = [self.source.parse(raw) for raw in raws]
         records = [(Locator(at, 0, 0), record[1]) for at, (record, _) in enumerate(parsed)]
@@ -90,7 +92,7 @@ class StreamMeasurer:
             # Most need no tokenising.
             records = [r for r in records if self._may_be_for_eval(r, parsed[r[0].offset][1])]
         measured = MeasuredRecords()
-        lines = self.measurer.lines(records)
+        lines = run(MeasureRecords(self.measurer, records))
         if any(line.has_boxes for line in lines):
             _ = self._checked_transform
         if self.reading:
@@ -150,27 +152,6 @@ class StreamMeasurer:
         left_out = LeftOut(sizes_of(samples), settings)
         left_out.refuse_unasked(lambda at: samples[at].place, "samples just read", advice)
 
-    def fetch(
-        self, samples: Mapping[int, MeasuredSample], draw: int, sample_id: int, decoded: Decoded
-    ) -> Callable[[], Item]:
-        """The record was read when it was measured, so only decoding is left."""
-        own_draw = (
-            derive_seed(draw, sample_id)
-            if samples[sample_id].payload[1].has_random_prompt
-            else None
-        )
-        return partial(self._decode, samples[sample_id], own_draw, decoded)
-
-    def _decode(self, entry: MeasuredSample, draw: int | None, decoded: Decoded) -> Item:
-        sample, line = entry.payload
-        try:
-            return item_of(sample, sample.media, line, self.measurer, decoded, draw)
-        except BadRecordError as error:
-            raise error.at(entry.place) from error
-
-    def record(self, samples: Mapping[int, MeasuredSample], sample_id: int) -> Any:
-        return samples[sample_id].payload[0].record
-
     def check_bad(self, bad: int, records: int, is_all: bool) -> None:
         if is_all or records >= ENOUGH_RECORDS:
             self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
@@ -184,6 +165,26 @@ class StreamMeasurer:
         self.shortened.add(measured.shortened)
         if measured.notices:
             self.notices[:] = merged([*self.notices, *measured.notices])
+
+
+def fetch(
+    measurer: Measurer,
+    parts: Mapping[int, tuple[tuple[Sample, Measurement], str]],
+    draw: int,
+    sample_id: int,
+    decoded: Decoded,
+) -> Callable[[], Item]:
+    """The record was read when it was measured, so only decoding is left."""
+    (sample, line), place = parts[sample_id]
+    own_draw = derive_seed(draw, sample_id) if line.has_random_prompt else None
+
+    def decode() -> Item:
+        try:
+            return item_of(sample, sample.media, line, measurer, decoded, own_draw)
+        except BadRecordError as error:
+            raise error.at(place) from error
+
+    return decode
 
 
 def _entry(
@@ -200,5 +201,5 @@ def _entry(
         hash=line.hash,
         prefixes=line.prefixes,
         place=place,
-        payload=(sample, line),
+        payload=((replace(sample, record={}), line), sample.record),
     )

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ from vlmpack.batch import Batch
 from vlmpack.data.load import measurer_for
 from vlmpack.data.options import MAX_BAD_FRACTION
 from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
-from vlmpack.index import Shortening
+from vlmpack.index import Measurer, Shortening
 from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.loading.assembly import BatchJob
 from vlmpack.loading.base import BaseLoader
@@ -25,7 +25,7 @@ from vlmpack.loading.prefetch import Background
 from vlmpack.loading.state import NextPass, identity, refuse_changes
 from vlmpack.loading.stream.deciding import StreamReading, first_reading
 from vlmpack.loading.stream.hf_datasets import order_of
-from vlmpack.loading.stream.measuring import PIECE_BITS, StreamMeasurer
+from vlmpack.loading.stream.measuring import PIECE_BITS, StreamMeasurer, fetch
 from vlmpack.loading.stream.position import StreamPosition, restore, save
 from vlmpack.loading.stream.readers import SingleUse
 from vlmpack.loading.stream.source import open_stream_source
@@ -244,11 +244,17 @@ class Stream(BaseLoader[StreamPosition]):
         is_asked = VIDEO in self.settings.dummy_kinds
         return is_asked or bool(self.family.video and VIDEO in self._reading.kinds)
 
+    def _read_through(self) -> tuple[None, list[Measurer]]:
+        return None, [self._reading.measurer]
+
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
         self._records.notices.clear()
         unforeseen = self._unforeseen(self.settings) if self.world_size > 1 else []
+        reporting = running.rendezvous.reporting_errors if running.rendezvous else nullcontext
+        with reporting():
+            _ = self._offload  # which reads the first window, before two threads ask for it
         with ExitStack() as stack:
             groups: Iterable[StepGroup]
             packing = self._step_groups(running)
@@ -259,8 +265,7 @@ class Stream(BaseLoader[StreamPosition]):
             else:
                 groups = stack.enter_context(closing(packing))
             made = stack.enter_context(self._prefetch(self._jobs(groups, running.start), running))
-            if running.rendezvous is not None:
-                stack.enter_context(running.rendezvous.reporting_errors())
+            stack.enter_context(reporting())
             for job, batch in made:
                 if running.rendezvous is not None:
                     running.rendezvous.check()
@@ -280,7 +285,7 @@ class Stream(BaseLoader[StreamPosition]):
             window=WindowOptions(
                 settings=settings,
                 size=self.window,
-                measure=records.measure,
+                measure=partial(records.measure, partial(self._offload.run, meter=running.meter)),
                 group=GROUP_RECORDS,
                 check_bad=records.check_bad,
                 check_window=partial(records.check_window, settings),
@@ -324,6 +329,7 @@ class Stream(BaseLoader[StreamPosition]):
         self, groups: Iterable[StepGroup], start: StreamPosition
     ) -> Iterator[BatchJob[StreamPosition]]:
         grad_accum, draw = self.settings.grad_accum, derive_seed(self.settings.seed, start.epoch)
+        keeps_columns = bool(self.options.keep_columns)
         for group in groups:
             waiting = deque(group.rows)
             group.rows.clear()  # so that a sample's bytes are freed with its batch
@@ -332,11 +338,13 @@ class Stream(BaseLoader[StreamPosition]):
                     rows = [waiting.popleft() for _ in range(self.settings.batch_size)]
                     if batches > start.batches:
                         samples = {s.id: s for row in rows for entry in row for s in entry.samples}
+                        parts = {i: (s.payload[0], s.place) for i, s in samples.items()}
+                        records = {i: s.payload[1] for i, s in samples.items() if keeps_columns}
                         yield BatchJob(
                             rows=[[[s.id for s in e.samples] for e in row] for row in rows],
-                            fetch=partial(self._records.fetch, samples, draw),
+                            fetch=partial(fetch, self._reading.measurer, parts, draw),
                             source_of=lambda _: self._records.source.name,
-                            record_of=partial(self._records.record, samples),
+                            record_of=records.__getitem__,
                             with_media=sum(sample.images > 0 for sample in samples.values()),
                             step=step,
                             ends_step=batches % grad_accum == 0,

@@ -1,0 +1,1 @@
+"""A second process that makes batches, so that they do not take the training loop's GIL."""

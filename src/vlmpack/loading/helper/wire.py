@@ -1,0 +1,215 @@
+"""Values between the training process and its helper, over a Unix socket.
+
+The kernel copies a large array straight into its place, pinned if need be, with the GIL released.
+Shared memory would need the same copy in order to pin it, and room in /dev/shm.
+
+What every job needs is sent once, as a snapshot. From then on each of its objects has a twin in the
+other process, and is sent as a number. The twin of an object that stays behind is a `StandIn`.
+"""
+
+import io
+import os
+import pickle
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import methodcaller
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, TypeVar, cast
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+
+from vlmpack.threads import pause
+
+T = TypeVar("T")
+
+DONE, FAILED, ASKED = range(3)  # what a reply is: a result, an error, or a call to make at home
+
+_LARGE_BYTES = 64 << 10  # a smaller array is quicker to copy than to read by itself
+_BUFFER_BYTES = 4 << 20
+_NO_TWINS = (type, FunctionType, BuiltinFunctionType, np.ndarray, torch.Tensor)
+
+serving = threading.local()  # in the helper, `link` is that of the thread's job
+_links: WeakSet["Link"] = WeakSet()
+
+
+class Twins:
+    def __init__(self, objects: Sequence[Any] = ()) -> None:
+        self.objects = objects
+        self.numbers = {id(each): number for number, each in enumerate(objects)}
+
+
+class Link:
+    """One end of a connection, for one thread at a time. It closes when it is dropped."""
+
+    def __init__(self, end: socket.socket, twins: Twins | None = None) -> None:
+        self._end, self.twins = end, twins or Twins()
+        end.setblocking(True)  # whatever the script's default timeout
+        with suppress(OSError):  # a larger buffer only saves time
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        _links.add(self)
+
+    def branch(self) -> "Link":
+        """A new connection, whose other end comes out of the other side's `accept`."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            link = Link(ours, self.twins)
+            socket.send_fds(self._end, [b"."], [theirs.fileno()])
+        return link
+
+    def accept(self) -> "Link | None":
+        """None once the other side has gone."""
+        numbers = socket.recv_fds(self._end, 1, 1)[1]
+        return Link(socket.socket(fileno=numbers[0]), self.twins) if numbers else None
+
+    def send(self, value: Any) -> None:
+        self.write(_Pickler(self.twins).parts(value))
+
+    def write(self, parts: Sequence[Any]) -> None:
+        head = pickle.dumps((parts[0], list(map(len, parts[1:]))))
+        for part in (len(head).to_bytes(8) + head, *parts[1:]):
+            self._end.sendall(part, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def receive(self, *, pin: bool = False) -> Any:
+        """With `pin`, the value's tensors are in pinned memory."""
+        length = int.from_bytes(self._filled(bytearray(8)))
+        data, sizes = pickle.loads(self._filled(bytearray(length)))
+        pinned = [torch.empty(n, dtype=torch.uint8, pin_memory=True) for n in sizes if pin]
+        buffers = [each.numpy() for each in pinned] or [np.empty(n, np.uint8) for n in sizes]
+        unpickler = _Unpickler(io.BytesIO(data), buffers=list(map(self._filled, buffers)))
+        by_address = {each.data_ptr(): each for each in pinned} if pin else None
+        unpickler.given = {_twin: self.twins, _tensor: by_address}
+        return unpickler.load()
+
+    def _filled(self, buffer: T) -> T:
+        rest = memoryview(cast(Any, buffer))
+        while rest:
+            if not (count := self._end.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise EOFError("the other process has closed the connection")
+            rest = rest[count:]
+        pause()  # a thread that was left behind must not go on into native code
+        return buffer
+
+    def __del__(self) -> None:
+        self._end.close()
+
+
+def _close_inherited() -> None:
+    """Or a forked process could take its parent's replies, and would keep its helper alive."""
+    for link in list(_links):
+        link._end.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+def at_home(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function in the training process, whichever process this is."""
+    if (link := getattr(serving, "link", None)) is None:
+        return function(*arguments)
+    link.send((ASKED, partial(function, *arguments)))
+    kind, value = link.receive()
+    if kind == FAILED:
+        raise value
+    return cast(T, value)
+
+
+class StandIn:
+    """It has an object's texts and numbers, and calls it and its methods at home."""
+
+    def __init__(self, facts: dict[str, Any], methods: list[str]) -> None:
+        vars(self).update(facts | {name: partial(self._call, name) for name in methods})
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call("__call__", *arguments, **keywords)
+
+    def _call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return at_home(methodcaller(name, *arguments, **keywords), self)
+
+
+def snapshot(shared: Any, stays: Callable[[Any], bool]) -> tuple[list[Any], Twins]:
+    """A message of `shared` and the list of all the objects in it, and those objects."""
+    pickler = _SnapshotPickler(stays)
+    return pickler.parts((shared, pickler.seen)), Twins(pickler.seen)  # `seen` is pickled last
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, twins: Twins) -> None:
+        self._twins, self._file, self._large = twins, io.BytesIO(), list[memoryview]()
+        super().__init__(self._file, 5, buffer_callback=partial(_set_aside, self._large))
+
+    def parts(self, value: Any) -> list[Any]:
+        """The pickle, and then the bytes of each large array."""
+        self.dump(value)
+        return [self._file.getvalue(), *self._large]
+
+    def reducer_override(self, value: Any) -> Any:
+        if (number := self._twins.numbers.get(id(value))) is not None:
+            return _twin, (number,)
+        if isinstance(value, torch.Tensor):
+            plain = torch.Tensor.as_subclass(value, torch.Tensor)
+            is_unknown = plain.dtype == torch.bfloat16  # to NumPy
+            array = (plain.view(torch.int16) if is_unknown else plain).numpy()
+            return _tensor, (array, plain.dtype, type(value))
+        if isinstance(value, Image.Image) and not _pickles_whole(value):
+            raise pickle.PicklingError("a copy of a PIL image could lose its palette or rotation")
+        return NotImplemented
+
+
+class _SnapshotPickler(_Pickler):
+    def __init__(self, stays: Callable[[Any], bool]) -> None:
+        super().__init__(Twins())
+        self._stays, self.seen = stays, list[Any]()
+
+    def reducer_override(self, value: Any) -> Any:
+        if (stays := self._stays(value)) or not isinstance(value, _NO_TWINS):
+            self.seen.append(value)
+        if not stays:
+            return super().reducer_override(value)
+        owners = (*reversed(type(value).__mro__), value)
+        found = {k: v for each in owners for k, v in getattr(each, "__dict__", {}).items()}
+        public = {name: each for name, each in found.items() if not name.startswith("_")}
+        facts = {name: each for name, each in public.items() if type(each) in (str, int, bool)}
+        return StandIn, (facts, [name for name, each in public.items() if callable(each)])
+
+
+class _Unpickler(pickle.Unpickler):
+    given: dict[Any, Any]  # the first argument of `_twin` and of `_tensor`
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(found, self.given[found]) if found in (_twin, _tensor) else found
+
+
+def _twin(twins: Twins, number: int) -> Any:
+    return twins.objects[number]
+
+
+def _tensor(
+    pinned: dict[int, torch.Tensor] | None, array: np.ndarray, dtype: torch.dtype, kind: Any
+) -> torch.Tensor:
+    """`pinned` has the large buffers by their addresses."""
+    found = torch.from_numpy(array)
+    if pinned is not None:
+        # Only through the buffer's own storage does torch know when a queued copy is done with it.
+        whole, shape = pinned.get(found.data_ptr()), (found.shape, found.stride())
+        found = found.pin_memory() if whole is None else whole.view(dtype).as_strided(*shape)
+    found = found if found.dtype == dtype else found.view(dtype)
+    return found if kind is torch.Tensor else found.as_subclass(kind)
+
+
+def _set_aside(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    """Whether the buffer goes into the pickle itself."""
+    if not (is_small := len(raw := buffer.raw()) < _LARGE_BYTES):
+        large.append(raw)
+    return is_small
+
+
+def _pickles_whole(image: Image.Image) -> bool:
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    return image.mode in ("RGB", "RGBA", "L") and orientation == 1 and image.format != "TIFF"
