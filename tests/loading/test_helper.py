@@ -200,7 +200,8 @@ def test_tensors_keep_their_values_and_classes(size, pin, monkeypatch):
     numbers = torch.arange(4 * size).reshape(4, size)
     sent = [numbers.as_subclass(ForOwnLoss), numbers.as_subclass(ForPreparedModel), numbers.T]
     sent += [numbers[::2], numbers.bfloat16(), numbers > 5, numbers[:0], torch.tensor(1.5)]
-    one, other = map(Link, socket.socketpair())
+    ours, theirs = map(Link, socket.socketpair())
+    one, other = ours.branch(), theirs.accept()
     threading.Thread(target=one.send, args=(sent,)).start()
     for given, got in zip(sent, other.receive(pin=pin), strict=True):
         assert type(got) is type(given) and got.dtype == given.dtype and torch.equal(got, given)
@@ -234,14 +235,14 @@ def test_descriptors_do_not_add_up(make, path, session):
     list(loader)
     before = sum(each.num_fds() for each in both)
     held = list(loader.epochs(6))
-    assert len(held) > 20 and sum(each.num_fds() for each in both) <= before + 4
+    assert len(held) > 20 and sum(each.num_fds() for each in both) <= before + 8
 
 
 def test_a_killed_helper_costs_no_sample(path, session):
     """Last, as the others need the helper."""
     data = vlmpack.load(path, processor())
     loader = moved(vlmpack.Loader(data, 600))
-    assert os.getsid(session.helper.process.pid) != os.getsid(0)  # so Ctrl-C does not reach it
+    assert os.getpgid(session.helper.process.pid) != os.getpgid(0)  # so Ctrl-C does not reach it
     batches = loader.epochs(4)
     first = next(batches)
     session.helper.process.send_signal(signal.SIGKILL)

@@ -40,7 +40,7 @@ class _Helper:
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
-                start_new_session=True,  # a script may handle Ctrl-C or another signal, and go on
+                process_group=0,  # a script may handle Ctrl-C or another signal, and go on
             )
         self.end = weakref.finalize(self, _end, self.process)
         _running.add(self)
@@ -72,6 +72,7 @@ class Session:
             self._link.twins = twins
             self._link.write(parts)
             _result(*self._link.receive())
+            self._link.free_file()
 
     def call(self, function: Callable[[], T], *, pin: bool = False) -> T:
         """The function's result, with its warnings issued here.

@@ -21,6 +21,7 @@ _importing = Lock()  # transformers' lazy imports are not safe on two threads
 def main() -> None:
     with suppress(OSError):  # short of memory, Linux should end this process and not the run
         Path("/proc/self/oom_score_adj").write_text("1000")
+    os.nice(5)  # where both want one core, the training loop comes first
     try:
         _accept(Link(socket.socket(fileno=int(sys.argv[1]))), _serve_loader)
     finally:

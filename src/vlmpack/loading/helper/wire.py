@@ -1,7 +1,8 @@
 """Values between the training process and its helper, over a Unix socket.
 
-The kernel copies a large array straight into its place, pinned if need be, with the GIL released.
-Shared memory would need the same copy in order to pin it, and room in /dev/shm.
+Large arrays go through a file in memory, which each connection uses again and again. The kernel
+copies them straight into their places, pinned if need be, with the GIL released. So a batch that is
+kept holds no descriptor, and nothing needs room in /dev/shm.
 
 What every job needs is sent once, as a snapshot. From then on each of its objects has a twin in the
 other process, and is sent as a number. The twin of an object that stays behind is a `StandIn`.
@@ -11,9 +12,9 @@ import io
 import os
 import pickle
 import socket
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from operator import methodcaller
 from types import BuiltinFunctionType, FunctionType
@@ -31,7 +32,6 @@ T = TypeVar("T")
 DONE, FAILED, ASKED = range(3)  # what a reply is: a result, an error, or a call to make at home
 
 _LARGE_BYTES = 64 << 10  # a smaller array is quicker to copy than to read by itself
-_BUFFER_BYTES = 4 << 20
 _NO_TWINS = (type, FunctionType, BuiltinFunctionType, np.ndarray, torch.Tensor)
 
 serving = threading.local()  # in the helper, `link` is that of the thread's job
@@ -45,64 +45,84 @@ class Twins:
 
 
 class Link:
-    """One end of a connection, for one thread at a time. It closes when it is dropped."""
+    """One end of a connection, for one thread at a time. The two ends take turns to send."""
 
-    def __init__(self, end: socket.socket, twins: Twins | None = None) -> None:
-        self._end, self.twins = end, twins or Twins()
+    def __init__(self, end: socket.socket, twins: Twins | None = None, file: Any = None) -> None:
+        self._end, self.twins, self._file = end, twins or Twins(), file
         end.setblocking(True)  # whatever the script's default timeout
-        with suppress(OSError):  # a larger buffer only saves time
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         _links.add(self)
 
     def branch(self) -> "Link":
         """A new connection, whose other end comes out of the other side's `accept`."""
         ours, theirs = socket.socketpair()
         with theirs:
-            link = Link(ours, self.twins)
-            socket.send_fds(self._end, [b"."], [theirs.fileno()])
+            link = Link(ours, self.twins, _memory_file())
+            socket.send_fds(self._end, [b"."], [theirs.fileno(), link._file.fileno()])
         return link
 
     def accept(self) -> "Link | None":
         """None once the other side has gone."""
-        numbers = socket.recv_fds(self._end, 1, 1)[1]
-        return Link(socket.socket(fileno=numbers[0]), self.twins) if numbers else None
+        if not (numbers := socket.recv_fds(self._end, 1, 2)[1]):
+            return None
+        return Link(socket.socket(fileno=numbers[0]), self.twins, io.FileIO(numbers[1], "r+"))
 
     def send(self, value: Any) -> None:
         self.write(_Pickler(self.twins).parts(value))
 
     def write(self, parts: Sequence[Any]) -> None:
         head = pickle.dumps((parts[0], list(map(len, parts[1:]))))
-        for part in (len(head).to_bytes(8) + head, *parts[1:]):
-            self._end.sendall(part, getattr(socket, "MSG_NOSIGNAL", 0))
+        self._copy(os.pwritev, parts[1:])
+        self._end.sendall(len(head).to_bytes(8) + head, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def receive(self, *, pin: bool = False) -> Any:
         """With `pin`, the value's tensors are in pinned memory."""
-        length = int.from_bytes(self._filled(bytearray(8)))
-        data, sizes = pickle.loads(self._filled(bytearray(length)))
+        data, sizes = pickle.loads(self._read(int.from_bytes(self._read(8))))
+        pause()  # a thread that was left behind must not go on into native code
         pinned = [torch.empty(n, dtype=torch.uint8, pin_memory=True) for n in sizes if pin]
         buffers = [each.numpy() for each in pinned] or [np.empty(n, np.uint8) for n in sizes]
-        unpickler = _Unpickler(io.BytesIO(data), buffers=list(map(self._filled, buffers)))
+        self._copy(os.preadv, buffers)
+        unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
         by_address = {each.data_ptr(): each for each in pinned} if pin else None
         unpickler.given = {_twin: self.twins, _tensor: by_address}
         return unpickler.load()
 
-    def _filled(self, buffer: T) -> T:
-        rest = memoryview(cast(Any, buffer))
-        while rest:
-            if not (count := self._end.recv_into(rest, 0, socket.MSG_WAITALL)):
+    def _read(self, length: int) -> bytes:
+        data = b""
+        while len(data) < length:
+            if not (more := self._end.recv(length - len(data), socket.MSG_WAITALL)):
                 raise EOFError("the other process has closed the connection")
-            rest = rest[count:]
-        pause()  # a thread that was left behind must not go on into native code
-        return buffer
+            data += more
+        return data
 
-    def __del__(self) -> None:
+    def _copy(self, call: Callable[[int, list[Any], int], int], buffers: Sequence[Any]) -> None:
+        at = 0
+        for rest in map(memoryview, buffers):
+            while rest:
+                if not (count := call(self._file.fileno(), [rest], at)):
+                    raise EOFError("the file of large arrays ends early")
+                rest, at = rest[count:], at + count
+
+    def free_file(self) -> None:
+        self._file.truncate(0)
+
+    def close(self) -> None:
         self._end.close()
+        if self._file is not None:
+            self._file.close()
+
+    __del__ = close
+
+
+def _memory_file() -> Any:
+    if hasattr(os, "memfd_create"):  # not on macOS
+        return io.FileIO(os.memfd_create("vlmpack"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _close_inherited() -> None:
     """Or a forked process could take its parent's replies, and would keep its helper alive."""
     for link in list(_links):
-        link._end.close()
+        link.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)
