@@ -31,7 +31,7 @@ from workload import (
 import vlmpack
 from vlmpack.data.reading import read_item
 from vlmpack.models.collator import Collator
-from vlmpack.sources.media import video_files, video_scan
+from vlmpack.sources.media import files, video_scan
 
 
 def processor_named(name):
@@ -135,7 +135,7 @@ def in_passes(counts, samples):
 
 def seconds_to_measure(source, processor, folder):
     os.environ["VLMPACK_CACHE"] = tempfile.mkdtemp(dir=folder)
-    video_scan._scans = vlmpack.memo.Memo()
+    files._scans = vlmpack.memo.Memo()
     measurer = vlmpack.data.load.measurer_for(processor, {})
     (shard,) = vlmpack.sources.open_source(source, measurer.options)
     measurer.family.encoder._checked_kinds.add("video")  # the processor is checked once in a run
@@ -154,9 +154,7 @@ def run(flags, source, name, folder):
     for at, (sample, size, item) in enumerate(zip(samples, sizes, items, strict=True)):
         (video,) = sample.videos
         clips.setdefault(video.path, at)
-        with video_files.open_video(
-            video, vlmpack.sources.ReadOptions(), was_measured=True
-        ) as opened:
+        with files.open_media(video, vlmpack.sources.ReadOptions(), was_measured=True) as opened:
             scan = video_scan.scan_of(video, opened, vlmpack.sources.ReadOptions())
         frames = data.family.cached_layout("video", tuple(size), True).frames
         plans.append((video.path, scan.plan(frames)[0]))

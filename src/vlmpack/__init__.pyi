@@ -57,6 +57,7 @@ from .models.attention.packed import use_packed_attention as use_packed_attentio
 from .notices import Notice as Notice
 from .planning import CostWeights as CostWeights, pack as pack
 from .sample import (
+    AudioRef as AudioRef,
     ImageRef as ImageRef,
     Sample as Sample,
     ToolCall as ToolCall,

@@ -109,6 +109,11 @@ class MediaRef:
     def bytes_held(self) -> int:
         return len(self.data or b"")
 
+    @property
+    def excerpt(self) -> bytes:
+        """Which piece of its file the part is, for its sample's hash."""
+        return b""
+
     def pixels_hash(self, content: int, size: MediaSize) -> int:
         """From the hash of its content, one that is equal only where the decoded pixels are."""
         return xxhash.xxh3_64_intdigest(b"%a" % [content, *size]) if self.resized else content
@@ -132,14 +137,9 @@ class ImageRef(MediaRef):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class VideoRef(MediaRef):
-    """A video that has not been decoded. Exactly one of `data`, `path` and `frames` is set.
+class ClipRef(MediaRef):
+    """Media that lasts. The clip runs from `start` to `end`, in seconds after its file's start."""
 
-    The clip runs from `start` to `end`, in seconds after the first frame.
-    """
-
-    kind: ClassVar[str] = VIDEO
-    frames: tuple[ImageRef, ...] = field(default=(), repr=False)
     start: float = 0.0
     end: float | None = None
     trusted: bool = False
@@ -147,8 +147,12 @@ class VideoRef(MediaRef):
     has_own_start: bool = field(default=False, compare=False, repr=False)
 
     @property
-    def files(self) -> tuple[MediaRef, ...]:
-        return self.frames or (self,)
+    def is_stretch(self) -> bool:
+        return bool(self.start) or self.end is not None
+
+    @property
+    def excerpt(self) -> bytes:
+        return b"%a" % [float(self.start), float(self.end or 0)]
 
     def pixels_hash(self, content: int, size: MediaSize) -> int:
         facts = [content, float(self.start), self.settings, list(map(int, size))]
@@ -156,22 +160,40 @@ class VideoRef(MediaRef):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class AudioRef(MediaRef):
-    """A recording that has not been decoded. Exactly one of `data` and `path` is set.
+class VideoRef(ClipRef):
+    """A video that has not been decoded. Exactly one of `data`, `path` and `frames` is set.
 
-    The clip runs from `start` to `end`, in seconds. With `is_track`, it is the sound of the video
-    that comes just before it in its turn.
+    The clip runs from `start` to `end`, in seconds after the first frame.
+    """
+
+    kind: ClassVar[str] = VIDEO
+    frames: tuple[ImageRef, ...] = field(default=(), repr=False)
+    has_track: bool = False  # whether the next part of its turn is its sound
+
+    @property
+    def files(self) -> tuple[MediaRef, ...]:
+        return self.frames or (self,)
+
+    def pixels_hash(self, content: int, size: MediaSize) -> int:
+        # Some models interleave frames and sound, so these share no beginning with frames alone.
+        return ClipRef.pixels_hash(self, content, size) ^ self.has_track
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AudioRef(ClipRef):
+    """A recording that has not been decoded, as a part of a `Turn`.
+
+    Args:
+        name: what messages call it.
+        data: the bytes of a file, such as WAV or MP3. Give either this or `path`.
+        path: a file or a URL.
+        start: where the clip starts, in seconds.
+        end: where it ends, or None for the end of the file.
+        is_track: whether it is the sound of the video that comes just before it in its turn.
     """
 
     kind: ClassVar[str] = AUDIO
-    start: float = 0.0
-    end: float | None = None
-    trusted: bool = False
     is_track: bool = False
-    has_own_start: bool = field(default=False, compare=False, repr=False)
-
-    def pixels_hash(self, content: int, size: MediaSize) -> int:
-        return xxhash.xxh3_64_intdigest(b"%a" % [content, float(self.start), list(map(int, size))])
 
 
 class ToolCall(NamedTuple):
@@ -356,6 +378,10 @@ class Sample:
     def videos(self) -> list[VideoRef]:
         """The videos among `media`."""
         return [cast(VideoRef, part) for part in self.media if part.kind == VIDEO]
+
+    @property
+    def audios(self) -> list[AudioRef]:
+        return [cast(AudioRef, part) for part in self.media if part.kind == AUDIO]
 
     @property
     def files(self) -> list[MediaRef]:

@@ -129,7 +129,7 @@ def test_num_samples_is_what_an_epoch_holds(load, wanted, times):
     [
         (FILE | {"ranking": True}, "pairs need ranking, and the columns chosen and rejected"),
         (FILE | {"columns": {"chosen": "x", "rejected": "y"}}, "pairs need ranking"),
-        *((FILE | {"columns": {name: "x"}}, f"has {name}, and") for name in ("audios", "kto_tag")),
+        (FILE | {"columns": {"kto_tag": "x"}}, "has kto_tag, and"),
         *((FILE | {key: "x/y"}, f"{key} is not") for key in ("ms_hub_url", "script_url")),
         (FILE | {"columns": {"response": "text"}}, "its columns need a prompt"),
         (FILE | {"columns": {"prompt": 3}}, "each of its columns must be text"),

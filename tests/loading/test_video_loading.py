@@ -17,7 +17,8 @@ import vlmpack
 from vlmpack.data.check import Checker
 from vlmpack.data.reading import read_item, read_undecoded
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.media import video_process, video_scan, videos
+from vlmpack.sources.media import video_scan, videos
+from vlmpack.sources.media.ffmpeg import process as ffmpeg
 from vlmpack.sources.storage.network import StorageError
 
 
@@ -180,9 +181,9 @@ def test_a_remote_clip_is_fetched_once_for_all_its_records(tmp_path, s3, is_link
 def test_a_stalled_decoder_is_not_held_against_the_file(tmp_path):
     clips = [video.write(tmp_path / f"{n}.mp4", first=n) for n in range(2)]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(clips[:1])])
-    video_process.close_idle()
+    ffmpeg.close_idle()
     load([video.record(clips[1:])])
-    (decoder,) = video_process._idle
+    (decoder,) = ffmpeg._idle
     os.kill(decoder.process.pid, signal.SIGSTOP)
     with pytest.raises(vlmpack.BadRecordError, match="decoder hung"):
         load(path, video_timeout=1, on_error="raise")

@@ -7,7 +7,8 @@ import pytest
 from support import data as tiny, video
 
 import vlmpack
-from vlmpack.sources.media import images, video_process
+from vlmpack.sources.media import images
+from vlmpack.sources.media.ffmpeg import process as ffmpeg
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_video_names_its_extra(tmp_path, monkeypatch, cache):
     video.write(tmp_path / "a.mp4")
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [video.record(["a.mp4"])])
     processor = video.processor("qwen3-vl")
-    video_process.close_idle()
+    ffmpeg.close_idle()
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(vlmpack.SettingsError, match=r'pip install "\.\[video\]"'):
         vlmpack.load(path, processor)

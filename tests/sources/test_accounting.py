@@ -169,7 +169,7 @@ def test_each_field_has_a_use():
         (TEXT | {"photo": "https://example.invalid/7"}, "photo"),
         (ASKED | {"image_after": "0007"}, "image_after"),
         (CLIP | {"video_2": "b.mp4"}, "video_2"),
-        (TEXT | {"speech": "a.wav"}, "speech"),
+        (TEXT | {"voice": "a.wav"}, "voice"),
         (TEXT | {"is_test": True}, "is_test"),
         (TEXT | {"options": {"temperature": 1}}, "options"),
         (TEXT | {"video_id": "v_1"}, "video_id"),

@@ -237,7 +237,7 @@ def test_a_webdataset_key_ends_at_the_first_dot(tmp_path, tar_format):
         [("user", 5, 4, "Q"), ("assistant", "A")],
         "nothing to train on",
         "link in an archive",
-        "audio not supported",
+        "nothing to train on",
         "repeated file",
     ]
 

@@ -192,7 +192,7 @@ def test_a_field_that_changes_training_is_refused_until_it_is_ignored_by_name(ex
         ),
         (llava("Q", "", "Q", "A"), "empty answer"),
         (chat("Q", [{"type": "image", "image": A}, text("A")]), "image in an answer"),
-        (chat([{"type": "input_audio", "input_audio": {}}], "A"), "audio not supported"),
+        (chat([{"type": "input_audio", "input_audio": {}}], "A"), "marker mismatch"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "unreadable field"),
         ({"messages": [{"role": "tool", "content": "7"}]}, "nothing to train on"),
         ({"prompt": "Q", "completion": "A", "label": False}, "unsupported field"),

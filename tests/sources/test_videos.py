@@ -20,7 +20,7 @@ from support.asking import answered, asked
 from vlmpack import BadRecordError, VideoRef
 from vlmpack.questions import Question
 from vlmpack.sources import ReadOptions, decode_image, open_source, probe_image
-from vlmpack.sources.media import video_process
+from vlmpack.sources.media.ffmpeg import process as ffmpeg
 from vlmpack.sources.media.videos import decode_frames, inspect_video
 from vlmpack.sources.records.single import read_quietly
 
@@ -279,7 +279,7 @@ def test_a_decoder_that_stops_costs_one_record(tmp_path, sent, cause):
     clip = VideoRef(name="a", path=video.write(tmp_path / "a.mp4", 200, size=(320, 240)))
     size = inspect_video(clip, OPTIONS)[0].size
     inspect_video(clip, options)
-    process = video_process._idle[-1].process
+    process = ffmpeg._idle[-1].process
     frames = decode_frames(clip, size, range(200), options)
     next(frames)
     os.kill(process.pid, sent)

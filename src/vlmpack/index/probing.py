@@ -42,7 +42,7 @@ def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
                 pieces.append(b"\xfe" + part.encode(errors="surrogatepass"))
             else:
                 pieces.append(b"\xff" + next(hashes).to_bytes(8, "little"))
-                pieces.append(KINDS[part.kind].excerpt(part))
+                pieces.append(part.excerpt)
         if turn.reasoning or turn.tool_calls:
             pieces.append(b"\xfc%a" % [turn.reasoning, [call[:2] for call in turn.tool_calls]])
     if sample.tools or sample.boxes or sample.refs:

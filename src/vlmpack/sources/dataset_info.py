@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.fields import FIELD_NAMES, TRAINING_COLUMNS, natural
+from vlmpack.sources.records.fields import FIELD_NAMES, MEDIA_FIELDS, TRAINING_COLUMNS, natural
 
 _MAX_BYTES = 4 << 20
 # In the order in which LLaMA-Factory prefers them.
@@ -24,7 +24,7 @@ _KEY_TYPES = {
 }
 _TYPE_NAMES = {str: "text", dict: "an object", bool: "true or false", int: "a whole number"}
 # For each formatting: their name for a column, ours, and the field that is read by default.
-_EVERYWHERE = {name: (name, None) for name in ("system", "images", "videos", *TRAINING_COLUMNS)}
+_EVERYWHERE = {name: (name, None) for name in ("system", *MEDIA_FIELDS.values(), *TRAINING_COLUMNS)}
 _ALPACA = {
     "prompt": ("question", "instruction"),
     "query": ("input", "input"),
@@ -34,7 +34,6 @@ _ALPACA = {
 }
 _SHAREGPT = {"messages": ("messages", "conversations"), **_EVERYWHERE}
 _COLUMNS = {"alpaca": _ALPACA, "sharegpt": _SHAREGPT, "openai": _SHAREGPT}
-_UNSUPPORTED = {"kto_tag": "KTO data", "audios": "audio"}
 _MESSAGE_TAGS = {"role_tag": "role", "content_tag": "content"}
 _ROLE_TAGS = {
     **{f"{role}_tag": role for role in ("user", "assistant", "system")},
@@ -127,13 +126,12 @@ def _checked(given: object, place: str) -> dict[str, Any]:
             raise DataError(f"{place}: each of its {key} must be text, not {entry[key]!r}.")
     if entry.get("num_samples", 1) < 1:
         raise DataError(f"{place}: num_samples must be 1 or more, not {entry['num_samples']}.")
-    found = {name: _UNSUPPORTED[name] for name in entry.get("columns", ()) if name in _UNSUPPORTED}
     sides = {"chosen", "rejected"} & entry.get("columns", {}).keys()
     if len(sides) != 2 * entry.get("ranking", False):
         raise DataError(f"{place}: pairs need ranking, and the columns chosen and rejected.")
-    for name, what in found.items():
+    if "kto_tag" in entry.get("columns", ()):
         raise DataError(
-            f"{place}: it has {name}, and {what} is not supported. Leave it out of subset."
+            f"{place}: it has kto_tag, and KTO data is not supported. Leave it out of subset."
         )
     return entry
 

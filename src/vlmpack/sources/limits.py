@@ -13,7 +13,8 @@ class Limits(Options):
     max_image_pixels: Count = _limit(100_000_000, "An image with more pixels is a bad record.")
     max_frame_pixels: Count = _limit(40_000_000, "A video with larger frames is a bad record.")
     max_video_seconds: Count = _limit(6 * 3600, "A longer video is a bad record.", unset="6 hours")
-    video_timeout: Count = option(60, "The seconds to wait for a video's decoder.", in_key=False)
+    max_audio_seconds: Count = _limit(6 * 3600, "A longer recording is bad.", unset="6 hours")
+    video_timeout: Count = option(60, "The seconds to wait for FFmpeg's decoder.", in_key=False)
     max_record_bytes: Count = _limit(
         256 << 20, "A larger record or image file is a bad record.", unset="256 MiB"
     )

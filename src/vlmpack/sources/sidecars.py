@@ -1,4 +1,4 @@
-"""Match images to the .txt and .json files of the same name beside them."""
+"""Match media files to the .txt and .json files of the same name beside them."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlmpack.notices import Notice
 from vlmpack.questions import Question
-from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, is_video_name, natural
+from vlmpack.sources.records.fields import kind_of_name, natural
 
 _NO_SAMPLES = re.compile(r"(^|/)(readme|licen[cs]e|credits|notice|thumbs|desktop)\b[^/]*$", re.I)
 
@@ -19,12 +19,8 @@ class Pairing(NamedTuple):
     lone_others: list[str]
 
 
-def is_image(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
-
-
 def is_media(name: str) -> bool:
-    return is_image(name) or is_video_name(name)
+    return kind_of_name(name) is not None
 
 
 def is_sidecar(name: str) -> bool:
@@ -46,10 +42,11 @@ def pair(names: Collection[str]) -> Pairing:
         if key:
             groups[key].append(name)
     lone = [name for name, key in keys.items() if not key]
+    kinds = {kind_of_name(name) for name, key in keys.items() if key} - {None}
     return Pairing(
         groups={key: sorted(groups[key]) for key in sorted(groups, key=lambda k: natural(f"{k}."))},
-        lone_images=[name for name in lone if is_media(name)],
-        lone_others=[name for name in lone if not is_media(name) and not is_about_the_set(name)],
+        lone_images=[name for name in lone if kind_of_name(name) in kinds],
+        lone_others=[n for n in lone if kind_of_name(n) not in kinds and not is_about_the_set(n)],
     )
 
 

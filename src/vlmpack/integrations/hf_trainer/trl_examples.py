@@ -98,7 +98,7 @@ class ExampleReader:
             return self.collator([example])
         collator, example = replace(self.collator, max_length=None), deepcopy(example)
         if self.runs_processor:
-            blanks = [Image.new("RGB", (size.width, size.height)) for size in sizes]
+            blanks = [Image.new("RGB", (size[0], size[1])) for size in sizes]
             with _PROCESSING:
                 return collator([example | {"images": blanks}])
         collator.processor = _ImageTokensOnly(family, layouts)

@@ -70,7 +70,7 @@ class DatasetShard(ListShard):
         self._transform = dataset.format["format_kwargs"].get("transform")
         self.runs_user_code = callable(options.layout) or bool(self._transform)
         self._converter = RowConverter(dataset.features.arrow_schema)
-        self._has_images = "Image(" in repr(dataset.features)
+        self._has_images = any(f"{name}(" in repr(dataset.features) for name in ("Image", "Audio"))
 
     def key(self) -> str | None:
         options = self._options.key()

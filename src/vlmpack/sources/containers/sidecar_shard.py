@@ -76,7 +76,7 @@ class SidecarShard(Shard):
                 data = stream.read(file.size)
             suffix = file.path[start:]
             inner, _, extension = suffix.rpartition(".")
-            if is_media(inner) and extension not in record:  # a.jpg.txt
+            if is_media(f".{inner}") and extension not in record:  # a.jpg.txt
                 suffix = extension
             record[suffix] = member_value(suffix, data, self._options)
         for path in files.others:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef, VideoRef
+from vlmpack.sample import ClipRef, ImageRef
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import StorageError, is_web
 
-StoredRef = ImageRef | VideoRef
+StoredRef = ImageRef | ClipRef
 
 _PLACES_KEPT = 4096
 _IMAGES_KEPT = 3  # for each place

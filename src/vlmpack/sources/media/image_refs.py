@@ -11,12 +11,11 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import ImageRef, VideoRef
+from vlmpack.sample import IMAGE, ClipRef, ImageRef
 from vlmpack.sources.media.paths import MediaPaths
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS
-from vlmpack.sources.records.training_fields import audio_not_supported
 from vlmpack.sources.records.values import as_list, brief, is_blank, wrong_type
 from vlmpack.sources.storage.files import is_url
 
@@ -45,7 +44,7 @@ class ImageFinder:
     """Resolves images against the image root, or else the data file's folder."""
 
     def __init__(self, options: ReadOptions, folder: str) -> None:
-        self._options = options
+        self.options = options
         self._paths = MediaPaths(options, folder)
 
     def all(self, value: object, account: Account, path: str) -> list[ImageRef]:
@@ -55,12 +54,15 @@ class ImageFinder:
             return [] if is_blank(value) else [self.one(value, account, path)]
         return [self.one(item, account, f"{path}[]") for item in items]
 
-    def one(self, value: object, account: Account, path: str) -> ImageRef:
-        """`path` is that of the field, under which an object's keys are accounted for."""
+    def one(self, value: object, account: Account, path: str, kind: str = IMAGE) -> ImageRef:
+        """`path` is that of the field, under which an object's keys are accounted for.
+
+        The file of a clip is found in the same way, and `kind` then names it.
+        """
         if isinstance(value, str) and value.strip():
             return self.from_text(value.strip())
         if isinstance(value, Mapping):
-            return self._from_object(account.open(value, _NAMES, "image", path))
+            return self._from_object(account.open(value, _NAMES, kind, path))
         if isinstance(value, bytes | bytearray | memoryview):
             return ImageRef(name=_EMBEDDED, data=bytes(value))
         if isinstance(value, Image.Image):
@@ -82,11 +84,10 @@ class ImageFinder:
         raise wrong_type("an image", "a path, bytes or a PIL image", value)
 
     def _from_object(self, image: Fields) -> ImageRef:
-        if str(image.get("media_type")).startswith("audio/"):
-            raise audio_not_supported(repr(image.prefix[:-1]))
+        kind = image.kind
         data = image.get("bytes")
         if "bytes" in image and not (isinstance(data, bytes) and not data):
-            image.take("bytes", "image")
+            image.take("bytes", kind)
             name = str(image.values.get("path") or _EMBEDDED)
             if "path" in image.rest:
                 image.take_key("path", "metadata")
@@ -95,11 +96,12 @@ class ImageFinder:
             if isinstance(data, str):
                 body = data.partition(",")[2] if data.startswith("data:") else data
                 return ImageRef(name=name, data=_from_base64(body))
-            return self.one(data, image.account, image.path("bytes"))
+            return self.one(data, image.account, image.path("bytes"), kind)
         if "location" in image:
-            return self.one(image.take("location", "image"), image.account, image.path("location"))
+            value = image.take("location", kind)
+            return self.one(value, image.account, image.path("location"), kind)
         raise BadRecordError(
-            "missing image", f"{brief(image.values)} has neither bytes nor a path."
+            f"missing {kind}", f"{brief(image.values)} has neither bytes nor a path."
         )
 
     def from_text(self, text: str, extensions: Sequence[str] = IMAGE_EXTENSIONS) -> ImageRef:
@@ -119,7 +121,7 @@ class ImageFinder:
             ref = ImageRef(name=text, path=paths.remote(text), trusted=True)
         else:
             return ImageRef(name=text, path=paths.local(text, extensions))
-        check_url(ref, self._options)
+        check_url(ref, self.options)
         return ref
 
 
@@ -153,7 +155,7 @@ def is_location(value: object) -> bool:
     return isinstance(value, str) and not (value.startswith("data:") or _BARE_BASE64.match(value))
 
 
-def check_url(ref: ImageRef | VideoRef, options: ReadOptions) -> None:
+def check_url(ref: ImageRef | ClipRef, options: ReadOptions) -> None:
     """Refuse a URL that the user has not allowed."""
     url = ref.path or ""
     if not (ref.trusted or options.allow_urls):

@@ -26,22 +26,25 @@ class MediaKind(NamedTuple):
 
     Attributes:
         probe: from the part and the options, its size and hash, with any notices.
-        decode: from the part, its measured size, the numbers of some frames, the options and its
-            measured hash, those frames. It raises MediaChangedError for another size, or for
-            another hash unless that is None.
-        frames: from a size, how many frames there are.
+        decode: from the part, its measured size, some numbers, the options and its measured hash,
+            an array for each number: a frame of a video, or a recording at that sampling rate. It
+            raises MediaChangedError for another size, or for another hash unless that is None.
+        everything: from a size, the numbers for which all of a part is decoded.
+        picture: from the part, its size and the options, RGB pixels that show it to a person.
+            Without it, that is the first frame.
+        sound: from those and a number of seconds, its start as a small MP3 file.
         fetch: the part with what is worth reading before decoding begins.
         join: `probe` for a part of several files, given what was found of each.
-        excerpt: which piece of its file the part is, as bytes for its sample's hash.
         passing_causes: the causes of bad records that may be sound later, with no file changed.
     """
 
     probe: Callable[[Any, ReadOptions], Probe]
     decode: Callable[[Any, Any, Sequence[int], ReadOptions, int | None], Iterator[NDArray[Any]]]
-    frames: Callable[[Any], int] = lambda size: 1
+    everything: Callable[[Any], Sequence[int]] = lambda size: [0]
+    picture: Callable[[Any, Any, ReadOptions], NDArray[Any]] | None = None
+    sound: Callable[[Any, Any, ReadOptions, int], bytes] | None = None
     fetch: Callable[[Any, ReadOptions], MediaRef] = lambda part, options: part
     join: Callable[[Any, Sequence[Probe], ReadOptions], Probe] | None = None
-    excerpt: Callable[[Any], bytes] = lambda part: b""
     passing_causes: tuple[str, ...] = ()
 
 

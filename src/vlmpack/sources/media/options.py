@@ -1,4 +1,4 @@
-"""The options that say where images and videos are, and how large the model sees them."""
+"""The options that say where media files are, and how the model gets them."""
 
 import os
 from functools import cached_property
@@ -22,7 +22,7 @@ def _absolute(path: object) -> object:
 
 
 class MediaOptions(Options):
-    """Images and video"""
+    """Images, video and audio"""
 
     image_root: Annotated[str, BeforeValidator(_absolute)] | None = option(
         None, "The folder or URL that relative paths start from.", unset="the data file's folder"
@@ -54,6 +54,13 @@ class MediaOptions(Options):
     )
     total_pixels: Count | None = option(
         None, "The most pixels in all of a video's frames.", unset=_AS_SAVED
+    )
+    use_audio_in_video: bool = option(False, "Give the model each video's sound with its frames.")
+    audio_is_track: bool | None = option(
+        None, "With that, a recording right after a video is its sound.", unset="asked"
+    )
+    sampling_rate: Count | None = option(
+        None, "The rate of arrays of audio that give none.", unset="asked"
     )
 
     def __post_init__(self) -> None:

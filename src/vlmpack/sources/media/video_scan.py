@@ -4,7 +4,6 @@ Models count frames at one rate. So frame `i` is the one that a player shows `i 
 after the first, which for a constant rate is simply the file's frame `i`.
 """
 
-import threading
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,16 +12,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from vlmpack.cache import cache_path, digest, read_json, write_json
-from vlmpack.memo import Memo
 from vlmpack.sample import ImageSize, VideoRef
+from vlmpack.sources.media.ffmpeg.process import request
+from vlmpack.sources.media.files import OpenFile, found_once
 from vlmpack.sources.media.hdr import tone_mapped
-from vlmpack.sources.media.video_files import OpenVideo
-from vlmpack.sources.media.video_process import request
 from vlmpack.sources.options import ReadOptions
 
 _SCAN_VERSION = 10  # raise it when the same file would give another scan
-_STORED_FROM_BYTES = 4 << 20  # a smaller file is scanned about as quickly as its scan is read
 _SEEK_PAST_FRAMES = 8  # a seek throws away the frames that the decoder holds
 
 
@@ -83,34 +79,13 @@ class Scan:
         return np.flip(pixels, tuple(axis for axis in (0, 1) if self._mirrors[axis]))
 
 
-_scans: Memo[str, Scan] = Memo(512)
-_locks = [threading.Lock() for _ in range(64)]
+def scan_of(video: VideoRef, opened: OpenFile, options: ReadOptions) -> Scan:
+    def scan() -> Any:
+        ((found, _),) = request(video, opened.file, options, "scan", options.max_video_seconds)
+        return found
 
-
-def scan_of(video: VideoRef, opened: OpenVideo, options: ReadOptions) -> Scan:
-    """A file is scanned once in a process. The scan of a large file, or of one that is used in
-    stretches, is also kept in the cache for other processes and later runs."""
-    limits = options.max_video_seconds, options.max_frame_pixels
-    key = digest([_SCAN_VERSION, opened.version, limits])
-
-    def compute() -> Scan:
-        is_kept = opened.size >= _STORED_FROM_BYTES or video.start or video.end is not None
-        path = cache_path("videos", f"{key}.json") if is_kept else None
-        found: Any = read_json(path) if path else None
-        if found is None:
-            ((found, _),) = request(video, opened.file, options, "scan", limits[0])
-            if path:
-                write_json(path, found)
-        return Scan(found)
-
-    lock = _locks[hash(key) % len(_locks)]
-    # With a time limit, as a process may have been forked while another thread held it.
-    is_held = lock.acquire(timeout=options.video_timeout)
-    try:
-        return _scans.get(key, compute)
-    finally:
-        if is_held:
-            lock.release()
+    facts = [_SCAN_VERSION, options.max_video_seconds, options.max_frame_pixels]
+    return found_once(video, opened, options, facts, scan, Scan)
 
 
 def small_rate(rate: Fraction) -> Fraction:

@@ -14,10 +14,10 @@ from vlmpack.errors import BadRecordError
 from vlmpack.notices import Notice
 from vlmpack.questions import Question, Remedy
 from vlmpack.sample import MOST_FRAMES, ImageSize, VideoRef, VideoSize
+from vlmpack.sources.media.ffmpeg.process import decoder_faults, request
+from vlmpack.sources.media.files import open_media, unchanged
 from vlmpack.sources.media.images import decode_image, fetch_image, inspect_image, resized_as_asked
 from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
-from vlmpack.sources.media.video_files import open_video
-from vlmpack.sources.media.video_process import CRASHED, HUNG, request
 from vlmpack.sources.media.video_scan import scan_of, small_rate
 from vlmpack.sources.options import ReadOptions
 
@@ -52,7 +52,7 @@ def inspect_video(video: VideoRef, options: ReadOptions) -> Probe:
         return inspect_frames(
             video, [inspect_image(each, options) for each in video.frames], options
         )
-    with open_video(video, options, was_measured=False) as opened:
+    with open_media(video, options, was_measured=False) as opened:
         scan = scan_of(video, opened, options)
     frames = len(scan.times)
     ends_before_cut = video.end is not None and video.end <= frames / scan.rate
@@ -166,11 +166,10 @@ def decode_frames(
     if video.frames:
         yield from _decode_list(video, size, numbers, options, content)
         return
-    with open_video(video, options, was_measured=True) as opened:
-        try:
-            scan = scan_of(video, opened, options)
-            if content not in (None, scan.hash):
-                raise changed(video)
+    with open_media(video, options, was_measured=True) as opened:
+        scan = scan_of(video, opened, options)
+        expected = scan.hash if content is None else content
+        with unchanged(video, opened, lambda now: scan_of(video, now, options).hash == expected):
             stretch = _stretch(video, len(scan.times), scan.rate)
             if (*(video.resized or scan.size), len(stretch)) != size[:3]:
                 raise changed(video)
@@ -185,14 +184,6 @@ def decode_frames(
                     if count
                     else ()
                 )
-        except BadRecordError:
-            if opened.as_now() != opened:
-                raise changed(video) from None
-            raise
-        # The file may have been written to meanwhile. If only its ctime moved, its content decides.
-        now = opened.as_now()
-        if now.edit != opened.edit or scan_of(video, now, options).hash != scan.hash:
-            raise changed(video)
 
 
 def _decode_list(
@@ -219,11 +210,16 @@ def _decode_list(
         raise changed(video)
 
 
+def _middle_frame(video: VideoRef, size: VideoSize, options: ReadOptions) -> NDArray[np.uint8]:
+    (frame,) = decode_frames(video, size, [size.frames // 2], options)
+    return frame
+
+
 KIND = MediaKind(
     inspect_video,
     decode_frames,
-    frames=lambda size: size.frames,
+    everything=lambda size: range(size.frames),
+    picture=_middle_frame,
     join=inspect_frames,
-    excerpt=lambda video: b"%a" % [float(video.start), float(video.end or 0)],
-    passing_causes=(HUNG, CRASHED, NO_FRAMES),
+    passing_causes=(*decoder_faults(VideoRef.kind), NO_FRAMES),
 )

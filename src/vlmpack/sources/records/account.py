@@ -106,7 +106,7 @@ class Fields:
         self.prefix = path and f"{path}."
         self.rest = dict(values)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: Any) -> bool:
         keys = self.keys.get(name)
         return keys is not None and not is_blank(
             self.values[keys[0]] if len(keys) == 1 else self.get(name)

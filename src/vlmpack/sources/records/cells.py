@@ -10,12 +10,12 @@ from vlmpack.questions import Question, Remedy
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Names
 from vlmpack.sources.records.answers import TEXT_KEYS
-from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.fields import MEDIA_FIELDS, tidy
 from vlmpack.sources.records.values import brief, check_nesting, parse_collection
 
 _OPENERS = ("[", "{")
 # Only these cells are parsed as lists, so that an answer such as "[1, 2]" stays as typed.
-_LIST_FIELDS = ("images", "videos", "messages", "texts", "history")
+_LIST_FIELDS = (*MEDIA_FIELDS.values(), "messages", "texts", "history")
 _LIST_COLUMNS = ("answers", "captions", "questions", "_ratings")
 _SIDES = ("chosen", "rejected", "rejected_response")
 _STRUCTURES = ("tools", "functions", "chat_template_kwargs", "objects", "rejected_messages")

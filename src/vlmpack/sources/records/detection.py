@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from vlmpack.errors import BadRecordError
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.fields import ALIASES, ALL_SHAPES, LAYOUT_NAMES, tidy
+from vlmpack.sources.records.fields import ALIASES, ALL_SHAPES, LAYOUT_NAMES, has_media, tidy
 from vlmpack.sources.records.values import as_list, brief
 
 # Each shape, and the fields that a record needs for it.
@@ -36,7 +36,7 @@ class Detector:
                 if all(map(record.__contains__, needed)) and (not unclear or len(shapes) == 1):
                     return "document" if self._is_document(record, shape) else shape
         asked = "question" in shapes and "question" in record.keys
-        if asked and "answer" in record and ("images" in record or "videos" in record):
+        if asked and "answer" in record and has_media(record):
             return "question"  # the image is the whole question
         if "answer" in record and list(map(tidy, record.values)) == ["response"]:
             return "document"  # as ms-swift writes one
@@ -49,8 +49,7 @@ class Detector:
         if shape == "texts":
             return all(isinstance(t, str | None) for t in as_list(record.get("texts")) or [{}])
         is_text = shape == "caption" and tidy(record.key("caption")) == "text"
-        has_media = "images" in record.keys or "videos" in record.keys
-        return is_text and not has_media and not self._wants_captions
+        return is_text and not has_media(record.keys) and not self._wants_captions
 
     def _shapes_for(self, record: Fields) -> Sequence[str]:
         """The shapes to try. If a record fits several, the fields named in `columns` decide."""

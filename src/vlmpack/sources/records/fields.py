@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Container
+
+from vlmpack.sample import AUDIO, IMAGE, VIDEO
 
 # Each field's standard name, and its aliases. If a record has several, the earliest here wins.
 ALIASES = {
@@ -13,6 +16,7 @@ ALIASES = {
         *("image_filename", "image_file_name"),
     ),
     "videos": ("videos", "video", "video_url", "video_path", "video_file"),
+    "audios": ("audios", "audio", "audio_url", "input_audio"),
     "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
     "history": ("history",),
     "question": ("question", "query", "prompt", "instruction", "questions", "problem"),
@@ -24,6 +28,9 @@ ALIASES = {
     "caption": ("caption", "captions", "text", "txt"),
 }
 FIELD_NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
+MEDIA_FIELDS = {IMAGE: "images", VIDEO: "videos", AUDIO: "audios"}
+# The types of a message's parts that hold a clip, and the keys that they hold it under.
+PART_TYPES = {VIDEO: ("video", "videos", "video_url", "input_video"), AUDIO: ALIASES["audios"]}
 
 # These are added to a question.
 CHOICE_FIELDS = {
@@ -32,7 +39,7 @@ CHOICE_FIELDS = {
     "context": ("context", "passage"),
 }
 # These have no aliases, but `columns` may name other fields for them.
-STRETCH_FIELDS = ("video_start", "video_end")
+STRETCH_FIELDS = ("video_start", "video_end", "audio_start", "audio_end")
 TRAINING_COLUMNS = ("tools", "chosen", "rejected", "loss_weight", *STRETCH_FIELDS)
 # For these, `columns` may list several fields, which are all read.
 SEVERAL_COLUMNS = ("images", "input", "choices")
@@ -63,6 +70,7 @@ VIDEO_SETTINGS: dict[str, type] = {
     **dict.fromkeys(("video_max_pixels", "video_min_pixels"), int),
 }
 MEDIA_SETTINGS = IMAGE_SETTINGS | VIDEO_SETTINGS
+WITH_TRACKS = "use_audio_in_video"
 
 # A layout name narrows detection to these shapes, each named for the field that marks it.
 ALL_SHAPES = ("messages", "texts", "question", "caption")
@@ -89,12 +97,12 @@ IMAGE_EXTENSIONS = (
     *("jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm"),
     *("jp2", "heic"),
 )
-
-VIDEO_EXTENSIONS = (
-    *("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ogv", "3gp"),
-)
-
-AUDIO_EXTENSIONS = ("wav", "mp3", "flac", "ogg", "m4a")
+EXTENSIONS = {
+    IMAGE: IMAGE_EXTENSIONS,
+    VIDEO: ("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ogv", "3gp"),
+    AUDIO: ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "oga", "aiff", "aif", "wma", "sph"),
+}
+KIND_OF_EXTENSION = {extension: kind for kind, own in EXTENSIONS.items() for extension in own}
 
 _SEPARATORS = re.compile(r"[\s-]+")
 
@@ -103,8 +111,13 @@ def extension_of(name: str) -> str:
     return (name.partition("?")[0] if "://" in name else name).rpartition(".")[2].lower()
 
 
-def is_video_name(name: str) -> bool:
-    return "." in name and extension_of(name) in VIDEO_EXTENSIONS
+def kind_of_name(name: str) -> str | None:
+    """The kind of media that a file's extension stands for."""
+    return KIND_OF_EXTENSION.get(extension_of(name)) if "." in name else None
+
+
+def has_media(names: Container[str]) -> bool:
+    return any(name in names for name in MEDIA_FIELDS.values())
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

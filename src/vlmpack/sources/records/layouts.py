@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import DOCUMENT
+from vlmpack.sample import DOCUMENT, IMAGE
 from vlmpack.sources.media.image_refs import looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.answers import answer_texts, lists_answer
 from vlmpack.sources.records.choices import join_choices
-from vlmpack.sources.records.fields import tidy
+from vlmpack.sources.records.clips import CLIPS
+from vlmpack.sources.records.fields import MEDIA_FIELDS, has_media, tidy
 from vlmpack.sources.records.markers import Markers
 from vlmpack.sources.records.messages import MessageReader
 from vlmpack.sources.records.ratings import rated_well
@@ -24,7 +25,6 @@ from vlmpack.sources.records.values import (
     is_empty,
     wrong_type,
 )
-from vlmpack.sources.records.videos import split_at_videos
 
 _MOST_ANSWERS = 1000
 _NO_HISTORY = ("none", "null", "nan", "n/a")
@@ -67,7 +67,7 @@ class Shapes:
         pairs = entries(record.take("texts", "turns"), "'texts'")
         keep = rated_well(record, len(pairs), self._options.min_rating)
         drafts: list[DraftTurn] = []
-        waiting: list[DraftPart] = []  # dropped turns' images and videos, for the next turn
+        waiting: list[DraftPart] = []  # dropped turns' media, for the next turn
         for pair, kept in zip(pairs, keep, strict=True):
             exchange = self._messages.drafts([pair], account, path)
             if len(exchange) > 1 and exchange[0].role == "system":
@@ -79,8 +79,9 @@ class Shapes:
                 drafts += exchange
             elif exchange:
                 parts = exchange[0].parts
-                if "videos" in record and not is_empty(record.get("videos")):
-                    parts = [piece for part in parts for piece in split_at_videos(part)]
+                for kind, forms in CLIPS.items():
+                    if not is_empty(record.get(MEDIA_FIELDS[kind])):
+                        parts = [piece for part in parts for piece in forms.split(part)]
                 parts = self._markers.split(parts, account)
                 waiting += [part for part in parts if not isinstance(part, str)]
         return [*drafts, DraftTurn(LEFT_OUT, waiting)] if waiting else drafts
@@ -143,11 +144,10 @@ class Shapes:
         return [text, *parts]
 
     def caption(self, record: Fields) -> list[DraftTurn]:
-        if "images" not in record and "videos" not in record:
-            raise BadRecordError(
-                "missing image",
-                "it has a caption and no image. Name the image field with columns={'image': ...}.",
-            )
+        if not has_media(record):
+            kind = next((kind for kind, name in MEDIA_FIELDS.items() if name in record.keys), IMAGE)
+            remedy = f"Name the {kind} field with columns={{{kind!r}: ...}}."
+            raise BadRecordError(f"missing {kind}", f"it has a caption and no {kind}. {remedy}")
         caption, path = record.take("caption", "answer"), record.path("caption")
         given = self._options.caption_prompt
         prompt: list[DraftPart] = [given if isinstance(given, str) else given[0]]

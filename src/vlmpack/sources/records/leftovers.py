@@ -6,17 +6,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from vlmpack.questions import Question, Remedy
-from vlmpack.sample import VIDEO, MediaRef
+from vlmpack.sample import AUDIO, VIDEO, MediaRef
 from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
-from vlmpack.sources.records.fields import (
-    AUDIO_EXTENSIONS,
-    FIELD_NAMES,
-    extension_of,
-    is_video_name,
-    tidy,
-)
+from vlmpack.sources.records.audios import OTHER_NAMES, TRANSCRIPTS, looks_like_audio
+from vlmpack.sources.records.fields import FIELD_NAMES, kind_of_name, tidy
 from vlmpack.sources.records.metadata import is_metadata, words_of
 from vlmpack.sources.records.turns import DraftTurn
 from vlmpack.sources.records.values import as_list, brief, is_empty
@@ -33,10 +28,8 @@ _TOPICS = {
     "side": _any_word("rejected chosen dispreferred non_preferred"),
     "loss": _any_word("loss mask masked learn supervised? ignore skip(?!_prompt_format)")
     + r"|^(is_|do_|should_)?train(ing|able|_on\w*)?$|(sample|example|turn|token)_weights?$",
-    "frames": _any_word(
-        "start end stop begin from time timestamp frame keyframe segment span window clip "
-        "interval moment bound offset sec second fps stride trim range"
-    ),
+    "stretch": _any_word("start end stop begin from span window interval bound offset trim range"),
+    "frames": _any_word("time timestamp frame keyframe segment clip moment sec second fps stride"),
     "media id": r"^(image|img|photo|picture|coco|video|vid|clip|youtube|yt)_?"
     r"(id|ids|idx|index|name|key)$|^vid$",
     "picture": r"^((before|after|left|right|first|second|ref|reference|target|input)_)?"
@@ -62,6 +55,7 @@ _TOPICS = {
     ),
 }
 _PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+_TIMED = {VIDEO: {"stretch", "frames"}, AUDIO: {"stretch"}}  # the topics that may choose from one
 _OF_A_SIDE = re.compile(_any_word("score rating reward rank model id source length logp"))
 _OF_THE_FILE = re.compile(
     _any_word("origin original source total count id name score rate created updated upload answer")
@@ -115,6 +109,7 @@ class Leftovers:
         shape: str,
     ) -> None:
         self._options, self._drafts, self._media, self._shape = options, drafts, media, shape
+        self._kinds = {part.kind for part in media}
 
     def account_for(self, account: Account) -> None:
         """Give every field that is left a use, and a question or a notice if it is passed over."""
@@ -153,7 +148,13 @@ class Leftovers:
         topics, media = _topics(key), self._media
         if not topics and isinstance(value, int | float):
             return None
-        if looks_like_image(value):
+        if looks_like_audio(value):
+            if not self._only_names_audio(key, value, is_inner=is_inner):
+                is_free = fields.kind == "record" and AUDIO not in self._kinds
+                read = Remedy("read it", columns={"audio": key})
+                listed = Remedy("read it, list it in 'audios' in a layout function")
+                return "seems to hold audio", [read if is_free else listed]
+        elif looks_like_image(value):
             is_harmless = _names_images(key, value, media) or (
                 is_inner and isinstance(value, str) and _names_images("file", value, media)
             )
@@ -163,10 +164,12 @@ class Leftovers:
             is_new = not media or FIELD_NAMES.get(tidy(key)) != "images"
             if "picture" in topics and is_new and not (is_inner or is_metadata(key)):
                 return "may name an image", self._image_answers(fields, key)
-            if extension_of(value) in AUDIO_EXTENSIONS and "." in value and not media:
-                return "seems to name audio, which cannot be read", []
-            has_another = any(part.kind == VIDEO for part in media) and "video" in tidy(key)
-            if has_another and is_video_name(value) and not _names_images(key, value, media):
+            has_another = VIDEO in self._kinds and "video" in tidy(key)
+            if (
+                has_another
+                and kind_of_name(value) == VIDEO
+                and not _names_images(key, value, media)
+            ):
                 return "seems to name another video", [Remedy("read both, list them in 'videos'")]
         is_true = "held out" in topics and str(value).lower() in ("true", "1", "1.0")
         if is_true and fields.kind == "record":
@@ -186,13 +189,14 @@ class Leftovers:
             return "marks a turn that may be no ordinary answer", [_BY_FUNCTION]
         if fields.kind == "image" and tidy(key) in ("crop", "rotate", "rotation"):
             return "may change what the image shows", [_BY_FUNCTION]
-        if "frames" in topics and any(part.kind == VIDEO for part in media):
+        timed = [kind for kind, own in _TIMED.items() if kind in self._kinds and topics & own]
+        if timed:
             is_date = isinstance(value, str | int | float) and _DATE.match(str(value))
             if not (is_date or _OF_THE_FILE.search(words_of(key))):
-                doubt = "may say which frames to use, or when they were taken"
-                return doubt, [_stretch_answer(fields, key, value)]
+                doubt = f"may say which part of the {timed[0]} to use, or when it was taken"
+                return doubt, [_stretch_answer(fields, key, value, timed[0])]
         if not (media or self._options.only_columns):
-            if isinstance(value, str) and is_video_name(value) and fields.kind == "record":
+            if isinstance(value, str) and kind_of_name(value) == VIDEO and fields.kind == "record":
                 return "seems to name a video", [
                     Remedy("read it", columns={"video": key}),
                     NO_MEDIA,
@@ -204,6 +208,16 @@ class Leftovers:
         if self._may_be_needed(fields, key, value, is_inner=is_inner) and not self._is_said(value):
             return _NEEDED, self._text_answers(fields, key)
         return None
+
+    def _only_names_audio(self, key: Any, value: object, *, is_inner: bool) -> bool:
+        """Whether a field only says where the record's media came from, or what it is called."""
+        if not self._media or not all(map(is_location, as_list(value) or [value])):
+            return False
+        own = [part for part in self._media if part.kind == AUDIO]
+        says_where = tidy(key) in OTHER_NAMES or FIELD_NAMES.get(tidy(key)) == "images"
+        return (
+            is_inner or is_metadata(key) or _names_images("id" if says_where else key, value, own)
+        )
 
     def _may_be_needed(self, fields: Fields, key: Any, value: object, *, is_inner: bool) -> bool:
         """Whether a field may hold a part of the prompt, going by its name and by what it holds."""
@@ -221,6 +235,8 @@ class Leftovers:
             return False
         if FIELD_NAMES.get(tidy(key)) in ("question", "input", "history"):
             return not (is_inner or FIELD_NAMES[tidy(key)] in options.named_columns)
+        if AUDIO in self._kinds and tidy(key) in TRANSCRIPTS:
+            return False  # the model hears it
         if "evidence" in topics and not is_metadata(key):
             return True
         is_prose = any(map(_is_prose, _texts(value)))
@@ -319,7 +335,7 @@ def _loss_answers(fields: Fields, key: Any, value: object) -> list[Remedy]:
     return answers[::-1] if hides else answers
 
 
-def _stretch_answer(fields: Fields, key: Any, value: object) -> Remedy:
+def _stretch_answer(fields: Fields, key: Any, value: object, kind: str) -> Remedy:
     words = set(words_of(key).split("_"))
     if (
         fields.kind == "record"
@@ -327,10 +343,10 @@ def _stretch_answer(fields: Fields, key: Any, value: object) -> Remedy:
         and _A_TIME.fullmatch(f"_{words_of(key)}")
     ):
         if words & {"start", "begin", "from"}:
-            return Remedy("start the video at that second", columns={"video_start": key})
+            return Remedy(f"start the {kind} at that second", columns={f"{kind}_start": key})
         if words & {"end", "stop"}:
-            return Remedy("end the video at that second", columns={"video_end": key})
-    return Remedy("use a stretch, give it as video_start and video_end, in seconds")
+            return Remedy(f"end the {kind} at that second", columns={f"{kind}_end": key})
+    return Remedy(f"use a stretch, give it as {kind}_start and {kind}_end, in seconds")
 
 
 def _is_numeric(value: object) -> bool:

@@ -14,6 +14,8 @@ MARKER = "<image>"
 MARKDOWN = f"![]({PATH_IN_MARKER})"
 HTML = f'<img src="{PATH_IN_MARKER}">'
 QWEN = f"<|vision_start|>{PATH_IN_MARKER}<|vision_end|>"
+# With any other word in it, as in <image_caption>, a tag is text.
+TAG_ENDING = r"(?:[_-]?(?:here|context|content|pad|placeholder|soft|token|patch|slot))*"
 
 _NUMBER = r"(?:image|img|picture|pic|图片|图像)[ _:#-]{0,2}([0-9]{1,4})"
 NUMBERED = re.compile(rf"(?i:<\|?{_NUMBER}\|?>|\[{_NUMBER}\]|\{{\{{?{_NUMBER}\}}\}}?)")

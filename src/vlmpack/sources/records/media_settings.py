@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import orjson
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import IMAGE, ImageSize, MediaRef, Sample, Settings, Turn
+from vlmpack.sample import IMAGE, VIDEO, ImageSize, MediaRef, Sample, Settings, Turn
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import (
     IMAGE_SETTINGS,
     MEDIA_SETTINGS,
     STRETCH_FIELDS,
     VIDEO_SETTINGS,
+    WITH_TRACKS,
     tidy,
 )
 from vlmpack.sources.records.values import is_blank, wrong_type
@@ -33,8 +34,9 @@ _SAMPLING = {"fps", "num_frames"}
 _RESIZED = ("resized_width", "resized_height")
 # ms-swift and vLLM give a record's settings in these objects.
 _HOLDERS = ("chat_template_kwargs", "mm_processor_kwargs")
-_HELD = frozenset((*MEDIA_SETTINGS, *_FOR_VIDEO, *_RESIZED, *STRETCH_FIELDS))
+_HELD = frozenset((*MEDIA_SETTINGS, *_FOR_VIDEO, *_RESIZED, *STRETCH_FIELDS, WITH_TRACKS))
 RECORD_FIELDS = (*IMAGE_SETTINGS, *_RESIZED)  # those that apply to a record's images
+_KNOWN = {IMAGE: RECORD_FIELDS, VIDEO: (*_FOR_VIDEO, *VIDEO_SETTINGS, *_RESIZED)}
 _DECIMAL_COMMA = re.compile(r"([0-9:]+),([0-9]+)")
 
 
@@ -72,8 +74,7 @@ def check_boxes(sample: Sample) -> None:
 
 
 def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:
-    known = RECORD_FIELDS if kind == IMAGE else (*_FOR_VIDEO, *VIDEO_SETTINGS, *_RESIZED)
-    names = [name for name in known if name in fields]
+    names = [name for name in _KNOWN.get(kind, ()) if name in fields]
     if len(sides := [name for name in _RESIZED if name in names]) == 1:
         remedy = f"Give both, or pass ignore_fields={sides}."
         raise BadRecordError(
@@ -86,7 +87,7 @@ def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:
 
 def with_settings(part: Ref, settings: Settings) -> Ref:
     """The part with those of `settings` that apply to it, where it has no value of its own."""
-    if not settings:
+    if not settings or part.kind not in _KNOWN:
         return part
     given, own = dict(settings), dict(part.settings)
     if _RESIZED[0] in given and part.resized is None:

@@ -29,6 +29,7 @@ _WHOLE_NAMES = """
     meta metadata meta_data meta_info general_metadata ds_name signature
     dump token_count language_score language_script ucsf_document_page_no
     image_wh duration origin_fps ability
+    sampling_rate sample_rate num_samples num_channels speaker accent locale up_votes down_votes
 """
 _ENDINGS, _NAMES = frozenset(_LAST_WORDS.split()), frozenset(_WHOLE_NAMES.split())
 _ABOUT_LOSS = re.compile("mask|loss|ignore|weight")

@@ -2,26 +2,32 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Clue, Question, Remedy
-from vlmpack.sample import DOCUMENT, IMAGE, ImageRef, VideoRef
+from vlmpack.sample import DOCUMENT, IMAGE, ImageRef
 from vlmpack.sources.media.image_refs import ImageFinder, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account
+from vlmpack.sources.records.clips import CLIPS
 from vlmpack.sources.records.fields import IMAGE_EXTENSIONS, PATH_IN_MARKER, tidy
 from vlmpack.sources.records.leftovers import NO_MEDIA
-from vlmpack.sources.records.markers import HTML, MARKDOWN, MARKER, NUMBERED, QWEN, pattern_of
+from vlmpack.sources.records.markers import (
+    HTML,
+    MARKDOWN,
+    MARKER,
+    NUMBERED,
+    QWEN,
+    TAG_ENDING,
+    pattern_of,
+)
 from vlmpack.sources.records.turns import DraftTurn, Slot
 from vlmpack.sources.records.values import brief
-from vlmpack.sources.records.videos import VIDEO_MARKER
 from vlmpack.sources.storage.files import is_url
 
-# With any other word in it, as in <image_caption>, a tag is text.
-_MORE = r"(?:[_-]?(?:here|context|content|pad|placeholder|soft|token|patch|slot))*"
 _IMAGE = r"(?:image|img|vision|picture|pic|photo|media|im_patch|图片|图像)"
-_TAG = rf"< ?[|_]{{0,2}}{_IMAGE}{_MORE}_{{0,2}} ?[|/]?>"
+_TAG = rf"< ?[|_]{{0,2}}{_IMAGE}{TAG_ENDING}_{{0,2}} ?[|/]?>"
 _OPENING = rf"<img>|<\|img\|>|<\|?(?:(?:im|{_IMAGE})_(?:start|bos)|(?:start|begin)_of_{_IMAGE})\|?>"
 _CLOSING = rf"</img>|<\|?(?:(?:im|{_IMAGE})_(?:end|eos)|end_?of_?{_IMAGE})\|?>"
 _FOREIGN = re.compile(
@@ -31,9 +37,6 @@ _FOREIGN = re.compile(
     rf"|<{_TAG}>|{_TAG}|\[(?:image|img)\]|\{{\{{?image\}}\}}?)",
     re.IGNORECASE,
 )
-_FOREIGN_VIDEO = re.compile(
-    rf"<\|vision_start\|><\|video_pad\|><\|vision_end\|>|<\|?video{_MORE}\|?>", re.IGNORECASE
-)
 # Someone may ask about a tag of HTML or a model's own token, so within a sentence these are text.
 _QUOTABLE = re.compile(r"<(?:img|picture|media) ?/?>|<\|\w+\|>|<\w+_(?:token|image)>|[\[{].*")
 _TAGGED_PATH = re.compile(
@@ -42,7 +45,9 @@ _TAGGED_PATH = re.compile(
 _LINKS = {marker: re.compile(pattern_of(marker)) for marker in (MARKDOWN, HTML)}
 _BARE_PATH = re.compile(rf"(?i)(?<!\S)[^\s<>(\"']{{1,500}}\.(?:{'|'.join(IMAGE_EXTENSIONS)})\b")
 _EXTENSION = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})\b")
-_STEMS = re.compile(r"im[ag_]|pic|vision|video|photo|media|图|!\[")  # one is in every marker
+_STEMS = re.compile(
+    r"im[ag_]|pic|vision|video|audio|speech|sound|photo|media|图|!\["
+)  # one is in every marker
 _NUMBERING = (
     Remedy("put each image at the marker with its number", numbered_markers=True),
     Remedy("keep them as text, such as labels within a picture", numbered_markers=False),
@@ -55,14 +60,17 @@ class MarkerFinder:
         self._options, self._finder = options, finder
 
     def look(
-        self, drafts: Sequence[DraftTurn], listed: int, account: Account, *, has_video: bool
+        self, drafts: Sequence[DraftTurn], listed: int, account: Account, kinds: Collection[str]
     ) -> None:
-        """Give the clues in a record that has `listed` images besides those in its turns."""
+        """Give the clues in a record that has `listed` images besides those in its turns.
+
+        `kinds` are those of its clips.
+        """
         parts = [part for draft in drafts if draft.role != "assistant" for part in draft.parts]
         text = "\n".join([part for part in parts if type(part) is str])
         images = listed + sum([isinstance(part, ImageRef) for part in parts])
         is_chat = bool(drafts) and drafts[0].role != DOCUMENT
-        lacks_media = is_chat and not (images or has_video)
+        lacks_media = is_chat and not (images or kinds)
         has_signs = (
             text.count("<") > text.count(MARKER) or "[" in text or "{" in text or "&" in text
         )
@@ -73,12 +81,18 @@ class MarkerFinder:
             free = max(images - slots - _FOREIGN.sub(_only_ours, text).count(MARKER), 0)
             self._foreign(found, free, account, has_media=not lacks_media)
             self._numbered(text, images, free, account, lacks_media=lacks_media)
-            if lacks_media and (video := _FOREIGN_VIDEO.search(text)) and _stands_alone(video):
-                message = f"A prompt has {video[0]!r}, and its record has no video."
-                advice = Remedy("read the video, name its field with columns={'video': ...}")
-                account.ask(Question(video[0], message, brief(text), answers=(advice, NO_MEDIA)))
+            if lacks_media:
+                self._lone_markers(text, account)
         if lacks_media and _EXTENSION.search(text):
             self._bare_paths(text, account)
+
+    def _lone_markers(self, text: str, account: Account) -> None:
+        for kind, forms in CLIPS.items():
+            is_left_out = not {*self._options.ignore_fields}.isdisjoint(forms.names)
+            if (match := forms.foreign.search(text)) and _stands_alone(match) and not is_left_out:
+                message = f"A prompt has {match[0]!r}, and its record has no {kind}."
+                advice = Remedy(f"read the {kind}, name its field with columns={{{kind!r}: ...}}")
+                account.ask(Question(match[0], message, brief(text), answers=(advice, NO_MEDIA)))
 
     def _without_paths(self, text: str, account: Account, *, is_chat: bool) -> str:
         for match in _TAGGED_PATH.finditer(text):
@@ -175,26 +189,6 @@ def ask_of_answer(text: str, account: Account) -> None:
             message = f"An answer has {marker!r}, and a model cannot be trained to write an image."
             advice = Remedy("leave such records out, return None from a layout function")
             account.ask(Question(marker, message, brief(match[0]), answers=(advice,)))
-
-
-def with_video_markers(drafts: Sequence[DraftTurn], listed: list[VideoRef]) -> list[VideoRef]:
-    """Write <video> for markers such as XTuner's <VIDEO_CONTEXT>, if there is one for each video.
-
-    Returns the videos for the markers, which are taken out of the turns if they were there.
-    """
-    prompts = [draft for draft in drafts if draft.role != "assistant"]
-    parts = [part for draft in prompts for part in draft.parts]
-    videos = listed or [part for part in parts if isinstance(part, VideoRef)]
-    found = [tag for part in parts if isinstance(part, str) for tag in _FOREIGN_VIDEO.findall(part)]
-    if not found or len(found) != len(videos) or (listed and VIDEO_MARKER in found):
-        return listed
-    for draft in prompts:
-        draft.parts = [
-            _FOREIGN_VIDEO.sub(VIDEO_MARKER, part) if isinstance(part, str) else part
-            for part in draft.parts
-            if listed or not isinstance(part, VideoRef)
-        ]
-    return videos
 
 
 def _only_ours(match: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.questions import Question, Remedy, UnclearRecordError
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.fields import ALIASES
+from vlmpack.sources.records.fields import ALIASES, MEDIA_FIELDS
 from vlmpack.sources.records.markers import MARKER
 from vlmpack.sources.records.messages import MessageReader
 from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn
@@ -22,7 +22,7 @@ _FLAGS = ("true", "false", "0", "1", "0.0", "1.0")
 # What `rejected_X` takes the place of on its side, for each name X that a record's field may have.
 _STANDS_FOR = {
     f"rejected_{alias}": name
-    for name in ("messages", "images", "videos", "system", "history", "question")
+    for name in ("messages", *MEDIA_FIELDS.values(), "system", "history", "question")
     for alias in ALIASES[name]
 }
 _SIDES = {
@@ -35,7 +35,7 @@ _SIDES = {
         "non_preferred_output",
     ),
 }
-_SHARED = ("tools", "objects", "audios", "chat_template_kwargs")  # a pair has only one of each
+_SHARED = ("tools", "objects", "chat_template_kwargs")  # a pair has only one of each
 _REJECTED = (
     *("rejected", OTHER_ANSWER, *_STANDS_FOR, *_SIDES["rejected"]),
     *(f"rejected_{name}" for name in _SHARED),

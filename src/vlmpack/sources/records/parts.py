@@ -7,20 +7,15 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Question, Remedy
-from vlmpack.sample import VIDEO
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.answers import json_answer
-from vlmpack.sources.records.fields import SWITCH_FIELDS, tidy
+from vlmpack.sources.records.clips import CLIPS, ClipForms
+from vlmpack.sources.records.fields import PART_TYPES, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.markers import MARKER
 from vlmpack.sources.records.media_settings import take_settings, with_settings
-from vlmpack.sources.records.training_fields import (
-    AUDIO_FIELDS,
-    VIDEO_FIELDS,
-    audio_not_supported,
-    loss_weight,
-)
+from vlmpack.sources.records.training_fields import loss_weight
 from vlmpack.sources.records.turns import DraftPart, Slot, Thought
 from vlmpack.sources.records.values import (
     as_json,
@@ -31,7 +26,6 @@ from vlmpack.sources.records.values import (
     is_blank,
     parse_collection,
 )
-from vlmpack.sources.records.videos import VIDEO_MARKER, one_video, with_own_fields
 from vlmpack.sources.storage.files import is_url
 
 TEXT = "text of a turn"
@@ -49,7 +43,8 @@ _BLOB_KEYS = ("inline_data", "inlinedata", "file_data", "filedata")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "value", *_BLOB_KEYS)
 # These have other meanings too, so they count only where they look like an image.
 _LOOSE_IMAGE_KEYS = ("source", "content", "data", "src", "file", "image_path", "bytes", "uri")
-_MEDIA_TYPES = (*_IMAGE_TYPES, *VIDEO_FIELDS, *AUDIO_FIELDS)
+_CLIP_TYPES = {name: kind for kind, names in PART_TYPES.items() for name in names}
+_MEDIA_TYPES = (*_IMAGE_TYPES, *_CLIP_TYPES)
 _TYPES = frozenset((*_TEXT_TYPES, *_MEDIA_TYPES, *_REASONING, *_TOOL_USE, "refusal"))
 # All that a part with no type may hold. In an answer, an object with more is data.
 _BARE_KEYS = frozenset(
@@ -145,10 +140,8 @@ class PartReader:
 
     def _part(self, part: Fields, what: str) -> DraftPart:
         kind = tidy(part.take("type", "kind of a part") or "")
-        if kind in AUDIO_FIELDS:
-            raise audio_not_supported(f"a part of {what}")
-        if kind in VIDEO_FIELDS or (not kind and _holds_video(part)):
-            return self._video(part)
+        if clip := _CLIP_TYPES.get(kind) if kind else _kind_held(part):
+            return self._clip(part, CLIPS[clip])
         if reasoning := next((name for name in _REASONING if name == kind or part.get(name)), None):
             if reasoning not in self._ignored:
                 return _thought(part, reasoning, what)
@@ -186,24 +179,29 @@ class PartReader:
             "function can write it as text.",
         )
 
-    def _video(self, part: Fields) -> DraftPart:
-        keys = [name for name in (*VIDEO_FIELDS, *_IMAGE_KEYS, *_LOOSE_IMAGE_KEYS) if name in part]
-        if not keys or str(part.get(keys[0]))[:8] == VIDEO_MARKER:
-            for name in keys[:1]:
-                part.take(name, "marker")
-            return Slot(kind=VIDEO, settings=take_settings(part, VIDEO))
-        path, value = part.path(keys[0]), part.take(keys[0], VIDEO)
-        (video,) = with_own_fields([one_video(value, self._finder, part.account, path)], part)
+    def _clip(self, part: Fields, forms: ClipForms) -> DraftPart:
+        kind = forms.kind
+        names = (*PART_TYPES[kind], "array", *_IMAGE_KEYS, *_LOOSE_IMAGE_KEYS)
+        key = next((name for name in names if name in part), "")
+        if not key or (isinstance(value := part.get(key), str) and value == forms.marker):
+            part.take(key, "marker")
+            return Slot(kind=kind, settings=take_settings(part, kind))
+        path, value = part.path(key), part.take(key, kind)
+        if key == "base64" and isinstance(value, str) and not value.startswith("data:"):
+            value = f"data:;base64,{value}"
+        clip = forms.one(value, self._finder, part.account, path)
+        (clip,) = forms.with_own_fields([clip], part)
         if loss_weight(part) not in (None, 1):
-            raise BadRecordError("unsupported field", "a video has no loss to change.")
-        return video
+            raise BadRecordError("unsupported field", f"a part with {kind} has no loss to change.")
+        return clip
 
 
-def _holds_video(part: Fields) -> bool:
-    """Gemini's parts have no type, and give a media type beside the data."""
+def _kind_held(part: Fields) -> str | None:
+    """Of the clip in a part with no type. Gemini's give a media type beside the data."""
     blobs = (blob for name in _BLOB_KEYS if isinstance(blob := part.get(name), Mapping))
     types = (str(value) for blob in blobs for key, value in blob.items() if "type" in tidy(key))
-    return any(name in part for name in VIDEO_FIELDS) or any(t.startswith("video/") for t in types)
+    named = [kind for name, kind in _CLIP_TYPES.items() if name in part]
+    return next((k for k in (*named, *(t.partition("/")[0] for t in types)) if k in CLIPS), None)
 
 
 def _thought(part: Fields, name: str, what: str) -> Thought:

@@ -7,41 +7,31 @@ from typing import Any
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.notices import Notice
 from vlmpack.questions import Question
-from vlmpack.sample import (
-    DOCUMENT,
-    ROLES,
-    ImageRef,
-    MediaRef,
-    Sample,
-    Turn,
-    VideoRef,
-    check_weight,
-)
+from vlmpack.sample import DOCUMENT, ROLES, ClipRef, MediaRef, Sample, Turn, check_weight
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records import (
+    audios,
     fields,
     media_settings,
     objects,
     pairs,
-    placing,
     tools,
     unanswered,
-    videos,
     webdataset,
 )
 from vlmpack.sources.records.account import Account, Fields, Names
 from vlmpack.sources.records.answers import as_before_pandas
-from vlmpack.sources.records.cells import ask_if_text_is_json, with_cells_parsed
+from vlmpack.sources.records.cells import with_cells_parsed
+from vlmpack.sources.records.clips import CLIPS
 from vlmpack.sources.records.detection import Detector
 from vlmpack.sources.records.fields import tidy
 from vlmpack.sources.records.layouts import Shapes
-from vlmpack.sources.records.leftovers import Leftovers
-from vlmpack.sources.records.markers import MARKER, Markers
+from vlmpack.sources.records.markers import Markers
+from vlmpack.sources.records.media import MediaPlacer
 from vlmpack.sources.records.media_settings import take_settings, turns_with_settings, with_settings
 from vlmpack.sources.records.messages import MessageReader, take_reasoning
 from vlmpack.sources.records.named_columns import NamedColumns
-from vlmpack.sources.records.other_markers import MarkerFinder, ask_of_answer, with_video_markers
 from vlmpack.sources.records.ratings import rating_names
 from vlmpack.sources.records.split_column import check_split
 from vlmpack.sources.records.tool_messages import with_results_in_order
@@ -49,6 +39,7 @@ from vlmpack.sources.records.training_fields import (
     TEMPLATE_COLUMNS,
     check_label,
     loss_weight,
+    take_switch,
     with_template_columns,
 )
 from vlmpack.sources.records.turns import DraftTurn, check_turns
@@ -58,8 +49,6 @@ from vlmpack.sources.records.values import (
     as_text,
     brief,
     check_nesting,
-    entries,
-    is_empty,
     respell,
     wrong_type,
 )
@@ -69,10 +58,12 @@ _EXTRA_FIELDS = frozenset(
         "tools",
         "functions",
         "chat_template_kwargs",
+        fields.WITH_TRACKS,
         *media_settings.RECORD_FIELDS,
         *fields.REASONING_FIELDS,
     )
 )
+_MAY_BE_AUDIO = frozenset(("audios", "images", *audios.OTHER_NAMES))
 _OWN_SYSTEM = "Some records keep a system prompt of their own, in place of the one in `system`."
 
 
@@ -93,7 +84,7 @@ class RecordReader:
         self._names = Names(aliases, unread, self._named)
         self._detector = Detector(options, self._named)
         self._columns = NamedColumns(options)
-        self._other_markers = MarkerFinder(options, self._finder)
+        self._media = MediaPlacer(options, self._finder, self._markers, self._named)
 
     def field_of(self, name: object) -> str | None:
         """The standard name of a header or key, if it is one that is read."""
@@ -206,13 +197,19 @@ class RecordReader:
             )
             turns.append(replace(turn, parts=parts))
         check_turns(tuple(turns))
-        return tuple(turns)
+        return self._with_tracks(tuple(turns), None)
 
     def _checked_media(self, part: object, account: Account) -> MediaRef:
-        if isinstance(part, VideoRef):
-            video = videos.one_video(part, self._finder, account, "")
-            return with_settings(replace(video, settings=()), video.settings)
+        if isinstance(part, ClipRef):
+            clip = CLIPS[part.kind].one(part, self._finder, account, "")
+            return with_settings(replace(clip, settings=()), clip.settings)
         return self._finder.one(part, account, "")
+
+    def _with_tracks(self, turns: tuple[Turn, ...], own: bool | None) -> tuple[Turn, ...]:
+        """A record's `own` use_audio_in_video overrides the option."""
+        if not (self._options.use_audio_in_video if own is None else own):
+            return turns
+        return tuple(audios.with_tracks(turn, self._options) for turn in turns)
 
     def _read(self, values: Mapping[str, Any], account: Account) -> Sample:
         if webdataset.KEY in values:
@@ -262,6 +259,7 @@ class RecordReader:
         if not record.keys.keys().isdisjoint(TEMPLATE_COLUMNS):
             template_kwargs = with_template_columns(record, template_kwargs)
         settings = () if is_plain else take_settings(record)
+        tracks = None if is_plain else take_switch(record, fields.WITH_TRACKS, "video setting")
         thoughts = [] if is_plain else take_reasoning(record, fields.REASONING_FIELDS[:2])
         if (weight := loss_weight(record)) == 0:
             raise BadRecordError("nothing to train on", "the record switches its loss off.")
@@ -269,6 +267,8 @@ class RecordReader:
             self._keep_only_gemini_contents(record)
         if "file_path" in record.values and "images" not in self._named:
             _take_crawl_file(record)
+        if not (self._options.only_columns or _MAY_BE_AUDIO.isdisjoint(record.keys)):
+            audios.name_fields(record)
         if self._options.prompts_only:
             unanswered.add_answer(record)
         shape = self._detector.shape(record)
@@ -287,7 +287,8 @@ class RecordReader:
             self._shapes.add_system(record, drafts)
         if len(drafts) == 1 and self._is_pretraining_text(drafts[0], record):
             drafts[0].role = DOCUMENT
-        turns = turns_with_settings(self._turns(record, drafts, shape), settings)
+        turns = turns_with_settings(self._media.turns(record, drafts, shape), settings)
+        turns = self._with_tracks(turns, tracks)
         check_turns(turns)
         if schemas:
             turns, schemas = tools.with_tools_written_once(turns, schemas, record.account)
@@ -315,76 +316,9 @@ class RecordReader:
         texts = [part for part in draft.parts if isinstance(part, str)]
         if draft.role != "assistant" or draft.tool_calls or len(texts) < len(draft.parts):
             return False
-        has_media = "images" in record or "videos" in record
-        is_marked = any(MARKER in text or videos.VIDEO_MARKER in text for text in texts)
+        has_media = fields.has_media(record)
+        is_marked = any(f"<{kind}>" in text for text in texts for kind in fields.MEDIA_FIELDS)
         return (is_marked or not has_media) and "no_question" not in self._options.ignore_fields
-
-    def _images(self, record: Fields, shape: str) -> list[ImageRef]:
-        if "images" not in record:
-            return []
-        if "images" not in self._named or tidy(record.key("images")) not in self._named["images"]:
-            value = record.take("images", "image")
-            if shape == "document" and "texts" in record:  # with nulls where the texts are
-                value = [image for image in entries(value, "'images'") if not is_empty(image)]
-            return self._finder.all(value, record.account, record.path("images"))
-        return [
-            image
-            for key in record.keys["images"]
-            for image in self._finder.all(record.take_key(key, "image"), record.account, str(key))
-        ]
-
-    def _videos(self, record: Fields, images: list[ImageRef]) -> list[VideoRef]:
-        """The record's own, and any that it lists among its images, which are taken from there."""
-        # Beside an image, a path often only says which video the image is from.
-        is_origin = images and tidy(record.key("videos")) in ("video_path", "video_file")
-        found = [] if is_origin else videos.take_videos(record, self._finder)
-        if listed := [image for image in images if fields.is_video_name(image.name)]:
-            images[:] = [image for image in images if not fields.is_video_name(image.name)]
-        return found + list(map(videos.as_video, listed))
-
-    def _turns(self, record: Fields, drafts: list[DraftTurn], shape: str) -> tuple[Turn, ...]:
-        """Put the images in place, and account for all that is left over."""
-        account, markers = record.account, self._markers
-        images = self._images(record, shape)
-        clips = self._videos(record, images)
-        has_video = bool(clips)
-        held = [part for draft in drafts for part in draft.parts if type(part) is not str]
-        if clips or held:
-            has_video |= any(isinstance(part, VideoRef) for part in held)
-            clips = with_video_markers(drafts, clips) if has_video else clips
-            videos.place_videos(drafts, clips, record, has_images=bool(images))
-        if account.is_kept:
-            self._other_markers.look(drafts, len(images), account, has_video=has_video)
-            for draft in drafts:
-                if (
-                    draft.role == "user"
-                    and draft.parts
-                    and isinstance(last := draft.parts[-1], str)
-                ):
-                    ask_if_text_is_json(last, account)
-        for draft in drafts:
-            if draft.role != "assistant":
-                draft.parts = markers.split(draft.parts, account)
-        if account.is_kept and any(each.rest for each in account.opened):
-            inline = [part for d in drafts for part in d.parts if isinstance(part, MediaRef)]
-            Leftovers(self._options, drafts, [*images, *inline], shape).account_for(account)
-        if markers.chosen and not images:
-            images = placing.take_marked_images(drafts)
-        numbered = bool(self._options.numbered_markers)
-        turns, unplaced = placing.place_images(drafts, images, account, numbered=numbered)
-        if unplaced:
-            listed = len(images) > 1 or as_list(record.get("images")) is not None
-            is_side = "rejected" in record or pairs.OTHER_ANSWER in record
-            placing.check_answer_markers(
-                drafts, unplaced, markers, account, listed=listed, is_side=is_side
-            )
-        for turn in turns if account.is_kept else ():
-            if turn.role == "assistant":
-                if "<" in (text := turn.text):
-                    ask_of_answer(text, account)
-                    objects.ask_if_unfilled(text, account)
-                ask_if_text_is_json(text, account)
-        return turns
 
 
 def _take_crawl_file(record: Fields) -> None:

@@ -9,11 +9,9 @@ from typing import Any
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Clue, Question, Remedy
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.fields import IMAGE_SETTINGS, SWITCH_FIELDS, tidy
+from vlmpack.sources.records.fields import IMAGE_SETTINGS, PART_TYPES, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty, wrong_type
 
-AUDIO_FIELDS = ("audio", "audios", "audio_url", "input_audio")
-VIDEO_FIELDS = ("video", "videos", "video_url", "input_video")
 TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget")
 _SWITCH = "switches the loss"
 
@@ -59,11 +57,11 @@ _REMEDIES = {
 # As a record's column, "reasoning" is often a note on the answer, so there it is only named.
 _TURN_REMEDIES = {
     **_REMEDIES,
-    **dict.fromkeys(VIDEO_FIELDS, _MOVE),
+    **{name: _MOVE for names in PART_TYPES.values() for name in names},
     "reasoning": _WITHOUT,
     "train_detail": "Only a whole turn can be switched off. Split it with a layout function.",
 }
-_WATCHED = frozenset((*AUDIO_FIELDS, *_REMEDIES, "kto_tag"))
+_WATCHED = frozenset((*_REMEDIES, "kto_tag"))
 _WATCHED_IN_TURNS = frozenset((*_WATCHED, *_TURN_REMEDIES, *SWITCH_FIELDS))
 
 
@@ -80,8 +78,6 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
         value = fields.get(name)
         if fields.key(name) not in fields.rest or is_empty(value):
             continue
-        if name in AUDIO_FIELDS:
-            raise audio_not_supported(f"the field {name!r}")
         switch = _spans_switch(value, text) if name == "train_detail" else _as_switch(value)
         if name == "kto_tag":
             _check_verdict(fields, name, bad=not switch)
@@ -139,14 +135,13 @@ def with_template_columns(record: Fields, template_kwargs: str) -> str:
     """Add the variables of the chat template that a record gives as columns of its own."""
     given: dict[str, object] = {}
     for name in filter(record.__contains__, TEMPLATE_COLUMNS):
-        value = record.take(name, "variable of the chat template")
-        text = tidy(value).removesuffix(".0")  # a table may hold text, or a float beside its gaps
-        if name != "enable_thinking":
-            given[name] = int(text) if text.isdecimal() and len(text) < 12 else text
-        elif (switch := _as_switch(text)) is not None:
-            given[name] = switch
-        else:
-            raise wrong_type(repr(name), "true or false", value)
+        use = "variable of the chat template"
+        if name == "enable_thinking":
+            given[name] = take_switch(record, name, use)
+            continue
+        # A table may hold text, or a float beside its gaps.
+        text = tidy(record.take(name, use)).removesuffix(".0")
+        given[name] = int(text) if text.isdecimal() and len(text) < 12 else text
     merged = given | json.loads(template_kwargs or "{}")
     return json.dumps(merged, ensure_ascii=False, sort_keys=True) if given else template_kwargs
 
@@ -177,9 +172,13 @@ def _check_verdict(fields: Fields, name: str, *, bad: bool) -> None:
     fields.take(name, "marks the answer as good")
 
 
-def audio_not_supported(where: str) -> BadRecordError:
-    detail = f"{where} holds audio. Only images and video can be read."
-    return BadRecordError("audio not supported", detail)
+def take_switch(fields: Fields, name: str, use: str) -> bool | None:
+    if name not in fields:
+        return None
+    value = fields.take(name, use)
+    if (switch := _as_switch(tidy(value))) is None:
+        raise wrong_type(repr(name), "true or false", value)
+    return switch
 
 
 def _as_switch(value: object) -> bool | None:

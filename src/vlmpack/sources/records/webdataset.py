@@ -6,14 +6,12 @@ from typing import Any
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import ImageRef
 from vlmpack.sources.records.fields import (
-    AUDIO_EXTENSIONS,
     FIELD_NAMES,
-    IMAGE_EXTENSIONS,
-    VIDEO_EXTENSIONS,
+    KIND_OF_EXTENSION,
+    MEDIA_FIELDS,
     natural,
     tidy,
 )
-from vlmpack.sources.records.training_fields import audio_not_supported
 from vlmpack.sources.records.values import as_list
 
 KEY = "__key__"
@@ -25,16 +23,14 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
     """Members such as "jpg", "img1.jpg", "json" and "question.txt" become fields."""
     key = str(members[KEY])
     record: dict[str, Any] = {}
-    media: dict[str, dict[str, Any]] = {"images": {}, "videos": {}}
+    media: dict[str, dict[str, Any]] = {name: {} for name in MEDIA_FIELDS.values()}
     for suffix in sorted(members, key=natural):
         value = members[suffix]
         stem, _, extension = suffix.lower().rpartition(".")
         if value is None or suffix.lower() in ignored:
             continue
-        if extension in AUDIO_EXTENSIONS:
-            raise audio_not_supported(f"{key}.{suffix}")
-        if extension in (*IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS):
-            media["images" if extension in IMAGE_EXTENSIONS else "videos"][suffix] = (
+        if kind := KIND_OF_EXTENSION.get(extension):
+            media[MEDIA_FIELDS[kind]][suffix] = (
                 ImageRef(name=f"{key}.{suffix}", data=value) if isinstance(value, bytes) else value
             )
         elif extension == "json" and isinstance(value, Mapping):
@@ -60,7 +56,7 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
 def _with_media(
     record: dict[str, Any], key: str, field: str, images: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`field` is "images" or "videos"."""
+    """`field` is one of `MEDIA_FIELDS`."""
     by_name = {
         name: image
         for suffix, image in images.items()
@@ -97,7 +93,9 @@ def _attach(field: str, value: Any, images: Mapping[str, Any], used: list[str]) 
         return {name: _attach(name, item, images, used) for name, item in value.items()}
     if isinstance(value, list):
         return [_attach(field, item, images, used) for item in value]
-    names_image = FIELD_NAMES.get(tidy(field)) in ("images", "videos") or field in _OTHER_IMAGE_KEYS
+    names_image = (
+        FIELD_NAMES.get(tidy(field)) in MEDIA_FIELDS.values() or field in _OTHER_IMAGE_KEYS
+    )
     if names_image and isinstance(value, str) and value in images:
         used.append(value)
         return images[value]

@@ -6,6 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,41 +17,44 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, VlmpackError
 from vlmpack.extras import require
-from vlmpack.sample import VideoRef
+from vlmpack.sample import MediaRef
 from vlmpack.sources.options import ReadOptions
 from vlmpack.threads import pause
 
-HUNG, CRASHED = "video decoder hung", "video decoder crashed"
-
-_REQUESTS_EACH = 500  # before a process is replaced, so that no leak in a codec adds up
+_LIFE_SECONDS = 60  # before a process is replaced, so that no leak in a codec adds up
 _BUFFER_BYTES = 4 << 20
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or importing NumPy starts one for each core
 
 _idle: list["_Decoder"] = []
 
 
+def decoder_faults(kind: str) -> tuple[str, str]:
+    """The causes of bad records whose decoder hung, and whose decoder crashed."""
+    return f"{kind} decoder hung", f"{kind} decoder crashed"
+
+
 class _Decoder:
-    def __init__(self) -> None:
-        require("av", extra="video", needed_by="Reading video")
+    def __init__(self, kind: str) -> None:
+        require("av", extra=kind, needed_by=f"Reading {kind}")
         self.connection, theirs = socket.socketpair()
         with theirs:
             with suppress(OSError):  # a larger buffer only saves time
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-            script, number = Path(__file__).with_name("video_worker.py"), theirs.fileno()
+            number, paths = theirs.fileno(), [*sys.path, str(Path(__file__).parents[4])]
             self.process = subprocess.Popen(
-                [sys.executable, "-P", script, str(number)],
+                [sys.executable, "-P", "-m", f"{__package__}.worker", str(number)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[number],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
             )
         self.replies = self.connection.makefile("rb")
-        self.requests = 0
+        self.retires = time.monotonic() + _LIFE_SECONDS
         self.has_answered = False
 
-    def send(self, file: int | bytes, method: str, *details: Any) -> None:
+    def send(self, file: int | bytes, *details: Any) -> None:
         is_data = isinstance(file, bytes)
-        self.requests += 1
         socket.send_fds(self.connection, [b"."], [] if isinstance(file, bytes) else [file])
-        self.connection.sendall(pickle.dumps((method, file if is_data else b"", *details)))
+        self.connection.sendall(pickle.dumps((file if is_data else b"", *details)))
 
     def receive(self) -> tuple[str, Any, NDArray[np.uint8]]:
         kind, value, length = pickle.load(self.replies)
@@ -69,52 +73,53 @@ class _Decoder:
 
 
 def request(
-    video: VideoRef, file: int | bytes, options: ReadOptions, method: str, *arguments: Any
+    part: MediaRef, file: int | bytes, options: ReadOptions, method: str, *arguments: Any
 ) -> Iterator[tuple[Any, NDArray[np.uint8]]]:
-    """The replies to a method of `video_worker.Job`, the last of which is its result.
+    """The replies to a method of the kind's `Job`, the last of which is its result.
 
-    `file` is an open descriptor, or the video's bytes.
+    `file` is an open descriptor, or the file's bytes.
     """
-    decoder, patience, is_free = _take(), options.video_timeout, False
+    decoder, patience, is_free = _take(part.kind), options.video_timeout, False
+    hung, crashed = decoder_faults(part.kind)
     try:
         decoder.connection.settimeout(patience)
-        decoder.send(file, method, (options.max_frame_pixels, patience), arguments)
+        decoder.send(file, part.kind, method, (options.max_frame_pixels, patience), arguments)
         while not is_free:
             pause()
             kind, value, data = decoder.receive()
             is_free = kind in ("done", "refused")
             if kind == "refused":
-                raise BadRecordError(value[0], f"{video.name} {value[1].rstrip('.')}.")
+                raise BadRecordError(value[0], f"{part.name} {value[1].rstrip('.')}.")
             if kind != "alive":
                 yield value, data
     except TimeoutError:
         raise BadRecordError(
-            HUNG,
-            f"{video.name} kept the decoder busy for {patience} s with no progress. Convert the "
+            hung,
+            f"{part.name} kept the decoder busy for {patience} s with no progress. Convert the "
             "file, or raise video_timeout if its disk is slow.",
         ) from None
     except (EOFError, ConnectionError, pickle.UnpicklingError):
         if not decoder.has_answered:
             raise VlmpackError(
-                "The video decoder could not start. Check that `python -c 'import av'` works."
+                "The media decoder could not start. Check that `python -c 'import av'` works."
             ) from None
         raise BadRecordError(
-            CRASHED,
-            f"the decoder died on {video.name}. Convert the file, and check the free memory.",
+            crashed,
+            f"the decoder died on {part.name}. Convert the file, and check the free memory.",
         ) from None
     finally:
-        if is_free and decoder.requests < _REQUESTS_EACH:
+        if is_free and time.monotonic() < decoder.retires:
             _idle.append(decoder)
         else:
             decoder.close()
 
 
-def _take() -> _Decoder:
+def _take(kind: str) -> _Decoder:
     with suppress(IndexError):
         while (decoder := _idle.pop()).process.poll() is not None:
             decoder.close()
         return decoder
-    return _Decoder()
+    return _Decoder(kind)
 
 
 @atexit.register

@@ -1,16 +1,6 @@
-"""The process in which FFmpeg runs, so that a file that hangs or crashes it stops nothing else.
+"""The worker's requests about a video."""
 
-It is run as a script and imports only PyAV, to start quickly. Its one argument is a socket, on
-which `video_process.py` sends requests.
-"""
-
-import io
-import pickle
-import signal
-import socket
 import struct
-import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise
@@ -19,45 +9,20 @@ from typing import Any
 import av
 import xxhash
 
-# Containers that hold their own data. Playlists, concat lists and image patterns name other files.
-_FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,gif,ivf,mxf,h264,hevc,yuv4mpegpipe"
+from vlmpack.sources.media.ffmpeg.job import Job, RefusedError, is_default
+
 _STATE_DURATION = ("mov", "matroska", "avi", "flv", "asf", "mxf")  # of others it is estimated
 _SLACK_SECONDS, _SLACK_SHARE = 0.5, 0.1  # a whole file may lack this much of what its header says
 _HDR_CURVES = {16: "pq", 18: "hlg"}  # by their numbers in ITU-T H.273
 _BT709 = 1
-# Given options, PyAV 17 and older crash on a file that names no stream in its header, such as FLV.
-_TAKES_PROBING_OPTIONS = tuple(map(int, av.__version__.split(".")[:2])) >= (18, 1)
 
 
-class RefusedError(Exception):
-    """Its arguments are a bad record's cause, and what is wrong with the file."""
-
-
-class Job:
-    """One request about one file."""
-
-    def __init__(self, file: Any, replies: Any, most_pixels: int, patience: int) -> None:
-        self._file, self._replies = file, replies
-        self._most_pixels, self._patience = most_pixels, patience
-        self._beaten = 0.0
-        self._beat()
-
-    def _beat(self) -> None:
-        """Show that the work goes on. The alarm ends a hung process that has lost its parent."""
-        if (now := time.monotonic()) > self._beaten + 0.25:
-            self._beaten = now
-            signal.alarm(2 * self._patience)
-            reply(self._replies, "alive")
+class VideoJob(Job):
+    formats = f"{Job.formats},gif,ivf,h264,hevc,yuv4mpegpipe"
+    usual_format = "MP4"
 
     def _open(self) -> tuple[Any, Any]:
-        self._file.seek(0)
-        closed = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-        # Padding makes a frame in the decoder a little larger than it is shown.
-        limit = {"max_pixels": str(min(2 * self._most_pixels + (1 << 16), 2**31 - 1))}
-        probing = limit if _TAKES_PROBING_OPTIONS else None
-        container = av.open(
-            self._file, "r", container_options=closed, options=probing, metadata_errors="ignore"
-        )
+        container = self._container()
         cover = av.stream.Disposition.attached_pic
         streams = [stream for stream in container.streams.video if not stream.disposition & cover]
         if not streams:
@@ -65,16 +30,9 @@ class Job:
         stream = max(streams, key=_prominence)
         if stream.codec_context is None:
             raise RefusedError("unreadable video", "has a codec that PyAV lacks")
-        stream.codec_context.options = limit
+        stream.codec_context.options = self._pixel_limit
         stream.codec_context.thread_count = 1  # the loader has its own workers
         return container, stream
-
-    def _packets(self, container: Any, *streams: Any) -> Iterator[Any]:
-        with suppress(av.error.InvalidDataError, av.error.EOFError):  # where a player stops too
-            for packet in container.demux(*streams):
-                self._beat()
-                if packet.size:
-                    yield packet
 
     def scan(self, most_seconds: float) -> dict[str, Any]:
         """When each frame is shown, from the packets. Only the first frame is decoded."""
@@ -181,9 +139,7 @@ class Job:
                     raise RefusedError("unreadable video", "has no frame that can be decoded")
                 (plane,) = converter.reformat(chosen[1], *form).planes
                 is_sound = is_found and chosen[2]
-                signal.alarm(0)  # the parent may take its time
-                reply(self._replies, "frame", (plane.line_size, is_sound), memoryview(plane))
-                signal.alarm(2 * self._patience)
+                self._send("frame", (plane.line_size, is_sound), memoryview(plane))
         return None
 
     def _frames(
@@ -226,8 +182,7 @@ class Job:
 
 def _prominence(stream: Any) -> tuple[bool, int]:
     """A player takes the default stream, and of several the largest."""
-    is_default = bool(stream.disposition & av.stream.Disposition.default)
-    return is_default, stream.width * stream.height if stream.codec_context else 0
+    return is_default(stream), stream.width * stream.height if stream.codec_context else 0
 
 
 def _end_of(packet: Any) -> float:
@@ -270,33 +225,3 @@ def _matrix(frame: Any) -> list[int]:
     found = frame.side_data.get("DISPLAYMATRIX")
     values = struct.unpack("=9i", bytes(found)) if found else (1, 0, 0, 0, 1)
     return [values[at] for at in (0, 1, 3, 4)]
-
-
-def reply(replies: Any, kind: str, value: object = None, data: Any = b"") -> None:
-    pickle.dump((kind, value, len(data)), replies)
-    replies.write(data)
-    replies.flush()
-
-
-def serve(connection: socket.socket) -> None:
-    with connection.makefile("rb") as requests, connection.makefile("wb") as replies:
-        while (start := socket.recv_fds(connection, 1, 1))[0]:
-            method, data, limits, arguments = pickle.load(requests)
-            with open(start[1][0], "rb") if start[1] else io.BytesIO(data) as file:
-                try:
-                    reply(replies, "done", getattr(Job(file, replies, *limits), method)(*arguments))
-                except RefusedError as error:
-                    reply(replies, "refused", error.args)
-                except av.error.FFmpegError as error:
-                    detail = (
-                        f"cannot be read as a video ({error.strerror}). It may be cut short, or a "
-                        "playlist. Replace it, or convert it to MP4"
-                    )
-                    reply(replies, "refused", ("unreadable video", detail))
-            signal.alarm(0)
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, whose exit ends this
-    with suppress(ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])))
