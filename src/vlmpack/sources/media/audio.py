@@ -32,7 +32,7 @@ _WAVEFORM = (160, 640)
 
 
 class Recording(NamedTuple):
-    """A whole file. `marks` are the worker's, to seek to, or None where a timestamp is a position."""
+    """A whole file. `marks` are packets to seek to, or None where a timestamp is a position."""
 
     hash: int
     samples: int
