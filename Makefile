@@ -18,7 +18,7 @@ SLOW := tests/integrations tests/rehearsal tests/docs tests/audit/test_split_bug
 	tests/loading/test_interrupt.py tests/loading/test_ranks.py tests/loading/test_remote.py \
 	tests/loading/stream/test_ranks.py tests/verification/test_settings.py
 
-.PHONY: install install-dev demo test test-slow test-versions test-oldest lint options check-install
+.PHONY: install install-dev demo test test-slow test-versions test-oldest lint docs reference check-install
 
 install:
 	$(call install,package,.)
@@ -47,8 +47,11 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-options: install
-	$(BIN)/python scripts/option_reference.py
+docs: install-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+reference: install-dev
+	$(BIN)/python scripts/reference.py
 
 check-install:
 	$(PYTHON) scripts/check_install.py

@@ -1,6 +1,6 @@
 """Try every image-text-to-text type of the installed transformers, and tabulate what happens.
 
-    python scripts/model_survey.py [TYPE ...] [--out docs/model-table.md]
+    python scripts/model_survey.py [TYPE ...] [--out docs/reference/model-table.md]
 
 Each type is built tiny with random weights, in a process of its own. The exit status is 1 if
 vlmpack crashes on one, or accepts one on which `verify` then fails.
@@ -146,9 +146,10 @@ def page(results: dict[str, tuple[str, str]]) -> str:
         types[verdict][detail].append(f"`{model_type}`{real}")
     lines = [
         "# Table of models\n",
-        f"`python scripts/model_survey.py --out docs/model-table.md` writes this page. It tried "
-        f"the {len(results)}\nimage-text-to-text types of transformers {transformers.__version__}"
-        " on a CPU, tiny and with random weights.\nA type is proved if, loaded with "
+        "`python scripts/model_survey.py --out docs/reference/model-table.md` writes this page. "
+        f"It tried the {len(results)}\nimage-text-to-text types of transformers "
+        f"{transformers.__version__} on a CPU, tiny and with random weights.\n"
+        "A type is proved if, loaded with "
         "`from_pretrained`, it passes `verify`: equal logits in eval mode,\nand then equal "
         "gradients in a training step. Real weights ran only where a checkpoint is named.\n"
         "[Models](models.md) explains the terms.",

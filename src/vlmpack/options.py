@@ -209,7 +209,9 @@ def refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
     for name in names:
         if name not in known:
             close = get_close_matches(str(name), known, n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "docs/options.md lists them."
+            remedy = (
+                f"Did you mean {close[0]!r}?" if close else "docs/reference/options.md lists them."
+            )
             raise SettingsError(f"There is no option {name!r}. {remedy}")
 
 

@@ -121,10 +121,15 @@ class MediaRef:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ImageRef(MediaRef):
-    """An image that has not been decoded. Exactly one of `data`, `path` and `pil` is set.
+    """An image that has not been decoded. Give exactly one of `data`, `path` and `pil`.
 
-    `path` is absolute or a URL. `trusted` marks a file inside a location that the user named.
-    Such a URL is fetched with their storage options and without `allow_urls`.
+    Args:
+        name: What errors call it.
+        data: Its file's bytes.
+        path: An absolute path, or a URL.
+        pil: A PIL image.
+        trusted: It lies in a location that the user named. Such a URL is fetched with their storage
+            options, and without `allow_urls`.
     """
 
     kind: ClassVar[str] = IMAGE
@@ -161,9 +166,15 @@ class ClipRef(MediaRef):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class VideoRef(ClipRef):
-    """A video that has not been decoded. Exactly one of `data`, `path` and `frames` is set.
+    """A video that has not been decoded. Give exactly one of `data`, `path` and `frames`.
 
-    The clip runs from `start` to `end`, in seconds after the first frame.
+    Args:
+        name: What errors call it.
+        data: Its file's bytes.
+        path: An absolute path, or a URL.
+        frames: Its frames, as images.
+        start: Where the clip starts, in seconds after the first frame.
+        end: Where it ends. By default, with the file.
     """
 
     kind: ClassVar[str] = VIDEO
@@ -298,21 +309,25 @@ class Turn:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sample:
-    """Turns with one of `ROLES` each, and the record they came from.
+    """One conversation, as the reader or a `layout` function of your own gives it.
 
-    `tools` are schemas, each as JSON text. `rejected` is the whole other conversation of a
-    preference pair. `weight` multiplies the loss of every token. `template_kwargs` is a JSON object
-    for the chat template, as text. `refs` and `boxes` fill the texts' `<ref-object:0>`, `<bbox:0>`
-    and so on. `prompts` are the wordings of the first question that epochs draw from. A document
-    that `continues` in another piece does not end with a stop token.
-
-    With `tokenize(family, sizes, layouts)`, the turns only hold the media and tell samples apart.
-    It gives the sample's sequences in place of the chat template, for a pair the chosen one first.
-
-    Each of `other_answers` makes a sample of its own, in place of the last turn's text.
-
-    The reader fills in `uses`, which pairs each field of the record with what became of it,
-    `notices`, for what it passed over or must ask, and `clues` to the whole source's reading.
+    Args:
+        turns: What was said, in order.
+        tools: The tools' schemas, each as JSON text.
+        rejected: The whole other conversation of a preference pair.
+        weight: Multiplies the loss of every token.
+        template_kwargs: Variables for the chat template, as a JSON object in text.
+        refs: What fills the texts' `<ref-object:0>` and so on.
+        boxes: What fills their `<bbox:0>` and so on.
+        prompts: The wordings of the first question that epochs draw from.
+        continues: It is a document that goes on in another piece, and so has no stop token.
+        other_answers: Each makes a sample of its own, in place of the last turn's text.
+        tokenize: `tokenize(family, sizes, layouts)` gives the sample's sequences in place of the
+            chat template, for a pair the chosen one first. The turns then only hold the media and
+            tell samples apart.
+        uses: From the reader: each field of the record, with what became of it.
+        notices: From the reader: what it passed over or must ask.
+        clues: From the reader: what this record says of how to read the whole source.
     """
 
     turns: tuple[Turn, ...]

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -43,6 +44,15 @@ def files(tmp_path_factory):
     (folder / "own.jsonl").write_text(json.dumps({"pic": "0.jpg", "log": log} | quiz))
     pair = {"image": "0.jpg", "prompt": "Which?", "chosen": "red", "rejected": "blue"}
     data.write_jsonl(folder / "pairs.jsonl", [pair])
+    chat = {
+        "prompt": [{"role": "user", "content": "Which colour?"}],
+        "completion": [{"role": "assistant", "content": "red"}],
+        "images": [{"bytes": (folder / "0.jpg").read_bytes(), "path": None}],
+    }
+    chats = datasets.Dataset.from_list([chat] * 4)
+    chats.cast_column("images", datasets.List(datasets.Image())).to_parquet(
+        folder / "chats.parquet"
+    )
     return folder
 
 
@@ -50,6 +60,8 @@ def files(tmp_path_factory):
 def workplace(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     yield Path.cwd()
     from accelerate.state import AcceleratorState, GradientState
 
@@ -59,7 +71,7 @@ def workplace(files, tmp_path, monkeypatch):
 
 @pytest.fixture
 def script_names(workplace):
-    """The names that a topic page's fragments may use without defining them."""
+    """The names that a reference page's fragments may use without defining them."""
     from accelerate import Accelerator
 
     model, processor = data.model(), data.processor()

@@ -26,7 +26,7 @@ def records(name="text"):
 
 
 def check_one_step(model, fresh, loader, data):
-    """The loop of the README, on a loader whose epoch is one step."""
+    """The loop of the manual, on a loader whose epoch is one step."""
     batches = list(loader.epochs(1))
     for batch in batches:
         vlmpack.scale_loss(model(**batch), batch).backward()

@@ -49,7 +49,7 @@ def trained_by_vlmpack(name):
 
 
 def without_intended_differences(answer):
-    """`docs/models.md` lists them."""
+    """`docs/reference/models.md` lists them."""
     answer = re.sub(_ROLE, "", answer)  # the generation prompt, which older twins mark too
     answer = re.sub(rf"^\s*{_THOUGHT}", "", answer)  # an empty thought, which the prompt decides
     answer = re.sub(rf"(?<=>)\s*{EOS}$", "", answer)  # a second stop token, after the first

@@ -186,7 +186,7 @@ def test_a_tokenizer_taken_from_an_mrope_model_is_refused(kits, tmp_path):
 
 
 def test_the_documented_family_gives_its_processors_ids_and_pixels():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/models.md").read_text(encoding="utf-8")
     (example,) = [c for c in re.findall(r"```python\n(.*?)```", page, re.S) if "register" in c]
     assert len(example.splitlines()) <= 40
     exec(example, {"__name__": "example"})

@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import pairs
 from support.processes import ROOT
 
 from vlmpack.errors import SettingsError
@@ -18,7 +19,7 @@ from vlmpack.options import about, as_flags, declarations, how_to_set
 from vlmpack.planning import CostWeights, PlanSettings
 from vlmpack.sources import ReadOptions
 
-REFERENCE = ROOT / "scripts/option_reference.py"
+REFERENCE = ROOT / "scripts/reference.py"
 DECLARATION = '    patience: Count = option(3, "The tries at a record.")\n'
 WAYS_IN = """
 import contextlib, json, runpy, sys
@@ -49,7 +50,7 @@ try:
     vlmpack.stream([], processor, 64, patience=0)
 except vlmpack.SettingsError as error:
     seen["error"] = str(error)
-seen["reference"] = runpy.run_path(reference)["page"]()
+seen["reference"] = "\\n".join(runpy.run_path(reference)["option_lines"]())
 with contextlib.suppress(SystemExit):
     command("--help")
 print(json.dumps(seen))
@@ -80,9 +81,11 @@ def test_one_new_line_gives_a_keyword_a_flag_a_recipe_key_and_a_reference(tmp_pa
     assert any("--patience" in line and "The tries at a record." in line for line in help_lines)
 
 
+@pytest.mark.skipif(not pairs.HAS_TRAINER, reason="DPOTrainer needs TRL 1")
 def test_the_reference_is_up_to_date():
     script = runpy.run_path(str(REFERENCE))
-    assert script["PAGE"].read_text() == script["page"](), "Run `make options`."
+    for name, text in script["pages"]().items():
+        assert (script["FOLDER"] / name).read_text() == text, "Run `make reference`."
     groups = [group for *_, groups in script["SECTIONS"] for group in groups]
     assert not [field.name for _, field in declarations(*groups) if not about(field).text]
 

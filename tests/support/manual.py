@@ -7,7 +7,7 @@ from textwrap import dedent
 
 from support.processes import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 SHELLS = ("sh", "bash", "shell", "console")
 
 _BLOCK = re.compile(

@@ -90,7 +90,18 @@ class Family:
         return None
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
-        """What an image becomes; `alone` if its sample has no other. ValueError refuses it."""
+        """Say what an image becomes in the prompt.
+
+        Args:
+            size: Its width and height.
+            alone: Whether its sample has no other image.
+
+        Returns:
+            Its tokens and tiles.
+
+        Raises:
+            ValueError: The model cannot take that shape, which makes the record bad.
+        """
         raise BadRecordError(
             "image for a text-only model", "pass the processor of a vision-language model"
         )

@@ -25,7 +25,13 @@ _Weight = Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, allow_inf_n
 
 
 class CostWeights(Options):
-    """The shares of an average row's compute time, for balancing ranks. Only ratios matter."""
+    """The shares of an average row's compute time, for balancing ranks. Only ratios matter.
+
+    Args:
+        tokens: The share that grows with the row's tokens.
+        attention: The share that grows with the sum of its samples' squared lengths.
+        images: The share that grows with its media.
+    """
 
     tokens: _Weight = option(1.0, "The share that grows with a row's tokens.")
     attention: _Weight = option(0.25, "The share that grows with its squared sample lengths.")

@@ -32,7 +32,17 @@ _TIMED_BATCHES = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """`budgets` are arguments for `Loader`. The speed is one rank's, and the epoch that of all."""
+    """What `fit` found. Print it for a summary.
+
+    Attributes:
+        budgets: The largest that fit, as arguments for `Loader`.
+        peak_gb: The memory that a step took with them.
+        memory_gb: The memory that it was allowed.
+        samples_per_second: One rank's speed.
+        epoch_seconds: An epoch's time on all ranks, without the exchange of gradients.
+        grad_accum: The passes in a step.
+        samples_per_step: The samples in a step, on average.
+    """
 
     budgets: dict[str, int]
     peak_gb: float
@@ -78,10 +88,33 @@ def fit(
     on_trial: Callable[[str], object] | None = None,
     **options: Any,
 ) -> Fit:
-    """Run AdamW steps that change no weight, on the heaviest rows of ever larger budgets.
+    """Find the largest budgets that a device holds, and how fast it then trains.
 
-    Give the model as it will be trained: on its device, with any LoRA and checkpointing. It gets
-    `use_packed_attention`. `options` are the Loader's, such as `share_prefix`.
+    It runs AdamW steps that change no weight, on the heaviest rows of ever larger budgets. It
+    assumes a whole model on each device, and counts neither DDP's buffers nor what FSDP and ZeRO
+    save. On a GPU it reads the allocator's peak. On a CPU it counts live tensors, and the process
+    takes more than that.
+
+        loader = vlmpack.Loader(train, model=model, **vlmpack.fit(model, train).budgets)
+
+    Args:
+        model: As it will be trained: on its device, with any LoRA and checkpointing. It gets
+            `use_packed_attention`.
+        data: What `vlmpack.load` returns.
+        memory_gb: Use at most this, and not all the free memory.
+        margin: The share of the memory to leave free.
+        most_tokens: The longest row to try.
+        autocast: The type for mixed precision, if training uses it.
+        world_size: The ranks that will share an epoch.
+        samples_per_step: The samples in an optimizer step, if that is fixed.
+        on_trial: Gets a line of text for each trial.
+        **options: The `Loader`'s, such as `share_prefix`.
+
+    Returns:
+        The budgets and the speed.
+
+    Raises:
+        SettingsError: Not even the smallest budgets fit, or an argument cannot work.
     """
     if not 0 <= margin < 1 or (memory_gb is not None and not memory_gb > 0):
         raise SettingsError("fit needs a margin from 0 to below 1, and a memory_gb above 0.")

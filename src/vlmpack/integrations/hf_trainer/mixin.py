@@ -38,16 +38,21 @@ else:
 
 @can_step_aside
 class PackingMixin(_Trainer):  # type: ignore[misc]
-    """List it before a Trainer class: `class Mine(vlmpack.PackingMixin, MyTrainer)`.
+    """Gives packed batches to a Trainer class of your own, and has every trainer's arguments.
 
-    `train_dataset` and `eval_dataset` are vlmpack Datasets, or ready Loaders or streams. A step has
-    batch size x accumulation x ranks samples, or that many rows if you give `max_tokens`.
+    List it first: `class Mine(vlmpack.PackingMixin, MyTrainer)`. A step has batch size x
+    accumulation x ranks samples, or that many rows if you give `max_tokens`.
 
     `compute_loss` must return the mean over the batch's label tokens, as the stock ones do here.
     It can read `self.batch`, with its `sources` and `columns`. Where labels have weights, that mean
     is `vlmpack.mean_loss(outputs, self.batch)`.
 
     Args:
+        model: as in the base class.
+        args: as in the base class.
+        data_collator: must be None or TRL's own, as vlmpack collates.
+        train_dataset: a vlmpack Dataset, or a ready Loader or stream.
+        eval_dataset: the same, or a dict of them.
         on_batch: gets each batch once the model has run on it, and "train" or "eval".
         recorder: logs each batch at that moment.
         packed_attention: whether sdpa or eager attention is replaced by `use_packed_attention`.

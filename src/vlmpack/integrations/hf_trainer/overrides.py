@@ -67,7 +67,7 @@ def unexpected(finding: str) -> SettingsError:
     return SettingsError(f"This Trainer is not one that vlmpack can drive: {finding}. {_REMEDY}")
 
 
-_REMEDY = "Use versions of transformers and TRL from vlmpack's docs/frameworks.md."
+_REMEDY = "Use versions of transformers and TRL from vlmpack's docs/reference/frameworks.md."
 
 
 def _is_override(member: Any) -> bool:

@@ -50,7 +50,10 @@ class Loader(BaseLoader[PlanPosition]):
         for batch in loader.epochs(3):
             vlmpack.scale_loss(model(**batch), batch).backward()
 
-    It is sharded already: do not wrap it in a sampler or a DataLoader.
+    It gives this rank's share already: do not wrap it in a sampler or a DataLoader. `len()` is the
+    number of this rank's batches in the epoch. After a finished pass, the next is of the next
+    epoch, except on a split's eval side. After a loop that was left early, the next starts where
+    that one did.
 
     Args:
         data: What `vlmpack.load` returns.
@@ -59,9 +62,10 @@ class Loader(BaseLoader[PlanPosition]):
         model: It is checked and prepared in place, and verified if its type is unproved. Batches
             come on its device, with every speed-up that is exact for it and that `options` leave
             open, or unpacked if it cannot be packed.
-        rank: With `world_size`, the place among the data-parallel ranks. They come from `group`,
-            torch.distributed or torchrun unless given.
-        options: They are listed in docs/options.md.
+        rank: The data-parallel rank. By default it comes from torch.distributed or torchrun.
+        world_size: The number of data-parallel ranks, found likewise.
+        group: A process group that gives both, as under tensor or pipeline parallelism.
+        **options: Those for loading, in docs/reference/options.md.
 
     Raises:
         SettingsError: An option is unknown, or its value cannot work.
@@ -121,6 +125,7 @@ class Loader(BaseLoader[PlanPosition]):
 
     @cached_property
     def settings(self) -> PlanSettings:
+        """The budgets and the other settings that the plan follows."""
         return self.schedule.settings
 
     @property
@@ -138,6 +143,9 @@ class Loader(BaseLoader[PlanPosition]):
         return self._next_start.plan.batches - self._next_start.consumed
 
     def next_pass(self) -> NextPass:
+        """Where the next pass starts: its `step`, its `turn` within that, and the `batches` to
+        come.
+        """
         start = self._next_start
         step, turn = start.plan.reached(start.consumed)
         own_steps, first_turn = start.plan.step_and_turn(start.consumed)
@@ -173,6 +181,9 @@ class Loader(BaseLoader[PlanPosition]):
         """Continue after a saved position, on any number of ranks.
 
         Plan settings that were left to vlmpack become those of the state.
+
+        Args:
+            state: What `state_dict` gave.
 
         Raises:
             ResumeError: The state is damaged, or belongs to other data or settings.
@@ -274,7 +285,15 @@ class Loader(BaseLoader[PlanPosition]):
         return self._assembler.batch(next(jobs), Meter())
 
     def samples_in_step(self, step: int, epoch: int | None = None) -> list[int]:
-        """The ids that all ranks together train on in a step, numbered as in `batch.step`."""
+        """Look up in the plan what a step trains on.
+
+        Args:
+            step: Numbered as in `batch.step`.
+            epoch: By default the current one.
+
+        Returns:
+            The ids of all ranks together.
+        """
         position = self._position_in(epoch)
         if 0 <= step < position.plan.steps_before:
             raise SettingsError(
@@ -285,7 +304,15 @@ class Loader(BaseLoader[PlanPosition]):
         return sorted(ids)
 
     def locate(self, sample_id: int, epoch: int | None = None) -> list[Place]:
-        """The step and rank of each time that an epoch trains on a sample."""
+        """Look up in the plan when a sample is trained on.
+
+        Args:
+            sample_id: Its id.
+            epoch: By default the current one.
+
+        Returns:
+            The `step`, `rank`, `batch` and `row` of each time that the epoch has it.
+        """
         position = self._position_in(epoch)
         places = position.plan.locate(sample_id)
         return [replace(place, step=place.step + position.plan.steps_before) for place in places]

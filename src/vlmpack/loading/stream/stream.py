@@ -72,9 +72,22 @@ class Stream(BaseLoader[StreamPosition]):
         for batch in batches.epochs(3):
             vlmpack.scale_loss(model(**batch), batch).backward()
 
-    `source` is what `load` takes, any iterable of records, or a function that returns one. Give
-    every rank the whole of it. `model` is as in `Loader`, and makes `max_tokens` 4,096 unless
-    that is given. `options` are listed in docs/options.md.
+    `vlmpack.stream` is the same class. Do not wrap it in a DataLoader.
+
+    Args:
+        source: What `load` takes, but for a recipe; any iterable of records; or a function that
+            returns one, which several epochs of a generator need. Give every rank the whole of it.
+        processor: As in `load`.
+        max_tokens: The length of a row. With `model`, it is by default 4,096.
+        model: As in `Loader`.
+        rank: As in `Loader`.
+        world_size: As in `Loader`.
+        group: As in `Loader`.
+        **options: Those for reading, loading and streams, in docs/reference/options.md.
+
+    Raises:
+        SettingsError: An option is unknown, or its value cannot work.
+        DataError: The source cannot be read, or leaves open how to read it.
     """
 
     def __init__(
@@ -193,13 +206,21 @@ class Stream(BaseLoader[StreamPosition]):
         return list(self._records.notices)
 
     def place(self, sample_id: int) -> str:
-        """The file and position of a sample's record. May read that file up to there."""
+        """Find where a sample came from. This may read its file up to there.
+
+        Args:
+            sample_id: Its id.
+
+        Returns:
+            The file and the position of its record.
+        """
         source, record_id = self._records.source, int(sample_id) % (1 << PIECE_BITS)
         if sample_id < 0 or (place := source.place(record_id)) is None:
             raise SettingsError(f"There is no sample {sample_id} in {source.name}.")
         return place
 
     def next_pass(self) -> NextPass:
+        """Where the next pass starts: its `step`, and its `turn` within that."""
         step, turn = divmod(self._next_start.batches, self.settings.grad_accum)
         return NextPass(source=self._identity["data"], step=step, turn=turn, first_turn=turn)
 

@@ -16,12 +16,15 @@ Pixels = NDArray[np.uint8]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ImageLayout:
-    """What replaces the chat template's image placeholder.
+    """What replaces the chat template's placeholder for one image.
 
-    In `parts` a string is text and a number is a run of image tokens, as in
-    `("<img>", 256, "</img>")`. `tiles` counts what the vision encoder runs on. `grid` is the
-    family's own note of rows and columns, handed back to it with the pixels. `overrun` is the
-    milliseconds that the processor would cut from a clip, whose sample is then over budget.
+    Args:
+        parts: A string is text and a number is a run of image tokens, as in `("<img>", 256,
+            "</img>")`.
+        tiles: How many pieces the vision tower runs on.
+        grid: The family's own note of rows and columns, handed back to it with the pixels.
+        overrun: The milliseconds that the processor would cut from a clip, whose sample is then
+            over budget.
     """
 
     kind: ClassVar[str] = IMAGE

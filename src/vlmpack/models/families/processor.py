@@ -46,7 +46,13 @@ def settings_of(processor: Any) -> dict[str, Any]:
 
 
 class ProcessorFamily(Family):
-    """A family whose tokens and pixels must equal those of `self.processor`."""
+    """The base of a family whose tokens and pixels must equal a transformers processor's.
+
+    Args:
+        processor: Its own copy, which it keeps as `self.processor`.
+        options: Those for tokens and labels. Pass them on unchanged.
+        image_token: The token that image features replace, if it is not the template's placeholder.
+    """
 
     image_processors: tuple[str, ...] = ()  # the classes that the family follows; () for any
     extreme_sizes: Sequence[ImageSize] = EXTREME_SIZES  # for `check_tokens`
@@ -198,7 +204,15 @@ class ProcessorFamily(Family):
 
 
 class TiledFamily(ProcessorFamily):
-    """Gives `pixel_values` of (tiles, 3, height, width)."""
+    """A `ProcessorFamily` whose vision tower takes tiles of one size.
+
+    Its `pixel_values` have the shape (tiles, 3, height, width).
+
+    Args:
+        processor: As in `ProcessorFamily`.
+        options: As in `ProcessorFamily`.
+        image_token: As in `ProcessorFamily`.
+    """
 
     @property
     def tile_shape(self) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The README's loop, word for word, on a model inside DDP and on one inside FSDP."""
+"""The manual's loop, word for word, on a model inside DDP and on one inside FSDP."""
 
 import re
 import sys
@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import vlmpack
 
-readme = (ROOT / "README.md").read_text()
-loop = re.search(r"^loader = vlmpack.Loader\(.*?(?=^```)", readme, re.DOTALL | re.MULTILINE)[0]
+page = (ROOT / "docs/own-loop.md").read_text()
+loop = re.search(r"^loader = vlmpack.Loader\(.*?(?=^print)", page, re.DOTALL | re.MULTILINE)[0]
 
 
 class Watcher:

@@ -1,4 +1,4 @@
-"""The README's loop gives two ranks the gradients of each step's samples alone."""
+"""The manual's loop gives two ranks the gradients of each step's samples alone."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ SAMPLES = 44  # more than one step of two rows
 
 
 def test_each_step_is_exact_and_each_epoch_whole_under_ddp_and_fsdp(tmp_path):
-    torchrun(2, Path(__file__).with_name("job_readme.py"), tmp_path / "steps.pt", SAMPLES)
+    torchrun(2, Path(__file__).with_name("job_own_loop.py"), tmp_path / "steps.pt", SAMPLES)
     data, results = tiny.dataset(SAMPLES), torch.load(tmp_path / "steps.pt")
     assert results.keys() == {"ddp", "fsdp"}
     for steps in results.values():
