@@ -19,13 +19,9 @@ from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 TWO_WAY = "attends_both_ways"  # a model argument, where transformers would not refuse that itself
 
 
-class _TextLength(int):
-    """Tells a batch's boundaries from those that a tower makes for itself."""
-
-
 def varlen_arguments(offsets: Any) -> dict[str, Any]:
     """The boundaries as FlashAttention takes them, from an array of where the samples start."""
-    longest = _TextLength(np.diff(offsets).max())
+    longest = int(np.diff(offsets).max())
     return dict(zip(VARLEN, (offsets, offsets, longest, longest), strict=True))
 
 
@@ -38,15 +34,22 @@ def _with_boundaries(attend: Callable[..., Any]) -> Callable[..., Any]:
                 'it with attn_implementation="sdpa".'
             )
         given = options.get(PACKED_ROWS)
-        rows = getattr(given, "rows", given)  # a prepared model has an adapter
-        is_text = options.get("is_causal") and (rows is None or rows.shape == query.shape[:2])
-        if not is_text and isinstance(options.get("max_length_q"), _TextLength):
-            options |= dict.fromkeys(VARLEN)
-        elif is_text and rows is not None and options.get("cu_seq_lens_q") is None:
-            options |= _boundaries(rows, query.device)
+        if (rows := getattr(given, "rows", given)) is not None:  # a prepared model has an adapter
+            is_text = options.get("is_causal") and rows.shape == query.shape[:2]
+            if is_text and options.get("cu_seq_lens_q") is None:
+                options |= _boundaries(rows, query.device)
+            elif not is_text and _are_the_texts(rows, *map(options.get, VARLEN)):
+                options |= dict.fromkeys(VARLEN)
         return attend(query, *others, **options)
 
     return call
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _are_the_texts(rows: PackedRows, queries: Any, keys: Any, longest: Any, _: Any) -> bool:
+    """Without reading them. A tower that has its own gives one tensor for queries and keys."""
+    lengths = [each.end - each.start for each in rows.branches]
+    return queries is not keys and len(queries) == len(lengths) + 1 and longest == max(lengths)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
