@@ -1,5 +1,6 @@
 """What stops the two mistakes which would otherwise train wrongly in silence."""
 
+import sys
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -52,6 +53,13 @@ class ForOwnLoss(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Liger's loss passes no torch function to mark, and drops or overwrites the logits.
+        caller = "" if torch.compiler.is_compiling() else sys._getframe(1).f_globals.get("__name__")
+        if str(caller).startswith("liger_kernel."):
+            raise SettingsError(
+                "Liger's loss is wrong for a batch with loss weights, a loss_reduction or pairs. "
+                "Apply Liger with fused_linear_cross_entropy=False and cross_entropy=False."
+            )
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if not isinstance(result, cls) or result.dtype == torch.int64:
             return result

@@ -55,7 +55,7 @@ def without_labels(batch: Batch, inputs: dict[str, Any], *, all_logits: bool) ->
     """
     arguments = {**batch, **{k: value for k, value in inputs.items() if not k.startswith("_")}}
     arguments = with_all_logits(arguments) if all_logits else arguments
-    unused = ("labels", "shift_labels", "num_items_in_batch")
+    unused = ("labels", "shift_labels", "num_items_in_batch", "skip_logits")  # the last is Liger's
     return {name: value for name, value in arguments.items() if name not in unused}
 
 

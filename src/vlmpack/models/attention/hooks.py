@@ -26,6 +26,9 @@ from vlmpack.models.patch_embedding import embed_patches_by_product
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 
+# Liger's forward for these hands logits_to_keep down unread, yet takes the labels that go with it.
+_LIGER_KEEPS_ALL = ("qwen2_vl_text", "qwen2_5_vl_text")
+
 
 def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
@@ -123,6 +126,10 @@ def _has_cache(kwargs: dict[str, Any]) -> bool:
 
 
 def _after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    kept = kwargs.get("logits_to_keep")
+    if isinstance(kept, torch.Tensor) and module.config.model_type in _LIGER_KEEPS_ALL:
+        states = output.last_hidden_state
+        output.last_hidden_state = states[:, kept.to(states.device)]
     adapter = kwargs.get(PACKED_ROWS)
     if not isinstance(adapter, RowsAdapter):
         return
@@ -146,7 +153,7 @@ def _counted(layers: tuple[torch.Tensor, ...], rows: PackedRows) -> tuple[torch.
 
 
 def _guard_loss(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    """For a fused loss such as Liger's, which the labels themselves cannot see."""
+    """For a fused loss of any library, which the labels themselves cannot see."""
     if isinstance(kwargs.get("labels"), ForOwnLoss):
         loss = fields_of(output).get("loss")
         if loss is not None:
