@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import kits, sharing, trees
 from support.flash import gpu_path
-from torch.nn.attention.flex_attention import create_mask
+from support.trees import square
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import vlmpack
@@ -29,13 +29,6 @@ def batch_of(name, **options):
 def verdicts(caplog):
     with gpu_path() as found, caplog.at_level(logging.WARNING, "vlmpack"):
         yield found
-
-
-def square(states, blocks, scale):
-    """A right kernel."""
-    rows, _, length, _ = blocks.shape
-    mask = create_mask(blocks.rule, rows, 1, length, length, "cpu")
-    return sdpa(*states, mask, scale=scale).transpose(1, 2)
 
 
 def gradient(model, *batches):

@@ -1,6 +1,8 @@
 """Rows of random trees, and the kinds of rule that models attend by."""
 
 import numpy as np
+from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import masking_utils
 
 from vlmpack.models.attention.block_mask import Blocks
@@ -32,3 +34,10 @@ RULES = {
 def blocks(rule, length, rows=1, device="cpu"):
     packed = PackedRows(np.array([_depths(length, seed) for seed in range(rows)]))
     return Blocks(packed, RULES[rule] | {"device": device}, omit_causal=True)
+
+
+def square(states, blocks, scale):
+    """A right kernel, by one mask for each row."""
+    rows, _, length, _ = blocks.shape
+    mask = create_mask(blocks.rule, rows, 1, length, length, blocks.device)
+    return scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=True).transpose(1, 2)
