@@ -28,6 +28,7 @@ from vlmpack.errors import VlmpackError
 
 Read = Callable[[int, int], bytes]  # from an offset and a length
 
+TOWERS = "towers"  # the kind of cached file that `vision_cache` keeps
 UNFINISHED = "unfinished"  # the subfolder for files that are being written
 # Whether a writer on another machine is alive cannot be seen, so it is given this long.
 ABANDONED_AFTER_SECONDS = 3600
@@ -96,6 +97,14 @@ def cache_lock(path: Path) -> FileLock:
         elif os.access(each.parent, os.W_OK | os.X_OK) or not os.path.lexists(each.parent):
             return FileLock(each)
     raise _cannot_write(path, PermissionError("Permission denied"))
+
+
+def files_in(folder: Path) -> Iterator[tuple[str, int]]:
+    """The path and size of each file in a folder and below, which others may be changing."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                yield (path := os.path.join(parent, name)), os.lstat(path).st_size
 
 
 def _setting() -> str | None:
@@ -301,11 +310,16 @@ def quick_write(path: Path, stored: bytes) -> None:
         raise _cannot_write(path, error) from error
 
 
-def write_json(path: Path, value: object) -> None:
-    """Keep a small value whose loss costs only time."""
+def write_checked(path: Path, content: bytes) -> None:
+    """Keep what `checked_read` reads, where its loss costs only time."""
     writer = ChecksumWriter(file := io.BytesIO(), path)
-    writer.write(orjson.dumps(value))
-    quick_write(path, file.getvalue() + writer.checksums())
+    writer.write(content)
+    file.write(writer.checksums())
+    quick_write(path, file.getvalue())
+
+
+def write_json(path: Path, value: object) -> None:
+    write_checked(path, orjson.dumps(value))
 
 
 def read_json(path: Path) -> Any:

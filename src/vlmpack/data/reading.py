@@ -1,11 +1,13 @@
 """Fetch one measured sample: its tokens from the index and its pixels from the source."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
@@ -16,14 +18,21 @@ from vlmpack.memo import Memo
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.samples import DecodedPart
+from vlmpack.models.towers.collation import NO_PIXELS, Lookup
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import MediaRef, MediaSize, Sample, Turn
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media.interface import MediaChangedError
 from vlmpack.sources.media.kinds import KINDS
 
-Decoded = dict[int, NDArray[np.uint8]]  # by `pixels_hash`, for the samples of one group
 _Divided = tuple[list[MediaRef], Measurement]
+
+
+class Decoded(dict[int, NDArray[np.uint8]]):
+    """The pixels of one group's samples, by their keys. `lookup` is that of their batch."""
+
+    def __init__(self, lookup: Lookup | None = None) -> None:
+        self.lookup = lookup
 
 
 def _bytes_held(record: _Divided) -> int:
@@ -40,7 +49,7 @@ def read_sample(index: Index, sample_id: int, *, with_uses: bool = False) -> Sam
 
 
 def read_item(index: Index, sample_id: int) -> Item:
-    return read_undecoded(index, sample_id, {})()
+    return read_undecoded(index, sample_id, Decoded())()
 
 
 def read_undecoded(
@@ -56,12 +65,14 @@ def read_undecoded(
     if not (encoded.images or (part.shard.remote and part.shard.runs_user_code)):
         return partial(Item, encoded=encoded)
 
+    is_users = part.shard.runs_user_code
+
     def place() -> str:
         return part.shard.place(part.lines.locator(line))
 
     try:
         sample, measured = _record(part, line, encoded)
-        media = _fetched(sample.media, measured, decoded, part.options)
+        media = _fetched(sample.media, measured, decoded, part.measurer, is_users)
     except BadRecordError as error:
         raise error.at(place()) from error
     own_draw = (
@@ -69,7 +80,7 @@ def read_undecoded(
     )
 
     def decode() -> Item:
-        make = partial(item_of, sample, media, measured, part.measurer, decoded, own_draw)
+        make = partial(item_of, sample, media, measured, part.measurer, decoded, own_draw, is_users)
         try:
             try:
                 return make()
@@ -106,15 +117,48 @@ def _record(part: IndexedShard, line: int, encoded: Encoded) -> tuple[Sample, Me
 
 
 def _fetched(
-    media: list[MediaRef], line: Measurement, decoded: Decoded, options: ReadOptions
+    media: list[MediaRef], line: Measurement, decoded: Decoded, measurer: Measurer, is_users: bool
 ) -> list[MediaRef]:
-    """A record's media, with the bytes read of those that are in use and not yet `decoded`."""
-    used = set(cast(Encoded, line.encoded).used(range(len(line.media_sizes))))
-    measured = zip(media, line.media_hashes, line.media_sizes, strict=False)
-    for at, (part, content, size) in enumerate(measured):
-        if at in used and part.pixels_hash(content, size) not in decoded:
-            media[at] = KINDS[part.kind].fetch(part, options)
+    """A record's media, with the bytes read of those that are in use and must be decoded."""
+    if len(media) < len(line.media_sizes):
+        return media  # which `item_of` refuses
+    for at, part, is_kept in _used(media, line, measurer, decoded.lookup):
+        is_known = is_kept or (decoded.lookup is not None and part.key in decoded.lookup.pixels)
+        if part.key not in decoded and (is_users or not is_known):
+            media[at] = KINDS[part.kind].fetch(media[at], measurer.options)
     return media
+
+
+def _used(
+    media: Sequence[MediaRef], line: Measurement, measurer: Measurer, lookup: Lookup | None
+) -> list[tuple[int, DecodedPart, bool]]:
+    """Each part in use, with no pixels yet: its place, and whether its features are kept."""
+    family, encoded, bits = (
+        measurer.family,
+        cast(Encoded, line.encoded),
+        measurer.options.image_bits,
+    )
+    places, parts = encoded.used(range(len(line.media_sizes))), []
+    for at in places:
+        part, size = media[at], line.media_sizes[at]
+        key = part.pixels_hash(line.media_hashes[at], size)
+        key = xxhash.xxh3_64_intdigest(b"%d %d" % (key, bits)) if bits else key
+        parts.append(
+            DecodedPart(part.kind, NO_PIXELS, size, family.with_settings(part.settings), key)
+        )
+    kept = [False] * len(parts)
+    if lookup is not None and lookup.has_shelf:
+        kept = list(map(lookup.is_kept, family.encoder.item(encoded, parts).media))
+    return list(zip(places, parts, kept, strict=True))
+
+
+def _may_differ(part: MediaRef, content: int, options: ReadOptions, is_users: bool) -> bool:
+    """The user's code may be random, and an image in memory may have been drawn on since."""
+    if not (is_users or any(getattr(file, "pil", None) for file in part.files)):
+        return False
+    with suppress(BadRecordError):
+        return part.files[0] is not part or KINDS[part.kind].probe(part, options)[0].hash != content
+    return True
 
 
 def item_of(
@@ -124,25 +168,38 @@ def item_of(
     measurer: Measurer,
     decoded: Decoded,
     draw: int | None,
+    is_users: bool = False,
     *,
     is_same_content: bool = True,
 ) -> Item:
     """Decode the media that was measured, and check that it still has that size and content.
 
-    Parts whose hash is in `decoded` are taken from there, and the others are added to it.
+    Parts whose key is in `decoded` are taken from there, and the others are added to it. Those
+    whose features are kept get no pixels. With `is_users`, the user's code has made the record.
     """
     sizes, family, encoded = line.media_sizes, measurer.family, cast(Encoded, line.encoded)
     if len(media) < len(sizes):
         raise BadRecordError(
             "record changed", f"it had {len(sizes)} images when measured. Load the data again."
         )
-    found = []
-    for part, size, content in encoded.used([*zip(media, sizes, line.media_hashes, strict=False)]):
-        key, own = part.pixels_hash(content, size), family.with_settings(part.settings)
-        if key not in decoded:
-            expected = content if is_same_content else None
-            decoded[key] = _decode(part, size, expected, own, measurer.options)
-        found.append(DecodedPart(part.kind, decoded[key], size, own, key))
+    found, lookup, options = [], decoded.lookup, measurer.options
+    for at, part, is_kept in _used(media, line, measurer, lookup):
+        key, content = cast(int, part.key), line.media_hashes[at]
+        expected = content if is_same_content else None
+        decode = partial(decode_part, media[at], part.size, expected, part.family, options)
+        if key in decoded:
+            pass
+        elif lookup is None:
+            decoded[key] = decode()
+        elif _may_differ(media[at], content, options, is_users):
+            decoded[key] = decode()
+            lookup.doubted.append(decoded[key])
+        else:
+            lookup.decoders[key] = decode
+            if not is_kept:
+                known = lookup.pixels.get(key)
+                decoded[key] = lookup.pixels[key] = decode() if known is None else known
+        found.append(part._replace(pixels=decoded.get(key, NO_PIXELS)))
     if line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
         (result,) = family.encoder.encode([worded], [sizes])
@@ -152,7 +209,7 @@ def item_of(
     return family.encoder.item(encoded, found)
 
 
-def _decode(
+def decode_part(
     part: MediaRef, size: MediaSize, content: int | None, family: Family, options: ReadOptions
 ) -> NDArray[np.uint8]:
     """The family chooses the frames, and the kind of media decodes them."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Generic
 
@@ -21,6 +21,7 @@ from vlmpack.loading.step_totals import POWERS, StepTotals
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.towers.collation import Lookup, PartsCollator, Wanted
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import BY_LENGTH
 from vlmpack.sample import VIDEO
@@ -43,6 +44,7 @@ class BatchJob(Generic[P]):
     position: P
     is_last: bool
     with_media: int  # how many of the samples have something to decode
+    towers: Mapping[str, Wanted] = field(default_factory=dict)  # by kind of media
 
 
 class Assembler:
@@ -85,7 +87,8 @@ class Assembler:
             pad_to_multiple_of=multiple,
             unpacked=not is_packed,
         )
-        self._collator = Collator(family, collate)
+        self._collator = PartsCollator(family, collate)
+        self.finish = self._collator.finish  # for a batch whose job has `towers`
         self._world_size = settings.world_size
         # Compile or load the pixel kernels now, so that the first batch doesn't wait for them.
         warm_up = CollateOptions(pixels=options.pixels, uint8=options.uint8, dummy_image=True)
@@ -95,8 +98,9 @@ class Assembler:
         """Memory is pinned for this thread's current GPU."""
         epoch = job.position.epoch
         skipped: list[Skipped] = []
+        lookup = Lookup(self._collator, job.towers)
         with meter.stage("read and decode"):
-            loaded = [self._fetch_row(row, job.fetch, skipped) for row in job.rows]
+            loaded = [self._fetch_row(row, job.fetch, lookup, skipped) for row in job.rows]
         if transforms and (transform := self._options.transform) is not None:
             with meter.stage("transform"):
                 loaded = [
@@ -111,6 +115,7 @@ class Assembler:
         with meter.stage("resize and collate"):
             batch = self._collator.batch(
                 loaded,
+                lookup=lookup,
                 length=self._length,
                 world_size=self._world_size,
                 skipped=tuple(skipped),
@@ -137,14 +142,14 @@ class Assembler:
         return {name: [[record.get(name) for record in row] for row in rows] for name in names}
 
     def _fetch_row(
-        self, row: Sequence[Sequence[int]], fetch: Fetch, skipped: list[Skipped]
+        self, row: Sequence[Sequence[int]], fetch: Fetch, lookup: Lookup, skipped: list[Skipped]
     ) -> list[tuple[list[int], Item]]:
         """Reading many records in a run is quicker than decoding after each.
 
         A run has one sample of each group, as the next ones reuse the images that it decoded.
         """
         loaded: list[list[tuple[int, Item]]] = [[] for _ in row]
-        decoded = [Decoded() for _ in row]
+        decoded = [Decoded(lookup if lookup.wanted else None) for _ in row]
         for run in zip_longest(*row):
             read = {}
             for group, sample_id in enumerate(run):

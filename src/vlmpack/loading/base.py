@@ -294,6 +294,7 @@ class BaseLoader(ModelSetup, Generic[P]):
             self._run_epoch = run_epoch
         start, stop = self._next_start, Event()
         rendezvous = Rendezvous.join(self.ranks, stop) if self.options.check_ranks else None
+        keeping = self._keeping(rendezvous)
         if rendezvous is not None:
             # `loss_reduction` is not checkpointed, but the ranks must agree on it.
             rendezvous.compare(self._facts(start) | {"loss_reduction": self.options.loss_reduction})
@@ -301,7 +302,9 @@ class BaseLoader(ModelSetup, Generic[P]):
             self._position = start
         # Only now, as a launcher may fork, and the model may move, after the loader is made.
         device = None if self.model is None else device_of(self.model)
-        running = Pass(start=start, stop=stop, rendezvous=rendezvous, device=device)
+        running = Pass(
+            start=start, stop=stop, rendezvous=rendezvous, device=device, keeping=keeping
+        )
         self._meter = running.meter
         batches = self._run(running)
         self._passes.generators.add(batches)
@@ -352,13 +355,13 @@ class BaseLoader(ModelSetup, Generic[P]):
 
         with prefetch(
             make,
-            jobs,
+            (replace(job, towers=running.keeping.wanted()) for job in jobs),
             running.meter,
             workers=options.num_workers,
             depth=options.depth,
             stop=running.stop,
         ) as made:
-            yield map(partial(self._noted, ceiling), made)
+            yield (self._noted(ceiling, (job, assembler.finish(batch))) for job, batch in made)
 
     def _noted(
         self, ceiling: SkipCeiling, made: tuple[BatchJob[P], Batch]

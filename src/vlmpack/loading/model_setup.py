@@ -7,14 +7,17 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from vlmpack.data.dataset import Dataset
+from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError
 from vlmpack.index import Measurer
 from vlmpack.loading.assembly import Assembler
 from vlmpack.loading.helper.offload import Offload
+from vlmpack.loading.keeping import Keeping
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.preparing import prepare_model, row_length
 from vlmpack.loading.work import offload_for
@@ -28,6 +31,7 @@ class ModelSetup(ABC):
     """The part of `BaseLoader` that knows nothing of epochs, passes or positions."""
 
     model: torch.nn.Module | None = None  # batches go to its device
+    _outer_keeping: Keeping | None = None  # where its pass is a part of another loader's
 
     def __init__(self, family: Family, options: LoadOptions) -> None:
         self.family = copy(family)  # so that a later `check_model` changes nothing here
@@ -64,6 +68,26 @@ class ModelSetup(ABC):
         given = vars(self.settings) | vars(self.options)
         data = getattr(self, "data", None)
         self.collate_for(prepare_model(model, self.family, given, data, has_trees=has_trees).family)
+        self._fed[model] = has_trees
+
+    @cached_property
+    def _fed(self) -> WeakKeyDictionary[torch.nn.Module, bool]:
+        """The models that its batches go to, each with whether those hold pairs."""
+        return WeakKeyDictionary({} if self.model is None else {self.model: False})
+
+    def _keeping(self, rendezvous: Rendezvous | None) -> Keeping:
+        """A stream's images may never come again, and a transform's do not."""
+        if self._outer_keeping is not None:
+            return self._outer_keeping
+        asked = self.options.vision_cache
+        if asked and not self._fed:
+            raise SettingsError(
+                "vision_cache=True needs the model whose tower it keeps. Give the loader "
+                "model=model, or in a trainer leave packed_attention on."
+            )
+        models = () if self.options.transform else list(self._fed)
+        asked = False if asked is None and not hasattr(self, "data") else asked
+        return Keeping(models, asked, rendezvous, has_reference=any(self._fed.values()))
 
     def collate_for(self, family: Family) -> None:
         """From the next pass on, make batches for the model that `Family.for_model` was given."""

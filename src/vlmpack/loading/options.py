@@ -71,6 +71,12 @@ class LoadOptions(Options):
         "token",
         "In a sample of n labels, each weighs 1 (`token`), 1/n (`sample`) or 1/sqrt(n) (`square`).",
     )
+    vision_cache: bool | None = option(
+        None,
+        "Keep a frozen tower's output on disk, so that each image is decoded and run only once. It "
+        "is never used while that output could change, and needs the model.",
+        unset="on where it pays, but not in a stream",
+    )
     keep_columns: Texts = option((), "The records' columns to put in `batch.columns`.")
 
     def packs(self, settings: PlanSettings) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 from vlmpack.distributed.ranks import Ranks, is_distributed
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError, VlmpackWarning
+from vlmpack.loading.keeping import Keeping
 from vlmpack.loading.state import P
 from vlmpack.loading.stats import Meter
 
@@ -27,6 +28,7 @@ class Pass(Generic[P]):
     stop: Event
     rendezvous: Rendezvous | None
     device: torch.device | None = None  # None leaves batches on the host
+    keeping: Keeping
     meter: Meter = field(default_factory=Meter)
 
     def gpu(self) -> int:

@@ -22,6 +22,7 @@ from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
 from vlmpack.models.attention.packed import find_decoder, use_packed_attention
 from vlmpack.models.collator import Collator
+from vlmpack.models.towers import add_seams
 from vlmpack.models.wrappers import base_model, transformers_model
 from vlmpack.options import Options, names_of
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED
@@ -93,6 +94,7 @@ def prepare_model(
         )
     given = {name: value for name, value in given.items() if value is not None}
     family = _fitted(family, model)
+    add_seams(model, family)
     has_trees |= bool(family.options.keep_reasoning if data is None else count_trees(data).trees)
     share = given.get("share_prefix", False)
     needs_trees = has_trees or share is True or share not in (False, 1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from vlmpack.errors import BadRecordError
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels
 from vlmpack.models.options import CollateOptions
+from vlmpack.models.seams import Seam
 from vlmpack.sample import SIZE_TYPES, MediaSize
 
 Decode = Callable[[Sequence[int]], Iterator[Pixels]]  # from the numbers of frames, those frames
@@ -29,6 +30,7 @@ class MediaAdapter(NamedTuple):
     arguments: Callable[[Sequence[Sequence[Picture]], CollateOptions], dict[str, Any]]
     dummy: Callable[[], Picture]
     take: Callable[[Decode, Callable[[], Any]], Pixels] = _only_frame
+    seam: Seam = Seam()
 
 
 def adapted_layout(

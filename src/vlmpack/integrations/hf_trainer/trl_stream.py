@@ -46,6 +46,7 @@ class ExampleSteps(BaseLoader[StepPosition]):
             raise DataError("The IterableDataset holds no examples.")
         self.first_step = step = loader_for(first, 0)
         super().__init__(step.family, step.role, step.options, (step.rank, step.world_size, None))
+        self._fed = step._fed
         self._examples, self._per_step, self._loader_for = examples, per_step, loader_for
         sizes = step.data.fingerprint["sizes"][:DIGEST_CHARACTERS]
         self._identity = {"data": sizes, "samples_per_step": per_step}
@@ -83,7 +84,7 @@ class ExampleSteps(BaseLoader[StepPosition]):
 
     def _batches(self, running: Pass[StepPosition]) -> Generator[tuple[Any, Batch], None, None]:
         ahead = 2 * len(self.first_step) + 2  # Trainer takes a whole step at once
-        with closing(Background(self._made(running.start), ahead=ahead, stop=running.stop)) as made:
+        with closing(Background(self._made(running), ahead=ahead, stop=running.stop)) as made:
             for job, batch in made:
                 ranks = running.rendezvous
                 if ranks and job.sizes and not ranks.gather(job.sizes, _are_equal):
@@ -95,11 +96,12 @@ class ExampleSteps(BaseLoader[StepPosition]):
         if running.rendezvous is not None:
             running.rendezvous.finish()
 
-    def _made(self, start: StepPosition) -> Generator[tuple[_Made, Batch], None, None]:
-        numbers = count(start.batches)
+    def _made(self, running: Pass[StepPosition]) -> Generator[tuple[_Made, Batch], None, None]:
+        start, numbers = running.start, count(running.start.batches)
         for step, (examples, following) in enumerate(pairwise(self._steps(start)), start.steps):
             first = step * self._per_step
             loader = self._loader_for(examples, first)
+            loader._outer_keeping = running.keeping
             sizes = [loader.data.fingerprint["sizes"], len(loader)]
             for turn, batch in enumerate(loader, 1):
                 is_whole, index = turn == len(loader), next(numbers)

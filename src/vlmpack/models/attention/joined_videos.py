@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vlmpack.models.guards import unguarded
+from vlmpack.models.guards import ForPreparedModel, unguarded
 
 NEWLINES = "video_newlines"  # true at the last token of each clip but the last
 
@@ -16,10 +16,12 @@ NEWLINES = "video_newlines"  # true at the last token of each clip but the last
 def with_newlines(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Called before the model that holds the newline, and again before its language model."""
     if hasattr(module, "image_newline"):
-        places = kwargs[NEWLINES]
+        places, frames = kwargs[NEWLINES], kwargs["pixel_values_videos"]
         return kwargs | {
             "input_ids": kwargs["input_ids"].masked_fill(places, 0),
-            "pixel_values_videos": unguarded(kwargs["pixel_values_videos"]),
+            "pixel_values_videos": unguarded(frames)
+            if type(frames) is ForPreparedModel
+            else frames,
             NEWLINES: (places, module),  # a sharded parameter is whole only inside its module
         }
     rest = dict(kwargs)

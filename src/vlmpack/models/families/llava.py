@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vlmpack.compat import image_text
+from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
@@ -22,10 +23,37 @@ from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels.image_ops import centre_on, pixel_buffer
 from vlmpack.models.row_tensors import RowArrays
-from vlmpack.sample import VIDEO, ImageSize, VideoSize
+from vlmpack.models.seams import Features, Seam
+from vlmpack.sample import IMAGE, VIDEO, ImageSize, VideoSize
 
 _UNTILED = (0, 0)
 _LARGEST_CANVAS = 1 << 28  # pixels; scaling a sliver's short side up could take all memory
+
+
+class _TilesSeam(Seam):
+    def length(self, layouts: Sequence[ImageLayout]) -> int:
+        return sum(layout.tiles for layout in layouts)
+
+    def samples(self, layouts: Sequence[ImageLayout], places: Sequence[int]) -> list[list[int]]:
+        """OneVision tiles the image of a sample that has no other, so a lone one comes twice."""
+        untiled = [at for at in places if layouts[at].grid == _UNTILED]
+        together = [untiled * 2] if len(untiled) == 1 else [untiled] * bool(untiled)
+        return [[at] for at in places if at not in untiled] + together
+
+
+class _ClipsSeam(Seam):
+    """Newer models end each row of clips with a newline, and older ones add that afterwards."""
+
+    def divide(self, output: Any, layouts: Sequence[ImageLayout]) -> list[Features]:
+        rows, counts = output.pooler_output, [layout.runs[0] - 1 for layout in layouts]
+        end = sum(counts) // len(rows)
+        clips = rows[:, :end].flatten(0, 1).split(counts)
+        return [{"frames": frames, "newline": rows[0, end:]} for frames in clips]
+
+    def join(self, parts: Sequence[Features]) -> dict[str, Any]:
+        clips = [part["frames"] for part in parts]
+        rows = clips if len(set(map(len, clips))) == 1 else [torch.cat(clips)]
+        return {"pooler_output": torch.stack([torch.cat([r, parts[0]["newline"]]) for r in rows])}
 
 
 class LlavaFamily(TiledFamily):
@@ -85,6 +113,11 @@ class LlavaNextFamily(TiledFamily):
     saved_as = ("llava-next", "LlavaNextFamily")
     image_processors: tuple[str, ...] = ("LlavaNextImageProcessor",)
     tiles_several_images = True
+
+    def media_adapters(self) -> dict[str, MediaAdapter]:
+        seams = {IMAGE: _TilesSeam(), VIDEO: _ClipsSeam()}
+        adapters = super().media_adapters().items()
+        return {kind: adapter._replace(seam=seams[kind]) for kind, adapter in adapters}
 
     @classmethod
     def follows(cls, processor: Any) -> bool:
