@@ -21,7 +21,7 @@ def history_records(steps=4, *, first=0, window=2):
     made = []
     for step in range(steps):
         screens = [(first + at, sizes[at % 3]) for at in range(max(step + 1 - window, 0), step + 1)]
-        text = f"{'Why Which How What'.split()[step % 4]} {step}?" + "<image>" * len(screens)
+        text = f"{['Why', 'Which', 'How', 'What'][step % 4]} {step}?" + "<image>" * len(screens)
         made.append(sharing.record(screens, (text, "The green one." * (1 + step % 2))))
     return made
 

@@ -25,10 +25,12 @@ class NotDivisibleError(Exception):
 class Seam:
     """A model's `get_image_features`, or the same method for another kind of media.
 
-    The `fields` of its output hold a vector for each token of each part, in order.
+    The `fields` of its output hold a vector for each token of each part, in order. In the
+    projector's input, the parts follow each other along `projector_axis`, if that is known.
     """
 
     fields: tuple[str, ...] = ("pooler_output", _LAYERED)
+    projector_axis: int | None = 0
 
     def samples(self, layouts: Sequence[ImageLayout], places: Sequence[int]) -> list[list[int]]:
         """The parts at `places` as samples, in any order, for `MediaAdapter.arguments`."""
@@ -76,6 +78,7 @@ class PaddedSeam(Seam):
 
     mask: str
     padding: bool = False
+    projector_axis: int | None = None
 
     def divide(self, output: Any, layouts: Sequence[ImageLayout]) -> list[Features]:
         features, mask = output[self.fields[0]], output[self.mask]
@@ -99,8 +102,8 @@ def _split(features: torch.Tensor, counts: list[int]) -> Sequence[torch.Tensor]:
         raise NotDivisibleError
     tile = prod(features.shape[1:-1])
     if any(count % tile for count in counts):
-        return _in_one_row(features).split(counts, -2)
-    return features.split([count // tile for count in counts])
+        return torch.split(_in_one_row(features), counts, -2)
+    return torch.split(features, [count // tile for count in counts])
 
 
 def _joined(shares: list[torch.Tensor]) -> torch.Tensor:

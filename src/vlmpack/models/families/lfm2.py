@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from vlmpack.models.adapters import MediaAdapter
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, dummy_picture
 from vlmpack.models.families.patches import PatchListFamily, patch_counts
 from vlmpack.models.families.processor import settings_of
 from vlmpack.models.options import EncodeOptions
-from vlmpack.sample import ImageSize
+from vlmpack.models.seams import Seam
+from vlmpack.sample import IMAGE, ImageSize
 
 _UNTILED = (1, 1)
 
@@ -36,6 +38,10 @@ class Lfm2Family(PatchListFamily):
     @classmethod
     def follows(cls, processor: Any) -> bool:
         return super().follows(processor) and bool(settings_of(processor).get("do_pad"))
+
+    def media_adapters(self) -> dict[str, MediaAdapter]:
+        seam = Seam(projector_axis=2)  # its tiles may lie side by side in one grid of patches
+        return {IMAGE: super().media_adapters()[IMAGE]._replace(seam=seam)}
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
         height, width = self._whole(size)

@@ -109,8 +109,8 @@ class StandIn(torch.Tensor):
     argument: str
     like: torch.Tensor  # is empty, and has the dtype and the device
     is_inverted = False
-    _real: torch.Tensor | None = None
-    _real_version = 0
+    _whole: torch.Tensor | None = None
+    _whole_version = 0
 
     @classmethod
     def of(cls, parts: MediaParts, argument: str, like: torch.Tensor) -> "StandIn":
@@ -125,21 +125,21 @@ class StandIn(torch.Tensor):
         value = self.parts.normalize({name: value})[name].to(self.like.dtype)
         return ~value if self.is_inverted else value  # type: ignore[no-any-return]
 
-    def real(self) -> torch.Tensor:
-        if self._real is None:
+    def whole(self) -> torch.Tensor:
+        if self._whole is None:
             with torch.inference_mode(False):  # in which a change would leave no mark
-                self._real = self.among(self.parts.arguments(self.parts.samples)).clone()
-            self._real_version = self._real._version
-        return self._real
+                self._whole = self.among(self.parts.arguments(self.parts.samples)).clone()
+            self._whole_version = self._whole._version
+        return self._whole
 
     @property
     def is_changed(self) -> bool:
         """Whether it was edited in place or wants a gradient, so that its keys no longer hold."""
-        real = self._real
-        return real is not None and (real._version != self._real_version or real.requires_grad)
+        whole = self._whole
+        return whole is not None and (whole._version != self._whole_version or whole.requires_grad)
 
     def as_subclass(self, cls: Any) -> Any:
-        return self.real().as_subclass(cls)
+        return self.whole().as_subclass(cls)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,12 +148,12 @@ class StandIn(torch.Tensor):
             if func in _QUESTIONS:
                 return func(own.like)
             if func is _T.size and args[1:] == (0,) and own.argument.startswith(_PIXELS):
-                return own.parts.seam.length(own.parts.layouts) or len(own.real())
+                return own.parts.seam.length(own.parts.layouts) or len(own.whole())
             if func in _MOVES or func is _T.__invert__:  # as Gemma 3n does to its audio's mask
                 if (like := func(own.like, *args[1:], **kwargs)) is own.like:
                     return own
                 made = cls.of(own.parts, own.argument, like)
                 made.is_inverted = own.is_inverted != (func is _T.__invert__)
                 return made
-        args, kwargs = tree_map_only(cls, cls.real, (args, kwargs))
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlmpack.models.encoding.image_layout import ImageLayout
 from vlmpack.models.seams import Features, NotDivisibleError
+from vlmpack.models.towers.parts import MediaParts
 from vlmpack.models.towers.weights import Member
 
 # An accelerator does about this many operations in the time that a disk takes for one byte.
@@ -33,34 +33,35 @@ def encoder_layers(tower: list[Member]) -> list[nn.Module]:
 
 @contextmanager
 def recording(
-    tower: list[Member], layouts: Sequence[ImageLayout], places: Sequence[int]
+    tower: list[Member], parts: MediaParts, places: Sequence[int], axis: int
 ) -> Iterator[dict[int, Features]]:
     """On leaving, it has the projectors' inputs for the parts at `places`, which were run."""
     calls: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
 
     def record(name: str, given: torch.Tensor) -> torch.Tensor:
-        calls[name].append(given.detach())
-        return calls[name][-1]
+        calls[name].append(given.detach().movedim(axis, 0))
+        return given.detach()
 
-    parts: dict[int, Features] = {place: {} for place in places}
+    found: dict[int, Features] = {place: {} for place in places}
     with _changing_inputs(tower, record):
-        yield parts
+        yield found
     if not calls:
         raise NotDivisibleError
-    tiles = [layouts[at].tiles for at in places]
+    tiles = [parts.layouts[at].tiles for at in places]
     for name, own in calls.items():
-        has_tiles = len(own) == 1 and own[0].ndim > 2 and len(own[0]) == sum(tiles)
-        shares = tiles if has_tiles else [sum(layouts[at].runs) for at in places]
+        shape = own[0].shape[:-1]
+        has_tiles = len(own) == 1 and (axis or (len(shape) == 2 and shape[0] == sum(tiles)))
+        shares = tiles if has_tiles else [sum(parts.layouts[at].runs) for at in places]
         rows = torch.cat([each.flatten(0, -2) for each in own])
         each, over = divmod(len(rows), sum(shares))
-        if over:
+        if over or not (has_tiles or axis or shape.numel() == max(shape)):
             raise NotDivisibleError
         for place, share in zip(places, rows.split([each * n for n in shares]), strict=True):
-            parts[place][name] = share
+            found[place][name] = share
 
 
 @contextmanager
-def replaying(tower: list[Member], parts: Sequence[Features]) -> Iterator[None]:
+def replaying(tower: list[Member], parts: Sequence[Features], axis: int) -> Iterator[None]:
     """The projectors get the inputs that were recorded for these parts."""
     left = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
@@ -69,7 +70,9 @@ def replaying(tower: list[Member], parts: Sequence[Features]) -> Iterator[None]:
         rows, left[name] = left[name][:count], left[name][count:]
         if len(rows) < count:
             raise NotDivisibleError
-        return rows.view(given.shape).to(given.device)
+        return (
+            rows.view(given.movedim(axis, 0).shape).movedim(0, axis).contiguous().to(given.device)
+        )
 
     with _changing_inputs(tower, replay), ExitStack() as stack:
         for layer in encoder_layers(tower):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from inspect import isfunction, unwrap
 from types import CodeType
@@ -65,10 +66,12 @@ def _new_towers(model: nn.Module, family: Family) -> Iterator[Tower]:
     adapters = family.media_adapters()
     for module in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
         for kind in tower_kinds(family).values():
-            name, seam, owner = f"get_{kind}_features", adapters[kind].seam, type(module)
+            name, seam = f"get_{kind}_features", adapters[kind].seam
+            owner: type = type(module)
             home = getattr(unwrap(getattr(owner, name, id)), "__module__", "")
             is_stock = home.startswith("transformers.models.") and name not in vars(module)
             if is_stock and {name, seam.fields[0]} <= _names_in(owner, "forward", False):
+                seam = replace(seam, projector_axis=None) if family.needs.unproved else seam
                 yield Tower(module, kind, seam, _names_in(owner, name, True))
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from vlmpack.cache import CacheError
 from vlmpack.models.fingerprint import digest
 from vlmpack.models.guards import unguarded
-from vlmpack.models.seams import Features, NotDivisibleError, PaddedSeam, Seam
+from vlmpack.models.seams import Features, NotDivisibleError, Seam
 from vlmpack.models.towers import projectors, shelves
 from vlmpack.models.towers.parts import Arguments, MediaParts, Samples, StandIn, places_in
 from vlmpack.models.towers.store import Store, held
@@ -69,9 +69,10 @@ class Tower:
         """What can be kept as the tower is now."""
         tower = tower or self.members()
         part = steady_part(tower)
-        # Split ranks must run the tower equally often, and padding differs from batch to batch.
-        is_varied = part == INPUT and (is_split(tower) or isinstance(self._seam, PaddedSeam))
-        if is_varied or (part == INPUT and not projectors.encoder_layers(tower)):
+        # Where it is split, ranks that hit and miss would not run it equally often.
+        if part == INPUT and (is_split(tower) or self._seam.projector_axis is None):
+            return None
+        if part == INPUT and not projectors.encoder_layers(tower):
             return None
         return None if self._unkept & {part, OUTPUT} else part
 
@@ -106,7 +107,7 @@ class Tower:
             def put(value: Any) -> Any:
                 if not isinstance(value, StandIn):
                     return value
-                return unguarded(value.real() if arguments is None else value.among(arguments))
+                return unguarded(value.whole() if arguments is None else value.among(arguments))
 
             return self(*map(put, args), **{name: put(value) for name, value in kwargs.items()})
 
@@ -145,11 +146,12 @@ class Tower:
         found, new = dict[int, Features](), dict[int, Features]()
         try:
             if part == INPUT and store:
+                axis = self._seam.projector_axis or 0
                 if missing:
-                    with projectors.recording(tower, parts.layouts, places_in(missing)) as new:
+                    with projectors.recording(tower, parts, places_in(missing), axis) as new:
                         found = features_of(missing)
                 if again := parts.samples_of([at for at in kept if at not in found]):
-                    with projectors.replaying(tower, [kept[at] for at in places_in(again)]):
+                    with projectors.replaying(tower, [kept[at] for at in places_in(again)], axis):
                         found |= features_of(again, parts.blank.get(again))
             else:
                 # `enable_input_require_grads` would take the backward pass through a frozen tower.
