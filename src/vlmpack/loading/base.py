@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Event
 from typing import Any, Generic
 
@@ -351,7 +351,7 @@ class BaseLoader(ModelSetup, Generic[P]):
         def make(job: BatchJob[P]) -> tuple[BatchJob[P], Batch]:
             work = MakeBatch.of(assembler, job)
             with torch.cuda.device(gpu):
-                return job, offload.run(work, running.meter, pin=gpu >= 0)
+                return job, assembler.finish(offload.run(work, running.meter, pin=gpu >= 0))
 
         with prefetch(
             make,
@@ -361,7 +361,7 @@ class BaseLoader(ModelSetup, Generic[P]):
             depth=options.depth,
             stop=running.stop,
         ) as made:
-            yield (self._noted(ceiling, (job, assembler.finish(batch))) for job, batch in made)
+            yield map(partial(self._noted, ceiling), made)
 
     def _noted(
         self, ceiling: SkipCeiling, made: tuple[BatchJob[P], Batch]

@@ -17,6 +17,7 @@ from vlmpack.loading.helper.offload import Offload
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.stats import Meter
 from vlmpack.models.guards import note_packed
+from vlmpack.models.towers import MediaParts
 from vlmpack.sources import Shard
 from vlmpack.sources.containers.memory import ListShard
 
@@ -86,6 +87,8 @@ def _digests(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         data = torch.Tensor.as_subclass(value, torch.Tensor).contiguous().view(-1).view(torch.uint8)
         return value.shape, value.dtype, xxhash.xxh3_64_intdigest(data.numpy().data)
+    if isinstance(value, MediaParts):
+        return _digests(value.ready)
     if isinstance(value, dict):
         return {name: _digests(each) for name, each in value.items()}
     return list(map(_digests, value)) if isinstance(value, list | tuple) else type(value)
