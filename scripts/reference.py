@@ -59,6 +59,7 @@ TOPICS = {
     "Batches": ("loading", "batch", "planning", "sizing", "integrations.accelerated"),
     "Losses and steps": ("integrations",),
     "Trainers": ("integrations.hf_trainer",),
+    "Rollouts": ("rollouts",),
     "Checks": ("audit", "verification", "integrations.evaluation"),
     "Models": ("models",),
     "From mmdp": ("integrations.mmdp",),

@@ -56,6 +56,10 @@ from .models import (
 from .models.attention.packed import use_packed_attention as use_packed_attention
 from .notices import Notice as Notice
 from .planning import CostWeights as CostWeights, pack as pack
+from .rollouts.generation import generate_shared as generate_shared
+from .rollouts.logprobs import token_logprobs as token_logprobs
+from .rollouts.packing import RolloutBatches as RolloutBatches, pack_rollouts as pack_rollouts
+from .rollouts.rollout import Rollout as Rollout
 from .sample import (
     AudioRef as AudioRef,
     ImageRef as ImageRef,

@@ -79,6 +79,7 @@ class PackedRows:
         )
         self.is_packed = self.has_forks or has_several
         self._roles, self._scored, self._weights = roles, scored, weights
+        self._own: NDArray[np.bool_] | None = None
 
     @classmethod
     def of_restarts(cls, positions: NDArray[Any]) -> "PackedRows":
@@ -99,11 +100,31 @@ class PackedRows:
         assert self._scored is not None and self._weights is not None
         roles, paths = ([each[at] for each in self.sequences] for at in (0, 1))
         tokens = np.concatenate([np.empty(0, np.int64), *paths])
-        at = np.flatnonzero(self._scored.ravel()[tokens])  # no sequence's first token is scored
+        is_scored = self._scored.ravel()[tokens] if self._own is None else self._own
+        at = np.flatnonzero(is_scored)  # no sequence's first token is scored
         owners = np.searchsorted(np.cumsum([len(path) for path in paths]), at, "right")
         samples, is_rejected = np.array(roles, np.int64).reshape(-1, 2)[owners].T
         weights = self._weights.ravel()[tokens[at]]
         return Scored(tokens[at], tokens[at - 1], weights, samples, is_rejected.astype(np.bool_))
+
+    def score(self, masks: Sequence[NDArray[np.bool_]]) -> None:
+        """Say what each of the `sequences` scores, where those that share a token may differ."""
+        self._own = np.concatenate([np.empty(0, np.bool_), *masks])
+        self._weights = np.ones(self.shape, np.float32)
+        for name in ("scored", "distinct_scored"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def distinct_scored(self) -> tuple[Places, Places, Places]:
+        """`places` and `before` with a shared token listed once, and which each of `scored` is."""
+        places, first, copies = np.unique(self.scored.places, True, True)
+        return places, self.scored.before[first], copies
+
+    @property
+    def predicting_columns(self) -> Places:
+        """Where some row predicts a scored token. Never none, so that a loss has a gradient."""
+        columns = np.unique(self.scored.before % self.shape[1])
+        return columns if len(columns) else np.zeros(1, np.int64)
 
     # With these three, batches compare by value, with == and with `torch.testing.assert_close`.
 

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vlmpack.batch import Batch
 from vlmpack.errors import SettingsError
 from vlmpack.models.calling import fields_of
+from vlmpack.models.output_layer import scored_logprobs
 from vlmpack.packed_rows import Scored, on_device
 
 
@@ -21,29 +21,11 @@ class SampleLosses(NamedTuple):
 
 def token_losses(outputs: Any, batch: Batch) -> tuple[Tensor, Scored]:
     """The loss of each scored token, and what the host knows of those tokens."""
-    logits, known = (fields_of(outputs).get(name) for name in ("logits", "scored_losses"))
-    if known is not None and batch.packed_rows is not None:  # from TRL's fused output layer
-        return known, batch.packed_rows.scored
-    if not isinstance(logits, Tensor) or batch.packed_rows is None:
-        raise SettingsError(
-            "Losses by token need the model's output with its logits, and a loader's batch. Pass "
-            "model(**batch) itself, without a fused loss."
-        )
-    device, ids, scored = logits.device, batch["input_ids"], batch.packed_rows.scored
-    columns = np.stack([scored.places, *np.divmod(scored.before, ids.shape[1])])
-    places, rows, before = on_device(columns, device)
-    if logits.shape[1] != ids.shape[1]:
-        kept = batch.get("logits_to_keep")
-        # A trainer asks for one position more, which comes last.
-        if kept is None or logits.shape[1] - len(kept) not in (0, 1):
-            raise SettingsError(
-                f"The logits have {logits.shape[1]} positions, which do not fit this batch of "
-                f"{ids.shape[1]}. Pass the batch that the model was given."
-            )
-        before = torch.searchsorted(kept.to(device, non_blocking=kept.is_pinned()), before)
-    chosen = logits.flatten(0, 1).index_select(0, rows * logits.shape[1] + before)
-    targets = ids.to(device, non_blocking=ids.is_pinned()).flatten().index_select(0, places)
-    return torch.nn.functional.cross_entropy(chosen.float(), targets, reduction="none"), scored
+    losses = fields_of(outputs).get("scored_losses")  # from TRL's fused output layer
+    if losses is None or batch.packed_rows is None:
+        losses = -scored_logprobs(outputs, batch)[0]
+    assert batch.packed_rows is not None
+    return losses, batch.packed_rows.scored
 
 
 def sample_losses(outputs: Any, batch: Batch) -> SampleLosses:

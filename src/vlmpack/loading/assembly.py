@@ -47,46 +47,56 @@ class BatchJob(Generic[P]):
     towers: Mapping[str, Wanted] = field(default_factory=dict)  # by kind of media
 
 
+def collate_options(
+    family: Family, settings: PlanSettings, options: LoadOptions
+) -> tuple[CollateOptions, int | None]:
+    """How to collate the rows of such a plan, and any fixed length to pad them to."""
+    multiple = options.pad_to_multiple_of or 1
+    if over := settings.max_tokens % multiple:
+        raise SettingsError(
+            f"Padding to a multiple of {multiple} could take a row over max_tokens="
+            f"{settings.max_tokens}. Set max_tokens to a multiple too, such as "
+            f"{settings.max_tokens - over + multiple}."
+        )
+    if settings.strategy == BY_LENGTH and (
+        multiple > 1 or options.padding not in (None, "longest")
+    ):
+        raise SettingsError(
+            "The strategy 'by-length' pads a batch to its longest sample, and max_tokens "
+            "counts on that. Leave out padding and pad_to_multiple_of."
+        )
+    if is_packed := options.packs(settings):
+        family.needs.check_packing()
+    if settings.share_prefix:
+        family.check_sharing()
+    padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
+    length = settings.max_tokens if padding == "max_tokens" else None
+    # FlashAttention reads boundaries from positions only where a batch has a single row.
+    shares_rows = settings.batch_size > 1 and settings.is_packed
+    collate = CollateOptions(
+        pixels=options.pixels,
+        uint8=options.uint8,
+        pin_memory=options.pin_memory is not False,  # where there is a GPU
+        padding_free=padding == "none",
+        varlen=shares_rows if options.varlen is None else options.varlen,
+        dummy_image=settings.dummy_tokens > 0,
+        dummy_kinds=settings.dummy_kinds,
+        logits=options.logits,
+        pad_to_multiple_of=multiple,
+        unpacked=not is_packed,
+    )
+    return collate, length
+
+
 class Assembler:
     """Makes batches. Safe to call from several threads."""
 
     def __init__(self, family: Family, settings: PlanSettings, options: LoadOptions) -> None:
-        multiple = options.pad_to_multiple_of or 1
-        if over := settings.max_tokens % multiple:
-            raise SettingsError(
-                f"Padding to a multiple of {multiple} could take a row over max_tokens="
-                f"{settings.max_tokens}. Set max_tokens to a multiple too, such as "
-                f"{settings.max_tokens - over + multiple}."
-            )
+        collate, self._length = collate_options(family, settings, options)
         self._by_length = settings.strategy == BY_LENGTH
-        if self._by_length and (multiple > 1 or options.padding not in (None, "longest")):
-            raise SettingsError(
-                "The strategy 'by-length' pads a batch to its longest sample, and max_tokens "
-                "counts on that. Leave out padding and pad_to_multiple_of."
-            )
-        if is_packed := options.packs(settings):
-            family.needs.check_packing()
-        if settings.share_prefix:
-            family.check_sharing()
         self._encoder = family.encoder
         self._options = options
         self._seed = settings.seed % 2**64
-        padding = options.padding or ("max_tokens" if settings.strategy == "pad-max" else "longest")
-        self._length = settings.max_tokens if padding == "max_tokens" else None
-        # FlashAttention reads boundaries from positions only where a batch has a single row.
-        shares_rows = settings.batch_size > 1 and settings.is_packed
-        collate = CollateOptions(
-            pixels=options.pixels,
-            uint8=options.uint8,
-            pin_memory=options.pin_memory is not False,  # where there is a GPU
-            padding_free=padding == "none",
-            varlen=shares_rows if options.varlen is None else options.varlen,
-            dummy_image=settings.dummy_tokens > 0,
-            dummy_kinds=settings.dummy_kinds,
-            logits=options.logits,
-            pad_to_multiple_of=multiple,
-            unpacked=not is_packed,
-        )
         self._collator = PartsCollator(family, collate)
         self.finish = self._collator.finish  # for a batch whose job has `towers`
         self._world_size = settings.world_size

@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from vlmpack.batch import Batch
 from vlmpack.data.bad_records import BadRecordPolicy
@@ -17,18 +16,12 @@ from vlmpack.data.reading import read_item, read_sample
 from vlmpack.distributed.ranks import find_ranks
 from vlmpack.errors import BadRecordError, DataError, SettingsError, VlmpackWarning
 from vlmpack.models import CollateOptions
-from vlmpack.models.attention.flash import TWO_WAY
 from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
-from vlmpack.models.row_tensors import TYPE_KEYS, VARLEN
-from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.planning.settings import whole_number
+from vlmpack.rollouts.generation import left_padded
 from vlmpack.sample import NO_ANSWER
-
-_FOR_ATTENTION = ("position_ids", PACKED_ROWS, TWO_WAY, *VARLEN)
-_FOR_TRAINING = ("labels", "use_cache", "num_items_in_batch", *_FOR_ATTENTION)
-_BY_TOKEN = ("input_ids", *TYPE_KEYS, "cross_attention_mask")
 
 _Parted = tuple[Item, list[int]]
 
@@ -125,17 +118,11 @@ class PromptLoader:
                 "This model generates only for videos of one length at a time. Use a batch size "
                 "of 1, or set num_frames."
             )
-        arguments = {name: value for name, value in found.items() if name not in _FOR_TRAINING}
-        lengths = torch.tensor([item.encoded.tokens for item in items])
-        width = arguments["input_ids"].shape[1]
-        for name in arguments.keys() & _BY_TOKEN:
-            rows = zip(arguments[name], (width - lengths).tolist(), strict=True)
-            arguments[name] = torch.stack([row[:width].roll(gap, 0) for row, gap in rows])
-        arguments["attention_mask"] = (torch.arange(width) >= width - lengths[:, None]).long()
+        lengths = [item.encoded.tokens for item in items]
         return Prompts(
-            arguments=arguments,
+            arguments=left_padded(found, lengths),
             sample_ids=[[each] for each in ids],
-            sample_lengths=lengths[:, None].tolist(),
+            sample_lengths=[[each] for each in lengths],
             sources=[[self.data.source_of(each)] for each in ids],
             num_label_tokens=0,
             references=[family.encoder.thought_and_text(answer)[1] for answer in answers],

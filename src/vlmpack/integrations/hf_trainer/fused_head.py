@@ -40,13 +40,13 @@ class FusedHead:
     def __init__(self, model: Any, batch: Batch) -> None:
         assert batch.packed_rows is not None
         self._model, self._scored = model, batch.packed_rows.scored
+        self._distinct = batch.packed_rows.distinct_scored
         self.outputs: Any = None
 
     def __call__(self, *, fused_lm_head: bool = True, **arguments: Any) -> Any:
-        ids, scored = arguments["input_ids"], self._scored
-        # A token that several samples share is computed once. A filler batch has none at all.
-        places, first, inverse = np.unique(scored.places, return_index=True, return_inverse=True)
-        wanted = np.stack([places, scored.before[first]]) if len(places) else np.zeros((2, 1), int)
+        ids, (places, predicting, inverse) = arguments["input_ids"], self._distinct
+        # A filler batch has no scored token.
+        wanted = np.stack([places, predicting]) if len(places) else np.zeros((2, 1), int)
         at, before = on_device(wanted, ids.device)
         targets = ids.flatten()[at] if len(places) else torch.full_like(at, IGNORE_INDEX)
         own = {k: value for k, value in arguments.items() if k not in ("labels", *LABEL_LOGITS)}

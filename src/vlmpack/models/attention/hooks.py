@@ -22,6 +22,7 @@ from vlmpack.models.guards import (
     forbid_backward,
     unguarded,
 )
+from vlmpack.models.output_layer import defer_logits
 from vlmpack.models.patch_embedding import embed_patches_by_product
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
@@ -47,6 +48,7 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
         isolate_layers(decoder)
     embed_patches_by_product(model)
     add_audio_hooks(model)
+    defer_logits(model)
     skip_unread_tokens(model, decoder)
 
 

@@ -23,7 +23,7 @@ def encode_given(
     Raises:
         BadRecordError: A sequence is empty, or its media tokens are not those of `layouts`.
     """
-    encoded = [_as_runs(encoder, each, layouts) for each in sequences]
+    encoded = [as_runs(encoder, each, layouts) for each in sequences]
     if len(encoded) == 1:
         return encoded[0]
     if is_pair:
@@ -43,7 +43,10 @@ def encode_given(
     )
 
 
-def _as_runs(encoder: Encoder, tokens: Tokens, layouts: Sequence[ImageLayout]) -> Encoded:
+def as_runs(
+    encoder: Encoder, tokens: Tokens, layouts: Sequence[ImageLayout], *, has_text: bool = True
+) -> Encoded:
+    """Unless the layouts `has_text` between their runs, only the runs are checked."""
     ids = np.asarray(tokens.ids, np.int32)
     if not len(ids):
         raise BadRecordError("no tokens", "it is empty. Remove it.")
@@ -66,7 +69,7 @@ def _as_runs(encoder: Encoder, tokens: Tokens, layouts: Sequence[ImageLayout]) -
         **totals_of(layouts),
     )
     is_same = np.array_equal(encoded.ids.repeat(encoded.repeats), ids)
-    if not (is_same and encoder.matches(encoded, layouts)):
+    if not (is_same and (not has_text or encoder.matches(encoded, layouts))):
         raise _not_these_images(len(places), runs)
     return encoded
 

@@ -3,8 +3,8 @@
 No position that predicts a label is shared, so each label is predicted within its own branch and
 the loss stays what it was. An image is shared whole or not at all.
 
-The exception is a sample whose every token is scored, images included, as TRL has it. A loss over
-`PackedRows.scored` counts a shared token of those once for each sample.
+The exceptions are rollouts, and samples whose every token is scored, images included, as TRL has
+it. A loss over `PackedRows.scored` counts a shared token of those once for each sample.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,7 +17,8 @@ import xxhash
 
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded, Item
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, totals_of
-from vlmpack.planning.prefix_groups import packed_size
+from vlmpack.planning.jit import offsets_of
+from vlmpack.planning.prefix_groups import TOKEN_BITS, Prefixes, packed_size
 from vlmpack.sample import IMAGE
 
 _NO_PIXELS = np.empty(0, np.uint8)
@@ -33,9 +34,16 @@ class MediaSpan(NamedTuple):
     layout: ImageLayout
 
 
-def shareable_runs(encoded: Encoded, spans: Sequence[MediaSpan], most: int | None = None) -> int:
+def shareable_runs(
+    encoded: Encoded,
+    spans: Sequence[MediaSpan],
+    most: int | None = None,
+    *,
+    shares_scored: bool = False,
+) -> int:
+    """A branch keeps at least its last token, so that every sample ends in one of its own."""
     limit = max(int(encoded.scored.argmax()) - 1, 0)
-    if spans and encoded.scored[spans[0].start] and encoded.scored[1:].all():
+    if shares_scored or (spans and encoded.scored[spans[0].start] and encoded.scored[1:].all()):
         limit = len(encoded.ids) - 1
     if encoded.forks:  # only what all its branches begin with
         has_one_root = min(parent for _, parent in encoded.forks) >= 0
@@ -84,6 +92,49 @@ def cut_points(
     return words
 
 
+def exact_prefixes(
+    samples: Sequence[tuple[Item, Sequence[MediaSpan]]], *, whole_prompt: bool
+) -> Prefixes:
+    """A cut point after every run, for plain samples that share their scored tokens too."""
+    numbers: dict[Hashable, int] = {}
+    longest = max(len(item.encoded.ids) for item, _ in samples)
+    factors = np.random.default_rng(0).integers(2**64, size=longest, dtype=np.uint64) | np.uint64(1)
+    found = []
+    for item, spans in samples:
+        key = _key(item, spans, numbers, whole_prompt, shares_scored=True)
+        sizes = item.encoded.repeats[: len(key)].astype(np.uint64)
+        is_cut = np.ones(len(key), np.bool_)
+        for start, end, layout in spans:
+            if end <= len(key):
+                is_cut[start : end - 1] = False
+                sizes[start] += sum(layout.runs) << TOKEN_BITS | layout.tiles << 2 * TOKEN_BITS
+        digests = (2 * key + 1).view(np.uint64) * factors[: len(key)]
+        found.append(np.stack([digests.cumsum(), sizes.cumsum()], 1)[is_cut].ravel())
+    return Prefixes(offsets_of(np.array(list(map(len, found)))), np.concatenate(found))
+
+
+def _key(
+    item: Item,
+    spans: Sequence[MediaSpan],
+    numbers: dict[Hashable, int],
+    whole_prompt: bool,
+    shares_scored: bool,
+) -> np.ndarray:
+    """A number for each run that it can share. `numbers` keeps those of media and of prompts."""
+    encoded = item.encoded
+    key = encoded.ids[: shareable_runs(encoded, spans, shares_scored=shares_scored)].astype(
+        np.int64
+    )
+    for (start, _, layout), part in zip(spans, item.media, strict=True):
+        media = object() if part.key is None else (part.key, layout)
+        key[start : start + 1] = -1 - numbers.setdefault(media, len(numbers))
+    if whole_prompt:
+        last = min(int(np.append(encoded.scored, True).argmax()) - 1, len(key))
+        prompt = key[:last].tobytes(), int(encoded.ids[last])
+        key[:1] = numbers.setdefault(prompt, len(numbers))
+    return key
+
+
 def branches_of(item: Item, spans: Sequence[MediaSpan]) -> list[tuple[Item, list[MediaSpan]]]:
     """Each branch of one sample as a plain item, with where its media lie."""
     encoded = item.encoded
@@ -127,6 +178,7 @@ def join_samples(
     samples: Sequence[tuple[int, Sequence[tuple[Item, Sequence[MediaSpan]]]]],
     *,
     whole_prompt: bool = False,
+    shares_scored: bool = False,
 ) -> Iterator[tuple[list[int], Item]]:
     """The trees of these samples' branches, each with its samples' ids in the order of its leaves.
 
@@ -136,13 +188,7 @@ def join_samples(
     branches = []
     every = [(i, number, *branch) for i, own in samples for number, branch in enumerate(own)]
     for sample_id, number, item, spans in every:
-        key = item.encoded.ids[: shareable_runs(item.encoded, spans)].astype(np.int64)
-        for (start, _, layout), part in zip(spans, item.media, strict=True):
-            media = object() if part.key is None else (part.key, layout)
-            key[start : start + 1] = -1 - numbers.setdefault(media, len(numbers))
-        if whole_prompt:
-            prompt = key.tobytes(), int(item.encoded.ids[len(key)])
-            key[:1] = numbers.setdefault(prompt, len(numbers))
+        key = _key(item, spans, numbers, whole_prompt, shares_scored)
         branches.append(_Leaf(sample_id, number, item, spans, key))
     branches.sort(key=lambda branch: branch.key.tobytes())  # which is a depth-first order
 

@@ -16,7 +16,7 @@ from vlmpack.models.encoding import boxes
 from vlmpack.models.encoding.branching import TurnBranch
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.encoder import Encoder, MarkedText
-from vlmpack.models.encoding.given import encode_given
+from vlmpack.models.encoding.given import as_runs, encode_given
 from vlmpack.models.encoding.grafts import Shoot, grafted
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, Pixels, size_of
 from vlmpack.models.encoding.prefixes import (
@@ -24,11 +24,13 @@ from vlmpack.models.encoding.prefixes import (
     as_one_sample,
     branches_of,
     cut_points,
+    exact_prefixes,
     join_samples,
 )
 from vlmpack.models.fingerprint import digest
 from vlmpack.notices import Notice
-from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample, media_numbering
+from vlmpack.planning.prefix_groups import Prefixes
+from vlmpack.sample import Box, ImageSize, MediaRef, MediaSize, Sample, Tokens, media_numbering
 
 if TYPE_CHECKING:
     from vlmpack.models.family import Family
@@ -83,12 +85,25 @@ class SampleEncoder:
         self, samples: Sequence[Sample], sizes: Sequence[Sequence[MediaSize]]
     ) -> list[Encoded | BadRecordError]:
         """Tokens and weights from text and media sizes. A bad record's error is returned."""
-        for kind in {part.kind for each in samples for part in each.media} - self._checked_kinds:
-            self._family.check_media(kind)
-            self._checked_kinds.add(kind)
+        for kind in {part.kind for each in samples for part in each.media}:
+            self.check_media(kind)
         if any(sample.tokenize for sample in samples):
             return list(map(self._given, samples, sizes))
         return self.encode_unchecked(samples, sizes)
+
+    def check_media(self, kind: str) -> None:
+        """The family's check, once for each kind."""
+        if kind not in self._checked_kinds:
+            self._family.check_media(kind)
+            self._checked_kinds.add(kind)
+
+    def given(self, tokens: Tokens, layouts: Sequence[ImageLayout], *, has_text: bool) -> Encoded:
+        """One sequence of ids from elsewhere, checked against its media's layouts."""
+        return as_runs(self._encoder, tokens, layouts, has_text=has_text)
+
+    def alone(self, layout: ImageLayout) -> Encoded:
+        """A part's tokens with no conversation around them."""
+        return self._encoder.media_alone(layout)
 
     def _given(self, sample: Sample, sizes: Sequence[MediaSize]) -> Encoded | BadRecordError:
         if sample.tokenize is None:
@@ -212,12 +227,20 @@ class SampleEncoder:
         contents = [part.pixels_hash(content, size) for part, content, size in parts]
         return cut_points(encoded, spans, contents, whole_prompt=whole_prompt, most=most)
 
-    def join(self, group: Sequence[tuple[int, Item]]) -> list[tuple[list[int], Item]]:
+    def beginnings(self, items: Sequence[Item]) -> Prefixes:
+        """As `cut_points`, for plain items that will be joined with `shares_scored`."""
+        samples = [self.branch_items(item)[0] for item in items]
+        return exact_prefixes(samples, whole_prompt=self._family.has_two_way_prompt)
+
+    def join(
+        self, group: Sequence[tuple[int, Item]], *, shares_scored: bool = False
+    ) -> list[tuple[list[int], Item]]:
         """A group's samples as trees, each with its ids."""
         if len(group) < 2:
             return [([sample_id], item) for sample_id, item in group]
         samples = [(sample_id, self.branch_items(item)) for sample_id, item in group]
-        return list(join_samples(samples, whole_prompt=self._family.has_two_way_prompt))
+        whole = self._family.has_two_way_prompt
+        return list(join_samples(samples, whole_prompt=whole, shares_scored=shares_scored))
 
     def branch_items(self, item: Item) -> list[tuple[Item, list[MediaSpan]]]:
         """Each of one sample's branches by itself."""

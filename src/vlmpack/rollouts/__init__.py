@@ -1,0 +1,1 @@
+"""Reinforcement learning: generate from shared prompts, and score the rollouts as trees."""
