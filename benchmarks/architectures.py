@@ -1,10 +1,12 @@
 """The models that the training benchmarks run, each with its processor."""
 
+import re
+
 import torch
 import transformers
-from workload import QWEN_TEMPLATE, SMOLVLM, qwen, smolvlm
+from workload import QWEN_TEMPLATE, SMOLVLM, qwen, samples_of, smolvlm
 
-from vlmpack.models.tiny import seeded_model
+from vlmpack.models.tiny import seeded_model, tiny_tokenizer
 
 NAMES = ("smolvlm", "small-smolvlm", "qwen")
 
@@ -23,6 +25,14 @@ def build(name, *, shrink=1, tiled=False, tokenizer=None):
     config.vision_config.update({"intermediate_size": 128, "num_attention_heads": 2})
     config.scale_factor = 2
     return smolvlm(tiled=tiled), seeded_model(model_class, config).float()
+
+
+def tokenizer_of(paths, size):
+    """One that has learnt these files' words. It needs no download, and suits a small model."""
+    turns = (turn for path in paths for sample in samples_of(path) for turn in sample.turns)
+    texts = [part for turn in turns for part in (turn.role, *turn.parts) if isinstance(part, str)]
+    plain = tiny_tokenizer([], ["<|im_end|>", "<|im_start|>"])
+    return plain.train_new_from_iterator(texts, size, show_progress=False)
 
 
 def qwen_shaped(tokenizer, shrink):
@@ -103,3 +113,40 @@ def qwen3_shaped(name, tokenizer, shrink, device):
     with torch.random.fork_rng(), torch.device(device):
         torch.manual_seed(0)
         return processor, transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+
+
+def gemma4_shaped(tokenizer, shrink):
+    """Gemma 4 E2B with all its layers, each `shrink` times narrower, and a processor for it."""
+    kinds = ("boi", "eoi", "image", "boa", "eoa", "audio")
+    marks = {f"{kind}_token": f"<|{kind}|>" for kind in kinds}
+    tokenizer.add_special_tokens({"extra_special_tokens": list(marks.values())})
+    tokenizer._set_model_specific_special_tokens(marks)
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(),
+        chat_template=re.sub(r"<\|vision_start.*vision_end\|>", "<|image|>", QWEN_TEMPLATE),
+    )
+    words = max(262144 // shrink, len(tokenizer))
+    widths = {"hidden_size": 1536, "intermediate_size": 6144, "hidden_size_per_layer_input": 256}
+    widths |= {"head_dim": 256, "global_head_dim": 512}
+    text = {name: width // shrink for name, width in widths.items()} | {
+        "num_hidden_layers": 35,
+        "num_kv_shared_layers": 20,
+        "num_key_value_heads": 1,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "use_double_wide_mlp": True,
+        "vocab_size": words,
+        "vocab_size_per_layer_input": len(tokenizer),
+    }
+    vision = {"hidden_size": 768 // shrink, "intermediate_size": 3072 // shrink}
+    vision |= {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 256 // shrink}
+    config = transformers.Gemma4Config(
+        text_config=text,
+        vision_config=vision,
+        image_token_id=processor.image_token_id,
+        video_token_id=processor.video_token_id,
+        audio_token_id=tokenizer.audio_token_id,
+    )
+    return processor, transformers.Gemma4ForConditionalGeneration(config)

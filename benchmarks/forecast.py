@@ -1,82 +1,84 @@
-"""The report's forecast beside measured training, for each way of running an epoch.
+"""The forecast for a row of training.py, whose flags it takes, beside the measured gain.
 
-Every way is a plain loop over batches that are loaded beforehand, with the model's own loss. The
-baselines have stock attention and a padding mask.
+With --check, both imports train once: "operations" counts their arithmetic, and "cpu" takes the
+process's CPU time.
 """
 
-import statistics
+import copy
+import os
+import tempfile
 import time
+from contextlib import nullcontext
 
 import architectures
+import datasets
 import numpy as np
-import torch
-from workload import argument_parser, hardware
+import operations
+import training
+import transformers
+import trl
+from baselines import labels_only_output_layer
+from workload import argument_parser
 
 import vlmpack
-from vlmpack.data.reading import read_item
-from vlmpack.models import CollateOptions
-from vlmpack.models.collator import Collator
 
 
-def padded(data, ids, batch_size):
-    for start in range(0, len(ids), batch_size):
-        rows = [[read_item(data.index, i)] for i in ids[start : start + batch_size].tolist()]
-        yield Collator(data.family, CollateOptions(unpacked=True)).collate(rows)
+def forecast_by_epoch(flags, model, processor, records, batch_size):
+    """The baseline's compute and vlmpack's, for each epoch."""
+    loader = vlmpack.Loader(vlmpack.load(records, processor), model=copy.deepcopy(model))
+    rank = 16 if flags.lora else None
+    found = vlmpack.forecast(loader, model, batch_size=batch_size, lora_rank=rank)
+    first, later = found.then[-1], found.later_epochs or found.then[-1]
+    if flags.options[0].get("share_prefix") is False:
+        first = later = found.then[0]
+    return np.ones(flags.epochs), np.array([first.total] + [later.total] * (flags.epochs - 1))
 
 
-def seconds_for(model, batches, device):
-    start = time.perf_counter()
-    for batch in batches:
-        moved = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
-        model(**moved).loss.backward()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+def measured_by_epoch(flags, model, processor, records, **how):
+    counter, readings = operations.counter() if flags.check == "operations" else None, []
+
+    class Meter(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            readings.append(counter.get_total_flops() if counter else time.process_time())
+
+        on_train_begin = on_epoch_end
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["VLMPACK_CACHE"] = folder
+        trainer = training.script(flags, copy.deepcopy(model), processor, records, folder, **how)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(Meter)
+        with counter or nullcontext():
+            trainer.train()
+    return np.diff(readings)
 
 
 def main():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    datasets.disable_progress_bars()
     parser = argument_parser(__doc__)
-    parser.set_defaults(samples=40)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--model", choices=architectures.NAMES, default="qwen")
-    parser.add_argument("--shrink", type=int, default=8, help="for qwen: 1 is the 3B model")
-    parser.add_argument("--max-tokens", type=int, default=1024)
-    parser.add_argument("--batch-size", type=int, default=4)
-    flags = parser.parse_args()
-    processor, model = architectures.build(flags.model, shrink=flags.shrink)
-    model = vlmpack.use_packed_attention(model.to(flags.device).train())
-    data = vlmpack.load(flags.data, processor)
-    data = data.filter(lambda sample: sample.tokens <= flags.max_tokens - 100)
-    if flags.samples < len(data):
-        _, data = data.split(eval_size=flags.samples)
-    shuffled = np.random.default_rng(0).permutation(data.ids.array)
-    by_length = shuffled[np.argsort(-data.index.tokens[shuffled], kind="stable")]
-
-    def packed(**options):
-        return vlmpack.Loader(data, flags.max_tokens, **options)
-
-    ways = {
-        "padded batches": padded(data, shuffled, flags.batch_size),
-        "length-grouped batches": padded(data, by_length, flags.batch_size),
-        "packing": packed(),
-        "share_prefix": packed(share_prefix=True),
-        'logits="labels"': packed(share_prefix=True, logits="labels"),
-    }
-    ways = {way: list(batches) for way, batches in ways.items()}
-    forecast = vlmpack.forecast(packed(), model, batch_size=flags.batch_size)
-    expected = {each.way: 1 / each.total for each in forecast.now + forecast.then}
-    seconds_for(model, ways["packing"][:1], flags.device)
-    times = {way: [] for way in ways}
-    for _ in range(flags.runs):  # in turns, to share the machine's noise
-        for way, batches in ways.items():
-            times[way].append(seconds_for(model, batches, flags.device))
-    seconds = {way: statistics.median(each) for way, each in times.items()}
-    print(f"{hardware()}\n{len(data)} samples; gains over padded batches of {flags.batch_size}")
-    for way, own in seconds.items():
-        gain = seconds["padded batches"] / own
-        error = expected[way] / gain - 1
-        print(f"{way:24} {own:6.1f} s: {gain:5.2f}x, forecast {expected[way]:5.2f}x ({error:+.0%})")
+    parser.add_argument("--check", choices=("operations", "cpu"))
+    flags = training.parse_flags(parser)
+    processor, model = architectures.build(flags.model, shrink=flags.shrink, tiled=flags.tiled)
+    records, _ = training.records_of(flags, processor)
+    given = flags, model, processor, records
+    if flags.check:
+        how = {"batch_size": flags.batch_sizes[0]} | flags.options[0]
+        ours = measured_by_epoch(*given, library=vlmpack, **how)
+    parts = {"the first epoch": slice(1), "later epochs": slice(1, None), "all": slice(None)}
+    for size in flags.trl_batch_sizes:
+        print(f"The gain over TRL's batches of {size}")
+        before, after = forecast_by_epoch(*given, size)
+        theirs = flags.check and measured_by_epoch(*given, library=trl, batch_size=size)
+        for title, part in list(parts.items())[: 1 if flags.epochs == 1 else None]:
+            expected = before[part].sum() / after[part].sum()
+            line = f"  {title:16} forecast {expected:5.2f}x"
+            if flags.check:
+                gain = theirs[part].sum() / ours[part].sum()
+                line += f", {flags.check} {gain:5.2f}x ({expected / gain - 1:+.0%})"
+            print(line)
 
 
 if __name__ == "__main__":
-    main()
+    with labels_only_output_layer():
+        main()

@@ -134,8 +134,7 @@ def report(title, times, baselines):
         print(f"  {name:50} {seconds:6.1f} s {best / seconds:5.2f}x  {np.round(own, 1)}")
 
 
-def parse_flags():
-    parser = argument_parser(__doc__)
+def parse_flags(parser):
     parser.set_defaults(samples=20, runs=1, workers=0)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--model", choices=architectures.NAMES, default="smolvlm")
@@ -161,7 +160,7 @@ def parse_flags():
 def main():
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     datasets.disable_progress_bars()
-    flags = parse_flags()
+    flags = parse_flags(argument_parser(__doc__))
     processor, model = architectures.build(flags.model, shrink=flags.shrink, tiled=flags.tiled)
     print(torch.cuda.get_device_name() if flags.device.type == "cuda" else hardware())
     records, lengths = records_of(flags, processor)

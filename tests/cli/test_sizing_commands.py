@@ -54,8 +54,11 @@ def test_the_report_forecasts_for_the_users_model_and_batch_size(files, result_o
     how = ("--max-tokens", 256, "--current-batch-size", 6, "--out", tmp_path / "a.html")
     forecast = result_of("report", *files, *how)["forecast"]
     assert forecast["batch_size"] == 6 and forecast["now"][0]["tower"] > 0
-    assert list(forecast["gains"]) == ["packing", "share_prefix", 'logits="labels"']
+    assert list(forecast["gains"]) == ["packing", "share_prefix", "each image once a pass"]
     assert "run batches of 6 without vlmpack" in (tmp_path / "a.html").read_text()
+    adapted = result_of("report", *files, *how, "--lora-rank", 4, "--epochs", 3, "--no-suggest")
+    assert adapted["forecast"]["gains"]["vision_cache"] > 1
+    assert "--lora-r 4 --num-train-epochs 3" in adapted["command"]
 
 
 def test_plan_chooses_the_accumulation(tmp_path, command_line):

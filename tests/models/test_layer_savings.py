@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import trl.trainer.utils
-from support import kits, sharing, tiny
+from support import kits, pairs, sharing, tiny
 from support.training import ONE_STEP, check_gradients, run_trainer
 
 import vlmpack
@@ -130,3 +130,18 @@ def test_the_trainers_cut_the_key_sharing_layers(kind, tmp_path):
     # Older losses choose their positions from the last layer's output for every token.
     is_cut = HAS_FUSED_HEAD if kind == "sft" else not transformers_is_before(5, 17)
     assert (sum(last) < sum(first) / 2) == is_cut
+
+
+@pytest.mark.skipif(not pairs.HAS_TRAINER, reason="needs TRL 1")
+def test_dpo_cuts_them_in_both_models(tmp_path, monkeypatch):
+    """Both answers are predicted from one place, which is then read twice."""
+    data, runs, seen = vlmpack.load(pairs.records(3), kits.processor("gemma4")), [], []
+    for _ in range(2):
+        model, reference = model_of("gemma4"), model_of("gemma4")
+        seen.append([tokens_given(last_mlp(each)) for each in (model, reference)])
+        monkeypatch.setattr(pairs, "reference_model", lambda own=reference: own)
+        monkeypatch.setattr(pairs.tiny, "model", lambda own=model: own)
+        runs.append(pairs.run_dpo(tmp_path, data, options={"max_tokens": 800}))
+        monkeypatch.setattr(key_sharing, "SHARE_KEYS", ())
+    torch.testing.assert_close(runs[0].gradients, runs[1].gradients, atol=2e-5, rtol=1e-3)
+    assert all(sum(cut) < sum(whole) / 2 for cut, whole in zip(*seen, strict=True))

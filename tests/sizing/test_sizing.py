@@ -3,9 +3,12 @@
 from copy import deepcopy
 
 import numpy as np
+import peft
 import pytest
 import torch
 from support import data as tiny, kits
+from support.sharing import record
+from support.tiny import enable_checkpointing
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmpack
@@ -21,19 +24,45 @@ def data():
     return tiny.dataset(300)
 
 
+def multiplications(model, batches, passes=0):
+    """By weights, in a training pass and in `passes` without gradients."""
+    with FlopCounterMode(display=False) as counter:
+        for batch in batches:
+            model(**batch).loss.backward()
+            with torch.no_grad():
+                for _ in range(passes):
+                    model(**batch)
+    counts = counter.get_flop_counts()["Global"]
+    by_weights = ("mm", "addmm", "convolution", "convolution_backward")
+    return sum(counts.get(getattr(torch.ops.aten, each), 0) for each in by_weights) / 2
+
+
+def with_lora(model):
+    layers = r".*(text|language)_model\.layers.*_proj"
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=layers))
+
+
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "llava", "gemma4", "text"])
 def test_costs_are_the_multiplications_that_the_model_makes(name):
     model, data = kits.model(name), kits.data(name)
-    costs, index = costs_of(model.config, data), data.index
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        for sample_id in data.ids:
-            model(**data.sample(sample_id))
-    linear = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.convolution)
-    counted = sum(counter.get_flop_counts()["Global"].get(each, 0) for each in linear) / 2
-    on_tokens = index.tokens.sum() * (costs.token + costs.output)
-    assert on_tokens + index.image_tokens.sum() * costs.image_token == pytest.approx(
-        counted, rel=0.1
-    )
+    costs, index = costs_of(model.config, data, scoring_passes=1), data.index
+    found = index.tokens.sum() * (costs.token + costs.output)
+    found += index.image_tokens.sum() * (costs.encoder + costs.projector)
+    assert found == pytest.approx(multiplications(model, map(data.sample, data.ids), 1), rel=0.1)
+
+
+def test_costs_know_what_is_frozen_adapted_and_recomputed():
+    model, data = with_lora(kits.model("idefics3")).train(), kits.data("idefics3")
+    for is_on in (False, True):
+        if is_on:
+            enable_checkpointing(model.get_base_model())
+        costs, index = costs_of(model, data), data.index
+        found = index.tokens.sum() * (costs.token + costs.output)
+        found += index.image_tokens.sum() * (costs.encoder + costs.projector)
+        assert found == pytest.approx(multiplications(model, map(data.sample, data.ids)), rel=0.1)
+        assert costs == costs_of(model.config, data, lora_rank=4, gradient_checkpointing=is_on)
+    assert costs.kept == costs_of(model.config, data, freeze_tower=True).kept == "output"
+    assert costs_of(model.config, data).kept is None
 
 
 def forecast_for(tokens, batch_size, **settings):
@@ -80,7 +109,45 @@ def test_the_forecast_gives_each_gain_apart():
     gains = vlmpack.forecast(repeated, model).gains
     assert gains["packing"] == pytest.approx(1, abs=0.25)
     assert gains["share_prefix"] > 3
-    assert gains['logits="labels"'] > 1
+    assert gains["each image once a pass"] == pytest.approx(1)
+
+
+def forecast_on(records, name="idefics3", loading=None, **how):
+    data = vlmpack.load(records, kits.processor(name))
+    loader = vlmpack.Loader(data, 4096, **loading or {})
+    return vlmpack.forecast(loader, kits.model(name), batch_size=1, **how)
+
+
+def test_data_that_repeats_nothing_gains_only_from_a_frozen_towers_later_epochs():
+    records = [record([(n, (64, 64))], (f"{n}?", "Yes")) for n in range(4)]
+    assert forecast_on(records).overall["padded batches"] == pytest.approx(1, abs=0.03)
+    one, three = (forecast_on(records, lora_rank=4, epochs=n) for n in (1, 3))
+    assert one.gains["vision_cache"] == pytest.approx(1)
+    assert three.then[-1].tower == pytest.approx(one.then[-1].tower / 3)
+    assert three.later_epochs.tower == 0 and "from the second epoch" in str(three)
+    off = forecast_on(records, loading={"vision_cache": False}, lora_rank=4, epochs=3)
+    assert "vision_cache" not in off.gains and off.later_epochs is None
+
+
+def test_an_image_after_different_text_counts_once_a_pass():
+    records = [record([(n, (64, 64)), (9, (64, 64))], ("Alike?", "No")) for n in range(4)]
+    found = forecast_on(records)
+    assert found.then[-1].tower == pytest.approx(found.now[0].tower * 5 / 8)
+
+
+def test_a_pairs_prompt_counts_twice_without_vlmpack():
+    pairs = [{"prompt": f"{n} is red. " * 40, "chosen": "Yes", "rejected": "No"} for n in range(4)]
+    assert 1.9 < forecast_on(pairs, "text").overall["padding-free batches"] < 2
+
+
+def test_the_key_sharing_layers_gain_is_what_is_counted():
+    model, data = vlmpack.use_packed_attention(kits.model("gemma4")), kits.data("gemma4")
+    loader = vlmpack.Loader(data, 4096, logits="labels")
+    *_, before, after = vlmpack.forecast(loader, model).then
+    batches, index = list(loader), data.index
+    saved = multiplications(kits.model("gemma4"), batches) - multiplications(model, batches)
+    share = 1 - after.language_model / before.language_model
+    assert share * index.tokens.sum() * costs_of(model, data).token == pytest.approx(saved, rel=0.05)
 
 
 def test_a_cpus_peak_counts_what_is_alive_at_once():

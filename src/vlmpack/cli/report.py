@@ -1,6 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -35,6 +35,12 @@ def report(
     current_batch_size: Annotated[
         int, typer.Option(min=1, help="The samples in a batch as you train now.")
     ] = 4,
+    epochs: Annotated[int, typer.Option(min=1, help="The epochs to forecast for.")] = 1,
+    lora_rank: Annotated[
+        int | None, typer.Option(min=1, help="Forecast for a LoRA, with all else frozen.")
+    ] = None,
+    freeze_tower: Annotated[bool, typer.Option(help="Forecast for a frozen tower.")] = False,
+    gradient_checkpointing: Annotated[bool, typer.Option(help="Count recomputation.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """The gain over how you train now, the strategies, samples and code, as one HTML page.
@@ -49,8 +55,12 @@ def report(
     out = writable(out, ".html", ".htm")
     flags = {"processor": model, **flags} if source and model else flags
     preview = preview_of(source, flags, planning, dry_run)
-    forecast = forecast_of(preview, _costs(preview, model, flags), current_batch_size)
-    origin = replace(_origin(source, flags, planning, dry_run), model=model)
+    how = {"freeze_tower": freeze_tower, "gradient_checkpointing": gradient_checkpointing}
+    costs = _costs(preview, model, flags, lora_rank=lora_rank, **how)
+    forecast = forecast_of(preview, costs, current_batch_size, epochs)
+    training = {"lora_r": lora_rank, "num_train_epochs": epochs if epochs > 1 else None}
+    training = {name: value for name, value in training.items() if value}
+    origin = replace(_origin(source, flags, planning, dry_run), model=model, training=training)
     contents = gather(preview, origin, suggest=suggest, forecast=forecast)
     out.write_bytes(render(contents))
     if as_json:
@@ -62,7 +72,7 @@ def report(
         print(printable(f"To train with this gain, run:\n{contents.command}"))
 
 
-def _costs(preview: "Preview", model: str | None, flags: DataFlags) -> "ModelCosts":
+def _costs(preview: "Preview", model: str | None, flags: DataFlags, **how: Any) -> "ModelCosts":
     from vlmpack.sizing.costs import ModelCosts, costs_of
 
     if preview.data is None:
@@ -77,7 +87,7 @@ def _costs(preview: "Preview", model: str | None, flags: DataFlags) -> "ModelCos
     is_fixed = picked(flags, "image_size", "image_tokens")
     if config is None or (is_fixed and not model):
         return ModelCosts()
-    return costs_of(config, preview.data)
+    return costs_of(config, preview.data, **how)
 
 
 def _origin(

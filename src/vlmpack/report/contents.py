@@ -124,7 +124,7 @@ def _assumed_options(forecast: Forecast, settings: PlanSettings) -> dict[str, An
     options: dict[str, Any] = {}
     if forecast.gains.get("share_prefix", 1) > _SAME and not settings.share_prefix:
         options["share_prefix"] = True
-    if 'logits="labels"' in forecast.gains:
+    if "share_prefix" in forecast.gains and forecast.model:
         options["logits"] = "labels"
     return options
 

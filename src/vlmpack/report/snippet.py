@@ -64,7 +64,7 @@ class LoadArguments:
     """How the data was loaded. With no `processor`, `source` is a table of sizes.
 
     The mappings are keyword arguments of `FixedImageProcessor`, `load`, `Dataset.split` and
-    `Loader`, in that order. The last leaves out what `PlanSettings` holds.
+    `Loader`, in that order, and then flags of `vlmpack train`. None has what `PlanSettings` holds.
     """
 
     source: str
@@ -74,6 +74,7 @@ class LoadArguments:
     options: Mapping[str, Any] = field(default_factory=dict)
     split: Mapping[str, Any] = field(default_factory=dict)
     loading: Mapping[str, Any] = field(default_factory=dict)
+    training: Mapping[str, Any] = field(default_factory=dict)
     epoch: int = 0
 
 
@@ -127,6 +128,7 @@ def command(origin: LoadArguments, settings: PlanSettings) -> str | None:
         **({} if model == origin.processor else {"processor": origin.processor}),
     }
     options |= {**origin.options, **origin.split, **_chosen(settings), **origin.loading}
+    options |= origin.training
     if (shortening := origin.options.get("overlong")) and shortening != options["overlong"]:
         # A command has one --overlong, so what is still too long is left out by its length.
         options = {"max_sample_tokens": settings.max_tokens, **options, "overlong": shortening}

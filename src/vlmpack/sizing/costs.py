@@ -1,12 +1,13 @@
-"""A model's multiplications for each token, image token and label, from its configuration."""
+"""A model's multiplications in training, for each token, image token and label."""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.planning.settings import whole_number
 
 if TYPE_CHECKING:
     from vlmpack.data.dataset import Dataset
@@ -16,79 +17,192 @@ _SAMPLES_LOOKED_AT = 4
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCosts:
-    """The defaults count tokens and nothing else, for where the model is not known.
+    """Of all passes over a sample. The defaults count tokens, for where the model is not known.
 
-    `pair` is for a query and a key. `tower_pair` is the same for two tokens of one image or tile.
+    Attributes:
+        token: the language model's layers, for a token.
+        key_sharing: the part of `token` that is needed only where a label is predicted.
+        repeated: the part of `token` that each branch runs again over a shared prefix.
+        pair: attention, for a query and a key.
+        output: the output layer, for a scored token.
+        encoder: the tower's blocks, for an image token.
+        encoder_pair: their attention, for two tokens of one image or tile.
+        projector: what joins the tower to the language model, for an image token.
+        kept: what `vision_cache` keeps: "output", "projector input" or nothing.
+        passes: the forward passes that a kept value stands for in one epoch.
     """
 
     name: str = ""
     token: float = 1.0
+    key_sharing: float = 0.0
+    repeated: float = 0.0
     pair: float = 0.0
     output: float = 0.0
-    image_token: float = 0.0
-    tower_pair: float = 0.0
+    encoder: float = 0.0
+    encoder_pair: float = 0.0
+    projector: float = 0.0
+    kept: str | None = None
+    passes: int = 1
 
 
-def costs_of(config: Any, data: "Dataset") -> ModelCosts:
-    """The model is built on the meta device, where it takes no memory and loads no weights."""
+class _Trained(NamedTuple):
+    """The share of a part's own weights that is trained, and the weights of its adapters."""
+
+    share: float
+    adapters: int
+
+
+def costs_of(
+    model: Any,
+    data: "Dataset",
+    *,
+    lora_rank: int | None = None,
+    freeze_tower: bool = False,
+    gradient_checkpointing: bool = False,
+    scoring_passes: int | None = None,
+) -> ModelCosts:
+    """`model` may be a configuration, whose weights are all trained. See `vlmpack.forecast`.
+
+    Sizes come from a copy on the meta device, as the model's own may be quantized or sharded.
+    """
+    from vlmpack.data.trees import count_trees
+    from vlmpack.models.towers import kept_part
+    from vlmpack.models.wrappers import transformers_model
+
+    if scoring_passes is None:
+        scoring_passes = int(count_trees(data).pairs > 0)
+    whole_number("scoring_passes", scoring_passes, 0)
+    whole_number("lora_rank", lora_rank or 0, 0)
+    given = transformers_model(model) if hasattr(model, "modules") else None
+    config = model if given is None else given.config
+    copy = _on_meta(config)
+    sizes, is_given = _parts(copy), given is not None and not (lora_rank or freeze_tower)
+    if lora_rank or freeze_tower:
+        copy.requires_grad_(False)
+        for part in filter(None, (_decoder(copy), copy.get_output_embeddings())):
+            part.requires_grad_(not lora_rank)
+    trained = {name: _trained(own) for name, own in (_parts(given) if is_given else sizes).items()}
+    if lora_rank:
+        linear = (each for each in sizes["layers"].values() if each.ndim == 2)
+        trained["layers"] = _Trained(0.0, lora_rank * sum(sum(each.shape) for each in linear))
+    again = gradient_checkpointing or getattr(given, "is_gradient_checkpointing", False)
+
+    # A backward pass is one product for a weight's input, and one more if the weight is trained.
+    times, attention, has_gradient = {}, {}, False
+    for name, own in sizes.items():
+        has_gradient = has_gradient or any(trained[name])
+        forward = 1 + scoring_passes + (has_gradient and again and name in ("encoder", "layers"))
+        adapted = trained[name].adapters / max(sum(each.numel() for each in own.values()), 1)
+        times[name] = forward + has_gradient + trained[name].share
+        times[name] += adapted * (forward - scoring_passes + 2)
+        attention[name] = forward + 2 * has_gradient
+
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    patches = 0.0 if vision is None else _patches_per_token(data, vision)
+    counts = {name: sum(each.numel() for each in own.values()) for name, own in sizes.items()}
+    layers = {name: n * times["layers"] for name, n in _active(sizes["layers"], text).items()}
+    return ModelCosts(
+        name=config.name_or_path or config.model_type,
+        token=sum(layers.values()),
+        key_sharing=sum(n for name, n in layers.items() if _shares_keys(name, text)),
+        repeated=sum(n for name, n in layers.items() if _is_indexed(name, layers)),
+        pair=_pair(text) * attention["layers"],
+        output=counts["output"] * times["output"],
+        encoder=counts["encoder"] * patches * times["encoder"],
+        encoder_pair=_encoder_pair(vision) * patches**2 * attention["encoder"],
+        projector=counts["projector"] * bool(patches) * times["projector"],
+        kept=kept_part(given if is_given else copy.eval(), data.family) if patches else None,
+        passes=1 + scoring_passes,
+    )
+
+
+def _on_meta(config: Any) -> Any:
+    """Where it takes no memory and loads no weights."""
     import torch
 
-    from vlmpack.models.attention.packed import find_decoder
     from vlmpack.models.pretrained import auto_class
 
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            model = auto_class(config).from_config(config)
+            return auto_class(config).from_config(config)
     except ValueError as error:
         raise SettingsError(f"Cannot build a {config.model_type} to count it: {error}") from error
-    text, decoder = config.get_text_config(), find_decoder(model).base_model
-    kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
-    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    attending = sum(kind not in ("linear_attention", "conv") for kind in kinds)
-    image_token = tower_pair = 0.0
-    vision = getattr(config, "vision_config", None)
-    if vision is not None and (patches := _patches_per_token(data, vision)):
-        image_token, tower_pair = _tower(model, decoder, vision, patches)
-    return ModelCosts(
-        name=config.name_or_path or config.model_type,
-        token=_active_weights(decoder, text),
-        pair=2 * attending * text.num_attention_heads * head,
-        output=text.vocab_size * text.hidden_size,
-        image_token=image_token,
-        tower_pair=tower_pair,
-    )
 
 
-def _weights(module: Any) -> dict[str, int]:
-    """The matrices that an input is multiplied by. A table is only looked up."""
+def _decoder(model: Any) -> Any:
+    from vlmpack.models.attention.packed import find_decoder
+
+    return find_decoder(model).base_model
+
+
+def _parts(model: Any) -> dict[str, dict[str, Any]]:
+    """The weights that an input is multiplied by, in the order of a forward pass."""
+    decoder, head = _decoder(model), model.get_output_embeddings()
+    parts: dict[str, dict[str, Any]] = {"encoder": {}, "projector": {}}
+    if getattr(model.config, "vision_config", None) is not None:
+        tower = model.get_encoder(modality="image")
+        for name, weight in _matrices(tower).items():  # Qwen's tower holds its projectors
+            parts["projector" if "merger" in name else "encoder"][name] = weight
+        for prefix, part in model.base_model.named_children():
+            if not ({tower, decoder} & set(part.modules()) or "audio" in prefix):
+                parts["projector"] |= {f"{prefix}.{n}": w for n, w in _matrices(part).items()}
+    return parts | {"layers": _matrices(decoder), "output": _matrices(head) if head else {}}
+
+
+def _matrices(module: Any) -> dict[str, Any]:
+    """A table is only looked up. A sharded weight may have lost its shape."""
     return {
-        name: weight.numel()
+        name: weight
         for name, weight in module.named_parameters()
-        if weight.ndim > 1 and "position" not in name and ("embed" not in name or "patch" in name)
+        if "position" not in name and ("embed" not in name or "patch" in name or "proj" in name)
+        if len(getattr(weight, "ds_shape", weight.shape)) > 1
     }
 
 
-def _active_weights(decoder: Any, text: Any) -> float:
+def _trained(weights: dict[str, Any]) -> _Trained:
+    own, trained, adapters = 0, 0, 0
+    for name, weight in weights.items():
+        size = getattr(weight, "ds_numel", weight.numel())
+        if "lora_" in name:
+            adapters += size * weight.requires_grad
+        else:
+            own, trained = own + size, trained + size * weight.requires_grad
+    return _Trained(trained / max(own, 1), adapters)
+
+
+def _active(weights: dict[str, Any], text: Any) -> dict[str, float]:
+    """A token uses only some of the experts."""
     names = ("num_experts", "num_local_experts", "n_routed_experts")
     experts = next(filter(None, (getattr(text, name, None) for name in names)), 1)
     used = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     share = (used or experts) / experts
-    return sum(n * (share if ".experts." in name else 1) for name, n in _weights(decoder).items())
+    return {name: w.numel() * (share if ".experts." in name else 1) for name, w in weights.items()}
 
 
-def _tower(model: Any, decoder: Any, vision: Any, patches: float) -> tuple[float, float]:
-    """The tower's blocks run on patches, and what joins it to the language model on tokens."""
-    tower = model.get_encoder(modality="image")
-    weights = _weights(tower)
-    on_tokens = sum(count for name, count in weights.items() if "merger" in name)
-    on_patches = sum(weights.values()) - on_tokens
-    for name, part in model.base_model.named_children():
-        if part is not tower and part is not decoder and "audio" not in name:
-            on_tokens += sum(_weights(part).values())
+def _shares_keys(name: str, text: Any) -> bool:
+    from vlmpack.models.attention.model_types import SHARE_KEYS
+
+    if text.model_type not in SHARE_KEYS or not name.startswith("layers."):
+        return False
+    return bool(int(name.split(".")[1]) >= text.num_hidden_layers - text.num_kv_shared_layers)
+
+
+def _is_indexed(name: str, names: dict[str, float]) -> bool:
+    return f"{name.partition('.self_attn.')[0]}.self_attn.indexer.index_qk_proj.weight" in names
+
+
+def _pair(text: Any) -> float:
+    kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
+    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    attending = sum(kind not in ("linear_attention", "conv") for kind in kinds)
+    return float(2 * attending * text.num_attention_heads * head)
+
+
+def _encoder_pair(vision: Any) -> float:
     layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 0)
     layers = len(getattr(vision, "fullatt_block_indexes", None) or range(layers))
     width = getattr(vision, "embed_dim", None) or getattr(vision, "hidden_size", 0)
-    return on_patches * patches + on_tokens, 2 * layers * width * patches**2
+    return float(2 * layers * width)
 
 
 def _patches_per_token(data: "Dataset", vision: Any) -> float:
