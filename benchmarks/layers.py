@@ -43,7 +43,9 @@ def recurrent(flags, tokenizer):
         for each in (False, True)
     )
     tokens, text = apart[0] / shared[0], apart[2] / shared[2]
-    print(f"Qwen3.5-2B's shape, {len(data)} samples: shared prefixes give {tokens:.2f}x fewer tokens")
+    print(
+        f"Qwen3.5-2B's shape, {len(data)} samples: shared prefixes give {tokens:.2f}x fewer tokens"
+    )
     print(f"  language model: {text:.2f}x fewer operations, {text / tokens:.0%} as much")
 
 

@@ -56,6 +56,7 @@ def test_costs_know_what_is_frozen_adapted_and_recomputed():
     for is_on in (False, True):
         if is_on:
             enable_checkpointing(model.get_base_model())
+            model.disable_input_require_grads()  # which gives a frozen tower a backward pass
         costs, index = costs_of(model, data), data.index
         found = index.tokens.sum() * (costs.token + costs.output)
         found += index.image_tokens.sum() * (costs.encoder + costs.projector)
@@ -147,7 +148,9 @@ def test_the_key_sharing_layers_gain_is_what_is_counted():
     batches, index = list(loader), data.index
     saved = multiplications(kits.model("gemma4"), batches) - multiplications(model, batches)
     share = 1 - after.language_model / before.language_model
-    assert share * index.tokens.sum() * costs_of(model, data).token == pytest.approx(saved, rel=0.05)
+    assert share * index.tokens.sum() * costs_of(model, data).token == pytest.approx(
+        saved, rel=0.05
+    )
 
 
 def test_a_cpus_peak_counts_what_is_alive_at_once():

@@ -89,10 +89,9 @@ def gather(
             origin = replace(origin, loading={**origin.loading, "overlong": "skip"})
         measured = data.sizes()
         shown = cards(data, preview.ids, settings.seed)
-        trees, pairs = count_trees(data)
+        pairs = count_trees(data).pairs
         needs = DataNeeds(
             takes_images=bool(data.family.image_token),
-            has_trees=trees > 0,
             share_of_pairs=pairs / len(data),
         )
     added = _assumed_options(forecast, settings)
@@ -121,12 +120,8 @@ def gather(
 
 
 def _assumed_options(forecast: Forecast, settings: PlanSettings) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if forecast.gains.get("share_prefix", 1) > _SAME and not settings.share_prefix:
-        options["share_prefix"] = True
-    if "share_prefix" in forecast.gains and forecast.model:
-        options["logits"] = "labels"
-    return options
+    pays = forecast.gains.get("share_prefix", 1) > _SAME
+    return {"share_prefix": True} if pays and not settings.share_prefix else {}
 
 
 def _padding(tokens: NDArray[np.integer[Any]], batch_size: int) -> float:

@@ -83,7 +83,6 @@ class DataNeeds:
     """What the samples ask of the model and of the loop."""
 
     takes_images: bool = True
-    has_trees: bool = False
     share_of_pairs: float = 0.0
 
 
@@ -189,27 +188,29 @@ def _on_data(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) ->
     samples = "train" if origin.split else "data"
     if 0 < needs.share_of_pairs < 1:
         text += f"{_SOME_PAIRS}{samples} = {samples}.filter(lambda sample: not sample.is_pair)\n"
+    if not origin.fixed_images:
+        text += _model(origin, needs)
+        loader = {"model": _Code("model"), **loader}
     text += _call("loader = vlmpack.Loader", _Code(samples), **loader)
     text += f"loader.set_epoch({origin.epoch})\n\n"
-    text += _OWN_MODEL if origin.fixed_images else _training(origin, settings, needs)
+    text += _OWN_MODEL if origin.fixed_images else _training(settings, needs)
     return text + "torch.distributed.destroy_process_group()\n" * is_distributed
 
 
-def _training(origin: LoadArguments, settings: PlanSettings, needs: DataNeeds) -> str:
+def _model(origin: LoadArguments, needs: DataNeeds) -> str:
     load = f"model = {_AUTO_CLASSES[needs.takes_images]}.from_pretrained"
     text = "# In bfloat16, most of AdamW's updates would be rounded away.\n"
     text += _call(load, origin.model or origin.processor, dtype=_Code("torch.float32"))
     text += "model.to(device).train()\n"
-    if is_dpo := needs.share_of_pairs == 1:
+    if needs.share_of_pairs == 1:
         text += "reference = vlmpack.use_packed_attention(copy.deepcopy(model).eval())\n"
-    if settings.is_packed or needs.has_trees:
-        text += "model = vlmpack.use_packed_attention(model)\n"
-    if settings.world_size > 1:
-        wrap = "model = torch.nn.parallel.DistributedDataParallel"
-        text += _call(wrap, _Code("model"), find_unused_parameters=True)
-    if is_dpo:
-        return text + _PAIR_TRAINING
-    return text + _TRAINING
+    return text
+
+
+def _training(settings: PlanSettings, needs: DataNeeds) -> str:
+    wrap = "model = torch.nn.parallel.DistributedDataParallel"
+    text = _call(wrap, _Code("model"), find_unused_parameters=True) * (settings.world_size > 1)
+    return text + (_PAIR_TRAINING if needs.share_of_pairs == 1 else _TRAINING)
 
 
 def _chosen(settings: PlanSettings) -> dict[str, Any]:

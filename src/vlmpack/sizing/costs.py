@@ -73,7 +73,7 @@ def costs_of(
         scoring_passes = int(count_trees(data).pairs > 0)
     whole_number("scoring_passes", scoring_passes, 0)
     whole_number("lora_rank", lora_rank or 0, 0)
-    given = transformers_model(model) if hasattr(model, "modules") else None
+    given: Any = transformers_model(model) if hasattr(model, "modules") else None
     config = model if given is None else given.config
     copy = _on_meta(config)
     sizes, is_given = _parts(copy), given is not None and not (lora_rank or freeze_tower)

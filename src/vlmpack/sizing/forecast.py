@@ -62,7 +62,9 @@ class Forecast:
 
     def lines(self) -> list[str]:
         def against(ours: Compute) -> str:
-            gains = (f"{gain_text(each.total / ours.total)} against {each.way}" for each in self.now)
+            gains = (
+                f"{gain_text(each.total / ours.total)} against {each.way}" for each in self.now
+            )
             return ", ".join(gains)
 
         packed, *others = self.then

@@ -49,7 +49,7 @@ def draw(preview: Preview) -> Draw:
         return Draw(preview.sizes.take(drawn), np.arange(len(drawn)), scored)
     drawn = drawn[:_TREES_DRAWN]
     places = map(data.index.find, preview.ids[drawn].tolist())
-    trees = [shard.encoded(line) for shard, line in places]
+    trees = [shard.lines.encoded(line) for shard, line in places]
     lengths = list(map(_branch_lengths, trees))
     owners = np.arange(len(trees)).repeat(list(map(len, lengths)))
     sizes = preview.sizes.take(drawn[owners])
