@@ -65,7 +65,7 @@ def key_sharing(flags, tokenizer):
     # Narrow layers inflate the share of the tower's attention, which the real shape shows.
     with torch.device("meta"):
         config = architectures.gemma4_shaped(tokenizer, 1)[1].config
-    for name, how in {"all weights": {}, "a frozen tower": {"freeze_tower": True}}.items():
+    for name, how in {"all weights": {}, "a frozen tower": {"freeze_vision_tower": True}}.items():
         gain = vlmpack.forecast(loader, config, **how).gains["key-sharing layers at the labels"]
         print(f"  the whole model at full size, with {name}, by the forecast: {gain:.2f}x")
 

@@ -56,7 +56,9 @@ def test_the_report_forecasts_for_the_users_model_and_batch_size(files, result_o
     assert forecast["batch_size"] == 6 and forecast["now"][0]["tower"] > 0
     assert list(forecast["gains"]) == ["packing", "share_prefix", "each image once a pass"]
     assert "run batches of 6 without vlmpack" in (tmp_path / "a.html").read_text()
-    adapted = result_of("report", *files, *how, "--lora-rank", 4, "--epochs", 3, "--no-suggest")
+    adapted = result_of(
+        "report", *files, *how, "--lora-rank", 4, "--num-train-epochs", 3, "--no-suggest"
+    )
     assert adapted["forecast"]["gains"]["vision_cache"] > 1
     assert "--lora-r 4 --num-train-epochs 3" in adapted["command"]
 

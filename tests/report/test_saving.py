@@ -42,7 +42,7 @@ def test_the_report_compares_with_unshared_padding(report, path, tiny_model):
     on, page = report(*flags, "--share-prefix")
     assert "share_prefix saves" in page.read_text()
     assert "share_prefix=True" in on["code"]
-    assert "use_packed_attention" in on["code"]
+    assert "model=model" in on["code"]
     pad_off, pad_on = (
         next(each for each in figures["strategies"] if each["strategy"] == "pad")
         for figures in (off, on)

@@ -62,7 +62,7 @@ def test_costs_know_what_is_frozen_adapted_and_recomputed():
         found += index.image_tokens.sum() * (costs.encoder + costs.projector)
         assert found == pytest.approx(multiplications(model, map(data.sample, data.ids)), rel=0.1)
         assert costs == costs_of(model.config, data, lora_rank=4, gradient_checkpointing=is_on)
-    assert costs.kept == costs_of(model.config, data, freeze_tower=True).kept == "output"
+    assert costs.kept == costs_of(model.config, data, freeze_vision_tower=True).kept == "output"
     assert costs_of(model.config, data).kept is None
 
 

@@ -35,11 +35,11 @@ def report(
     current_batch_size: Annotated[
         int, typer.Option(min=1, help="The samples in a batch as you train now.")
     ] = 4,
-    epochs: Annotated[int, typer.Option(min=1, help="The epochs to forecast for.")] = 1,
+    num_train_epochs: Annotated[int, typer.Option(min=1, help="The epochs to forecast for.")] = 1,
     lora_rank: Annotated[
         int | None, typer.Option(min=1, help="Forecast for a LoRA, with all else frozen.")
     ] = None,
-    freeze_tower: Annotated[bool, typer.Option(help="Forecast for a frozen tower.")] = False,
+    freeze_vision_tower: Annotated[bool, typer.Option(help="Forecast for a frozen tower.")] = False,
     gradient_checkpointing: Annotated[bool, typer.Option(help="Count recomputation.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -55,11 +55,14 @@ def report(
     out = writable(out, ".html", ".htm")
     flags = {"processor": model, **flags} if source and model else flags
     preview = preview_of(source, flags, planning, dry_run)
-    how = {"freeze_tower": freeze_tower, "gradient_checkpointing": gradient_checkpointing}
+    how = {
+        "freeze_vision_tower": freeze_vision_tower,
+        "gradient_checkpointing": gradient_checkpointing,
+    }
     costs = _costs(preview, model, flags, lora_rank=lora_rank, **how)
-    forecast = forecast_of(preview, costs, current_batch_size, epochs)
-    training = {"lora_r": lora_rank, "num_train_epochs": epochs if epochs > 1 else None}
-    training = {name: value for name, value in training.items() if value}
+    forecast = forecast_of(preview, costs, current_batch_size, num_train_epochs)
+    training = {"lora_r": lora_rank} if lora_rank else {}
+    training |= {"num_train_epochs": num_train_epochs} if num_train_epochs > 1 else {}
     origin = replace(_origin(source, flags, planning, dry_run), model=model, training=training)
     contents = gather(preview, origin, suggest=suggest, forecast=forecast)
     out.write_bytes(render(contents))

@@ -57,7 +57,7 @@ def costs_of(
     data: "Dataset",
     *,
     lora_rank: int | None = None,
-    freeze_tower: bool = False,
+    freeze_vision_tower: bool = False,
     gradient_checkpointing: bool = False,
     scoring_passes: int | None = None,
 ) -> ModelCosts:
@@ -76,8 +76,8 @@ def costs_of(
     given: Any = transformers_model(model) if hasattr(model, "modules") else None
     config = model if given is None else given.config
     copy = _on_meta(config)
-    sizes, is_given = _parts(copy), given is not None and not (lora_rank or freeze_tower)
-    if lora_rank or freeze_tower:
+    sizes, is_given = _parts(copy), given is not None and not (lora_rank or freeze_vision_tower)
+    if lora_rank or freeze_vision_tower:
         copy.requires_grad_(False)
         for part in filter(None, (_decoder(copy), copy.get_output_embeddings())):
             part.requires_grad_(not lora_rank)

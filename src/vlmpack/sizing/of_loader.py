@@ -17,7 +17,7 @@ def forecast(
     batch_size: int = CURRENT_BATCH_SIZE,
     epochs: int = 1,
     lora_rank: int | None = None,
-    freeze_tower: bool = False,
+    freeze_vision_tower: bool = False,
     gradient_checkpointing: bool = False,
     scoring_passes: int | None = None,
 ) -> Forecast:
@@ -35,7 +35,7 @@ def forecast(
         batch_size: the samples in a batch as you train now.
         epochs: the length of the run, over which a frozen tower's output is kept.
         lora_rank: count a LoRA of this rank on the language model, with all else frozen.
-        freeze_tower: count the tower and the projector as frozen, and the rest as trained.
+        freeze_vision_tower: count the tower and projector as frozen, and the rest as trained.
         gradient_checkpointing: count it as on, even if the model does not have it yet.
         scoring_passes: forward passes without gradients over each sample. By default one for
             preference pairs, which is the reference model's, and else none.
@@ -53,7 +53,7 @@ def forecast(
         model,
         loader.data,
         lora_rank=lora_rank,
-        freeze_tower=freeze_tower,
+        freeze_vision_tower=freeze_vision_tower,
         gradient_checkpointing=gradient_checkpointing,
         scoring_passes=scoring_passes,
     )
