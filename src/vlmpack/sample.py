@@ -33,6 +33,10 @@ class ImageSize(NamedTuple):
     width: int
     height: int
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.width} x {self.height}"
+
 
 class VideoSize(NamedTuple):
     """A clip's displayed size and its frames, of which it has `ticks` in `per_seconds` seconds.
@@ -56,6 +60,10 @@ class VideoSize(NamedTuple):
     def seconds(self) -> float:
         return self.frames * self.per_seconds / self.ticks
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.width} x {self.height}, {self.seconds:.1f} s"
+
 
 class AudioSize(NamedTuple):
     """A clip has `samples` in each channel, `rate` of them a second, as its file stores it.
@@ -70,6 +78,10 @@ class AudioSize(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.samples / self.rate
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.seconds:.2f} s at {self.rate:,} Hz"
 
     def samples_at(self, rate: int) -> int:
         """Exactly how many samples decoding gives at this rate.

@@ -31,7 +31,7 @@ def check(
     budgets: BudgetFlags,
     dummies: Annotated[Given, FlagsOf(DummyOptions, only=["dummy_image"])],
     decode: Annotated[
-        bool, typer.Option("--decode", help="Decode every image, to find truncated ones.")
+        bool, typer.Option("--decode", help="Decode all media, to find damaged files.")
     ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Also exit with 1 if anything is passed over.")

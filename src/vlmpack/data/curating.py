@@ -12,7 +12,7 @@ from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError
 from vlmpack.index import Index
 from vlmpack.index.probing import content_hash
-from vlmpack.sample import ImageSize, MediaSize, Sample, VideoSize
+from vlmpack.sample import AudioSize, ImageSize, MediaSize, Sample, VideoSize
 
 _SIZES = ("tokens", "label_tokens", "images", "image_tokens")
 _FACTS = ("id", "source", *_SIZES)
@@ -46,6 +46,11 @@ class SampleView(Mapping[str, Any]):
     @property
     def video_sizes(self) -> list[VideoSize]:
         return [size for size in self._sizes() if isinstance(size, VideoSize)]
+
+    @property
+    def audio_sizes(self) -> list[AudioSize]:
+        """Each clip's `samples`, `rate` and `seconds`."""
+        return [size for size in self._sizes() if isinstance(size, AudioSize)]
 
     def _sizes(self) -> list[MediaSize]:
         part, line = self._index.find(self.id)

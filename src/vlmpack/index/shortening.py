@@ -5,12 +5,12 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.encoding.encoded import Encoded
 from vlmpack.planning.settings import Dummies
-from vlmpack.sample import MediaRef, Sample, Turn
+from vlmpack.sample import AudioRef, MediaRef, Sample, Turn
 
 # After each paragraph, line, sentence and word. Failing those, text breaks between characters.
 _BREAKS = [re.compile(each) for each in (r"(?<=\n\n)", r"(?<=\n)", r"(?<=[.!?\u3002])", "(?= )")]
@@ -93,6 +93,8 @@ class Exchanges(Units):
     """A conversation's questions, each with its answer and any use of tools on the way to that.
 
     Each piece repeats the system prompt and the earlier media, since its answers may be about them.
+    Of earlier recordings it repeats just those of the latest question that has some, and only if it
+    has none of its own. So a transcript always has its sound, and no other.
     """
 
     def __init__(self, sample: Sample, fits: Fits, *, trains_questions: bool) -> None:
@@ -101,9 +103,21 @@ class Exchanges(Units):
         start = next(at for at, turn in enumerate(turns) if turn.role != "system")
         ends = [at for at, turn in enumerate(turns, 1) if turn.role == "assistant"]
         self._edges = [start, *(at for at in ends[:-1] if _is_question(turns[at])), *ends[-1:]]
-        self._media = [part for turn in turns[start:] for part in turn.media]
-        own = (sum(len(turn.media) for turn in turns[a:b]) for a, b in pairwise(self._edges))
-        self._earlier = [0, *accumulate(own)]
+        self._media: list[tuple[MediaRef, ...]] = []  # a video and its track are one
+        self._earlier, self._heard = [0], list[list[MediaRef]]()
+        latest: list[MediaRef] = []
+        for a, b in pairwise(self._edges):
+            own: list[MediaRef] = []
+            for part in (part for turn in turns[a:b] for part in turn.media):
+                if not isinstance(part, AudioRef):
+                    self._media.append((part,))
+                elif part.is_track and self._media:
+                    self._media[-1] += (part,)
+                else:
+                    own.append(part)
+            self._earlier.append(len(self._media))
+            self._heard.append([] if own else latest)
+            latest = own or latest
         self._repeated: dict[int, int] = {}
         self._last_fitted = 0
 
@@ -138,7 +152,8 @@ class Exchanges(Units):
 
     def _with_media(self, first: int, last: int, count: int) -> Sample:
         turns, start, earlier = self._sample.turns, self._edges[first], self._earlier[first]
-        parts = (*self._media[earlier - count : earlier], *turns[start].parts)
+        repeated = chain(*self._media[earlier - count : earlier], self._heard[first])
+        parts = (*repeated, *turns[start].parts)
         rest = turns[start + 1 : self._edges[last]]
         own = (*turns[: self._edges[0]], replace(turns[start], parts=parts), *rest)
         return replace(self._sample, turns=own)
@@ -165,6 +180,9 @@ class Passages(Units):
         self._places, self._media = [at for at, _ in placed], dict[int, MediaRef](placed)
         openings = [at for at in self._places if at and at - 1 not in self._media]
         self._edges = array("q", [0])
+        if sample.audios:  # any of the text may be what a recording says
+            self._edges.append(len(self._text))
+            return
         for start, end in pairwise([0, *openings, len(self._text)]):
             self._add(start, end, 0)
 

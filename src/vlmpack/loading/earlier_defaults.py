@@ -17,7 +17,7 @@ from vlmpack.errors import ResumeError
 from vlmpack.options import as_keywords
 
 # Raise this in a release that changes a default. The states of 0.1.0 have none, and count as 1.
-EDITION = 2
+EDITION = 3
 # The fact by which a stream's records differ. It shows only when they are read.
 RECORDS = "records"
 
@@ -80,7 +80,8 @@ _EARLIER = {
         ),
         _Earlier("video", {"dummy_video": False}, ("dummy_tokens", "dummy_video"), "stream"),
         _Earlier("text that was cut or divided", {"dummy_room": False}, _TOKENS, "shortened"),
-    )
+    ),
+    2: (_Earlier("recordings beside images or video", _ignoring("wav", "mp3"), trait="media"),),
 }
 
 

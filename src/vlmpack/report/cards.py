@@ -16,11 +16,12 @@ from vlmpack.data.reading import read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.planning.jit import Ints
 from vlmpack.report.sample_view import TokenSpan, rejected_tokens, spans
-from vlmpack.sample import SIZE_TYPES
-from vlmpack.sources.media.kinds import decode_still
+from vlmpack.sample import SIZE_TYPES, MediaRef, MediaSize
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.media.kinds import KINDS, decode_still
 
 _CARDS, _THUMBNAILS, _THUMBNAIL_PIXELS = 6, 3, 320
-_SPANS = 6
+_SPANS, _PLAYED_SECONDS = 6, 30
 # The most characters and lines of a span. A prompt gets less, so that its answer is in sight.
 _ROOM = {"trained": (400, 10), "given": (200, 6)}
 _MARKER = r"<[^<>\s]{1,40}>(?:\*\d+)?\n{0,2}"
@@ -35,11 +36,11 @@ class Excerpt(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
-    """A JPEG in base64, and the size of the original."""
+    """A JPEG in base64, the size of the original in words, and any sound as MP3 in base64."""
 
     jpeg: str
-    width: int
-    height: int
+    size: str
+    mp3: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +83,9 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
     sizes = encoded.used(part.lines.media_sizes(line))
     thumbnails, fault = [], ""
     try:
-        images = encoded.used(read_sample(data.index, sample_id).media)
-        for image, size in zip(images, sizes[:_THUMBNAILS], strict=False):
-            picture = Image.fromarray(decode_still(image, size, part.options))
-            picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-            file = io.BytesIO()
-            picture.save(file, "JPEG", quality=80)
-            thumbnails.append(Thumbnail(base64.b64encode(file.getvalue()).decode(), *size[:2]))
+        media = encoded.used(read_sample(data.index, sample_id).media)
+        for each, size in zip(media, sizes[:_THUMBNAILS], strict=False):
+            thumbnails.append(_thumbnail(each, size, part.options))
     except BadRecordError as error:
         fault = str(error)
     pieces, counts = spans(data, sample_id), Counter(map(type, sizes))
@@ -104,6 +101,16 @@ def _card(data: Dataset, sample_id: int, why: str) -> Card:
         fault=fault,
         excerpts=list(_excerpts(pieces)),
     )
+
+
+def _thumbnail(part: MediaRef, size: MediaSize, options: ReadOptions) -> Thumbnail:
+    picture = Image.fromarray(decode_still(part, size, options))
+    picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    picture.save(file := io.BytesIO(), "JPEG", quality=80)
+    sound = KINDS[part.kind].sound
+    mp3 = sound(part, size, options, _PLAYED_SECONDS) if sound else b""
+    jpeg, played = (base64.b64encode(each).decode() for each in (file.getvalue(), mp3))
+    return Thumbnail(jpeg, size.in_words, played)
 
 
 def _excerpts(found: list[TokenSpan]) -> Iterator[Excerpt]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.reading import read_item
-from vlmpack.models.encoding.image_layout import Picture, VideoLayout
+from vlmpack.models.encoding.image_layout import AudioLayout, Picture, VideoLayout
 from vlmpack.sample import Sample
+from vlmpack.sources.media.audio import waveform
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,7 +74,7 @@ def rejected_tokens(found: list[TokenSpan]) -> int:
 
 
 def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
-    """Save the sample's images, as the loader decodes them, above its prompts and answers."""
+    """Save the sample's media, as the loader decodes them, above its prompts and answers."""
     from matplotlib.figure import Figure
 
     item, sample = read_item(data.index, sample_id), data.conversation(sample_id)
@@ -82,6 +83,7 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
     boxes = part.measurer.family.encoder.trained_boxes(sample, sizes)
     media = dict(zip(item.encoded.used(range(len(sizes))), item.media, strict=True))
     images = [each for number, own in media.items() for each in _stills(number, own)]
+    seen = [number for number, size in enumerate(sizes) if "width" in size._fields]  # by boxes
     lines = _wrapped_turns(part.measurer.family.encoder.with_boxes(sample, sizes))
     title = f"Sample {sample_id}: {data.place(sample_id)}"
     if len(images) > _MAX_IMAGES:
@@ -97,9 +99,9 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
         axes.imshow(pixels, extent=(0, pixels.shape[1], pixels.shape[0], 0))
         axes.autoscale(False)
         for box in boxes:
-            if box.image == number:
+            if seen[box.image] == number:
                 _draw_box(axes, np.reshape(box.values, (-1, 2)) * pixels.shape[1::-1])
-        axes.set_xlabel(f"{label}: {pixels.shape[1]} x {pixels.shape[0]}", fontsize=9)
+        axes.set_xlabel(label, fontsize=9)
     axes = figure.add_subplot(grid[rows, :], ylim=(len(lines), 0))
     axes.axis("off")
     for number, (role, text) in enumerate(lines):
@@ -111,17 +113,21 @@ def draw_sample(data: Dataset, sample_id: int, path: Path) -> None:
 
 
 def _stills(number: int, media: Picture) -> list[tuple[int, np.ndarray, str]]:
-    """An image, or a few of the frames that the model gets of a video."""
+    """An image, a clip's waveform, or a few of the frames that the model gets of a video."""
+    if isinstance(media.layout, AudioLayout):
+        label = f"audio {number + 1}: {media.stored_size.in_words}"
+        return [(number, waveform(media.pixels), label)]
+    size = "{1} x {0}".format(*media.pixels.shape[-3:])
     if not isinstance(media.layout, VideoLayout):
-        return [(number, media.pixels, f"image {number + 1}")]
+        return [(number, media.pixels, f"image {number + 1}: {size}")]
     frames = media.layout.frames
     shown = np.unique(np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)).tolist()
-    label = "video {}, frame {} of {}\nat {:.1f} s".format
+    caption = f"video {{}}, frame {{}} of {{}}\nat {{:.1f}} s: {size}".format
     return [
         (
             number,
             media.pixels[at],
-            label(number + 1, at + 1, len(frames), frames[at] / media.stored_size.rate),
+            caption(number + 1, at + 1, len(frames), frames[at] / media.stored_size.rate),
         )
         for at in shown
     ]

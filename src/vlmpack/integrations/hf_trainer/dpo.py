@@ -34,6 +34,7 @@ from trl.trainer import dpo_config, dpo_trainer, utils  # noqa: E402
 
 from vlmpack.integrations.hf_trainer import trl_support  # noqa: E402
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
+from vlmpack.integrations.hf_trainer.trl_audio import with_audio_read  # noqa: E402
 from vlmpack.integrations.hf_trainer.trl_data import is_trl_data  # noqa: E402
 from vlmpack.integrations.hf_trainer.trl_support import NeedsTrlsBatchesError  # noqa: E402
 
@@ -89,6 +90,9 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
             raise SettingsError(f"args must be TRL's DPOConfig, not a {type(args).__name__}.")
         if keywords.get("packed_attention") is False:
             raise SettingsError("A pair shares its prompt, which needs packed_attention.")
+        args, train_dataset, eval_dataset, processing_class = with_audio_read(
+            model, args, train_dataset, eval_dataset, processing_class, keywords
+        )
         self._means: RunningMeans = RunningMeans()
         self._has_own_data = not is_trl_data(train_dataset)
         if not self._has_own_data:

@@ -23,6 +23,7 @@ from trl.trainer import sft_config, sft_trainer  # noqa: E402
 
 from vlmpack.integrations.hf_trainer import trl_support  # noqa: E402
 from vlmpack.integrations.hf_trainer.mixin import PackingMixin  # noqa: E402
+from vlmpack.integrations.hf_trainer.trl_audio import with_audio_read  # noqa: E402
 from vlmpack.integrations.hf_trainer.trl_data import is_trl_data  # noqa: E402
 
 _TOKEN_MEANS = ("entropy", "mean_token_accuracy")
@@ -59,6 +60,9 @@ class SFTTrainer(PackingMixin, sft_trainer.SFTTrainer):  # type: ignore[misc]
         *more: Any,
         **keywords: Any,
     ) -> None:
+        args, train_dataset, eval_dataset, processing_class = with_audio_read(
+            model, args, train_dataset, eval_dataset, processing_class, keywords
+        )
         self._assistant_only = getattr(args, "assistant_only_loss", False)
         self._means: RunningMeans = RunningMeans()
         self._has_own_data = not is_trl_data(train_dataset)

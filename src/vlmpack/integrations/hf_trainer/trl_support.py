@@ -12,7 +12,7 @@ from vlmpack.integrations.hf_trainer.trl_data import TrlData, is_trl_data
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.attention.isolation import check_adapters
 
-_TRL_LENGTH = 1024
+TRL_LENGTH = 1024
 
 
 class NeedsTrlsBatchesError(SettingsError):
@@ -101,7 +101,7 @@ def loader_options(args: Any, train: Any, given: Mapping[str, Any]) -> dict[str,
         return {}
     options: dict[str, Any] = {"padding": "none"} if args.padding_free else {}
     # TRL's default length is no choice of the user's, and too short for most images.
-    if args.max_length not in (None, _TRL_LENGTH):
+    if args.max_length not in (None, TRL_LENGTH):
         if (max_tokens := given.get("max_tokens")) not in (None, args.max_length):
             raise SettingsError(
                 f"max_length={args.max_length} and max_tokens={max_tokens} both give the length of "

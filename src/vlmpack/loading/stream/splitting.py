@@ -23,11 +23,14 @@ class Split(SplitOptions):
             by_fraction(np.zeros(0, np.uint64), self.eval_fraction, self.split_seed)
 
     def sides(self, line: Measurement) -> set[str]:
-        """Each image has a side of its own, so that none can be on both whatever else is read."""
+        """Each file has a side of its own, so that none can be on both whatever else is read."""
         if self.eval_fraction is None:
             return {"train"}
         prompt = line.beginnings[:1] if self.split_by == "prompt" else ()
-        names = [*line.media_hashes] or [*prompt] or [line.hash]
+        # A video's sound goes where the video does.
+        parts = zip(line.media_hashes, line.media_sizes, strict=True)
+        files = [content for content, size in parts if not getattr(size, "is_track", 0)]
+        names = files or [*prompt] or [line.hash]
         names = [min(names)] if self.unique_images else names
         is_eval = by_fraction(np.array(names, np.uint64), self.eval_fraction, self.split_seed)
         return {"eval" if found else "train" for found in is_eval}
@@ -35,7 +38,7 @@ class Split(SplitOptions):
 
 def straddling(place: str) -> Question:
     message = (
-        "A record has images on both sides of the split. A stream cannot tell whether other "
+        "A record has media on both sides of the split. A stream cannot tell whether other "
         "records hold them too, so it would be lost or would leak."
     )
     answers = (Remedy("say that no two records share an image", unique_images=True), _USE_LOAD)

@@ -34,7 +34,7 @@ class ListShard(Shard):
         return None
 
     def scan(self) -> Iterator[tuple[Locator, Sample | BadRecordError]]:
-        for position, record in enumerate(self._all()):
+        for position, record in enumerate(self.records()):
             locator = Locator(position, 0, position)
             try:
                 yield locator, self._sample(record)
@@ -53,7 +53,7 @@ class ListShard(Shard):
     def _sample(self, record: Any) -> Sample:
         return self._reader.sample(record)
 
-    def _all(self) -> Iterator[Any]:
+    def records(self) -> Iterator[Any]:
         return map(self._one, range(self.length))
 
     def _one(self, position: int) -> Any:
@@ -86,9 +86,9 @@ class DatasetShard(ListShard):
             record = with_zipped_images(record, self._options, self._folder)
         return super()._sample(record)
 
-    def _all(self) -> Iterator[Any]:
+    def records(self) -> Iterator[Any]:
         if self._transform or self._dataset._indices is not None:
-            yield from super()._all()
+            yield from super().records()
             return
         for start in range(0, len(self._dataset), _SCAN_ROWS):
             yield from self._converter.rows(self._dataset.data.fast_slice(start, _SCAN_ROWS))

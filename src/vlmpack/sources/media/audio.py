@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sample import AudioRef, AudioSize
-from vlmpack.sources.media.audio_headers import CUT_SHORT, header_of
+from vlmpack.sources.media.audio_headers import CUT_SHORT, header_of, mono
 from vlmpack.sources.media.ffmpeg.process import decoder_faults, request
 from vlmpack.sources.media.files import OpenFile, found_once, open_media, unchanged
 from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
@@ -28,7 +28,7 @@ _STATED_SLACK_SECONDS = 0.25  # a header may count the encoder's delay and paddi
 _SLACK_SECONDS = 0.05
 _LONGEST_BLOCK = 1 << 16  # of a FLAC file, in samples
 _PREVIEW_RATE, _PLAYED_RATE = 8000, 16_000
-_WAVEFORM = (160, 640)
+_WAVEFORM = (240, 720)
 
 
 class Recording(NamedTuple):
@@ -153,7 +153,8 @@ def _decode(
             request(audio, opened.file, options, "decode", first, last, until, mark, rate)
         )
         own_rate, reached, lost = replies[-1][0]
-        samples = np.concatenate([data for _, data in replies]).view(np.float32)
+        blocks = [data.view(np.float32) for _, data in replies]  # the result's own is empty
+        samples = blocks[0] if len(blocks) == 2 else np.concatenate(blocks)
     if own_rate != size.rate or reached > last + slack:
         raise changed(audio, "has another length than")
     if lost + last - reached > slack:
@@ -173,19 +174,12 @@ def _mark_before(first: int, whole: Recording) -> Sequence[int] | None:
     return whole.marks[at - 1] if at else None
 
 
-def mono(channels: NDArray[Any]) -> Samples:
-    """The mean of channels x samples. Signed integers are scaled from their full range to 1."""
-    full = 2.0 ** (8 * channels.itemsize - 1) if channels.dtype.kind == "i" else 1
-    total: Samples = sum(channels[1:], channels[0].astype(np.float32)).astype(
-        np.float32, copy=False
-    )
-    total /= np.float32(full * len(channels))
-    return total
+def _picture(audio: AudioRef, size: AudioSize, options: ReadOptions) -> NDArray[np.uint8]:
+    return waveform(*decode_audio(audio, size, [min(size.rate, _PREVIEW_RATE)], options))
 
 
-def waveform(audio: AudioRef, size: AudioSize, options: ReadOptions) -> NDArray[np.uint8]:
-    """A picture of the clip, with its loudest sample at full height."""
-    (samples,) = decode_audio(audio, size, [min(size.rate, _PREVIEW_RATE)], options)
+def waveform(samples: NDArray[Any]) -> NDArray[np.uint8]:
+    """A picture of the samples, with the loudest at full height."""
     height, width = _WAVEFORM
     edges = np.arange(width) * len(samples) // width
     scale = (height / 2 - 1) / max(float(abs(samples).max()), 1e-4)
@@ -207,7 +201,7 @@ KIND = MediaKind(
     inspect_audio,
     decode_audio,
     everything=lambda size: [min(size.rate, _PREVIEW_RATE)],
-    picture=waveform,
+    picture=_picture,
     sound=as_mp3,
     passing_causes=decoder_faults(AudioRef.kind),
 )

@@ -1,12 +1,13 @@
 """What WAV, FLAC and Ogg files say of their own length, checked against the bytes that are there.
 
-FFmpeg would need longer to open such a file than all else that measuring does.
+FFmpeg would need longer to open such a file than all else that measuring does. Plain
+samples, as in a WAV file or an array, need no decoder either.
 """
 
 import re
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +100,18 @@ def _ogg(read: Read, size: int) -> Header:
     segments = page[26] if len(page) > 26 else 0
     is_cut = page.startswith(b"OggS") and len(page) < 27 + segments + sum(page[27 : 27 + segments])
     return Header(loss=CUT_SHORT * is_cut)
+
+
+def mono(channels: NDArray[Any]) -> NDArray[np.float32]:
+    """The mean of channels x samples, as in librosa. Integers' full range becomes -1 to 1."""
+    if channels.dtype == np.uint8:
+        channels = (channels ^ 128).view(np.int8)
+    full = 2.0 ** (8 * channels.itemsize - 1) if channels.dtype.kind == "i" else 1
+    scale = np.float32(1 / (full * len(channels)))
+    total: NDArray[np.float32] = np.multiply(channels[0], scale, dtype=np.float32)
+    for channel in channels[1:]:
+        total += channel * scale
+    return total
 
 
 def as_wav(samples: NDArray[np.float32], rate: int) -> bytes:

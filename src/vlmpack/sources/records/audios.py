@@ -14,8 +14,8 @@ from PIL import Image
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Question, Remedy, UnclearRecordError
 from vlmpack.sample import AUDIO, AudioRef, ImageRef, MediaRef, Turn, VideoRef
-from vlmpack.sources.media.audio import RATES, mono
-from vlmpack.sources.media.audio_headers import as_wav
+from vlmpack.sources.media.audio import RATES
+from vlmpack.sources.media.audio_headers import as_wav, mono
 from vlmpack.sources.media.image_refs import ImageFinder
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
@@ -34,6 +34,7 @@ _NAMES = Names({"array": ("array", "waveform", "raw")})
 _RATES = ("sampling_rate", "sample_rate", "sr")
 _STARTS = ("start", "start_time", "begin", "begin_time", "offset")
 _ENDS = ("end", "end_time", "stop", "duration")
+_TIMES = frozenset(("audio_start", "audio_end", *_STARTS))
 _SIGNATURE = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|....ftypM4A", re.DOTALL)
 _BARE_BASE64 = re.compile(r"(?:SUQz|ZkxhQ|T2dnUw|//[s-vM-PE-H])[A-Za-z0-9+/=\s]{300,}\Z")
 _LOUDEST = 64  # floats go a little over 1, but 16-bit values that were never scaled go far over
@@ -160,11 +161,9 @@ def _of_array(values: Any, rate: Any) -> AudioRef:
     ):
         raise wrong_type("a recording's array", "numbers, in one row for each channel", values)
     peak = max(float(array.max()), -float(array.min()))
-    if array.dtype == np.uint8:
-        array = (array ^ 128).view(np.int8)
-    elif array.dtype.kind == "i" and array.itemsize > 2 and peak <= 2**15:  # as in a JSON list
+    if array.dtype.kind == "i" and array.itemsize > 2 and peak <= 2**15:  # as in a JSON list
         array = array.clip(max=2**15 - 1).astype(np.int16)
-    elif array.dtype not in (np.int8, np.int16, np.int32) and not peak <= _LOUDEST:
+    elif array.dtype not in (np.uint8, np.int8, np.int16, np.int32) and not peak <= _LOUDEST:
         detail = f"its array reaches {peak:g}. Give finite values between -1 and 1."
         raise BadRecordError("unreadable audio", detail)
     return AudioRef(name="array", data=as_wav(mono(array), int(whole)))
@@ -172,6 +171,8 @@ def _of_array(values: Any, rate: Any) -> AudioRef:
 
 def with_own_fields(audios: list[AudioRef], fields: Fields) -> list[AudioRef]:
     """The recordings with the stretch that an object, a part or a record gives them."""
+    if _TIMES.isdisjoint(fields.keys):
+        return audios
     start, end = (take_seconds(fields, name, AUDIO) for name in ("audio_start", "audio_end"))
     # Beside a question, a start and an end may as well be its answer.
     is_plain = fields.kind != "record" or not any(

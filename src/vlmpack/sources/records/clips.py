@@ -64,7 +64,7 @@ class ClipForms(NamedTuple):
 
     def split(self, part: DraftPart, marker: str = "") -> list[DraftPart]:
         """A text with slots for its markers. A line break beside a marker goes with it."""
-        if not isinstance(part, str):
+        if not isinstance(part, str) or "<" not in part:
             return [part]
         first, *others = re.split(rf"(?:\r?\n)?{marker or self.marker}(?:\r?\n)?", part)
         return [first, *(piece for text in others for piece in (Slot(kind=self.kind), text))]
@@ -86,8 +86,6 @@ class ClipForms(NamedTuple):
         clips = self._with_our_markers(prompts, clips)
         parts = [part for draft in prompts for part in draft.parts]
         inline = self._among(parts)
-        if not (clips or inline or any(map(self._is_slot, parts))):
-            return
         text = "".join(part for part in parts if isinstance(part, str))
         has_own = has_images or inline or self.marker in text or not self.may_be_marked_as_image
         marker = self.marker if has_own else MARKER

@@ -127,7 +127,7 @@ class Leftovers:
                     account.uses[path] = PASSED_OVER
                     message = f"The field {path!r} is not read, and {doubt[0]}."
                     account.ask(Question(str(key), message, brief(value), answers=(*doubt[1],)))
-                elif is_metadata(key) or FIELD_NAMES.get(tidy(key)) == "images":
+                elif is_metadata(key) or self._says_where(key):
                     account.uses.setdefault(path, "metadata")
                 else:
                     account.uses[path] = PASSED_OVER
@@ -209,15 +209,18 @@ class Leftovers:
             return _NEEDED, self._text_answers(fields, key)
         return None
 
+    def _says_where(self, key: Any) -> bool:
+        """Whether a field that is left over has a name for a media file's path."""
+        is_of_audio = AUDIO in self._kinds and tidy(key) in OTHER_NAMES
+        return is_of_audio or FIELD_NAMES.get(tidy(key)) == "images"
+
     def _only_names_audio(self, key: Any, value: object, *, is_inner: bool) -> bool:
         """Whether a field only says where the record's media came from, or what it is called."""
         if not self._media or not all(map(is_location, as_list(value) or [value])):
             return False
         own = [part for part in self._media if part.kind == AUDIO]
-        says_where = tidy(key) in OTHER_NAMES or FIELD_NAMES.get(tidy(key)) == "images"
-        return (
-            is_inner or is_metadata(key) or _names_images("id" if says_where else key, value, own)
-        )
+        name = "id" if self._says_where(key) else key
+        return is_inner or is_metadata(key) or _names_images(name, value, own)
 
     def _may_be_needed(self, fields: Fields, key: Any, value: object, *, is_inner: bool) -> bool:
         """Whether a field may hold a part of the prompt, going by its name and by what it holds."""

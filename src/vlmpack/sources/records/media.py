@@ -13,7 +13,7 @@ from vlmpack.sources.records.fields import MEDIA_FIELDS, kind_of_name, tidy
 from vlmpack.sources.records.leftovers import Leftovers
 from vlmpack.sources.records.markers import Markers
 from vlmpack.sources.records.other_markers import MarkerFinder, ask_of_answer
-from vlmpack.sources.records.turns import DraftTurn
+from vlmpack.sources.records.turns import DraftTurn, Slot
 from vlmpack.sources.records.values import as_list, entries, is_empty
 
 _CLIP_FIELDS = frozenset(MEDIA_FIELDS[kind] for kind in CLIPS)
@@ -119,8 +119,12 @@ class MediaPlacer:
             clips[kind] = forms.take(record, self._finder, has_images=bool(images))
             clips[kind] += [forms.of_file(images[at]) for at, k in enumerate(listed) if k == kind]
         images[:] = [image for image, kind in zip(images, listed, strict=True) if kind not in CLIPS]
-        held = {part.kind for d in drafts for part in d.parts if isinstance(part, MediaRef)}
-        held |= {kind for kind, own in (clips | {IMAGE: images}).items() if own}
+        parts = [part for draft in drafts for part in draft.parts]
+        held = {part.kind for part in parts if isinstance(part, MediaRef)}
+        held |= {kind for kind, own in clips.items() if own}
+        wanted = held | {part.kind for part in parts if isinstance(part, Slot)}
+        has_images = bool(images) or IMAGE in held
         for kind in reversed(CLIPS):  # of those with no marker, the last to be placed comes first
-            CLIPS[kind].place(drafts, clips[kind], record, has_images=IMAGE in held)
+            if kind in wanted:
+                CLIPS[kind].place(drafts, clips[kind], record, has_images=has_images)
         return held - {IMAGE}

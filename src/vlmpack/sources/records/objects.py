@@ -60,10 +60,11 @@ def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:
     images = as_list(objects.get("image_id")) or [0] * len(boxes)
     if (kind := objects.get("bbox_type") or "real") not in ("real", "norm1"):
         raise _bad(f"its bbox_type is {brief(kind)}. Use 'real' or 'norm1'")
-    if len(images) != len(boxes) or any(each not in range(len(sample.media)) for each in images):
+    seen = len(sample.media) - len(sample.audios)
+    if len(images) != len(boxes) or any(each not in range(seen) for each in images):
         raise _bad(
             f"its {len(boxes)} boxes are in the images {brief(images)}, and the record has "
-            f"{len(sample.media)}. Give each box an image_id, counted from 0"
+            f"{seen}. Give each box an image_id, counted from 0"
         )
     corners = list(map(_corners, boxes))
     # No box lies within one pixel, though a point may be in an image's corner.

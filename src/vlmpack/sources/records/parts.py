@@ -3,10 +3,11 @@
 import re
 from collections.abc import Container, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Question, Remedy
+from vlmpack.sample import ClipRef
 from vlmpack.sources.media.image_refs import ImageFinder, is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account, Fields, Names
@@ -190,7 +191,7 @@ class PartReader:
         if key == "base64" and isinstance(value, str) and not value.startswith("data:"):
             value = f"data:;base64,{value}"
         clip = forms.one(value, self._finder, part.account, path)
-        (clip,) = forms.with_own_fields([clip], part)
+        clip = cast(ClipRef, forms.with_own_fields([clip], part)[0])
         if loss_weight(part) not in (None, 1):
             raise BadRecordError("unsupported field", f"a part with {kind} has no loss to change.")
         return clip

@@ -10,6 +10,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmpack.sources.media.audio_headers import mono
 from vlmpack.sources.media.ffmpeg.job import Job, RefusedError, is_default
 
 Samples = NDArray[np.float32]
@@ -19,7 +20,8 @@ _EDGE = 8  # packets at each end of a file, which hold the encoder's delay and p
 _WARM_UP = 2  # packets, after which a decoder that has skipped some gives the right count
 _LEAD_SECONDS = 0.5  # after which it gives the right sound
 _DRIFT_SECONDS = 0.1  # between the timestamps and the count, past which the packets are not trusted
-_BLOCK = 1 << 17
+_BLOCK = 1 << 19
+_ONE_THREAD: Any = {"threads": 1} if hasattr(av.AudioResampler, "threads") else {}
 _VORBIS_LENGTHS = {2**a + 2**b for a in range(4, 12) for b in range(4, 12)}
 _UNPACKETED = ("wav", "w64", "aiff", "au", "nistsphere")  # which seek to any sample
 _STATE_DURATION = ("mov", "flac", "aiff", "caf")  # of most others it is estimated
@@ -131,7 +133,7 @@ class AudioJob(Job):
                 position, packets = self._seek(container, stream, mark)
                 if not 0 < position <= first:
                     return self.decode(first, last, until, None, rate)
-            resampler = av.AudioResampler("flt", "mono", rate)
+            resampler = av.AudioResampler("flt", "mono", rate, **_ONE_THREAD)
             for block in self._blocks(packets, until - position):
                 if len(own := block[max(first - position, 0) : max(last - position, 0)]):
                     self._send_frames(resampler.resample(_frame_of(own, self._rate)))
@@ -203,15 +205,11 @@ def _with_left(packets: Iterator[Any]) -> Iterator[tuple[Any, int]]:
 
 
 def _mono(frame: Any) -> Samples:
-    """The mean of the channels, as in librosa and `datasets`. FFmpeg's own mix weighs them."""
+    """FFmpeg's own mix would weigh the channels, and takes long to set up."""
     if frame is None:
         return np.empty(0, np.float32)
-    if frame.format.name not in ("flt", "fltp"):
-        (frame,) = av.AudioResampler("flt").resample(frame)
     values = frame.to_ndarray()
-    channels = values if frame.format.is_planar else values.reshape(frame.samples, -1).T
-    mono: Samples = sum(channels[1:], channels[0]) / np.float32(len(channels))
-    return mono
+    return mono(values if frame.format.is_planar else values.reshape(frame.samples, -1).T)
 
 
 def _frame_of(samples: Samples, rate: int) -> Any:

@@ -23,7 +23,12 @@ from vlmpack.threads import pause
 
 _LIFE_SECONDS = 60  # before a process is replaced, so that no leak in a codec adds up
 _BUFFER_BYTES = 4 << 20
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or importing NumPy starts one for each core
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # or importing NumPy starts a thread for each core
+    # Or glibc maps each block of samples anew, which takes a fifth as long as decoding it.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 _idle: list["_Decoder"] = []
 
@@ -35,7 +40,7 @@ def decoder_faults(kind: str) -> tuple[str, str]:
 
 class _Decoder:
     def __init__(self, kind: str) -> None:
-        require("av", extra=kind, needed_by=f"Reading {kind}")
+        require("av", extra="video", needed_by=f"Reading {kind}")
         self.connection, theirs = socket.socketpair()
         with theirs:
             with suppress(OSError):  # a larger buffer only saves time
@@ -45,7 +50,9 @@ class _Decoder:
                 [sys.executable, "-P", "-m", f"{__package__}.worker", str(number)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[number],
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                env=os.environ
+                | _ENVIRONMENT
+                | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
             )
         self.replies = self.connection.makefile("rb")
         self.retires = time.monotonic() + _LIFE_SECONDS

@@ -1,0 +1,107 @@
+"""A `datasets` set with audio, which TRL would train on without the sound. vlmpack reads it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import copy
+from itertools import islice
+from typing import Any
+
+import datasets
+from transformers import AutoProcessor
+
+from vlmpack.data.load import load
+from vlmpack.integrations.hf_trainer.trl_data import is_trl_data
+from vlmpack.integrations.hf_trainer.trl_support import TRL_LENGTH
+from vlmpack.loading.stream.stream import Stream
+from vlmpack.sample import AUDIO
+from vlmpack.sources import ReadOptions
+from vlmpack.sources.containers.memory import DatasetShard
+from vlmpack.sources.records.audios import OTHER_NAMES, looks_like_audio
+from vlmpack.sources.records.fields import PART_TYPES
+
+_CHATS = ("messages", "conversations", "prompt", "chosen")
+_LOOKED_AT = 64  # of examples that the user's code makes, or that are streamed
+_STREAM_ROW = 4096
+
+
+def with_audio_read(
+    model: Any, args: Any, train: Any, held_out: Any, processor: Any, keywords: dict[str, Any]
+) -> tuple[Any, Any, Any, Any]:
+    """A trainer's arguments, sets and processor. Sets with audio are vlmpack's from here on.
+
+    That is so only if the model takes audio. `keywords` gets the options that `args` imply.
+    """
+    given = args, train, held_out, processor
+    may_hear = processor is None or hasattr(processor, "feature_extractor")
+    if not (is_trl_data(train) and may_hear and any(map(_has_audio, _examples(train)))):
+        return given
+    name = model if isinstance(model, str) else model.config.name_or_path
+    if not hasattr(
+        processor := processor or AutoProcessor.from_pretrained(name), "feature_extractor"
+    ):
+        return given
+    first = next(_examples(train))
+    only_answers = getattr(args, "completion_only_loss", None)
+    if only_answers is None:  # as TRL decides it
+        only_answers = "messages" not in first and "conversations" not in first
+    is_all = not (only_answers or getattr(args, "assistant_only_loss", False) or "chosen" in first)
+    options: dict[str, Any] = {"train_on": "all" if is_all else "assistant", "allow_urls": True}
+
+    def read(data: Any) -> Any:
+        if isinstance(data, datasets.IterableDataset):
+            data = list(_undecoded(data))
+        return load(data, processor, **options) if is_trl_data(data) or type(data) is list else data
+
+    length = getattr(args, "max_length", None)
+    if isinstance(train, datasets.IterableDataset):
+        sizes = {
+            "batch_size": "per_device_train_batch_size",
+            "grad_accum": "gradient_accumulation_steps",
+        }
+        shape: dict[str, Any] = {ours: getattr(args, theirs, 1) for ours, theirs in sizes.items()}
+        row = keywords.pop("max_tokens", None) or length or _STREAM_ROW
+        train = Stream(train, processor, row, **shape, **options)
+    else:
+        train = read(train)
+        if length not in (None, TRL_LENGTH):  # a limit on samples, which the batch size counts
+            keywords.setdefault("max_sample_tokens", length)
+            (args := copy(args)).max_length = None
+    if type(held_out) is dict or isinstance(held_out, datasets.DatasetDict):
+        return args, train, {name: read(data) for name, data in held_out.items()}, processor
+    return args, train, read(held_out), processor
+
+
+def _undecoded(data: datasets.IterableDataset) -> Any:
+    with suppress(ValueError):  # raised where the columns' types are unknown
+        return data.decode(False)
+    return data
+
+
+def _examples(data: Any) -> Iterator[Mapping[str, Any]]:
+    """As many as can be looked through quickly. No media is decoded."""
+    if isinstance(data, datasets.IterableDataset):
+        return islice(_undecoded(data), _LOOKED_AT)
+    if data.format["type"] == "custom":
+        return islice(data, _LOOKED_AT)
+    names = {*_CHATS, *PART_TYPES[AUDIO], *OTHER_NAMES}.intersection(data.column_names)
+    return (
+        DatasetShard(data.select_columns(sorted(names)), ReadOptions()).records()
+        if names
+        else iter(())
+    )
+
+
+def _has_audio(example: Mapping[str, Any]) -> bool:
+    if any(_is_given(example.get(name)) for name in PART_TYPES[AUDIO]):
+        return True
+    chats = (chat for name in _CHATS if isinstance(chat := example.get(name), list))
+    contents = (turn.get("content") for chat in chats for turn in chat if isinstance(turn, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    is_inline = any(
+        isinstance(part, dict) and part.get("type") in PART_TYPES[AUDIO] for part in parts
+    )
+    return is_inline or any(looks_like_audio(example.get(name)) for name in OTHER_NAMES)
+
+
+def _is_given(value: object) -> bool:
+    return bool(value) if isinstance(value, str | list | None) else True
