@@ -5,7 +5,7 @@ Wherever it can be, what to do is decided by what the library has or does, and n
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from inspect import signature
@@ -64,15 +64,30 @@ def call_defaults(processor: Any, part: str) -> Mapping[str, Any]:
         if base.__module__.startswith("transformers.models."):
             keywords = signature(base.__call__).parameters.get("kwargs")
             declared = get_args(keywords.annotation) if keywords else ()
-            for own in (*declared, getattr(base, "valid_processor_kwargs", None)):
+            named = getattr(sys.modules[base.__module__], f"{base.__name__}Kwargs", None)
+            for own in (*declared, getattr(base, "valid_processor_kwargs", None), named):
                 if found := getattr(own, "_defaults", {}).get(part):
                     return dict(found)
     return {}
 
 
+def qwen3_omni_mixes_clips() -> bool:
+    """In 5.6 its audio encoder's attention waits for a mask that it is never given."""
+    module = import_module("transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe")
+    return "attention_mask" in signature(module.Qwen3OmniMoeAudioAttention.forward).parameters
+
+
 def omni_setting(processor: Any, name: str) -> float:
     """Before transformers 5.27 these are among the settings for video."""
     return float(getattr(processor, name, None) or call_defaults(processor, "videos_kwargs")[name])
+
+
+def with_tracks(processor: Any, call: dict[str, Any], tracks: Sequence[bool]) -> dict[str, Any]:
+    """An Omni processor's arguments, where some of the clips are the videos' sound, in order."""
+    if not hasattr(processor, "load_audio_from_video"):
+        return call | {"videos_kwargs": call["videos_kwargs"] | {"use_audio_in_video": True}}
+    videos = [sum(tracks[:at]) if is_track else None for at, is_track in enumerate(tracks)]
+    return call | {"load_audio_from_video": True, "audio_from_video_indices": videos}
 
 
 def fast_mistral_tokenizer(tokenizer: Any) -> Any:

@@ -189,7 +189,7 @@ def test_the_report_ends_with_a_command_that_runs(start, train, command_line, mo
     assert (figures["steps"], config().gradient_accumulation_steps) == (1, 2)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.AUDIO_FAMILIES)
 def test_a_lora_reaches_every_family_s_language_model_and_no_tower(family):
     model = models.load_model(ModelOptions(model=str(tiny.folder(family))), bf16=True)
     own = set(models.find_decoder(model).modules())

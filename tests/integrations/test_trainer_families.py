@@ -62,7 +62,7 @@ def run_alone(name, lora):
 
 @both
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.AUDIO_FAMILIES[-4:])
 def test_losses_and_weights_are_those_of_the_samples_alone(name, lora, kind, tmp_path):
     first, losses, last = run_alone(name, lora)
     data, rows, arguments = kits.data(name), [], dict(ARGUMENTS)

@@ -76,6 +76,10 @@ def test_features_that_are_not_the_processors_are_refused(kits):
 @torch.no_grad()
 def test_only_a_prepared_encoder_is_deaf_to_the_padding_of_its_batch(kits, name):
     processor, _, family = kits(name)
+    if name not in tiny.AUDIO_FAMILIES:
+        with pytest.raises(UnsupportedModelError, match="hear each other"):
+            chats.encode(family, ask(clip(RATE), "What?"))
+        return
     stock = tiny.build(name, stock=True)[1]
     prepared = vlmpack.use_packed_attention(copy.deepcopy(stock))
     samples = [ask(clip(length), "What?") for length in (8_400, 50_000, 3_500, 900, 16_000, 18_900)]
@@ -117,6 +121,11 @@ def test_dummies_run_every_encoder_once_and_change_nothing(audio_kit):
 
 def trained(model):
     return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def test_voxtral_takes_no_system_prompt_beside_audio(kits):
+    turns = chats.turn("system", "Be brief."), *ask(clip(RATE), "What?").turns
+    assert "no system prompt" in str(chats.try_encode(kits("voxtral").family, chats.chat(*turns)))
 
 
 def test_a_model_without_audio_refuses_a_clip(kits):

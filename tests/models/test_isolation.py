@@ -11,7 +11,7 @@ from support import chats, kits as loaded, tiny
 import vlmpack
 from vlmpack.compat import types_that_leak_here
 from vlmpack.errors import UnsupportedModelError, VlmpackWarning
-from vlmpack.models.attention.model_types import PROVED_TEXT, PROVED_WITH_IMAGES
+from vlmpack.models.attention.model_types import PROVED_TEXT, PROVED_WITH_AUDIO, PROVED_WITH_IMAGES
 from vlmpack.models.tiny import seeded_model
 
 _SMALL = {
@@ -67,7 +67,10 @@ def test_the_proved_vision_models_are_those_of_the_conformance_suite(kits):
     tested = [kits(name) for name in tiny.VISION_FAMILIES]
     proved = PROVED_WITH_IMAGES & {*tf.CONFIG_MAPPING} - types_that_leak_here()
     assert {kit.model.config.model_type for kit in tested} == proved
-    for kit in tested:
+    heard = [kits(name) for name in ("qwen2-audio", "voxtral", "qwen2.5-omni", "qwen3-omni")]
+    configs = [each for kit in heard for each in (kit.model.config, kit.model.config.text_config)]
+    assert {each.model_type for each in configs} - PROVED_TEXT == PROVED_WITH_AUDIO
+    for kit in tested + heard:
         check_quietly(copy.copy(kit.family), kit.model.config)
 
 

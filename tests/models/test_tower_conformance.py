@@ -47,6 +47,18 @@ def test_images(name, cache):
     check(kits.model(name).train(), data, name not in _NO_LAYERS)
 
 
+@pytest.mark.parametrize("name", [name for name in tiny.AUDIO_FAMILIES if "unified" not in name])
+def test_audio(name, cache):
+    model, lengths = kits.model(name).train(), (8_400, 11_001, 8_400, 7_000, 7_000)
+    if name == "qwen2-audio" and not hasattr(model, "model"):
+        pytest.skip("this transformers has no inner model to take the seam")
+    records = [
+        {"question": f"{word} is it?<audio>", "answer": "No", "audio": kits.spoken(length)}
+        for word, length in zip(("Why", "How", "What", "Which", "Where"), lengths, strict=True)
+    ]
+    check(model, vlmpack.load(records, kits.processor(name)), has_layers=False)
+
+
 @pytest.mark.parametrize("name", video.FAMILIES)
 def test_videos_among_images(name, cache, tmp_path):
     clips = [video.write(tmp_path / f"{n}.mp4", n, size=(32, 32)) for n in (2, 4, 3)]

@@ -10,6 +10,7 @@ from support import chats, tiny
 import vlmpack
 
 _SIZES = [[(70, 31)], [], [(20, 45), (64, 64)], [], [(33, 90)], []]
+_CLIPS = [8_400, 0, 40_001, 3_500]
 _ANSWERS = ["A red square.", "4", "Non, très différents.", "It is green.", "A blue circle.", "No"]
 
 
@@ -22,6 +23,10 @@ def records(*, images=True, turns=2):
     return made
 
 
+def spoken(samples):
+    return {"array": chats.wave(chats.clip(int(samples))), "sampling_rate": chats.RATE}
+
+
 def _png(size):
     file = io.BytesIO()
     chats.image(*size).pil.save(file, "PNG")
@@ -31,9 +36,12 @@ def _png(size):
 @cache
 def _built(name):
     processor, model = tiny.build(name)
+    sees = hasattr(processor, "image_processor")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no family covers")
-        made = records(images=name != "text", turns=1 if name == "paligemma" else 2)
+        made = records(images=sees, turns=1 if name == "paligemma" else 2)
+        for record, samples in zip(made, _CLIPS * (name in tiny.AUDIO_FAMILIES), strict=False):
+            record |= {"audio": spoken(samples)} if samples else {}
         return processor, model, vlmpack.load(made, processor)
 
 

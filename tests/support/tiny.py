@@ -31,7 +31,7 @@ from support.tiny_parts import (
     tokenizer_with,
 )
 
-from vlmpack.compat import transformers_is_before, types_that_leak_here
+from vlmpack.compat import qwen3_omni_mixes_clips, transformers_is_before, types_that_leak_here
 from vlmpack.models import tiny
 from vlmpack.models.attention.audio_hooks import add_audio_hooks
 from vlmpack.models.attention.hooks import add_hooks
@@ -212,7 +212,10 @@ VISION_FAMILIES = FAMILIES[1:]
 TWO_WAY = {"gemma3", "gemma4-two-way", "gemma4-unified", "paligemma"} & set(FAMILIES)
 RECURRENT = {"qwen3.5", "qwen3.5-moe", "qwen4", "lfm2-vl"} & set(FAMILIES)
 AUDIO_FAMILIES = tuple(
-    name for name in tiny_audio.BUILDERS if hasattr(tf, _NEWER.get(name, "AutoConfig"))
+    name
+    for name in tiny_audio.BUILDERS
+    if hasattr(tf, _NEWER.get(name, "AutoConfig"))
+    and not (name == "qwen3-omni" and qwen3_omni_mixes_clips())  # which is refused
 )
 _BUILDERS |= {"mllama": recent.mllama, **tiny_audio.BUILDERS}
 BY_TYPE = {re.sub(r"[.-]", "_", name): name for name in (*FAMILIES, "mllama", "paligemma")} | {
@@ -269,4 +272,5 @@ def ignores_loss_arguments(model):
     if model.config.model_type == "qwen2_audio":
         return True
     types = ("gemma3", "glm46v", "glm4v", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
+    types += ("qwen2_5_omni_thinker",)
     return transformers_is_before(5, 17) and model.config.model_type in types

@@ -50,7 +50,7 @@ def watching(*models):
         for model in models:
             modules = dict(model.named_modules())
             names = [name for name in modules if _ENCODER.search(name)]
-            names = [name for name in names if re.search(r"\.(layers?|blocks)\.", name)]
+            names = [name for name in names if re.search(r"\.(layers?|blocks|conformer)\.", name)]
             for name in names or [name for name in modules if "embed_vision" in name]:
                 if isinstance(modules[name], torch.nn.Linear | torch.nn.Conv2d):
                     stack.enter_context(modules[name].register_forward_hook(note))

@@ -44,18 +44,23 @@ def verify(
     from vlmpack import verification
     from vlmpack.data.trees import count_trees
     from vlmpack.loading.indexed.loader import Loader
+    from vlmpack.models.attention.audio_hooks import add_audio_hooks
     from vlmpack.models.attention.packed import use_packed_attention
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
     shares = bool(budgets.get("share_prefix"))
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
     rows = batch_size * batches
-    has_images = loaded.config.get_text_config() is not loaded.config
-    records: Any = source or generated_records(images=has_images, rows=rows, share_prefix=shares)
+    only_audio = hasattr(loaded.config, "audio_config") > hasattr(loaded.config, "vision_config")
+    has_images = loaded.config.get_text_config() is not loaded.config and not only_audio
+    records: Any = source or generated_records(
+        images=has_images, audio=only_audio, rows=rows, share_prefix=shares
+    )
     data = load_data(records, flags, budgets, model)
     needs_own = shares or data.family.needs.packed_attention or count_trees(data).trees
     if needs_own and attn_implementation is None:
         loaded = use_packed_attention(loaded)
+    add_audio_hooks(loaded)  # as a loader that is given the model does
     if "max_tokens" not in budgets:
         data, length = short_selection(data, rows, share_prefix=shares)
         budgets["max_tokens"] = length + -length % (LoadOptions(**loading).pad_to_multiple_of or 1)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, Generic
 
@@ -24,7 +25,7 @@ from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.towers.collation import Lookup, PartsCollator, Wanted
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import BY_LENGTH
-from vlmpack.sample import VIDEO
+from vlmpack.sample import IMAGE, VIDEO
 from vlmpack.skipped import Skipped
 
 Fetch = Callable[[int, Decoded], Callable[[], Item]]  # reads a sample, and returns what decodes it
@@ -203,12 +204,11 @@ class Assembler:
                 )
             return np.stack(found)
 
-        images = [
-            changed_clip(part.pixels)
-            if part.layout.kind == VIDEO
-            else changed_image(part.pixels, generator)
-            for part in item.media
-        ]
+        changes: dict[str, Any] = {
+            IMAGE: partial(changed_image, draw=generator),
+            VIDEO: changed_clip,
+        }
+        images = [changes.get(part.layout.kind, np.asarray)(part.pixels) for part in item.media]
         if (changed := self._encoder.with_pixels(item, images)) is None:
             stills = [each for each in images if each.ndim == 3]
             was, now = ([each.shape[1::-1] for each in own] for own in (item.images, stills))

@@ -149,7 +149,7 @@ class Collator:
             arguments["attention_mask"] = laid.padding_mask()
         else:
             arguments |= self._boundaries(laid, described, arguments["position_ids"])
-        if options.logits == "labels":
+        if options.logits == "labels" and family.keeps_logits:
             arguments |= label_logits(laid.labels, laid.scored)
         if not laid.scored.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0

@@ -37,6 +37,7 @@ class Family:
     grid_positions = False  # whether `token_arguments` gives M-RoPE positions
     follows_forks = False  # whether a `token_arguments` of its own is right for shared prefixes
     shift_labels = False
+    keeps_logits = True  # whether its models take `logits_to_keep`
     normalization: Normalization = UNCHANGED
     needs = ModelNeeds()  # of the model last checked, or as far as the processor shows them
     refusal: str | None = None  # why no model with this processor can be packed
@@ -157,6 +158,10 @@ class Family:
     def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
         """The processor's own arguments for a rendering and its images."""
         return self.tokenizer([text], add_special_tokens=False, return_tensors="pt")
+
+    def audio_call(self, clips: Sequence[Picture]) -> dict[str, Any]:
+        """What `call` takes for these clips."""
+        return {"audio": [clip.pixels for clip in clips], "sampling_rate": self.audio.rate}
 
     def cached_layout(self, *key: Any) -> ImageLayout:
         """From a kind of media, its size, and whether its sample has no other."""

@@ -14,7 +14,7 @@ Features = dict[str, torch.Tensor]  # one part's share of a tower's output
 
 _LIST = "[]"  # ends the name of what the model wants as a list
 _LAYERED = "deepstack_features"  # has a value for each of several layers
-_UNREAD = ("last_hidden_state", "hidden_states", "attentions")
+_UNREAD = ("pooler_output", "last_hidden_state", "hidden_states", "attentions")
 
 
 class NotDivisibleError(Exception):

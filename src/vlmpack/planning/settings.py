@@ -13,6 +13,7 @@ from vlmpack.sample import IMAGE
 
 LARGEST = 2**31 - 1
 _LARGEST_STEP = 1 << 16  # packing a step takes time in the square of its samples
+_FEWEST_TILES = 4  # that a short row may hold by default
 STRATEGIES = ("pad", "pad-max", "greedy", "ffd", "balanced", "optimal")
 UNPACKED = ("pad", "pad-max")
 # Its "row" is a batch of samples of like length, which the loader pads to the longest of them.
@@ -185,7 +186,11 @@ class PlanSettings(PlanOptions):
         """For an encoder that pads its tiles: unless told, a row has one for every `tokens`."""
         if not tokens:
             return self
-        most = max(self.max_tokens // tokens, 1) if self.max_images is None else self.max_images
+        most = (
+            max(self.max_tokens // tokens, _FEWEST_TILES)
+            if self.max_images is None
+            else self.max_images
+        )
         return replace(self, max_images=most, pads_tiles=True)
 
     def with_fixed_rope(self, limit: int | None, longest: int) -> "PlanSettings":

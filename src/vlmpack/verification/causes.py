@@ -11,7 +11,7 @@ from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters, 
 from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.row_tensors import TYPE_KEYS
 from vlmpack.packed_rows import PACKED_ROWS
-from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
+from vlmpack.verification.reference import FEATURES, PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 from vlmpack.verification.runner import Runner
 
@@ -133,6 +133,13 @@ def explain_difference(
                 if (found != expected[0]).any():
                     evidence += f" The batch's {key} are not the processor's."
                     return FailedCheck(fault="tokens", evidence=evidence, remedy=_PASS_ALL)
+    if all(FEATURES in sample.alone for sample in wrong) and len(wrong) < len(samples):
+        return FailedCheck(
+            fault="audio",
+            evidence=f"{evidence} Only samples with audio are affected.",
+            remedy=f"{_PASS_ALL} The audio encoder must treat each clip by itself. Gemma 3n's and "
+            "Qwen3-Omni's do so once you give the loader model=model.",
+        )
     with_images = [sample for sample in samples if sample.alone.keys() & PIXEL_KEYS]
     # Where the samples with images are also the later ones of their rows, either may be the cause.
     later = [sample for sample in samples if sample.places[-1] >= len(sample.places)]

@@ -16,6 +16,7 @@ _FLOAT32_PRECISION = 2.0**-23
 _NOISE_MARGIN = 3
 _WINDOW = 16  # tokens; long enough to average out rounding, short enough to show a local fault
 _CONTROL_TOKENS = 64
+_POSITION_ROUNDING = 0.01  # for positions that are floats
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -158,7 +159,9 @@ class Trial:
             found, expected = sample.part_of(self._packed.positions), alone.positions[..., 0, :]
             if found.shape == expected.shape:
                 offsets = (found - expected).reshape(-1, found.shape[-1])
-                if len(wrong := (offsets != offsets[0, 0]).any(0).nonzero()):
+                if len(
+                    wrong := ((offsets - offsets[0, 0]).abs() > _POSITION_ROUNDING).any(0).nonzero()
+                ):
                     at = int(wrong[0])
                     return (
                         f"Token {at} of sample {sample.id} has the position "

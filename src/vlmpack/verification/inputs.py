@@ -1,4 +1,4 @@
-"""Compare a batch's tokens and pixels with the processor's. No model is run."""
+"""Compare a batch's tokens, pixels and audio with the processor's. No model is run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs
+from vlmpack.verification.reference import FEATURES, PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 
 # RMS pixel errors over the image's standard deviation. An unrelated image gives about 1.4.
@@ -62,6 +62,29 @@ def _faults_in(
                 remedy="Keep pixel_values in the loader's order and scale; batch.to(device) "
                 'normalises uint8 pixels. If they are untouched, pass the loader pixels="exact".',
             )
+
+
+def audio_faults(samples: Sequence[BatchSample], batch: ModelInputs) -> Iterator[FailedCheck]:
+    """The batch has a row of features for each clip or window, padded to the longest."""
+    waiting, rows = list(batch.get(FEATURES, ())), list[torch.Tensor]()
+    for sample in (each for each in samples if FEATURES in each.unpacked):
+        own, shared = sample.unpacked[FEATURES], sample.shared_pixels.get(FEATURES, 0)
+        added, waiting = waiting[: len(own) - shared], waiting[len(own) - shared :]
+        rows, cut = rows[:shared] + added, tuple(map(slice, own.shape[1:]))
+        expected = sample.alone[FEATURES][:, *cut] * (own != 0)  # without the processor's padding
+        if [row[cut].shape for row in rows] != [each.shape for each in expected]:
+            evidence = "are missing from the batch, or cut"
+        elif (
+            not (error := _pixel_error(torch.stack([r[cut] for r in rows]), expected)) <= _ROUNDING
+        ):
+            evidence = f"differ from the processor's by {error:.0%} of their spread"
+        else:
+            continue
+        yield FailedCheck(
+            fault="audio",
+            evidence=f"The audio features of sample {sample.id} {evidence}.",
+            remedy=f"Give the model {FEATURES} and its mask in the loader's order and scale.",
+        )
 
 
 def with_batch_pixels(samples: Sequence[BatchSample], batch: ModelInputs) -> list[BatchSample]:

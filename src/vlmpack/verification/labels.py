@@ -84,8 +84,9 @@ def _text_errors(
     """Check labels by decoding them, independently of the code that placed them."""
     tokenizer, train_on = family.tokenizer, family.options.train_on
     pairs = list(zip(ids, trained, strict=True))
-    if (family.image_token_id, True) in pairs:
-        yield "image tokens have labels"
+    for kind, token_id in family.token_ids.items():
+        if (token_id, True) in pairs:
+            yield f"{kind} tokens have labels"
     chat = sample.conversation
     if chat is None or train_on == "all" or chat.is_document or sample.is_rejected:
         return

@@ -16,15 +16,18 @@ from vlmpack.models import Family
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.anchors import has_thought
 from vlmpack.models.encoding.encoded import Item
+from vlmpack.models.encoding.image_layout import Picture
 from vlmpack.models.families.video import video_call
+from vlmpack.models.row_tensors import FRACTIONS
 from vlmpack.packed_rows import PACKED_ROWS
-from vlmpack.sample import VIDEO, Sample
+from vlmpack.sample import AUDIO, IMAGE, VIDEO, Sample
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media.videos import decode_frames
 
 ModelInputs = Mapping[str, Any]
 PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
-_FOR_PACKING = ("position_ids", "labels", "use_cache", "num_items_in_batch", PACKED_ROWS)
+FEATURES = "input_features"
+_FOR_PACKING = ("position_ids", FRACTIONS, "labels", "use_cache", "num_items_in_batch", PACKED_ROWS)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,7 +38,7 @@ class BatchSample:
     `without_processor` says why that is unavailable. `unpacked` is vlmpack's own output for the
     sample in a row by itself. `conversation` is None where the record is not what was encoded.
     `places` are its tokens' in the row. Under each name, its first `shared_pixels` values are
-    those of the sample before it.
+    those of the sample before it. Of audio's features, that counts whole clips or windows.
     """
 
     id: int
@@ -77,11 +80,17 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
                 is_rejected=bool(item.encoded.rejected),
                 places=places,
                 shared_pixels=_pixels_in(data.family, item, unpacked["input_ids"][0, :shared]),
-                alone=alone or {k: v for k, v in unpacked.items() if k not in _FOR_PACKING},
+                alone=alone or _lone_row(unpacked, family),
                 unpacked=unpacked,
                 conversation=branch,
                 without_processor=reason,
             )
+
+
+def _lone_row(unpacked: ModelInputs, family: Family) -> ModelInputs:
+    found = {name: value for name, value in unpacked.items() if name not in _FOR_PACKING}
+    mask = {"attention_mask": torch.ones_like(found["input_ids"])}
+    return found | (mask if family.grid_positions else {})  # an Omni numbers its tokens by it
 
 
 def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> dict[str, int]:
@@ -94,7 +103,8 @@ def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> dict[str, in
     ends = accumulate(sum(picture.layout.runs) for picture in item.media)
     within = item.media[: sum(end <= media_tokens for end in ends)]
     found = Collator(family).media_arguments([within])
-    return {key: found[key].numel() for key in PIXEL_KEYS if torch.is_tensor(found.get(key))}
+    counts = {key: found[key].numel() for key in PIXEL_KEYS if torch.is_tensor(found.get(key))}
+    return counts | {FEATURES: len(found.get(FEATURES, ()))}
 
 
 def _is_shortened(data: Dataset, sample_id: int) -> bool:
@@ -106,17 +116,21 @@ def _from_processor(
     family: Family, conversation: Sample, item: Item, unpacked: ModelInputs, options: ReadOptions
 ) -> tuple[ModelInputs | None, str | None]:
     processor = getattr(family, "processor", None)
-    owners = {part.family for part in item.media} or {family}
+    clips = [part for part in item.media if part.layout.kind == AUDIO]
+    owners = {part.family for part in item.media if part.layout.kind != AUDIO} or {family}
+    if len({len(clip.pixels) for clip in clips}) > 1 and family.audio.pads_to_longest:
+        return None, "the processor would pad its shorter clips, which changes their ends"
     if len(owners) > 1:
         return None, "its images have different settings"
     if processor is None and conversation.images:
         return None, "there is no transformers processor"
-    if family.own_template and "\n" in conversation.turns[-1].text:
+    if family.has_two_way_prompt and "\n" in conversation.turns[-1].text:
         return None, "its answer has several lines"
     pictures = [Image.fromarray(pixels) for pixels in item.images]
     (owner,) = owners
+    sound = family.audio_call(clips) if clips else {}
     if conversation.videos:
-        output = _with_videos(owner, conversation, item, pictures, options)
+        output = _with_videos(owner, conversation, item, pictures, sound, options)
         if output is None:
             return None, "processors cannot join these videos, or these with images"
     else:
@@ -126,9 +140,9 @@ def _from_processor(
                 and owner is family
                 and _is_plain(conversation, family)
             ):
-                output = _from_template(family, conversation, pictures)
+                output = _from_template(family, conversation, item)
             else:
-                output = owner.call(family.encoder.rendering(conversation), pictures)
+                output = owner.call(family.encoder.rendering(conversation), pictures, **sound)
         except Exception as error:  # a template or a processor can raise anything
             return None, f"the processor's apply_chat_template raised {error!r}"
     if not torch.equal(output["input_ids"], unpacked["input_ids"]):
@@ -140,12 +154,12 @@ def _from_processor(
     return dict(output), None
 
 
-def _from_template(family: Family, sample: Sample, pictures: list[Image.Image]) -> Any:
-    processor, images = getattr(family, "processor", None), iter(pictures)
+def _from_template(family: Family, sample: Sample, item: Item) -> Any:
+    processor, media = getattr(family, "processor", None), iter(item.media)
     messages = [
         {
             "role": turn.role,
-            "content": turn.text if processor is None else [_part(p, images) for p in turn.parts],
+            "content": turn.text if processor is None else [_part(p, media) for p in turn.parts],
         }
         for turn in sample.turns
     ]
@@ -155,7 +169,12 @@ def _from_template(family: Family, sample: Sample, pictures: list[Image.Image]) 
 
 
 def _with_videos(
-    family: Family, sample: Sample, item: Item, images: list[Image.Image], options: ReadOptions
+    family: Family,
+    sample: Sample,
+    item: Item,
+    images: list[Image.Image],
+    sound: dict[str, Any],
+    options: ReadOptions,
 ) -> Any:
     """The processor gets the chosen frames at their own size. None if it cannot take them."""
     clips = []
@@ -165,10 +184,11 @@ def _with_videos(
         frames = list(decode_frames(video, size, layout.frames, options))
         clips.append((torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2), size, layout))
     is_joined = family.video.token == family.image_token and len(item.media) > 1
-    if is_joined or len({len(frames) for frames, _, _ in clips}) > 1:
+    shapes = {(layout.tiles, *family.video.timing(layout).values()) for *_, layout in clips}
+    if is_joined or len(shapes) > 1:
         return None
     output = family.call(
-        family.encoder.rendering(sample), images, **video_call(family.video, clips)
+        family.encoder.rendering(sample), images, **video_call(family.video, clips) | sound
     )
     return {name: value for name, value in output.items() if name != "video_metadata"}
 
@@ -180,7 +200,11 @@ def _is_plain(sample: Sample, family: Family) -> bool:
     return are_simple and not (more or sample.is_document)
 
 
-def _part(part: object, images: Iterator[Image.Image]) -> dict[str, Any]:
+def _part(part: object, media: Iterator[Picture]) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    return {"type": "image", "image": next(images)}
+    kind = (decoded := next(media)).layout.kind
+    return {
+        "type": kind,
+        kind: Image.fromarray(decoded.pixels) if kind == IMAGE else decoded.pixels,
+    }

@@ -4,7 +4,15 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Fault = Literal[
-    "tokens", "pixels", "labels", "leak", "positions", "gradients", "mismatch", "inconclusive"
+    "tokens",
+    "pixels",
+    "audio",
+    "labels",
+    "leak",
+    "positions",
+    "gradients",
+    "mismatch",
+    "inconclusive",
 ]
 
 

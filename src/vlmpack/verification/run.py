@@ -18,7 +18,7 @@ from vlmpack.models.guards import ForOwnLoss
 from vlmpack.models.row_tensors import IGNORE_INDEX, LABEL_LOGITS
 from vlmpack.verification import causes
 from vlmpack.verification.experiments import Trial
-from vlmpack.verification.inputs import pixel_faults, token_faults, with_batch_pixels
+from vlmpack.verification.inputs import audio_faults, pixel_faults, token_faults, with_batch_pixels
 from vlmpack.verification.labels import label_faults, loss_faults, targets_of
 from vlmpack.verification.reference import PIXEL_KEYS, BatchSample, ModelInputs, samples_of
 from vlmpack.verification.result import (
@@ -174,6 +174,8 @@ def _examine(
         return found, None  # with other tokens, everything else would differ too
     wrong_labels = list(label_faults(samples, batch, family))
     found = [*pixel_faults(samples, batch), *wrong_labels]
+    if wrong_audio := list(audio_faults(samples, batch)):
+        return found + wrong_audio, None
     if wrong_labels:  # they may be out of the vocabulary's range
         batch = {name: value for name, value in batch.items() if name != "labels"}
     if any(key in s.alone for key in PIXEL_KEYS if key not in batch for s in samples):

@@ -22,6 +22,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SAMPLES_PER_ROW = 4
 # A strip needs few tiles, and a tall one beside a wide one shows swapped rows and columns.
 _STRIPS = ((240, 60), (56, 224))
+_CLIPS = (21_000, 8_400)  # in samples
 
 
 def load_model(name: str, *, attention: str | None, dtype: str, device: str | None) -> Any:
@@ -48,9 +49,9 @@ def load_model(name: str, *, attention: str | None, dtype: str, device: str | No
 
 
 def generated_records(
-    *, images: bool, rows: int, share_prefix: bool = False
+    *, images: bool, audio: bool = False, rows: int, share_prefix: bool = False
 ) -> list[dict[str, Any]]:
-    """Enough for `rows` short rows: two samples with an image, and the others text."""
+    """Enough for `rows` short rows: two samples with an image or a clip, and the others text."""
     count = _SAMPLES_PER_ROW * max(rows, 1)
     records = demo_records(count + 20)
     with_images = [record for record in records if len(record["images"]) == 1] if images else []
@@ -58,6 +59,10 @@ def generated_records(
         {"images": [_strip(record["images"][0], size)], "texts": record["texts"][:2]}
         for record, size in zip(with_images, _STRIPS, strict=False)
     ]
+    for length in _CLIPS * audio:
+        noise = np.random.default_rng(length).uniform(-0.5, 0.5, length).astype(np.float32)
+        clip = {"array": noise, "sampling_rate": 16_000}
+        strips.append({"audio": clip, "texts": records[len(strips)]["texts"][:2]})
     texts = [{"images": [], "texts": record["texts"][:2]} for record in records[20:]]
     if share_prefix:  # another answer to the first sample's prompt
         first = (strips or texts)[0]
@@ -78,6 +83,7 @@ def short_selection(data: Dataset, rows: int, *, share_prefix: bool = False) -> 
     """
     rows = max(rows, 1)
     ids = data.ids.array
+    ids = ids if data.index.overrun[ids].all() else ids[data.index.overrun[ids] == 0]
     ids = ids[np.argsort(data.index.tokens[ids], kind="stable")]
     count = _SAMPLES_PER_ROW * rows
     with_images = ids[data.index.images[ids] > 0][: count // 2]

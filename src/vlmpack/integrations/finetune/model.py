@@ -63,12 +63,17 @@ def lora_config(model: Any, lora: LoraOptions, *, freeze_tower: bool = True, **m
         "modules_to_save": list(lora.lora_modules_to_save) or None,
         **more,
     }
-    if frozen:  # a tower's layers have names such as q_proj too
+    excluded = [rf"({frozen})(\..*)?"] * bool(frozen)  # a tower has names such as q_proj too
+    linear = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    if any(name.rpartition(".")[2].isdigit() for name in linear):
+        # For experts, PEFT cuts the targets to their last word, and "0" then names a whole layer.
+        excluded.append(r".*\.(layers|blocks)\.\d+")
+    if excluded:
         theirs = more.get("exclude_modules") or ()
         others = (
             [theirs] if isinstance(theirs, str) else [rf"(.*\.)?{re.escape(n)}" for n in theirs]
         )
-        fields["exclude_modules"] = "|".join([rf"({frozen})(\..*)?", *others])
+        fields["exclude_modules"] = "|".join([*excluded, *others])
     return peft.LoraConfig(**fields)
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from vlmpack.compat import image_overrides
+from vlmpack.compat import fast_mistral_tokenizer, image_overrides
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.saved_processor import (
     image_sources,
@@ -69,20 +69,24 @@ def _changes(given: Dataset | BaseLoader[Any]) -> dict[str, Any]:
 
 
 def _is_whole(given: Any, family: Family) -> bool:
-    return hasattr(given, "image_processor") or family.made_from is family.tokenizer
+    return _has_media(given) or family.made_from is family.tokenizer
+
+
+def _has_media(processor: Any) -> bool:
+    return hasattr(processor, "image_processor") or hasattr(processor, "feature_extractor")
 
 
 def _differences(given: Any, family: Family, trained: Any) -> list[str]:
-    tokenizer = getattr(given, "tokenizer", given)
+    tokenizer = fast_mistral_tokenizer(getattr(given, "tokenizer", given))
     is_whole, found = _is_whole(given, family), []
     if hasattr(tokenizer, "get_vocab"):
         if not _same_tokens(tokenizer, family.tokenizer, is_whole=is_whole):
             found.append("tokenizer")
         if is_whole and _template(given) != _template(trained):
             found.append("chat template")
-    if not hasattr(trained, "image_processor"):
+    if not _has_media(trained):
         return found
-    if hasattr(given, "image_processor"):
+    if _has_media(given):
         theirs, ours = _settings(own_processor(given, {})), _settings(trained)
     elif hasattr(given, "preprocess"):
         theirs, ours = _plain(given.to_dict()), _plain(trained.image_processor.to_dict())
@@ -108,7 +112,7 @@ def _template(processor: Any) -> Any:
 
 def _settings(processor: Any) -> dict[str, Any]:
     own = processor.to_dict()
-    images = own.pop("image_processor")
+    images = own.pop("image_processor", {})
     return _plain(own | images | image_overrides(processor))
 
 

@@ -25,8 +25,6 @@ def add_audio_hooks(model: nn.Module) -> None:
                 _mask(each, [each.conv2d1, each.conv2d2], _qwen3_frames, axis=3)
             case "Qwen3OmniMoeThinkerTextModel" if _first_time(each):
                 each.register_forward_pre_hook(_with_fractions, with_kwargs=True)
-            case "Qwen2AudioModel" if _first_time(each):
-                each.register_forward_hook(_without_adapter)
 
 
 def _first_time(module: nn.Module) -> bool:
@@ -73,9 +71,3 @@ def _with_fractions(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> An
         return None
     rest = {name: value for name, value in kwargs.items() if name != FRACTIONS}
     return args, rest | {"position_ids": kwargs["position_ids"] + kwargs[FRACTIONS] / FRACTION_UNIT}
-
-
-def _without_adapter(model: nn.Module, args: Any, output: Any) -> None:
-    """Qwen2-Audio's loss reads the attention mask that its inner model was given."""
-    if not torch.is_tensor(output.attention_mask):
-        output.attention_mask = None

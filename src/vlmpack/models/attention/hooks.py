@@ -36,6 +36,7 @@ def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
     for module in models:
         # On the models without a head, since PEFT calls the outer one's forward with no hooks.
         holds_text = module.config.get_text_config(decoder=True) is decoder.config
+        holds_text &= module.config.model_type != "qwen2_audio"  # whose loss would read our mask
         is_new = _before not in module._forward_pre_hooks.values()
         if module.base_model is module and holds_text and is_new:
             module.register_forward_pre_hook(_before, with_kwargs=True)

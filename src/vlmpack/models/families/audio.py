@@ -10,6 +10,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.models.adapters import Decode, MediaAdapter
 from vlmpack.models.encoding.image_layout import AudioLayout, Picture
 from vlmpack.models.options import CollateOptions
+from vlmpack.models.seams import Seam
 from vlmpack.sample import AudioSize
 
 Floats = NDArray[np.float32]
@@ -21,8 +22,10 @@ class AudioRules:
     Lengths are in samples at the model's `rate`.
     """
 
+    seam = Seam(projector_axis=None)
     least_tokens = 1
     most_samples: int | None = None  # after which the processor cuts a clip
+    pads_to_longest = False  # whether the processor's features of a clip depend on longer ones
     # Where the encoder spends as much on any clip: the tokens of a row that each should stand for.
     padded_tokens: int | None = None
 
@@ -39,7 +42,7 @@ class AudioRules:
 
     def adapter(self) -> MediaAdapter:
         return MediaAdapter(
-            self.token, self.token, self.layout, self.arguments, self.dummy, self.take
+            self.token, self.token, self.layout, self.arguments, self.dummy, self.take, self.seam
         )
 
     def tokens(self, samples: int) -> int:
@@ -102,11 +105,6 @@ class AudioRules:
                 f"a clip is {overrun / 1000:g} s longer than this model takes; split the recording",
             )
         return self.features([cast(Floats, clip.pixels) for clip in clips])
-
-
-def audio_call(rules: AudioRules, clips: Sequence[Floats]) -> dict[str, Any]:
-    """The processor's arguments for these clips."""
-    return {"audio": list(clips), "sampling_rate": rules.rate}
 
 
 def padded(clips: Sequence[Floats], axis: int) -> Floats:

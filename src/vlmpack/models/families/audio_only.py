@@ -14,6 +14,9 @@ from vlmpack.models.options import EncodeOptions
 
 # What mistral-common writes, as Voxtral has no template. Texts in a row are joined by a blank line.
 _VOXTRAL_TEMPLATE = (
+    "{% if 'system' in messages | map(attribute='role') and messages | map(attribute='content') "
+    "| sum(start=[]) | selectattr('type', 'eq', 'audio') | list %}"
+    "{{ raise_exception('Voxtral takes no system prompt beside audio') }}{% endif %}"
     "{{ bos_token }}{% set last = namespace(is_text=false) %}{% for message in messages %}"
     "{% set marks = {'system': ['[SYSTEM_PROMPT]', '[/SYSTEM_PROMPT]'], "
     "'user': ['[INST]', '[/INST]'], 'assistant': ['', eos_token]}[message.role] %}"
@@ -33,6 +36,7 @@ class Qwen2AudioFamily(Family):
     name = "qwen2-audio"
     saved_as = ("qwen2-audio", "Qwen2AudioFamily")
     audio_rules: type[AudioRules] = Qwen2Audio
+    keeps_logits = False
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         self.processor, self.audio = processor, self.audio_rules(processor)
@@ -51,6 +55,7 @@ class VoxtralFamily(Qwen2AudioFamily):
     name = "voxtral"
     saved_as = ("voxtral", "VoxtralFamily")
     audio_rules = VoxtralAudio
+    keeps_logits = True
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         if not getattr(processor, "chat_template", None):

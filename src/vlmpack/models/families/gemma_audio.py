@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from vlmpack.models.encoding.image_layout import parts_of
 from vlmpack.models.families.audio import AudioRules, Floats, mask_of, padded
+from vlmpack.models.seams import PaddedSeam
 
 _BLOCK = 64  # frames at a time, whose transform stays in the processor's cache
 _FRAMES_A_TOKEN = {"gemma4": 4, "gemma3n": 16}
@@ -18,6 +19,8 @@ _FRAMES_A_TOKEN = {"gemma4": 4, "gemma3n": 16}
 
 class Gemma4Audio(AudioRules):
     """A token for every four frames. A frame counts if it ends within the clip."""
+
+    seam = PaddedSeam(mask="attention_mask")
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
@@ -84,6 +87,9 @@ class Gemma4Audio(AudioRules):
 class Gemma3nAudio(Gemma4Audio):
     """The same tokens for any clip. The model fills those that a short one leaves."""
 
+    pads_to_longest = True
+    seam = PaddedSeam(mask="audio_mel_mask", padding=True)
+
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
         frames = processor.audio_seq_length * _FRAMES_A_TOKEN["gemma3n"]
@@ -112,7 +118,7 @@ class Gemma3nAudio(Gemma4Audio):
 class Gemma4RawAudio(AudioRules):
     """For the models with no audio encoder, where a token's input is its own samples."""
 
-    parts = Gemma4Audio.parts
+    seam, parts = Gemma4Audio.seam, Gemma4Audio.parts
 
     def tokens(self, samples: int) -> int:
         return int(-(-samples // self.extractor.audio_samples_per_token))

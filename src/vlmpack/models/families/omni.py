@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.compat import call_defaults, omni_setting
+from vlmpack.compat import call_defaults, omni_setting, qwen3_omni_mixes_clips, with_tracks
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import AudioLayout, ImageLayout, Picture, VideoLayout
@@ -20,7 +20,7 @@ from vlmpack.models.families.video import VideoRules
 from vlmpack.models.families.whisper_audio import OmniAudio, Qwen3OmniAudio
 from vlmpack.models.options import CollateOptions, EncodeOptions
 from vlmpack.models.row_tensors import FRACTION_UNIT, FRACTIONS, RowArrays
-from vlmpack.sample import VIDEO
+from vlmpack.sample import AUDIO, VIDEO
 
 
 class OmniVideo(Qwen2Video):
@@ -60,6 +60,7 @@ class Qwen2_5OmniFamily(QwenFamily):
     saved_as = ("qwen2.5-omni", "Qwen2_5OmniFamily")
     video_rules: Mapping[str, type[VideoRules]] = {"Qwen2VLVideoProcessor": OmniVideo}
     audio_rules: Mapping[str, type[AudioRules]] = {"WhisperFeatureExtractor": OmniAudio}
+    keeps_logits = False
     own_box_style = BoxStyle(extent=None)
     mark_step = 0  # from a video's mark to that of its sound
     position_type: Any = np.int64
@@ -70,6 +71,21 @@ class Qwen2_5OmniFamily(QwenFamily):
         self._per_second = omni_setting(processor, "position_id_per_seconds")
         marks = processor.vision_eos_token, processor.audio_bos_token
         self._between = self.tokenizer.convert_tokens_to_ids(marks)
+
+    def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
+        """The processor writes a video's sound by itself, and the model must be told of it."""
+        if not any(tracks := settings.pop("tracks", ())):
+            return super().call(text, images, **settings)
+        own = self.processor
+        track = own.audio_bos_token + own.audio_token + own.audio_eos_token
+        video = own.video_token + own.vision_eos_token
+        text = text.replace(video + track, video)
+        found = super().call(text, images, **with_tracks(own, settings, tracks))
+        return {**found, "use_audio_in_video": True}
+
+    def audio_call(self, clips: Sequence[Picture]) -> dict[str, Any]:
+        tracks = [cast(AudioLayout, clip.layout).is_track for clip in clips]
+        return super().audio_call(clips) | {"tracks": tracks}
 
     def interleaved(self, rows: RowArrays, pictures: Sequence[Picture]) -> RowArrays:
         if not (films := list(self._films(rows, pictures))):
@@ -154,6 +170,14 @@ class Qwen3OmniFamily(Qwen2_5OmniFamily):
     own_box_style = BoxStyle()
     mark_step = 1
     position_type = np.float64
+
+    def check_media(self, kind: str) -> None:
+        if kind == AUDIO and qwen3_omni_mixes_clips():
+            raise UnsupportedModelError(
+                "In this version of transformers, all clips of a batch hear each other in "
+                "Qwen3-Omni's encoder. Upgrade to transformers 5.20 or later."
+            )
+        super().check_media(kind)
 
     def _order(self, film: _Film) -> NDArray[np.intp]:
         """Token by token, in the order of time."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models.encoding.chat_template import TRIAL
-from vlmpack.models.families.audio import audio_call
+from vlmpack.models.encoding.image_layout import Picture
 from vlmpack.models.families.video import video_call
 from vlmpack.models.family import Family
 from vlmpack.planning.settings import LARGEST
@@ -74,11 +74,13 @@ def compare_audio(family: Family) -> None:
     """On a short clip, and on one that is as long as the processor takes, or over a window."""
     rules, sample = family.audio, _trial([AudioRef(name="trial")])
     for length in (rules.rate + 337, min(rules.most_samples or LARGEST, 31 * rules.rate)):
-        (encoded,) = family.encoder.encode_unchecked([sample], [[AudioSize(length, rules.rate)]])
+        size = AudioSize(length, rules.rate)
+        (encoded,) = family.encoder.encode_unchecked([sample], [[size]])
         if isinstance(encoded, BadRecordError):
             continue  # records like this one are named as bad
-        clip = np.random.default_rng(0).uniform(-0.5, 0.5, length).astype(np.float32)
-        expected = family.call(family.encoder.rendering(sample), [], **audio_call(rules, [clip]))
+        clip: Any = np.random.default_rng(0).uniform(-0.5, 0.5, length).astype(np.float32)
+        how = family.audio_call([Picture(pixels=clip, layout=rules.layout(size, alone=True))])
+        expected = family.call(family.encoder.rendering(sample), [], **how)
         found = rules.features([clip]) | {"input_ids": np.array([encoded.expanded().ids])}
         for name, ours in found.items():
             theirs = np.asarray(expected[name])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vlmpack.models.families.audio import AudioRules, Floats, mask_of, padded
+from vlmpack.models.seams import Seam
 
 _LEAST_POWER, _DECADES = 1e-10, 8  # a frame is at least this, and this near to the clip's loudest
 _FRAMES_A_VOXTRAL_TOKEN = 8
@@ -48,6 +49,8 @@ class WhisperAudio(AudioRules):
 class OmniAudio(WhisperAudio):
     """Qwen2.5-Omni's. Its encoder drops the padding, so the batch has as little as it can."""
 
+    seam = Seam(fields=("last_hidden_state",), projector_axis=None)
+
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
         self.most_samples = self.extractor.n_samples
@@ -69,6 +72,8 @@ class OmniAudio(WhisperAudio):
 
 class Qwen3OmniAudio(OmniAudio):
     """Its processor neither pads a lone clip nor cuts one."""
+
+    pads_to_longest = True
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)

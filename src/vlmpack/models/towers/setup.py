@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from vlmpack.models.family import Family
 from vlmpack.models.towers.collation import tower_kinds
+from vlmpack.models.towers.masked_audio import OWN_SEAMS, with_audio_embedded
 from vlmpack.models.towers.store import holding
 from vlmpack.models.towers.tower import Tower
 from vlmpack.models.towers.weights import is_split
@@ -24,6 +25,8 @@ def add_seams(model: nn.Module, family: Family) -> None:
     for tower in list(_new_towers(model, family)):
         own = vars(tower.owner)
         own[tower.name] = own.setdefault(_TOWERS, {})[tower.kind] = tower
+        if "feature_attention_mask" in tower.__signature__.parameters:
+            tower.owner.register_forward_pre_hook(with_audio_embedded, with_kwargs=True)
 
 
 def towers_of(model: nn.Module) -> list[Tower]:
@@ -73,6 +76,8 @@ def _new_towers(model: nn.Module, family: Family) -> Iterator[Tower]:
             if is_stock and {name, seam.fields[0]} <= _names_in(owner, "forward", False):
                 seam = replace(seam, projector_axis=None) if family.needs.unproved else seam
                 yield Tower(module, kind, seam, _names_in(owner, name, True))
+            elif not hasattr(module, name) and owner.__name__ in OWN_SEAMS:
+                yield Tower(module, kind, seam, OWN_SEAMS[owner.__name__][1])
 
 
 @cache

@@ -18,6 +18,7 @@ from vlmpack.models.fingerprint import digest
 from vlmpack.models.guards import unguarded
 from vlmpack.models.seams import Features, NotDivisibleError, Seam
 from vlmpack.models.towers import projectors, shelves
+from vlmpack.models.towers.masked_audio import OWN_SEAMS
 from vlmpack.models.towers.parts import Arguments, MediaParts, Samples, StandIn, places_in
 from vlmpack.models.towers.store import Store, held
 from vlmpack.models.towers.weights import (
@@ -57,10 +58,15 @@ class Tower:
     def owner(self) -> Any:
         return self._owner()
 
+    @property
+    def _method(self) -> Any:
+        kind = type(self.owner)
+        return getattr(kind, self.name, None) or OWN_SEAMS[kind.__name__][0]
+
     @cached_property
     def __signature__(self) -> Signature:
         """By which `generate` chooses the arguments."""
-        return signature(getattr(type(self.owner), self.name).__get__(self.owner))
+        return signature(self._method.__get__(self.owner))
 
     def members(self, *, adapters: bool = True) -> list[Member]:
         return members(self.owner, self._names, adapters=adapters)
@@ -97,7 +103,7 @@ class Tower:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, StandIn) for each in (*args, *kwargs.values())):
             return self._with_stand_ins(args, kwargs)
-        return getattr(type(self.owner), self.name)(self.owner, *args, **kwargs)
+        return self._method(self.owner, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _with_stand_ins(self, args: Any, kwargs: dict[str, Any]) -> Any:
