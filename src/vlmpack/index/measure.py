@@ -1,5 +1,6 @@
 """Measure records from their text and media headers, with no decoding, and shorten long ones."""
 
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -31,6 +32,7 @@ from vlmpack.sources.shard import Shard
 from vlmpack.threads import ThreadPool
 
 _RUNS_HELD = 1 << 21  # before they go into a table, where they take a third of the room
+_BUSY_SHARE = 0.6
 _TOO_LONG = "text too long"
 
 
@@ -87,18 +89,22 @@ class Measurer:
         return pa.concat_tables([*tables, to_table(lines)])
 
     def _measured_groups(self, records: Iterator[Record]) -> Iterator[list[Measurement]]:
-        # The tokenizer releases the GIL, so one group is tokenised while the next is read.
+        """Threads overlap the waits for a disk or the tokenizer, and else only trade the GIL."""
         with ThreadPool(2, "vlmpack-measure") as pool:
             pending: deque[Future[list[Measurement]]] = deque()
+            waits = False
             while group := take_group(records):
-                if is_long(group):  # two at once would double the memory
-                    while pending:
+                if waits and not is_long(group):  # two long ones at once would double the memory
+                    pending.append(pool.submit(self.lines, group))
+                    if len(pending) > 2:
                         yield pending.popleft().result()
-                    yield self.lines(group)
                     continue
-                pending.append(pool.submit(self.lines, group))
-                if len(pending) > 2:
+                while pending:
                     yield pending.popleft().result()
+                start, busy = time.perf_counter(), time.thread_time()
+                lines = self.lines(group)
+                waits = time.thread_time() - busy < _BUSY_SHARE * (time.perf_counter() - start)
+                yield lines
             yield from (future.result() for future in pending)
 
     def lines(self, records: Sequence[Record]) -> list[Measurement]:
@@ -281,7 +287,8 @@ class Measurer:
             return as_bad(line, result)
         sizes, hashes = line.media_sizes, line.media_hashes
         prefixes = self.family.encoder.cut_points(result, sample, sizes, hashes, fixed_runs)
-        return replace(line, encoded=result, prefixes=prefixes)
+        line.encoded, line.prefixes = result, prefixes  # every caller's line is its own
+        return line
 
 
 def _too_long(length: int, limit: int) -> BadRecordError:

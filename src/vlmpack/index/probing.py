@@ -14,7 +14,7 @@ from vlmpack.index.steps import step_hashes
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.notices import Notice
-from vlmpack.sample import MediaRef, Sample
+from vlmpack.sample import MediaRef, Sample, Turn
 from vlmpack.sources import ReadOptions, file_stamp
 from vlmpack.sources.media.interface import Probe
 from vlmpack.sources.media.kinds import KINDS
@@ -27,15 +27,18 @@ Probed = dict[MediaRef, tuple[int, Probe | BadRecordError]]  # each file's stamp
 Headers = Memo[tuple[int, int], Probe]  # by a reference's hash and its file's stamp
 
 
-def content_hash(sample: Sample, media_hashes: Sequence[int]) -> int:
-    """64 bits from roles, text and media bytes: equal for duplicates in any layout or file."""
+def content_hash(sample: Sample, media_hashes: Sequence[int], turns: tuple[Turn, ...] = ()) -> int:
+    """64 bits from roles, text and media bytes: equal for duplicates in any layout or file.
+
+    `turns` take the place of the sample's own.
+    """
     hashes: Iterator[int] = iter(media_hashes)
     if sample.rejected:
         media = sample.media
         again = [media_hashes[media.index(part)] for turn in sample.rejected for part in turn.media]
         hashes = iter([*media_hashes[: sum(len(turn.media) for turn in sample.turns)], *again])
     pieces = []
-    for turn in sample.turns + sample.rejected:
+    for turn in turns or sample.turns + sample.rejected:
         pieces.append(b"\xfd" + turn.role.encode())  # the separators never occur in UTF-8
         for part in turn.parts:
             if isinstance(part, str):
@@ -107,7 +110,7 @@ def probe(
         sizes.append(header[0].size)
         notices += header[1]
     content = content_hash(sample, hashes)
-    whole, earlier_steps = step_hashes(sample, content, lambda some: content_hash(some, hashes))
+    whole, earlier_steps = step_hashes(sample, content, partial(content_hash, sample, hashes))
     return line(
         hash=content,
         step_hash=whole,

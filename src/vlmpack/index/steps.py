@@ -23,7 +23,9 @@ def are_looked_for(train_on: str, ignored: Sequence[str]) -> bool:
     return train_on == "assistant" and ACCEPTED not in ignored
 
 
-def step_hashes(sample: Sample, content: int, hashed: Callable[[Sample], int]) -> tuple[int, int]:
+def step_hashes(
+    sample: Sample, content: int, hashed: Callable[[tuple[Turn, ...]], int]
+) -> tuple[int, int]:
     """The hash of the sample, and that of its beginning up to its last answer but one, or 0.
 
     Both leave reasoning out, as a later step often lacks that of earlier ones.
@@ -33,10 +35,10 @@ def step_hashes(sample: Sample, content: int, hashed: Callable[[Sample], int]) -
         return 0, 0
     if any(turn.reasoning or "</think>" in turn.text for turn in turns if turn.role == "assistant"):
         turns = tuple(map(_without_reasoning, turns))
-        content = hashed(replace(sample, turns=turns))
+        content = hashed(turns)
     end = _end_of_earlier(turns)
     is_repeated = end and turns[end - 1].trainable
-    return content, hashed(replace(sample, turns=turns[:end])) if is_repeated else 0
+    return content, hashed(turns[:end]) if is_repeated else 0
 
 
 def repeated(whole: NDArray[Any], earlier: NDArray[Any]) -> frozenset[int]:

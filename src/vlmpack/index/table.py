@@ -24,7 +24,7 @@ KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
 Int32s = NDArray[np.int32]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Measurement:
     """What measuring found out about one sample.
 

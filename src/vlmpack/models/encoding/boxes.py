@@ -78,8 +78,10 @@ def points_at_media(sample: Sample) -> bool:
     """Whether an answer says where something is, in any of the usual notations."""
     if sample.boxes:
         return True
-    answers = (turn for turn in sample.turns + sample.rejected if turn.role == "assistant")
-    return any(_ANY_NOTATION.search(text) for turn in answers for text in _texts(turn))
+    answers = [turn for turn in sample.turns + sample.rejected if turn.role == "assistant"]
+    texts = [text for turn in answers for text in _texts(turn)]
+    # Every notation has a bracket, and looking for those is far quicker.
+    return any(_ANY_NOTATION.search(t) for t in texts if "<" in t or "[" in t or "(" in t)
 
 
 def has_json_boxes(sample: Sample) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -123,11 +124,17 @@ class ChatTemplate:
                 "instruction-tuned model's, or give one as chat_template, in processor_kwargs or "
                 "to FixedImageProcessor"
             )
-        if tools or not all(message.is_simple for message in messages):
-            return self._by_anchors(messages, tools)
-        shape = tuple((message.role, *map(_kind, message.parts)) for message in messages)
-        skeleton = self._skeletons.get(shape, lambda: self._skeleton(messages))
-        texts = [part for message in messages for part in message.parts if isinstance(part, str)]
+        shape: list[Any] = []
+        texts = []
+        for message in messages:
+            if tools or not message.is_simple:
+                return self._by_anchors(messages, tools)
+            shape.append((message.role,))
+            for part in message.parts:
+                if isinstance(part, str):
+                    texts.append(part)
+                shape.append("text" if isinstance(part, str) else part.kind)
+        skeleton = self._skeletons.get(tuple(shape), lambda: self._skeleton(messages))
         text, turns = _filled(skeleton, texts)
         incomplete = []
         is_trimmed = self._use.trims and not all(each and each == each.strip() for each in texts)
@@ -145,7 +152,7 @@ class ChatTemplate:
                 ]
         answers: dict[int, CharRange] = {}
         previous = growth = 0
-        for turn, span in sorted(turns.items(), key=lambda item: item[1]):
+        for turn, span in sorted(turns.items(), key=itemgetter(1)):
             start, end = span[0] + growth, span[1] + growth
             if messages[turn].role == "assistant":
                 length = len(text)
@@ -339,10 +346,6 @@ def template_of(processor: Any, tokenizer: Any) -> str:
     if isinstance(template, Mapping):
         template = template.get("default")
     return str(template or NO_TEMPLATE)
-
-
-def _kind(part: str | MediaRef) -> str:
-    return "text" if isinstance(part, str) else part.kind
 
 
 def _filled(skeleton: _Skeleton, texts: Sequence[str]) -> tuple[str, dict[int, CharRange]]:

@@ -51,7 +51,10 @@ class GuardedTokenizer:
         self._stand_in = {char: chr(_FIRST_STAND_IN + at) for at, char in enumerate(initials)}
         self._original = {stand_in: char for char, stand_in in self._stand_in.items()}
         self._forbidden = re.compile(any_of(set(control) - set(allowed)))
-        self._either_spelling = re.compile(any_of([*control, *self._original]))
+        self._other_spelling = {each: self._stand_in[each[0]] + each[1:] for each in control}
+        self._any_token = re.compile(f"({any_of(control)})")  # quicker, where all begin alike
+        self._other_spelling |= self._original
+        self._either_spelling = re.compile(f"({any_of(self._other_spelling)})")
 
         source = tokenizer.backend_tokenizer
         self._backend = Tokenizer(source.model)
@@ -112,7 +115,10 @@ class GuardedTokenizer:
 
     def respell(self, rendering: str) -> str:
         """A rendering, or a part that begins and ends between tokens, ready for `tokenize`."""
-        return self._either_spelling.sub(self._other_spelling, rendering)
+        is_escaped = any(map(rendering.__contains__, self._original))
+        pieces = (self._either_spelling if is_escaped else self._any_token).split(rendering)
+        pieces[1::2] = map(self._other_spelling.__getitem__, pieces[1::2])
+        return "".join(pieces)
 
     def tokenize(self, texts: Sequence[str]) -> list[TextTokens]:
         """What `ids` and `located` need, in the quickest way that is exact for this tokenizer."""
@@ -160,10 +166,6 @@ class GuardedTokenizer:
         exposed = any(token.normalized for token in backend.get_added_tokens_decoder().values())
         same = found == backend.encode(rendering, add_special_tokens=False).ids
         return bool(same) and not (erased and exposed)
-
-    def _other_spelling(self, match: re.Match[str]) -> str:
-        found = match.group()
-        return self._original.get(found) or self._stand_in[found[0]] + found[1:]
 
     def _respelled(self, token: AddedToken) -> AddedToken:
         return AddedToken(

@@ -63,13 +63,13 @@ class Encoded:
     @property
     def label_tokens(self) -> int:
         # A sample may begin with a scored run, whose first token nothing predicts.
-        return int(self.repeats[self.labelled].sum()) - int(self.scored[:1].any())
+        return int(self.repeats.dot(self.labelled) - np.count_nonzero(self.scored[:1]))
 
     @property
     def label_weight(self) -> float:
         """The labels' summed weights, or 0 where each is 1."""
         weights = self.weights[self.labelled]
-        return 0.0 if (weights == 1).all() else float(weights.sum(dtype=np.float64))
+        return float(weights.sum(dtype=np.float64)) if np.count_nonzero(weights != 1) else 0.0
 
     def segment_runs(self) -> list[int]:
         """The run at which each segment starts, and then the number of runs."""

@@ -26,6 +26,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample import IMAGE, Sample
 
 _MOST_MEDIA_TOKENS = 1 << 26  # far over any row, and far under what the index can count
+_ONE = np.ones(1, np.int32)
 _BATCH_CHARACTERS = 1 << 18  # the tokenizer takes about 150 bytes of memory for each
 
 
@@ -284,7 +285,7 @@ class Encoder:
             weights = np.pad(weights, (len(before), len(after)))
         weights[:1] = 0
         encoded = self._encoded(ids, weights, draft.layouts)
-        if not encoded.scored.any():
+        if not np.count_nonzero(weights):
             raise self.drafter.nothing_to_train_on()
         return encoded
 
@@ -330,7 +331,7 @@ class Encoder:
                 f"its media would take over {_MOST_MEDIA_TOKENS:,} tokens; lower min_pixels or "
                 "video_min_pixels, or give it fewer frames",
             )
-        repeats = np.ones(len(ids), np.int32)
+        repeats = _ONE.repeat(len(ids))
         if self.token_ids:
             places = self._places(ids, len(runs))
             repeats[places] = runs

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,16 +32,14 @@ class ImageLayout:
     tiles: int = 1
     grid: tuple[int, int] = (1, 1)
     overrun: int = 0
+    runs: list[int] = field(init=False, repr=False, compare=False)  # the numbers among `parts`
 
     def __post_init__(self) -> None:
         parts = tuple(part if isinstance(part, str) else int(part) for part in self.parts)
         object.__setattr__(self, "parts", parts)
+        object.__setattr__(self, "runs", [part for part in parts if isinstance(part, int)])
         if not self.runs or min(self.runs) < 1 or self.tiles < 1:
             raise ValueError(f"an image needs at least one token and one tile, not {self}")
-
-    @property
-    def runs(self) -> list[int]:
-        return [part for part in self.parts if isinstance(part, int)]
 
     def text(self, image_token: str) -> str:
         """The layout with each run written as one token."""
@@ -94,11 +92,11 @@ class Picture:
 
 def totals_of(layouts: Sequence[ImageLayout]) -> dict[str, Any]:
     """The fields of `Encoded` that follow from its media."""
-    return {
-        "images": sum(each.tiles for each in layouts),
-        "image_tokens": sum(sum(each.runs) for each in layouts),
-        "overrun": max((each.overrun for each in layouts), default=0),
-    }
+    images = tokens = overrun = 0
+    for each in layouts:
+        images, tokens = images + each.tiles, tokens + sum(each.runs)
+        overrun = max(overrun, each.overrun)
+    return {"images": images, "image_tokens": tokens, "overrun": overrun}
 
 
 def size_of(pixels: Pixels) -> ImageSize:

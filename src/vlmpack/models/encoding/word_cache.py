@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse, pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from vlmpack.models.encoding.token_widths import steps_of
 
-_SPACE_AFTER_WORD = re.compile(" (?<=[!-~] )")
-_FIRST = "\ud800"  # marks a word with no space before it; no text holds a lone surrogate
 _CAPACITY = 1 << 18
 _LONGEST_KEPT = 64  # characters
 _FEW = 64  # words that are not worth starting the tokenizer's thread pool for
@@ -52,21 +52,36 @@ class WordCache:
     def tokenize(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         if len(self._ids) > _CAPACITY:
             self._ids = {}
-        known = self._ids
-        split = [_SPACE_AFTER_WORD.split(_FIRST + text) for text in texts]
-        distinct = set[str]().union(*split)
-        new = self._encoded([word for word in distinct if word not in known])
+        known, encoded = self._ids, [text.encode() for text in texts]
+        edges = np.cumsum([0, *map(len, encoded)])
+        # Arrow finds the distinct words, so that Python sees only those.
+        words, starts = _words(b"".join(encoded), edges)
+        numbered = words.dictionary_encode()
+        distinct = numbered.dictionary.to_numpy(zero_copy_only=False).tolist()
+        new = self._encoded(list(filterfalse(known.__contains__, distinct)))
         known.update((word, ids) for word, ids in new.items() if len(word) <= _LONGEST_KEPT)
-        ids = {word: new[word] if word in new else known[word] for word in distinct}
-        return [np.frombuffer(b"".join(map(ids.__getitem__, words)), np.int32) for words in split]
+        each = pa.array([new[w] if w in new else known[w] for w in distinct], pa.large_binary())
+        _, offsets, values = each.take(numbered.indices).buffers()
+        places = np.frombuffer(offsets, np.int64)[starts.searchsorted(edges)] // 4
+        ids = np.frombuffer(values or b"", np.int32)
+        return [ids[start:end] for start, end in pairwise(places.tolist())]
 
-    def _encoded(self, words: Sequence[str]) -> dict[str, bytes]:
-        texts = [word[1:] if word.startswith(_FIRST) else " " + word for word in words]
+    def _encoded(self, texts: Sequence[str]) -> dict[str, bytes]:
         is_little = len(texts) < _FEW and sum(map(len, texts)) < _FEW * _LONGEST_KEPT
         backend = self._backend
         encodings = map(backend.encode, texts) if is_little else backend.encode_batch_fast(texts)
-        pairs = zip(words, encodings, strict=True)
+        pairs = zip(texts, encodings, strict=True)
         return {word: np.array(encoding.ids, np.int32).tobytes() for word, encoding in pairs}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WordCache, (self._backend,)
+
+
+def _words(text: bytes, edges: NDArray[np.int64]) -> tuple[pa.Array, NDArray[np.int64]]:
+    """Words, and where they start: at `edges`, and at each space after a visible ASCII byte."""
+    values, is_start = np.frombuffer(text, np.uint8), np.empty(len(text) + 1, np.bool_)
+    is_start[1:-1] = (values[1:] == ord(" ")) & (values[:-1] > ord(" ")) & (values[:-1] <= ord("~"))
+    is_start[edges] = True
+    starts = np.flatnonzero(is_start)
+    buffers = [None, pa.py_buffer(starts), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers), starts

@@ -61,7 +61,8 @@ UNCHANGED = Normalization.of({})
 
 def compact(image: Pixels) -> Pixels:
     """Contiguous and writable. Read-only arrays make torch warn and Numba compile again."""
-    return np.require(image, np.uint8, ("C", "W"))
+    is_so = image.flags.carray and image.dtype == np.uint8
+    return image if is_so else np.require(image, np.uint8, ("C", "W"))
 
 
 def resize_with_pil(image: Pixels, height: int, width: int, resample: int) -> Pixels:
@@ -76,7 +77,7 @@ def resize(image: Pixels, height: int, width: int, resample: int) -> Pixels:
     if resample == Resampling.LANCZOS and not torch_has_lanczos():
         return resize_with_pil(image, height, width, resample)
     # A batch of one in channels-last order is what PyTorch's SIMD kernel takes without copying.
-    batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.from_numpy(image.reshape(1, *image.shape).transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(
         batch, (height, width), mode=RESIZE_MODES[resample], antialias=True
     )

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+# The first form, for a string with no escaped quote, is matched several times more quickly.
+_STRING = rb'"[^"]*+(?<!\\)"|"(?:[^"\\]++|\\.)*+"'
 _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+", re.DOTALL)
 _TO_STRING_END = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _SPACE = re.compile(rb"[\s,]*+")

@@ -41,6 +41,13 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 if find_spec("PIL.AvifImagePlugin") is None:
     _FORMATS.remove("AVIF")
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
+_METADATA, _FRAMES, _SCAN = b"\xff\xe1", (b"\xff\xc0", b"\xff\xc2"), b"\xff\xda"
+# With tables, the restart interval, comments and applications' data.
+_USUAL_MARKERS = {
+    *_FRAMES,
+    *(bytes([255, n]) for n in (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))),
+}
+_ORIENTATION = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's tag in either order, and XMP's
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_KEYS = (b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")
@@ -203,6 +210,8 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _read_header(ref: ImageRef, data: bytes) -> _Header:
+    if header := _upright_jpeg_header(data):
+        return header
     with _as_bad_record(ref):
         with suppress(SyntaxError, struct.error):  # `_open`, below, reports a broken header
             if data.startswith(_PNG_SIGNATURE) and (header := _png_header(data)):
@@ -213,6 +222,22 @@ def _read_header(ref: ImageRef, data: bytes) -> _Header:
             size, orientation = _stored_size(image), _orientation(image)
             depth = is_deep_grey(image) or is_deep_colour(image)
             return _Header(*size, orientation, False, depth, _is_animated(image), _has_pages(image))
+
+
+def _upright_jpeg_header(data: bytes) -> _Header | None:
+    """For an ordinary photo that names no orientation. Pillow's parser takes ten times as long."""
+    at = len(_JPEG_SIGNATURE) - 1 if data.startswith(_JPEG_SIGNATURE) else len(data)
+    while (marker := data[at : at + 2]) in _USUAL_MARKERS:
+        start, at = at + 4, at + 2 + max(int.from_bytes(data[at + 2 : at + 4]), 2)
+        if marker == _METADATA and any(data.find(tag, start, at) >= 0 for tag in _ORIENTATION):
+            return None
+        if marker in _FRAMES and data[start : start + 1] != b"\x08":  # bits in a value
+            return None
+    if marker == _SCAN:
+        with suppress(ValueError, KeyError):  # the latter for an unusual subsampling
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            return _Header(width, height, 1, plain=True) if colours in ("YCbCr", "Gray") else None
+    return None
 
 
 def _stored_size(image: Any) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_
 _PLAIN_ROLES = ("system", "user", "assistant")
 _WEIGHTED_TEXT = {"type", "text", "train", "weight"}
 _PAIR_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
+_PLAIN_EXCHANGES = [{name: [name] for name in (*_PAIR_FIELDS, *more)} for more in ([], ["source"])]
 _PROMPT_LOSS = (
     Remedy("train on every turn", train_on="all"),
     Remedy("train on the answers alone", ignore_fields=["prompt_loss"]),
@@ -80,12 +81,24 @@ class MessageReader:
                         account.uses[f"{inner}.{keys[0]}"] = "role"
                         account.uses[f"{inner}.{keys[1]}"] = TEXT
                     continue
+            if not account.is_kept and (exchange := self._plain_exchange(message)):
+                drafts += exchange
+                continue
             if not isinstance(message, Mapping):
                 raise wrong_type(f"each item of {path!r}", "an object", message)
             for each in _by_weight(message) or as_openai(message):
                 drafts += self._message(account.open(each, self._names, "message", inner))
             is_plain = False
         return drafts if is_plain else with_calls_joined(drafts)
+
+    def _plain_exchange(self, message: object) -> list[DraftTurn]:
+        """The turns of the_cauldron's pairs of texts, for a record that is only read again."""
+        if type(message) is not dict or self._names.find(message) not in _PLAIN_EXCHANGES:
+            return []
+        texts = {role: message[role] for role in _PAIR_FIELDS}
+        if any(type(text) is not str or text[:1] in "[" for text in texts.values()):
+            return []
+        return [DraftTurn(role, [as_text(text, "a turn")]) for role, text in texts.items()]
 
     def _message(self, message: Fields) -> list[DraftTurn]:
         thoughts = take_reasoning(message, fields.REASONING_FIELDS)
