@@ -2,7 +2,7 @@
 
     python job_compile.py CASES
 
-CASES is a JSON list of [architecture, rule, length, heads, key heads, head size, dtype]. For each,
+CASES is a JSON list of [architecture, rule, lengths, heads, key heads, head size, dtype]. For each,
 a line gives the bytes of shared memory that the forward and the backward kernel need. It changes
 torch for good, and so has a process of its own.
 """
@@ -84,26 +84,32 @@ def shared_memory_of(traced):
     raise AssertionError("No attention kernel was made.")
 
 
-def rehearse(architecture, rule, length, heads, key_heads, size, dtype):
+def rehearse(architecture, rule, lengths, heads, key_heads, size, dtype):
+    """A second length gets the kernel for any length, which is the one that most steps run."""
+
     def both_passes(*arguments, **options):
         passes = torch._functorch.partitioners.default_partition(*arguments, **options)
         raise Compiled(*map(shared_memory_of, passes))
 
+    def backend(traced, inputs):
+        if length != lengths[-1]:
+            return lambda *_: [torch.empty(0)]
+        assert any(isinstance(each, torch.SymInt) for each in inputs) == (len(lengths) > 1)
+        table = decomposition.select_decomp_table()
+        how = {"fw_compiler": None, "partition_fn": both_passes, "decompositions": table}
+        return aot_autograd(**how)(traced, inputs)
+
     pretend_to_have(architecture)
     torch._dynamo.reset()
-    states = [
-        torch.empty(1, count, length, size, dtype=getattr(torch, dtype), requires_grad=True)
-        for count in (heads, key_heads, key_heads)
-    ]
-    table = decomposition.select_decomp_table()
-    backend = aot_autograd(fw_compiler=None, partition_fn=both_passes, decompositions=table)
-    how = {
-        "enable_gqa": True,
-        "kernel_options": flex_options(states[0], SHARED_MEMORY[architecture]),
-    }
+    attend = torch.compile(front.flex_attention, backend=backend)
     try:
-        mask = trees.blocks(rule, length).flex_mask
-        torch.compile(front.flex_attention, backend=backend)(*states, block_mask=mask, **how)
+        for length in lengths:
+            shapes = [(1, length, count, size) for count in (heads, key_heads, key_heads)]
+            states = [torch.empty(each, dtype=getattr(torch, dtype)) for each in shapes]
+            states = [each.transpose(1, 2).requires_grad_() for each in states]
+            blocks = trees.blocks(rule, length)
+            options = flex_options(states[0], blocks, SHARED_MEMORY[architecture])
+            attend(*states, None, blocks.flex_mask, 0.1, enable_gqa=True, kernel_options=options)
     except Compiled as result:
         return result.args
 

@@ -11,18 +11,19 @@ import torch
 
 pytest.importorskip("triton")
 HERE = Path(__file__).parent
-# Every head size on every card, with each rule, length and count of heads somewhere.
+# Every head size on every card, with each rule, length and count of heads somewhere. The two-way
+# rule needs the most shared memory, and the kernel for a second length more than a first's.
 CASES = [
-    [80, "causal", 16, 9, 3, 64, "bfloat16"],
-    [80, "window", 32768, 32, 8, 128, "bfloat16"],
-    [80, "two-way", 4000, 8, 4, 256, "bfloat16"],
-    [89, "window", 1000, 9, 3, 64, "float32"],
-    [89, "causal", 90, 16, 2, 128, "bfloat16"],
-    [89, "two-way", 32768, 8, 4, 256, "bfloat16"],
-    [89, "causal", 4000, 8, 1, 512, "bfloat16"],
-    [90, "two-way", 4000, 14, 2, 64, "bfloat16"],
-    [90, "causal", 60, 32, 8, 128, "bfloat16"],
-    [90, "window", 4096, 8, 2, 256, "bfloat16"],
+    [80, "causal", [16], 9, 3, 64, "bfloat16"],
+    [80, "two-way", [1000, 32768], 32, 16, 128, "bfloat16"],
+    [80, "two-way", [1000, 4000], 8, 4, 256, "bfloat16"],
+    [89, "window", [1000, 2000], 9, 3, 64, "float32"],
+    [89, "two-way", [1000, 90], 16, 2, 128, "bfloat16"],
+    [89, "two-way", [1000, 32768], 8, 4, 256, "bfloat16"],
+    [89, "causal", [4000], 8, 1, 512, "bfloat16"],
+    [90, "window", [4096], 14, 2, 64, "bfloat16"],
+    [90, "two-way", [1000, 60], 32, 8, 128, "bfloat16"],
+    [90, "two-way", [1000, 4096], 8, 2, 256, "bfloat16"],
 ]
 
 

@@ -1,12 +1,15 @@
 """Rows of random trees, and the kinds of rule that models attend by."""
 
 import numpy as np
+import torch
 from torch.nn.attention.flex_attention import create_mask
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import masking_utils
 
 from vlmpack.models.attention.block_mask import Blocks
 from vlmpack.packed_rows import PackedRows
+
+RULES = ("causal", "window", "two-way")
 
 
 def _depths(length, seed):
@@ -17,23 +20,25 @@ def _depths(length, seed):
     return depths[:length]
 
 
-def _two_way(row, head, query, key):
-    return (key <= query) | (query // 200 == key // 200)
+def _request(rule, length, rows, device):
+    if rule == "window":
+        windowed = masking_utils.sliding_window_causal_mask_function(300)
+        return {"mask_function": windowed, "local_size": 300}
+    images = torch.arange(length, device=device).repeat(rows, 1) // 200
 
+    def in_one_image(row, head, query, key):
+        return (images[row, query] == images[row, key]) & (images[row, query] >= 0)
 
-RULES = {
-    "causal": {},
-    "window": {
-        "mask_function": masking_utils.sliding_window_causal_mask_function(300),
-        "local_size": 300,
-    },
-    "two-way": {"mask_function": _two_way},
-}
+    # As Gemma 3 makes it. Each value that a rule looks up takes some of a kernel's shared memory.
+    either = masking_utils.or_masks(masking_utils.causal_mask_function, in_one_image)
+    two_way = masking_utils.and_masks(either, masking_utils.sliding_window_overlay(1024))
+    return {"mask_function": two_way} if rule == "two-way" else {}
 
 
 def blocks(rule, length, rows=1, device="cpu"):
     packed = PackedRows(np.array([_depths(length, seed) for seed in range(rows)]))
-    return Blocks(packed, RULES[rule] | {"device": device}, omit_causal=True)
+    request = _request(rule, length, rows, device) | {"device": device}
+    return Blocks(packed, request, omit_causal=True)
 
 
 def square(states, blocks, scale):

@@ -60,7 +60,7 @@ def flex(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
     attend: Any = flex_attention
     if states[0].is_cuda:
         device: Any = torch.cuda.get_device_properties(states[0].device)
-        options = flex_options(states[0], device.shared_memory_per_block_optin)
+        options = flex_options(states[0], blocks, device.shared_memory_per_block_optin)
         attend = partial(_compiled_flex(), kernel_options=options)
     # Past its limit, torch would run it uncompiled, with a square of scores for each head.
     limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
@@ -69,15 +69,18 @@ def flex(states: States, blocks: Blocks, scale: float | None) -> torch.Tensor:
     return torch.transpose(output, 1, 2).contiguous()
 
 
-def flex_options(query: torch.Tensor, shared_memory: int) -> dict[str, Any]:
+def flex_options(query: torch.Tensor, blocks: Blocks, shared_memory: int) -> dict[str, Any]:
     """For these queries, on a card with that many bytes of shared memory for a block."""
     # Rows under 128 tokens would go to the decoding kernel, which fails for most head counts.
     options: dict[str, Any] = {"FORCE_USE_FLEX_ATTENTION": True}
-    head_bytes = query.shape[3] * query.itemsize
-    if head_bytes > 512 or (head_bytes > 256 and shared_memory < _LITTLE_SHARED_MEMORY):
-        side = 16 if head_bytes > 512 else 32
+    head_bytes, is_small = query.shape[3] * query.itemsize, shared_memory < _LITTLE_SHARED_MEMORY
+    side = 16 if head_bytes > 512 else 32 if head_bytes > 256 and is_small else 64
+    # A model's own rule looks up a value for each score, and every stage holds a tile of those.
+    if side < 64 or not blocks.is_causal:
         sides = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
         options |= dict.fromkeys(sides, side) | {"num_stages": 1, "num_warps": 4}
+    elif head_bytes > 128 and is_small:
+        options["num_stages"] = 2
     return options
 
 
