@@ -312,7 +312,9 @@ class Turn:
     @property
     def text(self) -> str:
         """Its text parts, joined."""
-        return "".join(part for part in self.parts if isinstance(part, str))
+        if len(parts := self.parts) == 1 and isinstance(parts[0], str):
+            return parts[0]
+        return "".join([part for part in parts if isinstance(part, str)])
 
     @property
     def media(self) -> list[MediaRef]:
@@ -373,7 +375,9 @@ class Sample:
         """All that a chat template may be given."""
         texts = [*self.tools, self.template_kwargs]
         for turn in self.turns + self.rejected:
-            texts += [part for part in turn.parts if isinstance(part, str)]
+            for part in turn.parts:
+                if isinstance(part, str):
+                    texts.append(part)
             if not turn.is_simple:
                 calls = (text for call in turn.tool_calls for text in call)
                 texts += (turn.reasoning, turn.name, turn.call_id, *calls)

@@ -353,6 +353,8 @@ class SampleEncoder:
 def _layouts(
     owners: Sequence[tuple[str, "Family"]], sizes: Sequence[MediaSize], counts: Sequence[int]
 ) -> list[ImageLayout]:
+    if len(owners) == len(sizes) == len(counts) == counts[0] == 1:  # as in most samples
+        return [owners[0][1].cached_layout(owners[0][0], tuple(sizes[0]), True)]
     layouts: list[ImageLayout] = []
     for count in counts:
         own = slice(len(layouts), len(layouts) + count)
