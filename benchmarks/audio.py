@@ -167,7 +167,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=["qwen2-audio", "gemma4"])
     parser.add_argument("--samples", type=int, default=1000, help="repeat the files to this many")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=1.5, help="the length of one run")
+    parser.add_argument("--seconds", type=float, default=1.2, help="the length of one run")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of")
     flags = parser.parse_args()
     warnings.simplefilter("ignore", vlmpack.VlmpackWarning)

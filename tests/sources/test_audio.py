@@ -130,8 +130,10 @@ def test_joined_mp3_files_are_read_whole_unless_their_rates_differ(tmp_path):
 
 
 def test_a_wav_header_that_hides_sound_is_refused(tmp_path):
-    with pytest.raises(BadRecordError, match="holds more than its header says"):
-        heard(with_data_size(write(tmp_path / "a.wav"), 2000))
+    soundfile.write(tmp_path / "pause.wav", np.append(np.zeros(8000), chirp(8000)), 16000)
+    for path in (write(tmp_path / "a.wav"), tmp_path / "pause.wav"):
+        with pytest.raises(BadRecordError, match="holds more than its header says"):
+            heard(with_data_size(path, 2000))
 
 
 @pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "m4a", "opus", "webm", "aiff"])

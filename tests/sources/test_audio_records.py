@@ -123,6 +123,8 @@ def test_where_a_recording_goes(record, expected):
         (chat("<image>Q", audio="a.wav"), "marker mismatch"),
         (chat("Say it.", "<audio>", audios=["a.wav"]), "audio in an answer"),
         (chat("Say it.", [{"type": "audio", "audio": "a.wav"}]), "audio in an answer"),
+        ({"audio": "a.wav", "start": "n/a", "end": 2, "text": "T"}, "'start' must be a time"),
+        ({"audio": "a.wav", "start": 1, "end": "", "text": "T"}, "only one of 'start' and 'end'"),
         ({"audio": None, "text": "What was said."}, "missing audio"),
         (QA | {"audio": "https://127.0.0.1/a.wav"}, "URL not allowed"),
     ],
@@ -150,7 +152,7 @@ def test_corpora_of_transcripts(wav):
         {"file": "/else/1-2.wav", "audio": stored, "text": "T", "speaker_id": 1, "id": "1-2"},
         {"client_id": "c", "path": "a.wav", "sentence": "T", "up_votes": 2, "locale": "en"},
         {"path": "/else/x.wav", "audio": stored, "transcription": "T", "num_samples": 8000},
-        {"audio_filepath": "a.wav", "duration": 0.5, "text": "T"},
+        {"audio_filepath": "a.wav", "duration": 0.5, "offset": None, "text": "T"},
         {"audio": stored, "file_name": "1-2.wav", "transcript": "T"},
         {"audio": stored, "begin_time": 81.25, "end_time": 81.75, "text": "T"},
     ):

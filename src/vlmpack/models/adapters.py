@@ -39,7 +39,8 @@ def adapted_layout(
     """The layout from the adapter for `kind`, or else a BadRecordError."""
     if kind not in adapters:
         raise BadRecordError(
-            "unsupported media", f"vlmpack gives this model no {kind}; take it out"
+            "unsupported media",
+            f"vlmpack gives this model no {kind}; take it out, or name its field in ignore_fields",
         )
     size = SIZE_TYPES[kind](*size)
     try:

@@ -32,13 +32,13 @@ def with_audio_read(
     That is so only if the model takes audio. `keywords` gets the options that `args` imply.
     """
     given = args, train, held_out, processor
-    may_hear = processor is None or hasattr(processor, "feature_extractor")
+    may_hear = isinstance(model, str) or _has_audio_tower(model)
+    may_hear = may_hear and (processor is None or hasattr(processor, "feature_extractor"))
     if not (is_trl_data(train) and may_hear and any(map(_has_audio, _examples(train)))):
         return given
     name = model if isinstance(model, str) else model.config.name_or_path
-    if not hasattr(
-        processor := processor or AutoProcessor.from_pretrained(name), "feature_extractor"
-    ):
+    processor = processor or AutoProcessor.from_pretrained(name)
+    if not hasattr(processor, "feature_extractor"):
         return given
     first = next(_examples(train))
     only_answers = getattr(args, "completion_only_loss", None)
@@ -57,6 +57,7 @@ def with_audio_read(
         sizes = {
             "batch_size": "per_device_train_batch_size",
             "grad_accum": "gradient_accumulation_steps",
+            "seed": "seed",
         }
         shape: dict[str, Any] = {ours: getattr(args, theirs, 1) for ours, theirs in sizes.items()}
         row = keywords.pop("max_tokens", None) or length or _STREAM_ROW
@@ -69,6 +70,10 @@ def with_audio_read(
     if type(held_out) is dict or isinstance(held_out, datasets.DatasetDict):
         return args, train, {name: read(data) for name, data in held_out.items()}, processor
     return args, train, read(held_out), processor
+
+
+def _has_audio_tower(model: Any) -> bool:
+    return getattr(getattr(model, "config", None), "audio_config", None) is not None
 
 
 def _undecoded(data: datasets.IterableDataset) -> Any:
@@ -84,11 +89,9 @@ def _examples(data: Any) -> Iterator[Mapping[str, Any]]:
     if data.format["type"] == "custom":
         return islice(data, _LOOKED_AT)
     names = {*_CHATS, *PART_TYPES[AUDIO], *OTHER_NAMES}.intersection(data.column_names)
-    return (
-        DatasetShard(data.select_columns(sorted(names)), ReadOptions()).records()
-        if names
-        else iter(())
-    )
+    if not names:
+        return iter(())
+    return DatasetShard(data.select_columns(sorted(names)), ReadOptions()).records()
 
 
 def _has_audio(example: Mapping[str, Any]) -> bool:

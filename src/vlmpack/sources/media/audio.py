@@ -60,10 +60,9 @@ def inspect_audio(audio: AudioRef, options: ReadOptions) -> Probe:
 
 
 def _recording(audio: AudioRef, opened: OpenFile, options: ReadOptions) -> Recording:
-    most = options.max_audio_seconds
+    most, header = options.max_audio_seconds, header_of(opened.read, opened.size)
 
     def scan() -> Any:
-        header = header_of(opened.read, opened.size)
         samples, rate, loss, marks = header.samples, header.rate, header.loss, None
         if not samples:
             ((found, _),) = request(audio, opened.file, options, "scan", most)
@@ -80,7 +79,7 @@ def _recording(audio: AudioRef, opened: OpenFile, options: ReadOptions) -> Recor
             raise BadRecordError("unreadable audio", f"{audio.name} has no samples. Replace it.")
         return [opened.hash(), samples, rate, loss, marks]
 
-    if not (opened.is_large or audio.is_stretch):
+    if not (opened.is_large or (audio.is_stretch and not header.samples)):  # not worth keeping
         return Recording(*scan())
     return found_once(audio, opened, options, [_SCAN_VERSION, most], scan, Recording._make)
 

@@ -18,7 +18,6 @@ _PCM, _FLOAT, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
 _DTYPES = {(_PCM, 2): "<i2", (_FLOAT, 4): "<f4"}
 _STREAMING = 0x7FFF0000  # a recorder that cannot go back writes 0, or about 2 or 4 GiB
 _MOST_CHUNKS = 256
-_TRAILER = re.compile(rb"\0?(?:[ -~]{4}...[\0-\x08]|ID3|TAG|APETAGEX)|\0*\Z", re.DOTALL)
 _OGG_PAGE = 27 + 255 + 255 * 255  # the most bytes in one
 
 
@@ -67,12 +66,20 @@ def _wav(read: Read, size: int) -> Header:
         stated = there
     elif stated >= there + max(step, 1):
         loss = CUT_SHORT
-    elif there - stated > 16 and not _TRAILER.match(read(offset + stated, 4096)):
+    elif there - stated > 16 and not _is_trailer(read(offset + stated, 4096), there - stated):
         loss = _TOO_MUCH
     if codec not in (_PCM, _FLOAT, _A_LAW, _MU_LAW) or not step or 8 * step != channels * bits:
         return Header(loss=loss)
     dtype = _DTYPES.get((codec, bits // 8), "")
     return Header(min(stated, there) // step, rate, loss, dtype, offset, channels)
+
+
+def _is_trailer(start: bytes, size: int) -> bool:
+    """Whether the `size` bytes after the samples are a chunk, a tag or a little padding."""
+    chunk = re.match(rb"\0?[ -~]{4}(....)", start, re.DOTALL)
+    if chunk and int.from_bytes(chunk[1], "little") <= size:
+        return True
+    return bool(re.match(rb"\0?(ID3|TAG|APETAGEX)", start)) or start.count(0) == size
 
 
 def _flac(head: bytes, read: Read, size: int) -> Header:

@@ -179,14 +179,24 @@ def with_own_fields(audios: list[AudioRef], fields: Fields) -> list[AudioRef]:
         name in fields for name in ("question", "answer", "messages", "texts")
     )
     if is_plain and start is None and end is None:
-        first, last = (
-            next((n for n in names if n in fields and as_seconds(fields.get(n)) is not None), "")
-            for names in (_STARTS, _ENDS)
-        )
-        if first and last:
-            start, end = (take_seconds(fields, name, AUDIO) or 0.0 for name in (first, last))
-            end += start * (last == "duration")
+        start, end = _plain_stretch(fields)
     return [with_stretch(audio, start, end) for audio in audios]
+
+
+def _plain_stretch(fields: Fields) -> tuple[float | None, float | None]:
+    """From a pair of fields such as start and end, or NeMo's offset and duration."""
+    first, last = (
+        max((name for name in names if name in fields.keys), key=fields.__contains__, default="")
+        for names in (_STARTS, _ENDS)
+    )
+    times = [as_seconds(fields.get(name)) for name in (first, last) if name != "duration"]
+    if not (first and last) or times.count(None) == len(times):  # they may be dates
+        return None, None
+    start, end = (take_seconds(fields, name, AUDIO) for name in (first, last))
+    if start is None or end is None:
+        detail = f"it has only one of {first!r} and {last!r}. Give both, in seconds."
+        raise BadRecordError("unsupported field", detail)
+    return start, start + end if last == "duration" else end
 
 
 def with_tracks(turn: Turn, options: ReadOptions) -> Turn:

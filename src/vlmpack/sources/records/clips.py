@@ -70,13 +70,17 @@ class ClipForms(NamedTuple):
         return [first, *(piece for text in others for piece in (Slot(kind=self.kind), text))]
 
     def with_tagged(
-        self, part: DraftPart, finder: ImageFinder, account: Account
+        self, parts: list[DraftPart], finder: ImageFinder, account: Account
     ) -> list[DraftPart]:
-        """A text with the clips whose paths it holds in their places."""
-        if not (self.tagged and isinstance(part, str)):
-            return [part]
-        pieces = enumerate(self.tagged.split(part))
-        return [self.one(text, finder, account, "") if at % 2 else text for at, text in pieces]
+        """The parts, with the clips whose paths their texts hold in their places."""
+        found: list[DraftPart] = []
+        for part in parts:
+            if self.tagged and type(part) is str and "</" in part:
+                pieces = enumerate(self.tagged.split(part))
+                found += (self.one(p, finder, account, "") if at % 2 else p for at, p in pieces)
+            else:
+                found.append(part)
+        return found
 
     def place(
         self, drafts: list[DraftTurn], clips: list[ClipRef], record: Fields, *, has_images: bool

@@ -13,52 +13,15 @@ from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
 from vlmpack.sources.records.audios import OTHER_NAMES, TRANSCRIPTS, looks_like_audio
 from vlmpack.sources.records.fields import FIELD_NAMES, kind_of_name, tidy
 from vlmpack.sources.records.metadata import is_metadata, words_of
+from vlmpack.sources.records.topics import any_word, topics_of
 from vlmpack.sources.records.turns import DraftTurn
 from vlmpack.sources.records.values import as_list, brief, is_empty
 from vlmpack.sources.storage.files import is_url
 
-
-def _any_word(words: str) -> str:
-    return rf"(?:^|_)(?:{'|'.join(words.split())})s?(?:_|$)"
-
-
-_ANSWERS_OFFERED = r"^answer_(choices|options|[a-e])$"
-# What a field's name suggests that it holds.
-_TOPICS = {
-    "side": _any_word("rejected chosen dispreferred non_preferred"),
-    "loss": _any_word("loss mask masked learn supervised? ignore skip(?!_prompt_format)")
-    + r"|^(is_|do_|should_)?train(ing|able|_on\w*)?$|(sample|example|turn|token)_weights?$",
-    "stretch": _any_word("start end stop begin from span window interval bound offset trim range"),
-    "frames": _any_word("time timestamp frame keyframe segment clip moment sec second fps stride"),
-    "media id": r"^(image|img|photo|picture|coco|video|vid|clip|youtube|yt)_?"
-    r"(id|ids|idx|index|name|key)$|^vid$",
-    "picture": r"^((before|after|left|right|first|second|ref|reference|target|input)_)?"
-    r"(image|img|photo|picture|screenshot)s?(_?([0-9]+|[ab]|after|before|left|right|url|path))?$",
-    "held out": r"^(is_)?(test|val|validation|eval|hold_?out|held_?out)(_set)?$",
-    "choices": r"^(\w+_)?(option|choice|candidate|distractor|ending)(s|_?[0-9]+|_[a-z]|s?_list)$"
-    rf"|^alternatives$|^a[0-9]$|{_ANSWERS_OFFERED}",
-    "right choice": r"^(correct|gold|label|right|answer)(_(answer|choice|option))?(_(idx|index))?$",
-    "evidence": _any_word(
-        "context passage paragraph article premise hypothesis evidence background hint subtitle "
-        "transcript"
-    )
-    + r"|^(retrieved_)?(documents|docs)$",
-    # Beside an image, these are more often made from it, or say where it is from.
-    "text": r"^(source|src|document|doc|table|schema|text|sentence[12]?|code|facts?|knowledge)$"
-    r"|^(source|src|input)_(text|sentence|code)$",
-    "order": r"^(task|goal|detail|format)$",
-    # Added to the question, these would give the answer away, or are not meant for the model.
-    "aside": _any_word(
-        "answer response output label target truth correct solution explanation rationale reason "
-        "reasoning thought cot score reward gt gold note comment remark feedback critique "
-        "description title original raw reference lecture caption analysis skill citation"
-    ),
-}
-_PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
 _TIMED = {VIDEO: {"stretch", "frames"}, AUDIO: {"stretch"}}  # the topics that may choose from one
-_OF_A_SIDE = re.compile(_any_word("score rating reward rank model id source length logp"))
+_OF_A_SIDE = re.compile(any_word("score rating reward rank model id source length logp"))
 _OF_THE_FILE = re.compile(
-    _any_word("origin original source total count id name score rate created updated upload answer")
+    any_word("origin original source total count id name score rate created updated upload answer")
 )
 _A_TIME = re.compile(r"(_(start|begin|from|end|stop|time|timestamp|s|sec(ond)?s?|clip|segment))+")
 _NUMBERED_IMAGE = re.compile(r"(image|img)_?[0-9]+")
@@ -78,18 +41,11 @@ _Doubt = tuple[str, Sequence[Remedy]]  # what a field seems to be, and how to ha
 
 
 @lru_cache(maxsize=4096)
-def _topics(key: object) -> frozenset[str]:
-    name = words_of(key)
-    topics = frozenset(topic for topic, pattern in _PATTERNS.items() if pattern.search(name))
-    return topics - {"aside"} if re.match(_ANSWERS_OFFERED, name) else topics
-
-
-@lru_cache(maxsize=4096)
 def _only_labels(key: object, has_media: bool, has_spaces: bool) -> bool:
     """Whether a number or a few words under this name are metadata, whatever else is there."""
     harmless = {"aside", "media id", "text"} if has_media else {"aside"}
     harmless |= set() if has_spaces else {"text"}
-    return is_metadata(key) and _topics(key) <= harmless and tidy(key) not in _TURN_TYPES
+    return is_metadata(key) and topics_of(key) <= harmless and tidy(key) not in _TURN_TYPES
 
 
 def _is_label(value: object) -> bool:
@@ -145,7 +101,7 @@ class Leftovers:
     def _doubt_of_value(
         self, fields: Fields, key: Any, value: object, *, is_inner: bool
     ) -> _Doubt | None:
-        topics, media = _topics(key), self._media
+        topics, media = topics_of(key), self._media
         if not topics and isinstance(value, int | float):
             return None
         if looks_like_audio(value):
@@ -224,7 +180,7 @@ class Leftovers:
 
     def _may_be_needed(self, fields: Fields, key: Any, value: object, *, is_inner: bool) -> bool:
         """Whether a field may hold a part of the prompt, going by its name and by what it holds."""
-        options, topics = self._options, _topics(key)
+        options, topics = self._options, topics_of(key)
         is_chosen = callable(options.layout) or options.only_columns  # by the user, field by field
         if is_chosen or self._shape in ("document", "caption") or fields.kind == "answer":
             return False
@@ -279,8 +235,8 @@ class Leftovers:
             is_free = isinstance(fields.values[key], str) and "system" not in fields
             as_system = Remedy("make it the system prompt", columns={"system": key})
             return [as_system, _BY_FUNCTION] if is_free else [_BY_FUNCTION]
-        if "choices" in _topics(key):
-            keys = [other for other in fields.rest if "choices" in _topics(other)]
+        if "choices" in topics_of(key):
+            keys = [other for other in fields.rest if "choices" in topics_of(other)]
             return [Remedy("list them under the question", columns={"choices": keys})]
         read = [other for other in fields.keys.get("input", ()) if other not in fields.rest]
         answers = [Remedy("add it to the question", columns={"input": [*read, key]})]

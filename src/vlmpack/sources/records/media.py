@@ -95,31 +95,19 @@ class MediaPlacer:
         self, record: Fields, drafts: list[DraftTurn], images: list[ImageRef]
     ) -> set[str]:
         """Returns their kinds. Clips that the record lists among its `images` are taken out."""
-        has_parts = False
-        for draft in drafts:
-            for part in draft.parts:
-                if type(part) is str and ("</" not in part or draft.role == "assistant"):
-                    continue
-                has_parts = True
-                for forms in self._tagged:
-                    found = (
-                        forms.with_tagged(p, self._finder, record.account) for p in draft.parts
-                    )
-                    draft.parts = [piece for pieces in found for piece in pieces]
-                break
+        for forms in self._tagged:
+            for draft in drafts:
+                if draft.role != "assistant":
+                    draft.parts = forms.with_tagged(draft.parts, self._finder, record.account)
+        parts = [part for draft in drafts for part in draft.parts if type(part) is not str]
         listed = [kind_of_name(image.name) for image in images]
-        if (
-            not has_parts
-            and _CLIP_FIELDS.isdisjoint(record.keys)
-            and CLIPS.keys().isdisjoint(listed)
-        ):
+        if not parts and _CLIP_FIELDS.isdisjoint(record.keys) and CLIPS.keys().isdisjoint(listed):
             return set()
         clips: dict[str, list[ClipRef]] = {}
         for kind, forms in CLIPS.items():
             clips[kind] = forms.take(record, self._finder, has_images=bool(images))
             clips[kind] += [forms.of_file(images[at]) for at, k in enumerate(listed) if k == kind]
         images[:] = [image for image, kind in zip(images, listed, strict=True) if kind not in CLIPS]
-        parts = [part for draft in drafts for part in draft.parts]
         held = {part.kind for part in parts if isinstance(part, MediaRef)}
         held |= {kind for kind, own in clips.items() if own}
         wanted = held | {part.kind for part in parts if isinstance(part, Slot)}
