@@ -54,6 +54,7 @@ from .models import (
     register_family as register_family,
 )
 from .models.attention.packed import use_packed_attention as use_packed_attention
+from .models.towers import hold_outputs as hold_outputs
 from .notices import Notice as Notice
 from .planning import CostWeights as CostWeights, pack as pack
 from .rollouts.generation import generate_shared as generate_shared

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import kits, rollouts, tiny, video
+from support import chats, kits, rollouts, tiny, video
 from support.rollouts import picture, prompt, words
 
 import vlmpack
@@ -79,11 +79,56 @@ def test_video(name, clips):
         list(found), [own for own, _ in expected[0].values()], atol=0.05, rtol=0
     )
 
-    prompts = [each.rollout(processed=True) for each in (first, second, first)]
-    ids = vlmpack.generate_shared(model, prompts, processor, max_new_tokens=3, eos_token_id=None)
-    for row, each in zip(ids, (first, second, first), strict=True):
-        own = model.eval().generate(**each.arguments, max_new_tokens=3, eos_token_id=None)
-        assert row[-3:].tolist() == own[0, -3:].tolist()
+    assert_generates_as_alone(model, processor, [first, second, first], processed=True)
+
+
+def assert_generates_as_alone(model, processor, episodes, **how):
+    settings = {"max_new_tokens": 3, "eos_token_id": None}
+    expected = [model.eval().generate(**each.arguments, **settings)[0, -3:] for each in episodes]
+    prompts = [each.rollout(**how) for each in episodes]
+    found = vlmpack.generate_shared(model, prompts, processor, **settings)
+    assert found[:, -3:].tolist() == torch.stack(expected).tolist()
+
+
+@pytest.mark.parametrize("name", tiny.AUDIO_FAMILIES)
+def test_audio(name):
+    processor, model = kits.processor(name), kits.model(name).train()
+    answer, other = words(processor, "A red square."), words(processor, "No, a circle")
+
+    def heard(*turns):
+        sample = chats.chat(*turns)
+        inputs = chats.processed(processor, sample)
+        clips = [{"array": chats.wave(clip), "sampling_rate": chats.RATE} for clip in sample.media]
+        return rollouts.Episode(inputs, [False] * inputs["input_ids"].shape[1], {"audios": clips})
+
+    one, two = (chats.ask(chats.clip(length), "What?").turns for length in (9000, 20_000))
+    first, second = heard(*one), heard(*two)
+    episodes = [first.then(answer), second.then(other), first.then(answer[:2] + other)]
+    episodes.append(heard(*one, *chats.ask(chats.clip(5000), "And now?").turns).then(other))
+    expected = rollouts.expected_of(model, episodes)
+    for processed in (False, True):
+        own = [each.rollout(processed=processed) for each in episodes]
+        batches = vlmpack.pack_rollouts(own, processor, model=model)
+        assert tokens_in(batches) < sum(len(each.ids) for each in episodes) - len(first.ids)
+        rollouts.assert_as_alone(model, batches, expected)
+    assert_generates_as_alone(model, processor, [first, second, first])
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.AUDIO_FAMILIES if "omni" in name])
+def test_a_video_with_its_sound(name):
+    processor, model = kits.processor(name), kits.model(name).train()
+    frames = torch.stack([torch.from_numpy(video.numbered_frame(at, 128, 64)) for at in range(8)])
+    text = "<|vision_bos|><|VIDEO|><|vision_eos|>What?"
+    media = {"videos": [frames.numpy()], "audio": [chats.wave(chats.clip(60_000))]}
+    how = {"use_audio_in_video": True, "size": {"shortest_edge": 4096, "longest_edge": 8192}}
+    inputs = processor(text=[text], **media, **how, fps=2.0, return_tensors="pt")
+    scored = [False] * inputs["input_ids"].shape[1]
+    start = rollouts.Episode({**inputs, "use_audio_in_video": True}, scored, {})
+    episodes = [start.then([9, 10, 11]), start.then([9, 12])]
+    expected = rollouts.expected_of(model, episodes)
+    own = [each.rollout(processed=True) for each in episodes]
+    rollouts.assert_as_alone(model, vlmpack.pack_rollouts(own, processor, model=model), expected)
+    assert_generates_as_alone(model, processor, [start, start], processed=True)
 
 
 class Script:

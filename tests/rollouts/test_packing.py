@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from support import kits, rollouts, tiny
+from support import kits, rollouts, tiny, video
 from support.rollouts import picture, prompt
 
 import vlmpack
@@ -182,3 +182,36 @@ def test_errors_name_the_rollout():
         pack([answered(range(20, 29), 2)], max_tokens=8)
     with pytest.raises(vlmpack.SettingsError, match="transform"):
         pack([], transform=print)
+
+
+@pytest.mark.parametrize("processed", [False, True])
+def test_a_frozen_tower_runs_once_for_generation_and_all_passes(processed):
+    processor, tiles = kits.processor("idefics3"), []
+    model, reference = kits.model("idefics3"), kits.model("idefics3").requires_grad_(False)
+    for own in (model, reference):
+        own.model.vision_model.register_forward_hook(lambda *call: tiles.append(len(call[2][0])))
+    model.model.requires_grad_(False).text_model.requires_grad_(True)
+    asked = [prompt(processor, [text, picture(70, 31)]) for text in ("What?", "Be brief.")]
+    episodes = [each.then(answer) for each in asked for answer in ([9, 10], [11])]
+    expected = rollouts.expected_of(model, episodes)
+    once = tiles[0]
+    tiles.clear()
+    how = {"processor": processor, "pixels": "exact"}
+    with vlmpack.hold_outputs(model, reference):
+        prompts = [each.rollout(processed=processed) for each in asked]
+        vlmpack.generate_shared(model, prompts, max_new_tokens=2, **how)
+        own = [each.rollout(processed=processed) for each in episodes]
+        batches = vlmpack.pack_rollouts(own, model=model, max_tokens=len(episodes[2].ids), **how)
+        batches.logprobs(reference)
+        rollouts.assert_as_alone(model, batches, expected)
+    assert len(batches) > 1 and tiles == [once]
+
+
+def test_a_clips_scan_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMPACK_CACHE", str(cache := tmp_path / "cache"))
+    clip = {"video": video.write(tmp_path / "a.mp4", 8, 2), "video_start": 1}
+    with pytest.raises(vlmpack.BadRecordError, match="out of place"):  # known once it is read
+        vlmpack.pack_rollouts(
+            [Rollout([9], videos=[clip])], video.processor("qwen2-vl"), model=kits.model("qwen2-vl")
+        )
+    assert not cache.exists()

@@ -5,7 +5,9 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.memo import Memo
@@ -120,6 +122,10 @@ class Family:
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Arguments with a value for each token, to add to the usual ones or replace them."""
         return {}
+
+    def separated(self, ids: NDArray[np.int32]) -> tuple[NDArray[np.int32], list[int]]:
+        """One sequence as it was before `interleaved`, and where each video's sound starts."""
+        return ids, []
 
     def image_settings(self) -> Mapping[str, Any]:
         """Everything that `layout` depends on, as JSON values."""

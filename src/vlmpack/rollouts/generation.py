@@ -83,7 +83,7 @@ def generate_shared(
     collator, inner = RolloutCollator(ready.family, options), transformers_model(model)
 
     def arguments_of(items: Sequence[Item]) -> Arguments:
-        batch = collator.batch([[([0], item)] for item in items])
+        batch = collator.finish(collator.batch([[([0], item)] for item in items]))
         arguments = left_padded(batch.arguments, [item.encoded.tokens for item in items])
         batch = with_sampled_media(replace(batch, arguments=arguments), inner.config)
         return batch.to(device_of(model)).arguments

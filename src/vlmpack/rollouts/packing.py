@@ -69,7 +69,7 @@ class RolloutBatches(Sequence[Batch]):
         index = range(len(self))[index]
         place = {"index": index, "ends_step": index == len(self) - 1}
         batch = self._collator.batch(self._passes[index], **place, **self._fields)
-        rows = batch.packed_rows
+        batch, rows = self._collator.finish(batch), batch.packed_rows
         assert rows is not None
         rows.score([self._rollouts[at].scored for row in batch.sample_ids for at in row])
         arguments = {name: value for name, value in batch.items() if name not in _FOR_A_LOSS}

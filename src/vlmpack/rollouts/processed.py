@@ -16,7 +16,6 @@ from torch import Tensor
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.models import CollateOptions, Family, TiledFamily
 from vlmpack.models.adapters import MediaAdapter
-from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, VideoLayout
 from vlmpack.models.families.general import GeneralFamily
 from vlmpack.models.families.idefics3 import Idefics3Family
@@ -27,6 +26,7 @@ from vlmpack.models.families.qwen_video import Qwen3Video
 from vlmpack.models.families.unpacked import UnpackedFamily
 from vlmpack.models.guards import ForPreparedModel
 from vlmpack.models.row_tensors import TYPE_KEYS
+from vlmpack.models.towers.collation import PartsCollator
 from vlmpack.rollouts.rollout import Rollout
 from vlmpack.rollouts.sampled import choices
 from vlmpack.sample import AUDIO, IMAGE, VIDEO
@@ -36,6 +36,7 @@ Pieces = Iterator[tuple[ImageLayout, Tensors]]
 
 _PIXELS, _FRAMES = "pixel_values", "pixel_values_videos"
 BY_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", *TYPE_KEYS)
+_UNREAD = ("num_soft_tokens", "use_audio_in_video")
 _WORDS = {VIDEO: ("video", "second_per_grid"), AUDIO: ("audio", "feature")}  # in their names
 
 
@@ -47,11 +48,11 @@ class Part(Picture):
     made: dict[Hashable, Any] = field(default_factory=dict)
 
 
-class RolloutCollator(Collator):
+class RolloutCollator(PartsCollator):
     """Takes processed media too, and resizes an image once however many batches it is in."""
 
     def __init__(self, family: Family, options: CollateOptions) -> None:
-        super().__init__(family, options)
+        super().__init__(family, options, keeps=True)
         self._adapters = {
             kind: adapter._replace(arguments=partial(_joined, family, adapter))
             for kind, adapter in self._adapters.items()
@@ -68,7 +69,7 @@ def split_processed(family: Any, values: dict[str, Any], rollout: Rollout) -> li
     by_kind: dict[str, Tensors] = {}
     try:
         for name, value in values.items():
-            if value is not None and not name.startswith("num_soft"):
+            if value is not None and not name.startswith(_UNREAD):
                 kinds = (kind for kind, words in _WORDS.items() if any(w in name for w in words))
                 by_kind.setdefault(next(kinds, IMAGE), {})[name] = torch.as_tensor(value).cpu()
         pieces = [
@@ -128,7 +129,8 @@ def _by_size(family: Any, tensors: Tensors) -> Pieces:
 
 def _by_grid(family: QwenFamily, kind: str, tensors: Tensors) -> Pieces:
     name, grids = _PIXELS if kind == IMAGE else _FRAMES, tensors[f"{kind}_grid_thw"]
-    seconds = tensors.get("second_per_grid_ts", torch.ones(len(grids)))
+    times = {name: each for name, each in tensors.items() if "second_per_grid" in name}
+    seconds = next(iter(times.values()), torch.ones(len(grids)))
     patch, merge = family.settings["patch_size"], family.settings["merge_size"]
     for at, pixels in enumerate(tensors[name].split(grids.prod(1).tolist())):
         steps, height, width = grids[at].tolist()
@@ -146,8 +148,7 @@ def _by_grid(family: QwenFamily, kind: str, tensors: Tensors) -> Pieces:
                 resample=0,
                 rate=together / float(seconds[at]),
             )
-            if "second_per_grid_ts" in family.processor.model_input_names:
-                own["second_per_grid_ts"] = tensors["second_per_grid_ts"][at, None]
+            own |= {name: each[at, None] for name, each in times.items()}
         yield layout, own
 
 

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -44,6 +46,10 @@ def kept_family(processor: Any) -> Family:
     return _families[processor][1]
 
 
+class _InMemory(ReadOptions):
+    keeps_scans = False
+
+
 class _Decoded(NamedTuple):
     how: Any  # the family and the options that it was read with
     part: DecodedPart
@@ -55,7 +61,7 @@ class Reader:
 
     def __init__(self, family: Family, **options: Any) -> None:
         self._family, self._how = family, (family.encoder, options)
-        self._options = ReadOptions(**options)
+        self._options = _InMemory(**options)
         self._records = RecordReader(self._options, os.getcwd())
         self._known: dict[Hashable, Any] = {}  # by an object's id, and by content
 
@@ -74,7 +80,9 @@ class Reader:
         return found
 
     def _item(self, rollout: Rollout) -> Item:
-        family, ids = self._family, rollout.token_ids
+        family, rollout = self._family, copy(rollout)
+        ids, tracks = family.separated(rollout.token_ids)
+        rollout.token_ids = ids
         parts = self._processed(rollout) if rollout.processed else self._raw(rollout)
         places = np.flatnonzero(np.isin(ids, list(family.token_ids.values())))
         own = media_places(rollout, places, sum(sum(part.layout.runs) for part in parts))
@@ -82,6 +90,12 @@ class Reader:
             ids = ids.copy()
             ids[np.setdiff1d(places, own)] += SAMPLED
         parts = self._in_order(parts, ids, own)
+        if tracks:
+            starts = own[np.cumsum([0, *(sum(part.layout.runs) for part in parts[:-1])])]
+            parts = [
+                replace(part, layout=replace(part.layout, is_track=True)) if at in tracks else part  # type: ignore[call-arg]
+                for part, at in zip(parts, starts, strict=True)
+            ]
         tokens = Tokens(ids, np.logical_or.accumulate(rollout.scored))
         layouts = [part.layout for part in parts]
         encoded = family.encoder.given(tokens, layouts, has_text=not rollout.processed)

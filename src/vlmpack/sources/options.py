@@ -28,6 +28,8 @@ class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):
     Declare a new option in its group, not here. The groups hold plain values only.
     """
 
+    keeps_scans = True  # whether a clip's scan may go to the cache
+
     @cached_property
     def storage(self) -> Storage:
         return Storage(self.storage_options, self.shard_cache_gb)

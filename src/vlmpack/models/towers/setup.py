@@ -40,9 +40,19 @@ def kept_part(model: nn.Module, family: Family) -> str | None:
 
 
 def hold_outputs(*models: nn.Module) -> ExitStack:
-    """Until the result is closed, what frozen towers give stays on its device, to be used again.
+    """Run a frozen vision tower once for each image, however many passes it is in.
 
-    Models with equal towers share it. Name those that FSDP or ZeRO-3 splits, on all ranks.
+        with vlmpack.hold_outputs(model, reference):
+            ...  # one step's generate_shared, and all the passes over its pack_rollouts
+
+    What the tower gives stays on its device meanwhile. A tower is frozen if none of its weights
+    requires a gradient, and models with equal towers share its outputs.
+
+    Args:
+        *models: Those that will run. Under FSDP or ZeRO-3, every rank must call this.
+
+    Returns:
+        A context manager. Its `close` also lets the outputs go.
     """
     for model in models:
         read_weights(model, if_changed=True)

@@ -126,7 +126,8 @@ def found_once(
     key = digest([clip.kind, opened.version, facts])
 
     def compute() -> T:
-        path = cache_path("videos", f"{key}.json") if opened.is_large or clip.is_stretch else None
+        is_kept = options.keeps_scans and (opened.is_large or clip.is_stretch)
+        path = cache_path("videos", f"{key}.json") if is_kept else None
         if (found := read_json(path) if path else None) is None:
             found = scan()
             if path:
