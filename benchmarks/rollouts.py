@@ -1,7 +1,7 @@
 """What planning a step of rollouts costs beside scoring it, and what one prefill saves.
 
 python benchmarks/rollouts.py planning PHOTOS
-python benchmarks/rollouts.py generation PHOTOS --prompts 4
+python benchmarks/rollouts.py generation PHOTOS
 
 Both use SmolVLM-256M-Instruct with its real weights, in float32, and a folder of photos. An image
 is one tile unless `--tiled` is given, which makes the model's work about 17 times as large.
@@ -13,8 +13,7 @@ Scoring is one pass without gradients, the cheapest that a step has. It is timed
 the step's batches and scaled by tokens, or on all of them with `--batches 0`.
 
 `generation` gives `model.generate` a row for each answer, as TRL does. Both sides sample with one
-seed and write all their tokens. Preparing the pixels is timed on neither side of `model.generate`,
-and is in the time of `generate_shared`.
+seed and write all their tokens. Preparing the pixels counts only for `generate_shared`.
 """
 
 import argparse
@@ -27,7 +26,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from workload import SMOLVLM, hardware
+from workload import SMOLVLM, hardware, smolvlm
 
 import vlmpack
 
@@ -111,18 +110,19 @@ def main():
     )
     parser.add_argument("what", choices=["planning", "generation"])
     parser.add_argument("photos", help="a folder of images")
-    parser.add_argument("--prompts", type=int, default=128)
+    parser.add_argument("--prompts", type=int, help="128 for planning, and 2 for generation")
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--batches", type=int, default=2)
     parser.add_argument("--tiled", action="store_true")
     flags = parser.parse_args()
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=flags.tiled)
+    processor = smolvlm(tiled=flags.tiled)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     print(hardware())
     run = planning if flags.what == "planning" else generation
-    run(flags, processor, model, list(photos(flags.photos, flags.prompts)))
+    count = flags.prompts or (128 if run is planning else 2)
+    run(flags, processor, model, list(photos(flags.photos, count)))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class PackedRows:
     """
 
     input_ids: Places | None = None  # by which a prepared model knows them without this value
+    targets: Places | None = None  # the tokens, where the model is given others in their place
 
     def __init__(
         self,

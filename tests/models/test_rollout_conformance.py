@@ -6,6 +6,7 @@ from support import chats, kits, rollouts, tiny, video
 from support.rollouts import picture, prompt, words
 
 import vlmpack
+from vlmpack.compat import with_tracks
 
 pytestmark = pytest.mark.filterwarnings("ignore:no family covers", "ignore:this model can hand")
 families = pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -92,7 +93,7 @@ def assert_generates_as_alone(model, processor, episodes, **how):
 
 @pytest.mark.parametrize("name", tiny.AUDIO_FAMILIES)
 def test_audio(name):
-    processor, model = kits.processor(name), kits.model(name).train()
+    processor, model = tiny.build(name)
     answer, other = words(processor, "A red square."), words(processor, "No, a circle")
 
     def heard(*turns):
@@ -104,7 +105,7 @@ def test_audio(name):
     one, two = (chats.ask(chats.clip(length), "What?").turns for length in (9000, 20_000))
     first, second = heard(*one), heard(*two)
     episodes = [first.then(answer), second.then(other), first.then(answer[:2] + other)]
-    episodes.append(heard(*one, *chats.ask(chats.clip(5000), "And now?").turns).then(other))
+    episodes.append(heard(*one, *chats.ask(chats.clip(9000, 1), "And now?").turns).then(other))
     expected = rollouts.expected_of(model, episodes)
     for processed in (False, True):
         own = [each.rollout(processed=processed) for each in episodes]
@@ -116,12 +117,15 @@ def test_audio(name):
 
 @pytest.mark.parametrize("name", [name for name in tiny.AUDIO_FAMILIES if "omni" in name])
 def test_a_video_with_its_sound(name):
-    processor, model = kits.processor(name), kits.model(name).train()
+    processor, model = tiny.build(name)
     frames = torch.stack([torch.from_numpy(video.numbered_frame(at, 128, 64)) for at in range(8)])
     text = "<|vision_bos|><|VIDEO|><|vision_eos|>What?"
+    if hasattr(processor, "load_audio_from_video"):
+        text = text.replace("What", "<|audio_bos|><|AUDIO|><|audio_eos|>What")
     media = {"videos": [frames.numpy()], "audio": [chats.wave(chats.clip(60_000))]}
-    how = {"use_audio_in_video": True, "size": {"shortest_edge": 4096, "longest_edge": 8192}}
-    inputs = processor(text=[text], **media, **how, fps=2.0, return_tensors="pt")
+    how = {"size": {"shortest_edge": 4096, "longest_edge": 8192}, "do_sample_frames": False}
+    call = with_tracks(processor, media | {"videos_kwargs": how}, [True])
+    inputs = processor(text=[text], **call, common_kwargs={"return_tensors": "pt"})
     scored = [False] * inputs["input_ids"].shape[1]
     start = rollouts.Episode({**inputs, "use_audio_in_video": True}, scored, {})
     episodes = [start.then([9, 10, 11]), start.then([9, 12])]

@@ -17,7 +17,8 @@ import vlmpack
         {"cache_implementation": "static"},
     ],
 )
-def test_the_samples_are_those_of_generate_with_the_same_seed(settings):
+def test_the_samples_are_those_of_generate_with_the_same_seed(settings, monkeypatch):
+    monkeypatch.setattr("vlmpack.rollouts.generation._ROOM", 2)
     processor, model = kits.processor("llava"), kits.model("llava")
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     asked = [(70, "What is in the picture?"), (33, "What?")] * 3 + [(33, "What is in the picture?")]

@@ -162,3 +162,11 @@ def test_logits_that_are_changed_in_another_way_are_refused(tokenizer, episodes)
         vlmpack.token_logprobs(model(**batch), batch)
     found = vlmpack.token_logprobs(model(**{**batch, "defer_logits": False}), batch)
     torch.testing.assert_close(found[0], rollouts.alone(model, episodes[0])[0])
+
+
+def test_what_stands_for_the_logits_is_never_taken_for_them(tokenizer):
+    model = kits.model("text")
+    (batch,) = vlmpack.pack_rollouts([vlmpack.Rollout([5, 6], [0, 1])], tokenizer, model=model)
+    for outputs in (model(**batch).logits, {"logits": model(**batch).logits}):
+        with pytest.raises(vlmpack.SettingsError, match="logits"):
+            vlmpack.token_logprobs(outputs, batch)

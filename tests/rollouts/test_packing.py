@@ -2,6 +2,7 @@ import pickle
 from collections import Counter
 
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -215,3 +216,25 @@ def test_a_clips_scan_is_not_stored(tmp_path, monkeypatch):
             [Rollout([9], videos=[clip])], video.processor("qwen2-vl"), model=kits.model("qwen2-vl")
         )
     assert not cache.exists()
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_prompt_tuning_is_scored_and_generated_unpacked():
+    tokenizer, config = kits.processor("text"), {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    model = peft.get_peft_model(kits.model("text"), peft.PromptTuningConfig(**config))
+    ids = torch.arange(20, 28)[None]
+    expected = model(ids).logits[0, -4:-1].log_softmax(-1)[range(3), ids[0, -3:]]
+    found = vlmpack.pack_rollouts([answered(ids[0], 5)] * 2, tokenizer, model=model).logprobs(model)
+    torch.testing.assert_close(list(found), [expected] * 2)
+    written = vlmpack.generate_shared(model, [Rollout(ids[0])] * 2, tokenizer, max_new_tokens=3)
+    assert written.tolist() == model.generate(input_ids=ids, max_new_tokens=3).tolist() * 2
+
+
+def test_flash_attention_gives_way_to_trees():
+    own = [answered([5, 6, 7, last], 3) for last in (8, 9)]
+    for options, expected in (({}, [5]), ({"share_prefix": False}, [8])):
+        model = kits.model("text")
+        model.config._attn_implementation = "flash_attention_2"
+        batches = vlmpack.pack_rollouts(own, kits.processor("text"), model=model, **options)
+        assert lengths(batches) == expected
+        assert ("flash" in model.config._attn_implementation) == bool(options)

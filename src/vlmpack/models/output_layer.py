@@ -96,7 +96,7 @@ def _take_weights(head: Any, args: Any, output: Tensor) -> Tensor | None:
     is_plain = output.shape[1] == 1
     deferred.weight = head.weight.to(bias.dtype) if is_plain else (output[0, 1:] - bias).T / _UNIT
     probe = on_device(np.resize(np.array(_PROBE, np.float32), len(bias)), bias.device)
-    return probe + bias.float()[None, None] * 0
+    return probe + bias.float()[None, None, None] * 0  # four axes, so never taken for logits
 
 
 def scored_logprobs(
@@ -119,7 +119,9 @@ def scored_logprobs(
         )
     layer: Any = next(iter(fields.get("attentions") or ()), None)
     is_deferred = isinstance(layer, Deferred)
-    values = layer.states.to(logits.device) if is_deferred else logits
+    # PEFT's prompt tuning puts tokens before the batch's.
+    width = batch["input_ids"].shape[1]
+    values = layer.states[:, -width:].to(logits.device) if is_deferred else logits
     places, before, copies = rows.distinct_scored
     if among is not None:
         if len(among) != len(copies):
@@ -128,12 +130,12 @@ def scored_logprobs(
                 f"{len(copies):,}. Give those of its sample_ids, in their order."
             )
         places, before, copies = places[copies], before[copies], np.arange(len(copies))
-    if rows.input_ids is None:
+    if rows.targets is None:
         ids = batch["input_ids"]
         ids = ids.to(logits.device, non_blocking=ids.is_pinned())
         targets = ids.flatten().index_select(0, on_device(places, logits.device))
     else:
-        targets = on_device(rows.input_ids.ravel()[places], logits.device)
+        targets = on_device(rows.targets.ravel()[places], logits.device)
 
     project = _projection(layer, logits) if is_deferred else Tensor.float
     step = partial(_chunk_logprobs, project, temperature, entropy)
@@ -155,7 +157,7 @@ def _at_places(values: Tensor, places: np.ndarray, batch: Batch) -> Tensor:
     kept: Any = batch.get("logits_to_keep")
     # A trainer asks for one position more, which comes last.
     is_cut = values.shape[1] != shape[1]
-    if len(values) != shape[0] or (
+    if (values.ndim, len(values)) != (3, shape[0]) or (
         is_cut and (kept is None or values.shape[1] - len(kept) not in (0, 1))
     ):
         raise SettingsError(

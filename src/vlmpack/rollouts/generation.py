@@ -1,19 +1,22 @@
 """`vlmpack.generate_shared`: transformers' sampling, with each distinct prompt prefilled once."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from vlmpack.batch import Arguments
 from vlmpack.distributed.ranks import is_distributed
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.models import CollateOptions, Item
 from vlmpack.models.attention.flash import TWO_WAY
+from vlmpack.models.attention.isolation import check_adapters
 from vlmpack.models.attention.joined_videos import NEWLINES
 from vlmpack.models.modes import in_mode
 from vlmpack.models.options import PixelMode
@@ -31,6 +34,7 @@ from vlmpack.sources.media.options import MediaOptions
 _FOR_ATTENTION = ("position_ids", FRACTIONS, PACKED_ROWS, TWO_WAY, *VARLEN)
 _FOR_TRAINING = ("labels", "use_cache", "num_items_in_batch", *_FOR_ATTENTION)
 _BY_TOKEN = ("input_ids", "attention_mask", *TYPE_KEYS, "cross_attention_mask")
+_ROOM = 64  # tokens
 _CACHES = ("cache", "past_key_values", "cache_params")
 # These ask for more than drawing token after token.
 _LEFT_TO_TRANSFORMERS = (
@@ -90,7 +94,7 @@ def generate_shared(
 
     generate: Any = unwrapped(model).generate
     with in_mode(model, training=False), torch.no_grad():
-        if not _only_samples(settings, inner.generation_config):
+        if _has_own_generation(model) or not _only_samples(settings, inner.generation_config):
             return generate(**arguments_of(items), **settings)
         is_synced = settings.pop("synced_gpus", None)
         if is_synced is None:
@@ -125,6 +129,14 @@ def left_padded(arguments: Mapping[str, Any], lengths: Sequence[int]) -> Argumen
 def _content(item: Item) -> Hashable:
     media = tuple((object() if part.key is None else part.key, part.layout) for part in item.media)
     return item.encoded.ids.tobytes(), item.encoded.scored.tobytes(), media
+
+
+def _has_own_generation(model: Any) -> bool:
+    """The PEFT methods that cannot be packed also keep something for each row in `generate`."""
+    with suppress(UnsupportedModelError):
+        check_adapters(model)
+        return False
+    return True
 
 
 def _only_samples(settings: Mapping[str, Any], defaults: Any) -> bool:
@@ -174,6 +186,9 @@ def _decode(
     **_: Any,
 ) -> Tensor:
     """Tokens are drawn for all rows, as transformers draws them. The model runs on `live` ones."""
+    for layer in (each for name in _CACHES for each in getattr(state.get(name), "layers", ())):
+        if type(layer) is DynamicLayer:
+            layer.__class__ = _LayerWithRoom
     live = torch.arange(len(ids), device=ids.device)
     is_open, pad = torch.ones_like(live, dtype=torch.bool), generation_config._pad_token_tensor
     while True:
@@ -199,6 +214,28 @@ def _decode(
     while _others_go_on(is_synced, False, ids.device):  # they need this rank's shards
         model(input_ids=torch.zeros_like(ids[:1, :1]), use_cache=False)
     return ids
+
+
+class _LayerWithRoom(DynamicLayer):
+    """A layer of the cache that is not copied whole for each new token."""
+
+    _room: tuple[Tensor, ...] = ()  # for keys and for values, which are their beginnings
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        super().reorder_cache(beam_idx)
+        self._room = ()
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (old := self.get_seq_length()):
+            return super().update(keys, values, *args, **kwargs)
+        end, own = old + keys.shape[2], cast(tuple[Tensor, Tensor], (self.keys, self.values))
+        if not self._room or end > self._room[0].shape[2]:
+            pad = torch.nn.functional.pad
+            self._room = tuple(pad(each, (0, 0, 0, end - old + _ROOM)) for each in own)
+        for room, new in zip(self._room, (keys, values), strict=True):
+            room[:, :, old:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self._room)
+        return self.keys, self.values
 
 
 def _with_rows(state: Arguments, rows: Tensor) -> Arguments:

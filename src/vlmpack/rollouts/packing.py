@@ -1,6 +1,7 @@
 """`vlmpack.pack_rollouts`: a step's rollouts as batches of trees."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, overload
 
@@ -9,11 +10,12 @@ import torch.distributed as dist
 
 from vlmpack.batch import Batch
 from vlmpack.distributed.ranks import is_distributed
-from vlmpack.errors import SettingsError
+from vlmpack.errors import SettingsError, UnsupportedModelError
 from vlmpack.loading.assembly import collate_options
 from vlmpack.loading.options import LoadOptions
-from vlmpack.loading.preparing import Preparation, prepare_model, row_length, takes_label_logits
+from vlmpack.loading.preparing import Preparation, prepare_model, row_length
 from vlmpack.models import Family
+from vlmpack.models.attention.packed import find_decoder, use_packed_attention
 from vlmpack.models.output_layer import DEFER_LOGITS, defer_logits
 from vlmpack.models.wrappers import device_of, transformers_model
 from vlmpack.options import names_of, refuse_unknown
@@ -48,12 +50,12 @@ class RolloutBatches(Sequence[Batch]):
         passes: Sequence[Pass],
         collator: RolloutCollator,
         model: torch.nn.Module,
-        family: Family,
+        ready: Preparation,
         **fields: Any,
     ) -> None:
         self._rollouts, self._passes, self._collator = rollouts, passes, collator
-        self._model, self._family, self._fields = model, family, fields
-        self._device, self._keeps_logits = device_of(model), takes_label_logits(model)
+        self._model, self._family, self._fields = model, ready.family, fields
+        self._device, self._keeps_logits = device_of(model), "logits" in ready.chosen
         self._config = getattr(transformers_model(model), "config", None)
 
     def __len__(self) -> int:
@@ -213,7 +215,7 @@ def pack_rollouts(
         passes if any(count for _, _, count in steps) else [],
         RolloutCollator(family, how),
         model,
-        family,
+        ready,
         length=length,
         world_size=ranks,
         num_label_tokens=sum(tokens for _, tokens, _ in steps),
@@ -222,8 +224,13 @@ def pack_rollouts(
 
 
 def prepared(model: torch.nn.Module, family: Family, options: dict[str, Any]) -> Preparation:
-    """As by a loader, and also where the model cannot be packed, with its logits deferred."""
+    """As by a loader, but FlashAttention gives way to trees, as they save far more here."""
     ready = prepare_model(model, family, options)
+    decoder, is_open = find_decoder(model), not options.keys() & {"share_prefix", "strategy"}
+    if is_open and decoder is not None and "flash" in str(decoder.config._attn_implementation):
+        with suppress(UnsupportedModelError):
+            use_packed_attention(model)
+            ready = prepare_model(model, family, options)
     defer_logits(model)
     return ready
 

@@ -36,7 +36,7 @@ Pieces = Iterator[tuple[ImageLayout, Tensors]]
 
 _PIXELS, _FRAMES = "pixel_values", "pixel_values_videos"
 BY_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", *TYPE_KEYS)
-_UNREAD = ("num_soft_tokens", "use_audio_in_video")
+_UNREAD = ("num_soft_tokens", "num_audio_tokens", "use_audio_in_video")
 _WORDS = {VIDEO: ("video", "second_per_grid"), AUDIO: ("audio", "feature")}  # in their names
 
 

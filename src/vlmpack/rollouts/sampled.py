@@ -71,7 +71,7 @@ def with_sampled_media(batch: Batch, config: Any) -> Batch:
     if not (is_sampled := ids >= SAMPLED).any():
         return batch
     assert batch.packed_rows is not None
-    batch.packed_rows.input_ids = (ids % SAMPLED).numpy()  # the targets
+    batch.packed_rows.targets = (ids % SAMPLED).numpy()
     if getattr(config, "model_type", None) in _AS_PADDING:
         ids = torch.where(is_sampled, config.get_text_config().pad_token_id, ids)
     else:
