@@ -119,16 +119,14 @@ def test_audio(name):
 def test_a_video_with_its_sound(name):
     processor, model = tiny.build(name)
     frames = torch.stack([torch.from_numpy(video.numbered_frame(at, 128, 64)) for at in range(8)])
-    text = "<|vision_bos|><|VIDEO|><|vision_eos|>What?"
-    if hasattr(processor, "load_audio_from_video"):
-        text = text.replace("What", "<|audio_bos|><|AUDIO|><|audio_eos|>What")
+    text = "Look: <|vision_bos|><|VIDEO|><|vision_eos|>What?"
     media = {"videos": [frames.numpy()], "audio": [chats.wave(chats.clip(60_000))]}
     how = {"size": {"shortest_edge": 4096, "longest_edge": 8192}, "do_sample_frames": False}
     call = with_tracks(processor, media | {"videos_kwargs": how}, [True])
     inputs = processor(text=[text], **call, common_kwargs={"return_tensors": "pt"})
     scored = [False] * inputs["input_ids"].shape[1]
     start = rollouts.Episode({**inputs, "use_audio_in_video": True}, scored, {})
-    episodes = [start.then([9, 10, 11]), start.then([9, 12])]
+    episodes = [start.then(words(processor, each)) for each in ("A red square.", "A circle")]
     expected = rollouts.expected_of(model, episodes)
     own = [each.rollout(processed=True) for each in episodes]
     rollouts.assert_as_alone(model, vlmpack.pack_rollouts(own, processor, model=model), expected)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
 from vlmpack.batch import Arguments
@@ -95,7 +96,9 @@ def generate_shared(
     generate: Any = unwrapped(model).generate
     with in_mode(model, training=False), torch.no_grad():
         if _has_own_generation(model) or not _only_samples(settings, inner.generation_config):
-            return generate(**arguments_of(items), **settings)
+            # A copy of a stand-in is the usual tensor, which `generate` can repeat for its beams.
+            plain = tree_map_only(Tensor, Tensor.clone, arguments_of(items))
+            return generate(**plain, **settings)
         is_synced = settings.pop("synced_gpus", None)
         if is_synced is None:
             is_synced = is_distributed() and is_sharded(model)
@@ -225,14 +228,14 @@ class _LayerWithRoom(DynamicLayer):
         super().reorder_cache(beam_idx)
         self._room = ()
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (old := self.get_seq_length()):
-            return super().update(keys, values, *args, **kwargs)
-        end, own = old + keys.shape[2], cast(tuple[Tensor, Tensor], (self.keys, self.values))
+            return super().update(key_states, value_states, *args, **kwargs)
+        end, own = old + key_states.shape[2], cast(tuple[Tensor, Tensor], (self.keys, self.values))
         if not self._room or end > self._room[0].shape[2]:
             pad = torch.nn.functional.pad
             self._room = tuple(pad(each, (0, 0, 0, end - old + _ROOM)) for each in own)
-        for room, new in zip(self._room, (keys, values), strict=True):
+        for room, new in zip(self._room, (key_states, value_states), strict=True):
             room[:, :, old:end] = new
         self.keys, self.values = (room[:, :, :end] for room in self._room)
         return self.keys, self.values

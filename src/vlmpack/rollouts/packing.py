@@ -69,7 +69,7 @@ class RolloutBatches(Sequence[Batch]):
         if isinstance(index, slice):
             return [self[at] for at in range(len(self))[index]]
         index = range(len(self))[index]
-        place = {"index": index, "ends_step": index == len(self) - 1}
+        place: dict[str, Any] = {"index": index, "ends_step": index == len(self) - 1}
         batch = self._collator.batch(self._passes[index], **place, **self._fields)
         batch, rows = self._collator.finish(batch), batch.packed_rows
         assert rows is not None

@@ -139,7 +139,12 @@ class Reader:
         has_settings = isinstance(value, dict) and kind in value
         content = [{"type": kind, **(value if has_settings else {kind: value})}]
         turns = [{"role": "user", "content": content}, {"role": "assistant", "content": "."}]
-        (ref,) = self._records.sample({"messages": turns}).media
+        ref, *tracks = self._records.sample({"messages": turns}).media
+        if tracks:
+            raise BadRecordError(
+                "sound among the videos",
+                "leave out use_audio_in_video, and list the file in audios.",
+            )
         self._family.encoder.check_media(kind)
         (size, content_hash), _ = KINDS[kind].probe(ref, self._options)
         family = self._family.with_settings(ref.settings)

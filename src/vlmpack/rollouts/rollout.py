@@ -41,7 +41,8 @@ class Rollout:
         images: In the order of their tokens: PIL images, arrays, paths or bytes.
         videos: Paths, bytes or lists of frames. A dictionary such as `{"video": path, "fps": 1}`
             gives one its own settings.
-        audios: Paths, bytes, or dictionaries with an `array` and a `sampling_rate`.
+        audios: Paths, bytes, or dictionaries with an `array` and a `sampling_rate`. For a model
+            that hears a video's sound, list that file here too.
         processed: In place of those three, the processor's tensors for this one rollout, such as
             `pixel_values` and `image_grid_thw`. Its token ids and masks are ignored.
 

@@ -109,14 +109,14 @@ class Qwen2_5OmniFamily(QwenFamily):
 
     def separated(self, ids: NDArray[np.int32]) -> tuple[NDArray[np.int32], list[int]]:
         ids, tracks, (closing, opening) = ids.copy(), [], self._between
-        video, audio = self.token_ids.get(VIDEO), self.token_ids.get(AUDIO)
+        video, audio = self.token_ids.get(VIDEO, -1), self.token_ids.get(AUDIO, -1)
         for start in np.flatnonzero((ids[:-1] == opening) & (ids[1:] == video)):
             others = np.flatnonzero((ids[start + 1 :] != video) & (ids[start + 1 :] != audio))
             end = start + 1 + (others[0] if len(others) else len(ids))
             if ids[end + 1 : end + 2].tolist() == [closing] and audio in ids[start:end]:
                 seen = int((ids[start:end] == video).sum())
                 heard = [audio] * (end - start - 1 - seen)
-                ids[start : end + 2] = [*[video] * seen, closing, opening, *heard, ids[end]]
+                ids[start : end + 2] = [*[video] * seen, closing, opening, *heard, int(ids[end])]
                 tracks.append(int(start) + seen + 2)
         return ids, tracks
 
