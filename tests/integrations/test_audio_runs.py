@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from support import kits, recordings, tiny, video
+import trl
+from support import kits, pairs, recordings, tiny, video
 from support.data import write_jsonl
 from support.kits import spoken
 from support.processes import TESTS, torchrun
@@ -19,10 +20,16 @@ families = pytest.mark.parametrize("name", tiny.AUDIO_FAMILIES)
 omnis = pytest.mark.parametrize("name", [name for name in tiny.AUDIO_FAMILIES if "omni" in name])
 
 
-def asked(samples, question="What is said?", answer="A red square.", **more):
+def asked(samples, question="What is said?"):
     turns = [{"role": "user", "content": f"<audio>{question}"}]
-    turns += [{"role": "assistant", "content": answer}] * bool(answer)
-    return {"messages": turns, "audio": spoken(samples), **more}
+    turns += [{"role": "assistant", "content": "A red square."}]
+    return {"messages": turns, "audio": spoken(samples)}
+
+
+def spoken_pairs():
+    answers = {"chosen": "It is green.", "rejected": "No"}
+    sides = {side: [{"role": "assistant", "content": text}] for side, text in answers.items()}
+    return [{"prompt": asked(n)["messages"][:1], "audio": spoken(n), **sides} for n in (3500, 9000)]
 
 
 def ids_in(batches):
@@ -42,15 +49,8 @@ def test_a_shared_clip_is_encoded_once_and_changes_no_gradient(name):
 
 @families
 def test_a_pairs_answers_are_scored_as_they_are_alone(name):
-    processor, model, answers = kits.processor(name), kits.model(name), ("It is green.", "No")
-    sides = {
-        side: [{"role": "assistant", "content": text}]
-        for side, text in zip(("chosen", "rejected"), answers, strict=True)
-    }
-    records = [
-        {"prompt": asked(n)["messages"][:1], "audio": spoken(n), **sides} for n in (3500, 9e3)
-    ]
-    loader = vlmpack.Loader(vlmpack.load(records, processor), model=model)
+    model = kits.model(name)
+    loader = vlmpack.Loader(vlmpack.load(spoken_pairs(), kits.processor(name)), model=model)
     (batch,) = loader
     assert len(batch["input_features"]) == 2
     result = vlmpack.verify(model, loader)
@@ -192,6 +192,48 @@ def files(tmp_path, monkeypatch):
         for n in range(6)
     ]
     return write_jsonl(tmp_path / "spoken.jsonl", records)
+
+
+@pytest.fixture(scope="module")
+def whole_omni(tmp_path_factory):
+    """Saved as on the hub, where the thinker is a part of the checkpoint."""
+    folder, (processor, thinker) = tmp_path_factory.mktemp("omni"), tiny.build("qwen2.5-omni")
+    config = tf.Qwen2_5OmniConfig(
+        thinker_config=thinker.config.to_dict(), enable_audio_output=False
+    )
+    model = tf.Qwen2_5OmniForConditionalGeneration(config)
+    model.thinker.load_state_dict(thinker.state_dict())
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    torch.save({}, folder / "spk_dict.pt")
+    return str(folder)
+
+
+def test_a_whole_omni_models_name_stands_for_its_thinker(whole_omni, files, command_line):
+    data, thinker = vlmpack.load(files, whole_omni), kits.model("qwen2.5-omni")
+    with pytest.raises(vlmpack.UnsupportedModelError, match=r"model\.thinker"):
+        vlmpack.Loader(
+            data, model=tf.Qwen2_5OmniForConditionalGeneration.from_pretrained(whole_omni)
+        )
+    args = trl.SFTConfig("sft", max_steps=1, use_cpu=True, bf16=False, report_to="none")
+    trainer = vlmpack.SFTTrainer(whole_omni, args, train_dataset=data)
+    torch.testing.assert_close(trainer.model.state_dict(), thinker.state_dict())
+    trainer.train()
+    trainer.save_model()
+    torch.testing.assert_close(tiny.load("sft")[1].state_dict(), trainer.model.state_dict())
+    status, printed, errors = command_line("train", files, "--model", whole_omni, "--max-steps", 1)
+    assert status == 0, printed + errors
+
+
+@pytest.mark.skipif(not pairs.HAS_TRAINER, reason="DPOTrainer needs TRL 1")
+@pytest.mark.parametrize("name", ["whole", "qwen2-audio"])
+def test_dpo_starts_from_equal_models(name, whole_omni, tmp_path):
+    folder = whole_omni if name == "whole" else str(tiny.folder(name))
+    args = trl.DPOConfig(str(tmp_path), max_steps=1, use_cpu=True, bf16=False, report_to="none")
+    trainer = vlmpack.DPOTrainer(
+        folder, args=args, train_dataset=vlmpack.load(spoken_pairs(), folder)
+    )
+    assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["qwen2-audio", "voxtral", tiny.AUDIO_FAMILIES[-1]])

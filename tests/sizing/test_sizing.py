@@ -51,6 +51,25 @@ def test_costs_are_the_multiplications_that_the_model_makes(name):
     assert found == pytest.approx(multiplications(model, map(data.sample, data.ids), 1), rel=0.1)
 
 
+@pytest.mark.parametrize("name", ["qwen2-audio", "voxtral", "qwen2.5-omni"])
+def test_an_audio_encoders_cost_is_counted_with_its_padding(name):
+    model = kits.model(name)
+    records = [
+        {"question": "<audio>", "answer": "No", "audio": kits.spoken(n)} for n in (32e3, 64e3)
+    ]
+    data = vlmpack.load(records, kits.processor(name))
+    costs, index = costs_of(model.config, data), data.index
+    found = index.image_tokens.sum() * (costs.encoder + costs.projector)
+    model.set_attn_implementation("eager")  # whose products are counted
+    with FlopCounterMode(display=False) as counter:
+        for sample_id in data.ids:
+            model(**data.sample(sample_id))
+    parts = counter.get_flop_counts().items()
+    counted = sum(sum(n.values()) for path, n in parts if path.endswith(("_tower", "projector")))
+    assert found + index.images.sum() * costs.window == pytest.approx(3 * counted / 2, rel=0.25)
+    assert vlmpack.forecast(vlmpack.Loader(data, model=model), model)
+
+
 def test_costs_know_what_is_frozen_adapted_and_recomputed():
     model, data = with_lora(kits.model("idefics3")).train(), kits.data("idefics3")
     for is_on in (False, True):

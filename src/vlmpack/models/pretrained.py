@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from vlmpack.compat import image_overrides
 from vlmpack.errors import SettingsError
 
-_HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 
 
 def own_processor(source: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -26,7 +26,7 @@ def own_processor(source: Any, kwargs: Mapping[str, Any]) -> Any:
             "processor must be a model's name or folder, a transformers processor, a tokenizer or "
             f"a FixedImageProcessor, but this is a {type(processor).__name__}"
         )
-    _configure(processor, {key: value for key, value in kwargs.items() if key not in _HUB_KEYS})
+    _configure(processor, {key: value for key, value in kwargs.items() if key not in HUB_KEYS})
     return processor
 
 
@@ -74,7 +74,7 @@ def find_config(source: Any, kwargs: Mapping[str, Any]) -> Any:
 
 
 def _hub_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: kwargs[key] for key in _HUB_KEYS if key in kwargs}
+    return {key: kwargs[key] for key in HUB_KEYS if key in kwargs}
 
 
 def _load(auto_class: str, name: str, kwargs: Mapping[str, Any]) -> Any:

@@ -1,18 +1,24 @@
 """A model's multiplications in training, for each token, image token and label."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from vlmpack.errors import BadRecordError, SettingsError
+from vlmpack.index.table import KIND_BITS
 from vlmpack.planning.settings import whole_number
+from vlmpack.sample import AUDIO, IMAGE, VIDEO
 
 if TYPE_CHECKING:
     from vlmpack.data.dataset import Dataset
 
 _SAMPLES_LOOKED_AT = 4
+# The parts whose gradients pass through each part, besides its own.
+_BEFORE = {"encoder": (), "projector": ("encoder",), "audio": (), "audio projector": ("audio",)}
+_BEFORE |= {"layers": tuple(_BEFORE), "output": (*_BEFORE, "layers")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +31,9 @@ class ModelCosts:
         repeated: the part of `token` that each branch runs again over a shared prefix.
         pair: attention, for a query and a key.
         output: the output layer, for a scored token.
-        encoder: the tower's blocks, for an image token.
+        encoder: the towers' blocks, for an image token. Those of audio count as image tokens.
         encoder_pair: their attention, for two tokens of one image or tile.
+        window: an audio encoder that pads every clip, for one of them.
         projector: what joins the tower to the language model, for an image token.
         kept: what `vision_cache` keeps: "output", "projector input" or nothing.
         passes: the forward passes that a kept value stands for in one epoch.
@@ -40,6 +47,7 @@ class ModelCosts:
     output: float = 0.0
     encoder: float = 0.0
     encoder_pair: float = 0.0
+    window: float = 0.0
     projector: float = 0.0
     kept: str | None = None
     passes: int = 1
@@ -88,10 +96,11 @@ def costs_of(
     again = gradient_checkpointing or getattr(given, "is_gradient_checkpointing", False)
 
     # A backward pass is one product for a weight's input, and one more if the weight is trained.
-    times, attention, has_gradient = {}, {}, False
+    times, attention = {}, {}
     for name, own in sizes.items():
-        has_gradient = has_gradient or any(trained[name])
-        forward = 1 + scoring_passes + (has_gradient and again and name in ("encoder", "layers"))
+        has_gradient = any(any(trained[each]) for each in (name, *_BEFORE[name]))
+        has_blocks = name in ("encoder", "audio", "layers")
+        forward = 1 + scoring_passes + (has_gradient and again and has_blocks)
         adapted = trained[name].adapters / max(sum(each.numel() for each in own.values()), 1)
         times[name] = forward + has_gradient + trained[name].share
         times[name] += adapted * (forward - scoring_passes + 2)
@@ -101,6 +110,11 @@ def costs_of(
     patches = 0.0 if vision is None else _patches_per_token(data, vision)
     counts = {name: sum(each.numel() for each in own.values()) for name, own in sizes.items()}
     layers = {name: n * times["layers"] for name, n in _active(sizes["layers"], text).items()}
+    seen, heard = (_share(data, kinds) for kinds in ((IMAGE, VIDEO), (AUDIO,)))
+    pairs = _audio_pairs(getattr(config, "audio_config", None)) * attention["audio"]
+    audio = (counts["audio"] * times["audio"] + pairs) * _audio_positions(data)
+    window = audio if data.family.padded_tokens else 0.0
+    projectors = {"projector": seen * bool(patches), "audio projector": heard}
     return ModelCosts(
         name=config.name_or_path or config.model_type,
         token=sum(layers.values()),
@@ -108,10 +122,13 @@ def costs_of(
         repeated=sum(n for name, n in layers.items() if _is_indexed(name, layers)),
         pair=_pair(text) * attention["layers"],
         output=counts["output"] * times["output"],
-        encoder=counts["encoder"] * patches * times["encoder"],
-        encoder_pair=_encoder_pair(vision) * patches**2 * attention["encoder"],
-        projector=counts["projector"] * bool(patches) * times["projector"],
-        kept=kept_part(given if is_given else copy.eval(), data.family) if patches else None,
+        encoder=counts["encoder"] * patches * times["encoder"] * seen + (audio - window) * heard,
+        encoder_pair=_encoder_pair(vision) * patches**2 * attention["encoder"] * seen,
+        window=window,
+        projector=sum(counts[name] * times[name] * share for name, share in projectors.items()),
+        kept=kept_part(given if is_given else copy.eval(), data.family)
+        if patches or heard
+        else None,
         passes=1 + scoring_passes,
     )
 
@@ -138,8 +155,14 @@ def _decoder(model: Any) -> Any:
 def _parts(model: Any) -> dict[str, dict[str, Any]]:
     """The weights that an input is multiplied by, in the order of a forward pass."""
     decoder, head = _decoder(model), model.get_output_embeddings()
-    parts: dict[str, dict[str, Any]] = {"encoder": {}, "projector": {}}
-    if getattr(model.config, "vision_config", None) is not None:
+    parts: dict[str, dict[str, Any]] = {name: {} for name in _BEFORE}
+    sees = getattr(model.config, "vision_config", None) is not None
+    for prefix, part in (
+        model.base_model.named_children() if hasattr(model.config, "audio_config") else ()
+    ):
+        if "audio" in prefix or ("projector" in prefix and not sees):
+            parts["audio" if "tower" in prefix else "audio projector"] |= _matrices(part)
+    if sees:
         tower = model.get_encoder(modality="image")
         for name, weight in _matrices(tower).items():  # Qwen's tower holds its projectors
             parts["projector" if "merger" in name else "encoder"][name] = weight
@@ -207,15 +230,49 @@ def _encoder_pair(vision: Any) -> float:
 
 def _patches_per_token(data: "Dataset", vision: Any) -> float:
     """Families differ in how they merge patches, so this is taken from a few real samples."""
-    ids = data.ids.array[data.index.images[data.ids.array] > 0]
     sides = np.broadcast_to(getattr(vision, "patch_size", 16), 2).tolist()
     in_patch = 3 * math.prod(sides) * getattr(vision, "temporal_patch_size", 1)
-    values = tokens = 0
+    return _values(data, (IMAGE, VIDEO), "pixel_values", data.index.image_tokens) / in_patch
+
+
+def _audio_positions(data: "Dataset") -> float:
+    """The encoder's, for an image token, or for a window where it pads them."""
+    if not (rules := data.family.audio):
+        return 0.0
+    units = data.index.images if rules.padded_tokens else data.index.image_tokens
+    values = _values(data, (AUDIO,), "input_features", units)
+    return float(values / rules.extractor.feature_size / rules.frames_a_position)
+
+
+def _audio_pairs(audio: Any) -> float:
+    """Attention for a position. Gemma's spans a dozen positions, and is left out."""
+    span = getattr(audio, "n_window", None) or getattr(audio, "max_source_positions", 0)
+    return float(span and 2 * audio.encoder_layers * audio.d_model * span)
+
+
+def _with(data: "Dataset", kinds: Sequence[str]) -> Any:
+    ids = data.ids.array
+    return ids[data.index.kinds[ids] & sum(KIND_BITS[kind] for kind in kinds) > 0]
+
+
+def _share(data: "Dataset", kinds: Sequence[str]) -> float:
+    """Of the image tokens, those in the samples that have one of these kinds of media."""
+    own, whole = (data.index.image_tokens[ids] for ids in (_with(data, kinds), data.ids.array))
+    return float(own.sum(dtype=np.int64) / max(whole.sum(dtype=np.int64), 1))
+
+
+def _values(data: "Dataset", kinds: Sequence[str], argument: str, units: Any) -> float:
+    """How many an argument has for one of a sample's `units`."""
+    ids, values, tokens = _with(data, kinds), 0, 0
     for sample_id in ids[:: max(len(ids) // _SAMPLES_LOOKED_AT, 1)][:_SAMPLES_LOOKED_AT].tolist():
         try:
             batch = data.sample(sample_id)
         except BadRecordError:
             continue
-        values += sum(batch[name].numel() for name in batch if name.startswith("pixel_values"))
-        tokens += int(data.index.image_tokens[sample_id])
-    return values / in_patch / tokens if tokens else 0.0
+        values += sum(
+            batch[name].numel()
+            for name in batch
+            if name.startswith(argument) and "mask" not in name
+        )
+        tokens += int(units[sample_id])
+    return values / tokens if tokens else 0.0

@@ -172,6 +172,7 @@ def _parts(sizes: Sizes, costs: ModelCosts) -> Floats:
     seen = np.zeros(len(sizes)) if sizes.image_tokens is None else sizes.image_tokens * 1.0
     in_image = seen if sizes.images is None else seen / np.maximum(sizes.images, 1)
     encoder = seen * (costs.encoder + costs.encoder_pair * in_image)
+    encoder += 0 if sizes.images is None else sizes.images * costs.window
     causal = attended**2 / 2 * costs.pair
     return np.stack([encoder, seen * costs.projector, tokens * costs.token, causal])
 

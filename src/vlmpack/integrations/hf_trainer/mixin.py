@@ -25,6 +25,7 @@ from vlmpack.integrations.hf_trainer.overrides import can_step_aside, check_base
 from vlmpack.integrations.hf_trainer.precision import keep_updates
 from vlmpack.integrations.hf_trainer.start_line import start_line
 from vlmpack.integrations.hf_trainer.step_loss import LabelTokens, Pairs, StepLoss, refuse_weights
+from vlmpack.integrations.hf_trainer.thinkers import with_thinker
 from vlmpack.integrations.hf_trainer.training_run import Runs
 from vlmpack.integrations.hf_trainer.trl_metrics import RunningMeans
 from vlmpack.integrations.loss import mean_loss
@@ -100,7 +101,7 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
-        self._runs = Runs(self)
+        self._runs, model = Runs(self), with_thinker(model, args, keywords)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
         if self._has_own_data:
             stand_in = self._stand_in()

@@ -24,6 +24,7 @@ class AudioRules:
 
     seam = Seam(projector_axis=None)
     least_tokens = 1
+    frames_a_position = 1  # of features, for one position in the encoder's layers
     most_samples: int | None = None  # after which the processor cuts a clip
     pads_to_longest = False  # whether the processor's features of a clip depend on longer ones
     # Where the encoder spends as much on any clip: the tokens of a row that each should stand for.

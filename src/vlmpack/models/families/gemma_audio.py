@@ -21,6 +21,7 @@ class Gemma4Audio(AudioRules):
     """A token for every four frames. A frame counts if it ends within the clip."""
 
     seam = PaddedSeam(mask="attention_mask")
+    frames_a_position = 4
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)

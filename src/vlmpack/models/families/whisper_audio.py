@@ -16,6 +16,8 @@ _QWEN3_TOKENS_A_CHUNK = 13
 
 
 class WhisperAudio(AudioRules):
+    frames_a_position = 2
+
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
         self.hop: int = self.extractor.hop_length
@@ -74,6 +76,7 @@ class Qwen3OmniAudio(OmniAudio):
     """Its processor neither pads a lone clip nor cuts one."""
 
     pads_to_longest = True
+    frames_a_position = 8
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
