@@ -133,14 +133,19 @@ def main():
             lines.append(f"| {name} | {questions} | {' | '.join(figures)} |")
             print(lines[-1], flush=True)
     print("", *lines, sep="\n")
-    # Without flash-linear-attention, recurrent layers have no kernel to fall back from.
-    attention = (row_kernels.varlen, row_kernels.flex)
-    failed = [
-        case[0].__name__
-        for case, works in row_kernels._usable.items()
-        if not works and (case[0] in attention or find_spec("fla"))
-    ]
-    return f"These kernels fell back: {', '.join(failed)}" if failed else 0
+    failed = fallen_back(row_kernels._usable) if flags.device == "cuda" else []
+    return f"These kernels fell back, or never ran: {', '.join(failed)}" if failed else 0
+
+
+def fallen_back(verdicts):
+    """Of the kernels that should have run, given each trial's verdict."""
+    failed = [case for case, works in verdicts.items() if not works]
+    if not find_spec("fla"):  # recurrent layers then have no kernel to fall back from
+        failed = [case for case in failed if case[0] != "the kernel of"]
+    if not any(case[0] is row_kernels.varlen for case in verdicts):
+        failed.append((row_kernels.varlen,))
+    names = ((getattr(each, "__name__", each) for each in case[:2]) for case in failed)
+    return sorted({" ".join(map(str, each)) for each in names})
 
 
 if __name__ == "__main__":

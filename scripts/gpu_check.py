@@ -18,7 +18,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-_NEEDED = ("pytest", "pytest-xdist", "accelerate", "datasets", "peft", "trl", "num2words")
+_NEEDED = ("pytest", "pytest-xdist", "accelerate", "datasets", "peft", "trl", "num2words", "timm")
 _OPTIONAL = ("flash-linear-attention", "liger-kernel", "flash-attn")
 
 
@@ -34,7 +34,7 @@ def parts(device: str) -> dict[str, tuple[int, list[str]]]:
     tests = f"-n {processes} -k gpu tests/attention tests/models/test_pixels.py"
     training = ""
     if device == "cpu":
-        tests = "tests/attention/test_counts.py -k tiles"
+        tests = "tests/attention/test_gpu_kernels.py"
         training = "--shrink 16 --batch-size 4 --steps 1 --warm-up 1 --workers 0"
     return {
         "tests": (210, ["-m", "pytest", "-q", *tests.split()]),

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import kits, trees
+from support import kits, sharing, tiny, trees
+from support.flash import gpu_path
+from torch.distributed.utils import _apply_to_tensors
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -10,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import vlmpack
 from vlmpack.compat import transformers_is_before
 from vlmpack.models.attention import recurrent, row_kernels
+from vlmpack.models.attention.adapter import RowsAdapter
 
 
 class Counter(TorchDispatchMode):
@@ -80,3 +83,25 @@ def test_tiles_are_skipped_or_left_unmasked_only_where_the_rule_agrees(rule, len
     assert (tiles.gather(3, mask.full_kv_indices.long())[is_listed] == 128 * 128).all()
     if rule == "causal":
         assert mask.to_dense().bool().equal(tiles > 0)
+
+
+def test_fsdp_does_not_copy_what_holds_a_passs_masks():
+    """It rebuilds each layer's arguments, and a copy would make its masks again."""
+    blocks = trees.blocks("causal", 90)
+    for each in (blocks, blocks.rows, RowsAdapter(blocks.rows)):
+        assert _apply_to_tensors(torch.Tensor.bfloat16, {"given": each})["given"] is each
+
+
+def test_a_mask_is_built_once_a_pass_for_each_kind_of_layer(monkeypatch):
+    masks = []
+
+    def flex(states, blocks, scale):
+        masks.append(blocks.flex_mask)
+        return trees.square(states, blocks, scale)
+
+    monkeypatch.setattr(row_kernels, "flex", flex)
+    model = vlmpack.use_packed_attention(kits.model("gemma3").train())
+    tiny.enable_checkpointing(model)
+    with gpu_path():
+        model(**next(iter(sharing.loader("gemma3")))).loss.backward()
+    assert len(masks) > 4 and len(set(map(id, masks))) == 2

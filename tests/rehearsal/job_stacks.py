@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 job_stacks.py FOLDER [STACK ...]
 
-A stack is words: a loop or a trainer, a family, and what is laid over it. Each rank writes down
-what went wrong in each.
+A stack is words: a loop or a trainer, a family, and what is laid over it. With "cached", a frozen
+tower's output must come from the cache. Each rank writes down what went wrong in each.
 """
 
 import json
@@ -31,8 +31,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import vlmpack
 from vlmpack.models.attention import row_kernels
+from vlmpack.models.towers.store import Store
 
-STEP = 6  # samples, of eleven
+STEP = 4  # samples
+
+
+def data_for(name):
+    return kits.data(name) if name in tiny.AUDIO_FAMILIES else sharing.dataset(name)
 
 
 def model_for(name, has):
@@ -69,7 +74,7 @@ def flat(gradients, model):
 
 def check(name, has, ids, gradients):
     """In 16 bits, as near to float32's as those of the samples alone in 16 bits are."""
-    data = sharing.dataset(name)
+    data = data_for(name)
     groups = [[each] for each in ids] if "weights" in has else [ids]
 
     def alone(*, is_rounded):
@@ -111,7 +116,7 @@ def wrapped(model, has):
 
 
 def loop(name, has, folder):
-    data, model = sharing.dataset(name), model_for(name, has)
+    data, model = data_for(name), model_for(name, has)
     running = wrapped(model, has)
     options = {"model": running, "num_workers": 0}
     options |= {"loss_reduction": "sample"} if "weights" in has else {}
@@ -131,11 +136,11 @@ def loop(name, has, folder):
             check(name, has, of_all_ranks(ids), found)
             model.zero_grad()
             ids, steps = [], steps + 1
-    assert steps == 2
+    assert steps == -(-len(data) // STEP)
 
 
 def trainer(kind, name, has, folder):
-    data = sharing.dataset(name)
+    data = data_for(name)
     arguments = {
         "per_device_train_batch_size": STEP // 2,
         "learning_rate": 1e-9,
@@ -172,9 +177,18 @@ WAYS = {"loop": loop, "Trainer": partial(trainer, "trainer"), "SFTTrainer": part
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(minutes=3))
     folder, failures = Path(sys.argv[1]), {}
+    found_kept, get = [], Store.get
+
+    def noting(store, place):
+        found = get(store, place)
+        found_kept.append(found is not None and not torch.is_inference_mode_enabled())
+        return found
+
+    Store.get = noting
     for stack in sys.argv[2:]:
         way, name, *_ = has = stack.split()
         torch._dynamo.reset()
+        found_kept.clear()
         try:
             # FlexAttention has no backward pass on a CPU.
             with gpu_path() as verdicts, patch.object(row_kernels, "flex", trees.square):
@@ -182,6 +196,7 @@ if __name__ == "__main__":
             kernels = (row_kernels.varlen, trees.square)
             used = {works for case, works in verdicts.items() if case[0] in kernels}
             assert used == {True}, verdicts
+            assert "cached" not in has or any(found_kept)
         except Exception:
             failures[stack] = traceback.format_exc()
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(failures))

@@ -1,4 +1,7 @@
-"""In a trainer's whole step, vlmpack copies nothing from the device to the host."""
+"""In a trainer's whole step, vlmpack never waits for a copy from the device to the host.
+
+Only the cache of a frozen tower's output queues any: new features, and a sample of the weights.
+"""
 
 import peft
 import pytest
@@ -29,17 +32,17 @@ def reads_in_the_second_step(trainer):
 
     class Ends(TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append((reads.by("vlmpack"), len(verdicts)))
+            ends.append((reads.by("vlmpack"), len(verdicts), reads.queued))
 
     trainer.add_callback(Ends())
     with gpu_path() as verdicts, reads:
         trainer.train()
-    (before, tried_before), (after, tried) = ends
+    (before, tried_before, queued_before), (after, tried, queued) = ends
     found = after - before
     # A kernel's trial reads its result, once in a run.
     trials = [place for place in found if place.startswith(row_kernels.__name__)]
     assert sum(map(found.pop, trials)) <= tried - tried_before
-    return found
+    return found, queued - queued_before
 
 
 @pytest.mark.parametrize(
@@ -48,22 +51,27 @@ def reads_in_the_second_step(trainer):
         ("trainer", "qwen3.5", {}),
         ("trainer", "gemma4", {"loss_reduction": "sample", "on_error": "skip"}),
         ("sft", "qwen3-vl", {}),
+        ("sft", "qwen3-vl", {"vision_cache": False}),
+        ("sft", "qwen2-audio", {}),
         ("sft", "idefics3", {"loss_reduction": "sample"}),
     ],
 )
 def test_training_on_a_mixture(kind, name, options, tmp_path):
-    data = vlmpack.mix({"a": sharing.dataset(name), "b": kits.data(name)})
+    first = kits.data(name) if "audio" in name else sharing.dataset(name)
+    data = vlmpack.mix({"a": first, "b": kits.data(name)})
     model = peft.get_peft_model(kits.model(name), peft.LoraConfig(**LORA))
     given = {"train_dataset": data, **options}
     trainer = make_trainer(kind, model, tmp_path, STEPS | {"bf16": True}, **given)
-    assert not reads_in_the_second_step(trainer)
+    found, queued = reads_in_the_second_step(trainer)
+    assert not found and bool(queued) == options.get("vision_cache", True)
 
 
 @pytest.mark.skipif(not pairs.HAS_TRAINER, reason="needs TRL 1")
 def test_training_on_pairs(tmp_path):
     config = pairs.config(tmp_path, **STEPS, bf16=True, logging_steps=100)
     given = {"train_dataset": pairs.data(8), "peft_config": peft.LoraConfig(**LORA)}
-    assert not reads_in_the_second_step(vlmpack.DPOTrainer(tiny.model(), args=config, **given))
+    found, _ = reads_in_the_second_step(vlmpack.DPOTrainer(tiny.model(), args=config, **given))
+    assert not found
 
 
 def test_a_read_would_be_found():

@@ -9,14 +9,16 @@ from support.training import OFFLINE
 
 # The tiny Qwen3.5 and Gemma 4 magnify bfloat16's rounding too much for it to show anything.
 STACKS = [
-    "loop qwen2.5-vl bf16 lora checkpointing unused evaluation weights",
+    "loop qwen2.5-vl bf16 lora checkpointing unused evaluation weights cached",
     "loop gemma3 checkpointing static evaluation weights",
-    "loop lfm2-vl bf16 lora checkpointing fsdp evaluation",
+    "loop lfm2-vl bf16 lora checkpointing fsdp evaluation cached",
     "loop qwen3.5 lora checkpointing fsdp evaluation",
     "loop gemma4 checkpointing fsdp weights",
-    "Trainer qwen3-vl bf16 lora checkpointing fsdp evaluation weights",
+    "loop qwen2-audio bf16 lora checkpointing fsdp evaluation cached",
+    "Trainer qwen3-vl bf16 lora checkpointing fsdp evaluation weights cached",
     "Trainer text bf16 lora checkpointing unused compile evaluation weights",
-    "SFTTrainer qwen3-vl bf16 lora checkpointing selective unused evaluation",
+    "Trainer qwen2.5-omni bf16 checkpointing unused evaluation",
+    "SFTTrainer qwen3-vl bf16 lora checkpointing selective unused evaluation cached",
     "SFTTrainer gemma3 bf16 checkpointing fsdp evaluation",
     "SFTTrainer qwen3.5 lora checkpointing unused weights",
 ]

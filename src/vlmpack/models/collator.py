@@ -79,7 +79,8 @@ class Collator:
         for token, adapter in {a.token: a for a in reversed(self._adapters.values())}.items():
             own = ([part for part in each if self._token_of(part) == token] for each in samples)
             if found := list(filter(None, own)):
-                arguments |= adapter.arguments(found, self._options)
+                with torch.autocast("cpu", enabled=False):  # the caller's would round the media
+                    arguments |= adapter.arguments(found, self._options)
         return arguments
 
     def normalize(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
