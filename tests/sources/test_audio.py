@@ -4,6 +4,7 @@ import os
 import struct
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -35,6 +36,8 @@ def requests(monkeypatch):
 
 @pytest.mark.parametrize("extension", CODECS)
 def test_sizes_samples_and_stretches_in_a_sweep(tmp_path, extension, monkeypatch):
+    if extension in ("m4a", "ogg", "mka") and int(av.__version__.partition(".")[0]) < 18:
+        pytest.skip("this FFmpeg writes other lengths than it is given")
     monkeypatch.setattr(audio, "_SLACK_SECONDS", 0)  # so that any miscount is an error
     random = np.random.default_rng(list(extension.encode()))
     rates = [8000, 11025, 44101, 96000] if extension in LOSSLESS else [16000, 22050, 44100]

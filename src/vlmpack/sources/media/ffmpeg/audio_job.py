@@ -161,17 +161,15 @@ class AudioJob(Job):
 
     def _blocks(self, packets: Iterator[tuple[Any, int]], wanted: int) -> Iterator[Samples]:
         """At least `wanted` mono samples. Packets are gathered, as each alone would be slow."""
-        queue, held = av.AudioFifo(), 0
+        queue, held, layout = av.AudioFifo(), 0, None
         for packet, left in packets:
             frames, count = self._decoded(packet, is_last=not left)
             for frame in frames:
-                frame.pts = None
-                try:
-                    queue.write(frame)
-                except ValueError:  # the channels have changed, as between joined MP3 files
+                if layout and frame.layout != layout:  # as between joined MP3 files
                     yield (block := _mono(queue.read()))
                     queue, held = av.AudioFifo(), held - len(block)
-                    queue.write(frame)
+                frame.pts, layout = None, frame.layout
+                queue.write(frame)
             held, wanted = held + count, wanted - count
             if held >= _BLOCK or not (frames and left and wanted > 0):
                 block = _mono(queue.read())[:held]
