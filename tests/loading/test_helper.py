@@ -200,9 +200,14 @@ def test_tensors_keep_their_values_and_classes(size, pin, monkeypatch):
     numbers = torch.arange(4 * size).reshape(4, size)
     sent = [numbers.as_subclass(ForOwnLoss), numbers.as_subclass(ForPreparedModel), numbers.T]
     sent += [numbers[::2], numbers.bfloat16(), numbers > 5, numbers[:0], torch.tensor(1.5)]
-    ours, theirs = map(Link, socket.socketpair())
-    one, other = ours.branch(), theirs.accept()
-    threading.Thread(target=one.send, args=(sent,)).start()
+    ours, theirs = map(Link, multiprocessing.Pipe())
+    socket.setdefaulttimeout(0.01)
+    try:
+        other = ours.branch()
+    finally:
+        socket.setdefaulttimeout(None)
+    one = theirs.accept()
+    threading.Timer(0.02, one.send, [sent]).start()
     for given, got in zip(sent, other.receive(pin=pin), strict=True):
         assert type(got) is type(given) and got.dtype == given.dtype and torch.equal(got, given)
         storages = [each.untyped_storage()._cdata for each in pinned]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,14 @@ class Measurer:
                     continue
                 while pending:
                     yield pending.popleft().result()
-                start, busy = time.perf_counter(), time.thread_time()
+                before, start = getrusage(RUSAGE_SELF), time.perf_counter()
+                busy = time.thread_time()
                 lines = self.lines(group)
-                waits = time.thread_time() - busy < _BUSY_SHARE * (time.perf_counter() - start)
+                share = (time.thread_time() - busy) / (time.perf_counter() - start)
+                after = getrusage(RUSAGE_SELF)
+                # A wait for a free core shows as involuntary switches, and threads would not help.
+                is_crowded = after.ru_nivcsw - before.ru_nivcsw > after.ru_nvcsw - before.ru_nvcsw
+                waits = share < _BUSY_SHARE and not is_crowded
                 yield lines
             yield from (future.result() for future in pending)
 

@@ -1,13 +1,13 @@
 """Starting the helper, and calling functions in it. All the loaders of a process share one."""
 
 import os
-import socket
 import subprocess
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
 from typing import Any, TypeVar, cast
 
 from vlmpack.errors import BadRecordError, Stopped
@@ -25,11 +25,12 @@ class HelperError(Exception):
 class _Helper:
     """It ends with its last session, or with this process.
 
-    multiprocessing would run the user's script again, and like loky refuses a daemonic parent.
+    multiprocessing's processes would run the user's script again, and like loky's they
+    refuse a daemonic parent.
     """
 
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         self.link = Link(ours)
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
@@ -65,11 +66,11 @@ class Session:
 
     def __init__(self, shared: Any, stays: Callable[[Any], bool]) -> None:
         with _as_helper_error():
-            parts, twins = snapshot(shared, stays)
+            parts, counterparts = snapshot(shared, stays)
             alive = (each for each in list(_running) if each.process.poll() is None)
             self.helper = next(alive, None) or _Helper()
             self._link, self._idle = self.helper.link.branch(), list[Link]()
-            self._link.twins = twins
+            self._link.counterparts = counterparts
             self._link.write(parts)
             _result(*self._link.receive())
             self._link.free_file()

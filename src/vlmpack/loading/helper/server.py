@@ -1,18 +1,18 @@
 """The helper's own side. It has a thread for each worker thread of the training process."""
 
 import os
-import socket
 import sys
 import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Lock, Thread
 from typing import Any
 
-from vlmpack.loading.helper.wire import DONE, FAILED, Link, Twins, serving
+from vlmpack.loading.helper.wire import DONE, FAILED, Counterparts, Link, serving
 
 _warnings: deque[tuple[Any, ...]] = deque()  # they go home with the next result
 _importing = Lock()  # transformers' lazy imports are not safe on two threads
@@ -23,20 +23,20 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.nice(5)  # where both want one core, the training loop comes first
     try:
-        _accept(Link(socket.socket(fileno=int(sys.argv[1]))), _serve_loader)
+        _accept(Link(Connection(int(sys.argv[1]))), _serve_loader)
     finally:
         os._exit(0)  # the training process has ended, or has no loader left
 
 
 def _accept(link: Link, serve: Callable[[Link], None]) -> None:
-    while branch := link.accept():
-        Thread(target=serve, args=(branch,), daemon=True).start()
+    while True:  # until the other side closes it
+        Thread(target=serve, args=(link.accept(),), daemon=True).start()
 
 
 def _serve_loader(link: Link) -> None:
     def load() -> None:
         with _importing:
-            link.twins = Twins(link.receive()[1])
+            link.counterparts = Counterparts(link.receive()[1])
             warnings.showwarning = _note  # not before, as the imports have warned at home too
             warnings.simplefilter("always")  # the filters at home decide
 

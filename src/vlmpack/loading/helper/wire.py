@@ -1,21 +1,22 @@
-"""Values between the training process and its helper, over a Unix socket.
+"""Values between the training process and its helper.
 
-Large arrays go through a file in memory, which each connection uses again and again. The kernel
-copies them straight into their places, pinned if need be, with the GIL released. So a batch that is
-kept holds no descriptor, and nothing needs room in /dev/shm.
+A `Connection` would copy large arrays with the GIL held, and torch's shared tensors take room in
+/dev/shm and a descriptor each. So they go through one file in memory for each connection, from
+which the kernel copies them straight into their places, pinned if need be.
 
-What every job needs is sent once, as a snapshot. From then on each of its objects has a twin in the
-other process, and is sent as a number. The twin of an object that stays behind is a `StandIn`.
+What every job needs is sent once, as a snapshot. From then on each of its objects has a counterpart
+in the other process, and is sent as a number. That of an object that stays behind is a `HomeProxy`.
 """
 
 import io
 import os
 import pickle
-import socket
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from operator import methodcaller
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar, cast
@@ -32,13 +33,13 @@ T = TypeVar("T")
 DONE, FAILED, ASKED = range(3)  # what a reply is: a result, an error, or a call to make at home
 
 _LARGE_BYTES = 64 << 10  # a smaller array is quicker to copy than to read by itself
-_NO_TWINS = (type, FunctionType, BuiltinFunctionType, np.ndarray, torch.Tensor)
+_NO_COUNTERPARTS = (type, FunctionType, BuiltinFunctionType, np.ndarray, torch.Tensor)
 
 serving = threading.local()  # in the helper, `link` is that of the thread's job
 _links: WeakSet["Link"] = WeakSet()
 
 
-class Twins:
+class Counterparts:
     def __init__(self, objects: Sequence[Any] = ()) -> None:
         self.objects = objects
         self.numbers = {id(each): number for number, each in enumerate(objects)}
@@ -47,56 +48,49 @@ class Twins:
 class Link:
     """One end of a connection, for one thread at a time. The two ends take turns to send."""
 
-    def __init__(self, end: socket.socket, twins: Twins | None = None, file: Any = None) -> None:
-        self._end, self.twins, self._file = end, twins or Twins(), file
-        end.setblocking(True)  # whatever the script's default timeout
+    def __init__(
+        self, end: Connection, counterparts: Counterparts | None = None, file: Any = None
+    ) -> None:
+        self._end, self.counterparts, self._file = end, counterparts or Counterparts(), file
         _links.add(self)
 
     def branch(self) -> "Link":
         """A new connection, whose other end comes out of the other side's `accept`."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
+        link = Link(ours, self.counterparts, _memory_file())
         with theirs:
-            link = Link(ours, self.twins, _memory_file())
-            socket.send_fds(self._end, [b"."], [theirs.fileno(), link._file.fileno()])
+            send_handle(self._end, theirs.fileno(), 0)
+            send_handle(ours, link._file.fileno(), 0)
+        os.set_blocking(ours.fileno(), True)  # which a script's default socket timeout has undone
         return link
 
-    def accept(self) -> "Link | None":
-        """None once the other side has gone."""
-        if not (numbers := socket.recv_fds(self._end, 1, 2)[1]):
-            return None
-        return Link(socket.socket(fileno=numbers[0]), self.twins, io.FileIO(numbers[1], "r+"))
+    def accept(self) -> "Link":
+        end = Connection(recv_handle(self._end))
+        return Link(end, self.counterparts, io.FileIO(recv_handle(end), "r+"))
 
     def send(self, value: Any) -> None:
-        self.write(_Pickler(self.twins).parts(value))
+        self.write(_Pickler(self.counterparts).parts(value))
 
     def write(self, parts: Sequence[Any]) -> None:
-        head = pickle.dumps((parts[0], list(map(len, parts[1:]))))
         self._copy(os.pwritev, parts[1:])
-        self._end.sendall(len(head).to_bytes(8) + head, getattr(socket, "MSG_NOSIGNAL", 0))
+        self._end.send((parts[0], list(map(len, parts[1:]))))
 
     def receive(self, *, pin: bool = False) -> Any:
         """With `pin`, the value's tensors are in pinned memory."""
-        data, sizes = pickle.loads(self._read(int.from_bytes(self._read(8))))
+        data, sizes = self._end.recv()
         pause()  # a thread that was left behind must not go on into native code
         pinned = [torch.empty(n, dtype=torch.uint8, pin_memory=True) for n in sizes if pin]
         buffers = [each.numpy() for each in pinned] or [np.empty(n, np.uint8) for n in sizes]
         self._copy(os.preadv, buffers)
         unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
         by_address = {each.data_ptr(): each for each in pinned} if pin else None
-        unpickler.given = {_twin: self.twins, _tensor: by_address}
+        unpickler.given = {_counterpart: self.counterparts, _tensor: by_address}
         return unpickler.load()
-
-    def _read(self, length: int) -> bytes:
-        data = b""
-        while len(data) < length:
-            if not (more := self._end.recv(length - len(data), socket.MSG_WAITALL)):
-                raise EOFError("the other process has closed the connection")
-            data += more
-        return data
 
     def _copy(self, call: Callable[[int, list[Any], int], int], buffers: Sequence[Any]) -> None:
         at = 0
-        for rest in map(memoryview, buffers):
+        for buffer in buffers:
+            rest = memoryview(buffer)
             while rest:
                 if not (count := call(self._file.fileno(), [rest], at)):
                     raise EOFError("the file of large arrays ends early")
@@ -105,12 +99,9 @@ class Link:
     def free_file(self) -> None:
         self._file.truncate(0)
 
-    def close(self) -> None:
-        self._end.close()
+    def __del__(self) -> None:
         if self._file is not None:
             self._file.close()
-
-    __del__ = close
 
 
 def _memory_file() -> Any:
@@ -122,7 +113,8 @@ def _memory_file() -> Any:
 def _close_inherited() -> None:
     """Or a forked process could take its parent's replies, and would keep its helper alive."""
     for link in list(_links):
-        link.close()
+        link._end.close()
+        link.__del__()
 
 
 os.register_at_fork(after_in_child=_close_inherited)
@@ -139,7 +131,7 @@ def at_home(function: Callable[..., T], *arguments: Any) -> T:
     return cast(T, value)
 
 
-class StandIn:
+class HomeProxy:
     """It has an object's texts and numbers, and calls it and its methods at home."""
 
     def __init__(self, facts: dict[str, Any], methods: list[str]) -> None:
@@ -152,15 +144,17 @@ class StandIn:
         return at_home(methodcaller(name, *arguments, **keywords), self)
 
 
-def snapshot(shared: Any, stays: Callable[[Any], bool]) -> tuple[list[Any], Twins]:
+def snapshot(shared: Any, stays: Callable[[Any], bool]) -> tuple[list[Any], Counterparts]:
     """A message of `shared` and the list of all the objects in it, and those objects."""
     pickler = _SnapshotPickler(stays)
-    return pickler.parts((shared, pickler.seen)), Twins(pickler.seen)  # `seen` is pickled last
+    return pickler.parts((shared, pickler.seen)), Counterparts(
+        pickler.seen
+    )  # `seen` is pickled last
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, twins: Twins) -> None:
-        self._twins, self._file, self._large = twins, io.BytesIO(), list[memoryview]()
+    def __init__(self, counterparts: Counterparts) -> None:
+        self._counterparts, self._file, self._large = counterparts, io.BytesIO(), list[memoryview]()
         super().__init__(self._file, 5, buffer_callback=partial(_set_aside, self._large))
 
     def parts(self, value: Any) -> list[Any]:
@@ -169,8 +163,8 @@ class _Pickler(pickle.Pickler):
         return [self._file.getvalue(), *self._large]
 
     def reducer_override(self, value: Any) -> Any:
-        if (number := self._twins.numbers.get(id(value))) is not None:
-            return _twin, (number,)
+        if (number := self._counterparts.numbers.get(id(value))) is not None:
+            return _counterpart, (number,)
         if isinstance(value, torch.Tensor):
             plain = torch.Tensor.as_subclass(value, torch.Tensor)
             is_unknown = plain.dtype == torch.bfloat16  # to NumPy
@@ -183,11 +177,11 @@ class _Pickler(pickle.Pickler):
 
 class _SnapshotPickler(_Pickler):
     def __init__(self, stays: Callable[[Any], bool]) -> None:
-        super().__init__(Twins())
+        super().__init__(Counterparts())
         self._stays, self.seen = stays, list[Any]()
 
     def reducer_override(self, value: Any) -> Any:
-        if (stays := self._stays(value)) or not isinstance(value, _NO_TWINS):
+        if (stays := self._stays(value)) or not isinstance(value, _NO_COUNTERPARTS):
             self.seen.append(value)
         if not stays:
             return super().reducer_override(value)
@@ -195,19 +189,19 @@ class _SnapshotPickler(_Pickler):
         found = {k: v for each in owners for k, v in getattr(each, "__dict__", {}).items()}
         public = {name: each for name, each in found.items() if not name.startswith("_")}
         facts = {name: each for name, each in public.items() if type(each) in (str, int, bool)}
-        return StandIn, (facts, [name for name, each in public.items() if callable(each)])
+        return HomeProxy, (facts, [name for name, each in public.items() if callable(each)])
 
 
 class _Unpickler(pickle.Unpickler):
-    given: dict[Any, Any]  # the first argument of `_twin` and of `_tensor`
+    given: dict[Any, Any]  # the first argument of `_counterpart` and of `_tensor`
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return partial(found, self.given[found]) if found in (_twin, _tensor) else found
+        return partial(found, self.given[found]) if found in (_counterpart, _tensor) else found
 
 
-def _twin(twins: Twins, number: int) -> Any:
-    return twins.objects[number]
+def _counterpart(counterparts: Counterparts, number: int) -> Any:
+    return counterparts.objects[number]
 
 
 def _tensor(
