@@ -15,6 +15,7 @@ import torch
 import vlmpack
 
 _PLAIN = {"num_workers": 0, "vision_cache": False}
+_CUT = "key-sharing layers at the labels"
 
 
 def count(model, loader):
@@ -47,6 +48,10 @@ def recurrent(flags, tokenizer):
         f"Qwen3.5-2B's shape, {len(data)} samples: shared prefixes give {tokens:.2f}x fewer tokens"
     )
     print(f"  language model: {text:.2f}x fewer operations, {text / tokens:.0%} as much")
+    gain = vlmpack.forecast(vlmpack.Loader(data, 8192, **_PLAIN), model).gains["share_prefix"]
+    print(
+        f"  with a frozen tower's forward pass: {apart[1] / shared[1]:.2f}x, forecast {gain:.2f}x"
+    )
 
 
 def key_sharing(flags, tokenizer):
@@ -61,12 +66,13 @@ def key_sharing(flags, tokenizer):
     labels = data.index.label_tokens[data.ids.array].sum() / cut[0]
     print(f"Gemma 4 E2B's shape, {len(data)} samples, with labels on {labels:.0%} of the tokens")
     print(f"  language model: {whole[2] / cut[2]:.2f}x fewer operations")
-    print(f"  with a frozen tower's forward pass: {whole[1] / cut[1]:.2f}x")
+    gain = vlmpack.forecast(loader, model).gains[_CUT]
+    print(f"  with a frozen tower's forward pass: {whole[1] / cut[1]:.2f}x, forecast {gain:.2f}x")
     # Narrow layers inflate the share of the tower's attention, which the real shape shows.
     with torch.device("meta"):
         config = architectures.gemma4_shaped(tokenizer, 1)[1].config
     for name, how in {"all weights": {}, "a frozen tower": {"freeze_vision_tower": True}}.items():
-        gain = vlmpack.forecast(loader, config, **how).gains["key-sharing layers at the labels"]
+        gain = vlmpack.forecast(loader, config, **how).gains[_CUT]
         print(f"  the whole model at full size, with {name}, by the forecast: {gain:.2f}x")
 
 

@@ -70,7 +70,10 @@ def test_an_audio_encoders_cost_is_counted_with_its_padding(name):
     assert vlmpack.forecast(vlmpack.Loader(data, model=model), model)
 
 
-def test_costs_know_what_is_frozen_adapted_and_recomputed():
+def test_costs_know_what_is_frozen_adapted_and_recomputed(monkeypatch):
+    thin = costs_of(with_lora(kits.model("idefics3")), kits.data("idefics3"))
+    assert thin == costs_of(kits.model("idefics3").config, kits.data("idefics3"), lora_rank=8)
+    monkeypatch.setattr("vlmpack.sizing.costs._LEAST_RANK", 0)
     model, data = with_lora(kits.model("idefics3")).train(), kits.data("idefics3")
     for is_on in (False, True):
         if is_on:
@@ -112,6 +115,12 @@ def test_the_forecast_promises_no_packing_for_a_plan_that_has_none():
     grouped = forecast_for(tokens, 400, max_tokens=800, strategy="by-length")
     assert grouped.gains == pytest.approx({'strategy="by-length"': 1.6})
     assert "packing" not in str(grouped)
+
+
+def test_layers_may_differ_in_their_head_size():
+    config = type(kits.model("gemma4").config)(text_config={"num_kv_shared_layers": 6})
+    costs = costs_of(config, kits.data("text"))
+    assert 0 < costs.key_sharing < costs.token / 4 and costs.pair == 3 * 2 * 30 * 8 * 256
 
 
 def test_only_the_experts_that_a_token_uses_count():

@@ -19,6 +19,7 @@ _SAMPLES_LOOKED_AT = 4
 # The parts whose gradients pass through each part, besides its own.
 _BEFORE = {"encoder": (), "projector": ("encoder",), "audio": (), "audio projector": ("audio",)}
 _BEFORE |= {"layers": tuple(_BEFORE), "output": (*_BEFORE, "layers")}
+_LEAST_RANK = 48  # a thinner LoRA waits for memory, and takes about as long
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +93,10 @@ def costs_of(
     trained = {name: _trained(own) for name, own in (_parts(given) if is_given else sizes).items()}
     if lora_rank:
         linear = (each for each in sizes["layers"].values() if each.ndim == 2)
-        trained["layers"] = _Trained(0.0, lora_rank * sum(sum(each.shape) for each in linear))
-    again = gradient_checkpointing or getattr(given, "is_gradient_checkpointing", False)
+        sides = sum(sum(each.shape) for each in linear)
+        trained["layers"] = _Trained(0.0, max(lora_rank, _LEAST_RANK) * sides)
+    modules = () if given is None else given.modules()
+    again = gradient_checkpointing or any(vars(m).get("gradient_checkpointing") for m in modules)
 
     # A backward pass is one product for a weight's input, and one more if the weight is trained.
     times, attention = {}, {}
@@ -187,7 +190,8 @@ def _trained(weights: dict[str, Any]) -> _Trained:
     for name, weight in weights.items():
         size = getattr(weight, "ds_numel", weight.numel())
         if "lora_" in name:
-            adapters += size * weight.requires_grad
+            shape = getattr(weight, "ds_shape", weight.shape)
+            adapters += max(size, _LEAST_RANK * max(shape)) * weight.requires_grad
         else:
             own, trained = own + size, trained + size * weight.requires_grad
     return _Trained(trained / max(own, 1), adapters)
@@ -216,7 +220,8 @@ def _is_indexed(name: str, names: dict[str, float]) -> bool:
 
 def _pair(text: Any) -> float:
     kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
-    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    # Gemma 4's differs by layer, and raises as an attribute.
+    head = vars(text).get("head_dim") or text.hidden_size // text.num_attention_heads
     attending = sum(kind not in ("linear_attention", "conv") for kind in kinds)
     return float(2 * attending * text.num_attention_heads * head)
 
