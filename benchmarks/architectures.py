@@ -116,7 +116,7 @@ def qwen3_shaped(name, tokenizer, shrink, device):
 
 
 def gemma4_shaped(tokenizer, shrink):
-    """Gemma 4 E2B with all its layers, each `shrink` times narrower, and a processor for it."""
+    """Gemma 4 E2B with all its text layers, each `shrink` times narrower, and its processor."""
     kinds = ("boi", "eoi", "image", "boa", "eoa", "audio")
     marks = {f"{kind}_token": f"<|{kind}|>" for kind in kinds}
     tokenizer.add_special_tokens({"extra_special_tokens": list(marks.values())})
@@ -142,6 +142,8 @@ def gemma4_shaped(tokenizer, shrink):
     }
     vision = {"hidden_size": 768 // shrink, "intermediate_size": 3072 // shrink}
     vision |= {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 256 // shrink}
+    # Its attention shrinks less than the rest, so fewer layers keep the tower's share of the work.
+    vision["num_hidden_layers"] = round(16 * 3.4 / (2.4 + shrink))
     config = transformers.Gemma4Config(
         text_config=text,
         vision_config=vision,

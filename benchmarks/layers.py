@@ -11,6 +11,8 @@ from unittest import mock
 import architectures
 import operations
 import torch
+from gains import record
+from workload import chats
 
 import vlmpack
 
@@ -30,14 +32,9 @@ def count(model, loader):
     return sum(batch["input_ids"].numel() for batch in batches), by_module["Global"], sum(own)
 
 
-def some_images(flags, processor):
-    """All the samples of a few images."""
-    return vlmpack.load(flags.data, processor).split(eval_size=flags.samples)[1]
-
-
 def recurrent(flags, tokenizer):
     processor, model = architectures.qwen3_shaped("Qwen3.5-2B", tokenizer, flags.shrink, "cpu")
-    data = some_images(flags, processor)
+    _, data = vlmpack.load(flags.data, processor).split(eval_size=flags.samples)  # whole images'
     model.model.visual.requires_grad_(False)
     apart, shared = (
         count(model, vlmpack.Loader(data, model=model, share_prefix=each, **_PLAIN))
@@ -48,27 +45,26 @@ def recurrent(flags, tokenizer):
         f"Qwen3.5-2B's shape, {len(data)} samples: shared prefixes give {tokens:.2f}x fewer tokens"
     )
     print(f"  language model: {text:.2f}x fewer operations, {text / tokens:.0%} as much")
-    gain = vlmpack.forecast(vlmpack.Loader(data, 8192, **_PLAIN), model).gains["share_prefix"]
-    print(
-        f"  with a frozen tower's forward pass: {apart[1] / shared[1]:.2f}x, forecast {gain:.2f}x"
-    )
+    ways = vlmpack.forecast(vlmpack.Loader(data, 8192, **_PLAIN), model).then
+    before, after = (each.total - each.tower for each in ways[:2])
+    print(f"  forecast: {before / after:.2f}x")
 
 
 def key_sharing(flags, tokenizer):
     processor, model = architectures.gemma4_shaped(tokenizer, flags.shrink)
-    data = some_images(flags, processor)
+    distinct = list({tuple(chat[1]): chat for chat in chats(flags.data, 1)}.values())
+    data = vlmpack.load(list(map(record, distinct[: flags.samples])), processor)
     for part in (model.model.vision_tower, model.model.embed_vision):
         part.requires_grad_(False)
-    loader = vlmpack.Loader(data, model=model, share_prefix=False, **_PLAIN)
+    loader = vlmpack.Loader(data, model=model, **_PLAIN)
     cut = count(model, loader)
     with mock.patch("vlmpack.models.attention.key_sharing._returns_only_kept", return_value=False):
         whole = count(model, loader)
     labels = data.index.label_tokens[data.ids.array].sum() / cut[0]
-    print(f"Gemma 4 E2B's shape, {len(data)} samples, with labels on {labels:.0%} of the tokens")
+    print(f"Gemma 4 E2B's shape, {len(data)} images, with labels on {labels:.0%} of the tokens")
     print(f"  language model: {whole[2] / cut[2]:.2f}x fewer operations")
     gain = vlmpack.forecast(loader, model).gains[_CUT]
     print(f"  with a frozen tower's forward pass: {whole[1] / cut[1]:.2f}x, forecast {gain:.2f}x")
-    # Narrow layers inflate the share of the tower's attention, which the real shape shows.
     with torch.device("meta"):
         config = architectures.gemma4_shaped(tokenizer, 1)[1].config
     for name, how in {"all weights": {}, "a frozen tower": {"freeze_vision_tower": True}}.items():
