@@ -1,7 +1,7 @@
 """The forecast for a row of training.py, whose flags it takes, beside the measured gain.
 
 With --check, both imports train once: "operations" counts their arithmetic, and "cpu" takes the
-process's CPU time.
+process's CPU time. vlmpack has its default options.
 """
 
 import copy
@@ -29,8 +29,6 @@ def forecast_by_epoch(flags, model, processor, records, batch_size):
     rank = 16 if flags.lora else None
     found = vlmpack.forecast(loader, model, batch_size=batch_size, lora_rank=rank)
     first, later = found.then[-1], found.later_epochs or found.then[-1]
-    if flags.options[0].get("share_prefix") is False:
-        first = later = found.then[0]
     return np.ones(flags.epochs), np.array([first.total] + [later.total] * (flags.epochs - 1))
 
 
@@ -63,8 +61,7 @@ def main():
     records, _ = training.records_of(flags, processor)
     given = flags, model, processor, records
     if flags.check:
-        how = {"batch_size": flags.batch_sizes[0]} | flags.options[0]
-        ours = measured_by_epoch(*given, library=vlmpack, **how)
+        ours = measured_by_epoch(*given, library=vlmpack, batch_size=flags.batch_sizes[0])
     parts = {"the first epoch": slice(1), "later epochs": slice(1, None), "all": slice(None)}
     for size in flags.trl_batch_sizes:
         print(f"The gain over TRL's batches of {size}")

@@ -145,3 +145,16 @@ def test_dpo_cuts_them_in_both_models(tmp_path, monkeypatch):
         monkeypatch.setattr(key_sharing, "SHARE_KEYS", ())
     torch.testing.assert_close(runs[0].gradients, runs[1].gradients, atol=2e-5, rtol=1e-3)
     assert all(sum(cut) < sum(whole) / 2 for cut, whole in zip(*seen, strict=True))
+
+
+def test_rollouts_are_scored_with_them_cut():
+    model, ids = model_of("gemma4"), torch.arange(20, 60)
+    tokens = [torch.cat([ids, ids[n : n + 4]]) for n in range(3)]
+    expected = [model(each[None]).logits[0, -5:-1].log_softmax(1) for each in tokens]
+    expected = [own[range(4), each[-4:]] for own, each in zip(expected, tokens, strict=True)]
+    rollouts = [vlmpack.Rollout(each, torch.arange(44) >= 40) for each in tokens]
+    (batch,) = vlmpack.pack_rollouts(rollouts, kits.processor("gemma4"), model=model)
+    seen = tokens_given(last_mlp(model))
+    found = vlmpack.token_logprobs(model(**batch), batch)
+    torch.testing.assert_close(found, [expected[at] for at in batch.sample_ids[0]])
+    assert seen[0] <= 12
