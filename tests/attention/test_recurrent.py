@@ -205,6 +205,7 @@ def test_the_kernel_is_called_once_a_level_and_is_dropped_if_it_is_wrong(
 def test_a_layer_that_was_patched_keeps_its_own_forward(monkeypatch):
     monkeypatch.setattr(row_kernels, "_usable", {})
     layer, own = layer_of("lfm2")
+    check_against_each_path(layer, own, random_rows(0, 9))  # with the trial of its class
     layer.forward = patched = lambda states, **_: own(states).cumsum(1)
     layer._by_sample.take_rows(None, (), {})
     check_against_each_path(layer, patched, random_rows(0, 9))

@@ -52,8 +52,9 @@ class BySample:
         own = vars(module).get("forward")
         if own is not self:
             # A bound method is pickled by its name, which then leads back to this object.
-            is_stock = getattr(own, "__func__", own) in (None, type(module).forward)
-            self._forward: Any = partial(type(module).forward, module) if is_stock else own
+            function, stock = getattr(own, "__func__", own), type(module).forward
+            self._patch = None if function in (None, stock) else id(function)
+            self._forward: Any = own if self._patch else partial(stock, module)
             module.forward = self
 
     def take_rows(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -113,8 +114,8 @@ class BySample:
     def _how_to_hand_over(self, like: Tensor, others: dict[str, Any]) -> bool | None:
         """Whether a kernel takes a whole level's boundaries. None if no state can be handed on."""
         kind = type(self._module)
-        # A change of mode may bring other kernels.
-        case = (kind, like.device, like.dtype, self._module.training)
+        # A change of mode may bring other kernels, and a patch may be on this layer alone.
+        case = (kind, self._patch, like.device, like.dtype, self._module.training)
 
         def passes(name: str, error: Callable[..., float], *given: Any) -> bool:
             what, trial = f"{name} {kind.__name__}", partial(error, like, *given)
@@ -126,7 +127,7 @@ class BySample:
             if not (joined or passes("the state of", self._rule_error, False)):
                 return None
         if like.is_meta or self._is_sharded_inside:  # no values, or other ranks to wait for
-            return joined
+            return None if self._patch else joined
         return joined if passes("the handover in", self._layer_error, joined, others) else None
 
     def _rule_error(self, like: Tensor, joined: bool) -> float:
