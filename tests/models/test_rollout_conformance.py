@@ -124,6 +124,7 @@ def test_a_video_with_its_sound(name):
     how = {"size": {"shortest_edge": 4096, "longest_edge": 8192}, "do_sample_frames": False}
     call = with_tracks(processor, media | {"videos_kwargs": how}, [True])
     inputs = processor(text=[text], **call, common_kwargs={"return_tensors": "pt"})
+    inputs["video_second_per_grid"] = torch.as_tensor(inputs["video_second_per_grid"])
     scored = [False] * inputs["input_ids"].shape[1]
     start = rollouts.Episode({**inputs, "use_audio_in_video": True}, scored, {})
     episodes = [start.then(words(processor, each)) for each in ("A red square.", "A circle")]

@@ -113,7 +113,7 @@ def generate_shared(
         logits, state = generate(**settings | small | prefill)
         # A second call, as logits processors and stopping criteria are made for their rows.
         rows = torch.tensor(order, device=ids.device)
-        decode = partial(_decode, logits[rows], _with_rows(state, rows), is_synced)
+        decode = partial(_decode, logits[rows], state, rows, is_synced)
         whole = {"input_ids": ids[rows], "attention_mask": mask[rows], "custom_generate": decode}
         return generate(**settings | whole)
 
@@ -168,6 +168,7 @@ def _prefill(
     state.pop("mm_encoder_outputs", None)
     arguments = model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **state)
     media = {name: value for name, value in given.items() if name not in _BY_TOKEN}
+    state = {name: value for name, value in state.items() if name not in media}
     return _step(model, arguments | media | {"input_ids": given["input_ids"]}, state)
 
 
@@ -180,6 +181,7 @@ def _step(model: Any, arguments: Arguments, state: Arguments) -> tuple[Tensor, A
 def _decode(
     logits: Tensor,
     state: Arguments,
+    rows: Tensor,
     is_synced: bool,
     model: Any,
     ids: Tensor,
@@ -189,6 +191,7 @@ def _decode(
     **_: Any,
 ) -> Tensor:
     """Tokens are drawn for all rows, as transformers draws them. The model runs on `live` ones."""
+    state = _with_rows(model, state, rows)
     for layer in (each for name in _CACHES for each in getattr(state.get(name), "layers", ())):
         if type(layer) is DynamicLayer:
             layer.__class__ = _LayerWithRoom
@@ -209,7 +212,7 @@ def _decode(
             break
         _others_go_on(is_synced, True, ids.device)
         if len(kept) < len(live) and pad is not None:
-            state, live = _with_rows(state, kept), live[kept]
+            state, live = _with_rows(model, state, kept), live[kept]
         arguments = model.prepare_inputs_for_generation(ids[live], next_sequence_length=1, **state)
         logits, state = _step(model, arguments, state)
         if len(live) < len(ids):
@@ -241,9 +244,12 @@ class _LayerWithRoom(DynamicLayer):
         return self.keys, self.values
 
 
-def _with_rows(state: Arguments, rows: Tensor) -> Arguments:
+def _with_rows(model: Any, state: Arguments, rows: Tensor) -> Arguments:
     """What the model remembers of these rows. Every kind of cache can do so, for beam search."""
     state = dict(state)
+    # Some M-RoPE models keep each row's offset themselves, and ignore the positions given.
+    if torch.is_tensor(offsets := vars(model).get("rope_deltas")) and len(offsets) > rows.max():
+        model.rope_deltas = offsets[rows.to(offsets.device)]
     for name, value in state.items():
         if value is not None and name in _CACHES:
             value.reorder_cache(rows)
