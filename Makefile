@@ -16,7 +16,7 @@ endef
 # The trainers, the manual's examples, and the files that spend their time starting processes.
 SLOW := tests/integrations tests/rehearsal tests/docs tests/audit/test_split_bug.py tests/index/test_ray.py \
 	tests/loading/test_interrupt.py tests/loading/test_ranks.py tests/loading/test_remote.py \
-	tests/loading/stream/test_ranks.py tests/verification/test_settings.py \
+	tests/loading/stream/test_ranks.py tests/towers tests/verification/test_settings.py \
 	tests/models/test_rollout_conformance.py
 
 .PHONY: install install-dev demo test test-slow test-versions test-oldest lint docs reference check-install

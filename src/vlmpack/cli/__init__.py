@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from vlmpack.cli.audit import audit
+from vlmpack.cli.cache import cache
 from vlmpack.cli.check import check
 from vlmpack.cli.demo import demo
 from vlmpack.cli.failures import without_tracebacks
@@ -24,7 +25,7 @@ from vlmpack.cli.train import TrainCommand, train
 from vlmpack.cli.verify import verify
 from vlmpack.errors import VlmpackWarning
 
-COMMANDS = (demo, show, check, index, plan, report, fit, train, verify, audit, losses)
+COMMANDS = (demo, show, check, index, plan, report, fit, train, verify, audit, losses, cache)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in COMMANDS:

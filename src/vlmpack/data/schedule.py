@@ -19,10 +19,12 @@ from vlmpack.planning.epoch.local_plan import LocalPlan
 from vlmpack.planning.epoch.mixture import draw
 from vlmpack.planning.epoch.sized_plan import SizedPlan
 from vlmpack.planning.epoch.step_samples import Shards, choose_steps
-from vlmpack.planning.jit import Ints
+from vlmpack.planning.jit import Ints, offsets_of
+from vlmpack.planning.media_groups import Shown, join_groups, join_subjects, links
 from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.prefix_groups import Groups, find_groups, find_subjects
 from vlmpack.planning.settings import Dummies
+from vlmpack.sample import IMAGE
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 
@@ -115,6 +117,8 @@ class Schedule:
         self.ids: IdArray = ids[self.left_out.kept()] if len(self.left_out) else ids
         limit = settings.fixed_rope_length or data.family.needs.fixed_rope_length
         longest = int(data.index.tokens[self.ids].max()) if limit else 0
+        if settings.share_media and not self._has_links(settings):
+            settings = replace(settings, share_media=None)  # so the plan and its state are as usual
         self.settings = settings = settings.with_fixed_rope(limit, longest)
         self.locality = choose_locality(
             data.index, settings.world_size, shard_window, ranks_per_node
@@ -183,7 +187,7 @@ class Schedule:
         return len(plan.ids) / max(plan.steps, 1), labels / max(plan.steps, 1)
 
     def planner(self, ids: IdArray, settings: PlanSettings) -> tuple[Planner, Rows | None]:
-        """The planner for these samples, with the groups that it packs if prefixes are shared."""
+        """The planner for these samples, with the groups that it packs, if any."""
         if ids is self.ids and settings in self._planners:
             return self._planners[settings]
         groups, sizes = self._items(ids, settings, is_local=False)
@@ -205,9 +209,31 @@ class Schedule:
     def _items(
         self, ids: IdArray, settings: PlanSettings, *, is_local: bool
     ) -> tuple[Rows | None, Sizes]:
-        if settings.share_prefix:
-            return self.groups(ids, settings, is_local=is_local)
-        return None, self.sizes(ids)
+        if not settings.grouped_by:
+            return None, self.sizes(ids)
+        groups = self.groups(ids, settings, is_local=is_local)
+        if not settings.share_media:
+            return groups
+        return join_groups(self._shown(ids), groups, settings, self._apart(ids, is_local=is_local))
+
+    def _shown(self, ids: IdArray) -> Shown:
+        """A clip's hash is that of its whole file, so samples with clips are left out."""
+        index = self.data.index
+        owners, hashes = index.media_hashes()
+        places = np.flatnonzero(index.kinds[owners] == KIND_BITS[IMAGE])
+        counts = np.bincount(owners[places], minlength=len(index))
+        own = Rows(places, offsets_of(counts)).take(ids)
+        return Shown(own.owners(), hashes[own.members])
+
+    def _subjects(self, ids: IdArray, settings: PlanSettings, apart: Ints | None = None) -> Rows:
+        if not settings.share_prefix:
+            return Rows(np.arange(len(ids)), np.arange(len(ids) + 1))
+        return find_subjects(self.data.index.prefixes(), ids, self.sizes(ids), settings, apart)
+
+    def _has_links(self, settings: PlanSettings) -> bool:
+        """Whether any image is in samples that a common prefix does not bring together."""
+        shown = self._shown(self.ids)
+        return shown.has_repeats and bool(links(shown, self._subjects(self.ids, settings)))
 
     def sizes(self, ids: IdArray) -> Sizes:
         return self.data.sizes(None if ids is self.data.ids.array else ids)
@@ -250,21 +276,24 @@ class Schedule:
         if shape.shard_window:
             nodes = shape.world_size // shape.ranks_per_node
             shards = Shards(self._shard_visits(ids), shape.shard_window, nodes)
-        if not settings.share_prefix:
+        if not settings.grouped_by:
             chosen = choose_steps(sizes, settings, epoch, shards=shards)
             return EpochPlan(ids, SizedPlan(sizes, chosen, settings, nodes=nodes))
 
-        samples = self.data.index.prefixes(), ids, sizes, settings
-        find = partial(find_groups, *samples)
-        subjects = find_subjects(*samples, self._apart(ids, is_local=bool(shards)))
+        find = partial(find_groups, self.data.index.prefixes(), ids, sizes, settings)
+        visits = self._apart(ids, is_local=bool(shards))
+        subjects = self._subjects(ids, settings, visits)
+        if shown := self._shown(ids) if settings.share_media else None:
+            subjects = join_subjects(shown, subjects, shape.group_cap, visits)
         chosen = apart = choose_steps(sizes, settings, epoch, subjects, shards, shape.group_cap)
         if self.data.proportions is not None:
             apart = dense_ranks(_earlier_repeats(ids) * (int(chosen.max()) + 1) + chosen)[0]
         # Within a step, all is shared that can be, unless that would leave ranks without work.
-        groups, shared = find(apart)
+        found, most = find(apart), None
         if shape.world_size > 1:
-            load = int(shared.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
-            groups, shared = find(apart, load // shape.world_size)
+            load = int(found.sizes.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
+            found = find(apart, most := load // shape.world_size)
+        groups, shared = join_groups(shown, found, settings, apart, most) if shown else found
         chosen = chosen[groups.members[groups.offsets[:-1]]]
         return EpochPlan(ids, SizedPlan(shared, chosen, settings.for_groups(), nodes=nodes), groups)
 

@@ -75,19 +75,23 @@ class ModelSetup(ABC):
         """The models that its batches go to, each with whether those hold pairs."""
         return WeakKeyDictionary({} if self.model is None else {self.model: False})
 
+    @property
+    def _vision_cache(self) -> bool | None:
+        """`vision_cache`. A stream's images may never come again, and a transform's do not."""
+        asked = self.options.vision_cache
+        is_off = self.options.transform or (asked is None and not hasattr(self, "data"))
+        return False if is_off else asked
+
     def _keeping(self, rendezvous: Rendezvous | None) -> Keeping:
-        """A stream's images may never come again, and a transform's do not."""
         if self._outer_keeping is not None:
             return self._outer_keeping
-        asked = self.options.vision_cache
-        if asked and not self._fed:
+        if self.options.vision_cache and not self._fed:
             raise SettingsError(
                 "vision_cache=True needs the model whose tower it keeps. Give the loader "
                 "model=model, or in a trainer leave packed_attention on."
             )
-        models = () if self.options.transform else list(self._fed)
-        asked = False if asked is None and not hasattr(self, "data") else asked
-        return Keeping(models, asked, rendezvous, has_reference=any(self._fed.values()))
+        models, has_pairs = [] if self.options.transform else [*self._fed], any(self._fed.values())
+        return Keeping(models, self._vision_cache, rendezvous, has_reference=has_pairs)
 
     def collate_for(self, family: Family) -> None:
         """From the next pass on, make batches for the model that `Family.for_model` was given."""

@@ -22,15 +22,13 @@ from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
 from vlmpack.models.attention.packed import find_decoder, use_packed_attention
 from vlmpack.models.collator import Collator
-from vlmpack.models.towers import add_seams
+from vlmpack.models.towers.setup import add_seams, towers_of
 from vlmpack.models.wrappers import base_model, transformers_model
 from vlmpack.options import Options, names_of
-from vlmpack.planning.settings import BY_LENGTH, UNPACKED
+from vlmpack.planning.settings import BY_LENGTH, MOST_IN_GROUP, UNPACKED
 
 # `verification` stands on the loaders, so they call it as a plugin, and only for unproved models.
 _PROOF = "vlmpack.verification.proof"
-# So that a step is not all about one image. With `samples_per_step`, the planner sees to that.
-_MOST_IN_GROUP = 16
 _TREES = (
     "Preference pairs and keep_reasoning put a sample's branches in one row under any strategy, "
     "and this model cannot keep them apart. Use TRL's own DPOTrainer, or load without "
@@ -127,7 +125,11 @@ def prepare_model(
     # A transform draws anew for each sample, which a shared image would not.
     can_share = follows_trees and proof.shares and not is_unpacked and "transform" not in given
     if can_share and _can_share(family):
-        chosen["share_prefix"] = True if "samples_per_step" in given else _MOST_IN_GROUP
+        chosen["share_prefix"] = True if "samples_per_step" in given else MOST_IN_GROUP
+    is_apart = "share_prefix" in given and share is not True and share in (False, 1)
+    is_apart |= given.get("strategy") in (*UNPACKED, BY_LENGTH)
+    if data is not None and towers_of(model) and not (is_apart or "transform" in given):
+        chosen["share_media"] = True
     if proof.label_logits and takes_label_logits(model) and not transformers_is_before(5, 17):
         chosen["logits"] = "labels"  # before that version, several models ignore shift_labels
     return Preparation(family=family, chosen=_without(chosen, given))

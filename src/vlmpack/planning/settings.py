@@ -14,6 +14,7 @@ from vlmpack.sample import IMAGE
 LARGEST = 2**31 - 1
 _LARGEST_STEP = 1 << 16  # packing a step takes time in the square of its samples
 _FEWEST_TILES = 4  # that a short row may hold by default
+MOST_IN_GROUP = 16  # by default, so that a step is not all about one image
 STRATEGIES = ("pad", "pad-max", "greedy", "ffd", "balanced", "optimal")
 UNPACKED = ("pad", "pad-max")
 # Its "row" is a batch of samples of like length, which the loader pads to the longest of them.
@@ -97,11 +98,19 @@ class Budgets(Options):
         unset="off",
         saved_as="share_prefix",
     )
+    share_media: bool | None = option(
+        None,
+        "Put samples that show the same image in one row, even if the text before it differs. The "
+        "tower then runs once for it, if the loader has the model.",
+        unset="off",
+        saved_as="share_media",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.share_prefix is not True and self.share_prefix in (False, 1):
             self._set("share_prefix", None)
+        self._set("share_media", self.share_media or None)
 
 
 class StepOptions(Options):
@@ -167,10 +176,10 @@ class PlanSettings(PlanOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.share_prefix and not self.is_packed:
+        if self.grouped_by and not self.is_packed:
             raise SettingsError(
-                f"share_prefix puts several samples in a row, and the strategy {self.strategy!r} "
-                "allows only one: leave out one of the two"
+                f"{self.grouped_by} puts several samples in a row, and the strategy "
+                f"{self.strategy!r} allows only one: leave out one of the two"
             )
         if self.rows_per_step > LARGEST:
             raise SettingsError(
@@ -201,12 +210,21 @@ class PlanSettings(PlanOptions):
         return replace(self, fixed_rope_length=limit, batch_size=1, grad_accum=passes)
 
     @property
+    def grouped_by(self) -> str | None:
+        """The option by which samples are packed in groups, if any."""
+        return "share_prefix" if self.share_prefix else "share_media" if self.share_media else None
+
+    @property
+    def most_in_group(self) -> int:
+        return LARGEST if self.share_prefix is True else self.share_prefix or MOST_IN_GROUP
+
+    @property
     def group_cap(self) -> int:
         """The most samples that are chosen for a step together, or 0 if that does not apply."""
-        if not (self.samples_per_step and self.share_prefix):
+        if not (self.samples_per_step and self.grouped_by):
             return 0
         cap = max(int(round(self.samples_per_step * self.max_group_share, 6)), 1)
-        return cap if self.share_prefix is True else min(cap, self.share_prefix)
+        return min(cap, self.most_in_group)
 
     @property
     def row_tokens(self) -> int:
@@ -215,9 +233,10 @@ class PlanSettings(PlanOptions):
 
     def for_groups(self) -> "PlanSettings":
         """The settings for packing the groups that were made of samples within all limits."""
-        if not self.share_prefix:
+        if not self.grouped_by:
             return self
-        return replace(self, share_prefix=None, max_sample_tokens=None, max_sample_images=None)
+        alone = replace(self, share_prefix=None, share_media=None)
+        return replace(alone, max_sample_tokens=None, max_sample_images=None)
 
     @property
     def is_packed(self) -> bool:

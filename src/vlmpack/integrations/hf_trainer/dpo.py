@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -139,6 +140,11 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
     def _fit_model(self, loader: Batches) -> None:
         for model in self._models:
             speedups.fit_model(model, loader, packed_attention=True, pairs=True)
+        if self.args.sync_ref_model:  # which keeps changing the reference's tower
+            loader.options = replace(loader.options, vision_cache=False)
+        elif self.ref_model is not None:  # so that its tower counts as frozen
+            for weight in {*self.ref_model.parameters()} - {*self.model.parameters()}:
+                weight.requires_grad_(False)
 
     def _own_eval_metrics(self, prefix: str) -> dict[str, float]:
         return trl_support.take_eval_metrics(self, prefix)

@@ -35,7 +35,7 @@ _SET_BY = {
     "world_size": "the launcher",
     "group": "the launcher",
 }
-_CHOSEN = frozenset(("max_tokens", "max_images", "share_prefix", "strategy"))
+_CHOSEN = frozenset(("max_tokens", "max_images", "share_prefix", "share_media", "strategy"))
 _ON_PURPOSE = "To evaluate on training data on purpose, pass allow_overlap=True."
 _FIELDS = set(names_of(PlanOptions, LoadOptions))
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "model", "options"}

@@ -7,6 +7,7 @@ import numpy as np
 from vlmpack.integrations.hf_trainer import padded_batches
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import find_decoder
+from vlmpack.models.towers.setup import towers_of
 
 
 def start_line(trainer: Any, *, label_logits: bool) -> str:
@@ -17,6 +18,8 @@ def start_line(trainer: Any, *, label_logits: bool) -> str:
     features = {
         "packing": options.packs(settings),
         "shared prefixes": settings.share_prefix or pairs,
+        "shared images": settings.share_media,
+        "vision cache": _keeps(trainer.model, loader),
         "logits at the labels": label_logits,
         "uint8 pixels": options.uint8,
         "per-sample attention": attention.startswith("vlmpack"),
@@ -46,3 +49,9 @@ def start_line(trainer: Any, *, label_logits: bool) -> str:
     # The language model and the vision tower are taken to cost alike.
     gain = 1 / np.mean([own / other for own, other in zip(ours, theirs, strict=True) if other])
     return f"{line} Expect about {gain:.1f} times the speed of padded batches of {size}."
+
+
+def _keeps(model: Any, loader: Any) -> bool:
+    asked = loader._vision_cache
+    towers = () if asked is False else towers_of(model)
+    return any(each.kept_part() and (asked or each.pays()) for each in towers)

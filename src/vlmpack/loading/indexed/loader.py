@@ -40,7 +40,9 @@ from vlmpack.sample import VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
-_LEFT_OPEN = frozenset({"max_tokens", "share_prefix", "strategy"})  # where there is a model
+_LEFT_OPEN = frozenset(
+    {"max_tokens", "share_prefix", "share_media", "strategy"}
+)  # where there is a model
 
 
 class Loader(BaseLoader[PlanPosition]):
@@ -72,7 +74,7 @@ class Loader(BaseLoader[PlanPosition]):
         UnsupportedModelError: The model cannot take this data, or the packing that was asked for.
     """
 
-    _automatic: frozenset[str] = frozenset()  # plan settings that the user left to vlmpack
+    _automatic: frozenset[str]  # plan settings that the user left to vlmpack
     _followed: Mapping[str, Any] = {}  # those that a restored state decided
 
     def __init__(
@@ -101,8 +103,9 @@ class Loader(BaseLoader[PlanPosition]):
         self._given = frozenset(planning)
         planning["max_tokens"] = max_tokens
         chosen = self._set_up_for(model, options | planning, data)
+        left_open = frozenset({"share_media"}) if model is None else _LEFT_OPEN
+        self._automatic = left_open - {k for k, value in planning.items() if value is not None}
         if model is not None:
-            self._automatic = _LEFT_OPEN - {k for k, value in planning.items() if value is not None}
             planning["fixed_rope_length"] = self.family.needs.fixed_rope_length
         self._asked = PlanSettings(world_size=self.world_size, **planning | chosen)
         scheduling = asdict(ScheduleOptions(**own))
@@ -110,6 +113,7 @@ class Loader(BaseLoader[PlanPosition]):
         is_asked = scheduling.pop("overlong") is not None
         self._scheduling = scheduling | {"skips_overlong": is_asked or data.skips_overlong}
         self._prepare()
+        self._asked = replace(self._asked, share_media=self.settings.share_media)
         warn_left_out(self.schedule.skipped, len(data), "loader.skipped")
 
     @cached_property
@@ -257,6 +261,8 @@ class Loader(BaseLoader[PlanPosition]):
         for number in range(start.consumed, plan.batches):
             step, _ = plan.step_and_turn(number)
             rows = plan.rows(self.rank if rank is None else rank, number)
+            if not self.settings.share_prefix:  # a group's samples then only lie side by side
+                rows = [[[each] for group in row for each in group] for row in rows]
             ids = [sample_id for row in rows for group in row for sample_id in group]
             in_step = plan.step_ids(step)
             labels = index.label_tokens[in_step], index.label_weight[in_step]

@@ -50,6 +50,7 @@ _INSTEAD_OF = {
     "group_by": "Use eval_fraction alone",
     "samples_per_step": "Set grad_accum",
     "max_group_share": "Give share_prefix a number",
+    "share_media": "Leave it out",
     "shard_window": "Leave it out",
     "ranks_per_node": "Leave it out",
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+import torch._dynamo
 from torch.utils._pytree import tree_map_only
 
 from vlmpack.models.encoding.image_layout import ImageLayout
@@ -121,7 +122,7 @@ class StandIn(torch.Tensor):
     def among(self, arguments: Arguments) -> torch.Tensor:
         """Its value in the arguments of some parts, moved and cast as it has been."""
         name, value = self.argument, arguments[self.argument]
-        value = value.to(self.like.device, non_blocking=value.is_pinned())
+        value = value.to(self.like.device, non_blocking=value.is_cpu)
         value = self.parts.normalize({name: value})[name].to(self.like.dtype)
         return ~value if self.is_inverted else value  # type: ignore[no-any-return]
 
@@ -137,6 +138,10 @@ class StandIn(torch.Tensor):
         """Whether it was edited in place or wants a gradient, so that its keys no longer hold."""
         whole = self._whole
         return whole is not None and (whole._version != self._whole_version or whole.requires_grad)
+
+    # These do not always come through `__torch_function__`, as in torch.compile's guards.
+    shape: Any = property(lambda self: self.whole().shape)
+    ndim: Any = property(lambda self: self.whole().ndim)
 
     def as_subclass(self, cls: Any) -> Any:
         return self.whole().as_subclass(cls)
@@ -157,3 +162,7 @@ class StandIn(torch.Tensor):
                 return made
         args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
+
+
+# torch.compile would take its empty storage for its values. Older versions trace no subclass.
+getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).add(StandIn)

@@ -146,7 +146,9 @@ class _Room:
                 del sizes[other]
         used = _shrink(shelf.parent, sum(sizes.values()), limit)  # if other files took the space
         self._left, self._least_free = limit - used, space - limit
-        self._next_count = time.monotonic() + max(_COUNT_SECONDS, 100 * (time.monotonic() - began))
+        if used + size > limit:
+            now = time.monotonic()
+            self._next_count = now + max(_COUNT_SECONDS, 100 * (now - began))
 
     def give_up(self, shelf: Path, error: OSError) -> None:
         """A quota does not show in the free space, so half is given back for the checkpoints."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from inspect import Signature, signature
 from pathlib import Path
@@ -103,7 +103,16 @@ class Tower:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, StandIn) for each in (*args, *kwargs.values())):
             return self._with_stand_ins(args, kwargs)
-        return self._method(self.owner, *args, **kwargs)
+        if not (torch.is_grad_enabled() and self._needs_no_gradient([*args, *kwargs.values()])):
+            return self._method(self.owner, *args, **kwargs)
+        with torch.no_grad():
+            return self._method(self.owner, *args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _needs_no_gradient(self, given: list[Any]) -> bool:
+        """`enable_input_require_grads` would take the backward pass through a frozen tower."""
+        is_wanted = any(torch.is_tensor(each) and each.requires_grad for each in given)
+        return not is_wanted and steady_part(self.members()) == OUTPUT
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _with_stand_ins(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -137,7 +146,7 @@ class Tower:
         store = self._store(parts, tower, part, self._context(named, device)) if part else None
         self.shelf = store.shelf if store else None
         kept, missing = _kept_and_missing(parts, store, device)
-        if missing == parts.samples and not store and part != OUTPUT:
+        if missing == parts.samples and not store:
             return run(parts.arguments(missing))
 
         def features_of(
@@ -159,14 +168,13 @@ class Tower:
                 if again := parts.samples_of([at for at in kept if at not in found]):
                     with projectors.replaying(tower, [kept[at] for at in places_in(again)], axis):
                         found |= features_of(again, parts.blank.get(again))
-            else:
-                # `enable_input_require_grads` would take the backward pass through a frozen tower.
-                with torch.no_grad() if part == OUTPUT else nullcontext():
-                    if missing:
-                        new = features_of(missing)
-                    elif is_split(tower):
-                        run(parts.filler)  # other ranks may have missed, and need these shards
+            elif missing:
+                new = features_of(missing)
                 found = new | kept
+            else:
+                found = kept
+                if is_split(tower):
+                    run(parts.filler)  # other ranks may have missed, and need these shards
         except NotDivisibleError:
             self._unkept.add(INPUT if part == INPUT else OUTPUT)
             raise
@@ -224,7 +232,7 @@ def _kept_and_missing(
 
 
 def _on(device: torch.device, features: Features) -> Features:
-    return {name: each.to(device, non_blocking=each.is_pinned()) for name, each in features.items()}
+    return {name: each.to(device, non_blocking=each.is_cpu) for name, each in features.items()}
 
 
 def _deciding(tower: list[Member], part: str) -> list[Member]:

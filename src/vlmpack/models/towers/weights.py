@@ -13,14 +13,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.fingerprint import digest
+from vlmpack.models.towers.patches import is_known, is_patched
 from vlmpack.models.towers.shelves import HostCopy
 
 OUTPUT, INPUT = "output", "projector input"  # what can be kept
 
 _PROJECTORS = {"connector", "multi_modal_projector", "projector", "embed_vision", "embed_audio"}
 _PROJECTORS |= {"merger", "deepstack_merger_list"}
-# Anything else in a tower may be random, or depend on more than its weights.
-_KNOWN = {"torch", "transformers", "timm", "peft", "bitsandbytes", "liger_kernel", "accelerate"}
 _SAMPLED = 251  # values of each weight
 
 _edits: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
@@ -47,7 +46,8 @@ def members(owner: nn.Module, children: Collection[str], *, adapters: bool = Tru
             is_theirs = is_peft and own not in ("base_layer", "original_module")
             if not (is_theirs and is_off):
                 in_encoder = (is_encoder or module is owner) and own not in _PROJECTORS
-                yield from below(f"{name}.{own}", child, in_encoder, is_adapter or is_theirs)
+                path = name if is_peft and not is_theirs else f"{name}.{own}"  # as if unadapted
+                yield from below(path, child, in_encoder, is_adapter or is_theirs)
 
     return list(below("", owner, False, False))
 
@@ -55,13 +55,15 @@ def members(owner: nn.Module, children: Collection[str], *, adapters: bool = Tru
 def steady_part(tower: list[Member]) -> str | None:
     """The last of a tower's values that does not change from one pass to the next."""
     changing = [each for each in tower if each.is_adapter or not _is_steady(each.module)]
+    # The owner's hooks are outside the seam.
+    changing += [each for each in tower[1:] if is_patched(each.module)]
     if not changing:
         return OUTPUT
     return None if any(each.is_encoder for each in changing) else INPUT
 
 
 def _is_steady(module: nn.Module) -> bool:
-    if type(module).__module__.partition(".")[0] not in _KNOWN:
+    if not is_known(type(module)):
         return False
     if vars(module).get("_fsdp_use_orig_params") is False:  # its weights are out of sight
         return False

@@ -33,10 +33,10 @@ class Planner:
     """
 
     def __init__(self, sizes: Sizes, settings: PlanSettings, store: Store | None = None) -> None:
-        if settings.share_prefix:
+        if settings.grouped_by:
             raise SettingsError(
-                "share_prefix needs the samples' tokens, and sizes alone do not have them: "
-                "plan the data itself"
+                f"{settings.grouped_by} needs the samples' tokens, and sizes alone do not have "
+                "them: plan the data itself"
             )
         self.sizes = sizes
         self.settings = settings
