@@ -1,12 +1,14 @@
 """Compare `vlmpack.Trainer` on a sharded model with each sample alone in one process."""
 
 import sys
+from itertools import groupby
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from support import data as tiny
+from support import towers
 from support.processes import ROOT
 from support.training import MAX_TOKENS, loss_alone
 from transformers import AutoModelForImageTextToText, TrainingArguments
@@ -20,7 +22,7 @@ with patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
 RATE, MOMENTUM = 0.1, 0.5
 
 
-def train(folder, data, is_sharded, arguments, resume=None):
+def train(folder, data, is_sharded, arguments, resume=None, change=lambda model: model):
     """Two epochs of two batches a step. Gives every rank's batches, and the eval loss."""
     tiny.model().save_pretrained(start := folder / "start")
     dist.barrier()
@@ -47,6 +49,7 @@ def train(folder, data, is_sharded, arguments, resume=None):
             own.append((batch.epoch, batch.step, tiny.ids_in([batch])))
 
     model = AutoModelForImageTextToText.from_pretrained(start)  # ZeRO-3 shards it as it loads
+    change(model)
     trainer = vlmpack.Trainer(model, args, train_dataset=data, max_tokens=MAX_TOKENS, on_batch=note)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.save_model(str(folder / "final"))
@@ -65,6 +68,22 @@ def saved_weights(folder):
 
 def largest_difference(weights, others):
     return max(float((weight - others[name]).abs().max()) for name, weight in weights.items())
+
+
+def check_frozen(folder, data, is_sharded, arguments):
+    """From the second epoch on, a rank with the kept image meets one that has only a dummy."""
+    with towers.watching() as seen:
+        batches, _ = train(folder, data, is_sharded, arguments(), change=towers.freeze)
+    dist.all_gather_object(decoded := [None] * dist.get_world_size(), seen.decoded)
+    assert sum(decoded) == 1, decoded
+    model = towers.freeze(tiny.model())
+    optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
+    for _, step in groupby(batches, key=lambda batch: batch[:2]):
+        loss_alone(model, data, [i for *_, ids in step for i in ids]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    moved = largest_difference(saved_weights(folder), tiny.model().state_dict())
+    assert largest_difference(saved_weights(folder), model.state_dict()) < 1e-4 * moved
 
 
 def check_sharded(folder, is_sharded, arguments):
@@ -99,6 +118,7 @@ def check_sharded(folder, is_sharded, arguments):
         rest, _ = train(folder / f"from-{done}", data, is_sharded, arguments(), checkpoint)
         assert rest == [batch for batch in batches if batch[:2] in list(steps)[done:]]
         assert largest_difference(saved_weights(folder / f"from-{done}"), weights) == 0
+    check_frozen(folder / "frozen", data, is_sharded, arguments)
     return (
         f"{len(steps)} steps moved weights by up to {moved:.1e}, to within {difference:.1e} of one "
         "process. Resuming within and between epochs is exact."

@@ -85,7 +85,9 @@ def _new_towers(model: nn.Module, family: Family) -> Iterator[Tower]:
             is_stock = home.startswith("transformers.models.") and name not in vars(module)
             if is_stock and {name, seam.fields[0]} <= _names_in(owner, "forward", False):
                 seam = replace(seam, projector_axis=None) if family.needs.unproved else seam
-                yield Tower(module, kind, seam, _names_in(owner, name, True))
+                names = _names_in(owner, name, True)
+                is_indirect = "get_input_embeddings" in names  # which may reach any module
+                yield Tower(module, kind, seam, {*module._modules} if is_indirect else names)
             elif not hasattr(module, name) and owner.__name__ in OWN_SEAMS:
                 yield Tower(module, kind, seam, OWN_SEAMS[owner.__name__][1])
 
