@@ -7,8 +7,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
-from support import data as tiny
-from support import towers
+from support import data as tiny, towers
 from support.processes import ROOT
 from support.training import MAX_TOKENS, loss_alone
 from transformers import AutoModelForImageTextToText, TrainingArguments

@@ -18,7 +18,7 @@ from vlmpack.memo import Memo
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.samples import DecodedPart
-from vlmpack.models.towers.collation import NO_PIXELS, Lookup
+from vlmpack.models.towers.collation import NO_PIXELS, MediaLookup
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import MediaRef, MediaSize, Sample, Turn
 from vlmpack.sources import ReadOptions
@@ -31,7 +31,7 @@ _Divided = tuple[list[MediaRef], Measurement]
 class Decoded(dict[int, NDArray[np.uint8]]):
     """The pixels of one group's samples, by their keys. `lookup` is that of their batch."""
 
-    def __init__(self, lookup: Lookup | None = None) -> None:
+    def __init__(self, lookup: MediaLookup | None = None) -> None:
         self.lookup = lookup
 
 
@@ -130,7 +130,7 @@ def _fetched(
 
 
 def _used(
-    media: Sequence[MediaRef], line: Measurement, measurer: Measurer, lookup: Lookup | None
+    media: Sequence[MediaRef], line: Measurement, measurer: Measurer, lookup: MediaLookup | None
 ) -> list[tuple[int, DecodedPart, bool]]:
     """Each part in use, with no pixels yet: its place, and whether its features are kept."""
     family, encoded, bits = (

@@ -22,7 +22,7 @@ from vlmpack.loading.step_totals import POWERS, StepTotals
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.collator import Collator
 from vlmpack.models.encoding.encoded import Item
-from vlmpack.models.towers.collation import Lookup, PartsCollator, Wanted
+from vlmpack.models.towers.collation import MediaLookup, PartsCollator, Wanted
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import BY_LENGTH
 from vlmpack.sample import IMAGE, VIDEO
@@ -109,7 +109,7 @@ class Assembler:
         """Memory is pinned for this thread's current GPU."""
         epoch = job.position.epoch
         skipped: list[Skipped] = []
-        lookup = Lookup(self._collator, job.towers)
+        lookup = MediaLookup(self._collator, job.towers)
         with meter.stage("read and decode"):
             loaded = [self._fetch_row(row, job.fetch, lookup, skipped) for row in job.rows]
         if transforms and (transform := self._options.transform) is not None:
@@ -153,7 +153,11 @@ class Assembler:
         return {name: [[record.get(name) for record in row] for row in rows] for name in names}
 
     def _fetch_row(
-        self, row: Sequence[Sequence[int]], fetch: Fetch, lookup: Lookup, skipped: list[Skipped]
+        self,
+        row: Sequence[Sequence[int]],
+        fetch: Fetch,
+        lookup: MediaLookup,
+        skipped: list[Skipped],
     ) -> list[tuple[list[int], Item]]:
         """Reading many records in a run is quicker than decoding after each.
 

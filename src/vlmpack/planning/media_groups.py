@@ -36,7 +36,7 @@ def links(shown: Shown, items: Rows, apart: Ints | None = None) -> Rows:
     """For each image that is in several of the `items`, those items."""
     item_of = np.empty(len(items.members), np.int64)
     item_of[items.members] = items.owners()
-    image = np.unique(shown.hashes, return_inverse=True)[1]
+    image: Ints = np.unique(shown.hashes, return_inverse=True)[1]
     if apart is not None and len(image):
         image = dense_ranks(image * (int(apart.max()) + 1) + apart[shown.samples])[0]
     image, item = np.divmod(
@@ -65,12 +65,12 @@ def join_groups(
     absent = np.zeros(len(sizes), np.int64)
     # A sample over `fixed_rope_length` needs a batch of its own.
     is_long = sizes.tokens > (settings.fixed_rope_length or LARGEST)
-    budgets = [
+    budgets: list[tuple[Ints | None, int | None]] = [
         (sizes.tokens, min(settings.row_tokens, LARGEST if most_tokens is None else most_tokens)),
         (sizes.images, settings.max_images),
         (sizes.image_tokens, settings.max_image_tokens),
         (members.counts(), settings.most_in_group),
-        (is_long, 0),
+        (is_long.astype(np.int64), 0),
     ]
     columns = np.stack([absent if column is None else column for column, _ in budgets], axis=1)
     limits = [LARGEST if limit is None else limit for _, limit in budgets]
@@ -95,7 +95,7 @@ def _joined(holders: Rows, sizes: Ints, limits: list[int]) -> Rows:
     counts = np.bincount(holders.members, minlength=count)
     held = Rows(holders.owners()[by_item], offsets_of(counts))
     graph = (held.members, held.offsets, holders.members, holders.offsets)
-    order, starts = np.empty(count, np.int64), np.zeros(count, np.bool_)
+    order, starts = np.empty(count, np.int64), np.zeros(count, np.int8)
     marks = np.zeros(count, np.int64), np.zeros(len(holders), np.int64)
     _order(graph, *marks, order)
     columns = np.ascontiguousarray(sizes, np.int64)
@@ -153,7 +153,7 @@ def _cut(
             totals[budget] += sizes[order[at], budget]
             joins &= totals[budget] <= limits[budget]
         if not joins:
-            group, starts[at] = group + 1, True
+            group, starts[at] = group + 1, 1
             for budget in range(len(limits)):
                 totals[budget] = sizes[order[at], budget]
         for image in own:

@@ -143,7 +143,8 @@ class DPOTrainer(PackingMixin, _InTrainersOrder):  # type: ignore[misc]
         if self.args.sync_ref_model:  # which keeps changing the reference's tower
             loader.options = replace(loader.options, vision_cache=False)
         elif self.ref_model is not None:  # so that its tower counts as frozen
-            for weight in {*self.ref_model.parameters()} - {*self.model.parameters()}:
+            policy, reference = ({*each.parameters()} for each in self._models)
+            for weight in reference - policy:
                 weight.requires_grad_(False)
 
     def _own_eval_metrics(self, prefix: str) -> dict[str, float]:

@@ -36,7 +36,7 @@ class Wanted(NamedTuple):
     shelf: Path | None = None
 
 
-class Lookup:
+class MediaLookup:
     """One batch's media while it is read. `wanted` has the kinds that the model has a seam for.
 
     `pixels` and `decoders` are by content key. `doubted` pixels are not what their key says.
@@ -92,7 +92,9 @@ class PartsCollator(Collator):
     def media_arguments(self, samples: Sequence[Sequence[Picture]]) -> Arguments:
         return {MEDIA_PARTS: samples}
 
-    def batch(self, rows: Sequence[Row], *, lookup: Lookup | None = None, **more: Any) -> Batch:
+    def batch(
+        self, rows: Sequence[Row], *, lookup: MediaLookup | None = None, **more: Any
+    ) -> Batch:
         batch = super().batch(rows, **more)
         batch.arguments.update(self._described(batch.arguments.pop(MEDIA_PARTS), lookup))
         return batch
@@ -105,7 +107,9 @@ class PartsCollator(Collator):
         """The media's arguments as a finished batch of these samples would have them."""
         return self._finished(self._described(samples, None))
 
-    def _described(self, samples: Sequence[Sequence[Picture]], lookup: Lookup | None) -> Arguments:
+    def _described(
+        self, samples: Sequence[Sequence[Picture]], lookup: MediaLookup | None
+    ) -> Arguments:
         arguments: Arguments = {}
         wanted = self._wanted if lookup is None else lookup.wanted
         for kind in dict.fromkeys(self.tower_of(part) for each in samples for part in each):
@@ -118,7 +122,7 @@ class PartsCollator(Collator):
         return arguments
 
     def _parts(
-        self, kind: str, samples: list[list[Picture]], wanted: Wanted, lookup: Lookup | None
+        self, kind: str, samples: list[list[Picture]], wanted: Wanted, lookup: MediaLookup | None
     ) -> tuple[MediaParts, list[Picture], Decoders] | None:
         """None where nothing is repeated and nothing can be kept."""
         pictures, places = [part for sample in samples for part in sample], count()

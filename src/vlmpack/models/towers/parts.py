@@ -164,5 +164,5 @@ class StandIn(torch.Tensor):
         return func(*args, **kwargs)
 
 
-# torch.compile would take its empty storage for its values. Older versions trace no subclass.
-getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).add(StandIn)
+# torch.compile would take its empty storage for its values.
+getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set[type]()).add(StandIn)

@@ -29,7 +29,7 @@ def _writer(process: int) -> shelves.Writer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Store:
+class FeatureStore:
     """`name` stands for all that decides the features of `parts`, but for the parts themselves."""
 
     parts: MediaParts

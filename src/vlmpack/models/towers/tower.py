@@ -20,7 +20,7 @@ from vlmpack.models.seams import Features, NotDivisibleError, Seam
 from vlmpack.models.towers import projectors, shelves
 from vlmpack.models.towers.masked_audio import OWN_SEAMS
 from vlmpack.models.towers.parts import Arguments, MediaParts, Samples, StandIn, places_in
-from vlmpack.models.towers.store import Store, held
+from vlmpack.models.towers.store import FeatureStore, held
 from vlmpack.models.towers.weights import (
     INPUT,
     OUTPUT,
@@ -198,7 +198,7 @@ class Tower:
 
     def _store(
         self, parts: MediaParts, tower: list[Member], part: str, context: str
-    ) -> Store | None:
+    ) -> FeatureStore | None:
         if not (held or parts.keeps == "disk"):
             return None
         weights = self._weights.get(part)
@@ -215,11 +215,11 @@ class Tower:
             with suppress(CacheError):
                 shelf = shelves.shelf_for(weights.shared_digest, context, has_inputs=part == INPUT)
         name = weights.digest + context
-        return Store(parts=parts, name=name, shelf=shelf, is_sound=weights.latest_check())
+        return FeatureStore(parts=parts, name=name, shelf=shelf, is_sound=weights.latest_check())
 
 
 def _kept_and_missing(
-    parts: MediaParts, store: Store | None, device: torch.device
+    parts: MediaParts, store: FeatureStore | None, device: torch.device
 ) -> tuple[dict[int, Features], Samples]:
     distinct = list(dict.fromkeys(parts.firsts))
     kept = {at: _on(device, own) for at in distinct if store and (own := store.get(at))}
