@@ -176,11 +176,10 @@ def _is_plain(value: torch.Tensor) -> bool:
 
 
 def _stamp(tower: list[Member], weights: Mapping[str, Any]) -> list[Any]:
-    """Buffers are left to the sample of values, as DDP writes them in every step."""
+    """Buffers and ZeRO-3's shards are left to the sample, as DDP and checkpoints rewrite them."""
     stamp: list[Any] = [(id(each.module), _edits.get(each.module)) for each in tower]
-    for weight in weights.values():
-        own = getattr(weight, "ds_tensor", weight)
-        place = None if _is_shard(weight) or type(own.data) is not torch.Tensor else own.data_ptr()
+    for own in (each for each in weights.values() if not hasattr(each, "ds_tensor")):
+        place = own.data_ptr() if type(own.data) is torch.Tensor else None
         stamp += id(own), place, own.dtype, own.device, own.is_inference() or own._version
     return stamp
 
