@@ -64,7 +64,7 @@ def call_defaults(processor: Any, part: str) -> Mapping[str, Any]:
         if base.__module__.startswith("transformers.models."):
             keywords = signature(base.__call__).parameters.get("kwargs")
             declared = get_args(keywords.annotation) if keywords else ()
-            named = getattr(sys.modules[base.__module__], f"{base.__name__}Kwargs", None)
+            named = vars(sys.modules[base.__module__]).get(f"{base.__name__}Kwargs")
             for own in (*declared, getattr(base, "valid_processor_kwargs", None), named):
                 if found := getattr(own, "_defaults", {}).get(part):
                     return dict(found)

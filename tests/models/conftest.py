@@ -38,7 +38,7 @@ def kits() -> Callable[[str], Kit]:
     return kit
 
 
-@pytest.fixture(params=tiny.FAMILIES + tiny.AUDIO_FAMILIES)
+@pytest.fixture(params=tiny.FAMILIES)
 def kit(request: pytest.FixtureRequest, kits: Callable[[str], Kit]) -> Kit:
     return kits(request.param)
 

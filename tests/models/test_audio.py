@@ -33,8 +33,9 @@ def assert_same_as_processor(family, processor, length):
         assert "mask" not in name or not expected[name][..., width:].any()
 
 
+@pytest.mark.filterwarnings("error::FutureWarning:vlmpack")
 def test_ids_and_features_are_the_processors_for_any_length(audio_kit):
-    family = audio_kit.family
+    family = family_for(audio_kit.processor)
     most = family.audio.most_samples or 4 * RATE
     edges = [most - 401, most - 199, most - 1, most] + [most + 1] * (not family.audio.most_samples)
     for length in (1, *EDGES, *edges):

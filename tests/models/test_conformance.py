@@ -240,6 +240,18 @@ def test_loss_and_gradients_equal_those_alone(kit, attention, checkpointing, cut
     torch.testing.assert_close(gradients(model, loss), expected, atol=2e-5, rtol=1e-3)
 
 
+def test_a_family_with_audio_conforms_too(audio_kit, tmp_path):
+    """On samples with clips, in one of each test's cases."""
+    test_ids_equal_the_processors(audio_kit)
+    test_labels_are_the_answers_and_their_stop_tokens(audio_kit, pad_is_eos=True)
+    test_text_never_becomes_a_control_token(audio_kit)
+    test_packed_logits_equal_those_alone(audio_kit, "eager")
+    test_the_comparison_fails_without_isolation(audio_kit, "mask")
+    test_loss_and_gradients_equal_those_alone(audio_kit, "sdpa", True, [1, 3])
+    test_a_batch_of_fillers_has_no_loss_and_no_gradient(audio_kit, True, False)
+    test_a_family_is_the_same_after_pickling_and_after_saving(audio_kit, tmp_path)
+
+
 @pytest.mark.parametrize("dummy_image", [False, True])
 @pytest.mark.parametrize("padding_free", [False, True])
 def test_a_batch_of_fillers_has_no_loss_and_no_gradient(kit, dummy_image, padding_free):

@@ -48,7 +48,7 @@ def processor(tmp_path_factory):
     "turns",
     [
         [("user", [9_000, "What is said?"]), ("assistant", ["The cat. "])],
-        [("user", ["Hear", "this", 480_001]), ("assistant", ["Non"])],
+        [("user", ["Hear", 480_001, "this"]), ("assistant", ["Non"])],
         [("user", ["Hi"]), ("user", ["you", 300]), ("assistant", ["Hi."])] * 2,
         [("system", ["Be brief."]), ("user", ["Hi"]), ("assistant", ["Hi."])],
         [("user", [480_000, 16_000]), ("assistant", ["图"])],

@@ -34,6 +34,11 @@ class AudioRules:
         self.processor, self.extractor = processor, processor.feature_extractor
         self.rate: int = self.extractor.sampling_rate
         self.token = str(processor.audio_token)
+        # A tokenizer that was saved after padding has these, and they would reach the extractor.
+        saved = processor.tokenizer.init_kwargs
+        for name in ("max_length", "pad_to_multiple_of"):
+            if saved.get(name, 0) is None:
+                del saved[name]
 
     def settings(self) -> list[Any]:
         """All that tokens and features depend on, as JSON values."""

@@ -13,8 +13,8 @@ from vlmpack.models.encoding.image_layout import parts_of
 from vlmpack.models.families.audio import AudioRules, Floats, mask_of, padded
 from vlmpack.models.seams import PaddedSeam
 
-_BLOCK = 64  # frames at a time, whose transform stays in the processor's cache
-_FRAMES_A_TOKEN = {"gemma4": 4, "gemma3n": 16}
+_BLOCK = 64  # frames at a time, whose transform stays in the CPU's cache
+_FRAMES_A_GEMMA3N_TOKEN = 16
 
 
 class Gemma4Audio(AudioRules):
@@ -39,7 +39,7 @@ class Gemma4Audio(AudioRules):
         return int(spare // self.extractor.hop_length + 1)
 
     def tokens(self, samples: int) -> int:
-        return -(-self._frames(samples) // _FRAMES_A_TOKEN["gemma4"])
+        return -(-self._frames(samples) // self.frames_a_position)
 
     def parts(self, tokens: int) -> tuple[str | int, ...]:
         return self.processor.boa_token, tokens, self.processor.eoa_token
@@ -56,11 +56,11 @@ class Gemma4Audio(AudioRules):
     def _write(self, clip: Floats, out: Floats) -> None:
         """As the extractor does. Float32 would blur the transform's quiet bins."""
         own, length = self.extractor, self.extractor.frame_length
-        wave = np.pad(clip * own.input_scale_factor, (self._lead, self._multiple))
+        source = wave = np.pad(clip * own.input_scale_factor, (self._lead, self._multiple))
         if own.preemphasis:
-            emphasised = wave - own.preemphasis * np.roll(wave, 1)
-            source = emphasised if own.preemphasis_htk_flavor else emphasised[1:]
-        frames = sliding_window_view(source if own.preemphasis else wave, length)[:: own.hop_length]
+            source = wave - own.preemphasis * np.roll(wave, 1)
+            source = source if own.preemphasis_htk_flavor else source[1:]
+        frames = sliding_window_view(source, length)[:: own.hop_length]
         inputs = np.zeros((_BLOCK, own.fft_length))
         for start in range(0, len(out), _BLOCK):
             mels = torch.from_numpy(out[start : start + _BLOCK])
@@ -93,10 +93,8 @@ class Gemma3nAudio(Gemma4Audio):
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
-        frames = processor.audio_seq_length * _FRAMES_A_TOKEN["gemma3n"]
-        self.most_samples = min(
-            filter(None, [self.most_samples, frames * self.extractor.hop_length])
-        )
+        room = processor.audio_seq_length * _FRAMES_A_GEMMA3N_TOKEN * self.extractor.hop_length
+        self.most_samples = min(self.most_samples or room, room)
 
     @property
     def _lead(self) -> int:
