@@ -12,6 +12,8 @@ _NEEDS = {
     "Trainer": "accelerate",
     "SFTTrainer": "trl",
     "DPOTrainer": "trl",
+    "GRPOTrainer": "trl",
+    "RLOOTrainer": "trl",
 }
 
 

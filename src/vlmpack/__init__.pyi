@@ -25,6 +25,7 @@ from .integrations.evaluation.losses import (
 )
 from .integrations.evaluation.prompts import PromptLoader as PromptLoader, Prompts as Prompts
 from .integrations.hf_trainer.dpo import DPOTrainer as DPOTrainer
+from .integrations.hf_trainer.grpo import GRPOTrainer as GRPOTrainer, RLOOTrainer as RLOOTrainer
 from .integrations.hf_trainer.mixin import PackingMixin as PackingMixin
 from .integrations.hf_trainer.sft import SFTTrainer as SFTTrainer
 from .integrations.hf_trainer.trainer import Trainer as Trainer

@@ -62,7 +62,14 @@ from vlmpack import *
 print(*dir())
 """
     names = set(python("-c", program).stdout.split())
-    assert set(vlmpack.__all__) - names == {"DPOTrainer", "PackingMixin", "SFTTrainer", "Trainer"}
+    assert set(vlmpack.__all__) - names == {
+        "DPOTrainer",
+        "GRPOTrainer",
+        "RLOOTrainer",
+        "PackingMixin",
+        "SFTTrainer",
+        "Trainer",
+    }
 
 
 def distribution(requirement):

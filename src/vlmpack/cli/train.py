@@ -90,8 +90,9 @@ def train(
 ) -> None:
     """Fine-tune a model, by default with a LoRA. After a kill, the same command goes on.
 
-    Any other field of TRL's SFTConfig or DPOConfig, or of PEFT's LoraConfig, is a flag too. For
-    several GPUs, start it with: torchrun --nproc-per-node 8 -m vlmpack train
+    It runs SFT, DPO for preference pairs, or GRPO with --reward-funcs. Any other field of TRL's
+    config for the method, or of PEFT's LoraConfig, is a flag too. For several GPUs, start it with:
+    torchrun --nproc-per-node 8 -m vlmpack train
 
     Example: vlmpack train train.parquet --model HuggingFaceTB/SmolVLM-256M-Instruct
     """
@@ -107,8 +108,9 @@ def train(
     if as_json:
         print_json(figures)
         return
-    if losses := list(figures["eval_losses"].values()):
-        print(f"Held-out loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at the end.")
+    for name, key in (("loss", "eval_losses"), ("reward", "eval_rewards")):
+        if found := list(figures.get(key, {}).values()):
+            print(f"Held-out {name}: {found[0]:.4f} at first, {found[-1]:.4f} at the end.")
     print(printable(f"Trained for {figures['steps']:,} steps. Saved in {figures['output_dir']}"))
 
 
@@ -152,9 +154,10 @@ def _run(source: Any, given: Given) -> dict[str, Any] | None:
         hub = {"revision": model.model_revision} if model.model_revision else {}
         reading["processor_kwargs"] = {**hub, **reading.get("processor_kwargs", {})} or None
 
-    method, data = running.method_for(
-        load_data(source, reading, lengths, model.model), choices.method
-    )
+    asked, rewards = choices.method, running.reward_functions(choices.reward_funcs)
+    if rewards:
+        asked, reading = asked or "grpo", {"prompts_only": True, **reading}
+    method, data = running.method_for(load_data(source, reading, lengths, model.model), asked)
     if choices.eval_data or choices.eval_split:
         # DATA's own split and subset need not exist in other data.
         apart = ("split", "subset", "revision") if choices.eval_data else ()
@@ -172,6 +175,6 @@ def _run(source: Any, given: Given) -> dict[str, Any] | None:
             data, split if evaluates else {"eval_size": 0}, config.seed
         )
     run = running.TrainJob(
-        model=model, lora=lora, config=config, passed_on=passed_on, loading=loading
+        model=model, lora=lora, config=config, passed_on=passed_on, loading=loading, rewards=rewards
     )
     return running.train(run, method, data, held_out, say)

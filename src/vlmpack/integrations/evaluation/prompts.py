@@ -93,15 +93,16 @@ class PromptLoader:
         self.ranks.check_current()
         for ids in self._rounds:
             own = ids[self.ranks.rank :: self.ranks.world_size].tolist()
-            if parted := dict(self._readable(own)):
+            if parted := dict(self.readable(own)):
                 yield self._prompts(parted)
-            elif shortest := dict(islice(self._readable(self._ids[::-1].tolist()), 1)):
+            elif shortest := dict(islice(self.readable(self._ids[::-1].tolist()), 1)):
                 filler = self._prompts(shortest)
                 yield replace(filler, sample_ids=[[]], sources=[[]], references=[])
             else:
                 raise DataError("No sample can be read. Run `vlmpack check --decode` on the data.")
 
-    def _readable(self, ids: Sequence[int]) -> Iterator[tuple[int, _Parted]]:
+    def readable(self, ids: Sequence[int]) -> Iterator[tuple[int, _Parted]]:
+        """Each id with its prompt and its answer's tokens, but for those that are left out."""
         for sample_id in ids:
             try:
                 yield sample_id, self._parted(sample_id)

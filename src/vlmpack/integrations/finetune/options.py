@@ -5,6 +5,8 @@ from typing import Literal
 from vlmpack.errors import SettingsError
 from vlmpack.options import Count, CountOrZero, Options, Positive, Share, Texts, option
 
+REWARDED = ("grpo", "rloo")
+
 
 class ModelOptions(Options):
     """Model"""
@@ -43,12 +45,23 @@ class LoraOptions(Options):
 class RunOptions(Options):
     """Training"""
 
-    method: Literal["sft", "dpo"] | None = option(
-        None, "How to train.", unset="`dpo` for preference pairs, else `sft`"
+    method: Literal["sft", "dpo", "grpo", "rloo"] | None = option(
+        None, "How to train.", unset="`grpo` with rewards, `dpo` for preference pairs, else `sft`"
+    )
+    reward_funcs: Texts = option(
+        (), "Reward functions, each as `file.py:name`, `module.name` or a name in `trl.rewards`."
     )
     eval_data: str | None = option(None, "Evaluate on this, and hold nothing out of DATA.")
     eval_split: str | None = option(None, "Evaluate on this split of `eval_data`, or of DATA.")
     allow_overlap: bool = option(False, "Evaluate even on samples that are also trained on.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.method is not None and (self.method in REWARDED) != bool(self.reward_funcs):
+            raise SettingsError(
+                "--method grpo and rloo need --reward-funcs, such as rewards.py:is_correct, and no "
+                "other method takes them."
+            )
 
 
 class ConfigOptions(Options):
@@ -63,7 +76,7 @@ class ConfigOptions(Options):
     learning_rate: Positive | None = option(
         None,
         "The peak learning rate.",
-        unset="with a LoRA 1e-4 for SFT and 1e-5 for DPO; without, 2e-5 and 1e-6",
+        unset="with a LoRA 1e-4 for SFT, else 1e-5; without, 2e-5 and 1e-6",
     )
     per_device_train_batch_size: Count | None = option(
         None,

@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from vlmpack.errors import SettingsError
+from vlmpack.integrations.finetune.options import REWARDED
 from vlmpack.options import refuse_unknown
 
 
@@ -22,9 +23,8 @@ def config_class(method: str) -> Any:
 
 def check_names(given: Collection[str], own: Collection[str]) -> None:
     """Before the data is read, when the method is not known yet."""
-    refuse_unknown(
-        given, [*own, *_types(config_class("sft")), *_types(config_class("dpo")), *_lora_types()]
-    )
+    theirs = (name for each in ("sft", "dpo", *REWARDED) for name in _types(config_class(each)))
+    refuse_unknown(given, [*own, *theirs, *_lora_types()])
 
 
 def sort_fields(given: Mapping[str, Any], method: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""A line at each of the trainer's logs, with the loss and the time left."""
+"""A line at each of the trainer's logs, with the loss or the reward, and the time left."""
 
 import math
 import time
@@ -30,8 +30,9 @@ class ProgressLines(_Callback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any
     ) -> None:
         step = f"step {state.global_step:,} of {state.max_steps:,}"
-        if "eval_loss" in logs:
-            self._say(f"{step}: held-out loss {logs['eval_loss']:.4f}")
+        figure = "reward" if logs.keys() & {"reward", "eval_reward"} else "loss"
+        if f"eval_{figure}" in logs:
+            self._say(f"{step}: held-out {figure} {logs[f'eval_{figure}'] or 0:.4f}")
         if "loss" not in logs or self._start is None:
             return
         if not (math.isfinite(logs["loss"]) or args.fp16):  # whose scaler passes over such steps
@@ -42,4 +43,4 @@ class ProgressLines(_Callback):  # type: ignore[misc]
         began, first = self._start
         each = (time.monotonic() - began) / (state.global_step - first)
         left = timedelta(seconds=round(each * (state.max_steps - state.global_step)))
-        self._say(f"{step}: loss {logs['loss']:.4f}, epoch {state.epoch:.2f}, {left} left")
+        self._say(f"{step}: {figure} {logs[figure] or 0:.4f}, epoch {state.epoch:.2f}, {left} left")

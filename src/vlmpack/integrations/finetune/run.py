@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ import transformers
 from vlmpack.data.dataset import Dataset
 from vlmpack.data.trees import count_trees
 from vlmpack.errors import DataError, SettingsError, VlmpackError
-from vlmpack.integrations.finetune import output_folder
+from vlmpack.integrations.finetune import output_folder, rewarded
 from vlmpack.integrations.finetune.model import load_model, lora_config, precision
-from vlmpack.integrations.finetune.options import ConfigOptions, LoraOptions, ModelOptions
+from vlmpack.integrations.finetune.options import REWARDED, ConfigOptions, LoraOptions, ModelOptions
 from vlmpack.integrations.finetune.passed_on import config_class, sort_fields
 from vlmpack.integrations.finetune.progress import ProgressLines
 from vlmpack.integrations.schedule import count_steps
 
-_LORA_RATES = {"sft": 1e-4, "dpo": 1e-5}  # a LoRA learns too slowly at TRL's rates
+_LORA_RATE, _LORA_SFT_RATE = 1e-5, 1e-4  # a LoRA learns too slowly at TRL's rates
 _MOST_HELD_OUT = 500
 
 
@@ -32,10 +32,18 @@ class TrainJob:
     config: ConfigOptions
     passed_on: Mapping[str, Any]
     loading: Mapping[str, Any]
+    rewards: Mapping[str, Callable[..., Any]]
+
+
+def reward_functions(names: Sequence[str]) -> dict[str, Callable[..., Any]]:
+    """By the names that were given, in their order."""
+    return {name: rewarded.reward_function(name) for name in names}
 
 
 def method_for(data: Dataset, asked: str | None) -> tuple[str, Dataset]:
-    """SFT or DPO, and the samples that it can train on."""
+    """The method, and the samples that it can train on."""
+    if asked in REWARDED:
+        return asked, data
     pairs = count_trees(data).pairs
     if asked is None and 0 < pairs < len(data):
         raise DataError(
@@ -69,8 +77,11 @@ def train(
     theirs, of_peft = sort_fields(run.passed_on, method)
     if not run.model.use_peft and (unused := {**run.lora.given(), **of_peft}):
         raise SettingsError(f"{', '.join(unused)} would go unused without a LoRA. Leave it out.")
+    # No loader's state is saved with rewards, which would tell if the data had changed.
+    of_rewards = {"reward_funcs": list(run.rewards), **data.fingerprint} if run.rewards else {}
     identity = output_folder.lasting(
         {"method": method, **theirs, **of_peft, "loss_reduction": run.loading.get("loss_reduction")}
+        | of_rewards
         | {
             name: v
             for group in (run.model, run.lora, run.config)
@@ -103,12 +114,13 @@ def train(
         output_folder.record(folder, identity)
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
-    if held_out is not None and trainer.state.global_step not in _eval_losses(trainer):
+    figure, plural = ("reward", "rewards") if run.rewards else ("loss", "losses")
+    if held_out is not None and trainer.state.global_step not in _evaluated(trainer, figure):
         trainer.evaluate()
     trainer.save_state()
     trainer.accelerator.end_training()
     figures = {"method": method, "samples": len(data), "held_out": len(held_out or ())}
-    figures |= {"steps": trainer.state.global_step, "eval_losses": _eval_losses(trainer)}
+    figures |= {"steps": trainer.state.global_step, f"eval_{plural}": _evaluated(trainer, figure)}
     return figures | {"output_dir": str(folder)} if is_main else None
 
 
@@ -121,7 +133,7 @@ def _defaults(
     in_rows = "max_tokens" in run.loading
     batch_size = config.setdefault("per_device_train_batch_size", 1 if in_rows else 8)
     if run.model.use_peft:
-        config.setdefault("learning_rate", _LORA_RATES[method])
+        config.setdefault("learning_rate", _LORA_SFT_RATE if method == "sft" else _LORA_RATE)
     strategy = "steps" if "eval_steps" in given else "epoch"
     return {
         **precision(given),
@@ -129,7 +141,7 @@ def _defaults(
         "per_device_eval_batch_size": batch_size,
         "eval_strategy": strategy if evaluates else "no",
         "eval_on_start": evaluates,
-        "max_length": None,
+        **({"num_generations_eval": 1} if run.rewards else {"max_length": None}),
         "save_total_limit": 2,
         "logging_first_step": True,
         "logging_nan_inf_filter": False,  # which would hide a spoilt run
@@ -148,6 +160,8 @@ def _trainer(
     loading = dict(fields.pop("model_init_kwargs", None) or {})
     if fields.get("trust_remote_code"):
         loading["trust_remote_code"] = True
+    if run.rewards:
+        fields["chat_template_kwargs"] = dict(data.family.options.chat_template_kwargs or {})
     args = config_class(method)(**fields)  # first, as DeepSpeed changes how a model is loaded
     transformers.set_seed(args.seed)
     model = load_model(run.model, bf16=args.bf16, **loading)
@@ -156,6 +170,11 @@ def _trainer(
         frozen = run.model.freeze_vision_tower
         of_peft = {"revision": run.model.model_revision, **of_peft}
         keywords["peft_config"] = lora_config(model, run.lora, freeze_tower=frozen, **of_peft)
+    if run.rewards:
+        if args.beta and not run.model.use_peft:  # for the reference, which TRL loads itself
+            own = {"revision": run.model.model_revision, "dtype": model.dtype}
+            args.model_init_kwargs = own | loading
+        return rewarded.trainer_for(method, model, list(run.rewards.values()), **keywords)
     if method == "sft":
         from vlmpack.integrations.hf_trainer.sft import SFTTrainer
 
@@ -179,12 +198,16 @@ def _describe(trainer: Any, method: str, data: Dataset, held_out: Dataset | None
 def _set_intervals(trainer: Any, given: Mapping[str, Any]) -> None:
     """TRL's intervals would leave a short run with few logs and no checkpoint."""
     args = trainer.args
-    steps = max(args.max_steps, 0) or count_steps(trainer.train_loader, args.num_train_epochs)
+    if (steps := args.max_steps) <= 0 and hasattr(trainer, "train_loader"):
+        steps = count_steps(trainer.train_loader, args.num_train_epochs)
+    elif steps <= 0:
+        batches = len(trainer.get_train_dataloader()) * args.num_train_epochs
+        steps = int(batches / args.gradient_accumulation_steps)
     for name, times in (("save_steps", 10), ("logging_steps", 50)):
         if name not in given:
             setattr(args, name, min(getattr(args, name), max(steps // times, 1)))
 
 
-def _eval_losses(trainer: Any) -> dict[int, float]:
-    logs = trainer.state.log_history
-    return {entry["step"]: entry["eval_loss"] for entry in logs if "eval_loss" in entry}
+def _evaluated(trainer: Any, figure: str) -> dict[int, float]:
+    logs, name = trainer.state.log_history, f"eval_{figure}"
+    return {entry["step"]: entry[name] for entry in logs if entry.get(name) is not None}

@@ -110,11 +110,7 @@ class _ImageTokensOnly:
 
     def __init__(self, family: Family, layouts: Sequence[ImageLayout]) -> None:
         self.tokenizer, self._processor = family.tokenizer, family.made_from
-        self._placeholder = family.media_adapters()[IMAGE].placeholder
-        self._images = [
-            "".join(p if isinstance(p, str) else family.image_token * p for p in layout.parts)
-            for layout in layouts
-        ]
+        self._expanded = partial(with_image_tokens, family=family, layouts=layouts)
 
     def __call__(self, text: Sequence[str], **_: Any) -> dict[str, torch.Tensor]:
         """Several texts are copies of one prompt, so none needs padding."""
@@ -147,17 +143,22 @@ class _ImageTokensOnly:
             mask[(ends > first) & (starts < last)] = 1
         return self([text]) | {"assistant_masks": torch.from_numpy(mask)[None]}
 
-    def _expanded(self, text: str) -> str:
-        first, *rest = text.split(self._placeholder)
-        if len(rest) > len(self._images):
-            raise ValueError(
-                f"it has {len(rest)} {self._placeholder} for {len(self._images)} images"
-            )
-        return first + "".join(map(str.__add__, self._images, rest))
-
     def _encoding(self, text: str) -> Any:
         backend = self.tokenizer.backend_tokenizer
         return backend.encode(self._expanded(text), add_special_tokens=False)
+
+
+def with_image_tokens(text: str, family: Family, layouts: Sequence[ImageLayout]) -> str:
+    """A rendering, or its beginning, as the processor writes it out for the tokenizer."""
+    placeholder = family.media_adapters()[IMAGE].placeholder
+    first, *rest = text.split(placeholder)
+    if len(rest) > len(layouts):
+        raise ValueError(f"it has {len(rest)} {placeholder} for {len(layouts)} images")
+    images = (
+        "".join(p if isinstance(p, str) else family.image_token * p for p in layout.parts)
+        for layout in layouts
+    )
+    return first + "".join(map(str.__add__, images, rest))
 
 
 def _sequences(collated: Mapping[str, Any]) -> list[Tokens]:
