@@ -60,6 +60,8 @@ def main():
     processor, model = architectures.build(flags.model, shrink=flags.shrink, tiled=flags.tiled)
     records, _ = training.records_of(flags, processor)
     given = flags, model, processor, records
+    if flags.check == "cpu":  # imports, and loads the compiled kernels
+        measured_by_epoch(*given[:3], records.select([0]), library=vlmpack, batch_size=1)
     if flags.check:
         ours = measured_by_epoch(*given, library=vlmpack, batch_size=flags.batch_sizes[0])
     parts = {"the first epoch": slice(1), "later epochs": slice(1, None), "all": slice(None)}

@@ -8,7 +8,6 @@ from support import kits, pairs, sharing, tiny
 from support.training import ONE_STEP, check_gradients, run_trainer
 
 import vlmpack
-from vlmpack.compat import transformers_is_before
 from vlmpack.models.attention import key_sharing
 from vlmpack.models.attention.packed import find_decoder
 
@@ -120,6 +119,16 @@ def test_whatever_the_caller_can_see_is_computed(name, monkeypatch):
     torch.testing.assert_close(model(**given, logits_to_keep=kept), states)
 
 
+@pytest.mark.parametrize("name", KEY_SHARING[:2])
+def test_a_loader_with_the_model_cuts_them_by_itself(name):
+    model = model_of(name)
+    expected, seen = alone(name, model), tokens_given(last_mlp(model))
+    (batch,) = vlmpack.Loader(sharing.dataset(name), 4096, model=model)
+    found = gradients(model, model(**batch).loss)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+    assert seen == [batch.num_label_tokens]
+
+
 @pytest.mark.parametrize("kind", ["trainer", "sft"])
 def test_the_trainers_cut_the_key_sharing_layers(kind, tmp_path):
     model, data = model_of("gemma4"), kits.data("gemma4")
@@ -127,8 +136,8 @@ def test_the_trainers_cut_the_key_sharing_layers(kind, tmp_path):
     first, last = tokens_given(find_decoder(model).layers[0].mlp), tokens_given(last_mlp(model))
     run = run_trainer(kind, model, tmp_path, arguments=ONE_STEP, max_tokens=400, **given)
     check_gradients(run.gradients, model_of("gemma4"), data, data.ids)
-    # Older losses choose their positions from the last layer's output for every token.
-    is_cut = HAS_FUSED_HEAD if kind == "sft" else not transformers_is_before(5, 17)
+    # Older TRL chooses its positions from the last layer's output for every token.
+    is_cut = HAS_FUSED_HEAD or kind == "trainer"
     assert (sum(last) < sum(first) / 2) == is_cut
 
 

@@ -160,8 +160,9 @@ def test_data_that_repeats_nothing_gains_only_from_a_frozen_towers_later_epochs(
 
 def test_an_image_after_different_text_counts_once_a_pass():
     records = [record([(n, (64, 64)), (9, (64, 64))], ("Alike?", "No")) for n in range(4)]
-    found = forecast_on(records)
-    assert found.then[-1].tower == pytest.approx(found.now[0].tower * 5 / 8)
+    for loading in ({}, {"model": kits.model("idefics3")}):
+        found = forecast_on(records, loading=loading)
+        assert found.then[-1].tower == pytest.approx(found.now[0].tower * 5 / 8)
 
 
 def test_a_pairs_prompt_counts_twice_without_vlmpack():

@@ -20,6 +20,7 @@ from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import CollateOptions, Family
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
+from vlmpack.models.attention.model_types import SHARE_KEYS
 from vlmpack.models.attention.packed import find_decoder, use_packed_attention
 from vlmpack.models.collator import Collator
 from vlmpack.models.towers.setup import add_seams, towers_of
@@ -130,8 +131,12 @@ def prepare_model(
     is_apart |= given.get("strategy") in (*UNPACKED, BY_LENGTH)
     if data is not None and towers_of(model) and not (is_apart or "transform" in given):
         chosen["share_media"] = True
-    if proof.label_logits and takes_label_logits(model) and not transformers_is_before(5, 17):
-        chosen["logits"] = "labels"  # before that version, several models ignore shift_labels
+    # Before 5.17 several models ignore shift_labels, but not those that gain most from it.
+    is_heeded = not transformers_is_before(5, 17) or (
+        follows_trees and find_decoder(model).config.model_type in SHARE_KEYS
+    )
+    if proof.label_logits and takes_label_logits(model) and is_heeded:
+        chosen["logits"] = "labels"
     return Preparation(family=family, chosen=_without(chosen, given))
 
 
