@@ -5,7 +5,9 @@ from types import MethodType
 import pytest
 from peft import LoraConfig, get_peft_model
 from support import data as tiny, kits, sharing
+from support.tiny_parts import text_config
 from support.training import ONE_STEP, both, check_eval_loss, check_gradients, ids_of
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import vlmpack
 from vlmpack.models.attention.packed import find_decoder
@@ -71,3 +73,17 @@ def test_the_output_layer_runs_on_labels_alone_unless_something_reads_logits(mak
     assert widths(compute_loss_func=lambda outputs, *_, **__: outputs.logits.mean()) == whole
     assert widths(run=lambda trainer: trainer.predict(data)) == whole
     assert widths(run=lambda trainer: trainer.evaluate(data)) < whole
+
+
+def test_long_samples_are_apart_under_longrope_where_only_the_model_tells_of_it(make):
+    tokenizer = kits.processor("text")
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    sizes = text_config(tokenizer) | {"rope_parameters": rope, "max_position_embeddings": 100}
+    made = [sharing.record([], ("What is it?", "red " * (3 + n % 4 * 40))) for n in range(12)]
+    given = {"model": LlamaForCausalLM(LlamaConfig(**sizes)), "processing_class": tokenizer}
+    data = vlmpack.load(made, tokenizer)
+    loader = make(train_dataset=data, max_tokens=400, **given).train_loader
+    lengths = [[n for row in batch.sample_lengths for n in row] for batch in loader]
+    assert {len(batch) for batch in lengths if max(batch) > 100} == {1} != set(map(len, lengths))
+    with pytest.raises(vlmpack.SettingsError, match="Make the loader with model=model"):
+        make(train_dataset=vlmpack.Loader(data, 400), max_tokens=None, **given)

@@ -1,6 +1,7 @@
 """What a loader does for the model that it feeds: preparing it, and making batches that suit it."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -95,6 +96,16 @@ class ModelSetup(ABC):
 
     def collate_for(self, family: Family) -> None:
         """From the next pass on, make batches for the model that `Family.for_model` was given."""
+        limit, data = family.needs.fixed_rope_length, getattr(self, "data", None)
+        is_alone = self.settings.batch_size == 1 and not self.settings.is_packed
+        if limit and limit != self.family.needs.fixed_rope_length and not is_alone:
+            longest = data.index.tokens[data.ids.array].max() if data else math.inf
+            if limit < min(longest, self.settings.max_tokens):
+                raise SettingsError(
+                    f"This model changes its rotary frequencies for a whole batch if one sample "
+                    f"has over {limit} tokens. Make the loader with model=model, so that it plans "
+                    "such samples apart."
+                )
         self.family, self._assembler = family, Assembler(family, self.settings, self.options)
         vars(self).pop("_offload", None)
 

@@ -1,6 +1,7 @@
 """Make a trainer's Loaders from its TrainingArguments, or check ready ones against them."""
 
 from collections.abc import Mapping, Sized
+from copy import copy
 from dataclasses import dataclass, replace
 from inspect import signature
 from math import gcd
@@ -17,6 +18,8 @@ from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
 from vlmpack.loading.preparing import Preparation, prepare_model
+from vlmpack.models.attention.isolation import needs_of
+from vlmpack.models.wrappers import transformers_model
 from vlmpack.options import names_of
 from vlmpack.planning.epoch.mixture import Proportions
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED, PlanOptions
@@ -162,6 +165,10 @@ class Loaders:
                 prepared = prepared or self._prepared(data, asked)
                 data = replace(data, family=prepared.family)
                 settings = self._by_samples(data, asked, dict(prepared.chosen), predicts)
+            elif (model := transformers_model(self.trainer.model)) is not None:
+                data = replace(data, family=copy(data.family))  # the plan needs only this of it
+                limit = needs_of(model.config).fixed_rope_length
+                data.family.needs = replace(data.family.needs, fixed_rope_length=limit)
             if "samples_per_step" in self.options and not self.trainer.is_deepspeed_enabled:
                 settings["grad_accum"] = 1
             if "pad_to_multiple_of" not in settings and settings.get("strategy") != BY_LENGTH:

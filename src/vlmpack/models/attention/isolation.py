@@ -51,6 +51,7 @@ class ModelNeeds:
     fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
 
     def check_lengths(self, rows: RowArrays) -> None:
+        """Loaders plan long samples apart, but for a run that began before they did."""
         limit = self.fixed_rope_length
         if limit and rows.position_ids.max() >= limit and sum(map(len, rows.segments)) > 1:
             warnings.warn(
