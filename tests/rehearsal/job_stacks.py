@@ -31,7 +31,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import vlmpack
 from vlmpack.models.attention import row_kernels
-from vlmpack.models.towers.store import Store
+from vlmpack.models.towers.store import FeatureStore
 
 STEP = 4  # samples
 
@@ -177,14 +177,14 @@ WAYS = {"loop": loop, "Trainer": partial(trainer, "trainer"), "SFTTrainer": part
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(minutes=3))
     folder, failures = Path(sys.argv[1]), {}
-    found_kept, get = [], Store.get
+    found_kept, get = [], FeatureStore.get
 
     def noting(store, place):
         found = get(store, place)
         found_kept.append(found is not None and not torch.is_inference_mode_enabled())
         return found
 
-    Store.get = noting
+    FeatureStore.get = noting
     for stack in sys.argv[2:]:
         way, name, *_ = has = stack.split()
         torch._dynamo.reset()
