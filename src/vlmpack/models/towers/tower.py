@@ -155,7 +155,9 @@ class Tower:
             places, output = places_in(samples), run(arguments or parts.arguments(samples))
             if not isinstance(output, ModelOutput):
                 raise NotDivisibleError
-            shares = self._seam.divide(output, [parts.layouts[at] for at in places])
+            # In transformers 5.6, several models set `pooler_output` only as an attribute.
+            fields = {name: each for name, each in vars(output).items() if each is not None}
+            shares = self._seam.divide(fields, [parts.layouts[at] for at in places])
             return dict(zip(places, shares, strict=True))
 
         found, new = dict[int, Features](), dict[int, Features]()
