@@ -5,6 +5,7 @@ from functools import cache
 import peft
 import pytest
 import torch
+import transformers
 import trl
 from support import kits, tiny
 from support.training import both, loss_alone, make_trainer
@@ -68,6 +69,8 @@ def test_losses_and_weights_are_those_of_the_samples_alone(name, lora, kind, tmp
     data, rows, arguments = kits.data(name), [], dict(ARGUMENTS)
     if kind == "sft" and hasattr(trl.SFTConfig, "router_aux_loss_coef"):
         arguments["router_aux_loss_coef"] = 0.0  # a loss that samples alone don't have
+    if kind == "sft" and "omni" in name and not hasattr(transformers, "Qwen2_5OmniThinkerModel"):
+        arguments["loss_type"] = "nll"  # TRL's chunked loss needs that inner model
     trainer = make_trainer(
         kind,
         str(tiny.folder(name)) if kind == "sft" else loaded(name, lora),
