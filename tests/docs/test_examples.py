@@ -74,13 +74,13 @@ def test_a_page_s_examples_run_in_order(page, workplace, command_line, request, 
     names["__name__"] = __name__
     for example in runnable:
         skip_without_trl_1(example)
-        if example.language == "python":
+        if title := re.match(r"# ([\w-]+\.(yaml|py))\n", example.code):
+            Path(title[1]).write_text(example.code)
+        elif example.language == "python":
             assert stays_local(example.code), f"{example} needs a server: mark it not run"
             exec(example.compiled(), names)
         elif example.language in SHELLS:
             run_shell(example, command_line)
-        elif title := re.match(r"# ([\w-]+\.yaml)\n", example.code):
-            Path(title[1]).write_text(example.code)
 
 
 def test_few_examples_are_excused():

@@ -97,4 +97,6 @@ def test_install_hints_give_a_path_and_an_extra_that_exists():
     text = "".join(path.read_text() for path in SOURCES)
     hints = set(re.findall(r"pip install (\S+?\]\"?)", text)) - {'".[{extra}]"'}
     hints |= {f'".[{extra}]"' for extra in re.findall(r'extra="(\w+)"', text)}
+    named_for_a_kind = ("audio", "video")
+    hints |= {f'".[{extra}]"' for extra in named_for_a_kind}
     assert hints == {f'".[{extra}]"' for extra in EXTRAS if extra != "dev"}

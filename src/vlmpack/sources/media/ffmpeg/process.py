@@ -40,7 +40,7 @@ def decoder_faults(kind: str) -> tuple[str, str]:
 
 class _Decoder:
     def __init__(self, kind: str) -> None:
-        require("av", extra="video", needed_by=f"Reading {kind}")
+        require("av", extra=kind, needed_by=f"Reading {kind}")
         self.connection, theirs = socket.socketpair()
         with theirs:
             with suppress(OSError):  # a larger buffer only saves time
