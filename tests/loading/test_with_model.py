@@ -60,7 +60,7 @@ def test_every_family_gets_all_that_is_exact(name):
     assert batch.shares_prefix and len(batch.sample_ids) == 1
     assert (loader.options.logits, loader.options.uint8) == (
         "labels" if name.startswith(("gemma3n", "gemma4")) else LABELS,
-        name not in ("text", "general"),
+        name != "text",
     )
 
 

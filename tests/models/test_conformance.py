@@ -286,10 +286,6 @@ def test_uint8_pixels_normalise_to_the_same_floats(vision_kit, pixels):
     family = vision_kit.family
     rows = [chats.items(family, samples_of(vision_kit))]
     options = CollateOptions(uint8=True, pixels=pixels)
-    if family.name == "general":
-        with pytest.raises(ValueError, match="uint8=True needs a family"):
-            chats.collate(family, rows, options=options)
-        return
     small = chats.collate(family, rows, options=options)
     floats = chats.collate(family, rows, options=CollateOptions(pixels=pixels))
     assert small["pixel_values"].dtype == torch.uint8

@@ -1,7 +1,9 @@
 """Rows of items to a model's arguments. It reads a family's hooks and data, and no text."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from vlmpack.models.pixels.image_ops import pins
 from vlmpack.models.pixels.threads import single_threaded
 from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, Role
+from vlmpack.sample import IMAGE
 
 Row = Sequence[tuple[Sequence[int], Item]]  # each tree, with the ids of its samples
 
@@ -36,6 +39,12 @@ class Collator:
             for kind in kinds
             if kind in family.token_ids
         }
+        self._undoes = self._options.uint8 and not family.writes_bytes
+        self._asked = replace(self._options, uint8=False) if self._undoes else self._options
+        if self._undoes and family.image_token:
+            own = family.image_arguments([family.encoder.dummy(IMAGE).media], self._asked)
+            if getattr(own.get("pixel_values"), "dtype", None) in (torch.uint8, np.uint8):
+                self._options, self._undoes = self._asked, False  # its model takes bytes itself
 
     def batch(self, rows: Sequence[Row], *, length: int | None = None, **fields: Any) -> Batch:
         """These rows, padded to `length` or to the longest. `fields` are the Batch's others."""
@@ -80,19 +89,34 @@ class Collator:
             own = ([part for part in each if self._token_of(part) == token] for each in samples)
             if found := list(filter(None, own)):
                 with torch.autocast("cpu", enabled=False):  # the caller's would round the media
-                    arguments |= adapter.arguments(found, self._options)
-        return arguments
+                    arguments |= adapter.arguments(found, self._asked)
+        return self._as_bytes(arguments)
 
     def normalize(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments with uint8 pixels turned into the model's floats, on their device."""
         changed, family = dict(arguments), self._family
-        for name, owner in (("pixel_values", family), ("pixel_values_videos", family.video)):
+        for name, owner in self._owners:
             pixels = arguments.get(name)
             if isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8:
                 planes = family.planes_of(pixels.as_subclass(torch.Tensor))
                 floats = owner.normalization.apply(planes).reshape(pixels.shape)
                 changed[name] = floats.as_subclass(type(pixels))
         return changed
+
+    @property
+    def _owners(self) -> list[tuple[str, Any]]:
+        """The arguments that hold pixels, each with what knows its normalisation."""
+        return [("pixel_values", self._family), ("pixel_values_videos", self._family.video)]
+
+    def _as_bytes(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The reverse of `normalize`, wherever that would give the same floats again."""
+        for name, owner in self._owners if self._undoes else ():
+            floats = arguments.get(name)
+            if type(floats) is torch.Tensor and floats.ndim > 1 and owner:
+                with suppress(RuntimeError):  # a shape that has no three planes
+                    pixels = owner.normalization.undo(self._family.planes_of(floats))
+                    arguments[name] = floats if pixels is None else pixels.reshape(floats.shape)
+        return arguments
 
     def _laid_out(
         self, rows: list[list[Item]], length: int | None
@@ -155,7 +179,7 @@ class Collator:
         if not laid.scored.any():
             arguments["num_items_in_batch"] = 1  # the loss is then 0 / 1, where a mean is 0 / 0
         with single_threaded():
-            arguments |= self.media_arguments(samples)
+            arguments = self._as_bytes(arguments) | self.media_arguments(samples)
             return {name: self._tensor(value) for name, value in arguments.items()}
 
     def _boundaries(self, laid: RowArrays, described: PackedRows, positions: Any) -> dict[str, Any]:

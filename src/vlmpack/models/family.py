@@ -157,6 +157,11 @@ class Family:
         """JSON values that an edit to the family or to its processor would change."""
         return []
 
+    @property
+    def writes_bytes(self) -> bool:
+        """Whether its adapters follow `uint8`. Any other's floats are turned back into bytes."""
+        return type(self).image_arguments.__module__.startswith("vlmpack.")
+
     def planes_of(self, pixels: torch.Tensor) -> torch.Tensor:
         """The same values in the shape (..., 3, height, width)."""
         return pixels if pixels.ndim > 2 else pixels.reshape(len(pixels), 3, 1, -1)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from vlmpack.compat import image_placeholder
-from vlmpack.errors import SettingsError, UnsupportedModelError
+from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.image_layout import (
     ImageLayout,
@@ -33,6 +33,7 @@ EDGE = "|"  # text around the placeholder, so that decoding keeps the image's ow
 class GeneralFamily(ProcessorFamily):
     name = "general"
     saved_as = ("general", "GeneralFamily")
+    writes_bytes = False
     extreme_sizes = ()  # the layouts come from the processor itself
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
@@ -74,16 +75,8 @@ class GeneralFamily(ProcessorFamily):
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
-        self.refuse_uint8(options)
         output = _call(self.processor, [picture.pixels for sample in samples for picture in sample])
         return {key: value for key, value in output.items() if key not in _TEXT_KEYS + TYPE_KEYS}
-
-    def refuse_uint8(self, options: CollateOptions) -> None:
-        if options.uint8:
-            raise SettingsError(
-                f"uint8=True needs a family that knows {type(self.processor).__name__}'s pixels; "
-                "leave it off, or see register_family"
-            )
 
 
 def probe(processor: Any) -> Any:

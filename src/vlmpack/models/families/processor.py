@@ -13,7 +13,7 @@ from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 
 from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
-from vlmpack.errors import BadRecordError, SettingsError, UnsupportedModelError
+from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.memo import Memo
 from vlmpack.models.adapters import no_such_setting
 from vlmpack.models.encoding.image_layout import Picture, Pixels
@@ -246,7 +246,9 @@ class TiledFamily(ProcessorFamily):
             out, free = free[: picture.layout.tiles], free[picture.layout.tiles :]
             own = picture.family or self
             if picture.layout.kind == VIDEO:
-                written = write_frames(picture.pixels, out, self._frame_normalization(options))
+                written = write_frames(
+                    picture.pixels, out, self.video.normalization.on_host(options)
+                )
             elif self.is_exact(picture, options):
                 tiles = own.exact_tiles(picture, uint8=options.uint8).numpy()
                 written = len(tiles)
@@ -262,11 +264,11 @@ class TiledFamily(ProcessorFamily):
                 )
         return {"pixel_values": buffer}
 
-    def _frame_normalization(self, options: CollateOptions) -> Any:
-        ours, theirs = self.normalization, self.video.normalization
-        if options.uint8 and not np.allclose([ours.mean, ours.std], [theirs.mean, theirs.std]):
-            raise SettingsError(
-                "this processor normalises frames and images differently, and they share one "
-                "tensor; leave out uint8"
-            )
-        return self.video.normalization.on_host(options)
+    @property
+    def writes_bytes(self) -> bool:
+        """Not where frames and images share one tensor, and are normalised differently."""
+        is_shared = self.video and self.video.token == self.image_token
+        ours, theirs = self.normalization, (self.video if is_shared else self).normalization
+        return super().writes_bytes and np.allclose(
+            [ours.mean, ours.std], [theirs.mean, theirs.std]
+        )

@@ -27,7 +27,6 @@ class UnpackedFamily(GeneralFamily):
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
-        self.refuse_uint8(options)
         return {}
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:

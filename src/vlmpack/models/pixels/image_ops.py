@@ -21,6 +21,7 @@ RESIZE_MODES: dict[int, str] = {
     Resampling.BICUBIC: "bicubic",
     Resampling.LANCZOS: "lanczos",
 }
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,15 @@ class Normalization:
                 float(self.std[channel])
             )
         return floats
+
+    def undo(self, floats: torch.Tensor) -> torch.Tensor | None:
+        """The bytes from which `apply` gives these floats but for rounding, if there are any."""
+        if floats.dtype != torch.float32 or floats.shape[-3] != 3:
+            return None
+        mean, std = (torch.from_numpy(each).view(3, 1, 1) for each in (self.mean, self.std))
+        pixels = torch.addcmul(mean, floats, std).round_().clamp_(0, 255).to(torch.uint8)
+        is_same = torch.allclose(self.apply(pixels), floats, _ROUNDING, _ROUNDING)
+        return pixels if is_same else None
 
 
 UNCHANGED = Normalization.of({})
