@@ -12,6 +12,7 @@ import time
 import warnings
 from functools import partial
 
+import datasets
 import numpy as np
 import psutil
 import pytest
@@ -89,7 +90,7 @@ def share_in_helper(loader):
     return loader.stats().helper_batches / loader.stats().batches
 
 
-@pytest.mark.parametrize("kind", ["file", "list", "layout"])
+@pytest.mark.parametrize("kind", ["file", "list", "layout", "dataset"])
 def test_batches_states_and_statistics_cross_over(make, path, kind):
     lock = threading.Lock()  # which does not pickle
 
@@ -97,9 +98,11 @@ def test_batches_states_and_statistics_cross_over(make, path, kind):
         with lock:
             return record
 
-    source = records(24) if kind == "list" else path
+    source = {"list": records(24), "dataset": datasets.Dataset.from_list(records(24))}.get(
+        kind, path
+    )
     options = {"uint8": True, "loss_reduction": "sample", "batch_size": 2}
-    options["keep_columns"] = ["texts" if kind == "list" else "image"]
+    options["keep_columns"] = ["image" if source is path else "texts"]
     reading = {"layout": layout} if kind == "layout" else {}
     here, there = make(source, reading, **options), moved(make(source, reading, **options))
     assert contents(there) == contents(here)
@@ -115,6 +118,15 @@ def test_every_family_goes_to_the_helper(name):
     expected = contents(loader)
     assert contents(moved(loader)) == expected
     assert share_in_helper(loader) == 1
+
+
+def test_a_datasets_own_transform_stays_at_home():
+    calls = []
+    data = datasets.Dataset.from_list(records(8, images=(1,)))
+    data = data.with_transform(lambda rows: calls.append(1) or rows)
+    loader = moved(vlmpack.Loader(vlmpack.load(data, processor()), 600))
+    calls.clear()
+    assert len(ids_in(loader)) == len(calls) == 8 and share_in_helper(loader) == 1
 
 
 def test_packed_ids_are_known_for_as_long_as_their_tensor_lives(make, path):

@@ -286,6 +286,9 @@ def test_uint8_pixels_normalise_to_the_same_floats(vision_kit, pixels):
     family = vision_kit.family
     rows = [chats.items(family, samples_of(vision_kit))]
     options = CollateOptions(uint8=True, pixels=pixels)
+    if family.name == "general":  # whose padding of several images is no byte's value
+        assert chats.collate(family, rows, options=options)["pixel_values"].is_floating_point()
+        rows = [chats.items(family, [ask(image(90, 20), "What?")])]
     small = chats.collate(family, rows, options=options)
     floats = chats.collate(family, rows, options=CollateOptions(pixels=pixels))
     assert small["pixel_values"].dtype == torch.uint8

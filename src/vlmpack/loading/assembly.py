@@ -76,7 +76,7 @@ def collate_options(
     shares_rows = settings.batch_size > 1 and settings.is_packed
     collate = CollateOptions(
         pixels=options.pixels,
-        uint8=options.uint8,
+        uint8=bool(options.uint8),
         pin_memory=options.pin_memory is not False,  # where there is a GPU
         padding_free=padding == "none",
         varlen=shares_rows if options.varlen is None else options.varlen,
@@ -102,7 +102,7 @@ class Assembler:
         self.finish = self._collator.finish  # for a batch whose job has `towers`
         self._world_size = settings.world_size
         # Compile or load the pixel kernels now, so that the first batch doesn't wait for them.
-        warm_up = CollateOptions(pixels=options.pixels, uint8=options.uint8, dummy_image=True)
+        warm_up = CollateOptions(pixels=options.pixels, uint8=collate.uint8, dummy_image=True)
         Collator(family, warm_up).collate([[]])
 
     def batch(self, job: BatchJob[P], meter: Meter, *, transforms: bool = True) -> Batch:

@@ -54,6 +54,7 @@ class BaseLoader(ModelSetup, Generic[P]):
     _run_epoch = 0  # where `epochs` starts; passes outside it may only be a look at the data
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
+    _has_trainer = _is_trainers_pass = False
     _pickled: Mapping[str, Any] = {}
 
     def __init__(
@@ -283,6 +284,20 @@ class BaseLoader(ModelSetup, Generic[P]):
             return driver.begin(self, loop)
         return self._begin_pass()
 
+    def give_to_trainer(self) -> None:
+        """A trainer moves each batch to the device itself, so the pixels can stay bytes."""
+        self._has_trainer = True
+        if self.options.uint8 is None:
+            self.options = replace(self.options, uint8=True)
+            self.collate_for(self.family)
+
+    def trainers_pass(self) -> Iterator[Batch]:
+        self._is_trainers_pass = True
+        try:
+            return iter(self)
+        finally:
+            self._is_trainers_pass = False
+
     def _begin_pass(self) -> Generator[Batch, None, None]:
         self._refuse_workers()
         self.ranks.check_current()
@@ -302,6 +317,8 @@ class BaseLoader(ModelSetup, Generic[P]):
             self._position = start
         # Only now, as a launcher may fork, and the model may move, after the loader is made.
         device = None if self.model is None else device_of(self.model)
+        if self._has_trainer and self.options.uint8 and not self._is_trainers_pass:
+            device = device or torch.device("cpu")  # the user's own loop expects floats
         running = Pass(
             start=start, stop=stop, rendezvous=rendezvous, device=device, keeping=keeping
         )

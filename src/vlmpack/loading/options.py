@@ -49,8 +49,10 @@ class LoadOptions(Options):
         None, "Add FlashAttention's boundaries.", unset="on for several packed rows"
     )
     pixels: PixelMode = option("fast", "`exact` calls the processor's own image code.")
-    uint8: bool = option(
-        False, "Keep pixels as bytes, a quarter of the size. `batch.to(device)` normalises them."
+    uint8: bool | None = option(
+        None,
+        "Keep pixels as bytes, a quarter of the size. `batch.to(device)` normalises them.",
+        unset="on with a model or in a trainer",
     )
     pin_memory: bool | None = option(
         None, "Let `batch.to(device)` overlap the previous step.", unset="on with CUDA"

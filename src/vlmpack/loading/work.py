@@ -1,5 +1,6 @@
 """The jobs that a loader's workers can hand to the helper process, and what may go with them."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,7 +20,9 @@ from vlmpack.loading.stats import Meter
 from vlmpack.models.guards import note_packed
 from vlmpack.models.towers import MediaParts
 from vlmpack.sources import Shard
-from vlmpack.sources.containers.memory import ListShard
+from vlmpack.sources.containers.memory import DatasetShard, ListShard
+
+_SIZES = ("tokens", "images", "image_tokens", "overrun", "label_tokens", "label_weight")
 
 
 def offload_for(
@@ -30,13 +33,20 @@ def offload_for(
     So do records in memory, which would otherwise be held twice.
     """
 
-    def stays(value: Any) -> bool:
-        is_users = isinstance(value, Shard) and value.runs_user_code
-        return is_users or isinstance(value, ListShard) or id(value) in functions
+    def stays(value: Any, has_failed: bool) -> bool:
+        if not isinstance(value, Shard):
+            return id(value) in functions and (has_failed or _is_users(value))
+        if isinstance(value, DatasetShard) and not has_failed:
+            return not value.is_cheap_to_copy or any(map(_is_users, value.functions))
+        return value.runs_user_code or isinstance(value, ListShard)
 
     given = options.transform, *(each.options.layout for each in measurers)
     functions = {id(each): each for each in given if callable(each)}
     return Offload((assembler, readers, measurers), stays, may_move=options.num_workers > 0)
+
+
+def _is_users(function: Any) -> bool:
+    return not type(function).__module__.startswith("vlmpack.")
 
 
 class _Reached(NamedTuple):
@@ -94,22 +104,47 @@ def _digests(value: Any) -> Any:
     return list(map(_digests, value)) if isinstance(value, list | tuple) else type(value)
 
 
+class Sealed:
+    """A line that passes through the training process without being unpickled there."""
+
+    def __init__(self, held: Measurement | bytes) -> None:
+        self._held = held
+
+    def open(self) -> Measurement:
+        return pickle.loads(self._held) if isinstance(self._held, bytes) else self._held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sealed, (self._held if isinstance(self._held, bytes) else pickle.dumps(self._held),)
+
+
+class SizedLine(NamedTuple):
+    """`line` lacks the tokens, which are in `whole`. A bad record has no `sizes`."""
+
+    line: Measurement
+    sizes: dict[str, Any]
+    whole: Sealed
+
+
 @dataclass(frozen=True)
 class MeasureRecords:
     measurer: Measurer
     records: Sequence[Record]
 
-    def __call__(self, meter: Meter) -> list[Measurement]:
-        return self.measurer.lines(self.records)
+    def __call__(self, meter: Meter) -> list[SizedLine]:
+        found = []
+        for line in self.measurer.lines(self.records):
+            sizes = {name: getattr(line.encoded, name) for name in _SIZES if line.encoded}
+            found.append(SizedLine(replace(line, encoded=None), sizes, Sealed(line)))
+        return found
 
     def trial(self) -> Any:
         return to_table(self.measurer.lines(self.records)).to_pylist()
 
-    def confirms(self, result: list[Measurement]) -> bool:
-        places = {line.locator for line in result if line.encoded is None}
+    def confirms(self, result: list[SizedLine]) -> bool:
+        places = {line.locator for line, sizes, _ in result if not sizes}
         again = self.measurer.lines([each for each in self.records if each[0] in places])
-        causes = [line.cause for line in result if line.locator in places]
+        causes = [line.cause for line, *_ in result if line.locator in places]
         return causes == [line.cause for line in again]
 
-    def arrived(self, result: list[Measurement], meter: Meter) -> list[Measurement]:
+    def arrived(self, result: list[SizedLine], meter: Meter) -> list[SizedLine]:
         return result

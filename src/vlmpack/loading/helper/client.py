@@ -76,7 +76,7 @@ class Session:
             self._link.free_file()
 
     def call(self, function: Callable[[], T], *, pin: bool = False) -> T:
-        """The function's result, with its warnings issued here.
+        """The function's result, with its warnings issued here. Call it on a worker thread.
 
         Raises:
             HelperError: It or its result does not pickle, it raised, or the helper has died. The
@@ -87,6 +87,8 @@ class Session:
                 link = self._idle.pop()
             except IndexError:
                 link = self._link.branch()
+        with suppress(AttributeError, OSError):  # or on waking it would take the loop's core
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         request: Any = function
         while True:
             with _as_helper_error():

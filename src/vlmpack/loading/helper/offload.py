@@ -48,13 +48,16 @@ class Work(Protocol[T]):
 
 
 class Offload:
-    """`shared` is what the jobs refer to. The objects in it that `stays` picks are not copied."""
+    """`shared` is what the jobs refer to. The objects in it that `stays` picks are not copied.
+
+    `stays` is also told whether a try has failed, so that it can then keep more at home.
+    """
 
     session: Session | None = None
     mover: StoppableThread | None = None
 
-    def __init__(self, shared: Any, stays: Callable[[Any], bool], *, may_move: bool) -> None:
-        self._open = partial(Session, shared, stays)
+    def __init__(self, shared: Any, stays: Callable[[Any, bool], bool], *, may_move: bool) -> None:
+        self._shared, self._stays, self._has_failed = shared, stays, False
         self._moving = Lock()  # held from the decision to move until the session is given up
         if not may_move:
             self._moving.acquire()
@@ -99,7 +102,7 @@ class Offload:
         try:
             if cores_a_rank() < 2:
                 raise HelperError("there is no core for it")
-            session = self._open()
+            session = Session(self._shared, lambda each: self._stays(each, self._has_failed))
             pillow = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
             session.call(partial(_adopt, dict(os.environ), torch.get_default_dtype(), *pillow))
             while trials:
@@ -117,7 +120,7 @@ class Offload:
 
     def _give_up(self, reason: Exception) -> None:
         logger.info("Batches are made in the training process, not in a helper: %s", reason)
-        self._cost, self._worth = 0.0, self._worth * _BACKOFF
+        self._cost, self._worth, self._has_failed = 0.0, self._worth * _BACKOFF, True
         self._moving.release()
 
 

@@ -18,7 +18,7 @@ from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.splitting import Split, TwinWatch, straddling
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.loading.trainable import check_keeps_boxes
-from vlmpack.loading.work import MeasureRecords
+from vlmpack.loading.work import MeasureRecords, Sealed, SizedLine
 from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.notices import Notice, merged
 from vlmpack.planning import LeftOut, PlanSettings
@@ -83,7 +83,7 @@ class StreamMeasurer:
         return replace(own, measurer=replace(self.measurer, shortening=shortening))
 
     def measure(
-        self, run: Callable[[MeasureRecords], list[Measurement]], raws: Sequence[RawRecord]
+        self, run: Callable[[MeasureRecords], list[SizedLine]], raws: Sequence[RawRecord]
     ) -> MeasuredRecords:
         # The measurer hands each locator back, so here it carries the position in `raws`.
         parsed = [self.source.parse(raw) for raw in raws]
@@ -92,19 +92,20 @@ class StreamMeasurer:
             # Most need no tokenising.
             records = [r for r in records if self._may_be_for_eval(r, parsed[r[0].offset][1])]
         measured = MeasuredRecords()
-        lines = run(MeasureRecords(self.measurer, records))
+        sized = run(MeasureRecords(self.measurer, records))
+        lines = [each.line for each in sized]
         if any(line.has_boxes for line in lines):
             _ = self._checked_transform
         if self.reading:
             self.reading.check(lines, lambda line: parsed[line.locator.offset][1])
-        for line in lines:
+        for line, sizes, sealed in sized:
             if not line.piece:
                 whole = line  # which decides the side of its later pieces
             (_, sample), place = parsed[line.locator.offset]
             sample_id = raws[line.locator.offset].id + (line.piece << PIECE_BITS)
             measured.later_pieces += line.piece > 0
             note = BadRecordError(line.cause or "", line.detail or "", place)
-            if line.encoded is None or not isinstance(sample, Sample):
+            if not sizes or not isinstance(sample, Sample):
                 measured.skipped.append(self.policy.skip(sample_id, note))
                 measured.bad += is_fault(note.cause)
             elif len(sides := self._sides(whole, place)) > 1:
@@ -113,7 +114,10 @@ class StreamMeasurer:
                 measured.skipped.append(Skipped(sample_id, f"{place}: {STRADDLES}", STRADDLES))
             elif self.split.side in sides:
                 sample = self.measurer.sample_of(line, sample)
-                measured.entries.append(_entry(sample_id, place, line, line.encoded, sample))
+                payload = (replace(sample, record={}), sealed), sample.record
+                known = sizes | {"hash": line.hash, "prefixes": line.prefixes}
+                entry = MeasuredSample(id=sample_id, place=place, payload=payload, **known)
+                measured.entries.append(entry)
                 plain = (notice for notice in line.notices if type(notice) is Notice)
                 measured.notices += [replace(notice, place=place) for notice in plain]
                 if line.cause:
@@ -169,13 +173,14 @@ class StreamMeasurer:
 
 def fetch(
     measurer: Measurer,
-    parts: Mapping[int, tuple[tuple[Sample, Measurement], str]],
+    parts: Mapping[int, tuple[tuple[Sample, Sealed], str]],
     draw: int,
     sample_id: int,
     decoded: Decoded,
 ) -> Callable[[], Item]:
     """The record was read when it was measured, so only decoding is left."""
-    (sample, line), place = parts[sample_id]
+    (sample, sealed), place = parts[sample_id]
+    line = sealed.open()
     own_draw = derive_seed(draw, sample_id) if line.has_random_prompt else None
 
     def decode() -> Item:
@@ -185,21 +190,3 @@ def fetch(
             raise error.at(place) from error
 
     return decode
-
-
-def _entry(
-    sample_id: int, place: str, line: Measurement, encoded: Encoded, sample: Sample
-) -> MeasuredSample:
-    return MeasuredSample(
-        id=sample_id,
-        tokens=encoded.tokens,
-        images=encoded.images,
-        image_tokens=encoded.image_tokens,
-        overrun=encoded.overrun,
-        label_tokens=encoded.label_tokens,
-        label_weight=encoded.label_weight,
-        hash=line.hash,
-        prefixes=line.prefixes,
-        place=place,
-        payload=((replace(sample, record={}), line), sample.record),
-    )

@@ -16,6 +16,7 @@ from vlmpack.sources.shard import Locator, Shard
 from vlmpack.sources.storage.edits import EditWatch
 
 _SCAN_ROWS = 32
+_SMALL_BYTES = 256 << 20
 
 
 class ListShard(Shard):
@@ -68,7 +69,10 @@ class DatasetShard(ListShard):
         self._dataset = dataset
         self.size_bytes = int(dataset.data.nbytes)
         self._transform = dataset.format["format_kwargs"].get("transform")
-        self.runs_user_code = callable(options.layout) or bool(self._transform)
+        self.functions = [each for each in (options.layout, self._transform) if callable(each)]
+        self.runs_user_code = bool(self.functions)
+        # One with files is pickled as their names.
+        self.is_cheap_to_copy = bool(dataset.cache_files) or self.size_bytes < _SMALL_BYTES
         self._converter = RowConverter(dataset.features.arrow_schema)
         self._has_images = any(f"{name}(" in repr(dataset.features) for name in ("Image", "Audio"))
 
