@@ -24,7 +24,7 @@ def test_pixels_stay_bytes_until_the_trainer_moves_them(given, tmp_path):
     trainer = vlmpack.Trainer(model(), args, train_dataset=data, **keywords)
     batches = trainer.get_train_dataloader()
     own = next(iter(batches.loader))["pixel_values"]  # the user's own look at the data
-    small = next(iter(batches.loader.trainers_pass()))
+    small = next(iter(batches.loader._trainers_pass()))
     assert small["pixel_values"].dtype == (torch.float32 if given == "off" else torch.uint8)
     assert own.dtype == torch.float32 and torch.equal(small.to("cpu")["pixel_values"], own)
     assert trainer.train().training_loss > 0

@@ -8,7 +8,7 @@ from support import kits, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vlmpack
-from vlmpack.loading import base
+from vlmpack.loading import model_setup
 
 
 class Sent(TorchDispatchMode):
@@ -32,7 +32,7 @@ def test_a_loader_with_a_model_sends_one_byte_a_value(name, monkeypatch):
         for how in ({"uint8": False}, {})
     )
     expected = [batch["pixel_values"] for batch in floats]
-    monkeypatch.setattr(base, "device_of", lambda model: torch.device("meta"))
+    monkeypatch.setattr(model_setup, "device_of", lambda model: torch.device("meta"))
     with Sent() as sent:
         moved = [batch["pixel_values"] for batch in small.epochs(1)]
     assert all(each.is_meta and each.dtype == torch.float32 for each in moved)

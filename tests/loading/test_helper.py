@@ -20,6 +20,7 @@ import torch
 from PIL import Image, ImageOps
 from support import kits, tiny
 from support.data import ids_in, image_bytes, processor, records, write_llava
+from support.helper import moved
 
 import vlmpack
 from vlmpack.errors import BadRecordError, VlmpackWarning
@@ -55,18 +56,6 @@ def make(request):
 @pytest.fixture
 def path(tmp_path):
     return write_llava(tmp_path, 24)
-
-
-def moved(loader):
-    """The loader at its start, once it has tried to move as it would in a long run."""
-    where = loader._offload
-    list(loader)
-    where._cost = 1e9
-    loader.rewind(0)
-    list(loader)
-    where.mover.join()
-    loader.rewind(0)
-    return loader
 
 
 def contents(batches):

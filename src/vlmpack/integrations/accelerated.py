@@ -63,7 +63,8 @@ class AcceleratedLoader(Loader):
                     f"{name}={options[name]!r}, but the Accelerator's is {value}. "
                     f"Leave {name} out: it is taken from the Accelerator."
                 )
-        super().__init__(data, max_tokens, **{"uint8": True} | options | given)
+        options.setdefault("uint8", True)  # every batch is moved, which makes floats of them
+        super().__init__(data, max_tokens, **options | given)
         # `prepare` fills this in only from a torch DataLoader.
         if deepspeed.get("train_micro_batch_size_per_gpu") == "auto":
             deepspeed["train_micro_batch_size_per_gpu"] = self.settings.batch_size

@@ -1,21 +1,18 @@
 """The life cycle that `Loader` and `Stream` share: epochs, passes, restoring and closing."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from threading import Event
 from typing import Any, Generic
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vlmpack.batch import Batch
-from vlmpack.data.bad_records import SkipCeiling
 from vlmpack.distributed.ranks import Ranks, find_ranks
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import ResumeError, SettingsError
@@ -23,22 +20,18 @@ from vlmpack.loading.assembly import BatchJob
 from vlmpack.loading.drivers import Drivers
 from vlmpack.loading.earlier_defaults import EDITION, edition_of, naming_options
 from vlmpack.loading.epochs import Epochs
+from vlmpack.loading.making import Making, making
 from vlmpack.loading.model_setup import ModelSetup
 from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.passes import OpenPasses, Pass, refuse_lone_ranks, refuse_workers
-from vlmpack.loading.prefetch import prefetch
 from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
 from vlmpack.loading.stats import Meter, Stats
-from vlmpack.loading.work import MakeBatch
 from vlmpack.models import Family
-from vlmpack.models.wrappers import device_of
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
-
-logger = logging.getLogger("vlmpack")
 
 
 class BaseLoader(ModelSetup, Generic[P]):
@@ -54,7 +47,6 @@ class BaseLoader(ModelSetup, Generic[P]):
     _run_epoch = 0  # where `epochs` starts; passes outside it may only be a look at the data
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
-    _has_trainer = _is_trainers_pass = False
     _pickled: Mapping[str, Any] = {}
 
     def __init__(
@@ -284,20 +276,6 @@ class BaseLoader(ModelSetup, Generic[P]):
             return driver.begin(self, loop)
         return self._begin_pass()
 
-    def give_to_trainer(self) -> None:
-        """A trainer moves each batch to the device itself, so the pixels can stay bytes."""
-        self._has_trainer = True
-        if self.options.uint8 is None:
-            self.options = replace(self.options, uint8=True)
-            self.collate_for(self.family)
-
-    def trainers_pass(self) -> Iterator[Batch]:
-        self._is_trainers_pass = True
-        try:
-            return iter(self)
-        finally:
-            self._is_trainers_pass = False
-
     def _begin_pass(self) -> Generator[Batch, None, None]:
         self._refuse_workers()
         self.ranks.check_current()
@@ -316,9 +294,7 @@ class BaseLoader(ModelSetup, Generic[P]):
         if not self._passes.under_way:
             self._position = start
         # Only now, as a launcher may fork, and the model may move, after the loader is made.
-        device = None if self.model is None else device_of(self.model)
-        if self._has_trainer and self.options.uint8 and not self._is_trainers_pass:
-            device = device or torch.device("cpu")  # the user's own loop expects floats
+        device = self._device()
         running = Pass(
             start=start, stop=stop, rendezvous=rendezvous, device=device, keeping=keeping
         )
@@ -356,40 +332,8 @@ class BaseLoader(ModelSetup, Generic[P]):
         finally:
             self._position = self._passes.leave(running) or self._position
 
-    @contextmanager
-    def _prefetch(
-        self, jobs: Iterable[BatchJob[P]], running: Pass[P]
-    ) -> Iterator[Iterator[tuple[BatchJob[P], Batch]]]:
-        options = self.options
-        gpu = -1 if options.pin_memory is False else running.gpu()
-        ceiling = SkipCeiling(options.policy, self._skip_log.overview)
-        assembler, offload = self._assembler, self._offload
-
-        def make(job: BatchJob[P]) -> tuple[BatchJob[P], Batch]:
-            work = MakeBatch.of(assembler, job)
-            with torch.cuda.device(gpu):
-                return job, assembler.finish(offload.run(work, running.meter, pin=gpu >= 0))
-
-        with prefetch(
-            make,
-            (replace(job, towers=running.keeping.wanted()) for job in jobs),
-            running.meter,
-            workers=options.num_workers,
-            depth=options.depth,
-            stop=running.stop,
-        ) as made:
-            yield map(partial(self._noted, ceiling), made)
-
-    def _noted(
-        self, ceiling: SkipCeiling, made: tuple[BatchJob[P], Batch]
-    ) -> tuple[BatchJob[P], Batch]:
-        job, batch = made
-        for entry in batch.skipped:
-            logger.warning("Left out sample %d: %s", entry.id, entry.reason)
-        self._skip_log.add(batch.skipped)
-        samples = sum(len(group) for row in job.rows for group in row)
-        ceiling.check(samples, job.with_media, len(batch.skipped), is_last=job.is_last)
-        return made
+    def _prefetch(self, jobs: Iterable[BatchJob[P]], running: Pass[P]) -> Making[P]:
+        return making(jobs, running, self._assembler, self._offload, self.options, self._skip_log)
 
     def _refuse_workers(self) -> None:
         if not self._made_in_worker or self.options.check_ranks:

@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from vlmpack.batch import Batch
 from vlmpack.data.dataset import Dataset
 from vlmpack.distributed.rendezvous import Rendezvous
 from vlmpack.errors import SettingsError
@@ -23,6 +24,7 @@ from vlmpack.loading.options import LoadOptions
 from vlmpack.loading.preparing import prepare_model, row_length
 from vlmpack.loading.work import offload_for
 from vlmpack.models import Family
+from vlmpack.models.wrappers import device_of
 from vlmpack.planning import PlanSettings
 
 logger = logging.getLogger("vlmpack")
@@ -32,6 +34,7 @@ class ModelSetup(ABC):
     """The part of `BaseLoader` that knows nothing of epochs, passes or positions."""
 
     model: torch.nn.Module | None = None  # batches go to its device
+    _has_trainer = _is_trainers_pass = False
     _outer_keeping: Keeping | None = None  # where its pass is a part of another loader's
 
     def __init__(self, family: Family, options: LoadOptions) -> None:
@@ -45,6 +48,9 @@ class ModelSetup(ABC):
     @property
     @abstractmethod
     def rank(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
 
     def _set_up_for(
         self, model: torch.nn.Module | None, given: Mapping[str, Any], data: Dataset | None = None
@@ -70,6 +76,27 @@ class ModelSetup(ABC):
         data = getattr(self, "data", None)
         self.collate_for(prepare_model(model, self.family, given, data, has_trees=has_trees).family)
         self._fed[model] = has_trees
+
+    def _give_to_trainer(self) -> None:
+        """A trainer moves each batch to the device itself, so the pixels can stay bytes."""
+        self._has_trainer = True
+        if self.options.uint8 is None:
+            self.options = replace(self.options, uint8=True)
+            self.collate_for(self.family)
+
+    def _trainers_pass(self) -> Iterator[Batch]:
+        self._is_trainers_pass = True
+        try:
+            return iter(self)
+        finally:
+            self._is_trainers_pass = False
+
+    def _device(self) -> torch.device | None:
+        """Where the batches of a pass that begins now are moved, which turns bytes into floats."""
+        if self.model is not None:
+            return device_of(self.model)
+        is_users_pass = self._has_trainer and not self._is_trainers_pass
+        return torch.device("cpu") if is_users_pass and self.options.uint8 else None
 
     @cached_property
     def _fed(self) -> WeakKeyDictionary[torch.nn.Module, bool]:

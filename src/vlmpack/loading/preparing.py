@@ -17,12 +17,11 @@ from vlmpack.data.dataset import Dataset
 from vlmpack.data.schedule import dummies_of
 from vlmpack.data.trees import count_trees
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
-from vlmpack.models import CollateOptions, Family
+from vlmpack.models import Family
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
 from vlmpack.models.attention.model_types import SHARE_KEYS
 from vlmpack.models.attention.packed import find_decoder, use_packed_attention
-from vlmpack.models.collator import Collator
 from vlmpack.models.towers.setup import add_seams, towers_of
 from vlmpack.models.wrappers import base_model, transformers_model
 from vlmpack.options import Options, names_of
@@ -98,7 +97,7 @@ def prepare_model(
     share = given.get("share_prefix", False)
     needs_trees = has_trees or share is True or share not in (False, 1)
     is_unpacked = given.get("strategy") in (*UNPACKED, BY_LENGTH) and given.get("padding") != "none"
-    chosen: dict[str, Any] = {"uint8": _takes_uint8(family)}
+    chosen: dict[str, Any] = {"uint8": bool(family.image_token)}
     if family.needs.unproved:
         resolve_name(f"{_PROOF}:check_loss")(model, family)
     if is_unpacked and not needs_trees:
@@ -202,15 +201,6 @@ def _can_share(family: Family) -> bool:
     with suppress(UnsupportedModelError):
         family.check_sharing()
         return True
-    return False
-
-
-def _takes_uint8(family: Family) -> bool:
-    """A family of the user's may not say how its pixels are normalised."""
-    with suppress(SettingsError):
-        if family.image_token and type(family).__module__.startswith("vlmpack."):
-            Collator(family, CollateOptions(uint8=True, dummy_image=True)).collate([[]])
-            return True
     return False
 
 

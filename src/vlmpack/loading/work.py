@@ -118,7 +118,7 @@ class Sealed:
 
 
 class SizedLine(NamedTuple):
-    """`line` lacks the tokens, which are in `whole`. A bad record has no `sizes`."""
+    """`line` lacks the tokens, which are in `whole`. `sizes` are for packing, or else empty."""
 
     line: Measurement
     sizes: dict[str, Any]
@@ -134,6 +134,7 @@ class MeasureRecords:
         found = []
         for line in self.measurer.lines(self.records):
             sizes = {name: getattr(line.encoded, name) for name in _SIZES if line.encoded}
+            sizes = sizes and sizes | {"hash": line.hash, "prefixes": line.prefixes}
             found.append(SizedLine(replace(line, encoded=None), sizes, Sealed(line)))
         return found
 

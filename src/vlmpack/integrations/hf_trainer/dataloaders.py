@@ -22,7 +22,7 @@ class TrainerDataLoader:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self.loader.trainers_pass()
+        batches = self.loader._trainers_pass()
         self._on_start(self.loader)
         return batches
 

@@ -18,7 +18,7 @@ def fit_model(
 ) -> None:
     """Check and prepare a model for a loader's batches, and have those made for the model."""
     loader = getattr(loader, "first_step", loader)  # which stands for an IterableDataset
-    loader.give_to_trainer()
+    loader._give_to_trainer()
     if packed_attention:
         loader.prepare(model, has_trees=pairs)
         return

@@ -115,8 +115,7 @@ class StreamMeasurer:
             elif self.split.side in sides:
                 sample = self.measurer.sample_of(line, sample)
                 payload = (replace(sample, record={}), sealed), sample.record
-                known = sizes | {"hash": line.hash, "prefixes": line.prefixes}
-                entry = MeasuredSample(id=sample_id, place=place, payload=payload, **known)
+                entry = MeasuredSample(id=sample_id, place=place, payload=payload, **sizes)
                 measured.entries.append(entry)
                 plain = (notice for notice in line.notices if type(notice) is Notice)
                 measured.notices += [replace(notice, place=place) for notice in plain]
