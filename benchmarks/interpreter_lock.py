@@ -18,8 +18,9 @@ def spell(batches, seconds, rate):
     """Operations a second, and samples a second, with batches taken as they fall due."""
     x, operations, samples = torch.ones(8), 0, 0
     start = time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        if samples < rate * elapsed:
+    # It lasts until its last batch has been used up, or the rate would be too high.
+    while (elapsed := time.perf_counter() - start) < seconds or samples > rate * elapsed:
+        if elapsed < seconds and samples < rate * elapsed:
             samples += sum(map(len, next(batches).sample_ids))
         for _ in range(20):
             x = (x * 0.5).add(1).relu()
