@@ -10,7 +10,7 @@ import argparse
 import os
 import tempfile
 import time
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import datasets
@@ -43,10 +43,11 @@ class EachImageOnce(trl.GRPOTrainer):
         self.pixels, self.features = None, {}
         for model in filter(None, (self.model, self.ref_model)):
             inner = next(m for m in model.modules() if hasattr(m, "vision_model"))
-            inner.get_image_features = partial(self.encode, inner.get_image_features)
+            stock = inner.get_image_features  # `generate` reads its signature
+            inner.get_image_features = wraps(stock)(partial(self.encode, stock))
 
-    def encode(self, stock, pixels, mask, **keywords):
-        is_frozen = self.ref_model is None
+    def encode(self, stock, pixel_values, pixel_attention_mask, **keywords):
+        pixels, mask, is_frozen = pixel_values, pixel_attention_mask, self.ref_model is None
         if not (is_frozen and self.features):
             self.features = stock(pixels[:1], mask[:1], **keywords).pooler_output
         return BaseModelOutputWithPooling(pooler_output=list(self.features) * len(pixels))
