@@ -1,9 +1,9 @@
 """GRPO on real SmolVLM: one step of one script, with TRL's import and with vlmpack's.
 
-A photo gets 8 completions, and the loss has a KL term. Scoring is a step on fixed completions: the
-reference pass, the training pass and the update. The whole step also generates. Each trainer has
-its best micro-batch size, and the baselines have a labels-only output layer. The second baseline
-is a TRL that processes each image once, and runs a frozen tower on it once.
+A prompt gets 8 completions, and the loss has a KL term. Scoring is a step on fixed completions: the
+reference pass, the training pass and the update. The whole step also generates. All have the
+micro-batch size that is best for TRL, and the baselines a labels-only output layer. The second
+baseline is a TRL that processes each image once, and runs a frozen tower on it once.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from workload import SMOLVLM, hardware, pil_image, samples_of, smolvlm
 import vlmpack
 
 GROUP = 8
-# Whether the photo is tiled, and the new tokens.
+# Whether the prompt has the photo, and the new tokens. Without it, there is little to share.
 WORKS = {"short": (True, 64), "long": (False, 256)}
 
 
@@ -62,7 +62,7 @@ class EachImageOnce(trl.GRPOTrainer):
 
 def step(flags, work, base, size, completions, *, generates):
     """The seconds of generation and of the rest. The first completions are kept for all runs."""
-    (tiled, tokens), seconds = work, {}
+    (has_photo, tokens), seconds = work, {}
 
     class Timed(base):
         def _generate(self, prompts):
@@ -84,8 +84,12 @@ def step(flags, work, base, size, completions, *, generates):
         def on_step_end(self, *_, **__):
             seconds["rest"] = clock() - self.start - seconds["generation"]
 
-    row = {"prompt": [{"role": "user", "content": "Describe the photo."}], "images": [flags.photo]}
+    question = "Describe the photo." if has_photo else "Write a story."
+    row = {"prompt": [{"role": "user", "content": question}]}
+    row |= {"images": [flags.photo]} if has_photo else {}
     lora = peft.LoraConfig(r=16, target_modules=r".*text_model.*_proj")
+    processor = smolvlm(tiled=True)
+    processor.image_processor.size.longest_edge = flags.longest_edge
     with tempfile.TemporaryDirectory() as folder, labels_only_output_layer():
         config = trl.GRPOConfig(
             folder,
@@ -108,7 +112,7 @@ def step(flags, work, base, size, completions, *, generates):
             lambda completion_ids, **_: [len(set(ids)) / len(ids) for ids in completion_ids],
             config,
             train_dataset=datasets.Dataset.from_list([row]),
-            processing_class=smolvlm(tiled=tiled),
+            processing_class=processor,
             peft_config=None if flags.full else lora,
             callbacks=[Stopwatch()],
         )
@@ -118,28 +122,26 @@ def step(flags, work, base, size, completions, *, generates):
 
 
 def compare(flags, name):
-    bases = {"TRL": trl.GRPOTrainer, "TRL, each image once": EachImageOnce}
-    bases |= {"vlmpack": vlmpack.GRPOTrainer}
-    completions, found = [], {}
-    print(f"\n{name}: {WORKS[name][1]} new tokens, {'tiled' if WORKS[name][0] else 'one tile'}")
-    for label in bases if name == "short" else ("TRL", "vlmpack"):
-        run, scoring = partial(step, flags, WORKS[name], bases[label]), {}
-        if label == "TRL":  # whose scoring gains nothing from generation, so one step times both
-            first = flags.batch_sizes[0]
-            generation, scoring[first] = run(first, completions, generates=True)
-        for size in flags.batch_sizes[len(scoring) :]:
-            scoring[size] = run(size, completions, generates=False)[1]
-        best = min(scoring, key=scoring.get)
-        rest = scoring[best]
-        if label != "TRL":
-            generation, rest = run(best, completions, generates=True)
-        found[label] = scoring[best], generation, generation + rest
-        each = ", ".join(f"{seconds:.1f} at {size}" for size, seconds in scoring.items())
-        print(
-            f"{label:22} scoring {each}; generation {generation:.1f}; step {generation + rest:.1f}"
-        )
-    for label in found.keys() - {"vlmpack"}:
-        gains = (theirs / ours for theirs, ours in zip(found[label], found["vlmpack"], strict=True))
+    run, completions = partial(step, flags, WORKS[name]), []
+    print(f"\n{name}: {WORKS[name][1]} new tokens, {'a' if WORKS[name][0] else 'no'} photo")
+    # TRL's scoring gains nothing from its generation, so one step times both.
+    first, *others = flags.batch_sizes
+    generation, rest = run(trl.GRPOTrainer, first, completions, generates=True)
+    by_size = {first: rest}
+    by_size |= {n: run(trl.GRPOTrainer, n, completions, generates=False)[1] for n in others}
+    size = min(by_size, key=by_size.get)
+    print("TRL's scoring:", ", ".join(f"{t:.1f} in batches of {n}" for n, t in by_size.items()))
+    found = {"TRL": (by_size[size], generation, generation + by_size[size])}
+    bases = {"TRL, each image once": EachImageOnce} if name == "short" else {}
+    for label, base in (bases | {"vlmpack": vlmpack.GRPOTrainer}).items():
+        _, scoring = run(base, size, completions, generates=False)
+        generation, rest = run(base, size, completions, generates=True)
+        found[label] = scoring, generation, generation + rest
+    for label, times in found.items():
+        print(f"{label:22} " + "scoring {:6.1f}, generation {:6.1f}, step {:6.1f}".format(*times))
+    ours = found.pop("vlmpack")
+    for label, times in found.items():
+        gains = (theirs / own for theirs, own in zip(times, ours, strict=True))
         print("Over {}: scoring {:.2f}x, generation {:.2f}x, step {:.2f}x".format(label, *gains))
 
 
@@ -149,6 +151,7 @@ def main():
     parser.add_argument("data", type=Path, help="a data file, whose first image is used")
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--longest-edge", type=int, default=1024, help="5 tiles; 2048 gives 13")
     parser.add_argument("--full", action="store_true", help="train every weight, and no LoRA")
     parser.add_argument("--checkpointing", action="store_true", help="of activations")
     flags = parser.parse_args()

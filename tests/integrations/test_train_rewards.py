@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
-from support import rl, tiny
+from support import rl, tiny, video
 from support.data import llava_record, write_jsonl, write_llava
 
 pytestmark = pytest.mark.skipif(not rl.IS_SUPPORTED, reason="another version of TRL")
@@ -147,6 +147,20 @@ def test_the_model_gets_the_prompt_that_load_made(train, tmp_path, monkeypatch):
     assert (
         prompt.count(processor.tokenizer.eos_token_id) == 2
     )  # of the system's turn and the user's
+
+
+def test_a_video_reaches_the_model(train):
+    made = [video.write(Path(f"{n}.mp4"), frames=4 + n) for n in range(2)]
+    lines = [
+        llava_record(f"<video>\nWhat is {n}?") | {"video": f"{n}.mp4"} for n in range(len(made))
+    ]
+    video.processor("qwen2-vl").save_pretrained("model")
+    video.model("qwen2-vl").save_pretrained("model")
+    more = ["--model", "model", "--max-steps", 1, "--no-use-peft", "--no-freeze-vision-tower"]
+    train(write_jsonl(Path("clips.jsonl"), lines), *more, "--learning-rate", 0.01, "--beta", 0.1)
+    before, after = (load_file(f"{each}/model.safetensors") for each in ("model", "trainer_output"))
+    assert not any(torch.equal(before[n], after[n]) for n in before if "patch_embed" in n)
+    assert any("patch_embed" in name for name in before)
 
 
 def test_a_mixture_s_epochs_draw_other_samples(train):

@@ -165,6 +165,13 @@ def test_a_model_that_cannot_be_packed_is_trained_by_trl(tmp_path):
     assert "TRL's own batches" in ours.said and ours.passes == theirs.passes
 
 
+@supported
+def test_a_column_of_videos_that_trl_would_pass_over_is_refused(tmp_path):
+    data = rl.prompts((0,)).add_column("video", ["clip.mp4"] * 8)
+    with pytest.raises(vlmpack.DataError, match="has videos"):
+        rl.run(vlmpack, tmp_path, family="qwen2-vl", keywords={"train_dataset": data})
+
+
 @newest
 def test_images_in_messages_and_streamed_prompts(tmp_path):
     def rows():
@@ -180,7 +187,7 @@ def test_images_in_messages_and_streamed_prompts(tmp_path):
 
 
 @newest
-def test_a_rollout_function_has_the_real_processor_and_its_mask_is_kept(tmp_path, monkeypatch):
+def test_a_rollout_function_has_the_real_processor_and_its_mask_is_kept(tmp_path):
     def rollouts(prompts, trainer):
         how = {"tokenize": True, "return_dict": True, "add_generation_prompt": True}
         found = trainer.processing_class.apply_chat_template(prompts, **how)
@@ -194,7 +201,6 @@ def test_a_rollout_function_has_the_real_processor_and_its_mask_is_kept(tmp_path
             "env_mask": masks,
         }
 
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     rl.check_same(*rl.both(tmp_path, keywords={"rollout_func": rollouts}, beta=0.1))
 
 

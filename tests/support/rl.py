@@ -80,6 +80,21 @@ def zoom(times: int):
     return [{"type": "image", "image": picture(times)}] if times else "Nothing."
 
 
+class Viewer:
+    """An environment, which shows a picture at first and has the tool."""
+
+    def reset(self, answer, **_):
+        return [{"type": "image", "image": picture(answer)}]
+
+    def zoom(self, times: int):
+        """Look closer.
+
+        Args:
+            times: How much closer.
+        """
+        return zoom(times)
+
+
 class Scripted:
     """Completions that begin alike, repeat, and are cut short, whatever the weights are."""
 
@@ -130,7 +145,7 @@ def run(library, folder, *, method="GRPO", family="idefics3", images=(1,), **mor
         keywords["peft_config"] = peft.LoraConfig(**own | ({} if lora is True else lora))
     if more.get("eval_strategy"):
         keywords["eval_dataset"] = prompts(images).select([1, 5])
-    if "tools" in keywords:
+    if keywords.keys() & {"tools", "environment_factory"}:
         processor.chat_template = trl.chat_template_utils.qwen3_vl_chat_template
     bases, resume = more.pop("bases", (Scripted,)), more.pop("resume", None)
     kind = type("Trainer", (*bases, getattr(library, f"{method}Trainer")), {})
@@ -141,6 +156,7 @@ def run(library, folder, *, method="GRPO", family="idefics3", images=(1,), **mor
         patch("gc.collect"),
         warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", ".*is an experimental feature")
         warnings.filterwarnings("ignore", module="trl|peft|transformers|torch")
         config = getattr(trl, f"{method}Config")(str(folder / library.__name__), **USUAL | more)
         torch.manual_seed(0)
@@ -217,6 +233,11 @@ CASES = dict(_loss_cases()) | {
         "beta": 0.1,
         "num_iterations": 2,
     },
+}
+CASES["environment"] = CASES["tools"] | {
+    "keywords": {"environment_factory": Viewer},
+    "images": (0,),
+    "max_steps": 1,
 }
 if VERSION == "1.14":  # which fails on a batch in which only some prompts have images
     del CASES["mixed with text"]

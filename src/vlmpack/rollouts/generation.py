@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -108,7 +109,11 @@ def generate_shared(
         ids, mask = arguments["input_ids"].clone(), arguments["attention_mask"]
         # `generate` would run the tower outside the forward pass, where FSDP has not gathered it.
         small = {n: v for n, v in arguments.items() if not n.startswith(("pixel_values", NEWLINES))}
-        settings |= {"use_cache": True}
+        if (config := settings.get("generation_config")) is None:
+            settings["use_cache"] = True
+        else:  # transformers warns of a setting beside it
+            settings["generation_config"] = config = copy(config)
+            config.use_cache = True
         prefill = {"input_ids": ids, "custom_generate": partial(_prefill, arguments)}
         logits, state = generate(**settings | small | prefill)
         # A second call, as logits processors and stopping criteria are made for their rows.

@@ -36,6 +36,7 @@ from vlmpack.integrations.hf_trainer.rl_prompts import (  # noqa: E402
     LastBatchKept,
     TokensOnly,
     images_in,
+    refuse_unread_media,
 )
 from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names  # noqa: E402
 from vlmpack.integrations.hf_trainer.trl_support import own_method  # noqa: E402
@@ -112,6 +113,7 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
                 f"{trl.__version__}. Install one of those, or import the trainer from trl."
             )
         super().__init__(*given, **keywords)
+        refuse_unread_media(self.train_dataset, self.processing_class)
         self._waiting, self._held = list[Inputs](), ExitStack()
         try:
             reads_pixels = (*_SEE_MICRO_BATCHES, "_generate_and_score_completions")
@@ -356,6 +358,7 @@ class GRPOTrainer(_OnTrees, _trls("GRPOTrainer"), _WholeSteps):  # type: ignore[
 
     Raises:
         SettingsError: The installed TRL is neither 1.14 nor 1.21.
+        DataError: The data has videos or audio, which TRL would not give to the model.
         UnsupportedModelError: `max_tokens` is given, and would go unused.
     """
 

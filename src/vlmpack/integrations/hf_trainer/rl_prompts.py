@@ -13,7 +13,8 @@ from PIL import Image
 from transformers import BatchFeature
 from transformers.image_utils import load_image
 
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, DataError
+from vlmpack.integrations.hf_trainer.trl_audio import holds_audio
 from vlmpack.integrations.hf_trainer.trl_examples import with_image_tokens
 from vlmpack.models import Family, Picture
 from vlmpack.sample import IMAGE
@@ -34,6 +35,19 @@ def images_in(row: Mapping[str, Any]) -> list[Any]:
     """Those in the columns that TRL reads."""
     found = row["images"] if "images" in row else [row.get("image")]
     return [image for image in found or () if image is not None]
+
+
+def refuse_unread_media(data: Any, processor: Any) -> None:
+    """TRL would train without the sound or the videos that the model could take."""
+    if ENCODED in (first := next(iter(data))):
+        return
+    has_video = hasattr(processor, "video_processor") and first.keys() & {"video", "videos"}
+    if has_video or (hasattr(processor, "feature_extractor") and holds_audio(data)):
+        raise DataError(
+            f"The data has {'videos' if has_video else 'audio'}, which TRL's GRPO and RLOO do not "
+            "give to the model. `vlmpack train --reward-funcs` does. If the model is not meant to "
+            "get that column, rename it."
+        )
 
 
 class LastBatchKept:

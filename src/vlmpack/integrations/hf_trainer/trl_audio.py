@@ -34,7 +34,7 @@ def with_audio_read(
     given = args, train, held_out, processor
     may_hear = isinstance(model, str) or _has_audio_tower(model)
     may_hear = may_hear and (processor is None or hasattr(processor, "feature_extractor"))
-    if not (is_trl_data(train) and may_hear and any(map(_has_audio, _examples(train)))):
+    if not (is_trl_data(train) and may_hear and holds_audio(train)):
         return given
     name = model if isinstance(model, str) else model.config.name_or_path
     processor = processor or AutoProcessor.from_pretrained(name)
@@ -70,6 +70,10 @@ def with_audio_read(
     if type(held_out) is dict or isinstance(held_out, datasets.DatasetDict):
         return args, train, {name: read(data) for name, data in held_out.items()}, processor
     return args, train, read(held_out), processor
+
+
+def holds_audio(data: Any) -> bool:
+    return any(map(_has_audio, _examples(data)))
 
 
 def _has_audio_tower(model: Any) -> bool:
