@@ -1,6 +1,6 @@
 """Where a model turns media into features, and how those divide among the parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -40,7 +40,7 @@ class Seam:
         """That of the pixels' first axis, where the model asks for it before the seam."""
         return None
 
-    def divide(self, output: Any, layouts: Sequence[ImageLayout]) -> list[Features]:
+    def divide(self, output: Mapping[str, Any], layouts: Sequence[ImageLayout]) -> list[Features]:
         """Each part's features, or NotDivisibleError."""
         counts = [sum(layout.runs) for layout in layouts]
         if self.fields[0] not in output or output.keys() - {*self.fields, *_UNREAD}:
@@ -60,7 +60,7 @@ class Seam:
                 fields[name.removesuffix(_LIST)] = value
         return fields
 
-    def _tensors(self, output: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def _tensors(self, output: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
         found = {name: output[name] for name in self.fields if name in output}
         layers = enumerate(found.pop(_LAYERED, ()))
         for name, value in (found | {f"{_LAYERED}.{at:03}": own for at, own in layers}).items():
@@ -80,7 +80,7 @@ class PaddedSeam(Seam):
     padding: bool = False
     projector_axis: int | None = None
 
-    def divide(self, output: Any, layouts: Sequence[ImageLayout]) -> list[Features]:
+    def divide(self, output: Mapping[str, Any], layouts: Sequence[ImageLayout]) -> list[Features]:
         features, mask = output[self.fields[0]], output[self.mask]
         if len(features) != len(layouts):
             raise NotDivisibleError

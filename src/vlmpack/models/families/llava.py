@@ -44,8 +44,8 @@ class _TilesSeam(Seam):
 class _ClipsSeam(Seam):
     """Newer models end each row of clips with a newline, and older ones add that afterwards."""
 
-    def divide(self, output: Any, layouts: Sequence[ImageLayout]) -> list[Features]:
-        rows, counts = output.pooler_output, [layout.runs[0] - 1 for layout in layouts]
+    def divide(self, output: Mapping[str, Any], layouts: Sequence[ImageLayout]) -> list[Features]:
+        rows, counts = output["pooler_output"], [layout.runs[0] - 1 for layout in layouts]
         end = sum(counts) // len(rows)
         clips = rows[:, :end].flatten(0, 1).split(counts)
         return [{"frames": frames, "newline": rows[0, end:]} for frames in clips]
