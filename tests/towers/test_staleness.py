@@ -59,14 +59,20 @@ def adapt(model):
     return adapted
 
 
+@torch.enable_grad()
 def halve(module, given, output):
     return output / 2
 
 
 def prompt(model):
     """As tuners do that keep their weights outside the tower."""
-    norm, model.prompt = model.model.vision_model.post_layernorm, torch.nn.Parameter(torch.ones(1))
-    norm.forward = lambda hidden, usual=norm.forward: usual(hidden) + model.prompt
+    norm, model.prompt = model.model.vision_model.post_layernorm, torch.nn.Parameter(torch.ones(32))
+    norm.forward = lambda hidden, usual=norm.forward: usual(*[hidden * model.prompt.cumsum(0)])
+
+
+def patch(model):
+    norm = model.model.vision_model.post_layernorm
+    norm.forward = lambda hidden, usual=norm.forward: usual(hidden) / 2
 
 
 CHANGES = {
@@ -80,6 +86,7 @@ CHANGES = {
     "rounded": lambda model: model.to(torch.bfloat16).float(),
     "hooked": lambda model: model.model.vision_model.post_layernorm.register_forward_hook(halve),
     "prompted": prompt,
+    "patched": patch,
     "adapted": adapt,
     "merged": lambda model: adapt(model).merge_and_unload(),
 }
@@ -188,6 +195,30 @@ def test_a_copied_or_compiled_model_uses_what_is_kept():
     torch.testing.assert_close(torch.compile(stock, backend="eager")(**batch).loss, expected)
     tower_weight(twin).mul_(3)
     check(twin, batch)
+
+
+def test_hooks_and_wrappers_that_only_watch_leave_the_cache_on():
+    (model, batch), calls = kept_batch(), []
+    tower = model.model.vision_model
+
+    def counted(*args, usual=tower.forward, **kwargs):
+        calls.append(args)
+        return usual(*args, **kwargs)
+
+    tower.forward = counted
+    tower.register_forward_hook(lambda *given: calls.append(given))
+    model(**batch)
+    assert not calls
+
+
+def test_beam_search_takes_what_is_kept():
+    model, data = kept_batch()[0].eval(), dataset().select([1])
+    (batch,), alone = loader_for(model, data), data.sample(1)
+    found, expected = (
+        model.generate(each["input_ids"], pixel_values=pixels, num_beams=2, max_new_tokens=3)
+        for each, pixels in ((batch, batch["pixel_values"]), (alone, alone["pixel_values"]))
+    )
+    assert torch.equal(found, expected)
 
 
 def test_other_settings_of_the_processor_miss():

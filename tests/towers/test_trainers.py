@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from support import data as tiny, kits, processes, towers, training
+from support.tiny import folder
 from trl import DPOConfig
 
 import vlmpack
@@ -78,6 +79,16 @@ def test_the_reference_pass(targets, expected, tmp_path):
         assert found == pytest.approx(without * 5 / 8, rel=0.1)
     else:
         assert (without, found) == (8, expected)
+
+
+@pytest.mark.parametrize(("flags", "decoded"), [([], 4), (["--no-vision-cache"], 8)])
+def test_the_command(flags, decoded, tmp_path, command_line):
+    given = [tiny.write_llava(tmp_path, 4), "--model", folder("idefics3"), "--num-train-epochs", 2]
+    with towers.watching() as seen:
+        status, _, errors = command_line(
+            "train", *given, "--output-dir", tmp_path / "out", "--num-workers", 0, *flags
+        )
+    assert (status, seen.decoded) == (0, decoded), errors
 
 
 def test_ranks_that_hit_and_miss_differently_under_fsdp():

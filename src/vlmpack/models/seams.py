@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers.utils.generic import ModelOutput
 
 from vlmpack.models.encoding.image_layout import ImageLayout
 
@@ -19,6 +20,17 @@ _UNREAD = ("pooler_output", "last_hidden_state", "hidden_states", "attentions")
 
 class NotDivisibleError(Exception):
     """A tower's output is not what the seam describes, so the tower is left to run as usual."""
+
+
+@dataclass
+class TowerOutput(ModelOutput):
+    """The fields that models read of a seam's output."""
+
+    last_hidden_state: torch.Tensor | None = None
+    pooler_output: Any = None
+    deepstack_features: Any = None
+    attention_mask: torch.Tensor | None = None
+    audio_mel_mask: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

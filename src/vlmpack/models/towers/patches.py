@@ -25,16 +25,19 @@ def is_patched(module: nn.Module) -> bool:
     """A hook or a wrapper that only watches does not count."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     for patch in (*hooks, *filter(None, [vars(module).get("forward")])):
-        function = _function_of(patch)
-        if (
-            isfunction(function)
-            and function.__globals__.get("__name__", "").partition(".")[0] in _KNOWN
-        ):
+        layers = (own := _function_of(patch)), _function_of(unwrap(own))
+        if (function := next(filter(_is_users, layers), None)) is None:
             continue
-        code = getattr(unwrap(function), "__code__", None)
-        if _holds_trained(patch, 3) or (patch in hooks and (not code or _gives_value(code))):
+        code = getattr(function, "__code__", None)
+        changes = _gives_value if patch in hooks else _does_more_than_call
+        if not code or changes(code) or _holds_trained(patch, 3):
             return True
     return False
+
+
+def _is_users(function: Any) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _KNOWN
 
 
 def _function_of(patch: Any) -> Any:
@@ -48,9 +51,20 @@ def _function_of(patch: Any) -> Any:
 def _gives_value(code: CodeType) -> bool:
     if code.co_name == "<lambda>":
         return not _COLLECTING & {*code.co_names}
+    return any("CONST" not in each.opname or each.argval is not None for each in _returned(code))
+
+
+@cache
+def _does_more_than_call(code: CodeType) -> bool:
+    """A wrapper that only watches returns `usual(*args, **kwargs)`, at once or from a variable."""
+    passes_on = any(each.opname == "CALL_FUNCTION_EX" for each in dis.get_instructions(code))
+    plain = ("CALL_FUNCTION_EX", "LOAD_FAST")
+    return not (passes_on and all(each.opname.startswith(plain) for each in _returned(code)))
+
+
+def _returned(code: CodeType) -> list[dis.Instruction]:
     steps = pairwise(dis.get_instructions(code))
-    given = [a if b.opname == "RETURN_VALUE" else b for a, b in steps if "RETURN_" in b.opname]
-    return any("CONST" not in each.opname or each.argval is not None for each in given)
+    return [a if b.opname == "RETURN_VALUE" else b for a, b in steps if "RETURN_" in b.opname]
 
 
 def _holds_trained(value: Any, depth: int) -> bool:

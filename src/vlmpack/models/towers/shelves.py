@@ -25,7 +25,7 @@ _SHARE = 0.25  # of the space that would be free without the shelves
 _INPUTS = "inputs"  # ends the name of a shelf that has the projector's inputs
 _IDLE_SECONDS = 3600  # after which a shelf gives way to others
 _COUNT_SECONDS = 60
-_MOST_WAITING = 1 << 30  # bytes
+_MOST_WAITING = 256 << 20  # bytes, which stay on the device until they are written
 
 
 def shelf_for(weights: str, context: str, *, has_inputs: bool) -> Path:

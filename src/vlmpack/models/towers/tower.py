@@ -16,7 +16,7 @@ from transformers.utils.generic import ModelOutput
 from vlmpack.cache import CacheError
 from vlmpack.models.fingerprint import digest
 from vlmpack.models.guards import unguarded
-from vlmpack.models.seams import Features, NotDivisibleError, Seam
+from vlmpack.models.seams import Features, NotDivisibleError, Seam, TowerOutput
 from vlmpack.models.towers import projectors, shelves
 from vlmpack.models.towers.masked_audio import OWN_SEAMS
 from vlmpack.models.towers.parts import Arguments, MediaParts, Samples, StandIn, places_in
@@ -183,7 +183,7 @@ class Tower:
         if store:
             for place, features in (new | kept).items():
                 store.put(place, features, is_new=place not in kept)
-        return ModelOutput(**self._seam.join([_on(device, found[at]) for at in parts.firsts]))
+        return TowerOutput(**self._seam.join([_on(device, found[at]) for at in parts.firsts]))
 
     def _context(self, named: Arguments, device: torch.device) -> str:
         """A digest of what decides the output besides the weights and the parts."""
