@@ -6,6 +6,7 @@ stopped thread is waited for while it computes, and left behind once it only wai
 """
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -54,6 +55,15 @@ def pause(seconds: float = 0) -> None:
             time.sleep(seconds)
     elif thread.stop.wait(seconds):
         raise Stopped
+
+
+def wake_quietly() -> None:
+    """Keep this thread, and those that it starts, from taking a busy core the moment they wake.
+
+    They keep their full share of the time, so a crowded machine does not starve them.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def stop_threads(threads: Sequence[StoppableThread]) -> None:

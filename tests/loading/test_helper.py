@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import datasets
@@ -24,6 +25,7 @@ from support.helper import moved
 
 import vlmpack
 from vlmpack.errors import BadRecordError, VlmpackWarning
+from vlmpack.loading import stats
 from vlmpack.loading.helper import offload
 from vlmpack.loading.helper.client import HelperError, Session
 from vlmpack.loading.helper.wire import Link
@@ -178,6 +180,24 @@ def test_warnings_meet_this_process_filters(make, path):
         warnings.simplefilter("error", VlmpackWarning)
         warnings.filterwarnings("ignore", module="vlmpack.loading")
         list(loader)
+
+
+def test_work_counts_only_while_the_loop_runs_beside_it(monkeypatch):
+    now = [0.0]
+    for module, name in ((stats, "perf_counter"), (time, "perf_counter"), (time, "thread_time")):
+        monkeypatch.setattr(module, name, lambda: now[0])
+    where, meter = offload.Offload((), lambda *_: False, may_move=True), stats.Meter()
+
+    def work(_):
+        """The loop runs for a quarter of the job, and is waiting again when that ends."""
+        with meter.waiting(ready=0):
+            now[0] += 0.3
+        now[0] += 0.1
+        stack.enter_context(meter.waiting(ready=0))
+
+    with ExitStack() as stack:
+        where.run(work, meter)
+    assert where._cost == pytest.approx(0.1)
 
 
 def test_a_short_run_starts_no_helper(make, path):

@@ -52,13 +52,12 @@ class Stats:
 class Meter:
     """Collects `Stats` from the consumer and the workers."""
 
-    is_waiting = True  # whether the loop is blocked just now, or has had no batch yet
-
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._stages: defaultdict[str, float] = defaultdict(float)
         self._started = self._latest = perf_counter()
         self._blocked = self._first = 0.0
+        self._loop: tuple[float, float | None] = 0.0, None  # its seconds, and since when it runs
         self._batches = self._samples = self._ready = self._tokens = self._slots = (
             self._in_helper
         ) = 0
@@ -80,13 +79,19 @@ class Meter:
 
     @contextmanager
     def waiting(self, *, ready: int) -> Iterator[None]:
-        start, self.is_waiting = perf_counter(), True
+        start, ran = perf_counter(), self.loop_seconds()
+        self._loop = ran, None
         yield
-        self.is_waiting = False
         self._latest = perf_counter()
+        self._loop = ran, self._latest
         self._blocked += self._latest - start
         self._first = self._first or self._latest - self._started
         self._ready += ready
+
+    def loop_seconds(self) -> float:
+        """How long the loop has run so far, since its first batch and without its waits."""
+        ran, since = self._loop
+        return ran if since is None else ran + perf_counter() - since
 
     def delivered(self, batch: Batch) -> None:
         self._batches += 1

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from vlmpack.errors import BadRecordError, Stopped
 from vlmpack.loading.helper.wire import ASKED, DONE, FAILED, Link, snapshot
+from vlmpack.threads import wake_quietly
 
 T = TypeVar("T")
 
@@ -87,8 +88,7 @@ class Session:
                 link = self._idle.pop()
             except IndexError:
                 link = self._link.branch()
-        with suppress(AttributeError, OSError):  # or on waking it would take the loop's core
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        wake_quietly()
         request: Any = function
         while True:
             with _as_helper_error():

@@ -16,7 +16,6 @@ from typing import Any, Protocol, TypeVar
 import torch
 from PIL import Image, ImageFile
 
-from vlmpack.errors import Stopped
 from vlmpack.index.workers import cores_a_rank
 from vlmpack.loading.helper.client import HelperError, Session, end_helpers
 from vlmpack.loading.stats import Meter
@@ -79,13 +78,13 @@ class Offload:
                 self._credit -= 1
                 if self._credit <= 0 and vars(self).pop("session", None):
                     self._give_up(error)
-        start = time.thread_time()
+        start, began, ran = time.thread_time(), time.perf_counter(), meter.loop_seconds()
         result = work(meter)
         if not self._moving.locked():
             seconds = time.thread_time() - start
             if seconds >= self._longest.get(type(work), (0,))[0]:
                 self._longest[type(work)] = seconds, work
-            self._count(0 if meter.is_waiting else seconds)
+            self._count(seconds * (meter.loop_seconds() - ran) / (time.perf_counter() - began))
         return result
 
     def _count(self, seconds: float) -> None:
@@ -113,10 +112,9 @@ class Offload:
                         self._worth = float("inf")
                     raise HelperError("it gives other results than this process")
             self._credit, self.session = _PATIENCE, session
-        except Stopped:
-            pass
         except Exception as error:
-            self._give_up(error)
+            if not (self.mover and self.mover.stop.is_set()):  # as it is at exit
+                self._give_up(error)
 
     def _give_up(self, reason: Exception) -> None:
         logger.info("Batches are made in the training process, not in a helper: %s", reason)

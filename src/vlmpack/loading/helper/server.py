@@ -13,6 +13,7 @@ from threading import Lock, Thread
 from typing import Any
 
 from vlmpack.loading.helper.wire import DONE, FAILED, Counterparts, Link, serving
+from vlmpack.threads import wake_quietly
 
 _warnings: deque[tuple[Any, ...]] = deque()  # they go home with the next result
 _importing = Lock()  # transformers' lazy imports are not safe on two threads
@@ -21,7 +22,7 @@ _importing = Lock()  # transformers' lazy imports are not safe on two threads
 def main() -> None:
     with suppress(OSError):  # short of memory, Linux should end this process and not the run
         Path("/proc/self/oom_score_adj").write_text("1000")
-    os.nice(5)  # where both want one core, the training loop comes first
+    wake_quietly()
     try:
         _accept(Link(Connection(int(sys.argv[1]))), _serve_loader)
     finally:
