@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from support import kits, sharing, tiny
 from support.tiny_recent import DELTA_RULE, EXPERTS, INDEXER
 from support.training import ONE_STEP, check_gradients, run_trainer
@@ -101,6 +102,19 @@ def test_rows_with_only_their_positions_stay_apart_whatever_the_cache(name):
             positions = positions if name == "lfm2-vl" else positions.expand(4, -1, -1)
             found = model(input_ids=tokens, position_ids=positions, **cache).logits
             torch.testing.assert_close(found.view_as(expected), expected, atol=1e-4, rtol=0)
+
+
+@recurrent_families
+@torch.no_grad()
+def test_accelerates_hooks_may_come_and_go_after_preparing(name):
+    model, batch = vlmpack.use_packed_attention(stock(name)), kits.batch(name, padding="longest")
+    expected = alone(stock(name), kits.data(name), batch)
+    layers = [each for each in model.modules() if hasattr(each, "_by_sample")]
+    assert layers
+    for change in (lambda each: add_hook_to_module(each, ModelHook()), remove_hook_from_module):
+        list(map(change, layers))
+        for found in (model(**batch).logits[0], alone(model, kits.data(name), batch)):
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_the_layers_cost_what_the_samples_alone_do():

@@ -45,27 +45,28 @@ class BySample:
     def __init__(self, module: Any, formula: Formula | None) -> None:
         self._module, self._formula = module, formula
         self._adapter: Any = None
+        self._forward: Any = None
         self._wrap()
 
     def _wrap(self) -> None:
         module = self._module
         own = vars(module).get("forward")
-        if own is not self:
+        if getattr(own, "func", None) is not self:
             # A bound method is pickled by its name, which then leads back to this object.
             function, stock = getattr(own, "__func__", own), type(module).forward
             self._patch = None if function in (None, stock) else id(function)
-            self._forward: Any = own if self._patch else partial(stock, module)
-            module.forward = self
+            # A patch that is put on later calls this one, which must go on to its own `forward`.
+            module.forward = partial(self, own if self._patch else partial(stock, module))
 
     def take_rows(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._wrap()  # transformers' use_kernels sets `forward` anew at each change of mode
         self._adapter = kwargs.get(PACKED_ROWS)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         adapter, self._adapter = kwargs.pop(PACKED_ROWS, self._adapter), None
         if not isinstance(adapter, RowsAdapter):
-            return self._forward(*args, **kwargs)
-        adapter.reached_layers = True
+            return forward(*args, **kwargs)
+        adapter.reached_layers, self._forward = True, forward
         given = dict(zip(("hidden_states", "position_embeddings"), args, strict=False)) | kwargs
         inputs = [given.pop("hidden_states"), *given.pop("position_embeddings", ())]
         others = {name: value for name, value in given.items() if name not in VARLEN}
