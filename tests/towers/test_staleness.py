@@ -2,7 +2,9 @@
 
 import copy
 import pickle
-from functools import cache as once
+from functools import cache as once, partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from PIL import Image, ImageOps
 from support import kits, towers
 
 import vlmpack
-from vlmpack.errors import SettingsError
+from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.models.towers import shelves
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -99,6 +101,77 @@ def test_a_tower_that_changes_after_the_batch_was_made(change, projector):
     CHANGES[change](model)
     check(model, batch)
     check(model, batch)  # which may now be kept under the new weights
+
+
+def scale_in_place(module, given, output):
+    output.mul_(2)
+
+
+def steer(module, given, output):
+    hidden = output[..., :4]
+    hidden[:, 0] += 3
+
+
+def shift(module, given, output):
+    output += 1
+
+
+def then_halved(usual):
+    def forward(*args, **kwargs):
+        output = usual(*args, **kwargs)
+        output = output / 2
+        return output  # noqa: RET504
+
+    return forward
+
+
+def then_steered(usual):
+    def forward(*args, **kwargs):
+        output = usual(*args, **kwargs)
+        output[..., 0] = 3
+        return output
+
+    return forward
+
+
+def given_less(usual):
+    return lambda *args, **kwargs: usual(*args[:-1], args[-1].relu(), **kwargs)
+
+
+@pytest.mark.parametrize("hook", [scale_in_place, steer, shift])
+def test_a_hook_that_edits_in_place(hook):
+    model, batch = kept_batch()
+    model.model.vision_model.post_layernorm.register_forward_hook(hook)
+    check(model, batch)
+
+
+@pytest.mark.parametrize("on_class", [True, False])
+@pytest.mark.parametrize("patch", [then_halved, then_steered, given_less])
+def test_a_forward_that_calls_the_usual_one_and_does_more(patch, on_class, monkeypatch):
+    model, batch = kept_batch()
+    mlp = model.model.vision_model.encoder.layers[0].mlp
+    owner = type(mlp) if on_class else mlp
+    monkeypatch.setattr(owner, "forward", patch(owner.forward))
+    check(model, batch)
+
+
+def test_an_image_on_the_web_that_changed_is_not_trained_on_as_it_was(tmp_path):
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "a.png")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.png"
+        records = [{"images": [url], "texts": [{"user": "What is it?", "assistant": "Red."}]}]
+        data = vlmpack.load(records, kits.processor("idefics3"), allow_urls=True)
+        model = towers.freeze(kits.model("idefics3"))
+        towers.gradients_of(model, loader_for(model, data))
+        with towers.watching(model) as seen:
+            towers.gradients_of(model, loader_for(model, data))
+        assert (seen.work, seen.decoded) == (0, 0)
+        Image.new("RGB", (40, 30), "blue").save(tmp_path / "a.png")
+        with pytest.raises(BadRecordError, match="image changed"):
+            list(loader_for(model, data))
+        server.shutdown()
 
 
 def test_an_edit_of_one_value_through_data_is_seen_by_the_next_epoch():
@@ -197,15 +270,28 @@ def test_a_copied_or_compiled_model_uses_what_is_kept():
     check(twin, batch)
 
 
-def test_hooks_and_wrappers_that_only_watch_leave_the_cache_on():
+def test_hooks_and_wrappers_that_only_watch_leave_the_cache_on(monkeypatch):
     (model, batch), calls = kept_batch(), []
     tower = model.model.vision_model
+    usual = type(tower).forward
 
     def counted(*args, usual=tower.forward, **kwargs):
         calls.append(args)
         return usual(*args, **kwargs)
 
-    tower.forward = counted
+    def noted(module, given, output):
+        module.calls += 1
+        calls[len(calls) :] = [output[0].detach()]
+
+    def timed(self, *args, **kwargs):
+        start = len(calls)
+        output = usual(self, *args, **kwargs)
+        calls.append(len(calls) - start)
+        return output
+
+    monkeypatch.setattr(type(tower), "forward", timed)
+    tower.forward, tower.calls = counted, 0
+    tower.register_forward_hook(noted)
     tower.register_forward_hook(lambda *given: calls.append(given))
     model(**batch)
     assert not calls
@@ -265,6 +351,21 @@ def test_on_an_accelerator_nothing_waits_and_a_late_difference_stops(monkeypatch
     with pytest.raises(SettingsError, match=r"changed through \.data"):
         model(**batch)
     check(model, batch)
+
+
+@pytest.mark.parametrize("divides", [True, False])
+def test_a_split_tower_runs_once_in_a_pass_even_if_its_output_does_not_divide(divides, monkeypatch):
+    """A second run would wait for ranks that have no repeated image, and so run it once."""
+    monkeypatch.setattr("vlmpack.models.towers.tower.is_split", lambda tower: True)
+    if not divides:
+        monkeypatch.setattr("vlmpack.models.seams._UNREAD", ())
+    model, tiles = kits.model("idefics3").train(), []
+    expected = towers.gradients_alone(model, dataset())
+    model.model.connector.register_forward_hook(lambda *given: tiles.append(len(given[2])))
+    for _ in range(2):
+        towers.assert_equal(towers.gradients_of(model, loader_for(model)), expected)
+    first, second = tiles
+    assert (second < first) == divides
 
 
 def test_asking_for_the_cache_needs_a_model():

@@ -24,6 +24,7 @@ from vlmpack.sample import MediaRef, MediaSize, Sample, Turn
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media.interface import MediaChangedError
 from vlmpack.sources.media.kinds import KINDS
+from vlmpack.sources.storage.network import is_web
 
 _Divided = tuple[list[MediaRef], Measurement]
 
@@ -152,9 +153,15 @@ def _used(
     return list(zip(places, parts, kept, strict=True))
 
 
-def _may_differ(part: MediaRef, content: int, options: ReadOptions, is_users: bool) -> bool:
-    """The user's code may be random, and an image in memory may have been drawn on since."""
-    if not (is_users or any(getattr(file, "pil", None) for file in part.files)):
+def _may_differ(
+    part: MediaRef, content: int, options: ReadOptions, is_users: bool, is_kept: bool
+) -> bool:
+    """The user's code may be random, and an image in memory may have been drawn on since.
+
+    `load` cannot tell that a file on the web has changed. Decoding would, but it is skipped.
+    """
+    is_unchecked = is_kept and any(is_web(file.path or "") for file in part.files)
+    if not (is_users or is_unchecked or any(getattr(file, "pil", None) for file in part.files)):
         return False
     with suppress(BadRecordError):
         return part.files[0] is not part or KINDS[part.kind].probe(part, options)[0].hash != content
@@ -191,7 +198,7 @@ def item_of(
             pass
         elif lookup is None:
             decoded[key] = decode()
-        elif _may_differ(media[at], content, options, is_users):
+        elif _may_differ(media[at], content, options, is_users, is_kept):
             decoded[key] = decode()
             lookup.doubted.append(decoded[key])
         else:

@@ -126,6 +126,7 @@ class StandIn(torch.Tensor):
         value = self.parts.normalize({name: value})[name].to(self.like.dtype)
         return ~value if self.is_inverted else value  # type: ignore[no-any-return]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def whole(self) -> torch.Tensor:
         if self._whole is None:
             with torch.inference_mode(False):  # in which a change would leave no mark

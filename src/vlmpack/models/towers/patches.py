@@ -1,6 +1,8 @@
 """Whether the user's hooks on a module, or a `forward` put in its place, may change its output."""
 
 import dis
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 from inspect import getclosurevars, isfunction, unwrap
@@ -13,8 +15,14 @@ from torch import nn
 
 # Code from anywhere else may be random, or depend on more than a tower's weights.
 _KNOWN = {"torch", "transformers", "timm", "peft", "bitsandbytes", "liger_kernel", "accelerate"}
-_KNOWN |= {"deepspeed", "vlmpack"}
+_KNOWN |= {"deepspeed", "kernels", "vlmpack"}
 _COLLECTING = {"append", "extend", "add", "update", "print", "__setitem__"}
+_IN_PLACE = re.compile(r"(?!requires_grad_)[a-z]\w*_")
+# The instructions that hand arguments on as they are.
+_PASSING = (
+    *("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG"),
+    *("BUILD_", "LIST_", "DICT_", "CALL_INTRINSIC"),
+)
 
 
 def is_known(kind: type) -> bool:
@@ -24,12 +32,12 @@ def is_known(kind: type) -> bool:
 def is_patched(module: nn.Module) -> bool:
     """A hook or a wrapper that only watches does not count."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    for patch in (*hooks, *filter(None, [vars(module).get("forward")])):
+    for patch in filter(None, (*hooks, vars(module).get("forward"), type(module).forward)):
         layers = (own := _function_of(patch)), _function_of(unwrap(own))
         if (function := next(filter(_is_users, layers), None)) is None:
             continue
         code = getattr(function, "__code__", None)
-        changes = _gives_value if patch in hooks else _does_more_than_call
+        changes = _does_more_than_watch if patch in hooks else _does_more_than_call
         if not code or changes(code) or _holds_trained(patch, 3):
             return True
     return False
@@ -48,23 +56,63 @@ def _function_of(patch: Any) -> Any:
 
 
 @cache
-def _gives_value(code: CodeType) -> bool:
+def _does_more_than_watch(code: CodeType) -> bool:
+    """For a hook. It may keep notes on its module, which is its first argument."""
+    steps, names = list(dis.get_instructions(code)), code.co_varnames
+    if _edits_in_place(steps, names[: 1 + (names[:1] == ("self",))]):
+        return True
     if code.co_name == "<lambda>":
         return not _COLLECTING & {*code.co_names}
-    return any("CONST" not in each.opname or each.argval is not None for each in _returned(code))
+    return any("CONST" not in each.opname or each.argval is not None for each in _returned(steps))
 
 
 @cache
 def _does_more_than_call(code: CodeType) -> bool:
     """A wrapper that only watches returns `usual(*args, **kwargs)`, at once or from a variable."""
-    passes_on = any(each.opname == "CALL_FUNCTION_EX" for each in dis.get_instructions(code))
-    plain = ("CALL_FUNCTION_EX", "LOAD_FAST")
-    return not (passes_on and all(each.opname.startswith(plain) for each in _returned(code)))
+    steps = list(dis.get_instructions(code))
+    stored = [(a, _locals(b)) for a, b in pairwise(steps) if b.opname.startswith("STORE_FAST")]
+    assigned = {name for _, names in stored for name in names}
+
+    def passes_on(call: dis.Instruction) -> bool:
+        given = (each for each in steps if each.offset < call.offset and _at(each) >= _at(call))
+        return call.opname == "CALL_FUNCTION_EX" and all(
+            each.opname.startswith(_PASSING) and not assigned & _locals(each) for each in given
+        )
+
+    def sources(last: dis.Instruction) -> list[dis.Instruction]:
+        return [value for value, names in stored if names & _locals(last)] or [last]
+
+    calls = [call for last in _returned(steps) for call in sources(last)]
+    return _edits_in_place(steps, ["self"]) or not all(map(passes_on, calls))
 
 
-def _returned(code: CodeType) -> list[dis.Instruction]:
-    steps = pairwise(dis.get_instructions(code))
-    return [a if b.opname == "RETURN_VALUE" else b for a, b in steps if "RETURN_" in b.opname]
+def _edits_in_place(steps: list[dis.Instruction], exempt: Sequence[str]) -> bool:
+    """Such as `x[0] = 1`, `x += 1` or `x.mul_(2)`, where `x` is a local, and so may be a tensor."""
+
+    def is_edit(step: dis.Instruction) -> bool:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            return bool(_IN_PLACE.fullmatch(step.argval))
+        is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        return is_augmented or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
+
+    starts = {_at(each) for each in steps if _locals(each).difference(exempt)}
+    return any(_at(each) in starts for each in filter(is_edit, steps))
+
+
+def _locals(step: dis.Instruction) -> set[str]:
+    names = step.argval if "_FAST" in step.opname else ()
+    return {names} if isinstance(names, str) else {*names}
+
+
+def _at(step: dis.Instruction) -> tuple[int, int]:
+    """Where its expression starts in the source."""
+    place = step.positions or dis.Positions()
+    return place.lineno or 0, place.col_offset or 0
+
+
+def _returned(steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    pairs = pairwise(steps)
+    return [a if b.opname == "RETURN_VALUE" else b for a, b in pairs if "RETURN_" in b.opname]
 
 
 def _holds_trained(value: Any, depth: int) -> bool:

@@ -67,15 +67,19 @@ class HostCopy:
         }
         devices = {each.device for each in tensors.values() if not each.is_cpu}
         self.is_at_once = not devices
-        self._events = [torch.accelerator.current_stream(each).record_event() for each in devices]
+        self._events = {
+            each.index: torch.accelerator.current_stream(each).record_event() for each in devices
+        }
 
     @property
     def is_done(self) -> bool:
-        return all(event.query() for event in self._events)
+        return all(event.query() for event in self._events.values())
 
     def get(self) -> Features:
-        for event in self._events:
-            event.synchronize()
+        for index, event in self._events.items():
+            # A new thread is on GPU 0, where every rank would then make a context of its own.
+            with torch.accelerator.device_index(index):
+                event.synchronize()
         return self._tensors
 
 

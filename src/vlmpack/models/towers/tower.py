@@ -50,6 +50,7 @@ class Tower:
         self.shelf: Path | None = None
         self._weights: dict[str, Weights] = {}  # by what is kept
         self._unkept: set[str] = set()  # what would not divide among the parts
+        self._has_divided = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tower, (self.owner, self.kind, self._seam, self._names)
@@ -148,16 +149,21 @@ class Tower:
         kept, missing = _kept_and_missing(parts, store, device)
         if missing == parts.samples and not store:
             return run(parts.arguments(missing))
+        if not (kept or self._has_divided) and is_split(tower):
+            missing = parts.samples  # if it had to run again, other ranks would not join it
+        output = None
 
         def features_of(
             samples: Samples, arguments: Arguments | None = None
         ) -> dict[int, Features]:
+            nonlocal output
             places, output = places_in(samples), run(arguments or parts.arguments(samples))
             if not isinstance(output, ModelOutput):
                 raise NotDivisibleError
             # In transformers 5.6, several models set `pooler_output` only as an attribute.
             fields = {name: each for name, each in vars(output).items() if each is not None}
             shares = self._seam.divide(fields, [parts.layouts[at] for at in places])
+            self._has_divided = True
             return dict(zip(places, shares, strict=True))
 
         found, new = dict[int, Features](), dict[int, Features]()
@@ -179,7 +185,9 @@ class Tower:
                     run(parts.filler)  # other ranks may have missed, and need these shards
         except NotDivisibleError:
             self._unkept.add(INPUT if part == INPUT else OUTPUT)
-            raise
+            if part == INPUT or missing != parts.samples:
+                raise
+            return output
         if store:
             for place, features in (new | kept).items():
                 store.put(place, features, is_new=place not in kept)
