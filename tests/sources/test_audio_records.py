@@ -165,16 +165,31 @@ def test_folders_and_archives(tmp_path, wav):
     files = {
         "listed/metadata.csv": b"file_name,transcription\na.wav,T\n",
         "beside/a.txt": b"T\n",
-        **dict.fromkeys(("listed/a.wav", "beside/a.wav"), wav),
+        "voice/train.tsv": b"client_id\tpath\tsentence\tup_votes\n1f\ta.wav\tT\t2\n",
+        "libri/train-clean-100/19/19.trans.txt": b"19-0 T\n",
+        "libri/test-clean/20/20.trans.txt": b"20-0 U\n",
+        **dict.fromkeys(("listed/a.wav", "beside/a.wav", "voice/clips/a.wav"), wav),
+        "libri/train-clean-100/19/19-0.wav": wav,
         "a.tar": tar_bytes([("1.wav", wav), ("1.json", b'{"text": "T", "wav": "/old/1.wav"}')]),
     }
     for name, data in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(data)
-    for name in ("listed", "beside", "beside/*.wav", "a.tar"):
+    for name in ("listed", "beside", "beside/*.wav", "a.tar", "voice", "libri/train-clean-100"):
         sample = one(str(tmp_path / name))
         assert sample.turns[1].text == "T"
         assert_is_the_sound(sample)
+    assert one(str(tmp_path / "libri")).turns[1].text == "T"
+
+
+@pytest.mark.parametrize("row", ["{}\t{}\n", "{}\t{}\t2\n", "{},{}\n"])
+def test_quotes_that_open_in_one_transcript_and_close_in_another(tmp_path, row):
+    said = ['"It begins', "goes on", 'and ends"']
+    lines = [row.format("path", "sentence"), *(row.format("a.wav", each) for each in said)]
+    (tmp_path / "a.tsv").write_text("".join(lines))
+    first, *others = settled(str(tmp_path / "a.tsv"))
+    assert [each.turns[1].text for each in others] == said[1:]
+    assert first.cause == "broken CSV" if "," in row else first.turns[1].text == said[0]
 
 
 def test_stretches():

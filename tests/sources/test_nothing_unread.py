@@ -83,6 +83,8 @@ def test_a_tar_samples_images_follow_the_paths_that_it_lists(tmp_path, paths, ex
 def test_stray_quotes_in_an_unquoted_table_do_not_swallow_rows(tmp_path):
     table = 'question\tanswer\tid\n"Why\ta0\t0\nQ\ta1\t1\nHow long?\t5"\t2\n'
     assert answers(write(tmp_path / "a.tsv", table)) == ["a0", "a1", '5"']
+    table = 'question\tanswer\tid\nQ\t"a0\t0\nQ\ta1"\t1\nQ\t"two\nlines"\t2\n'
+    assert answers(write(tmp_path / "b.tsv", table)) == ['"a0', 'a1"', "two\nlines"]
 
 
 def test_a_meta_file_with_a_stray_comma_is_not_taken_for_records(tmp_path):

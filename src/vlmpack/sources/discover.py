@@ -30,6 +30,7 @@ KINDS = {
     "json": ("jsonl", "json", "ndjson", "jsonlines"),
     "csv": ("csv", "tsv"),
     "xlsx": ("xlsx", "xlsm"),
+    "transcripts": (),  # LibriSpeech's .trans.txt
 }
 _KIND_OF_EXTENSION = {extension: kind for kind, names in KINDS.items() for extension in names}
 _EXTENSION = re.compile(r"\.(\w+?)(?:\.gz|\.bz2|\.xz)?$")
@@ -55,6 +56,8 @@ class Found(NamedTuple):
 
 def kind_of(path: str) -> str | None:
     name = path.partition("?")[0] if is_web(path) else path.partition("::")[0]
+    if name.endswith(".trans.txt"):
+        return "transcripts"
     match = _EXTENSION.search(name.lower())
     return _KIND_OF_EXTENSION.get(match[1]) if match else None
 
@@ -138,8 +141,8 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
             return None
         raise DataError(
             f"{folder} holds no data file (.parquet, .arrow, .tar, .json, .jsonl, .csv, .tsv or "
-            ".xlsx). A folder of images needs a .txt or .json file beside each, or a metadata.csv "
-            "or metadata.jsonl with a file_name column."
+            ".xlsx). A folder of images, videos or recordings needs a .txt or .json file beside "
+            "each, or a metadata.csv or metadata.jsonl with a file_name column."
         )
     chosen, notices = _data_files(folder, data, sidecars, options)
     message = (

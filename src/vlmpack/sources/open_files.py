@@ -18,7 +18,7 @@ from vlmpack.sources.containers.columnar import ArrowShard, ParquetShard
 from vlmpack.sources.containers.csv_shard import CsvShard
 from vlmpack.sources.containers.file_shard import FileShard
 from vlmpack.sources.containers.json_shard import JsonShard
-from vlmpack.sources.containers.plain_text import PlainTextShard
+from vlmpack.sources.containers.plain_text import PlainTextShard, TranscriptShard
 from vlmpack.sources.containers.sidecar_shard import SampleFiles, SidecarShard
 from vlmpack.sources.containers.tar_shard import TarShard
 from vlmpack.sources.containers.xlsx_shard import XlsxShard
@@ -36,6 +36,7 @@ _SHARD_TYPES: dict[str, type[FileShard]] = {
     "json": JsonShard,
     "csv": CsvShard,
     "xlsx": XlsxShard,
+    "transcripts": TranscriptShard,
 }
 _PARALLEL_REQUESTS = 16
 _SAMPLES_IN_A_SHARD = 4096

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 from vlmpack.errors import DataError
 from vlmpack.sources.containers import text
 from vlmpack.sources.containers.byte_shard import EmptyTally
+from vlmpack.sources.records.fields import kind_of_name
 
 HEADER_WITHIN_LINES = 50
 
@@ -113,8 +114,15 @@ def parser(texts: Iterable[str], header: CsvHeader, limit: int) -> Iterator[list
 
 def _is_run_together(cells: list[str], taken: list[Line], header: CsvHeader) -> bool:
     """Whether the lines make no sound row together, while the first and last each do."""
-    widths = {(taken[at][1] or b"").count(header.delimiter.encode()) + 1 for at in (0, -1)}
-    return len(cells) != len(header.names) and widths == {len(header.names)}
+    ends = [(taken[at][1] or b"").decode(errors="replace") for at in (0, -1)]
+    first, last = (line.rstrip("\r\n").split(header.delimiter) for line in ends)
+    if not len(first) == len(last) == len(header.names):
+        return False
+    # Two stray quotes in one column leave the width right. But the last line has its own file, or
+    # the cell has just the tabs that the columns on either side of it would have.
+    has_file = any(map(lambda *both: all(map(kind_of_name, both)), first, last))
+    is_inner = header.delimiter == "\t" and any("\n" in cell for cell in cells[1:-1])
+    return len(cells) != len(header.names) or has_file or is_inner
 
 
 def _is_wide(row: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""A .txt file that is no table, read as text to pre-train on."""
+"""A .txt file that is no table, read as text to pre-train on or as transcripts."""
 
 import re
 from collections.abc import Iterator
@@ -23,11 +23,15 @@ def is_prose(head: bytes) -> bool:
 class PlainTextShard(TextShard):
     """One document. Where `columns` names "text", each line is one, as in `datasets`."""
 
+    @property
+    def _is_by_line(self) -> bool:
+        return ("text",) in self._options.named_columns.values()
+
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         _, chunks, offset = self._open_text(self._chunks())
         file, limit = as_file(chunks), self._options.max_record_bytes
         found: Iterator[tuple[int, bytes | None]]
-        if ("text",) in self._options.named_columns.values():
+        if self._is_by_line:
             found = text.lines(file, limit)
         else:
             whole = b""
@@ -46,3 +50,13 @@ class PlainTextShard(TextShard):
     def _sample(self, raw: bytes) -> Sample:
         document = self._text(raw).replace("\r\n", "\n").replace("\r", "\n")
         return self._reader.sample({"text": document.strip("\n")})
+
+
+class TranscriptShard(PlainTextShard):
+    """As in LibriSpeech, a line has the name of a recording beside it, and what is said there."""
+
+    _is_by_line = True
+
+    def _sample(self, raw: bytes) -> Sample:
+        name, *said = self._text(raw).strip().split(maxsplit=1) or [""]
+        return self._reader.sample({"audio": name, "text": "".join(said)})

@@ -3,12 +3,14 @@
 import os
 import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from vlmpack.errors import BadRecordError
+from vlmpack.sample import AUDIO
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.records.fields import extension_of
+from vlmpack.sources.records.fields import extension_of, kind_of_name
 from vlmpack.sources.records.values import brief
 from vlmpack.sources.storage.files import is_url
 from vlmpack.sources.storage.network import is_web
@@ -49,9 +51,16 @@ class MediaPaths:
         if folder == HUB:
             self._folders += _download_folders()
 
+    @cached_property
+    def _has_clips(self) -> bool:
+        """Common Voice's tables leave out the folder that their recordings are in."""
+        return os.path.isdir(f"{self.root}clips")
+
     def local(self, name: str, extensions: Sequence[str] = ()) -> str:
         """The absolute path. A name with no extension gets the first one that finds a file."""
         path = name if name.startswith("/") else self.root + name
+        if self._has_clips and kind_of_name(name) == AUDIO and not os.path.exists(path):
+            path = next(filter(os.path.isfile, [f"{self.root}clips/{name}"]), path)
         path = self.allowed(_existing_spelling(path), name)
         if not extensions or extension_of(path) in extensions or os.path.exists(path):
             return path
