@@ -8,13 +8,15 @@ import pytest
 import torch
 import transformers as tf
 import trl
-from support import chats, tiny
+from support import chats, tiny, video
 from support.chats import RATE, ask, clip
 from support.tiny_parts import tokenizer_with
 
 import vlmpack
 from vlmpack.errors import BadRecordError, UnsupportedModelError
+from vlmpack.loading.preparing import prepare_model
 from vlmpack.models import CollateOptions, family_for
+from vlmpack.models.guards import unguarded
 
 # Around the edges of a frame, of the extractors' padding, of a token and of a second.
 EDGES = [edge + step for edge in (160, 512, 640, 960, 2560, 16_000) for step in (-1, 0, 1, 161)]
@@ -87,7 +89,31 @@ def test_only_a_prepared_encoder_is_deaf_to_the_padding_of_its_batch(kits, name)
     alone = torch.cat([stock(**chats.processed(processor, each)).logits for each in samples], 1)
     batch = chats.collate(family, [chats.items(family, samples)])
     assert (prepared(**batch).logits - alone).abs().max() < 1e-4
-    assert (stock(**batch).logits - alone).abs().max() > 1e-3
+    plain = batch | {"position_ids": unguarded(batch["position_ids"])}
+    assert (stock(**plain).logits - alone).abs().max() > 1e-3
+    with pytest.raises(UnsupportedModelError, match="use_packed_attention"):
+        stock(**batch)
+
+    family = prepare_model(stock, family, {"strategy": "pad"}).family
+    rows = [[item] for item in chats.items(family, samples)]
+    padded = chats.collate(family, rows, options=CollateOptions(unpacked=True))
+    assert (stock(**padded).logits[padded["attention_mask"].bool()] - alone[0]).abs().max() < 1e-4
+
+
+@torch.no_grad()
+def test_a_stock_model_never_rounds_a_video_s_positions_down(tmp_path):
+    processor, stock = tiny.build("qwen3-omni", stock=True)
+    film = str(video.write(tmp_path / "a.mp4", frames=21, fps=7))
+    data = vlmpack.load([{"video": film, "question": "What?", "answer": "Red."}], processor)
+    (packed,) = vlmpack.Loader(data, 2048, num_workers=0)
+    assert "position_fractions" in packed
+    with pytest.raises(UnsupportedModelError, match="use_packed_attention"):
+        stock(**packed)
+    (padded,) = vlmpack.Loader(data, 2048, strategy="pad", batch_size=2, num_workers=0)
+    torch.testing.assert_close(
+        stock(**padded).logits[padded["attention_mask"].sum(1).argmax()],
+        vlmpack.use_packed_attention(stock)(**packed).logits[0],
+    )
 
 
 def test_a_clip_that_the_processor_would_cut_reaches_no_batch(audio_kit):

@@ -18,6 +18,7 @@ from vlmpack.models import CollateOptions, EncodeOptions, family_for
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.collator import Collator
 from vlmpack.models.fingerprint import family_fingerprint
+from vlmpack.models.guards import ForPreparedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:no family covers", "ignore:this model can hand")
 EXACT = CollateOptions(pixels="exact")
@@ -203,6 +204,7 @@ def test_the_comparison_fails_without_isolation(kit, fault):
     samples = samples_of(kit)
     rows = [chats.items(kit.family, samples)]
     batch = chats.collate(kit.family, rows, options=EXACT)
+    has_hooks = isinstance(batch["position_ids"], ForPreparedModel)  # or the model would refuse it
     if fault == "mask":
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     elif fault == "cache":
@@ -214,9 +216,9 @@ def test_the_comparison_fails_without_isolation(kit, fault):
         del batch["position_ids"]
     with torch.no_grad():
         expected, _ = alone(kit, kit.model, samples)
-        if not kit.family.needs.packed_attention:
+        if not has_hooks:
             assert largest_difference(kit.model(**batch).logits, rows, expected) > 100 * TOLERANCE
-        elif fault != "positions":  # the hook for recurrent layers takes a mask or a cache away
+        elif fault != "positions":  # a hook takes a mask or a cache away
             assert largest_difference(kit.model(**batch).logits, rows, expected) < TOLERANCE
         else:
             with pytest.raises(UnsupportedModelError, match="without its position_ids"):

@@ -33,7 +33,6 @@ from support.tiny_parts import (
 
 from vlmpack.compat import qwen3_omni_mixes_clips, transformers_is_before, types_that_leak_here
 from vlmpack.models import tiny
-from vlmpack.models.attention.audio_hooks import add_audio_hooks
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.pretrained import auto_class
@@ -232,10 +231,8 @@ def build(family_name: str, *, stock: bool = False) -> tuple[Any, Any]:
     their padding. Attention has the dense mask.
     """
     processor, model = load(folder(family_name))
-    if family_name in RECURRENT and not stock:
+    if family_name in (*RECURRENT, "gemma3n-audio", "qwen3-omni") and not stock:
         add_hooks(model, find_decoder(model))
-    if family_name in AUDIO_FAMILIES and not stock:
-        add_audio_hooks(model)
     return processor, model.train().eval()
 
 

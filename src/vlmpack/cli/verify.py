@@ -44,7 +44,6 @@ def verify(
     from vlmpack import verification
     from vlmpack.data.trees import count_trees
     from vlmpack.loading.indexed.loader import Loader
-    from vlmpack.models.attention.audio_hooks import add_audio_hooks
     from vlmpack.models.attention.packed import use_packed_attention
     from vlmpack.verification.setup import generated_records, load_model, short_selection
 
@@ -58,9 +57,9 @@ def verify(
     )
     data = load_data(records, flags, budgets, model)
     needs_own = shares or data.family.needs.packed_attention or count_trees(data).trees
+    needs_own = needs_own or (data.family.audio and data.family.audio.pads_to_longest)
     if needs_own and attn_implementation is None:
         loaded = use_packed_attention(loaded)
-    add_audio_hooks(loaded)  # as a loader that is given the model does
     if "max_tokens" not in budgets:
         data, length = short_selection(data, rows, share_prefix=shares)
         budgets["max_tokens"] = length + -length % (LoadOptions(**loading).pad_to_multiple_of or 1)

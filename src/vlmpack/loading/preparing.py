@@ -18,6 +18,7 @@ from vlmpack.data.schedule import dummies_of
 from vlmpack.data.trees import count_trees
 from vlmpack.errors import SettingsError, UnsupportedModelError, VlmpackWarning
 from vlmpack.models import Family
+from vlmpack.models.attention.audio_hooks import add_audio_hooks
 from vlmpack.models.attention.hooks import add_hooks
 from vlmpack.models.attention.isolation import UNPACKED_REMEDY, check_adapters
 from vlmpack.models.attention.model_types import SHARE_KEYS
@@ -93,6 +94,7 @@ def prepare_model(
     given = {name: value for name, value in given.items() if value is not None}
     family = _fitted(family, model)
     add_seams(model, family)
+    add_audio_hooks(model)  # which unpacked batches need too
     has_trees |= bool(family.options.keep_reasoning if data is None else count_trees(data).trees)
     share = given.get("share_prefix", False)
     needs_trees = has_trees or share is True or share not in (False, 1)

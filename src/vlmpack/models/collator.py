@@ -20,9 +20,9 @@ from vlmpack.models.guards import ForOwnLoss, ForPreparedModel, note_packed
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels.image_ops import pins
 from vlmpack.models.pixels.threads import single_threaded
-from vlmpack.models.row_tensors import RowArrays, assemble_rows, label_logits
+from vlmpack.models.row_tensors import FRACTIONS, RowArrays, assemble_rows, label_logits
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, Role
-from vlmpack.sample import IMAGE
+from vlmpack.sample import AUDIO, IMAGE
 
 Row = Sequence[tuple[Sequence[int], Item]]  # each tree, with the ids of its samples
 
@@ -160,20 +160,26 @@ class Collator:
         Only then does a stock model read the samples' boundaries from `position_ids`.
         """
         family, options = self._family, self._options
+        parts = [part for media in samples for part in media]
         arguments: dict[str, Any] = {
             "input_ids": laid.input_ids,
             "position_ids": laid.position_ids,
             "labels": self._as_targets(laid.labels),
             "use_cache": False,
-            **family.token_arguments(laid, [part for media in samples for part in media]),
+            **family.token_arguments(laid, parts),
         }
         if family.needs.refusal:
             del arguments["position_ids"]  # the model knows best how to number a lone sample
         is_unpacked = (options.unpacked or family.needs.refusal) and not described.is_packed
         if is_unpacked and family.is_transformers_model:
             arguments["attention_mask"] = laid.padding_mask()
+            if arguments.pop(FRACTIONS, None) is not None:  # which a stock model would pass over
+                arguments.pop("position_ids", None)
         else:
-            arguments |= self._boundaries(laid, described, arguments["position_ids"])
+            arguments |= self._boundaries(laid, described)
+            if self._needs_preparing(laid, described, parts) or FRACTIONS in arguments:
+                positions = torch.as_tensor(arguments["position_ids"])
+                arguments["position_ids"] = positions.as_subclass(ForPreparedModel)
         if options.logits == "labels" and family.keeps_logits:
             arguments |= label_logits(laid.labels, laid.scored)
         if not laid.scored.any():
@@ -182,7 +188,7 @@ class Collator:
             arguments = self._as_bytes(arguments) | self.media_arguments(samples)
             return {name: self._tensor(value) for name, value in arguments.items()}
 
-    def _boundaries(self, laid: RowArrays, described: PackedRows, positions: Any) -> dict[str, Any]:
+    def _boundaries(self, laid: RowArrays, described: PackedRows) -> dict[str, Any]:
         """What packed rows need besides their positions."""
         family, found = self._family, dict[str, Any]()
         if family.is_transformers_model or described.has_forks:
@@ -190,12 +196,21 @@ class Collator:
             if described.is_packed:
                 described.input_ids = laid.input_ids  # which lives on when the batch is moved
                 note_packed(laid.input_ids)
-        has_several = max(map(len, laid.segments)) > 1
-        if described.has_forks or (family.needs.packed_attention and has_several):
-            found["position_ids"] = torch.as_tensor(positions).as_subclass(ForPreparedModel)
         if (self._options.varlen or self._options.padding_free) and not described.has_forks:
             found |= varlen_arguments(laid.cu_seq_lens)
         return found
+
+    def _needs_preparing(
+        self, laid: RowArrays, described: PackedRows, parts: Sequence[Picture]
+    ) -> bool:
+        """Whether a stock model would give some sample another result than it gets alone."""
+        family = self._family
+        clips = sum(part.layout.kind == AUDIO for part in parts)
+        return (
+            described.has_forks
+            or (family.needs.packed_attention and max(map(len, laid.segments)) > 1)
+            or (clips > 1 and family.audio.pads_to_longest)
+        )
 
     def _token_of(self, part: Picture) -> str:
         return self._adapters[part.layout.kind].token

@@ -39,8 +39,9 @@ class ForPreparedModel(torch.Tensor):
         has_frames = any(isinstance(each, cls) and each.ndim > 4 for each in args)
         if func is torch.Tensor.view if has_frames else found.is_floating_point():
             raise UnsupportedModelError(
-                "This batch shares prefixes, is packed for a model with recurrent layers, or joins "
-                "videos of different lengths, and this model would not keep its samples apart. "
+                "This batch shares prefixes, is packed for a model with recurrent layers, or has "
+                "videos or recordings that need a prepared model, and this model would not keep "
+                "its samples apart. "
                 "Call model = vlmpack.use_packed_attention(model), and give it the whole batch, as "
                 'in model(**batch). Or use strategy="by-length".'
             )
