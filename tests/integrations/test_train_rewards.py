@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
-from support import rl, tiny, video
+from support import recordings, rl, tiny, video
 from support.data import llava_record, write_jsonl, write_llava
 
 pytestmark = pytest.mark.skipif(not rl.IS_SUPPORTED, reason="another version of TRL")
@@ -161,6 +161,24 @@ def test_a_video_reaches_the_model(train):
     before, after = (load_file(f"{each}/model.safetensors") for each in ("model", "trainer_output"))
     assert not any(torch.equal(before[n], after[n]) for n in before if "patch_embed" in n)
     assert any("patch_embed" in name for name in before)
+
+
+@pytest.mark.filterwarnings("ignore:.*They are left out")
+def test_a_clip_that_would_be_cut_stops_the_run_before_it_starts(train):
+    clips = [recordings.write(f"{n}.wav", 8000 if n else 31 * 16_000, seed=n) for n in range(3)]
+    lines = [{"audio": clip, "question": "What?", "answer": clip} for clip in clips]
+    data, how = write_jsonl(Path("heard.jsonl"), lines), {"family": "qwen2-audio"}
+    assert "--overlong skip" in train(data, status=2, **how)
+    train(data, "--overlong", "skip", "--num-train-epochs", 1, **how)
+    assert {row["answer"] for row in seen()} == set(clips[1:])
+
+
+def test_a_model_with_no_images_and_no_template_is_trained_on_recordings(train):
+    clips = [recordings.write(f"{n}.wav", 8000, seed=n) for n in range(2)]
+    lines = [{"audio": clip, "question": "What?", "answer": "A tone."} for clip in clips]
+    train(write_jsonl(Path("heard.jsonl"), lines), "--max-steps", 1, family="voxtral")
+    assert any(weight.any() for name, weight in adapter().items() if "lora_B" in name)
+    transformers.AutoProcessor.from_pretrained("trainer_output")
 
 
 def test_a_mixture_s_epochs_draw_other_samples(train):

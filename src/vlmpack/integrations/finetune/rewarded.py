@@ -4,12 +4,16 @@ import importlib.util
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from inspect import signature
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -17,16 +21,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlmpack.data.dataset import Dataset
+from vlmpack.data.ids import Ids
 from vlmpack.data.options import OnError
 from vlmpack.data.overlap import refuse_overlap
 from vlmpack.data.reading import read_sample
-from vlmpack.errors import DataError, SettingsError
+from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index.table import KIND_BITS
 from vlmpack.integrations.evaluation.prompts import PromptLoader
 from vlmpack.integrations.hf_trainer.processors import processor_of
 from vlmpack.integrations.hf_trainer.rl_prompts import ENCODED, EncodedPrompt
 from vlmpack.planning.epoch.mixture import draw
-from vlmpack.sample import IMAGE, NO_ANSWER, Sample
+from vlmpack.sample import AUDIO, IMAGE, NO_ANSWER, Sample
 
 _FROM_TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 _CHATS = {"prompt", "messages", "completion", "chosen", "rejected"}  # which TRL reads itself
@@ -84,7 +89,8 @@ def trainer_for(
     keywords.pop("max_bad_fraction", None)  # which `load` has had
     if unused := keywords.keys() - {"peft_config", "max_tokens"}:
         raise SettingsError(f"{method.upper()} has no {', '.join(sorted(unused))}. Leave it out.")
-    data, ids = train_dataset, train_dataset.ids.array
+    data = _with_whole_clips(train_dataset)
+    ids = data.ids.array
     if data.proportions is not None:  # TRL's epochs are all alike, so its one holds all of ours
         ids = _ids_of_epochs(data, epochs := math.ceil(args.num_train_epochs), args.seed)
         args.num_train_epochs /= epochs
@@ -94,13 +100,15 @@ def trainer_for(
         )
     sets = {"train_dataset": RewardRows(data, functions, on_error).of(ids)}
     if eval_dataset is not None:
+        eval_dataset = _with_whole_clips(eval_dataset)
         if not allow_overlap:
             refuse_overlap(data, eval_dataset, remedy="To do so on purpose, give --allow-overlap.")
         sets["eval_dataset"] = RewardRows(eval_dataset, functions, on_error).of(
             eval_dataset.ids.array
         )
     kind = GRPOTrainer if method == "grpo" else RLOOTrainer
-    trainer = kind(model, functions, args, processing_class=processor_of(data), **sets, **keywords)
+    with _as_if_it_sees(model, processor := processor_of(data), data):
+        trainer = kind(model, functions, args, processing_class=processor, **sets, **keywords)
     has_more = (data.index.kinds[ids] & ~np.asarray(KIND_BITS[IMAGE], data.index.kinds.dtype)).any()
     if has_more and (args.use_vllm or trainer._steps_aside):
         raise SettingsError(
@@ -108,6 +116,33 @@ def trainer_for(
             "or audio. Leave out --use-vllm, or those samples."
         )
     return trainer
+
+
+def _as_if_it_sees(model: Any, processor: Any, data: Dataset) -> ExitStack:
+    """TRL's set-up asks any processor for an image token, which it bans, and for a rendering."""
+    stack, tokens = ExitStack(), data.family.token_ids
+    if tokens.keys() == {AUDIO}:
+        stack.enter_context(
+            patch.object(model.config, "image_token_id", tokens[AUDIO], create=True)
+        )
+        if not processor.chat_template:  # Voxtral, whose turns end with its usual stop token
+            stack.enter_context(patch.object(processor, "apply_chat_template", return_value=""))
+    return stack
+
+
+def _with_whole_clips(data: Dataset) -> Dataset:
+    """A clip that the model cannot take whole would otherwise stop the run when its turn came."""
+    ids = data.ids.array
+    if not (is_cut := data.index.overrun[ids] > 0).any():
+        return data
+    found = (
+        f"{is_cut.sum():,} of {len(ids):,} samples have a clip that is longer than the model "
+        f"takes, such as {data.place(int(ids[is_cut][0]))}."
+    )
+    if not data.skips_overlong or is_cut.all():
+        raise DataError(f"{found} Split those recordings, or give --overlong skip.")
+    warnings.warn(f"{found} They are left out.", VlmpackWarning, stacklevel=1)
+    return replace(data, ids=Ids(ids[~is_cut]))
 
 
 def _ids_of_epochs(data: Dataset, epochs: int, seed: int) -> NDArray[np.int64]:
