@@ -14,6 +14,7 @@ from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError
 from vlmpack.integrations.hf_trainer.padded_batches import budgets_of_largest
 from vlmpack.integrations.hf_trainer.speedups import needs_dense_mask
+from vlmpack.integrations.hf_trainer.trl_stream import ExampleSteps, Streamed
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.loading.options import LoadOptions, ScheduleOptions
@@ -46,7 +47,7 @@ LOADER_OPTIONS = frozenset(_FIELDS | _PARAMETERS | set(names_of(ScheduleOptions)
 
 
 def check_data(name: str, data: object) -> None:
-    if not isinstance(data, Dataset | BaseLoader):
+    if not isinstance(data, Dataset | BaseLoader | Streamed):
         raise SettingsError(
             f"{name} must be what vlmpack.load returns, a Loader or a stream, not a "
             f"{type(data).__name__}. Call vlmpack.load(source, processor) first."
@@ -157,11 +158,12 @@ class Loaders:
         self, data: Any, asked: dict[str, Any], *, is_training: bool, predicts: bool
     ) -> Batches:
         prepared: Preparation | None = None
+        counts_samples = self.examples is not None or isinstance(data, Streamed)
 
         def loader_for(data: Dataset, **fixed: Any) -> Loader:
             nonlocal prepared  # an iterable's steps each have a Loader, which another thread makes
             settings = dict(asked)
-            if self.examples is not None or "max_tokens" not in asked:
+            if counts_samples or "max_tokens" not in asked:
                 prepared = prepared or self._prepared(data, asked)
                 data = replace(data, family=prepared.family)
                 settings = self._by_samples(data, asked, dict(prepared.chosen), predicts)
@@ -182,6 +184,8 @@ class Loaders:
             settings |= {"transform": None, "samples_per_step": None, "grad_accum": 1}
             return Loader(replace(data, proportions=None, role="eval"), **settings | fixed)
 
+        if isinstance(data, Streamed):
+            return ExampleSteps(data, self._samples_per_step(asked), loader_for)
         if self.examples is None or isinstance(data, Dataset):
             check_data("train_dataset" if is_training else "eval_dataset", data)
             return loader_for(data)

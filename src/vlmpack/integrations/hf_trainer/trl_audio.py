@@ -1,5 +1,6 @@
 """A `datasets` set with audio, which TRL would train on without the sound. vlmpack reads it."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
@@ -7,12 +8,17 @@ from itertools import islice
 from typing import Any
 
 import datasets
+import numpy as np
 from transformers import AutoProcessor
 
+from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, causes_of
+from vlmpack.data.dataset import Dataset
+from vlmpack.data.ids import Ids
 from vlmpack.data.load import load
-from vlmpack.integrations.hf_trainer.trl_data import is_trl_data
+from vlmpack.errors import DataError, VlmpackWarning
+from vlmpack.integrations.hf_trainer.trl_data import is_trl_data, step_index
+from vlmpack.integrations.hf_trainer.trl_stream import Streamed
 from vlmpack.integrations.hf_trainer.trl_support import TRL_LENGTH
-from vlmpack.loading.stream.stream import Stream
 from vlmpack.sample import AUDIO
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.containers.memory import DatasetShard
@@ -21,7 +27,6 @@ from vlmpack.sources.records.fields import PART_TYPES
 
 _CHATS = ("messages", "conversations", "prompt", "chosen")
 _LOOKED_AT = 64  # of examples that the user's code makes, or that are streamed
-_STREAM_ROW = 4096
 
 
 def with_audio_read(
@@ -52,24 +57,39 @@ def with_audio_read(
             data = list(_undecoded(data))
         return load(data, processor, **options) if is_trl_data(data) or type(data) is list else data
 
-    length = getattr(args, "max_length", None)
     if isinstance(train, datasets.IterableDataset):
-        sizes = {
-            "batch_size": "per_device_train_batch_size",
-            "grad_accum": "gradient_accumulation_steps",
-            "seed": "seed",
-        }
-        shape: dict[str, Any] = {ours: getattr(args, theirs, 1) for ours, theirs in sizes.items()}
-        row = keywords.pop("max_tokens", None) or length or _STREAM_ROW
-        train = Stream(train, processor, row, **shape, **options)
+        train = _streamed(_undecoded(train), processor, options)
     else:
         train = read(train)
-        if length not in (None, TRL_LENGTH):  # a limit on samples, which the batch size counts
-            keywords.setdefault("max_sample_tokens", length)
-            (args := copy(args)).max_length = None
+    if (length := getattr(args, "max_length", None)) not in (None, TRL_LENGTH):
+        keywords.setdefault("max_sample_tokens", length)  # on samples, which the batch size counts
+        (args := copy(args)).max_length = None
     if type(held_out) is dict or isinstance(held_out, datasets.DatasetDict):
         return args, train, {name: read(data) for name, data in held_out.items()}, processor
     return args, train, read(held_out), processor
+
+
+def _streamed(examples: Any, processor: Any, options: dict[str, Any]) -> Streamed:
+    """The first examples settle how all are read. A few bad ones are left out, as by `load`."""
+    trial = load(list(islice(examples, _LOOKED_AT)), processor, max_bad_fraction=1, **options)
+    measurer, bad = trial.index.find(0)[0].measurer, set[int]()
+
+    def read(step: list[Any], first: int) -> Dataset:
+        index, name = step_index(measurer, step, first)
+        ids = Ids(np.flatnonzero(index.tokens))
+        data = Dataset(index=index, family=trial.family, ids=ids, sources=((name, 0),))
+        if skipped := data.skipped:
+            bad.update(first + each.id for each in skipped)
+            causes, seen = causes_of(skipped), max(*bad, ENOUGH_RECORDS)
+            if not len(data) or len(bad) > BadRecordPolicy().max_bad_fraction * seen:
+                raise DataError(
+                    f"Too many examples of the IterableDataset are bad {causes} Mend them, or take "
+                    "them out with its filter()."
+                )
+            warnings.warn(f"Left out {len(skipped):,} examples {causes}", VlmpackWarning, 1)
+        return data
+
+    return Streamed(examples, read)
 
 
 def holds_audio(data: Any) -> bool:

@@ -19,10 +19,10 @@ from vlmpack.errors import (
     UnsupportedModelError,
     VlmpackWarning,
 )
-from vlmpack.index import Index, Indexer
+from vlmpack.index import Index, Indexer, Measurer
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.integrations.hf_trainer.trl_examples import ExampleReader
-from vlmpack.integrations.hf_trainer.trl_stream import ExampleSteps
+from vlmpack.integrations.hf_trainer.trl_stream import ExampleSteps, Streamed
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.sample import IMAGE
@@ -37,6 +37,13 @@ _ANY_TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %
 
 def is_trl_data(data: object) -> bool:
     return isinstance(data, datasets.Dataset | datasets.IterableDataset)
+
+
+def step_index(measurer: Measurer, step: list[Any], first: int) -> tuple[Index, str]:
+    """The index of one step of an IterableDataset, and its name."""
+    shard = ListShard(step, measurer.options, f"the examples from number {first} on")
+    part = IndexedShard(shard, measurer, measurer.table(shard.scan()))
+    return Index.of_source([part]), shard.name
 
 
 class TrlData:
@@ -88,13 +95,10 @@ class TrlData:
         if isinstance(examples, datasets.Dataset):
             return loader_for(self._dataset(examples), **own)
 
-        def one_step(step: list[Any], first: int) -> Loader:
-            shard = ListShard(step, self._measurer.options, f"the examples from number {first} on")
-            part = IndexedShard(shard, self._measurer, self._measurer.table(shard.scan()))
-            data = self._usable(Index.of_source([part]), shard.name)
-            return loader_for(data, shuffle=False, check_ranks=False)
+        def read(step: list[Any], first: int) -> Dataset:
+            return self._usable(*step_index(self._measurer, step, first))
 
-        return ExampleSteps(examples, per_step or _EVALUATED_AT_ONCE, one_step)
+        return ExampleSteps(Streamed(examples, read), per_step or _EVALUATED_AT_ONCE, loader_for)
 
     @staticmethod
     def refuse_overlap(train: Dataset, val: Dataset, *, name: str, remedy: str) -> None:

@@ -11,6 +11,7 @@ from itertools import count, islice, pairwise
 from typing import Any, NamedTuple
 
 from vlmpack.batch import Batch
+from vlmpack.data.dataset import Dataset
 from vlmpack.errors import DataError, RankMismatchError
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.indexed.loader import Loader
@@ -36,12 +37,22 @@ class _Made(NamedTuple):
     sizes: list[Any] | None  # of a step, on its first batch
 
 
-class ExampleSteps(BaseLoader[StepPosition]):
-    """`loader_for(examples, first)` packs one step, whose first example has the number `first`."""
+@dataclass(frozen=True)
+class Streamed:
+    """`read(step, first)` measures some `examples`, of which the first has the number `first`."""
 
-    def __init__(
-        self, examples: Any, per_step: int, loader_for: Callable[[list[Any], int], Loader]
-    ) -> None:
+    examples: Any
+    read: Callable[[list[Any], int], Dataset]
+
+
+class ExampleSteps(BaseLoader[StepPosition]):
+    """`packed(data, **options)` is the Loader of one step."""
+
+    def __init__(self, streamed: Streamed, per_step: int, packed: Callable[..., Loader]) -> None:
+        def loader_for(step: list[Any], first: int) -> Loader:
+            return packed(streamed.read(step, first), shuffle=False, check_ranks=False)
+
+        examples = streamed.examples
         if not (first := list(islice(examples, per_step))):
             raise DataError("The IterableDataset holds no examples.")
         self.first_step = step = loader_for(first, 0)
