@@ -20,7 +20,8 @@ from vlmpack.packed_rows import on_device
 
 DEFER_LOGITS = "defer_logits"  # the model argument that asks for it
 
-_CHUNK = 512  # tokens
+_LEAST_CHUNK, _CHUNK = 64, 512  # tokens
+_LOGITS_A_TOKEN = 16384  # held at once, so that a small batch needs little memory here too
 _STATE = "_vlmpack_deferred"
 _UNIT = 256.0  # large, so that rounding the sum with a bias leaves a weight's digits whole
 # The layer's output is replaced by these, to see how the model goes on to scale or cap logits.
@@ -105,6 +106,7 @@ def scored_logprobs(
     *,
     temperature: float = 1.0,
     entropy: bool = False,
+    entropy_gradient: bool = True,
     among: Tensor | None = None,
 ) -> Tensor:
     """A row with a value for each of `batch.packed_rows.scored`, and with `entropy` a second.
@@ -138,12 +140,13 @@ def scored_logprobs(
         targets = on_device(rows.targets.ravel()[places], logits.device)
 
     project = _projection(layer, logits) if is_deferred else Tensor.float
-    step = partial(_chunk_logprobs, project, temperature, entropy)
+    step = partial(_chunk_logprobs, project, temperature, entropy, entropy_gradient)
     if values.requires_grad or (is_deferred and layer.weight.requires_grad):
         step = partial(checkpoint, step, use_reentrant=False, preserve_rng_state=False)
     columns = [_at_places(values, before, batch), targets]
     columns += [] if among is None else [among.to(logits.device)]
-    chunks = zip(*(each.split(_CHUNK) for each in columns), strict=True)
+    size = min(max(len(targets) * _LOGITS_A_TOKEN // logits.shape[-1], _LEAST_CHUNK), _CHUNK)
+    chunks = zip(*(each.split(size) for each in columns), strict=True)
     found = torch.cat([step(*chunk) for chunk in chunks], 1)
     if is_deferred:  # DDP and FSDP begin their backward pass at the model's output
         found = found + logits.flatten()[0]
@@ -196,6 +199,7 @@ def _chunk_logprobs(
     project: Any,
     temperature: float,
     entropy: bool,
+    entropy_gradient: bool,
     values: Tensor,
     targets: Tensor,
     among: Tensor | None = None,
@@ -211,4 +215,5 @@ def _chunk_logprobs(
     if not entropy:
         return own[None]
     least = torch.finfo(logprobs.dtype).min
+    logprobs = logprobs if entropy_gradient else logprobs.detach()
     return torch.stack([own, -(logprobs.exp() * logprobs.clamp(min=least)).sum(1)])

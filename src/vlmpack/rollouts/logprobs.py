@@ -38,6 +38,7 @@ def token_logprobs(
     *,
     temperature: float = ...,
     entropy: Literal[True],
+    entropy_gradient: bool = ...,
     candidates: Sequence[Tensor] | None = ...,
 ) -> tuple[ByRollout, ByRollout]: ...
 def token_logprobs(
@@ -46,6 +47,7 @@ def token_logprobs(
     *,
     temperature: float = 1.0,
     entropy: bool = False,
+    entropy_gradient: bool = True,
     candidates: Sequence[Tensor] | None = None,
 ) -> ByRollout | tuple[ByRollout, ByRollout]:
     """The log-probability of each scored token of each rollout in a batch.
@@ -63,6 +65,7 @@ def token_logprobs(
         batch: From `pack_rollouts`, or from a loader.
         temperature: What the logits are divided by.
         entropy: Also give the entropy of the distribution that each token was drawn from.
+        entropy_gradient: False saves time and memory where the entropies are only logged.
         candidates: For each rollout of the batch, a tensor of (scored tokens, k) with the ids that
             each token was drawn among, padded with -1, as top-k or top-p sampling leaves them. Its
             probability is then its share of theirs. Entropies stay those of all tokens.
@@ -82,7 +85,14 @@ def token_logprobs(
         width = max(each.shape[1] for each in candidates)
         pad = torch.nn.functional.pad
         among = torch.cat([pad(each, (0, width - each.shape[1]), value=-1) for each in candidates])
-    values = scored_logprobs(outputs, batch, temperature=temperature, entropy=entropy, among=among)
+    values = scored_logprobs(
+        outputs,
+        batch,
+        temperature=temperature,
+        entropy=entropy,
+        entropy_gradient=entropy_gradient,
+        among=among,
+    )
     assert batch.packed_rows is not None
     owners = batch.packed_rows.scored.samples
     counts = np.bincount(owners, minlength=sum(map(len, batch.sample_ids))).tolist()

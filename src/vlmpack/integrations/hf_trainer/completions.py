@@ -189,6 +189,7 @@ class TreePasses:
     batches: Sequence[Batch]
     candidates: dict[Rollout, Tensor]
     entropy: bool = False
+    entropy_gradient: bool = False
     routing: bool = False
 
     def __len__(self) -> int:
@@ -199,6 +200,7 @@ class TreePasses:
         batch = self.batches[at]
         own = [self.rollouts[number] for row in batch.sample_ids for number in row]
         how: dict[str, Any] = {"temperature": self.trainer.temperature, "entropy": self.entropy}
+        how["entropy_gradient"] = self.entropy_gradient
         how["candidates"] = [self.candidates[each] for each in own] if self.candidates else None
         with self.trainer.accelerator.autocast():
             outputs = model(**batch, **{"output_router_logits": True} if self.routing else {})

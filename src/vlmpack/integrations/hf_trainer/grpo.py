@@ -255,10 +255,13 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
         )
         rows = self._scorer.completions(*given)
         with profiling_context(self, "_get_per_token_logps_and_entropies"):
-            passes = self._scorer.pack(
-                [rows], batch_size, entropy=compute_entropy, routing=compute_aux_loss
-            )
+            passes = self._pack([rows], batch_size, compute_entropy, compute_aux_loss)
             return rows.padded(passes.run_all(model))
+
+    def _pack(self, rows: list[Completions], size: int | None, entropy: bool, routing: bool) -> Any:
+        has_bonus = getattr(self, "_entropy_bonus_enabled", False) or not self._regroups
+        wanted = {"entropy": entropy, "entropy_gradient": has_bonus, "routing": routing}
+        return self._scorer.pack(rows, size, **wanted)
 
     @override
     def _prepare_inputs(self, generation_batch: Any) -> Any:
@@ -281,7 +284,7 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
         if len(step) == 1:
             return run(as_they_are)
         batches = list(map(self._completions, step))
-        passes = self._scorer.pack(batches, entropy=True, routing=self.aux_loss_enabled)
+        passes = self._pack(batches, None, True, self.aux_loss_enabled)
         known: Scores = {}
 
         def each_alone(at: int, model: Any) -> Any:
