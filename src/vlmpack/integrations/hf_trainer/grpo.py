@@ -71,7 +71,7 @@ def _detached(scores: Scores, *, with_gradients: bool = False) -> Scores:
     }
 
 
-class _Pass(partial[torch.Tensor]):
+class _PassLoss(partial[torch.Tensor]):
     """Goes through Trainer's `training_step` as its inputs. It makes a loss from the model."""
 
 
@@ -265,22 +265,22 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
 
     @override
     def _prepare_inputs(self, generation_batch: Any) -> Any:
-        if isinstance(generation_batch, _Pass):
+        if isinstance(generation_batch, _PassLoss):
             return generation_batch
         return super()._prepare_inputs(generation_batch)
 
     @override
     def compute_loss(self, model: Any, inputs: Any, *more: Any, **keywords: Any) -> Any:
-        if isinstance(inputs, _Pass):
+        if isinstance(inputs, _PassLoss):
             return inputs(model)
         with patch.object(self, "_images", inputs.get("images")):
             return super().compute_loss(model, inputs, *more, **keywords)
 
     # Training
 
-    def _train_on(self, step: list[Inputs], run: Callable[[list[_Pass]], Any]) -> Any:
+    def _train_on(self, step: list[Inputs], run: Callable[[list[_PassLoss]], Any]) -> Any:
         """`run` takes passes forward and backward. The step's loss is returned."""
-        as_they_are = [_Pass(self.compute_loss, inputs=inputs) for inputs in step]
+        as_they_are = [_PassLoss(self.compute_loss, inputs=inputs) for inputs in step]
         if len(step) == 1:
             return run(as_they_are)
         batches = list(map(self._completions, step))
@@ -302,14 +302,14 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
 
         pairs = list(zip(step, batches, strict=True))
         if not self.aux_loss_enabled and getattr(self, "top_entropy_quantile", 1) >= 1:
-            run([_Pass(each_alone, at) for at in range(len(passes))])
+            run([_PassLoss(each_alone, at) for at in range(len(passes))])
             loss = self._loss_from(pairs, known)
         elif 4 * len(passes) <= 3 * len(step):
             # These losses need all scores first, which adds up to a third to each pass's work.
             with torch.no_grad():
                 known.update(_detached(passes.run_all(self.model), with_gradients=True))
             (loss := self._loss_from(pairs, known)).backward()
-            run([_Pass(by_chain_rule, at) for at in range(len(passes))])
+            run([_PassLoss(by_chain_rule, at) for at in range(len(passes))])
         else:
             return run(as_they_are)
         return loss.detach() / (len(step) if self._divides_loss else 1)
