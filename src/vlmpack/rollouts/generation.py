@@ -28,7 +28,7 @@ from vlmpack.options import names_of
 from vlmpack.packed_rows import PACKED_ROWS
 from vlmpack.rollouts.packing import prepared
 from vlmpack.rollouts.processed import RolloutCollator
-from vlmpack.rollouts.reading import Reader, kept_family
+from vlmpack.rollouts.reading import RolloutReader, kept_family
 from vlmpack.rollouts.rollout import Rollout
 from vlmpack.rollouts.sampled import with_sampled_media
 from vlmpack.sources.media.options import MediaOptions
@@ -83,7 +83,7 @@ def generate_shared(
         raise SettingsError("There are no prompts to generate from.")
     ready = prepared(model, kept_family(processor), {})
     media = {name: settings.pop(name) for name in names_of(MediaOptions) if name in settings}
-    items = Reader(ready.family, **media).items(prompts)
+    items = RolloutReader(ready.family, **media).items(prompts)
     uint8 = ready.chosen["uint8"] and not any(prompt.processed for prompt in prompts)
     options = CollateOptions(pixels=pixels, uint8=uint8, unpacked=True)
     collator, inner = RolloutCollator(ready.family, options), transformers_model(model)

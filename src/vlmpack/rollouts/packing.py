@@ -25,7 +25,7 @@ from vlmpack.planning.settings import BY_LENGTH, PlanOptions
 from vlmpack.rollouts.logprobs import ByRollout, token_logprobs
 from vlmpack.rollouts.planning import Pass, find_trees, plan_passes, sizes_of, with_at_least
 from vlmpack.rollouts.processed import RolloutCollator
-from vlmpack.rollouts.reading import Reader, kept_family
+from vlmpack.rollouts.reading import RolloutReader, kept_family
 from vlmpack.rollouts.rollout import Rollout
 from vlmpack.rollouts.sampled import with_sampled_media
 from vlmpack.sources.media.options import MediaOptions
@@ -178,7 +178,7 @@ def pack_rollouts(
     chosen |= {name: value for name, value in options.items() if value is not None}
     plan, load, media = ({k: chosen[k] for k in names_of(g) if k in chosen} for g in groups)
     family = ready.family
-    items = Reader(family, **media).items(rollouts)
+    items = RolloutReader(family, **media).items(rollouts)
     if any(rollout.processed for rollout in rollouts):
         load["uint8"] = False
 

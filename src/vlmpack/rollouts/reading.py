@@ -50,13 +50,13 @@ class _InMemory(ReadOptions):
     keeps_scans = False
 
 
-class _Decoded(NamedTuple):
+class _KnownPart(NamedTuple):
     how: Any  # the family and the options that it was read with
     part: DecodedPart
     made: dict[Hashable, Any]
 
 
-class Reader:
+class RolloutReader:
     """Reads one step's rollouts. `options` are those of `MediaOptions`."""
 
     def __init__(self, family: Family, **options: Any) -> None:
@@ -123,18 +123,18 @@ class Reader:
             for _, (kind, pixels, size, family, key), made in decoded
         ]
 
-    def _decoded(self, media: Media) -> _Decoded:
+    def _decoded(self, media: Media) -> _KnownPart:
         if media.decoded is None or media.decoded.how != self._how:
             if (key := (media.kind, id(media.value))) not in self._known:
                 self._known[key] = self._read(media)
             media.decoded = self._known[key]
-        found: _Decoded = media.decoded
+        found: _KnownPart = media.decoded
         return found
 
-    def _read(self, media: Media) -> _Decoded:
+    def _read(self, media: Media) -> _KnownPart:
         if isinstance(own := media.value, Picture):
             part = DecodedPart(media.kind, own.pixels, own.stored_size, own.family, own.key)
-            return _Decoded(self._how, part._replace(family=own.family or self._family), {})
+            return _KnownPart(self._how, part._replace(family=own.family or self._family), {})
         kind, value = media.kind, self._as_the_processor_sees(media.value)
         has_settings = isinstance(value, dict) and kind in value
         content = [{"type": kind, **(value if has_settings else {kind: value})}]
@@ -151,9 +151,9 @@ class Reader:
         if (known := (ref.pixels_hash(content_hash, size), ref.settings)) not in self._known:
             pixels = np.ascontiguousarray(decode_part(ref, size, None, family, self._options))
             key = xxh3_64_intdigest(pixels.data) ^ xxh3_64_intdigest(b"%a" % [size, ref.settings])
-            new = _Decoded(self._how, DecodedPart(kind, pixels, size, family, key), {})
+            new = _KnownPart(self._how, DecodedPart(kind, pixels, size, family, key), {})
             self._known[known] = self._known.setdefault(key, new)  # a file equals its pixels
-        found: _Decoded = self._known[known]
+        found: _KnownPart = self._known[known]
         return found
 
     def _as_the_processor_sees(self, image: Any) -> Any:

@@ -21,7 +21,7 @@ _MOST_CHUNKS = 256
 _OGG_PAGE = 27 + 255 + 255 * 255  # the most bytes in one
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     """`samples` is 0 where only FFmpeg can count them. `loss` says how the file belies itself.
 
     With a `dtype`, the samples lie from `offset` on as an array of it, the channels interleaved.
@@ -39,27 +39,27 @@ CUT_SHORT = "is cut short. Fetch it again."
 _TOO_MUCH = "holds more than its header says, as when a recorder has crashed. Convert it."
 
 
-def header_of(read: Read, size: int) -> Header:
+def header_of(read: Read, size: int) -> AudioHeader:
     head = read(0, 42)
     if head.startswith(b"RIFF") and head.startswith(b"WAVE", 8):
         return _wav(read, size)
     if head.startswith(b"fLaC") and len(head) == 42:
         return _flac(head, read, size)
-    return _ogg(read, size) if head.startswith(b"OggS") else Header()
+    return _ogg(read, size) if head.startswith(b"OggS") else AudioHeader()
 
 
-def _wav(read: Read, size: int) -> Header:
+def _wav(read: Read, size: int) -> AudioHeader:
     offset, form = 12, b""
     for _ in range(_MOST_CHUNKS):
         if len(chunk := read(offset, 8 + 26)) < 8:
-            return Header()
+            return AudioHeader()
         offset, stated = offset + 8, int.from_bytes(chunk[4:8], "little")
         if chunk.startswith(b"data") and form:
             break
         form = chunk[8:].ljust(26, b"\0") if chunk.startswith(b"fmt ") else form
         offset += stated + stated % 2
     else:
-        return Header()
+        return AudioHeader()
     codec, channels, rate, step, bits, inner = struct.unpack("<HHI4xHH8xH", form)
     codec, there, loss = inner if codec == _EXTENSIBLE else codec, size - offset, ""
     if not stated or (stated > there and stated >= _STREAMING):
@@ -69,9 +69,9 @@ def _wav(read: Read, size: int) -> Header:
     elif there - stated > 16 and not _is_trailer(read(offset + stated, 4096), there - stated):
         loss = _TOO_MUCH
     if codec not in (_PCM, _FLOAT, _A_LAW, _MU_LAW) or not step or 8 * step != channels * bits:
-        return Header(loss=loss)
+        return AudioHeader(loss=loss)
     dtype = _DTYPES.get((codec, bits // 8), "")
-    return Header(min(stated, there) // step, rate, loss, dtype, offset, channels)
+    return AudioHeader(min(stated, there) // step, rate, loss, dtype, offset, channels)
 
 
 def _is_trailer(start: bytes, size: int) -> bool:
@@ -82,13 +82,13 @@ def _is_trailer(start: bytes, size: int) -> bool:
     return bool(re.match(rb"\0?(ID3|TAG|APETAGEX)", start)) or start.count(0) == size
 
 
-def _flac(head: bytes, read: Read, size: int) -> Header:
+def _flac(head: bytes, read: Read, size: int) -> AudioHeader:
     """The count is believed if the file ends with the block that it calls for."""
     least, block = struct.unpack_from(">HH", head, 8)
     most_bytes, facts = int.from_bytes(head[15:18]), int.from_bytes(head[18:26])
     rate, samples = facts >> 44, facts % (1 << 36)
     if not (samples and block and least == block and samples // block < 0x10FFFF):
-        return Header()
+        return AudioHeader()
     tail = read(max(size - most_bytes, 0), most_bytes)
 
     def has_block(number: int) -> bool:  # whose number is spelt as a character is in UTF-8
@@ -97,16 +97,18 @@ def _flac(head: bytes, read: Read, size: int) -> Header:
         return any(tail.startswith(spelt, start) for start in starts)
 
     last = (samples - 1) // block
-    return Header(samples, rate) if has_block(last) and not has_block(last + 1) else Header()
+    return (
+        AudioHeader(samples, rate) if has_block(last) and not has_block(last + 1) else AudioHeader()
+    )
 
 
-def _ogg(read: Read, size: int) -> Header:
+def _ogg(read: Read, size: int) -> AudioHeader:
     """FFmpeg takes the length from the last whole page, and so would not notice a cut."""
     tail = read(max(size - _OGG_PAGE, 0), _OGG_PAGE)
     page = tail[max(tail.rfind(b"OggS\0"), 0) :]
     segments = page[26] if len(page) > 26 else 0
     is_cut = page.startswith(b"OggS") and len(page) < 27 + segments + sum(page[27 : 27 + segments])
-    return Header(loss=CUT_SHORT * is_cut)
+    return AudioHeader(loss=CUT_SHORT * is_cut)
 
 
 def mono(channels: NDArray[Any]) -> NDArray[np.float32]:
