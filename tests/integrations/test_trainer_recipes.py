@@ -130,8 +130,8 @@ def test_max_length_cuts_answers_and_stops_at_an_image(tmp_path):
 
 
 def test_a_processor_that_the_stand_in_does_not_follow_is_run_itself(tmp_path, monkeypatch):
-    stand_in = "vlmpack.integrations.hf_trainer.trl_examples._ImageTokensOnly._expanded"
-    monkeypatch.setattr(stand_in, lambda _, text: text)
+    stand_in = "vlmpack.integrations.hf_trainer.trl_examples.with_image_tokens"
+    monkeypatch.setattr(stand_in, lambda text, **_: text)
     trainer = compare("SFT", "idefics3", tmp_path, with_images("completion"))
     assert trainer._examples.runs_processor
 

@@ -15,7 +15,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
 from vlmpack.data.check import Checker
-from vlmpack.data.reading import read_item, read_undecoded
+from vlmpack.data.reading import Decoded, read_item, read_undecoded
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.media import video_scan, videos
 from vlmpack.sources.media.ffmpeg import process as ffmpeg
@@ -108,7 +108,7 @@ def test_a_video_overwritten_between_reading_and_decoding_is_refused(tmp_path, k
             Image.fromarray(video.numbered_frame(first + number)).save(tmp_path / f"{number}.png")
         return str(tmp_path)
 
-    decode = read_undecoded(load([video.record([write(0)])]).index, 0, {})
+    decode = read_undecoded(load([video.record([write(0)])]).index, 0, Decoded())
     write(50)
     with pytest.raises(vlmpack.BadRecordError, match="video changed"):
         decode()

@@ -8,10 +8,9 @@ import numpy as np
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index
-from vlmpack.index.table import KIND_BITS
 from vlmpack.models import Family
 from vlmpack.models.families.processor import ProcessorFamily
-from vlmpack.sample import VIDEO, VideoRef, VideoSize
+from vlmpack.sample import KIND_BITS, VIDEO, VideoRef, VideoSize
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.fields import IMAGE_SETTINGS
 from vlmpack.sources.records.media_settings import with_settings

@@ -12,7 +12,6 @@ from vlmpack.data.epoch_plan import EpochPlan, IdArray
 from vlmpack.data.locality import choose_locality
 from vlmpack.data.solutions import cached_solution
 from vlmpack.index.indexed_shard import IndexedShard
-from vlmpack.index.table import KIND_BITS
 from vlmpack.models import Family
 from vlmpack.planning import LeftOut, Planner, PlanSettings, Rows, Sizes, Store
 from vlmpack.planning.epoch.local_plan import LocalPlan
@@ -24,7 +23,7 @@ from vlmpack.planning.media_groups import Shown, join_groups, join_subjects, lin
 from vlmpack.planning.packing.kinds import dense_ranks
 from vlmpack.planning.prefix_groups import Groups, find_groups, find_subjects
 from vlmpack.planning.settings import Dummies
-from vlmpack.sample import IMAGE
+from vlmpack.sample import IMAGE, KIND_BITS
 from vlmpack.skipped import OVER_BUDGET, Skipped
 
 

@@ -19,8 +19,6 @@ from vlmpack.sources.shard import Locator
 FORMAT_VERSION = 13
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
-KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}
-
 Int32s = NDArray[np.int32]
 
 

@@ -14,6 +14,7 @@ from vlmpack.notices import Notice
 from vlmpack.sample.media import (
     AUDIO as AUDIO,
     IMAGE as IMAGE,
+    KIND_BITS as KIND_BITS,
     SIZE_TYPES as SIZE_TYPES,
     VIDEO as VIDEO,
     AudioRef as AudioRef,

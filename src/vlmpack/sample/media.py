@@ -83,6 +83,7 @@ class AudioSize(NamedTuple):
 # What is measured of a media part without decoding it: a tuple of integers for each kind.
 MediaSize = ImageSize | VideoSize | AudioSize
 SIZE_TYPES: dict[str, type[MediaSize]] = {IMAGE: ImageSize, VIDEO: VideoSize, AUDIO: AudioSize}
+KIND_BITS = {kind: 1 << at for at, kind in enumerate(SIZE_TYPES)}  # as the index stores them
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from vlmpack.errors import BadRecordError, SettingsError
-from vlmpack.index.table import KIND_BITS
 from vlmpack.planning.settings import whole_number
-from vlmpack.sample import AUDIO, IMAGE, VIDEO
+from vlmpack.sample import AUDIO, IMAGE, KIND_BITS, VIDEO
 
 if TYPE_CHECKING:
     from vlmpack.data.dataset import Dataset

@@ -26,12 +26,11 @@ from vlmpack.data.options import OnError
 from vlmpack.data.overlap import refuse_overlap
 from vlmpack.data.reading import read_sample
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
-from vlmpack.index.table import KIND_BITS
 from vlmpack.integrations.evaluation.prompts import PromptLoader
 from vlmpack.integrations.hf_trainer.processors import processor_of
 from vlmpack.integrations.hf_trainer.rl_prompts import ENCODED, EncodedPrompt
 from vlmpack.planning.epoch.mixture import draw
-from vlmpack.sample import AUDIO, IMAGE, NO_ANSWER, Sample
+from vlmpack.sample import AUDIO, IMAGE, KIND_BITS, NO_ANSWER, Sample
 
 _FROM_TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 _CHATS = {"prompt", "messages", "completion", "chosen", "rejected"}  # which TRL reads itself

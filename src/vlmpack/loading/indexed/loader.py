@@ -19,7 +19,6 @@ from vlmpack.data.solutions import cached_solution
 from vlmpack.distributed.store import first_posted
 from vlmpack.errors import SettingsError, VlmpackError
 from vlmpack.index import Index, Measurer
-from vlmpack.index.table import KIND_BITS
 from vlmpack.loading.assembly import Assembler, BatchJob
 from vlmpack.loading.base import BaseLoader
 from vlmpack.loading.earlier_defaults import earlier_settings, edition_of
@@ -36,7 +35,7 @@ from vlmpack.planning import Place, PlanSettings
 from vlmpack.planning.settings import PlanOptions
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.planning.stats.summary import step_text
-from vlmpack.sample import VIDEO
+from vlmpack.sample import KIND_BITS, VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
