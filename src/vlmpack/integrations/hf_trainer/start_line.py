@@ -48,7 +48,7 @@ def start_line(trainer: Any, *, label_logits: bool) -> str:
     ours = [0 if each is None else each.sum(dtype=np.int64) / len(plan.ids) for each in totals]
     # The language model and the vision tower are taken to cost alike.
     gain = 1 / np.mean([own / other for own, other in zip(ours, theirs, strict=True) if other])
-    later = ", and more where the vision cache hits" * features["vision cache"]
+    later = ", and more on images that it has seen" * features["vision cache"]
     return f"{line} Expect about {gain:.1f} times the speed of padded batches of {size}{later}."
 
 
