@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -305,3 +306,16 @@ def test_a_remote_cache_gets_what_was_measured_and_not_sent(tmp_path, s3, monkey
     monkeypatch.setattr("vlmpack.mirror.publish", lambda path: pytest.fail("sent again"))
     vlmpack.load(path, processor())
     assert len(measured) == 3
+
+
+def test_a_worker_s_task_is_pickled_before_measuring_goes_on(tmp_path, monkeypatch):
+    """On another thread, pickling fails as the memos grow, and one core does all the work."""
+    threads = []
+
+    def reduce(self, protocol):
+        threads.append(threading.current_thread())
+        return object.__reduce_ex__(self, protocol)
+
+    monkeypatch.setattr(cooperative.MeasureJob, "__reduce_ex__", reduce, raising=False)
+    vlmpack.load(write_llava(tmp_path, 3), processor(), num_workers=2)
+    assert threads == [threading.current_thread()]

@@ -11,6 +11,8 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+import cloudpickle
+
 from vlmpack.errors import VlmpackWarning
 from vlmpack.index.cooperative import MeasureJob, OnChunk, measure_together
 from vlmpack.index.measure import Measurer
@@ -76,7 +78,8 @@ def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:
     return [(line.hash, line.settings_hash) for line in lines]
 
 
-def _work(jobs: Sequence[MeasureJob], measurer: Measurer, expected: _Trial | None) -> None:
+def _work(task: bytes) -> None:
+    jobs, measurer, expected = cloudpickle.loads(task)
     # A worker imports modules afresh, and so lacks whatever the script has changed in them.
     if expected and _trial(jobs, measurer) != expected:
         warnings.warn(
@@ -100,6 +103,11 @@ def _start(
     # Unlike multiprocessing, loky needs no __main__ guard in the user's script.
     from loky import ProcessPoolExecutor
 
+    try:
+        # Now, since loky's own thread would pickle the memos while measuring fills them.
+        task = cloudpickle.dumps((jobs, measurer, expected))
+    except Exception:  # pickling can raise anything, and this process then measures alone
+        return
     pool = ProcessPoolExecutor(
         count,
         initializer=_end_with,
@@ -108,7 +116,7 @@ def _start(
     )
     pools.callback(pool.shutdown, kill_workers=True)
     for _ in range(count):
-        pool.submit(_work, jobs, measurer, expected)
+        pool.submit(_work, task)
 
 
 def _end_with(parent: int) -> None:
