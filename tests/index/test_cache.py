@@ -9,6 +9,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 from PIL import ImageFile
@@ -279,7 +280,7 @@ def test_a_worker_whose_layout_differs_measures_nothing(tmp_path, monkeypatch, i
     def start(count, jobs, measurer, expected, pools):
         with monkeypatch.context() as patch:
             patch.setenv("PROMPT", in_worker)
-            workers._work(jobs, measurer, expected)
+            workers._work(cloudpickle.dumps((jobs, measurer, expected)))
         helped.append(jobs[0].path.exists())
 
     def layout(record):

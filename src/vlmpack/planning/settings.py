@@ -29,7 +29,7 @@ _Weight = Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, allow_inf_n
 class CostWeights(Options):
     """The shares of an average row's compute time, for balancing ranks. Only ratios matter.
 
-    Args:
+    Attributes:
         tokens: The share that grows with the row's tokens.
         attention: The share that grows with the sum of its samples' squared lengths.
         images: The share that grows with its media.

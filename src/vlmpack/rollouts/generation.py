@@ -227,6 +227,12 @@ def _decode(
     return ids
 
 
+# CPython keeps frames in blocks of 16 kB, and maps and unmaps one for every call that crosses a
+# block's end. Inside a model's layers that can cost a sixth of the time. A frame this large gets a
+# block with room for all the calls below it.
+_decode.__code__ = _decode.__code__.replace(co_stacksize=1 << 16)
+
+
 class _LayerWithRoom(DynamicLayer):
     """A layer of the cache that is not copied whole for each new token."""
 
