@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 from support import data as tiny
+from support.records import read_record
 
 import vlmpack
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.dataset_info import read_dataset_info
-from vlmpack.sources.records.single import read_record
 
 pytestmark = pytest.mark.filterwarnings("error::vlmpack.errors.VlmpackWarning")
 FILE = {"file_name": "a.jsonl"}

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support import chats, data as files, kits, tiny
+from support.records import read_record
 
 import vlmpack
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.single import read_record
 
 PICTURE, OTHER = chats.image(70, 31).pil, chats.image(20, 45).pil
 

@@ -7,12 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 from support import agents, chats, data as tiny, kits
 from support.agents import CALL, FUNCTION, TOOLS, trace
+from support.records import read_record
 
 import vlmpack
 from vlmpack.models import EncodeOptions
 from vlmpack.report.sample_view import spans
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.single import read_record
 
 NAMES = sorted(p.stem for p in agents.TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 OPENAI = {"tools": TOOLS, "messages": trace(as_text=True)}

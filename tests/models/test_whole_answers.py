@@ -7,6 +7,7 @@ import pytest
 import transformers
 from support import agents, chats, tiny
 from support.agents import TOOLS, trace
+from support.records import read_record
 
 import vlmpack
 from vlmpack.models import EncodeOptions, family_for
@@ -16,7 +17,6 @@ from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.encoding.prefixes import branches_of
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.single import read_record
 
 NAMES = sorted(p.stem for p in agents.TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 

@@ -5,6 +5,7 @@ import base64
 import pytest
 from support.asking import answered, asked, settled
 from support.containers import outline, picture
+from support.records import chat
 
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.questions import Question
@@ -21,14 +22,6 @@ PLAIN = [("user", 8, "Q"), ("assistant", "A")]
 
 def read(record, **settings):
     return RecordReader(ReadOptions(**settings), "/data").sample(record)
-
-
-def chat(*contents, **more):
-    roles = ("user", "assistant") * len(contents)
-    return {
-        "messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)],
-        **more,
-    }
 
 
 def complaint(record, **settings):

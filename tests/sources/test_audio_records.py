@@ -11,10 +11,10 @@ from support import video
 from support.asking import answered, asked, settled
 from support.containers import tar_bytes
 from support.recordings import chirp, heard, write
+from support.records import read_unsettled
 
 from vlmpack import AudioRef, BadRecordError, Sample, Turn, VideoRef
 from vlmpack.sources import ReadOptions
-from vlmpack.sources.records.single import read_quietly
 
 SOUND = chirp(8000)
 QA = {"question": "Q", "answer": "A"}
@@ -67,7 +67,7 @@ def test_every_form_of_a_value(wav):
     for value in values:
         part = {"type": "audio", "audio": value}
         for record in (QA | {"audio": value}, QA | {"audios": [value]}, chat([part])):
-            assert_is_the_sound(read_quietly(record, ReadOptions()))
+            assert_is_the_sound(read_unsettled(record, ReadOptions()))
 
 
 def test_every_form_of_a_part(wav):
@@ -87,7 +87,9 @@ def test_every_form_of_a_part(wav):
 
 
 def test_an_array_needs_its_rate():
-    assert_is_the_sound(read_quietly(QA | {"audio": SOUND, "sampling_rate": 16000}, ReadOptions()))
+    assert_is_the_sound(
+        read_unsettled(QA | {"audio": SOUND, "sampling_rate": 16000}, ReadOptions())
+    )
     assert_is_the_sound(*answered([chat([{"type": "audio", "audio": SOUND}])]))
     for array, rate in ((SOUND * 32768, 16000), (SOUND * np.nan, 16000), (SOUND, 16), (["a"], 8e3)):
         with pytest.raises(BadRecordError):

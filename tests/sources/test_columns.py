@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from support.asking import answered, asked, settled, texts
 from support.containers import outline, picture, write
+from support.records import chat
 
 A, B = picture(8), picture(9)
 ELSEWHERE = "in another split"
@@ -13,12 +14,6 @@ ELSEWHERE = "in another split"
 
 def qa(answer="A", question="Q", **more):
     return {"question": question, "answer": answer, **more}
-
-
-def chat(*contents, **more):
-    roles = ("user", "assistant") * len(contents)
-    turns = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
-    return {"messages": turns, **more}
 
 
 def in_splits(*names, key="split"):

@@ -5,30 +5,16 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from support.containers import outline, picture
+from support.containers import picture
+from support.records import chat, outline_or_cause as read, read_record
 
 from vlmpack.errors import BadRecordError, SettingsError
 from vlmpack.sample import ImageRef, Sample, Turn
-from vlmpack.sources import ReadOptions, read_record
+from vlmpack.sources import ReadOptions
 from vlmpack.sources.containers.json_shard import parse_json
 
 A, B = picture(8), picture(9)
 URI = "data:image/png;base64," + base64.b64encode(A).decode()
-
-
-def read(record, **settings):
-    try:
-        return outline(read_record(record, ReadOptions(**settings)))
-    except BadRecordError as error:
-        return error.cause
-
-
-def chat(*texts, **more):
-    roles = ("user", "assistant") * len(texts)
-    return {
-        "messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)],
-        **more,
-    }
 
 
 def llava(*texts, **more):

@@ -3,21 +3,15 @@
 import json
 
 import pytest
-from support.containers import answers, outline, outlines, picture, tar_bytes, write
+from support.containers import answers, outlines, picture, tar_bytes, write
+from support.records import outline_or_cause as read
 
-from vlmpack.errors import BadRecordError, DataError
-from vlmpack.sources import FILTERED, ReadOptions, read_internvl_meta, read_record
+from vlmpack.errors import DataError
+from vlmpack.sources import FILTERED, read_internvl_meta
 
 A, B = picture(8), picture(9)
 ANSWER = {"role": "assistant", "content": "A"}
 CHAT = [{"role": "user", "content": "Q"}, ANSWER]
-
-
-def read(record, **settings):
-    try:
-        return outline(read_record(record, ReadOptions(**settings)))
-    except BadRecordError as error:
-        return error.cause
 
 
 def asked(content, **more):

@@ -6,11 +6,12 @@ from unittest.mock import patch
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 from support.containers import answers, container_bytes, picture, questions, scan, write
+from support.records import read_record
 
 from vlmpack.errors import BadRecordError, DataError
 from vlmpack.questions import UnclearSourceError
 from vlmpack.sample import ImageRef
-from vlmpack.sources import ReadOptions, decode_image, probe_image, read_record
+from vlmpack.sources import ReadOptions, decode_image, probe_image
 from vlmpack.sources.containers import byte_shard
 from vlmpack.sources.containers.json_scanner import JsonScanner
 from vlmpack.sources.containers.text import lines

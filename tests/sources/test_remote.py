@@ -16,10 +16,11 @@ from support.containers import (
     questions,
     scan,
 )
+from support.records import read_record
 from support.s3 import s3, s3_server  # noqa: F401
 
 from vlmpack.errors import BadRecordError, DataError
-from vlmpack.sources import ReadOptions, file_stamp, open_source, probe_image, read_record
+from vlmpack.sources import ReadOptions, file_stamp, open_source, probe_image
 from vlmpack.sources.storage import files, network
 from vlmpack.sources.storage.network import StorageError
 

@@ -4,15 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from support.records import said
 
 from vlmpack.errors import BadRecordError
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.reader import RecordReader
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
-
 
 Q, A, B = said("user", "Q"), said("assistant", "A"), said("assistant", "B")
 CHAT = {"messages": [Q, A]}

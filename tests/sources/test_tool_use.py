@@ -3,15 +3,12 @@
 import json
 
 import pytest
+from support.records import said
 
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Question, UnclearRecordError
 from vlmpack.sources import ReadOptions
 from vlmpack.sources.records.reader import RecordReader
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def read(record, **options):

@@ -16,13 +16,13 @@ import pytest
 from PIL import Image
 from support import video
 from support.asking import answered, asked
+from support.records import read_unsettled
 
 from vlmpack import BadRecordError, VideoRef
 from vlmpack.questions import Question
 from vlmpack.sources import ReadOptions, decode_image, open_source, probe_image
 from vlmpack.sources.media.ffmpeg import process as ffmpeg
 from vlmpack.sources.media.videos import decode_frames, inspect_video
-from vlmpack.sources.records.single import read_quietly
 
 OPTIONS = ReadOptions()
 GOP = {"options": {"g": "10", "bf": "2", "sc_threshold": "0"}}
@@ -290,7 +290,7 @@ def test_a_decoder_that_stops_costs_one_record(tmp_path, sent, cause):
 
 
 def parts_of(record, **options):
-    sample = read_quietly(record, ReadOptions(**options))
+    sample = read_unsettled(record, ReadOptions(**options))
     return [p if isinstance(p, str) else p.kind for p in sample.turns[0].parts], sample
 
 

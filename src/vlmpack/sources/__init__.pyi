@@ -4,7 +4,6 @@ from .media.images import decode_image, probe_image
 from .opening import open_source
 from .options import ReadOptions
 from .records.fields import FILTERED
-from .records.single import read_record
 from .shard import Locator, Shard
 
 __all__ = [
@@ -17,5 +16,4 @@ __all__ = [
     "open_source",
     "probe_image",
     "read_internvl_meta",
-    "read_record",
 ]

@@ -36,7 +36,7 @@ from vlmpack.sources.containers.memory import ListShard
 from vlmpack.sources.containers.zipped_images import with_zipped_images
 from vlmpack.sources.media.paths import folder_of
 from vlmpack.sources.opening import open_shards_or_iterable
-from vlmpack.sources.records.single import read_quietly
+from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.shard import scan_or_warn, warn_of_empty
 from vlmpack.threads import ThreadPool
 
@@ -158,7 +158,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
     def read(value: Any) -> Record:
         try:
             value = with_zipped_images(value, options, folder) if is_dataset else value
-            return Locator(0, 0, 0), read_quietly(value, options, folder)
+            return Locator(0, 0, 0), record_reader.sample(value)
         except BadRecordError as error:
             return Locator(0, 0, 0), error
 
@@ -176,6 +176,7 @@ def _of_iterable(source: Any, options: ReadOptions, check_order: bool) -> Stream
         )
 
     name, shards, folder = "the source", None, folder_of(source)
+    record_reader = RecordReader(options, folder)
     if is_dataset := is_streaming_set(source):
         with suppress(ValueError):  # raised where the columns' types are unknown
             source = source.decode(False)  # images stay encoded, and hash as they do in `load`
