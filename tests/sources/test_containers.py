@@ -371,10 +371,12 @@ def test_a_source_that_cannot_be_read_is_refused_with_the_reason(tmp_path):
 def test_an_internvl_meta_file_lists_its_sources(tmp_path):
     entry = {"root": "img/", "annotation": "a.jsonl", "repeat_time": 2, "data_augment": False}
     meta = write(tmp_path / "meta.json", json.dumps({"charts": entry}))
-    assert read_internvl_meta(meta) == [
+    assert read_internvl_meta(meta, ReadOptions()) == [
         ("charts", f"{tmp_path}/a.jsonl", f"{tmp_path}/img", 2, True)
     ]
-    assert read_internvl_meta(saved(tmp_path, "json", questions(1))) is None
-    assert read_internvl_meta(tmp_path / "gone.json") is None
+    assert read_internvl_meta(saved(tmp_path, "json", questions(1)), ReadOptions()) is None
+    assert read_internvl_meta(tmp_path / "gone.json", ReadOptions()) is None
     with pytest.raises(DataError, match="repeat_time"):
-        read_internvl_meta(write(meta, json.dumps({"charts": entry | {"repeat_time": -1}})))
+        read_internvl_meta(
+            write(meta, json.dumps({"charts": entry | {"repeat_time": -1}})), ReadOptions()
+        )

@@ -7,7 +7,7 @@ from support.containers import answers, outlines, picture, tar_bytes, write
 from support.records import outline_or_cause as read
 
 from vlmpack.errors import DataError
-from vlmpack.sources import FILTERED, read_internvl_meta
+from vlmpack.sources import FILTERED, ReadOptions, read_internvl_meta
 
 A, B = picture(8), picture(9)
 ANSWER = {"role": "assistant", "content": "A"}
@@ -84,4 +84,4 @@ def test_stray_quotes_in_an_unquoted_table_do_not_swallow_rows(tmp_path):
 def test_a_meta_file_with_a_stray_comma_is_not_taken_for_records(tmp_path):
     meta = '{"a": {"root": ".", "annotation": "a.jsonl", "repeat_time": 1},}'
     with pytest.raises(DataError, match=r"InternVL meta file.*line 1"):
-        read_internvl_meta(write(tmp_path / "meta.json", meta))
+        read_internvl_meta(write(tmp_path / "meta.json", meta), ReadOptions())

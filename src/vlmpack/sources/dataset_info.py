@@ -127,7 +127,7 @@ def _checked(given: object, place: str) -> dict[str, Any]:
     if entry.get("num_samples", 1) < 1:
         raise DataError(f"{place}: num_samples must be 1 or more, not {entry['num_samples']}.")
     sides = {"chosen", "rejected"} & entry.get("columns", {}).keys()
-    if len(sides) != 2 * entry.get("ranking", False):
+    if len(sides) != (2 if entry.get("ranking") else 0):
         raise DataError(f"{place}: pairs need ranking, and the columns chosen and rejected.")
     if "kto_tag" in entry.get("columns", ()):
         raise DataError(

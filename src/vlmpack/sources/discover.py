@@ -13,7 +13,7 @@ from vlmpack.errors import DataError
 from vlmpack.notices import Notice
 from vlmpack.questions import Question, Remedy
 from vlmpack.sample import Sample
-from vlmpack.sources.containers.coco_shards import form_of
+from vlmpack.sources.containers.coco_shards import annotation_form
 from vlmpack.sources.containers.json_shard import JsonShard
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
@@ -23,7 +23,7 @@ from vlmpack.sources.splits import choose_split, of_split
 from vlmpack.sources.storage.files import absolute, is_url
 from vlmpack.sources.storage.network import is_web
 
-KINDS = {
+_CONTAINERS = {  # of several in one folder, the first is read
     "parquet": ("parquet", "parq", "pq"),
     "arrow": ("arrow", "feather", "ipc"),
     "tar": ("tar", "tgz"),
@@ -32,7 +32,9 @@ KINDS = {
     "xlsx": ("xlsx", "xlsm"),
     "transcripts": (),  # LibriSpeech's .trans.txt
 }
-_KIND_OF_EXTENSION = {extension: kind for kind, names in KINDS.items() for extension in names}
+_CONTAINER_OF_EXTENSION = {
+    extension: kind for kind, names in _CONTAINERS.items() for extension in names
+}
 _EXTENSION = re.compile(r"\.(\w+?)(?:\.gz|\.bz2|\.xz)?$")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
 _METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl|parquet)$", re.IGNORECASE)
@@ -54,12 +56,13 @@ class Found(NamedTuple):
     images: Sequence[str] = ()  # in a local image folder, where its metadata file should list them
 
 
-def kind_of(path: str) -> str | None:
+def container_of(path: str) -> str | None:
+    """The file format that a name's extension stands for, such as "parquet"."""
     name = path.partition("?")[0] if is_web(path) else path.partition("::")[0]
     if name.endswith(".trans.txt"):
         return "transcripts"
     match = _EXTENSION.search(name.lower())
-    return _KIND_OF_EXTENSION.get(match[1]) if match else None
+    return _CONTAINER_OF_EXTENSION.get(match[1]) if match else None
 
 
 def find_files(name: str, options: ReadOptions) -> Found | None:
@@ -82,7 +85,9 @@ def find_files(name: str, options: ReadOptions) -> Found | None:
         files, notices = files_of_split(name, _with_records(files, options), options)
         return Found(files, notices=notices)
     if is_url(path):
-        return (None if kind_of(path) else _in_folder(path.rstrip("/"), options)) or Found([path])
+        return (None if container_of(path) else _in_folder(path.rstrip("/"), options)) or Found(
+            [path]
+        )
     if os.path.isdir(path):
         return _in_folder(path, options)
     return Found([path]) if exists else None
@@ -127,7 +132,7 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
         split = choose_split(folder, splits, options.split)
         return Found(_saved_dataset(f"{folder}/{split}", options))
     names = [name for name in names if os.path.basename(name) not in _NOT_DATA]
-    data = [name for name in names if kind_of(name)]
+    data = [name for name in names if container_of(name)]
     groups = pair(names).groups
     sidecars = {name for files in groups.values() for name in files if is_sidecar(name)}
     if _are_the_data(folder, sidecars, data, options):
@@ -178,7 +183,7 @@ def _first_samples(path: str, options: ReadOptions) -> list[Sample] | None:
     """The sound ones among a JSON file's first records. None if it is to be opened otherwise."""
     try:
         shard = JsonShard(options.storage.stat(path), options)
-        if form_of(shard):
+        if annotation_form(shard):
             return None
         return [found for _, found in islice(shard.scan(), 100) if isinstance(found, Sample)]
     except (OSError, DataError):
@@ -195,15 +200,17 @@ def _data_files(
     folder: str, data: list[str], sidecars: set[str], options: ReadOptions
 ) -> tuple[list[str], list[Notice]]:
     """The files to read, and what there is to say or ask about the others."""
-    tars = {name.partition(".")[0] for name in data if kind_of(name) == "tar"}
+    tars = {name.partition(".")[0] for name in data if container_of(name) == "tar"}
     wanted = [
         name
         for name in data
         if not _COCO_SHAPES.search(name)
         # img2dataset writes a table and statistics beside each tar.
-        and (kind_of(name) == "tar" or name.partition(".")[0].removesuffix("_stats") not in tars)
+        and (
+            container_of(name) == "tar" or name.partition(".")[0].removesuffix("_stats") not in tars
+        )
     ] or data
-    if any(kind_of(name) != "json" or _METADATA.search(name) for name in wanted):
+    if any(container_of(name) != "json" or _METADATA.search(name) for name in wanted):
         wanted = [name for name in wanted if name not in sidecars]
     paths = _with_records([f"{folder}/{name}" for name in wanted], options)
     names = sorted((path[len(folder) + 1 :] for path in paths), key=natural)
@@ -213,8 +220,10 @@ def _data_files(
         names, more = of_split(folder, names, options.split)
         notices += more
     # Another format is as often a copy or an index of the data as it is more of it.
-    kinds = {name: "metadata" if _METADATA.search(name) else kind_of(name) or "" for name in names}
-    best = min(kinds.values(), key=[*KINDS, "metadata"].index)
+    kinds = {
+        name: "metadata" if _METADATA.search(name) else container_of(name) or "" for name in names
+    }
+    best = min(kinds.values(), key=[*_CONTAINERS, "metadata"].index)
     chosen = [name for name in names if kinds[name] == best]
     if other := next((name for name in names if kinds[name] != best), None):
         message = (

@@ -17,7 +17,7 @@ class InternVLEntry(NamedTuple):
     annotation: str
     root: str
     repeat_time: float
-    has_root: bool = True
+    has_root: bool
 
     @property
     def options(self) -> dict[str, Any]:
@@ -26,10 +26,9 @@ class InternVLEntry(NamedTuple):
 
 
 def read_internvl_meta(
-    path: str | os.PathLike[str], options: ReadOptions | None = None
+    path: str | os.PathLike[str], options: ReadOptions
 ) -> list[InternVLEntry] | None:
     """The entries of a meta file, with absolute paths. None for anything else."""
-    options = options or ReadOptions()
     name = absolute(os.fspath(path))
     meta = _small_json(name, options)
     if not isinstance(meta, dict) or not any(map(_is_entry, meta.values())):
@@ -48,11 +47,8 @@ def read_internvl_meta(
         annotation, root = (
             _resolve(name, str(entry.get(k) or ""), options) for k in ("annotation", "root")
         )
-        entries.append(
-            InternVLEntry(
-                title, annotation, root, repeat, bool(str(entry.get("root") or "").strip("./"))
-            )
-        )
+        has_root = bool(str(entry.get("root") or "").strip("./"))
+        entries.append(InternVLEntry(title, annotation, root, repeat, has_root))
     return entries
 
 
@@ -69,7 +65,7 @@ def _small_json(name: str, options: ReadOptions) -> Any:
         raise
     except (OSError, ValueError):
         return None  # opening it as data says what is wrong
-    narrow = data.replace(b"\0", b"")
+    narrow = data.replace(b"\0", b"")  # so that words are found in UTF-16 too
     try:
         return json.loads(data) if b"annotation" in narrow else None
     except (ValueError, RecursionError) as error:

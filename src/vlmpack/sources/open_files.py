@@ -11,7 +11,7 @@ from vlmpack.sources.containers.coco_shards import (
     CocoShard,
     KarpathyShard,
     VqaShard,
-    form_of,
+    annotation_form,
     vqa_pair_name,
 )
 from vlmpack.sources.containers.columnar import ArrowShard, ParquetShard
@@ -22,7 +22,7 @@ from vlmpack.sources.containers.plain_text import PlainTextShard, TranscriptShar
 from vlmpack.sources.containers.sidecar_shard import SampleFiles, SidecarShard
 from vlmpack.sources.containers.tar_shard import TarShard
 from vlmpack.sources.containers.xlsx_shard import XlsxShard
-from vlmpack.sources.discover import Found, files_beside, files_of_split, find_files, kind_of
+from vlmpack.sources.discover import Found, container_of, files_beside, files_of_split, find_files
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
 from vlmpack.sources.sidecars import Pairing, is_sidecar, unread
@@ -109,11 +109,11 @@ def _stat(path: str, options: ReadOptions) -> FileInfo:
 def _open_file(path: str, options: ReadOptions) -> tuple[FileShard, str | None]:
     """The shard, and its form if it is an annotation file whose tables have to be joined."""
     file = _stat(path, options)
-    shard = _SHARD_TYPES[kind_of(path) or _sniff(file, options)](file, options)
+    shard = _SHARD_TYPES[container_of(path) or _sniff(file, options)](file, options)
     may_be_prose = path.lower().endswith(".txt") and not options.delimiter
     if may_be_prose and isinstance(shard, CsvShard) and not shard.is_table():
         shard = PlainTextShard(file, options)
-    return shard, form_of(shard) if isinstance(shard, JsonShard) else None
+    return shard, annotation_form(shard) if isinstance(shard, JsonShard) else None
 
 
 def _with_tables_joined(

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmpack.errors import DataError, SettingsError
 from vlmpack.sources.containers.memory import DatasetShard, ListShard
-from vlmpack.sources.discover import kind_of
+from vlmpack.sources.discover import container_of
 from vlmpack.sources.media.paths import marked_as_hub
 from vlmpack.sources.open_files import find, open_names
 from vlmpack.sources.options import ReadOptions
@@ -69,7 +69,7 @@ def _is_hub_name(name: str) -> bool:
     """A mistyped local path should not become a request to the hub."""
     return (
         bool(_HUB_NAME.fullmatch(name))
-        and not kind_of(name)
+        and not container_of(name)
         and not os.path.isdir(name.partition("/")[0])
     )
 

@@ -13,12 +13,10 @@ from vlmpack.errors import DataError, VlmpackError
 from vlmpack.sources.containers import text
 from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.shard import Locator
-from vlmpack.sources.storage import shard_cache
 
 CHUNK_BYTES = 1 << 20
 
-_HEAD_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16
 _MOST_BLANK_LINES = 1_100_000  # Excel may save all the rows of a sheet
 _BLANKS_IN_AN_ENTRY = 50  # which take as long to pass over as one empty record
 # By content, not by extension: a browser may unpack a download and keep its name.
@@ -49,12 +47,9 @@ class ByteShard(FileShard):
         """The encoding to convert the file from. None where its bytes are read as they are."""
         return None
 
-    def _fetch(self, locator: Locator) -> Any:
-        return self._handle().read(locator.offset, locator.length)
-
     def _chunks(self) -> Generator[bytes, None, None]:
         """The unpacked bytes, from the local copy if that saves a download."""
-        if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
+        if self.remote and self.is_prepared():
             offset = 0
             while chunk := self._repairing(lambda: self._handle().read(offset, CHUNK_BYTES)):  # noqa: B023
                 offset += len(chunk)
@@ -153,7 +148,7 @@ def decompressed(stream: BinaryIO, name: str, options: ReadOptions) -> Iterator[
 
 
 def as_file(chunks: Iterator[bytes]) -> BinaryIO:
-    return io.BufferedReader(_ChunkReader(chunks), _HEAD_BYTES)
+    return io.BufferedReader(_ChunkReader(chunks), _BUFFER_BYTES)
 
 
 class _ChunkReader(io.RawIOBase):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from vlmpack.sources.options import ReadOptions
-from vlmpack.sources.storage.files import is_url
+from vlmpack.sources.storage.files import is_url, joined_url
 
 _USUAL_FOLDERS = (
     *("train2014", "val2014", "test2014", "test2015", "train2017", "val2017", "test2017"),
@@ -55,11 +55,8 @@ class CocoImages:
     def _exists(self, relative: str) -> bool:
         if not self._remote:
             return os.path.isfile(f"{self._root}/{relative}")
-        scheme, _, rest = self._root.partition("://")
-        host, _, folder = rest.partition("/")
-        inside = os.path.normpath("/" + f"{folder}/{relative}".lstrip("/"))
         try:
-            self._storage.stat(f"{scheme}://{host}{inside}")
+            self._storage.stat(joined_url(self._root, relative))
         except (FileNotFoundError, PermissionError, IsADirectoryError):
             return False
         return True

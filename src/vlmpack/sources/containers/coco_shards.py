@@ -26,7 +26,7 @@ _COCO_FOLDER = re.compile(r"(train|val|test)(?:-dev)?(20\d\d)")
 _VQA_HALF = re.compile(r"openended_|multiplechoice_|questions?|annotations?")
 
 
-def form_of(file: JsonShard) -> str | None:
+def annotation_form(file: JsonShard) -> str | None:
     """Which of these forms a file has, if any, by the first entry of its tables."""
     for table, entry in file.first_entries():
         fields = {FIELD_NAMES.get(tidy(key)) for key in entry} - {None}

@@ -5,7 +5,6 @@ each record by itself: the records, then the offset of each and of the end, then
 """
 
 import marshal
-import os
 import struct
 from abc import abstractmethod
 from array import array
@@ -24,7 +23,6 @@ from vlmpack.sources.containers import block_sizes
 from vlmpack.sources.containers.arrow_rows import RowConverter, slices, without_dictionaries
 from vlmpack.sources.containers.file_shard import FileShard, check_unpacked_size, too_large_record
 from vlmpack.sources.shard import Locator
-from vlmpack.sources.storage import shard_cache
 from vlmpack.sources.storage.files import BLOCK_BYTES, MAX_PRELOAD_BYTES, preload
 from vlmpack.sources.storage.handles import Handle
 
@@ -47,9 +45,6 @@ class ColumnarShard(FileShard):
 
     def place(self, locator: Locator) -> str:
         return f"{self.name}, row {locator.offset}"
-
-    def _needs_copy(self) -> bool:
-        return True
 
     def _rows(
         self, batches: Callable[[BinaryIO], Iterator[pa.RecordBatch]]
@@ -105,7 +100,7 @@ class ColumnarShard(FileShard):
             yield from self._converted(converter, piece.slice(row, 1))
 
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
-        if self.remote and os.path.exists(shard_cache.copy_path(self._copy_key)):
+        if self.remote and self.is_prepared():
             for row in range(self._repairing(lambda: self._row_count(self._handle()))):
                 locator = Locator(row, 0, row)
                 yield locator, self._repairing(partial(self._fetch, locator))

@@ -24,9 +24,6 @@ class ConvertedShard(FileShard):
     @abstractmethod
     def _from_record(self, record: dict[str, Any]) -> Sample: ...
 
-    def _needs_copy(self) -> bool:
-        return True
-
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         offset = 0
         for number, record in self._records():
@@ -38,9 +35,6 @@ class ConvertedShard(FileShard):
 
     def _copy_content(self) -> Iterator[bytes]:
         return (raw for _, raw in self._entries())
-
-    def _fetch(self, locator: Locator) -> Any:
-        return self._handle().read(locator.offset, locator.length)
 
     def _sample(self, raw: bytes) -> Sample:
         record = orjson.loads(raw)

@@ -66,15 +66,16 @@ class FileShard(Shard):
     def _entries(self) -> Iterator[tuple[Locator, Any]]:
         """Each record's locator, with its raw form or a BadRecordError."""
 
-    @abstractmethod
     def _fetch(self, locator: Locator) -> Any:
         """The raw form of one record."""
+        return self._handle().read(locator.offset, locator.length)
 
     @abstractmethod
     def _sample(self, raw: Any) -> Sample: ...
 
-    @abstractmethod
-    def _needs_copy(self) -> bool: ...
+    def _needs_copy(self) -> bool:
+        """Whether records are read from a local copy, which `_copy_content` fills."""
+        return True
 
     @abstractmethod
     def _copy_content(self) -> Iterator[bytes]: ...

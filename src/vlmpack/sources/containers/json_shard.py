@@ -24,7 +24,7 @@ from vlmpack.sources.containers.json_scanner import (
 from vlmpack.sources.containers.text import lines
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import MESSAGE_FIELDS, ROLES, TOOL_ROLES, tidy
-from vlmpack.sources.records.values import respell, too_deep
+from vlmpack.sources.records.values import load_spelled, too_deep
 from vlmpack.sources.shard import Locator
 
 Entries = Iterator[tuple[Locator, bytes | BadRecordError]]
@@ -133,8 +133,7 @@ class JsonShard(TextShard):
         is_metadata = json_keys.is_about_the_records(span.key)
         if not is_metadata and (span.listed or callable(self._options.layout)):
             return True
-        fields = [*map(self._reader.field_of, _loose_object(span.raw))]
-        return table_rows.is_header(self._reader, [*filter(None, fields)])
+        return table_rows.is_header(self._reader, list(_loose_object(span.raw)))
 
     def _is_message(self, raw: bytes) -> bool:
         """Whether an object has a known role, and not the fields of a whole record."""
@@ -205,10 +204,10 @@ class JsonShard(TextShard):
         """Such a list may have the name of a field, as in {"questions": [{"question": ...}]}."""
         if not span.listed:
             return False
-        fields = {*map(self._reader.field_of, _loose_object(span.raw))} - {None}
+        keys = list(_loose_object(span.raw))
         if self._reader.field_of(span.key) in ("messages", "texts"):  # whose items are turns
-            return "messages" in fields
-        return table_rows.is_header(self._reader, [*filter(None, fields)])
+            return "messages" in map(self._reader.field_of, keys)
+        return table_rows.is_header(self._reader, keys)
 
     def _lines(self, chunks: Iterator[bytes], offset: int, tally: EmptyTally) -> Entries:
         limit = self._options.max_record_bytes
@@ -270,7 +269,7 @@ def _loose_object(raw: bytes) -> dict[str, Any]:
 def parse_json(text: str) -> Any:
     """Slower than orjson, but keeps the spelling of numbers and takes Python's NaN for null."""
     try:
-        return respell(None, text)
+        return load_spelled(text)
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 30, 0) : error.pos + 30].strip()
         raise BadRecordError("broken JSON", f"{error.msg} near {near!r}.") from None

@@ -85,4 +85,4 @@ class SidecarShard(Shard):
                 record[suffix] = ImageRef(name=name, path=path, trusted=True)
             else:
                 notices.append(Notice(suffix, f"Files that end in .{suffix} are not read.", name))
-        return self._reader.sample(record, notices=notices)
+        return with_notices(self._reader.sample(record), notices)

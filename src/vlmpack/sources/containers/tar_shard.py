@@ -135,9 +135,10 @@ class TarShard(ByteShard):
         match = _KEY_AND_SUFFIX.fullmatch(header.name)
         if not match or header.isdir():
             name = header.name.rpartition("/")[2]
-            if not (header.isdir() or name.startswith(".") or self._file_notices):
+            is_no_data = header.isdir() or name.startswith(".") or is_about_the_set(name)
+            if not (is_no_data or self._file_notices):  # one example is enough
                 message = "Files with no extension in a tar belong to no sample, and are not read."
-                self._note(*([] if is_about_the_set(name) else [Notice("unpaired", message, name)]))
+                self._note(Notice("unpaired", message, name))
             return None
         return TarMember(match[1], match[2], start, end, fault or data)
 

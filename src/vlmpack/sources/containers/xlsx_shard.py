@@ -75,9 +75,10 @@ class XlsxShard(ConvertedShard):
             if self._reader.field_of(name)
         ]
         fields = table_rows.record_of(self._reader, list(record), list(record.values()))
-        sample = self._reader.sample(fields, notices=notices)
-        # Beside an image column, a picture is a logo or a preview.
-        return with_notices(sample, [_PICTURES] * (self._has_pictures and not sample.media))
+        sample = self._reader.sample(fields)
+        if self._has_pictures and not sample.media:  # beside an image column, a picture is a logo
+            notices.append(_PICTURES)
+        return with_notices(sample, notices)
 
     def _cells(self) -> Iterator[Row]:
         require("openpyxl", extra="xlsx", needed_by=f"Reading {self.name}")

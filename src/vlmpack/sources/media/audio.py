@@ -68,7 +68,7 @@ def _recording(audio: AudioRef, opened: OpenFile, options: ReadOptions) -> Recor
             ((found, _),) = request(audio, opened.file, options, "scan", most)
             samples, rate, marks = found["samples"], found["rate"], found["marks"]
             is_cut = samples < found["stated"] - _STATED_SLACK_SECONDS * rate
-            loss = loss or CUT_SHORT * is_cut
+            loss = loss or (CUT_SHORT if is_cut else "")
         if rate not in RATES:
             detail = f"{audio.name} has {rate:,} samples a second, by its header. Replace it."
             raise BadRecordError("unreadable audio", detail)
@@ -188,7 +188,7 @@ def waveform(samples: NDArray[Any]) -> NDArray[np.uint8]:
     return np.array([(244, 245, 247), (37, 99, 160)], np.uint8)[is_inked.astype(np.intp)]
 
 
-def as_mp3(audio: AudioRef, size: AudioSize, options: ReadOptions, seconds: int) -> bytes:
+def _as_mp3(audio: AudioRef, size: AudioSize, options: ReadOptions, seconds: int) -> bytes:
     """The clip's first `seconds`, at 3 kB a second."""
     (samples,) = decode_audio(audio, size, [_PLAYED_RATE], options)
     start = samples[: seconds * _PLAYED_RATE].clip(-1, 1).tobytes()
@@ -201,6 +201,6 @@ KIND = MediaKind(
     decode_audio,
     everything=lambda size: [min(size.rate, _PREVIEW_RATE)],
     picture=_picture,
-    sound=as_mp3,
+    sound=_as_mp3,
     passing_causes=decoder_faults(AudioRef.kind),
 )

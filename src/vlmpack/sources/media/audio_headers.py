@@ -108,7 +108,7 @@ def _ogg(read: Read, size: int) -> AudioHeader:
     page = tail[max(tail.rfind(b"OggS\0"), 0) :]
     segments = page[26] if len(page) > 26 else 0
     is_cut = page.startswith(b"OggS") and len(page) < 27 + segments + sum(page[27 : 27 + segments])
-    return AudioHeader(loss=CUT_SHORT * is_cut)
+    return AudioHeader(loss=CUT_SHORT if is_cut else "")
 
 
 def mono(channels: NDArray[Any]) -> NDArray[np.float32]:

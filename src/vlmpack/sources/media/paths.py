@@ -12,7 +12,7 @@ from vlmpack.sample import AUDIO
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import extension_of, kind_of_name
 from vlmpack.sources.records.values import brief
-from vlmpack.sources.storage.files import is_url
+from vlmpack.sources.storage.files import is_url, joined_url
 from vlmpack.sources.storage.network import is_web
 
 T = TypeVar("T")
@@ -87,14 +87,10 @@ class MediaPaths:
         )
 
     def remote(self, relative: str) -> str:
-        """Object stores take ".." literally, so resolve it, never past the bucket or host."""
-        scheme, _, rest = self.root.partition("://")
-        host, _, folder = rest.partition("/")
         name = relative.replace("\\", "/")
         if self._is_confined and os.path.normpath(name).split("/")[0] == "..":
             raise self._outside(relative)
-        name = quote(name) if is_web(self.root) else name
-        return f"{scheme}://{host}{os.path.normpath('/' + (folder + name).lstrip('/'))}"
+        return joined_url(self.root, quote(name) if is_web(self.root) else name)
 
     def holds(self, url: str) -> bool:
         return self.is_remote and url.startswith(self.root) and ".." not in unquote(url)

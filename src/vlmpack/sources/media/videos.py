@@ -176,14 +176,13 @@ def decode_frames(
             plan, counts = scan.plan([stretch[number] for number in numbers])
             replies = request(video, opened.file, options, "decode", plan, scan.form, scan.by_count)
             for count, (facts, data) in zip([*counts, 0], replies, strict=True):
-                if count and not facts[1]:
+                if not count:  # the request's result, which follows the last frame
+                    continue
+                stride, is_sound = facts
+                if not is_sound:
                     what = "has frames that are damaged or do not decode. Replace it."
                     refuse_loss(video, "damaged video", what, "damaged_frames", options)
-                yield from (
-                    [resized_as_asked(video, scan.as_shown(data, facts[0]))] * count
-                    if count
-                    else ()
-                )
+                yield from [resized_as_asked(video, scan.as_shown(data, stride))] * count
 
 
 def _decode_list(

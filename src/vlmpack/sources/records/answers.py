@@ -52,6 +52,7 @@ _FROM_PANDAS = Clue(
     unset=0,
     is_lenient=True,
 )
+# A gap in the column speaks for pandas. A whole float fits either answer.
 _A_GAP, _A_FLOAT = replace(_FROM_PANDAS, fits=(1,)), replace(_FROM_PANDAS, fits=(0, 1))
 
 

@@ -81,9 +81,9 @@ def name_fields(record: Fields) -> None:
         if not others:
             return
         keys["audios"] = others[0]
-    if not any(name in record for name in ("caption", "messages", "answer", "texts")):
-        for name in [name for name in TRANSCRIPTS if name in keys][:1]:
-            keys["caption"] = keys[name]
+    has_text = any(name in record for name in ("caption", "messages", "answer", "texts"))
+    if not has_text and (transcript := next((n for n in TRANSCRIPTS if n in keys), None)):
+        keys["caption"] = keys[transcript]
     record.keys = keys
 
 
@@ -127,7 +127,7 @@ def as_audio(file: ImageRef | VideoRef) -> AudioRef:
     return AudioRef(name=name, data=file.data, path=file.path, trusted=file.trusted)
 
 
-def is_one(items: Any) -> bool:
+def is_one_clip(items: Any) -> bool:
     """Whether a list is one recording: its samples, or those with their rate."""
     return isinstance(items[0], Real) or _is_array_and_rate(items)
 
@@ -140,7 +140,7 @@ def _is_array_and_rate(items: Any) -> bool:
 def _take_rate(account: Account, options: ReadOptions) -> object:
     """From the object or the part that holds an array, or else its record, or else the option."""
     for fields in (*account.opened[-1:], *account.opened[:1]):
-        for name in filter(fields.__contains__, _RATES):
+        if name := next(filter(fields.__contains__, _RATES), None):
             return fields.take(name, "rate of the samples")
     if options.sampling_rate is None:
         raise UnclearRecordError(_NO_RATE)

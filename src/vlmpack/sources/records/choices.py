@@ -31,7 +31,7 @@ _SERIES = [
 ]
 _FIRST_COLUMNS = frozenset(("choices", "hint", *(names[0] for names in _SERIES)))
 _ZERO_FRACTION = re.compile(r"([.,]0+)?([eE]\+?0+)?$")
-_COUNTING = (
+_COUNTING = (  # a clue's `fits` and `unset` are positions here
     Remedy("count the choices from 0", answer_index=0),
     Remedy("count the choices from 1", answer_index=1),
     Remedy("train on each answer as it is", answer_is_text=True),
@@ -165,7 +165,8 @@ def _letter(
         return answer
     typed = str(answer).strip()
     number = _ZERO_FRACTION.sub("", typed)  # pandas makes floats of a column with a gap
-    if not (number.isdecimal() and len(number) < 10) or number != typed in choices.values():
+    is_a_choice = number != typed and typed in choices.values()  # such as "1.0"
+    if is_a_choice or not (number.isdecimal() and len(number) < 10):
         if record.account.is_kept and not is_blank(answer):
             record.account.ask(_clue(f"the answer {typed[:80]!r}", fits=(2,)))
         return answer

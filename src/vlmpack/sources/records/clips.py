@@ -21,7 +21,7 @@ class ClipForms(NamedTuple):
 
     Attributes:
         one: from a value, the finder, the account and the value's path, the clip.
-        is_one: whether a list is one clip, and not several.
+        is_one_clip: whether a list is one clip, and not several.
         of_file: the clip for a file that was listed among the images.
         with_own_fields: clips with the stretch and the settings that a part or a record gives.
         foreign: other trainers' markers, and ours.
@@ -33,7 +33,7 @@ class ClipForms(NamedTuple):
 
     kind: str
     one: Callable[[Any, ImageFinder, Account, str], ClipRef]
-    is_one: Callable[[Any], bool]
+    is_one_clip: Callable[[Any], bool]
     of_file: Callable[[ImageRef], ClipRef]
     with_own_fields: Callable[[list[Any], Fields], list[Any]]
     foreign: re.Pattern[str]
@@ -58,7 +58,7 @@ class ClipForms(NamedTuple):
         if has_images and tidy(record.key(name)) in self.origins:
             return []
         path, value = record.path(name), record.take(name, self.kind)
-        if (items := as_list(value)) is None or self.is_one(items):
+        if (items := as_list(value)) is None or self.is_one_clip(items):
             return [self.one(value, finder, record.account, path)]
         return [self.one(item, finder, record.account, f"{path}[]") for item in items]
 
@@ -169,7 +169,7 @@ def _file_of(clip: MediaRef) -> object:
 _VIDEO = ClipForms(
     VIDEO,
     videos.one_video,
-    videos.is_one,
+    videos.is_one_clip,
     videos.as_video,
     videos.with_own_fields,
     re.compile(rf"(?i)<\|vision_start\|><\|video_pad\|><\|vision_end\|>|<\|?video{TAG_ENDING}\|?>"),
@@ -179,7 +179,7 @@ _VIDEO = ClipForms(
 _AUDIO = ClipForms(
     AUDIO,
     audios.one_audio,
-    audios.is_one,
+    audios.is_one_clip,
     audios.as_audio,
     audios.with_own_fields,
     re.compile(

@@ -107,6 +107,11 @@ KIND_OF_EXTENSION = {extension: kind for kind, own in EXTENSIONS.items() for ext
 _SEPARATORS = re.compile(r"[\s-]+")
 
 
+def base_name(path: str) -> str:
+    """The last part of a path that a record gives, which may have been written on Windows."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
 def extension_of(name: str) -> str:
     return (name.partition("?")[0] if "://" in name else name).rpartition(".")[2].lower()
 

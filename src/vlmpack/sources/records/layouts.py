@@ -91,9 +91,9 @@ class Shapes:
         drafts = self._history(record)
         is_input = "input" in record.keys and "question" not in record
         is_input = is_input and self._messages.opens_conversation(record.get("input"))
-        asked = "input" if is_input else "question"
-        if self._messages.holds_messages(record.get(asked)):
-            prompt = self._conversation(record, asked, "turns with no loss")
+        name = "input" if is_input else "question"
+        if self._messages.holds_messages(record.get(name)):
+            prompt = self._conversation(record, name, "turns with no loss")
             for draft in prompt:  # only the completion is trained on
                 draft.weight = float(draft.role != "assistant")
             return drafts + prompt + self.completion(record)

@@ -1,7 +1,7 @@
 """The fields that no reader took. One that may bear on training is asked about."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,11 +11,12 @@ from vlmpack.sources.media.image_refs import is_location, looks_like_image
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import PASSED_OVER, Account, Fields
 from vlmpack.sources.records.audios import OTHER_NAMES, TRANSCRIPTS, looks_like_audio
-from vlmpack.sources.records.fields import FIELD_NAMES, kind_of_name, tidy
+from vlmpack.sources.records.fields import FIELD_NAMES, base_name, kind_of_name, tidy
+from vlmpack.sources.records.markers import unmarked_texts
 from vlmpack.sources.records.metadata import is_metadata, words_of
 from vlmpack.sources.records.topics import any_word, topics_of
 from vlmpack.sources.records.turns import DraftTurn
-from vlmpack.sources.records.values import as_list, brief, is_empty
+from vlmpack.sources.records.values import as_list, brief, is_empty, texts_in
 from vlmpack.sources.storage.files import is_url
 
 _TIMED = {VIDEO: {"stretch", "frames"}, AUDIO: {"stretch"}}  # the topics that may choose from one
@@ -190,7 +191,7 @@ class Leftovers:
             return False  # the record has a second layout, of which this is a part
         if "choices" in topics:
             return options.join_choices is not False and "aside" not in topics
-        if not any(_texts(value)) or "aside" in topics:
+        if not any(texts_in(value)) or "aside" in topics:
             return False
         if FIELD_NAMES.get(tidy(key)) in ("question", "input", "history"):
             return not (is_inner or FIELD_NAMES[tidy(key)] in options.named_columns)
@@ -198,7 +199,7 @@ class Leftovers:
             return False  # the model hears it
         if "evidence" in topics and not is_metadata(key):
             return True
-        is_prose = any(map(_is_prose, _texts(value)))
+        is_prose = any(map(_is_prose, texts_in(value)))
         if "order" in topics and self._shape == "question" and not is_inner:
             return is_prose or str(value).count(" ") > 2
         if self._media or is_inner or fields.kind != "record":
@@ -222,8 +223,7 @@ class Leftovers:
 
     def _is_said(self, value: object) -> bool:
         """Whether the conversation has a field's texts already, or the field quotes all of it."""
-        texts, said = [text.replace("<image>", "").strip() for text in _texts(value)], self._said
-        whole = "\n".join(said)
+        texts, whole = unmarked_texts(value), "\n".join(self._said)
         if texts and all(text in whole for text in texts):
             return True
         return len(texts) == 1 and all(line in texts[0] for line in whole.splitlines())
@@ -328,17 +328,6 @@ def _marks_special_turn(key: Any, value: object) -> bool:
     return tidy(key) in _TURN_TYPES and bool(_KIND_OF_TURN.search(tidy(value)))
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from () if key in ("role", "from", "type") else _texts(item)
-    else:
-        for item in as_list(value) or ():
-            yield from _texts(item)
-
-
 def _is_prose(text: str) -> bool:
     """A sentence or a passage is not a label, whatever its field is called."""
     if text.count(" ") < 3:  # Chinese and Japanese have no spaces
@@ -352,7 +341,7 @@ def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
     if not images or len(places) > len(images) or not all(map(is_location, places)):
         return False
     name = tidy(key)
-    if {_stem(place) for place in places} <= {_stem(image.name) for image in images}:
+    if {base_name(place) for place in places} <= {base_name(image.name) for image in images}:
         # before/1.png and after/1.png are two images.
         is_same = all(any(image.name.endswith(place) for image in images) for place in places)
         return is_same or is_metadata(key) or FIELD_NAMES.get(name) == "images" or name == "file"
@@ -361,7 +350,3 @@ def _names_images(key: Any, value: object, images: Sequence[MediaRef]) -> bool:
         return is_embedded or name.endswith(("id", "key")) or all(map(is_url, places))
     says_where = FIELD_NAMES.get(name) == "images" and name not in ("images", "image", "img")
     return says_where and (is_embedded or all(map(is_url, places)))
-
-
-def _stem(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[2]

@@ -9,6 +9,7 @@ from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.account import Account
 from vlmpack.sources.records.fields import PATH_IN_MARKER
 from vlmpack.sources.records.turns import DraftPart, DraftTurn, Slot
+from vlmpack.sources.records.values import texts_in
 
 MARKER = "<image>"
 MARKDOWN = f"![]({PATH_IN_MARKER})"
@@ -32,6 +33,11 @@ def pattern_of(marker: str) -> str:
     return _PATTERNS.get(marker) or r"([^<>\n]+?)".join(
         map(re.escape, marker.split(PATH_IN_MARKER))
     )
+
+
+def unmarked_texts(value: object) -> list[str]:
+    """A field's texts without `<image>`, to compare them with what a conversation says."""
+    return [text.replace(MARKER, "").strip() for text in texts_in(value)]
 
 
 class Markers:

@@ -1,6 +1,5 @@
 """Settings such as max_pixels and fps: a part's own, else its record's, else its source's."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 import orjson
 
 from vlmpack.errors import BadRecordError
-from vlmpack.sample import IMAGE, VIDEO, ImageSize, MediaRef, Sample, Settings, Turn
+from vlmpack.sample import IMAGE, VIDEO, ImageSize, MediaRef, Settings, Turn
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import (
     IMAGE_SETTINGS,
@@ -19,7 +18,7 @@ from vlmpack.sources.records.fields import (
     WITH_TRACKS,
     tidy,
 )
-from vlmpack.sources.records.values import is_blank, wrong_type
+from vlmpack.sources.records.values import is_blank, with_decimal_point, wrong_type
 
 Ref = TypeVar("Ref", bound=MediaRef)
 
@@ -37,7 +36,6 @@ _HOLDERS = ("chat_template_kwargs", "mm_processor_kwargs")
 _HELD = frozenset((*MEDIA_SETTINGS, *_FOR_VIDEO, *_RESIZED, *STRETCH_FIELDS, WITH_TRACKS))
 RECORD_FIELDS = (*IMAGE_SETTINGS, *_RESIZED)  # those that apply to a record's images
 _KNOWN = {IMAGE: RECORD_FIELDS, VIDEO: (*_FOR_VIDEO, *VIDEO_SETTINGS, *_RESIZED)}
-_DECIMAL_COMMA = re.compile(r"([0-9:]+),([0-9]+)")
 
 
 def with_settings_on_top(record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -53,24 +51,6 @@ def with_settings_on_top(record: Mapping[str, Any]) -> Mapping[str, Any]:
             moved = {k: v for k, v in held.items() if k in _HELD and is_blank(record.get(k))}
             record = {**record, **moved, holder: rest}
     return record
-
-
-def with_decimal_point(text: str) -> str:
-    """A decimal comma is made a point. "1,500" could be either, and stays."""
-    if not (found := _DECIMAL_COMMA.fullmatch(text)):
-        return text
-    may_be_thousands = len(found[2]) == 3 and found[1].isdecimal() and found[1][0] != "0"
-    return text if may_be_thousands else f"{found[1]}.{found[2]}"
-
-
-def check_boxes(sample: Sample) -> None:
-    if any(part.resized for part in sample.media) and not all(b.in_shares for b in sample.boxes):
-        raise BadRecordError(
-            "unsupported field",
-            "it has boxes in pixels, and a resized_height that they may or may not allow for. If "
-            "they are in the file's own pixels, pass ignore_fields=['resized_height', "
-            "'resized_width'].",
-        )
 
 
 def take_settings(fields: Fields, kind: str = IMAGE) -> Settings:

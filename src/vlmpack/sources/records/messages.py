@@ -21,8 +21,10 @@ from vlmpack.sources.records.values import as_list, as_text, brief, entries, is_
 
 _PLAIN_ROLES = ("system", "user", "assistant")
 _WEIGHTED_TEXT = {"type", "text", "train", "weight"}
-_PAIR_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
-_PLAIN_EXCHANGES = [{name: [name] for name in (*_PAIR_FIELDS, *more)} for more in ([], ["source"])]
+_EXCHANGE_FIELDS = {"user": ("user", "human", "input"), "assistant": ("assistant", "output")}
+_PLAIN_EXCHANGES = [
+    {name: [name] for name in (*_EXCHANGE_FIELDS, *more)} for more in ([], ["source"])
+]
 _PROMPT_LOSS = (
     Remedy("train on every turn", train_on="all"),
     Remedy("train on the answers alone", ignore_fields=["prompt_loss"]),
@@ -37,10 +39,10 @@ class MessageReader:
         self._roles |= options.roles or {}
         usual = {**fields.MESSAGE_FIELDS, **fields.SWITCH_FIELDS}
         named = {name: keys for name, keys in options.named_columns.items() if name in usual}
-        essential = {**fields.MESSAGE_FIELDS, **_PAIR_FIELDS}
+        essential = {**fields.MESSAGE_FIELDS, **_EXCHANGE_FIELDS}
         # Ignoring a record's "text" must not empty its messages.
         ignored = set(options.ignore_fields).difference(*essential.values())
-        aliases = {**usual, **_PAIR_FIELDS, "images": fields.ALIASES["images"]}
+        aliases = {**usual, **_EXCHANGE_FIELDS, "images": fields.ALIASES["images"]}
         self._names = Names(aliases, ignored, named)
         self._plain_keys = frozenset(
             product(*(named.get(name) or keys for name, keys in fields.MESSAGE_FIELDS.items()))
@@ -95,7 +97,7 @@ class MessageReader:
         """The turns of the_cauldron's pairs of texts, for a record that is only read again."""
         if type(message) is not dict or self._names.find(message) not in _PLAIN_EXCHANGES:
             return []
-        texts = {role: message[role] for role in _PAIR_FIELDS}
+        texts = {role: message[role] for role in _EXCHANGE_FIELDS}
         if any(type(text) is not str or text[:1] in "[" for text in texts.values()):
             return []
         return [DraftTurn(role, [as_text(text, "a turn")]) for role, text in texts.items()]
@@ -118,7 +120,7 @@ class MessageReader:
         if role is None and "assistant" in message.keys:
             take_mask(message, "assistant")
             drafts = [self._turn(message, "system", "system")] if "system" in message else []
-            drafts += (self._turn(message, name, name) for name in _PAIR_FIELDS)
+            drafts += (self._turn(message, name, name) for name in _EXCHANGE_FIELDS)
             drafts[-2].parts[:0] = images
             drafts[-1].parts[:0] = thoughts
             drafts[-1].weight, drafts[-1].tool_calls = weight, tuple(calls)

@@ -23,7 +23,7 @@ def take_objects(record: Fields) -> Mapping[str, Any] | None:
     """Other data has detections under this name, and no placeholders. Those are left."""
     if is_empty(record.get("objects")):
         return None
-    text = repr([value for value in record.values.values() if not isinstance(value, bytes)])
+    text = _as_one_text(record)
     if not any(placeholder in text for placeholder in _PLACEHOLDERS):
         return None
     value = record.take("objects", _FILLS)
@@ -37,18 +37,23 @@ def take_objects(record: Fields) -> Mapping[str, Any] | None:
 
 def check_placeholders(record: Fields) -> None:
     """Ignoring 'objects' would train on its placeholders."""
-    if "objects" not in record.keys and not is_empty(record.values.get("objects")):
-        text = repr([value for value in record.values.values() if not isinstance(value, bytes)])
-        for placeholder in _PLACEHOLDERS:
-            if placeholder in text and placeholder.replace("<", "</") not in text:
-                raise _bad(f"it is ignored, though it fills {placeholder}. Let it be read")
+    is_ignored = "objects" not in record.keys and not is_empty(record.values.get("objects"))
+    if is_ignored and (found := _placeholders_in(_as_one_text(record))):
+        raise _bad(f"it is ignored, though it fills {found[0]}. Let it be read")
+
+
+def _as_one_text(record: Fields) -> str:
+    return repr([value for value in record.values.values() if not isinstance(value, bytes)])
+
+
+def _placeholders_in(text: str) -> list[str]:
+    """A tag that is also closed is the model's own markup, and no placeholder."""
+    return [tag for tag in _PLACEHOLDERS if tag in text and tag.replace("<", "</") not in text]
 
 
 def ask_if_unfilled(answer: str, account: Account) -> None:
-    """With a closing tag, it is the model's own markup."""
-    for placeholder in _PLACEHOLDERS:
-        is_bare = placeholder in answer and placeholder.replace("<", "</") not in answer
-        if is_bare and _FILLS not in account.uses.values():
+    for placeholder in _placeholders_in(answer):
+        if _FILLS not in account.uses.values():
             message = f"An answer has {placeholder}, and its record has no 'objects' to fill it."
             answers = (Remedy("train on the boxes, add 'objects' to the records"),)
             account.ask(Question(placeholder, message, brief(answer), answers=answers))
@@ -72,6 +77,13 @@ def with_objects(sample: Sample, objects: Mapping[str, Any]) -> Sample:
         all(max(box) <= _MOST_SHARE for box in corners)
         and any(len(box) == 4 or box[0] % 1 or box[1] % 1 for box in corners)
     )
+    if boxes and not in_shares and any(part.resized for part in sample.media):
+        raise BadRecordError(
+            "unsupported field",
+            "it has boxes in pixels, and a resized_height that they may or may not allow for. If "
+            "they are in the file's own pixels, pass ignore_fields=['resized_height', "
+            "'resized_width'].",
+        )
     pairs = zip(corners, images, strict=True)
     return replace(
         sample,

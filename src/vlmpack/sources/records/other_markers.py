@@ -45,14 +45,14 @@ _TAGGED_PATH = re.compile(
 _LINKS = {marker: re.compile(pattern_of(marker)) for marker in (MARKDOWN, HTML)}
 _BARE_PATH = re.compile(rf"(?i)(?<!\S)[^\s<>(\"']{{1,500}}\.(?:{'|'.join(IMAGE_EXTENSIONS)})\b")
 _EXTENSION = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})\b")
-_STEMS = re.compile(
-    r"im[ag_]|pic|vision|video|audio|speech|sound|photo|media|图|!\["
-)  # one is in every marker
+# Every marker has one of these, so a text with none needs no closer look.
+_STEMS = re.compile(r"im[ag_]|pic|vision|video|audio|speech|sound|photo|media|图|!\[")
 _NUMBERING = (
     Remedy("put each image at the marker with its number", numbered_markers=True),
     Remedy("keep them as text, such as labels within a picture", numbered_markers=False),
 )
-_READ, _KEEP, _EITHER = (0,), (1,), (0, 1)
+# Which of a clue's two answers fit a record, the likelier first: read the marker, or keep its text.
+_READ, _KEEP, _EITHER, _RATHER_KEEP = (0,), (1,), (0, 1), (1, 0)
 
 
 class MarkerFinder:
@@ -105,7 +105,7 @@ class MarkerFinder:
                     self._clue(marker, _READ, match[0], account)
                 elif marker == MARKDOWN and is_chat and "`" not in text:  # else it is code
                     self._clue(marker, _EITHER, match[0], account)
-        return _TAGGED_PATH.sub(lambda match: match[0] * (not looks_like_image(match[2])), text)
+        return _TAGGED_PATH.sub(lambda match: "" if looks_like_image(match[2]) else match[0], text)
 
     def _foreign(
         self, found: list[re.Match[str]], free: int, account: Account, *, has_media: bool
@@ -137,9 +137,10 @@ class MarkerFinder:
             fits: tuple[int, ...] = _EITHER
         elif not free or (images == 1 and highest > 1):
             fits = _KEEP
+        elif len(numbers) == images == highest:
+            fits = _READ if images > 1 else _EITHER
         else:
-            is_each = len(numbers) == images == highest
-            fits = _EITHER[::-1] if not is_each else _READ if images > 1 else _EITHER
+            fits = _RATHER_KEEP
         message = "Prompts have numbered markers, which do not always match their images."
         account.ask(
             Clue(
@@ -192,7 +193,7 @@ def ask_of_answer(text: str, account: Account) -> None:
 
 
 def _only_ours(match: re.Match[str]) -> str:
-    return MARKER * (match[0] == MARKER)
+    return MARKER if match[0] == MARKER else ""
 
 
 def _sides(match: re.Match[str]) -> tuple[str, str]:

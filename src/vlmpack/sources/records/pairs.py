@@ -3,7 +3,7 @@
 The record is read once for each side, with that side's fields in the place of the usual ones.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from vlmpack.questions import Question, Remedy, UnclearRecordError
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources.records.account import Fields
 from vlmpack.sources.records.fields import ALIASES, MEDIA_FIELDS
-from vlmpack.sources.records.markers import MARKER
+from vlmpack.sources.records.markers import unmarked_texts
 from vlmpack.sources.records.messages import MessageReader
 from vlmpack.sources.records.turns import LEFT_OUT, DraftTurn
 from vlmpack.sources.records.values import as_list, brief, is_empty
@@ -63,7 +63,8 @@ def is_pair(record: Fields) -> bool:
         return False
     # With no 'chosen', such a 'rejected' is a reviewer's flag.
     is_flag = "chosen" not in record and str(record.get("rejected")).lower()[:6] in _FLAGS
-    return not all(is_empty(record.get(name)) for name in _REJECTED[is_flag:])
+    names = (name for name in _REJECTED if not (is_flag and name == "rejected"))
+    return not all(is_empty(record.get(name)) for name in names)
 
 
 def _name_sides(record: Fields) -> None:
@@ -131,20 +132,8 @@ def with_other_answer(
 
 
 def _repeats_a_side(record: Fields, name: str) -> bool:
-    sides = [*_texts(record.get("chosen")), *_texts(record.get("rejected"))]
-    whole = "\n".join(sides)
-    return all(text in whole for text in _texts(record.get(name)))
-
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value.replace(MARKER, "").strip()
-    elif isinstance(value, Mapping):
-        for key in value.keys() - {"role", "from", "type"}:
-            yield from _texts(value[key])
-    else:
-        for item in as_list(value) or ():
-            yield from _texts(item)
+    whole = "\n".join(unmarked_texts([record.get("chosen"), record.get("rejected")]))
+    return all(text in whole for text in unmarked_texts(record.get(name)))
 
 
 def paired(chosen: Sample, rejected: Sample) -> Sample:

@@ -107,14 +107,14 @@ def _order(slots: list[Slot], count: int, account: Account, *, numbered: bool) -
         free = (i for i in range(count + len(slots)) if i not in wanted)
         order = [next(free) if index is None else index for index in wanted]
     if order and not 0 <= min(order) <= max(order) < count:
-        highest = f", numbered up to {max(order) + 1}"
+        highest = f", numbered up to {max(order) + 1}" if max(order) >= len(slots) else ""
         unread = [path for path, use in account.uses.items() if use == PASSED_OVER]
+        hint = f"These fields were not read: {brief(unread)}. " if unread else ""
         raise BadRecordError(
             "marker mismatch",
-            f"it has {len(slots)} {MARKER} marker(s) or image slot(s)"
-            f"{highest * (max(order) >= len(slots))}, and {count} image(s) to fill "
-            f"them. {f'These fields were not read: {brief(unread)}. ' * bool(unread)}Add the "
-            "missing images, or list the fields that hold them with columns={'image': [...]}.",
+            f"it has {len(slots)} {MARKER} marker(s) or image slot(s){highest}, and {count} "
+            f"image(s) to fill them. {hint}Add the missing images, or list the fields that hold "
+            "them with columns={'image': [...]}.",
         )
     return order
 

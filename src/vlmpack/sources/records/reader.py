@@ -49,6 +49,7 @@ from vlmpack.sources.records.values import (
     as_text,
     brief,
     check_nesting,
+    load_spelled,
     respell,
     wrong_type,
 )
@@ -91,14 +92,8 @@ class RecordReader:
         field = self._names.of(name)
         return field if field in fields.ALIASES else None
 
-    def sample(
-        self, record: object, raw_json: str | bytes | None = None, notices: Sequence[Notice] = ()
-    ) -> Sample:
-        """`notices` are the container's about this record."""
-        sample = self._sample(record, raw_json)
-        return replace(sample, notices=(*notices, *sample.notices)) if notices else sample
-
-    def _sample(self, value: object, raw_json: str | bytes | None) -> Sample:
+    def sample(self, value: object, raw_json: str | bytes | None = None) -> Sample:
+        """`raw_json` is the text that `value` was parsed from, which has its numbers as typed."""
         if isinstance(value, Sample):
             return self._checked(value, value.record)
         record = _as_record(value)
@@ -116,7 +111,8 @@ class RecordReader:
                 sample = self._read(shaped, account)
             except UnspelledNumberError:
                 account = Account(is_from_json=account.is_from_json)
-                sample = self._read(_as_record(respell(shaped, raw_json)), account)
+                spelled = respell(shaped) if raw_json is None else load_spelled(raw_json)
+                sample = self._read(_as_record(spelled), account)
         except RecursionError:
             raise BadRecordError("nested too deeply", "it is nested without end.") from None
         except BadRecordError as error:  # an answer to one of these may mend the record
@@ -226,7 +222,7 @@ class RecordReader:
             found = objects.take_objects(record)
             sample = self._read_pair(record) if pairs.is_pair(record) else self._read_fields(record)
             if found is not None:
-                media_settings.check_boxes(sample := objects.with_objects(sample, found))
+                sample = objects.with_objects(sample, found)
             return with_results_in_order(sample)
         finally:
             if account.is_kept:

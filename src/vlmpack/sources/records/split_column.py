@@ -16,7 +16,7 @@ _KNOWN = ("train", "validation", "test")
 # These hold a split only where their value is the name of one.
 _LOOSE_NAMES = ("set", "subset", "partition")
 _NAMES = frozenset(("split", "data_split", "dataset_split", "split_name", "datasplit"))
-# As the loose names, in a record that has none of those above.
+# These too need a split's name as their value, and count only in a record with none of the above.
 _RARE_NAMES = frozenset(
     ("set_name", "set_type", "split_type", "data_type", "fold", "phase", "usage", "train_test")
 ) | {"mode", "stage", "image_set", "splits"}
@@ -83,6 +83,7 @@ def _meaning(key: Any, value: str, asked: str | None) -> tuple[bool, Clue | None
         *(Remedy(f"read the {name} rows", split=name) for name in _KNOWN),
         *[whole] * len(_KNOWN),
     )
-    fits = (0,) if is_wanted else (3 + _KNOWN.index(split), 0) if is_known else (3,)
+    wholes = len(_KNOWN)  # where they start among the answers
+    fits = (0,) if is_wanted else (wholes + _KNOWN.index(split), 0) if is_known else (wholes,)
     message = f"The column {key!r} names several splits, and it is unclear which to read."
     return is_wanted or not is_known, clue(message, answers=answers, fits=fits, has_default=True)

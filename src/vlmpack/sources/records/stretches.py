@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from vlmpack.sample import ClipRef
 from vlmpack.sources.records.account import Fields
-from vlmpack.sources.records.media_settings import with_decimal_point
-from vlmpack.sources.records.values import wrong_type
+from vlmpack.sources.records.values import with_decimal_point, wrong_type
 
 Clip = TypeVar("Clip", bound=ClipRef)
 

@@ -48,8 +48,8 @@ def _held(part: Any, kinds: Sequence[str]) -> Mapping[str, Any] | None:
     if not isinstance(part, Mapping):
         return None
     if isinstance(kind := part.get("type"), str) and kind in kinds:
-        return next((own for own in [part.get(kind)] if isinstance(own, Mapping)), part)
-    return next((own for own in map(part.get, kinds) if isinstance(own, Mapping)), None)
+        return own if isinstance(own := part.get(kind), Mapping) else part
+    return next((each for each in map(part.get, kinds) if isinstance(each, Mapping)), None)
 
 
 def _first(part: Mapping[str, Any], *keys: str) -> Any:

@@ -15,8 +15,6 @@ from vlmpack.sample import ToolCall, Turn
 from vlmpack.sources.records.account import Account, Fields
 from vlmpack.sources.records.values import as_list, as_text, brief, is_empty, parse_collection
 
-SCHEMAS = "tool schemas"
-
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}
 _MAY_BE_NULL = ("default", "const", "example", "examples", "enum", "strict")
 _WRITTEN_CALL = re.compile(r"""\[?\s*\{\s*"name":\s*"[^"]*",\s*"(arguments|parameters)":""")
@@ -33,7 +31,7 @@ def take_tools(record: Fields) -> tuple[str, ...]:
     if name is None:
         return ()
     schemas = []
-    given = record.take(name, SCHEMAS)
+    given = record.take(name, "tool schemas")
     listed = _objects(given, name, record.account, is_filled=_has_filled_nulls(given))
     for tool in chain.from_iterable(map(_declared, listed)):
         function = _parsed(tool.get("function", tool), name)
@@ -180,9 +178,10 @@ def _as_text(value: object, name: str) -> str:
 
 
 def _not_read(name: str, value: object, wanted: str) -> BadRecordError:
-    ignore = f" If it means something else, pass ignore_fields=[{name!r}]."
+    is_content = "." in name  # of a message, which cannot be ignored
+    ignore = "" if is_content else f" If it means something else, pass ignore_fields=[{name!r}]."
     return BadRecordError(
         "unreadable field",
         f"{name!r} holds {brief(value)}, which is not {wanted}. Correct it in the data, or with a "
-        f"layout function.{ignore * ('.' not in name)}",  # a message's content cannot be ignored
+        f"layout function.{ignore}",
     )

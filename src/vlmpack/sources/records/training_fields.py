@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmpack.errors import BadRecordError
 from vlmpack.questions import Clue, Question, Remedy
-from vlmpack.sources.records.account import Fields
+from vlmpack.sources.records.account import PASSED_OVER, Fields
 from vlmpack.sources.records.fields import IMAGE_SETTINGS, PART_TYPES, SWITCH_FIELDS, tidy
 from vlmpack.sources.records.values import as_list, brief, is_empty, wrong_type
 
@@ -88,7 +88,7 @@ def loss_weight(fields: Fields, text: object = None) -> float | None:
                 Remedy("leave the loss as it is", ignore_fields=[str(key)]),
                 Remedy("weigh each record's loss by it", columns={"loss_weight": key}),
             )
-            example = brief(fields.take(name, "passed over"))
+            example = brief(fields.take(name, PASSED_OVER))
             fields.account.ask(Question(str(key), message, example, answers=answers))
         elif name in SWITCH_FIELDS:
             if switch is None:

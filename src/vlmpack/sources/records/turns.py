@@ -48,7 +48,8 @@ def check_turns(turns: tuple[Turn, ...]) -> None:
     for number, turn in enumerate(turns, 1):
         if turn.role != "assistant":
             continue
-        for part in turn.media:
+        if media := turn.media:
+            part = media[0]
             raise BadRecordError(
                 f"{part.kind} in an answer",
                 f"turn {number} holds the {part.kind} {part.name!r}. Only text can be trained on.",

@@ -13,6 +13,7 @@ def add_answer(record: Fields) -> None:
 
 
 def fill_last_turn(drafts: list[DraftTurn]) -> None:
-    for last in drafts[-1:]:
-        if last.role == "assistant" and not last.tool_calls and all(map(is_empty, last.parts)):
-            last.parts = [NO_ANSWER]
+    if not drafts or (last := drafts[-1]).role != "assistant":
+        return
+    if not last.tool_calls and all(map(is_empty, last.parts)):
+        last.parts = [NO_ANSWER]

@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +23,11 @@ _MAX_LITERAL_CHARACTERS = 1 << 20
 # NumPy prints ['a' 'b'], which Python would read as ['ab'].
 _NUMPY_LIST = re.compile(r"""[^,:\s]['"]\s+['"]""")
 _MOST_COLLECTIONS = 1 << 20
+_DECIMAL_COMMA = re.compile(r"([0-9:]+),([0-9]+)")
 
 
 class UnspelledNumberError(Exception):
-    """A float is needed as text, and parsing lost its spelling (1.50 or 1.5?). See `respell`."""
+    """A float is needed as text, and parsing lost its spelling (1.50 or 1.5?)."""
 
 
 class SpelledFloat(float):
@@ -43,10 +44,13 @@ def _constant(text: str) -> SpelledFloat | None:
     return None if text == "NaN" else SpelledFloat(text)
 
 
-def respell(value: Any, raw_json: str | bytes | None = None) -> Any:
-    """A record again, with floats that know their spelling. This is slow, so it is done on need."""
-    if raw_json is not None:
-        return json.loads(raw_json, parse_float=SpelledFloat, parse_constant=_constant)
+def load_spelled(text: str | bytes) -> Any:
+    """Parse JSON with floats that know their spelling. This is much slower than orjson."""
+    return json.loads(text, parse_float=SpelledFloat, parse_constant=_constant)
+
+
+def respell(value: Any) -> Any:
+    """The same for a value that was never JSON: its floats are spelt as Python prints them."""
     if isinstance(value, float):
         return SpelledFloat(str(value))
     if isinstance(value, Mapping):
@@ -88,6 +92,19 @@ def as_list(value: object) -> list[Any] | None:
     if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
         return list(value)
     return None
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Every text in a value, at any depth, except a message's role and a part's type."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from texts_in(item)
+    else:
+        for item in as_list(value) or ():
+            yield from texts_in(item)
 
 
 def as_text(value: object, what: str) -> str:
@@ -134,6 +151,14 @@ def as_plain_text(value: object, what: str) -> str:
     return as_json(value, what) if structured else as_text(value, what)
 
 
+def with_decimal_point(text: str) -> str:
+    """A decimal comma is made a point. "1,500" could be either, and stays."""
+    if not (found := _DECIMAL_COMMA.fullmatch(text)):
+        return text
+    may_be_thousands = len(found[2]) == 3 and found[1].isdecimal() and found[1][0] != "0"
+    return text if may_be_thousands else f"{found[1]}.{found[2]}"
+
+
 def check_nesting(text: str, max_depth: int) -> None:
     """Refuse JSON within a text that is past the limits on a record's own JSON."""
     is_deep, has_many = nesting(text.encode(errors="replace"), max_depth, _MOST_COLLECTIONS)
@@ -164,7 +189,7 @@ def parse_collection(cell: str, name: str, max_depth: int = _MOST_COLLECTIONS) -
         return cell
     check_nesting(cell, max_depth)
     with suppress(ValueError, RecursionError):
-        return respell(None, cell)
+        return load_spelled(cell)
     if len(cell) <= _MAX_LITERAL_CHARACTERS and not _NUMPY_LIST.search(cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return respell(ast.literal_eval(cell))  # how pandas saves a list; it runs no code

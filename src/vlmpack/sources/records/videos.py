@@ -75,7 +75,7 @@ def as_video(file: ImageRef) -> VideoRef:
     return VideoRef(name=name, data=file.data, path=file.path, trusted=file.trusted)
 
 
-def is_one(items: list[Any]) -> bool:
+def is_one_clip(items: list[Any]) -> bool:
     """Whether a list holds the frames of one video."""
     value = items[0]
     if isinstance(value, Mapping):

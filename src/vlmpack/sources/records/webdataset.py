@@ -9,6 +9,7 @@ from vlmpack.sources.records.fields import (
     FIELD_NAMES,
     KIND_OF_EXTENSION,
     MEDIA_FIELDS,
+    base_name,
     natural,
     tidy,
 )
@@ -48,8 +49,9 @@ def flatten(members: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[str, A
             f"{key} has no .json or .txt file next to its media. The files of a sample must "
             "follow one another in the archive, as `tar --sort=name` puts them.",
         )
-    for field, members in media.items():
-        record = _with_media(record, key, field, members) if members else record
+    for field, files in media.items():
+        if files:
+            record = _with_media(record, key, field, files)
     return record
 
 
@@ -72,7 +74,7 @@ def _with_media(
                 f"missing {field[:-1]}",
                 f"{key} lists {len(paths)} {field}, and the archive holds {len(images)} for it.",
             )
-        names = [str(path).replace("\\", "/").rpartition("/")[2] for path in paths]
+        names = [base_name(str(path)) for path in paths]
         record[field] = [images[n] for n in (names if set(names) == set(images) else images)]
     else:  # an image that the record does not name is left to be reported
         attached = {id(by_name[name]) for name in used}

@@ -51,6 +51,13 @@ def absolute(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def joined_url(folder: str, relative: str) -> str:
+    """Object stores take ".." literally, so it is resolved here, never past the bucket or host."""
+    scheme, _, rest = folder.partition("://")
+    host, _, inside = rest.partition("/")
+    return f"{scheme}://{host}" + os.path.normpath("/" + f"{inside}/{relative}".lstrip("/"))
+
+
 def local_version(status: os.stat_result) -> str:
     # Left out are the ctime, which chmod moves too, and the device number, which differs between
     # the nodes that share a network disk.

@@ -47,7 +47,7 @@ class HubUri(NamedTuple):
     text: str
 
 
-def parse_uri(url: str) -> HubUri:
+def _parse_uri(url: str) -> HubUri:
     if not (found := _URI.fullmatch(url.rstrip("/"))):
         raise SettingsError(f"{url} names no repository. Write it as hf://datasets/org/name/path.")
     kind, name, revision, path = found.groups()
@@ -135,7 +135,7 @@ class HubStore(Store):
         return HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
 
     def _pinned(self, url: str) -> tuple[HubUri, _Commit]:
-        uri = parse_uri(url)
+        uri = _parse_uri(url)
         key = uri.type, uri.id, uri.revision
         if key not in self._commits:
             with _listing:

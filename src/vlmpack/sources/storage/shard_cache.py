@@ -144,7 +144,7 @@ class _Evictor:
                 self._evict(keep, limit_gb)
 
     def _list(self) -> None:
-        remove_abandoned(self._folder)  # 0.1.0 left its half-written copies here
+        remove_abandoned(self._folder)  # a cache from release 0.1.0 has partial copies here
         copies, total = [], 0
         for entry in [*os.scandir(self._folder), *os.scandir(self._folder / UNFINISHED)]:
             if entry.name.endswith((".copy", ".partial")) and not entry.is_symlink():

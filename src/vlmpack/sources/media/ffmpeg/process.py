@@ -59,9 +59,9 @@ class _Decoder:
         self.has_answered = False
 
     def send(self, file: int | bytes, *details: Any) -> None:
-        is_data = isinstance(file, bytes)
-        socket.send_fds(self.connection, [b"."], [] if isinstance(file, bytes) else [file])
-        self.connection.sendall(pickle.dumps((file if is_data else b"", *details)))
+        data, descriptors = (file, []) if isinstance(file, bytes) else (b"", [file])
+        socket.send_fds(self.connection, [b"."], descriptors)
+        self.connection.sendall(pickle.dumps((data, *details)))
 
     def receive(self) -> tuple[str, Any, NDArray[np.uint8]]:
         kind, value, length = pickle.load(self.replies)

@@ -49,7 +49,8 @@ class VideoJob(Job):
             first, is_cut, end, number = None, False, 0.0, stream.index
             lost_at_start = 0
             # A container's duration is that of its longest stream.
-            for packet in self._packets(container, *[stream] * bool(duration)):
+            packets = self._packets(container, stream) if duration else self._packets(container)
+            for packet in packets:
                 if packet.stream_index != number:
                     end = max(end, _end_of(packet))
                     continue
@@ -76,7 +77,7 @@ class VideoJob(Job):
                 keys = []  # after a seek, FFmpeg guesses a program stream's times, and can be wrong
             rates = (stream.average_rate, stream.guessed_rate)
             times = _times(stream, first, shown, stored, keys)
-            first_time, *_, last_time = times["times"] * 2
+            first_time, last_time = times["times"][0], times["times"][-1]
             seconds = (last_time - first_time) * times["unit"][0] / times["unit"][1]
             step = seconds / max(len(times["times"]) - 1, 1)
             # Some containers give the last frame no duration.
