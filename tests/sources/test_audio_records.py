@@ -208,6 +208,21 @@ def test_stretches():
     assert (sample.audios[0].start, sample.audios[0].end) == (1.5, 2)
 
 
+@pytest.mark.parametrize("name", ["long.wav", "long.flac", "long.mp3"])
+def test_a_manifests_duration_cuts_a_longer_recording_and_its_rounding_does_not(name):
+    whole = heard(write(name, 62_000))[1]  # 3.875 s
+
+    def trained_on(duration, key="audio_filepath", **options):
+        (clip,) = one({key: name, "duration": duration, "text": "T"}, **options).audios
+        return heard(clip)[1]
+
+    np.testing.assert_array_equal(trained_on(1.5), whole[:24_000])
+    for duration in (3.875, 3.87, 3.9, 3, 4, 3875, 0, None, "n/a"):
+        np.testing.assert_array_equal(trained_on(duration), whole)
+    assert len(trained_on(1.5, ignore_fields=["duration"])) == len(whole)
+    assert len(trained_on(1.5, key="audio")) == len(whole)  # only NeMo's is known to mean this
+
+
 def test_a_pair_may_differ_in_its_recording():
     sample = one(chat("<audio>", audios=["a.wav"], rejected_audios=["b.wav"]))
     assert [clip.name for clip in sample.audios] == ["a.wav", "b.wav"]

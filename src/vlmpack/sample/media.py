@@ -206,3 +206,5 @@ class AudioRef(ClipRef):
 
     kind: ClassVar[str] = AUDIO
     is_track: bool = False
+    # A NeMo manifest's, which may be rounded: only a file that is clearly longer is cut to it.
+    duration: float | None = None

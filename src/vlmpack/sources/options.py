@@ -19,7 +19,7 @@ from vlmpack.sources.storage.files import Storage
 from vlmpack.sources.storage.options import StorageOptions
 
 # Raise this when the same file would give other samples, locators or notices.
-READER_VERSION = 11
+READER_VERSION = 12
 
 
 class ReadOptions(Limits, StorageOptions, MediaOptions, RecordOptions):

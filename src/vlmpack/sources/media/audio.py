@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ RATES = range(1000, 768_001)
 
 _SCAN_VERSION = 1  # raise it when the same file would give another scan
 _LATE_SECONDS = 0.5  # labelled stretches often end a little after their recording does
+_ROUNDING_SECONDS = 1  # a manifest's duration may be rounded down to whole seconds
 _STATED_SLACK_SECONDS = 0.25  # a header may count the encoder's delay and padding
 # Less than a syllable. So much may be damaged, or differ from what was measured, as it does by a
 # packet between versions of FFmpeg. The clip gets its measured length all the same.
@@ -46,6 +48,8 @@ def inspect_audio(audio: AudioRef, options: ReadOptions) -> Probe:
     with open_media(audio, options, was_measured=False) as opened:
         whole = _recording(audio, opened, options)
     seconds = whole.samples / whole.rate
+    if audio.duration and not audio.is_stretch and seconds >= audio.duration + _ROUNDING_SECONDS:
+        audio = replace(audio, end=audio.duration)
     if whole.loss and not (audio.end is not None and audio.end <= seconds):
         cause = "truncated audio" if whole.loss == CUT_SHORT else "damaged audio"
         refuse_loss(audio, cause, whole.loss, "cut_short", options)
@@ -140,6 +144,8 @@ def _decode(
         if last - first != size.samples:
             raise changed(audio)
         until, mark = last, _mark_before(first, whole)
+    elif audio.duration and last == round(audio.duration * size.rate):
+        until = last  # measuring may have cut it there
     header = header_of(opened.read, opened.size)
     if header.dtype and header.rate == size.rate == rate:  # there is nothing to decode
         step = header.channels * np.dtype(header.dtype).itemsize

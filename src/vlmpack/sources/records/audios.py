@@ -171,7 +171,8 @@ def _of_array(values: Any, rate: Any) -> AudioRef:
 
 def with_own_fields(audios: list[AudioRef], fields: Fields) -> list[AudioRef]:
     """The recordings with the stretch that an object, a part or a record gives them."""
-    if _TIMES.isdisjoint(fields.keys):
+    is_manifest = "audio_filepath" in fields.keys  # NeMo's name
+    if _TIMES.isdisjoint(fields.keys) and not is_manifest:
         return audios
     start, end = (take_seconds(fields, name, AUDIO) for name in ("audio_start", "audio_end"))
     # Beside a question, a start and an end may as well be its answer.
@@ -180,6 +181,9 @@ def with_own_fields(audios: list[AudioRef], fields: Fields) -> list[AudioRef]:
     )
     if is_plain and start is None and end is None:
         start, end = _plain_stretch(fields)
+        if is_manifest and start is None and (duration := as_seconds(fields.get("duration"))):
+            fields.take("duration", "cuts a longer recording")
+            return [replace(audio, duration=duration) for audio in audios]
     return [with_stretch(audio, start, end) for audio in audios]
 
 
