@@ -59,7 +59,7 @@ class _Decoder:
         self.has_answered = False
 
     def send(self, file: int | bytes, *details: Any) -> None:
-        data, descriptors = (file, []) if isinstance(file, bytes) else (b"", [file])
+        data, descriptors = (file, list[int]()) if isinstance(file, bytes) else (b"", [file])
         socket.send_fds(self.connection, [b"."], descriptors)
         self.connection.sendall(pickle.dumps((data, *details)))
 
