@@ -6,12 +6,15 @@ import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support import data as tiny, kits, towers
+from support.containers import container_bytes, write
 
 import vlmpack
 from vlmpack.models.towers import shelves, store
+from vlmpack.sources.containers.columnar import ParquetShard
 
 
 @pytest.fixture
@@ -60,6 +63,21 @@ def test_a_hit_does_not_open_the_images_file(cache, tmp_path):
     for path in images:
         path.unlink()
     towers.assert_equal(towers.gradients_of(model, loader), expected)
+
+
+def test_a_hit_does_not_read_the_record_that_holds_the_image(cache, tmp_path):
+    path = write(tmp_path / "a.parquet", container_bytes("parquet", tiny.records(4, images=(1, 2))))
+    model = towers.freeze(kits.model("idefics3"))
+    loader = vlmpack.Loader(vlmpack.load(path, kits.processor("idefics3")), model=model)
+    expected = towers.gradients_of(model, loader)
+    with mock.patch.object(ParquetShard, "_fetch", side_effect=AssertionError):
+        batches = list(loader)
+        towers.assert_equal(towers.gradients_of(model, batches), expected)
+
+    # The batch holds no image now, so a tower that turns out to differ fetches it after all.
+    model.requires_grad_(True)
+    found = towers.gradients_of(model, batches)
+    towers.assert_equal(found, towers.gradients_alone(model, loader.data))
 
 
 def test_damaged_entries_are_made_again(run, cache):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index, Measurer
 from vlmpack.index.indexed_shard import IndexedShard
+from vlmpack.index.plain_images import plain_images
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.models import Family
@@ -20,8 +21,9 @@ from vlmpack.models.encoding.encoded import Encoded, Item
 from vlmpack.models.encoding.samples import DecodedPart
 from vlmpack.models.towers.collation import NO_PIXELS, MediaLookup
 from vlmpack.planning.shuffle import derive_seed
-from vlmpack.sample import MediaRef, MediaSize, Sample, Turn
+from vlmpack.sample import MediaRef, MediaSize, Sample
 from vlmpack.sources import ReadOptions
+from vlmpack.sources.containers.file_shard import FileShard
 from vlmpack.sources.media.interface import MediaChangedError
 from vlmpack.sources.media.kinds import KINDS
 from vlmpack.sources.storage.network import is_web
@@ -72,8 +74,8 @@ def read_undecoded(
         return part.shard.place(part.lines.locator(line))
 
     try:
-        sample, measured = _record(part, line, encoded)
-        media = _fetched(sample.media, measured, decoded, part.measurer, is_users)
+        sample, media, measured = _record(part, line, encoded)
+        media = _fetched(media, measured, decoded, part.measurer, is_users)
     except BadRecordError as error:
         raise error.at(place()) from error
     own_draw = (
@@ -95,18 +97,29 @@ def read_undecoded(
     return decode
 
 
-def _record(part: IndexedShard, line: int, encoded: Encoded) -> tuple[Sample, Measurement]:
-    """A line's sample and its measurement. A later piece gets only the media that it uses."""
+def _record(
+    part: IndexedShard, line: int, encoded: Encoded
+) -> tuple[Sample | None, list[MediaRef], Measurement]:
+    """A line's sample if it had to be parsed, its media, and its measurement.
+
+    A later piece gets only the media that it uses.
+    """
+    shard = part.shard
     found = part.lines.values(line, ["piece", "locator"]) if encoded.media_order else {}
-    if not found.get("piece") or part.shard.runs_user_code:  # whose media may differ each time
+    if not found.get("piece") or shard.runs_user_code:  # whose media may differ each time
         measured = part.lines.measurement(line, encoded)
-        return part.unchanged_sample(measured), measured
+        paths, hashes = measured.plain_paths, measured.media_hashes
+        needs_text = measured.has_random_prompt or shard.runs_user_code
+        if paths and isinstance(shard, FileShard) and not needs_text:
+            return None, plain_images(shard, measured.locator, paths, hashes), measured
+        sample = part.unchanged_sample(measured)
+        return sample, sample.media, measured
 
     def read() -> _Divided:
         measured = part.lines.measurement(line)
         return part.unchanged_sample(measured).media, measured
 
-    media, whole = _divided.get((part, *found["locator"].tolist()), read)
+    media, whole = _divided.get((part, found["locator"]), read)
     used = encoded.used
     own = replace(
         whole,
@@ -114,7 +127,7 @@ def _record(part: IndexedShard, line: int, encoded: Encoded) -> tuple[Sample, Me
         media_sizes=used(whole.media_sizes),
         media_hashes=used(whole.media_hashes),
     )
-    return Sample(turns=(Turn(role="user", parts=tuple(used(media))),)), own
+    return None, list(used(media)), own
 
 
 def _fetched(
@@ -169,7 +182,7 @@ def _may_differ(
 
 
 def item_of(
-    sample: Sample,
+    sample: Sample | None,
     media: Sequence[MediaRef],
     line: Measurement,
     measurer: Measurer,
@@ -207,7 +220,7 @@ def item_of(
                 known = lookup.pixels.get(key)
                 decoded[key] = lookup.pixels[key] = decode() if known is None else known
         found.append(part._replace(pixels=decoded.get(key, NO_PIXELS)))
-    if line.has_random_prompt and draw is not None:
+    if sample and line.has_random_prompt and draw is not None:
         worded = sample.with_prompt(sample.prompts[draw % len(sample.prompts)])
         (result,) = family.encoder.encode([worded], [sizes])
         if isinstance(result, BadRecordError):

@@ -27,6 +27,10 @@ T = TypeVar("T")
 
 # A measured sample scores just the tokens that have a weight.
 _STORED_OF_ENCODED = [name for name in Encoded.__dataclass_fields__ if name != "scored"]
+_FOR_READING = (
+    *("locator", "answer", "has_random_prompt", "hash", "settings_hash", "earlier_hash"),
+    *("media_sizes", "media_hashes", "plain_paths"),
+)
 _READS_TO_SEE_CHANCE = 24
 # A mapped file needs no descriptor, but Linux allows a process about 65,000 mappings.
 _tables: Pool[CheckedTable] = Pool(32768)
@@ -131,26 +135,13 @@ class Lines:
 
     def measurement(self, line: int, encoded: Encoded | None = None) -> Measurement:
         """All that reading the line's record needs, in one look-up."""
-        names = [
-            "locator",
-            "has_random_prompt",
-            "hash",
-            "settings_hash",
-            "answer",
-            "earlier_hash",
-            "media_sizes",
-            "media_hashes",
-        ]
-        found = self.values(line, names)
-        found["locator"] = Locator(*found["locator"].tolist())
-        found["media_hashes"] = found["media_hashes"].tolist()
-        return Measurement(encoded=encoded, **found)
+        return Measurement(encoded=encoded, **self.values(line, _FOR_READING))
 
     def locator(self, line: int) -> Locator:
-        return Locator(*self.values(line, ["locator"])["locator"].tolist())
+        return Locator(*self.values(line, ["locator"])["locator"])
 
     def media_hashes(self, line: int) -> list[int]:
-        return list(self.values(line, ["media_hashes"])["media_hashes"].tolist())
+        return list(self.values(line, ["media_hashes"])["media_hashes"])
 
     def media_sizes(self, line: int) -> list[MediaSize]:
         return list(self.values(line, ["media_sizes"])["media_sizes"])

@@ -265,7 +265,9 @@ class Measurer:
         if units.is_whole(pieces[0]):
             return []
         # What is looked up by record is kept only with its first piece.
-        later = replace(whole, notices=(), beginnings=(), media_paths=(), media_stamps=())
+        later = replace(
+            whole, notices=(), beginnings=(), media_paths=(), media_stamps=(), plain_paths=()
+        )
         lines = []
         for number, piece in enumerate(pieces):
             line = (

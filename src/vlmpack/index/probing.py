@@ -10,6 +10,7 @@ import xxhash
 
 from vlmpack.errors import BadRecordError
 from vlmpack.index.beginnings import beginnings
+from vlmpack.index.plain_images import plain_paths
 from vlmpack.index.steps import step_hashes
 from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
@@ -119,6 +120,7 @@ def probe(
         settings_hash=settings_hash(sample),
         media_hashes=hashes,
         media_sizes=sizes,
+        plain_paths=plain_paths(sample.media),
         notices=unsettled(notices, options),
     )
 

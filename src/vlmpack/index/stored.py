@@ -120,12 +120,15 @@ class CheckedTable:
             array = file.copy_of(array)
         if is_list:
             offsets, values = array.offsets.to_numpy().data, array.values.to_numpy()
+            if not len(values):  # as most are, for plain samples
+                empty = unpack(values)
+                return lambda _: empty
             return lambda at: unpack(values[offsets[at] : offsets[at + 1]])
         if pa.types.is_fixed_size_list(array.type):
-            values = array.flatten().to_numpy().reshape(len(array), -1)
-        else:
-            values = array.to_numpy()
-        return lambda at: unpack(values[at])
+            rows = array.flatten().to_numpy().reshape(len(array), -1)
+            return lambda at: unpack(rows[at])
+        numbers = array.to_numpy().data  # which gives Python's own
+        return lambda at: unpack(numbers[at])
 
 
 def _list_reader(file: StoredFile, array: pa.Array, unpack: Callable[[Any], Any]) -> Reader:

@@ -1,5 +1,6 @@
 """The columns of a shard's measurements, which have one line a sample."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -16,7 +17,7 @@ from vlmpack.questions import from_json, to_json
 from vlmpack.sample import SIZE_TYPES, MediaSize
 from vlmpack.sources.shard import Locator
 
-FORMAT_VERSION = 13
+FORMAT_VERSION = 14
 METADATA = {b"vlmpack.index": str(FORMAT_VERSION).encode()}
 
 Int32s = NDArray[np.int32]
@@ -47,6 +48,7 @@ class Measurement:
     media_sizes: Sequence[MediaSize] = ()
     media_paths: Sequence[str] = ()
     media_stamps: Sequence[int] = ()
+    plain_paths: Sequence[str] = ()
     prefixes: Sequence[int] = ()
     cause: str | None = None
     detail: str | None = None
@@ -97,6 +99,14 @@ def _unpack_sizes(stored: Int32s) -> list[MediaSize]:
     return sizes
 
 
+def _pack_paths(paths: Sequence[str]) -> NDArray[np.uint8]:
+    return np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
+
+
+def _unpack_paths(stored: NDArray[np.uint8]) -> list[str]:
+    return os.fsdecode(stored.tobytes()).split("\0")[:-1]
+
+
 def _unpack_pairs(stored: Int32s) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, stored.reshape(-1, 2).tolist())) if len(stored) else ()
 
@@ -132,13 +142,13 @@ _INT32S = pa.list_(pa.int32())
 _PAIRS = Column(_INT32S, lambda pairs: list(chain(*pairs)), _unpack_pairs)
 _NUMBERS = Column(_INT32S, unpack=lambda stored: tuple(stored.tolist()))
 COLUMNS = {
-    "locator": Column(pa.list_(pa.int64(), 3)),
+    "locator": Column(pa.list_(pa.int64(), 3), unpack=lambda stored: Locator(*stored.tolist())),
     "piece": Column(pa.int32()),
-    "answer": Column(pa.int16(), unpack=int),
+    "answer": Column(pa.int16()),
     "tokens": Column(pa.int32(), whole=True),  # 0 marks a bad record
-    "images": Column(pa.int32(), unpack=int, whole=True),
-    "image_tokens": Column(pa.int32(), unpack=int, whole=True),
-    "overrun": Column(pa.int32(), unpack=int, whole=True),
+    "images": Column(pa.int32(), whole=True),
+    "image_tokens": Column(pa.int32(), whole=True),
+    "overrun": Column(pa.int32(), whole=True),
     "label_tokens": Column(pa.int32(), whole=True),
     "label_weight": Column(pa.float32(), whole=True),
     "kinds": Column(pa.int8(), whole=True),
@@ -147,12 +157,13 @@ COLUMNS = {
     "hash": Column(pa.uint64(), whole=True),
     "settings_hash": Column(pa.uint64()),
     "step_hash": Column(pa.uint64()),
-    "earlier_hash": Column(pa.uint64(), unpack=int),
+    "earlier_hash": Column(pa.uint64()),
     "beginnings": Column(pa.list_(pa.uint64())),
-    "media_hashes": Column(pa.list_(pa.uint64())),
+    "media_hashes": Column(pa.list_(pa.uint64()), unpack=np.ndarray.tolist),
     "media_sizes": Column(_INT32S, _pack_sizes, _unpack_sizes),
     "media_paths": Column(pa.list_(pa.string())),
     "media_stamps": Column(pa.list_(pa.uint64())),
+    "plain_paths": Column(pa.list_(pa.uint8()), _pack_paths, _unpack_paths),
     "prefixes": Column(pa.list_(pa.uint64())),  # the words of `Prefixes`
     "ids": Column(_INT32S),
     "repeats": Column(_INT32S, _pack_repeats, _unpack_repeats),

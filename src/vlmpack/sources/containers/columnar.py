@@ -128,6 +128,14 @@ class ColumnarShard(FileShard):
         record = _unpack(handle.read(start, end - start))
         return BadRecordError(*record) if isinstance(record, tuple) else record
 
+    def stored_bytes(self, locator: Locator) -> Iterator[bytes]:
+        values = [self._raw(locator)]
+        for value in values:
+            if isinstance(value, bytes):
+                yield value
+            elif isinstance(value, dict | list):
+                values += value.values() if isinstance(value, dict) else value
+
     def _sample(self, raw: Any) -> Sample:
         if isinstance(raw, BadRecordError):
             raise raw

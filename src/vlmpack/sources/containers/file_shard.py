@@ -6,7 +6,7 @@ import time
 import uuid
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -102,7 +102,7 @@ class FileShard(Shard):
     def _readers(
         self, entries: Iterator[tuple[Locator, Any]]
     ) -> Iterator[Callable[[], tuple[Locator, Sample | BadRecordError]]]:
-        self._check_local()
+        self.check_local()
         try:
             for locator, raw in entries:
                 yield partial(self._record, locator, raw)
@@ -119,13 +119,14 @@ class FileShard(Shard):
             return locator, result.at(self.place(locator))
         return locator, with_notices(result, [*self.folder_notices, *self._file_notices])
 
-    def _check_local(self) -> None:
+    def check_local(self) -> None:
+        """Raise DataError if a local file has been edited since it was opened."""
         if self._watch:
             self._watch.check()
 
     def _check_unchanged(self) -> None:
         self._options.storage.check_unchanged(self._file)
-        self._check_local()
+        self.check_local()
 
     def _note(self, *notices: Notice) -> None:
         """Say something of the whole file. It goes on each record that is scanned from now on."""
@@ -133,15 +134,21 @@ class FileShard(Shard):
 
     def read(self, locator: Locator) -> Sample:
         try:
-            try:
-                raw = self._repairing(partial(self._fetch, locator))
-            except OSError as error:
-                raise lost(self.name, error) from None
-            finally:
-                self._check_local()  # a remote file is checked while its copy is made
-            return self._sample(raw)
+            return self._sample(self._raw(locator))
         except BadRecordError as error:
             raise error.at(self.place(locator)) from None
+
+    def stored_bytes(self, locator: Locator) -> Iterable[bytes]:
+        """A record's binary values, where the format has such and gives them without parsing."""
+        return ()
+
+    def _raw(self, locator: Locator) -> Any:
+        try:
+            return self._repairing(partial(self._fetch, locator))
+        except OSError as error:
+            raise lost(self.name, error) from None
+        finally:
+            self.check_local()  # a remote file is checked while its copy is made
 
     def place(self, locator: Locator) -> str:
         return f"{self.name}, line {locator.line}"

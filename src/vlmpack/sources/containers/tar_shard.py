@@ -89,6 +89,9 @@ class TarShard(ByteShard):
             raise too_large_record(self._options)
         return list(self._members(io.BytesIO(super()._fetch(locator)), whole=False))
 
+    def stored_bytes(self, locator: Locator) -> list[bytes]:
+        return [member.data for member in self._raw(locator) if isinstance(member.data, bytes)]
+
     def _members(self, stream: BinaryIO, *, whole: bool) -> Iterator[TarMember]:
         source: Any = _TarInput(stream)
         try:

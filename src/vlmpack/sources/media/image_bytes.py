@@ -3,8 +3,9 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import xxhash
@@ -23,6 +24,13 @@ _MACHINE_FAULTS = (
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO),
     *(errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT),  # a lost mount
 )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class UnreadImage(ImageRef):
+    """One whose bytes are still in its record."""
+
+    read: Callable[[], bytes]
 
 
 def file_stamp(path: str, options: ReadOptions | None = None) -> int:

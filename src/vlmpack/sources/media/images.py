@@ -32,7 +32,7 @@ from vlmpack.sources.media.colour import (
     upright_rgb,
     with_depth,
 )
-from vlmpack.sources.media.image_bytes import image_bytes
+from vlmpack.sources.media.image_bytes import UnreadImage, image_bytes
 from vlmpack.sources.media.interface import MediaInfo, MediaKind, Probe, changed, refuse_loss
 from vlmpack.sources.options import ReadOptions
 
@@ -143,6 +143,8 @@ def _decode(ref: ImageRef, options: ReadOptions) -> NDArray[np.uint8]:
 
 def fetch_image(ref: ImageRef, options: ReadOptions) -> ImageRef:
     """An image that was measured, with its file's bytes in it."""
+    if isinstance(ref, UnreadImage):
+        return ImageRef(name=ref.name, data=ref.read())
     if ref.path is None:
         return ref
     return replace(ref, data=image_bytes(ref, options, was_measured=True), path=None)
