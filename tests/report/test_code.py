@@ -2,6 +2,7 @@
 
 import html
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -117,10 +118,9 @@ def test_credentials_are_left_to_the_environment(url):
     assert without_secrets(f"{url}, row 3") == "https://data.test/a.tar, row 3"
 
 
-def test_the_manual_s_script_redraws_the_readme_s_picture(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/architecture.md").read_text()
+def test_the_script_redraws_the_manual_s_picture(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("docs").mkdir()
-    exec(re.search(r"<<'END'\n(.*?)\nEND", manual, re.S)[1], {})
+    runpy.run_path(ROOT / "scripts/padding_picture.py")
     assert Path("docs/padding.png").stat().st_size < 100_000
     assert Image.open("docs/padding.png").size == Image.open(ROOT / "docs/padding.png").size

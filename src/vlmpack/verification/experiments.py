@@ -1,4 +1,8 @@
-"""The forward passes that compare packed with alone, and that tell a leak from wrong positions."""
+"""The forward passes that compare packed with alone, and that tell a leak from wrong positions.
+
+Rounding noise is measured: the sample that differs most runs once more, with its embeddings moved
+by one rounding step of the model's dtype. The tolerance is a multiple of that change.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property

@@ -1,4 +1,9 @@
-"""Each sample of a batch by itself, as the processor makes it, with no help from packing."""
+"""Each sample of a batch by itself, as the processor makes it, with no help from packing.
+
+It has no `position_ids`, so the model makes its own positions and mask. Once its pixels have been
+compared, it takes the batch's, so that fast resizing does not loosen the test of logits. What the
+processor cannot make, such as a sample that was cut, is compared with vlmpack's own row for it.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

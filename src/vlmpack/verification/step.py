@@ -1,4 +1,8 @@
-"""Take a training step on a batch and on its samples alone, and compare the gradients."""
+"""Take a training step on a batch and on its samples alone, and compare the gradients.
+
+It runs in train mode with dropout off, on new parameters that share the weights' memory, so that
+the user's gradients and hooks are not touched.
+"""
 
 import math
 import re

@@ -3,6 +3,10 @@
 TRL shuffles a step's rollouts into micro-batches, which scatters each group. Here they wait until
 the step's last one, and the model then runs on whole groups. TRL's own loss still sees its own
 micro-batches, and is handed their scores, so no loss type needs a rule of its own.
+
+Each pass calls that loss on the micro-batches that it touches, with zeros for absent rollouts, and
+a last call with all scores gives the logs. Where scores interact, that call comes first, on scores
+from a pass without gradients, and its gradients are carried back through the trees.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Starting the helper, and calling functions in it. All the loaders of a process share one."""
+"""Starting the helper, and calling functions in it. All the loaders of a process share one.
+
+It is a plain subprocess, because multiprocessing would run the user's script again, and loky
+refuses a daemonic parent.
+"""
 
 import os
 import subprocess

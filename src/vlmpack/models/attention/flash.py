@@ -2,6 +2,8 @@
 
 Left alone, it finds boundaries in the positions only for a batch of one row, and some models hand
 the text's boundaries to their vision tower too. Calls without a vlmpack batch are not changed.
+
+It wraps a private function on import, as hub kernels are registered too late for a public hook.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Whether a tower gives the same for the same input, and a digest of the weights that decide it."""
+"""Whether a tower gives the same for the same input, and a digest of the weights that decide it.
+
+Weights are hashed whole as a loader's pass begins. A step compares their versions and addresses,
+and copies a few values of each to the host without waiting, to catch edits through `.data`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence

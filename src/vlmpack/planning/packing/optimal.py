@@ -1,6 +1,16 @@
 """The `optimal` strategy: cheap searches first, and the pattern LP if they leave a gap.
 
 Effort is limited by counts, never by the clock, so results do not depend on the machine's speed.
+
+Samples of equal size are one kind, and every search works on counts of kinds:
+
+1. Run `ffd`, `balanced` and a random fill. With few samples, branch and bound.
+2. Solve the cutting-stock LP, round its solution down, and pack the rest as in step 1.
+3. If rounding cost much, gather the unused room in a few rows, and solve those again.
+4. Exchange samples between pairs of rows, to empty the lightest.
+
+The lower bound is the best of those in `bounds.py` and of the LP with sizes rounded down. The LP's
+dual prices are checked in integers, so the solver's error cannot raise the bound.
 """
 
 import zlib
