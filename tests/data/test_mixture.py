@@ -114,6 +114,16 @@ def test_a_recipe_is_loaded_like_data(folder):
     assert sorted(epoch_of(data)) == [0, 0, 1, 1, 2, 2, 3, 3, *range(4, 10)]
 
 
+def test_a_recipe_s_numbered_files_are_those_beside_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (beside := tmp_path / "sets").mkdir()
+    for number in range(2):
+        write_llava(tmp_path, 1, name=f"{number}.jsonl")
+        write_llava(beside, 3, name=f"{number}.jsonl", first=3 * number)
+    (beside / "recipe.yaml").write_text('sources: [{path: "{0..1}.jsonl"}]')
+    assert len(vlmpack.load("sets/recipe.yaml", processor())) == 6
+
+
 def test_an_internvl_meta_file_is_a_recipe(folder):
     meta = {
         "photos": {"root": "photos", "annotation": "photos.jsonl", "repeat_time": 2},

@@ -312,12 +312,15 @@ def test_a_datasets_transform_is_applied(dataset):
 
 
 def test_a_saved_dataset_is_read_by_split(dataset, tmp_path):
-    datasets.DatasetDict(train=dataset, test=dataset.select([1])).save_to_disk(tmp_path / "set")
+    splits = datasets.DatasetDict(train=dataset, test=dataset.select([1]))
+    splits.save_to_disk(tmp_path / "set")
     dataset.to_parquet(tmp_path / "a.parquet")
     assert (
         outlines(tmp_path / "set", split="train") == outlines(tmp_path / "a.parquet") == [CAT, DOG]
     )
     assert outlines(tmp_path / "set", split="test") == [DOG]
+    assert outlines(tmp_path / "set", split="all") == [DOG, CAT, DOG]
+    assert outlines(splits, split="all") == [CAT, DOG, DOG]
 
 
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no mixed columns")

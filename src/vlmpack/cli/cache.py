@@ -9,9 +9,9 @@ from vlmpack.errors import printable
 _HOLDS = {
     "towers": "frozen towers' outputs",
     "index": "measured data",
-    "shards": "copies of remote files",
+    "shards": "copies of data files",
     "solutions": "solved packings",
-    "videos": "scans of videos",
+    "videos": "scans of video and audio",
     "copies": "prints of images",
 }
 

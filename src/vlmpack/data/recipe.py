@@ -160,7 +160,7 @@ def _entry(entry: object, recipe: Path, number: int) -> dict[str, Any]:
 def _beside(recipe: Path, name: str) -> str:
     """A path relative to the recipe where there is one; URLs and hub names stay as they are."""
     path = recipe.parent / Path(name).expanduser()
-    is_glob = any(character in name for character in "*?[")
+    is_glob = any(character in name for character in "*?[{")
     return str(path) if "://" not in name and (is_glob or path.exists()) else name
 
 

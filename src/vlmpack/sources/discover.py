@@ -19,7 +19,7 @@ from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.records.fields import natural
 from vlmpack.sources.records.reader import RecordReader
 from vlmpack.sources.sidecars import Pairing, is_about_the_set, is_media, is_sidecar, pair, unread
-from vlmpack.sources.splits import choose_split, of_split
+from vlmpack.sources.splits import choose_splits, of_split
 from vlmpack.sources.storage.files import absolute, is_url
 from vlmpack.sources.storage.network import is_web
 
@@ -129,8 +129,10 @@ def _in_folder(folder: str, options: ReadOptions) -> Found | None:
         return Found(_saved_dataset(folder, options))
     if "dataset_dict.json" in names:
         splits = [name.split("/")[0] for name in names if name.endswith("/state.json")]
-        split = choose_split(folder, splits, options.split)
-        return Found(_saved_dataset(f"{folder}/{split}", options))
+        chosen = choose_splits(folder, splits, options.split)
+        return Found(
+            [file for own in chosen for file in _saved_dataset(f"{folder}/{own}", options)]
+        )
     names = [name for name in names if os.path.basename(name) not in _NOT_DATA]
     data = [name for name in names if container_of(name)]
     groups = pair(names).groups

@@ -13,7 +13,7 @@ from vlmpack.sources.media.paths import marked_as_hub
 from vlmpack.sources.open_files import find, open_names
 from vlmpack.sources.options import ReadOptions
 from vlmpack.sources.shard import Shard
-from vlmpack.sources.splits import choose_split
+from vlmpack.sources.splits import choose_splits
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -42,7 +42,8 @@ def open_shards_or_iterable(source: Any, options: ReadOptions, *, streaming: boo
     datasets = sys.modules.get("datasets")  # if it is not imported, this is none of its objects
     if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
         title = "the dataset" if name == "dataset" else name
-        source = source[choose_split(title, list(source), options.split)]
+        chosen = [source[split] for split in choose_splits(title, list(source), options.split)]
+        source = datasets.concatenate_datasets(chosen) if chosen[1:] else chosen[0]
     if datasets and isinstance(source, datasets.Dataset):
         return [DatasetShard(source, options, name)]
     if isinstance(source, str | os.PathLike):

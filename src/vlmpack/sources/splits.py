@@ -107,13 +107,13 @@ def _split_in(name: str, wanted: str | None) -> str:
     return ""
 
 
-def choose_split(name: str, splits: list[str], wanted: str | None) -> str:
+def choose_splits(name: str, splits: list[str], wanted: str | None) -> list[str]:
     """Among the splits that a data set declares."""
-    if wanted is None and len(splits) == 1:
-        return splits[0]
-    if (wanted or "train") not in splits:
-        raise _no_split(name, splits, wanted)
-    return wanted or "train"
+    if (wanted or "train") in splits:
+        return [wanted or "train"]
+    if wanted == ALL or (wanted is None and len(splits) == 1):
+        return splits
+    raise _no_split(name, splits, wanted)
 
 
 def splits_inside(
