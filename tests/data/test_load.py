@@ -58,6 +58,18 @@ def test_a_wrong_image_root_stops_the_load(tmp_path):
         vlmpack.load(path, processor(), image_root=tmp_path / "elsewhere")
 
 
+@pytest.mark.parametrize("images", ["set", "set/notes/images", "work"])
+def test_a_load_that_misses_its_images_names_the_root_that_has_them(tmp_path, monkeypatch, images):
+    for folder in ("set/notes/images", "work"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "work")
+    path = write_llava(root := tmp_path / images, 4).rename(tmp_path / "set/notes/a.jsonl")
+    with pytest.raises(vlmpack.DataError, match=f"from {root}, give that as image_root") as error:
+        vlmpack.load(path, processor())
+    assert "max_bad_fraction" not in str(error.value)  # which would leave no sample
+    assert len(vlmpack.load(path, processor(), image_root=root)) == 4
+
+
 def test_the_share_of_bad_records_that_stops_a_load_can_be_set(flawed):
     with pytest.raises(vlmpack.DataError, match=r"max_bad_fraction=0.38 \(now 0.3\)"):
         vlmpack.load(flawed, processor(), max_bad_fraction=0.3)

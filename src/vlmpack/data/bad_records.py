@@ -31,11 +31,14 @@ class BadRecordPolicy(BadRecordOptions):
 
     def check_share(self, name: str, bad: int, records: int, causes: Callable[[], str]) -> None:
         if bad > self.max_bad_fraction * records:
+            enough = (math.floor(100 * bad / records) + 1) / 100
+            remedy = (
+                f" To go on without them, pass max_bad_fraction={enough:g} "
+                f"(now {self.max_bad_fraction})."
+            )
             raise DataError(
                 f"Too much of {name} is bad: {bad:,} of {records:,} records "
-                f"{causes() or 'so far.'} `vlmpack check` lists them all. To go on without them, "
-                f"pass max_bad_fraction={min(math.floor(100 * bad / records) + 1, 100) / 100:g} "
-                f"(now {self.max_bad_fraction})."
+                f"{causes() or 'so far.'} `vlmpack check` lists them all.{remedy * (bad < records)}"
             )
 
 

@@ -115,8 +115,8 @@ def read_errors(ref: StoredRef) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
-        remedy = "Check the record, and image_root (by default the data file's folder)."
-        raise ImageUnavailableError(f"missing {kind}", f"{path} does not exist. {remedy}") from None
+        detail = f"{path} does not exist. {_remedy(ref)}"
+        raise ImageUnavailableError(f"missing {kind}", detail) from None
     except AccessDeniedError as error:
         raise ImageUnavailableError(f"unreadable {kind}", str(error)) from None
     except StorageError as error:
@@ -130,6 +130,17 @@ def read_errors(ref: StoredRef) -> Iterator[None]:
         if getattr(error, "errno", None) in _MACHINE_FAULTS:
             raise StorageError(f"{detail} Check this machine and the images' disk.") from error
         raise ImageUnavailableError(f"unreadable {kind}", detail) from None
+
+
+def _remedy(missing: StoredRef) -> str:
+    """Names often start from a nearby folder. Its file may be another, so the user decides."""
+    path, name = missing.path or "", missing.name
+    if path.startswith("/") and path.endswith(f"/{name}"):
+        root = path.removesuffix(f"/{name}")
+        for folder in (os.path.dirname(root), f"{root}/{missing.kind}s", "."):
+            if os.path.isfile(f"{folder}/{name}"):
+                return f"To read {name} from {os.path.abspath(folder)}, give that as image_root."
+    return "Check the record, and image_root (by default the data file's folder)."
 
 
 def open_local(path: str) -> tuple[int, int]:
