@@ -9,9 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
+import torch
+import transformers
 import typer
-from support import pairs
+from support import data, pairs
 from support.manual import PAGES, SHELLS, examples, prose
 from support.processes import ROOT
 
@@ -81,6 +84,22 @@ def test_a_page_s_examples_run_in_order(page, workplace, command_line, request, 
             exec(example.compiled(), names)
         elif example.language in SHELLS:
             run_shell(example, command_line)
+
+
+def test_the_manual_s_merge_keeps_a_small_update_of_a_bfloat16_model(workplace):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    data.model().bfloat16().save_pretrained(name)
+    model = peft.get_peft_model(load(name), peft.LoraConfig(target_modules=["up_proj"]))
+    path, layer = next(each for each in model.model.named_modules() if each[0].endswith("up_proj"))
+    layer.lora_B.default.weight.data.fill_(1e-4)
+    model.save_pretrained("adapter")
+    data.processor().save_pretrained("adapter")
+
+    (merge,) = (each for each in examples("docs/command-line.md") if "merge_and" in each.code)
+    exec(merge.compiled(), {})
+    change = load("merged").get_submodule(path).weight.float() - layer.weight.float()
+    torch.testing.assert_close(change, layer.get_delta_weight("default"), rtol=0, atol=1e-7)
 
 
 def test_few_examples_are_excused():
