@@ -1,22 +1,18 @@
-"""Where cached files live, and how they are written so that a half or damaged one is never used."""
+"""Where cached files live, and how they are written so that half of one is never seen."""
 
 import getpass
-import io
 import logging
 import os
 import re
 import secrets
 import socket
-import struct
 import tempfile
 import time
-from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import orjson
 import platformdirs
@@ -26,8 +22,6 @@ from filelock import FileLock
 
 from vlmpack.errors import VlmpackError
 
-Read = Callable[[int, int], bytes]  # from an offset and a length
-
 TOWERS = "towers"  # the kind of cached file that `vision_cache` keeps
 UNFINISHED = "unfinished"  # the subfolder for files that are being written
 # Whether a writer on another machine is alive cannot be seen, so it is given this long.
@@ -36,9 +30,6 @@ ABANDONED_AFTER_SECONDS = 3600
 REPAIRS = 3
 _SPARE_LOCKS = 16
 _WRITER = re.compile(r"\.([0-9a-f]{16})([0-9a-f]{8})[0-9a-f]{8}\.partial$")
-
-_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 16 << 10
-_FOOTER = struct.Struct("QQQ")  # the content's length, the number of blocks, a checksum of both
 
 
 class CacheError(VlmpackError, OSError):
@@ -168,6 +159,15 @@ def atomic_write(path: Path, within: Path | None = None) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def quick_write(path: Path, stored: bytes) -> None:
+    """Write in place, with no wait for the disk: for a small file that shows its own damage."""
+    try:
+        path.unlink(missing_ok=True)  # it may be a link into a read-only cache
+        path.write_bytes(stored)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
 def remove_abandoned(folder: Path) -> None:
     """Remove what killed writers left. Locks cannot tell, as they may be local to each node."""
     for path in folder.glob("*.partial"):
@@ -194,143 +194,3 @@ def _cannot_write(path: Path, error: OSError) -> CacheError:
     if isinstance(error, FileNotFoundError):
         remedy = "Something removed it meanwhile. Leave the cache alone while a job runs."
     return CacheError(f"cannot write {path}: {error.strerror or error}. {remedy}")
-
-
-class ChecksumWriter:
-    """Writes to a file, and keeps a checksum for each block.
-
-    Blocks end where writes end, so that reading a record back reads little else. A checksum also
-    covers the file's name and the block's position, so sound bytes in a wrong place fail too.
-    """
-
-    closed = False  # Arrow asks
-
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._seed = file, _seed(path)
-        self._bounds, self._sums = array("Q", [0]), array("Q")
-        self._pending = bytearray()
-
-    def write(self, data: bytes) -> None:
-        self._file.write(data)
-        view = memoryview(data)
-        for start in range(0, len(view), _MAX_BLOCK_BYTES):
-            self._pending += view[start : start + _MAX_BLOCK_BYTES]
-            if len(self._pending) >= _MIN_BLOCK_BYTES:
-                self._end_block()
-
-    def _end_block(self) -> None:
-        self._sums.append(xxhash.xxh3_64_intdigest(self._pending, self._seed + self._bounds[-1]))
-        self._bounds.append(self._bounds[-1] + len(self._pending))
-        self._pending.clear()
-
-    def checksums(self) -> bytes:
-        """What `Checksums` reads, to be stored after the content or in a file beside it."""
-        self._end_block()
-        footer = _footer(self._bounds[-1], len(self._sums), self._seed)
-        return self._bounds.tobytes() + self._sums.tobytes() + footer
-
-
-class Checksums:
-    """Checks any range of a file by its own blocks. `stored` ends with the writer's checksums."""
-
-    def __init__(self, path: Path, stored: bytes | memoryview) -> None:
-        self.path, self._seed = path, _seed(path)
-        footer = bytes(stored[-_FOOTER.size :])
-        size, count, _ = _FOOTER.unpack(footer.rjust(_FOOTER.size))
-        start = len(stored) - _FOOTER.size - 8 * (2 * count + 1)
-        if footer != _footer(size, count, self._seed) or start < 0:
-            raise DamagedCacheError(path)
-        table = memoryview(stored)[start : -_FOOTER.size].cast("B").cast("Q")
-        self.size: int = size
-        self.count: int = count
-        self._bounds, self._sums = table[: count + 1], table[count + 1 :]
-
-    @classmethod
-    def at_end_of(cls, path: Path, length: int, read: Read) -> "Checksums":
-        """Those of a file of `length` bytes that `checked_write` wrote."""
-        footer = read(max(length - _FOOTER.size, 0), _FOOTER.size)
-        size, count, _ = _FOOTER.unpack(footer.rjust(_FOOTER.size))
-        if footer != _footer(size, count, _seed(path)) or size > length:
-            raise DamagedCacheError(path)
-        return cls(path, read(size, length - size))
-
-    def read(self, start: int, length: int, read: Read) -> memoryview:
-        """A range of the file, from whole blocks that are got by `read` and checked."""
-        if not length:
-            return memoryview(b"")
-        blocks = self._blocks(start, start + length)
-        first, last = self._span(blocks)
-        try:
-            content = memoryview(read(first, last - first))
-        except OSError as error:  # a bad sector, or a file that another node has removed
-            raise DamagedCacheError(self.path) from error
-        for block in blocks:
-            low, high = self._bounds[block], self._bounds[block + 1]
-            found = xxhash.xxh3_64_intdigest(content[low - first : high - first], self._seed + low)
-            if found != self._sums[block]:
-                raise DamagedCacheError(self.path)
-        return content[start - first : start - first + length]
-
-    def _blocks(self, start: int, end: int) -> range:
-        """The blocks that hold a range which is not empty."""
-        found = range(bisect_right(self._bounds, start) - 1, bisect_left(self._bounds, end))
-        if not 0 <= found.start < found.stop <= self.count:
-            raise DamagedCacheError(self.path)
-        return found
-
-    def _span(self, blocks: range) -> tuple[int, int]:
-        start, end = self._bounds[blocks.start], self._bounds[blocks.stop]
-        if not start <= end <= min(self.size, start + 2 * _MAX_BLOCK_BYTES * len(blocks)):
-            raise DamagedCacheError(self.path)
-        return start, end
-
-
-def _seed(path: Path) -> int:
-    return xxhash.xxh3_64_intdigest(os.fsencode(f"{path.parent.name}/{path.name}")) >> 1
-
-
-def _footer(size: int, count: int, seed: int) -> bytes:
-    return _FOOTER.pack(size, count, xxhash.xxh3_64_intdigest(b"%d %d" % (size, count), seed))
-
-
-@contextmanager
-def checked_write(path: Path, within: Path | None = None) -> Iterator[ChecksumWriter]:
-    """`atomic_write`, with checksums after the content."""
-    with atomic_write(path, within) as file:
-        yield (writer := ChecksumWriter(file, path))
-        file.write(writer.checksums())
-
-
-def quick_write(path: Path, stored: bytes) -> None:
-    """Write in place, with no wait for the disk: for a small file that shows its own damage."""
-    try:
-        path.unlink(missing_ok=True)  # it may be a link into a read-only cache
-        path.write_bytes(stored)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-
-
-def write_checked(path: Path, content: bytes) -> None:
-    """Keep what `checked_read` reads, where its loss costs only time."""
-    writer = ChecksumWriter(file := io.BytesIO(), path)
-    writer.write(content)
-    file.write(writer.checksums())
-    quick_write(path, file.getvalue())
-
-
-def write_json(path: Path, value: object) -> None:
-    write_checked(path, orjson.dumps(value))
-
-
-def read_json(path: Path) -> Any:
-    return orjson.loads(checked_read(path) or b"null")
-
-
-def checked_read(path: Path) -> bytes | None:
-    """The content of a small file. None where it is absent or damaged."""
-    try:
-        stored = path.read_bytes()
-        checksums = Checksums(path, stored)
-        return bytes(checksums.read(0, checksums.size, lambda at, length: stored[at : at + length]))
-    except OSError:
-        return None

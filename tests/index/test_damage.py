@@ -10,7 +10,7 @@ from support.data import contents, processor, records, write_llava
 from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
-from vlmpack.cache import checked_read, checked_write
+from vlmpack.checksums import checked_read, checked_write
 from vlmpack.data.solutions import cached_solution
 from vlmpack.index import Measurer, cooperative
 from vlmpack.sources import open_source

@@ -12,7 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlmpack.cache import cache_lock, cache_path, checked_read, checked_write
+from vlmpack.cache import cache_lock, cache_path
+from vlmpack.checksums import checked_read, checked_write
 from vlmpack.data.reading import read_sample
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import xxhash
 
-from vlmpack.cache import cache_lock, cache_path, checked_read, checked_write
+from vlmpack.cache import cache_lock, cache_path
+from vlmpack.checksums import checked_read, checked_write
 from vlmpack.mirror import fetch, publish
 
 

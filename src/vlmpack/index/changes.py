@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vlmpack.cache import cache_path, digest, read_json, write_json
+from vlmpack.cache import cache_path, digest
+from vlmpack.checksums import read_json, write_json
 from vlmpack.errors import BadRecordError
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.probing import Record, probe

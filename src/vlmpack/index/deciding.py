@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from vlmpack.cache import cache_path, digest, read_json, write_json
+from vlmpack.cache import cache_path, digest
+from vlmpack.checksums import read_json, write_json
 from vlmpack.index import steps
 from vlmpack.index.build import Indexer
 from vlmpack.index.index import Index

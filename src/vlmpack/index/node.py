@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import psutil
 
-from vlmpack.cache import cache_lock, cache_path, read_json, this_machine, write_json
+from vlmpack.cache import cache_lock, cache_path, this_machine
+from vlmpack.checksums import read_json, write_json
 
 _KEPT_SECONDS = 600
 _used: set[str] = set()

@@ -16,7 +16,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from vlmpack.cache import Checksums, DamagedCacheError, checked_write
+from vlmpack.cache import DamagedCacheError
+from vlmpack.checksums import Checksums, checked_write
 from vlmpack.index.table import COLUMNS, METADATA, SIZES_SCHEMA
 from vlmpack.sources.storage.handles import Handle, Pool
 

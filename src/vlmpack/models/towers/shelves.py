@@ -18,7 +18,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from vlmpack.cache import TOWERS, cache_folder, checked_read, files_in, write_checked
+from vlmpack.cache import TOWERS, cache_folder, files_in
+from vlmpack.checksums import checked_read, quick_checked_write
 from vlmpack.models.seams import Features
 
 _SHARE = 0.25  # of the space that would be free without the shelves
@@ -108,7 +109,7 @@ class Writer:
         try:
             if is_sound() and self._rooms[shelf.parent].take(shelf, _size(copy.get())):
                 (path := _path(shelf, key)).parent.mkdir(parents=True, exist_ok=True)
-                write_checked(path, safetensors.torch.save(copy.get()))
+                quick_checked_write(path, safetensors.torch.save(copy.get()))
         except OSError as error:
             self._rooms[shelf.parent].give_up(shelf, error)
         finally:

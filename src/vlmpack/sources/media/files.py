@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import xxhash
 
-from vlmpack.cache import DamagedCacheError, cache_folder, cache_path, digest, read_json, write_json
+from vlmpack.cache import DamagedCacheError, cache_folder, cache_path, digest
+from vlmpack.checksums import read_json, write_json
 from vlmpack.errors import BadRecordError
 from vlmpack.memo import Memo
 from vlmpack.sample import ClipRef

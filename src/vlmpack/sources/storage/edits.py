@@ -8,7 +8,8 @@ from typing import Any
 
 import xxhash
 
-from vlmpack.cache import cache_lock, cache_path, digest, read_json, write_json
+from vlmpack.cache import cache_lock, cache_path, digest
+from vlmpack.checksums import read_json, write_json
 from vlmpack.sources.storage.files import changed, local_version, lost
 
 _WHOLE_BYTES = 1 << 20

@@ -19,8 +19,6 @@ from filelock import FileLock, Timeout
 
 from vlmpack.cache import (
     UNFINISHED,
-    Checksums,
-    ChecksumWriter,
     DamagedCacheError,
     atomic_write,
     cache_lock,
@@ -28,6 +26,7 @@ from vlmpack.cache import (
     quick_write,
     remove_abandoned,
 )
+from vlmpack.checksums import Checksums, ChecksumWriter
 from vlmpack.sources.storage.handles import Handle
 
 COPY_VERSION = 3
