@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 from support.size_tables import problems, row_fits, seeded, tiled_mix
 
 from vlmpack.errors import SettingsError
-from vlmpack.planning import STRATEGIES, Planner, PlanSettings, Sizes, WindowPacker
+from vlmpack.planning import STRATEGIES, LeftOut, Planner, PlanSettings, Sizes, WindowPacker
 
 
 def stream(sizes: Sizes, settings: PlanSettings, window: int) -> list[list[list[int]]]:
@@ -52,6 +52,6 @@ def test_a_window_depends_on_its_sizes_and_seed_only():
 def test_a_sample_over_a_budget_is_listed_and_refused():
     packer = WindowPacker(PlanSettings(max_tokens=10, dummy_tokens=2))
     sizes = Sizes(tokens=np.array([3, 11]))
-    assert packer.left_out(sizes).positions.tolist() == [1]
+    assert LeftOut(sizes, packer.settings).positions.tolist() == [1]
     with pytest.raises(SettingsError, match="sample 1"):
         packer.pack(sizes, seed=0)

@@ -103,6 +103,4 @@ class EpochPlan:
         return self.ids[rows.members], rows.owners()
 
     def _members(self, positions: Ints) -> Rows:
-        if self.groups is None:
-            return Rows(positions, np.arange(len(positions) + 1))
-        return self.groups.take(positions)
+        return Rows.one_each(positions) if self.groups is None else self.groups.take(positions)

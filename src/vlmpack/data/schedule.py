@@ -226,7 +226,7 @@ class Schedule:
 
     def _subjects(self, ids: IdArray, settings: PlanSettings, apart: Ints | None = None) -> Rows:
         if not settings.share_prefix:
-            return Rows(np.arange(len(ids)), np.arange(len(ids) + 1))
+            return Rows.one_each(np.arange(len(ids)))
         return find_subjects(self.data.index.prefixes(), ids, self.sizes(ids), settings, apart)
 
     def _has_links(self, settings: PlanSettings) -> bool:
@@ -256,7 +256,7 @@ class Schedule:
         groups, sizes = self._items(ids, settings, is_local=True)
         visits = self._shard_visits(ids)
         if groups is not None:
-            visits = visits[groups.members[groups.offsets[:-1]]]
+            visits = visits[groups.firsts()]
         plan = LocalPlan(
             sizes,
             visits,
@@ -293,7 +293,7 @@ class Schedule:
             load = int(found.sizes.tokens.sum(dtype=np.int64)) * shape.samples_per_step // len(ids)
             found = find(apart, most := load // shape.world_size)
         groups, shared = join_groups(shown, found, settings, apart, most) if shown else found
-        chosen = chosen[groups.members[groups.offsets[:-1]]]
+        chosen = chosen[groups.firsts()]
         return EpochPlan(ids, SizedPlan(shared, chosen, settings.for_groups(), nodes=nodes), groups)
 
     def _shard_visits(self, ids: IdArray) -> Ints:

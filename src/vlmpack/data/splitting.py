@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vlmpack.data.overlap import Likeness, twin_links
 from vlmpack.errors import DataError, SettingsError, VlmpackWarning
 from vlmpack.index import Index
-from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, group_names
+from vlmpack.planning.epoch.split import Hashes, by_fraction, by_size, check_fraction, group_names
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import Sample
 
@@ -39,7 +39,7 @@ def eval_mask(
             "ranks would split differently."
         )
     if eval_fraction is not None:  # so that a wrong number is refused before images are decoded
-        by_fraction(index.hash[:0], eval_fraction, 0)
+        check_fraction(eval_fraction)
     column = None if group_by is None else _column_hashes(index, ids, group_by)
     links = twin_links(index, starts, ids, likeness)
     names = group_names(index.hash[ids], links.images, column, links.beginnings)

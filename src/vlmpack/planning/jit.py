@@ -59,6 +59,13 @@ wide = cast(Callable[[Any], int], np.int64)
 """Casts to int64 in compiled code, so that a helper is compiled for one type only."""
 
 
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous view. Numba would compile again for an array that is writeable or strided."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 def offsets_of(counts: Ints) -> Ints:
     """Prefix sums from 0: where each group starts, and then where the last one ends."""
     offsets = np.zeros(len(counts) + 1, np.int64)

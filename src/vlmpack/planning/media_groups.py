@@ -75,14 +75,13 @@ def join_groups(
     columns = np.stack([absent if column is None else column for column, _ in budgets], axis=1)
     limits = [LARGEST if limit is None else limit for _, limit in budgets]
     joined = _joined(links(shown, members, apart), columns, limits)
-    lengths = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
-    squares = joined.totals(lengths.astype(np.int64) ** 2)
+    squares = joined.totals(sizes.attended.astype(np.int64) ** 2)
     totals = Sizes(
         tokens=joined.totals(sizes.tokens),
         images=None if sizes.images is None else joined.totals(sizes.images),
         image_tokens=None if sizes.image_tokens is None else joined.totals(sizes.image_tokens),
         attention_tokens=np.sqrt(squares).astype(np.int32),
-        source=None if sizes.source is None else sizes.source[joined.members[joined.offsets[:-1]]],
+        source=None if sizes.source is None else sizes.source[joined.firsts()],
         source_names=sizes.source_names,
     )
     return Groups(joined.expanded(members), totals)

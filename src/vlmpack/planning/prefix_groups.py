@@ -6,12 +6,12 @@ the tokens themselves, so its tree for a group is at most as large as the size g
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, prefetch, wide
+from vlmpack.planning.jit import Ints, compiled, helper, offsets_of, prefetch, read_only, wide
 from vlmpack.planning.rows import Rows
 from vlmpack.planning.settings import LARGEST, PlanSettings
 from vlmpack.planning.sizes import Sizes
@@ -117,10 +117,10 @@ def _sorted(
 ) -> tuple[Entries, Ints, Ints]:
     """The samples' entries, their order by digests, and what each shares with the one before."""
     count, ids = len(ids), ids.astype(np.int64, copy=False)
-    words, offsets = _read_only(prefixes.words), _read_only(prefixes.offsets)
+    words, offsets = read_only(prefixes.words), read_only(prefixes.offsets)
     absent = np.zeros(count, np.int32)
     salt, *columns = (
-        _read_only(absent if each is None else each.astype(np.int32, copy=False))
+        read_only(absent if each is None else each.astype(np.int32, copy=False))
         for each in (apart, sizes.tokens, sizes.image_tokens, sizes.images)
     )
     # NumPy allocates the large arrays, since it asks for huge pages and Numba does not.
@@ -136,12 +136,6 @@ def _sorted(
     order, shared = bucket, keys.view(np.int64)  # their memory is free again
     _sort_buckets(words, entries, starts, order, shared)
     return entries, order, shared
-
-
-def _read_only(array: NDArray[Any]) -> NDArray[Any]:
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False  # Numba compiles once for each type of array
-    return view
 
 
 @compiled

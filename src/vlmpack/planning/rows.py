@@ -6,7 +6,7 @@ from typing import overload
 
 import numpy as np
 
-from vlmpack.planning.jit import Ints, compiled, offsets_of
+from vlmpack.planning.jit import Ints, compiled, offsets_of, read_only
 
 
 class Rows(Sequence[list[int]]):
@@ -21,6 +21,11 @@ class Rows(Sequence[list[int]]):
         """From a list of lists."""
         members = np.array([member for row in rows for member in row], np.int32)
         return cls(members, offsets_of(np.array([len(row) for row in rows], np.int64)))
+
+    @classmethod
+    def one_each(cls, members: Ints) -> "Rows":
+        """A row for each of `members`."""
+        return cls(members, np.arange(len(members) + 1))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -55,6 +60,10 @@ class Rows(Sequence[list[int]]):
         """How many members each row has."""
         return np.diff(self.offsets)
 
+    def firsts(self) -> Ints:
+        """Each row's first member. No row may be empty."""
+        return self.members[self.offsets[:-1]]
+
     def owners(self) -> Ints:
         """The row of each of `members`."""
         return np.repeat(np.arange(len(self), dtype=np.int32), self.counts())
@@ -64,9 +73,7 @@ class Rows(Sequence[list[int]]):
         totals = np.empty(len(self), np.int64)
         # Numba compiles once for each type of array, so keep those few.
         values = values.astype(np.int32 if values.itemsize < 4 else values.dtype, copy=False)
-        readable = np.ascontiguousarray(values).view()
-        readable.flags.writeable = False
-        _sum_rows(readable, self.members, self.offsets, totals)
+        _sum_rows(read_only(values), self.members, self.offsets, totals)
         return totals
 
     def take(self, rows: Ints) -> "Rows":

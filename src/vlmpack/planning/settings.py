@@ -195,11 +195,8 @@ class PlanSettings(PlanOptions):
         """For an encoder that pads its tiles: unless told, a row has one for every `tokens`."""
         if not tokens:
             return self
-        most = (
-            max(self.max_tokens // tokens, _FEWEST_TILES)
-            if self.max_images is None
-            else self.max_images
-        )
+        if (most := self.max_images) is None:
+            most = max(self.max_tokens // tokens, _FEWEST_TILES)
         return replace(self, max_images=most, pads_tiles=True)
 
     def with_fixed_rope(self, limit: int | None, longest: int) -> "PlanSettings":
@@ -244,6 +241,11 @@ class PlanSettings(PlanOptions):
         return self.strategy not in (*UNPACKED, BY_LENGTH)
 
     @property
+    def balances_steps(self) -> bool:
+        """Whether rows of like cost are brought into one step."""
+        return self.shuffle and self.balance and self.strategy not in UNPACKED
+
+    @property
     def rows_per_rank(self) -> int:
         """Rows that one rank gets in a step."""
         return self.grad_accum * self.batch_size
@@ -254,10 +256,10 @@ class PlanSettings(PlanOptions):
         return self.world_size * self.rows_per_rank
 
 
-def whole_number(name: str, value: object, least: int | None = None) -> int:
-    """`value` as a plain int; with `least`, a count that fits 32 bits."""
+def whole_number(name: str, value: object, least: int) -> int:
+    """`value` as a plain int, which is `least` or more and fits 32 bits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise SettingsError(f"{name} must be a whole number, not {value!r}")
-    if least is not None and not least <= int(value) <= LARGEST:
+    if not least <= int(value) <= LARGEST:
         raise SettingsError(f"{name} must be from {least} to {LARGEST:,}, not {value}")
     return int(value)

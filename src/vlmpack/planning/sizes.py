@@ -71,6 +71,11 @@ class Sizes:
         """Each sample's work in the vision encoder: image tokens if known, else images."""
         return self.images if self.image_tokens is None else self.image_tokens
 
+    @property
+    def attended(self) -> Ints:
+        """The lengths by whose squares attention costs."""
+        return self.tokens if self.attention_tokens is None else self.attention_tokens
+
     def has_image(self) -> Flags:
         """Whether each sample holds an image."""
         found = np.zeros(len(self), bool)

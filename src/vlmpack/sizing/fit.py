@@ -232,7 +232,7 @@ class _Trials:
         """Each row's sizes, as [batch, rank, row]."""
         planned = preview_of(loader.schedule, 0)
         plan, sizes = planned.plan, planned.planner.sizes
-        attended = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
+        attended = sizes.attended
         columns: dict[str, Any] = {
             "tokens": sizes.tokens,
             "images": sizes.images,

@@ -8,7 +8,7 @@ import numpy as np
 from vlmpack.data.bad_records import ENOUGH_RECORDS
 from vlmpack.index.table import Measurement
 from vlmpack.loading.options import SplitOptions
-from vlmpack.planning.epoch.split import by_fraction, common_beginnings
+from vlmpack.planning.epoch.split import by_fraction, check_fraction, common_beginnings
 from vlmpack.questions import Question, Remedy
 
 _USE_LOAD = Remedy("decide from all records at once, use vlmpack.load and its split")
@@ -20,7 +20,7 @@ class Split(SplitOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.eval_fraction is not None:
-            by_fraction(np.zeros(0, np.uint64), self.eval_fraction, self.split_seed)
+            check_fraction(self.eval_fraction)
 
     def sides(self, line: Measurement) -> set[str]:
         """Each file has a side of its own, so that none can be on both whatever else is read."""

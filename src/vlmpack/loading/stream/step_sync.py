@@ -31,7 +31,6 @@ from vlmpack.loading.stream.window_packer import (
 )
 from vlmpack.planning import PlanSettings, Rows
 from vlmpack.planning.epoch.rank_balance import row_costs
-from vlmpack.planning.settings import UNPACKED
 from vlmpack.planning.shuffle import derive_seed, permutation
 
 
@@ -164,9 +163,8 @@ class StepSync:
     def _arranged(self, rows: list[Row], step: int) -> list[Row]:
         """Ranks sort their rows by cost and shuffle them alike, so a step's rows cost alike."""
         settings = self._settings
-        balances = settings.shuffle and settings.balance and settings.strategy not in UNPACKED
         entries = [entry for row in rows for entry in row]
-        if not balances or settings.world_size == 1 or not entries:
+        if not settings.balances_steps or settings.world_size == 1 or not entries:
             return rows
         layout = Rows(np.arange(len(entries)), np.cumsum([0, *map(len, rows)]))
         costs = row_costs(layout, sizes_of(entries), settings)

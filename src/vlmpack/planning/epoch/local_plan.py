@@ -18,7 +18,7 @@ from vlmpack.planning.jit import Ints, offsets_of
 from vlmpack.planning.packing.optimal import Store
 from vlmpack.planning.packing.window import WindowPacker
 from vlmpack.planning.rows import Rows, join_rows
-from vlmpack.planning.settings import UNPACKED, PlanSettings, whole_number
+from vlmpack.planning.settings import PlanSettings, whole_number
 from vlmpack.planning.shuffle import derive_seed, group_by, permutation, shuffle_groups
 from vlmpack.planning.sizes import Sizes
 
@@ -57,12 +57,7 @@ class LocalPlan(Plan):
         table: Ints = np.arange(len(rows), dtype=np.int32).reshape(len(packed), share)
         # A block that reached over several windows would need all their shards at once.
         block = min(_BLOCK_STEPS, steps // (4 * windows.most_on_a_node))
-        if (
-            settings.shuffle
-            and settings.balance
-            and settings.strategy not in UNPACKED
-            and block > 1
-        ):
+        if settings.balances_steps and block > 1:
             cost = row_costs(rows, sizes, settings)
             table = _balance_across_nodes(table, cost, steps, block, derive_seed(key, 2))
         by_step = table.reshape(len(packed), steps, -1).transpose(1, 0, 2)

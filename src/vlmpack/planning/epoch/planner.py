@@ -101,7 +101,7 @@ class Planner:
         rows = packing.fill(queue, self._starts).with_fillers(self.steps * settings.rows_per_step)
         del queue
 
-        if settings.shuffle and settings.balance and settings.strategy not in UNPACKED:
+        if settings.balances_steps:
             steps = balanced_steps(rows, self.sizes, settings, derive_seed(key, 1))
         else:
             steps = np.arange(len(rows), dtype=np.int32)

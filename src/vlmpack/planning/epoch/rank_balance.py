@@ -38,12 +38,11 @@ def assign_to_ranks(steps: Ints, rows: Rows, sizes: Sizes, settings: PlanSetting
 def row_costs(rows: Rows, sizes: Sizes, settings: PlanSettings) -> Ints:
     """Each row's cost as an integer, with each part scaled by its mean over the rows."""
     # Very long samples are counted in coarser units, so that sums of squares fit 63 bits.
-    lengths = sizes.tokens if sizes.attention_tokens is None else sizes.attention_tokens
-    coarse = max(int(lengths[rows.members].max()).bit_length() - 15, 0)
+    coarse = max(int(sizes.attended[rows.members].max()).bit_length() - 15, 0)
     weights = settings.cost_weights
     parts = (
         (weights.tokens, sizes.tokens),
-        (weights.attention, (lengths.astype(np.int64) >> coarse) ** 2),
+        (weights.attention, (sizes.attended.astype(np.int64) >> coarse) ** 2),
         (weights.images, sizes.images if settings.pads_tiles else sizes.vision),
     )
     whole = sum(Fraction(float(weight)) for weight, _ in parts)

@@ -66,8 +66,7 @@ def _piles(items: Sizes, chosen: Ints, parts: int, ranks: int, settings: PlanSet
     count = len(items)
     cost = np.ones(count, np.int64)
     if settings.balance:
-        alone = Rows(np.arange(count), np.arange(count + 1))
-        cost += row_costs(alone, items, settings)
+        cost += row_costs(Rows.one_each(np.arange(count)), items, settings)
     order = np.lexsort((-cost, chosen))
     if settings.strategy in UNPACKED:  # a row holds one sample, so ranks need equally many
         cost[:] = 1

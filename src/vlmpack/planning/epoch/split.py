@@ -80,13 +80,16 @@ def _roots(count: int, links: list[Links]) -> NDArray[np.int64]:
     return roots
 
 
-def by_fraction(names: Hashes, eval_fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Which samples are for evaluation. Each group is decided independently of the others."""
+def check_fraction(eval_fraction: float) -> None:
     if not 0 <= eval_fraction < 1:
         raise SettingsError(
             f"eval_fraction must be at least 0 and under 1, not {eval_fraction!r}. "
             "For a number of samples, use eval_size."
         )
+
+
+def by_fraction(names: Hashes, eval_fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Which samples are for evaluation. Each group is decided independently of the others."""
     return _scores(names, seed) < np.uint64(int(eval_fraction * 2**64))
 
 

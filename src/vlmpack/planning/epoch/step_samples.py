@@ -37,7 +37,7 @@ def choose_steps(
     Without `shards`, the world size plays no part.
     """
     key, count = derive_seed(settings.seed, whole_number("epoch", epoch, 0)), len(sizes)
-    groups = Rows(np.arange(count), np.arange(count + 1))
+    groups = Rows.one_each(np.arange(count))
     if subjects is not None and settings.shuffle and cap > 1:
         groups = _divided(subjects, cap, derive_seed(key, 8))
     if settings.shuffle:

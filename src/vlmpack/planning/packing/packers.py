@@ -1,6 +1,5 @@
 """From sizes to rows, by any strategy."""
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from vlmpack.planning.jit import Ints
@@ -74,13 +73,11 @@ def one_pass(kinds: Kinds, sequence: Ints, settings: PlanSettings) -> KindPackin
     """Pack by any strategy but `optimal`. `sequence` holds each sample's kind, in order."""
     strategy = settings.strategy
     if strategy in UNPACKED:
-        return KindPacking.once(Rows(sequence, np.arange(len(sequence) + 1)))
+        return KindPacking.once(Rows.one_each(sequence))
     if strategy == BY_LENGTH:
         return by_length(kinds, settings.reserved_tokens or 0)
     if strategy == "greedy":
         return heuristics.greedy(kinds, sequence)
-    return (
-        heuristics.balanced(kinds)
-        if strategy == "balanced"
-        else heuristics.first_fit_decreasing(kinds)
-    )
+    if strategy == "balanced":
+        return heuristics.balanced(kinds)
+    return heuristics.first_fit_decreasing(kinds)

@@ -69,11 +69,7 @@ def unmerge(packing: KindPacking, classes: list[Ints], kinds: Kinds) -> KindPack
     """Turn rows of classes into rows of kinds, longest first. Surplus slots are dropped."""
     ends = [offsets_of(kinds.count[members]) for members in classes]
     used = [0] * len(classes)
-    members, counts, repeats = (
-        [np.zeros(0, np.int64)],
-        [np.zeros(0, np.int64)],
-        [np.zeros(0, np.int64)],
-    )
+    members, counts, repeats = ([np.zeros(0, np.int64)] for _ in range(3))
     for pattern, rows in zip(packing.patterns, packing.repeats.tolist(), strict=True):
         # Each slot takes the next `rows` samples of its class. Rows differ where a kind ends.
         kind_ends = []

@@ -39,14 +39,10 @@ class WindowPacker:
         self.settings = settings
         self._haste = haste
 
-    def left_out(self, sizes: Sizes) -> LeftOut:
-        """The samples that `pack` would refuse."""
-        return LeftOut(sizes, self.settings)
-
     def pack(self, sizes: Sizes, *, seed: int, final: bool = False) -> PackedWindow:
         """At least one row if there is any sample. With `final`, nothing is carried."""
         settings = self.settings
-        self.left_out(sizes).refuse_any()
+        LeftOut(sizes, settings).refuse_any()
         if len(sizes) == 0:
             return PackedWindow(rows=Rows.of([]), carry=np.zeros(0, np.int64))
         kinds, kind_of = classify(sizes, settings, settings.dummy_tokens)
