@@ -18,7 +18,7 @@ from vlmpack.loading.helper import offload
 
 @pytest.fixture(autouse=True)
 def spare_core(monkeypatch):
-    monkeypatch.setattr(offload, "cores_a_rank", lambda: 2)
+    monkeypatch.setattr(offload, "cores_per_rank", lambda: 2)
 
 
 def test_trls_data_and_a_frozen_towers_features_go_through_it(tmp_path, cache):

@@ -41,7 +41,7 @@ def session():
 
 @pytest.fixture(autouse=True)
 def spare_core(monkeypatch):
-    monkeypatch.setattr(offload, "cores_a_rank", lambda: 2)
+    monkeypatch.setattr(offload, "cores_per_rank", lambda: 2)
 
 
 @pytest.fixture(params=["Loader", "Stream"])

@@ -15,6 +15,7 @@ from PIL import Image
 from vlmpack.cache import cache_lock, cache_path
 from vlmpack.checksums import checked_read, checked_write
 from vlmpack.data.reading import read_sample
+from vlmpack.distributed.ranks import from_own_start
 from vlmpack.errors import BadRecordError
 from vlmpack.index import Index
 from vlmpack.mirror import fetch, publish
@@ -68,12 +69,9 @@ def prints_of(index: Index, owners: Ints, images: Hashes, faults: list[BadRecord
             strict=True,
         )
     )
-    # Ranks begin at different blocks, and so share the work.
-    rank, ranks = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
-    first = len(blocks) * rank // max(ranks, 1)
     prints = np.zeros(len(images), PRINT)
     with progress("Looking for copies", "images", len(images)) as advance:
-        for wanted, in_block in blocks[first:] + blocks[:first]:
+        for wanted, in_block in from_own_start(blocks):
             if not len(wanted):
                 continue
             names = np.unique(in_block)

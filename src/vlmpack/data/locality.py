@@ -1,8 +1,8 @@
 """Decide whether an epoch is planned over all the data at once, or a window of shards at a time."""
 
-import os
 from typing import NamedTuple
 
+from vlmpack.distributed.ranks import launcher_number
 from vlmpack.errors import SettingsError
 from vlmpack.index import Index
 
@@ -48,9 +48,7 @@ def _automatic_window(index: Index, nodes: int) -> int:
 
 def _ranks_on_this_node(world_size: int) -> int:
     """From torchrun's variables. If in doubt 1, as if no two ranks shared a disk."""
-    here, everywhere = (
-        int(os.environ.get(name) or 0) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE")
-    )
+    here, everywhere = launcher_number("LOCAL_WORLD_SIZE"), launcher_number("WORLD_SIZE")
     if not here or everywhere % here or not everywhere:
         return 1
     nodes = everywhere // here

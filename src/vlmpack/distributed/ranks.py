@@ -2,10 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from vlmpack.errors import SettingsError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,3 +76,21 @@ def launched_as(group: Any = None) -> tuple[int, int]:
             f"The environment has RANK={rank} and WORLD_SIZE={world_size}, which do not name a "
             "rank. Set both, initialise torch.distributed first, or pass rank and world_size."
         ) from None
+
+
+def launcher_number(name: str) -> int:
+    """One of torchrun's variables, or 0 where it is not set."""
+    return int(os.environ.get(name) or 0)
+
+
+def from_own_start(jobs: Sequence[T]) -> list[T]:
+    """All the jobs, from a place that differs by rank, so that ranks share what they all need."""
+    start = len(jobs) * launcher_number("RANK") // max(launcher_number("WORLD_SIZE"), 1)
+    return [*jobs[start:], *jobs[:start]]
+
+
+def cores_per_rank() -> int:
+    """This rank's share of the cores, within a container's limit."""
+    from loky import cpu_count
+
+    return int(cpu_count()) // (launcher_number("LOCAL_WORLD_SIZE") or 1)

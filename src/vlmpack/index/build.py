@@ -1,6 +1,5 @@
 """Get a source's index: from the cache where it is current, by measuring where it is not."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -17,6 +16,7 @@ from vlmpack.cache import (
     digest,
     remove_abandoned,
 )
+from vlmpack.distributed.ranks import from_own_start
 from vlmpack.errors import BadRecordError
 from vlmpack.index.changes import outdated
 from vlmpack.index.cooperative import (
@@ -31,7 +31,7 @@ from vlmpack.index.cooperative import (
 from vlmpack.index.index import Index
 from vlmpack.index.indexed_shard import IndexedShard
 from vlmpack.index.measure import Measurer
-from vlmpack.index.node import once_a_node
+from vlmpack.index.node import once_per_node
 from vlmpack.index.on_ray import measure_on_ray
 from vlmpack.index.workers import measure_in_processes
 from vlmpack.mirror import publish_unsent
@@ -88,7 +88,7 @@ class Indexer:
                 unchecked = opened({i: found[i] for i in fetched})
             return list(found.values())
 
-        current = once_a_node(digest([keys, self.check_images]), current_numbers)
+        current = once_per_node(digest([keys, self.check_images]), current_numbers)
         parts |= opened({i: number for i, number in enumerate(current) if number != numbers[i]})
         publish_unsent(map(_numbered, keys, current))
         return list(parts.values())
@@ -119,17 +119,11 @@ class Indexer:
 
             if self.ray_address is not None:
                 measure_on_ray(missing, self.measurer, self.ray_address, on_chunk)
-            else:
-                processes = 1 if self.stop_at_bad else self.num_workers
-                measure_in_processes(
-                    self._from_own_start(missing), self.measurer, on_chunk, processes
-                )
-
-    def _from_own_start(self, jobs: Sequence[MeasureJob]) -> list[MeasureJob]:
-        """Ranks begin at different shards, since nodes with only a remote cache share no locks."""
-        rank, ranks = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
-        start = 0 if self.stop_at_bad else len(jobs) * rank // max(ranks, 1)
-        return [*jobs[start:], *jobs[:start]]
+            elif self.stop_at_bad:  # in order, so that it stops at the first
+                measure_in_processes(missing, self.measurer, on_chunk, 1)
+            else:  # nodes with only a remote cache share no locks, so they begin apart
+                jobs = from_own_start(missing)
+                measure_in_processes(jobs, self.measurer, on_chunk, self.num_workers)
 
     def _measure_in_memory(self, shard: Shard) -> pa.Table:
         tables = []

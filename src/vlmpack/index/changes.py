@@ -27,7 +27,7 @@ from vlmpack.sources.storage.network import is_web
 from vlmpack.threads import ThreadPool
 
 THREADS = 16
-_FILES_A_TASK = 64
+_FILES_PER_TASK = 64
 _FILES_AT_ONCE = 1 << 18
 _STAMPS_KEPT = 1 << 21
 _LINES_AT_ONCE = 256
@@ -223,7 +223,7 @@ def _stamps(paths: list[str], options: ReadOptions, pool: Executor) -> dict[str,
     for found in pool.map(listed, [name for name, files in folders.items() if len(files) > 1]):
         stamps |= found
     rest = [path for path in paths if path not in stamps]
-    size = max(min(_FILES_A_TASK, len(rest) // THREADS), 1)
+    size = max(min(_FILES_PER_TASK, len(rest) // THREADS), 1)
     tasks = [rest[start : start + size] for start in range(0, len(rest), size)]
     for found in pool.map(lambda task: {path: file_stamp(path, options) for path in task}, tasks):
         stamps |= found

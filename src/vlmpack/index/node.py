@@ -9,18 +9,19 @@ import psutil
 
 from vlmpack.cache import cache_lock, cache_path, this_machine
 from vlmpack.checksums import read_json, write_json
+from vlmpack.distributed.ranks import launcher_number
 
 _KEPT_SECONDS = 600
 _used: set[str] = set()
 
 
-def once_a_node(key: str, work: Callable[[], list[int]]) -> list[int]:
+def once_per_node(key: str, work: Callable[[], list[int]]) -> list[int]:
     """What `work` gives, or what it just gave another rank.
 
     A result serves each process once, and only those that were running when the work began. So a
     later job, or a later call in this one, never gets an old answer.
     """
-    if int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1) < 2:
+    if (launcher_number("LOCAL_WORLD_SIZE") or launcher_number("WORLD_SIZE")) < 2:
         return work()
     path = cache_path("checks", f"{key}-{this_machine()}")
     with cache_lock(path.with_suffix(".lock")):

@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from vlmpack.distributed.ranks import cores_per_rank
 from vlmpack.errors import VlmpackWarning
 from vlmpack.index.cooperative import MeasureJob, OnChunk, measure_together
 from vlmpack.index.measure import Measurer
@@ -61,14 +62,7 @@ def measure_in_processes(
 def _affordable(processes: int) -> int:
     if processes < 2 or multiprocessing.current_process().daemon:  # which may have no children
         return 1
-    return min(processes, cores_a_rank(), MAX_AUTOMATIC_WORKERS)
-
-
-def cores_a_rank() -> int:
-    """This rank's share of the cores, within a container's limit."""
-    from loky import cpu_count
-
-    return int(cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return min(processes, cores_per_rank(), MAX_AUTOMATIC_WORKERS)
 
 
 def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from PIL import Image, ImageFile
 
-from vlmpack.index.workers import cores_a_rank
+from vlmpack.distributed.ranks import cores_per_rank
 from vlmpack.loading.helper.client import HelperError, Session, end_helpers
 from vlmpack.loading.stats import Meter
 from vlmpack.threads import StoppableThread
@@ -99,7 +99,7 @@ class Offload:
     def _move(self, trials: list[Work[Any]]) -> None:
         """A new process lacks what the script has changed in modules, so both do the same jobs."""
         try:
-            if cores_a_rank() < 2:
+            if cores_per_rank() < 2:
                 raise HelperError("there is no core for it")
             session = Session(self._shared, lambda each: self._stays(each, self._has_failed))
             pillow = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
