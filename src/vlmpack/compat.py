@@ -22,15 +22,17 @@ _MENDED_IN_5_27 = frozenset(
 )
 
 
+def _version(library: str) -> tuple[int, ...]:
+    return tuple(map(int, import_module(library).__version__.split(".")[:2]))
+
+
 def transformers_is_before(major: int, minor: int) -> bool:
-    found = import_module("transformers").__version__.split(".")[:2]
-    return tuple(map(int, found)) < (major, minor)
+    return _version("transformers") < (major, minor)
 
 
 def deepspeed_offloads_only_last_pass() -> bool:
     """Where ZeRO-1 or 2 is set to no accumulation, each backward pass overwrites the one before."""
-    found = import_module("deepspeed").__version__.split(".")[:2]
-    return tuple(map(int, found)) < (0, 19)
+    return _version("deepspeed") < (0, 19)
 
 
 def types_that_leak_here() -> frozenset[str]:

@@ -95,9 +95,8 @@ class Training:
             state = "entered late"
         elif not (is_whole or self._is_finished(epoch, entries, steps, seen.total)):
             state = "unfinished"
-            rest = f", with {counted(len(found.missing), 'sample')} to go" * bool(
-                len(found.missing)
-            )
+            missing = len(found.missing)
+            rest = f", with {counted(missing, 'sample')} to go" if missing else ""
             message = f"{place} is unfinished: the logs stop after {counted(steps, 'step')}{rest}."
             self._findings.note("unfinished", message)
         else:

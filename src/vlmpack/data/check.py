@@ -133,14 +133,8 @@ class Checker:
             if isinstance(sample, Sample):
                 result.uses.update(list(dict.fromkeys(sample.uses)))
             if self.budgets is not None and (encoded := line.encoded) is not None:
-                sizes = (
-                    encoded.tokens,
-                    encoded.images,
-                    encoded.image_tokens,
-                    encoded.overrun,
-                    line.kinds,
-                )
-                sized.append(_Sized(sample_id, shard, line.locator, sizes))
+                sizes = encoded.tokens, encoded.images, encoded.image_tokens, encoded.overrun
+                sized.append(_Sized(sample_id, shard, line.locator, (*sizes, line.kinds)))
             result.records += 1
         found = merged(found)
         result.notices = [notice for notice in found if not isinstance(notice, Question)]
@@ -170,11 +164,8 @@ class Checker:
         self, sample: Sample | BadRecordError, line: Measurement, options: ReadOptions
     ) -> list[tuple[str, str]]:
         if line.cause is not None or not isinstance(sample, Sample):
-            return (
-                []
-                if line.cause in (*FILTERED, UNCLEAR)
-                else [(line.cause or "", line.detail or "")]
-            )
+            is_fault = line.cause not in (*FILTERED, UNCLEAR)
+            return [(line.cause or "", line.detail or "")] if is_fault else []
         if self.decode:
             try:
                 for part, size in zip(sample.media, line.media_sizes, strict=True):

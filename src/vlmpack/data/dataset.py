@@ -259,9 +259,9 @@ class Dataset:
 
         Args:
             function: Gets each sample. What was measured costs nothing to ask for: `id`, `source`,
-                `tokens`, `label_tokens`, `images`, `image_tokens`, `image_sizes`, `video_sizes` and
-                `is_pair`. The record is read for `sample["name"]`, `sample.get("name")` and
-                `sample.conversation`.
+                `tokens`, `label_tokens`, `images`, `image_tokens`, `image_sizes`, `video_sizes`,
+                `audio_sizes` and `is_pair`. The record is read for `sample["name"]`,
+                `sample.get("name")` and `sample.conversation`.
 
         Returns:
             The samples for which it is true.

@@ -32,8 +32,8 @@ def load(source: Any, processor: Any, **options: Any) -> Dataset:
     The text is tokenised, and each media file is read for its hash and its size. Media is decoded
     only when a batch needs it.
 
-        train, val = vlmpack.load("train.parquet",
-        "HuggingFaceTB/SmolVLM-256M-Instruct").split(0.05)
+        data = vlmpack.load("train.parquet", "HuggingFaceTB/SmolVLM-256M-Instruct")
+        train, val = data.split(0.05)
 
     Args:
         source: A file, folder, glob, URL, hub name, recipe, `datasets.Dataset` or list of dicts.

@@ -47,7 +47,7 @@ class BaseLoader(ModelSetup, Generic[P]):
     _run_epoch = 0  # where `epochs` starts; passes outside it may only be a look at the data
     _moves = 0  # calls that changed where the next pass starts
     _finished = False  # whether a pass has reached its end since the epoch was chosen
-    _pickled: Mapping[str, Any] = {}
+    _pickled: Mapping[str, Any] = {}  # in a copy, the rank and the positions of its original
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What one pass asks of its models' towers, and tells its workers."""
+"""Decide, for one pass, which towers' outputs are kept on disk, and tell the workers."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ from vlmpack.models.towers.weights import OUTPUT, steady_part
 
 
 class Keeping:
-    """For the models that a loader's batches go to. All ranks make one as they begin a pass.
+    """`vision_cache` for the models that a loader feeds. All ranks make one as a pass begins.
 
-    A batch is right whatever it was told here, since a seam checks its tower when it runs.
+    A wrong decision here costs only time, since each tower is checked again when it runs.
     """
 
     def __init__(

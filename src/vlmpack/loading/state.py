@@ -13,9 +13,6 @@ from vlmpack.sample import IMAGE
 STATE_VERSION = 1
 DIGEST_CHARACTERS = 10
 
-# These may change between saving and resuming; the other settings may not.
-STEP_SHAPE = ("world_size", "batch_size", "grad_accum")
-
 
 class Position(Protocol):
     """Where a loader stands. Each kind of loader adds what it needs to go on from there."""

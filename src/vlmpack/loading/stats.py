@@ -58,9 +58,8 @@ class Meter:
         self._started = self._latest = perf_counter()
         self._blocked = self._first = 0.0
         self._loop: tuple[float, float | None] = 0.0, None  # its seconds, and since when it runs
-        self._batches = self._samples = self._ready = self._tokens = self._slots = (
-            self._in_helper
-        ) = 0
+        self._batches = self._samples = self._ready = self._in_helper = 0
+        self._tokens = self._slots = 0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

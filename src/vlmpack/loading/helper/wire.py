@@ -147,9 +147,8 @@ class HomeProxy:
 def snapshot(shared: Any, stays: Callable[[Any], bool]) -> tuple[list[Any], Counterparts]:
     """A message of `shared` and the list of all the objects in it, and those objects."""
     pickler = _SnapshotPickler(stays)
-    return pickler.parts((shared, pickler.seen)), Counterparts(
-        pickler.seen
-    )  # `seen` is pickled last
+    parts = pickler.parts((shared, pickler.seen))  # `seen` is full by the time it is pickled
+    return parts, Counterparts(pickler.seen)
 
 
 class _Pickler(pickle.Pickler):

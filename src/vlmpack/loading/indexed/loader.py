@@ -39,9 +39,8 @@ from vlmpack.sample import KIND_BITS, VIDEO
 from vlmpack.skipped import Skipped
 from vlmpack.sources import ReadOptions
 
-_LEFT_OPEN = frozenset(
-    {"max_tokens", "share_prefix", "share_media", "strategy"}
-)  # where there is a model
+# The plan settings that are chosen for a model, unless the user gives them.
+_LEFT_OPEN = frozenset({"max_tokens", "share_prefix", "share_media", "strategy"})
 
 
 class Loader(BaseLoader[PlanPosition]):
@@ -146,9 +145,7 @@ class Loader(BaseLoader[PlanPosition]):
         return self._next_start.plan.batches - self._next_start.consumed
 
     def next_pass(self) -> NextPass:
-        """Where the next pass starts: its `step`, its `turn` within that, and the `batches` to
-        come.
-        """
+        """Where the next pass starts: its `step`, its `turn` in that, and the `batches` left."""
         start = self._next_start
         step, turn = start.plan.reached(start.consumed)
         own_steps, first_turn = start.plan.step_and_turn(start.consumed)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from vlmpack.data.bad_records import ENOUGH_RECORDS, BadRecordPolicy, is_fault
 from vlmpack.data.reading import Decoded, item_of
-from vlmpack.errors import BadRecordError
+from vlmpack.errors import BadRecordError, DataError
 from vlmpack.index import Measurer, Shortening
 from vlmpack.index.probing import Record, probe
 from vlmpack.index.table import Measurement
@@ -16,6 +16,7 @@ from vlmpack.loading.stream.deciding import StreamReading
 from vlmpack.loading.stream.readers import RawRecord
 from vlmpack.loading.stream.source import StreamSource
 from vlmpack.loading.stream.splitting import Split, TwinWatch, straddling
+from vlmpack.loading.stream.step_sync import StepGroup
 from vlmpack.loading.stream.window_packer import MeasuredRecords, MeasuredSample, sizes_of
 from vlmpack.loading.trainable import check_keeps_boxes
 from vlmpack.loading.work import MeasureRecords, Sealed, SizedLine
@@ -158,6 +159,23 @@ class StreamMeasurer:
     def check_bad(self, bad: int, records: int, is_all: bool) -> None:
         if is_all or records >= ENOUGH_RECORDS:
             self.policy.check_share(self.source.name, bad, records, self.skipped.overview)
+
+    def check_whole(self, last: StepGroup, world_size: int) -> None:
+        """Stop at the end of a pass in which too much was bad, or nothing came, and say why."""
+        name, split, records = self.source.name, self.split, last.records
+        self.check_bad(last.bad, records, is_all=True)
+        if not records:
+            raise DataError(f"There are no records in {name}, or they have been read already.")
+        if last.first_step or last.totals:
+            return
+        side = "" if split.eval_fraction is None else f" on the {split.side} side of the split"
+        said = [f"The {records:,} records in {name} give no sample{side}."]
+        if left_out := sum(self.skipped.counts().values()):
+            who = "This rank left out" if world_size > 1 else "It left out"
+            said.append(f"{who} {left_out:,} {self.skipped.overview()}")
+        if side and left_out < records:
+            said.append("The others are on the other side: change eval_fraction or split_seed.")
+        raise DataError(" ".join(said))
 
     def warn(self, *, at_end: bool) -> None:
         self.skipped.warn("Left out", "the stream's .skipped", again=at_end)

@@ -6,12 +6,13 @@ from typing import Any
 
 from vlmpack.errors import ResumeError
 from vlmpack.loading.earlier_defaults import RECORDS, ChangedStateError
-from vlmpack.loading.state import STATE_VERSION, STEP_SHAPE, check_state
+from vlmpack.loading.state import STATE_VERSION, check_state
 from vlmpack.loading.stream.step_sync import StepGroup
 from vlmpack.loading.stream.window_packer import ResumePoint
 from vlmpack.planning import PlanSettings
 
 _KIND = "Stream"
+_STEP_SHAPE = ("world_size", "batch_size", "grad_accum")  # which a state's identity leaves out
 # Raise this when the same records and settings give other samples. A restored epoch ends under
 # the revision that it began with: see `StreamMeasurer.in_revision`.
 REVISION = 2
@@ -57,7 +58,7 @@ def save(
         "version": STATE_VERSION,
         "kind": _KIND,
         "identity": dict(identity),
-        **{name: getattr(settings, name) for name in STEP_SHAPE},
+        **{name: getattr(settings, name) for name in _STEP_SHAPE},
         "epoch": position.epoch,
         "batches": position.batches,
         "first_step": position.first_step,
@@ -70,7 +71,7 @@ def save(
 def restore(state: Any, identity: Mapping[str, Any], settings: PlanSettings) -> StreamPosition:
     check_state(state, _KIND, identity)
     try:
-        saved_shape = {name: state[name] for name in STEP_SHAPE}
+        saved_shape = {name: state[name] for name in _STEP_SHAPE}
         position = StreamPosition(
             epoch=_count(state["epoch"]),
             batches=_count(state["batches"]),

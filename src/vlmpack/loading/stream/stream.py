@@ -13,7 +13,7 @@ import torch
 from vlmpack.batch import Batch
 from vlmpack.data.load import measurer_for
 from vlmpack.data.options import MAX_BAD_FRACTION
-from vlmpack.errors import DataError, ResumeError, SettingsError, VlmpackWarning
+from vlmpack.errors import ResumeError, SettingsError, VlmpackWarning
 from vlmpack.index import Measurer, Shortening
 from vlmpack.index.groups import GROUP_RECORDS
 from vlmpack.loading.assembly import BatchJob
@@ -164,7 +164,7 @@ class Stream(BaseLoader[StreamPosition]):
         return [kind for kind in possible if kind not in settings.dummy_kinds]
 
     @cached_property
-    def _records(self) -> StreamMeasurer:
+    def _measuring(self) -> StreamMeasurer:
         return StreamMeasurer(
             source=self._open_source(self._measurer.options, world_size=self.world_size),
             measurer=self._measurer,
@@ -178,11 +178,14 @@ class Stream(BaseLoader[StreamPosition]):
     @cached_property
     def _reading(self) -> StreamReading:
         reopen = partial(self._open_source, world_size=self.world_size)
-        return first_reading(self._records.source, reopen, self._measurer, self.window)
+        return first_reading(self._measuring.source, reopen, self._measurer, self.window)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        fingerprint = {"data": self._records.source.fingerprint, **family_fingerprint(self.family)}
+        fingerprint = {
+            "data": self._measuring.source.fingerprint,
+            **family_fingerprint(self.family),
+        }
         facts = identity(fingerprint, self.settings) | {"window": self.window}
         if self._split.eval_fraction is not None:
             # "record" gives the same sides as None, so a stopped run can resume with it.
@@ -199,12 +202,12 @@ class Stream(BaseLoader[StreamPosition]):
     @property
     def shortened(self) -> list[Skipped]:
         """The conversations that this rank has cut or divided on request."""
-        return self._records.shortened.notes()
+        return self._measuring.shortened.notes()
 
     @property
     def notices(self) -> list[Notice]:
         """What this rank has passed over in the records of the latest pass."""
-        return list(self._records.notices)
+        return list(self._measuring.notices)
 
     def place(self, sample_id: int) -> str:
         """Find where a sample came from. This may read its file up to there.
@@ -215,7 +218,7 @@ class Stream(BaseLoader[StreamPosition]):
         Returns:
             The file and the position of its record.
         """
-        source, record_id = self._records.source, int(sample_id) % (1 << PIECE_BITS)
+        source, record_id = self._measuring.source, int(sample_id) % (1 << PIECE_BITS)
         if sample_id < 0 or (place := source.place(record_id)) is None:
             raise SettingsError(f"There is no sample {sample_id} in {source.name}.")
         return place
@@ -246,7 +249,7 @@ class Stream(BaseLoader[StreamPosition]):
                 "saved, so samples would be lost or repeated. Give its shuffle the seed that it "
                 "had then, or begin a new epoch without the state."
             )
-        if not position.revision and self._records.source.in_revision_0:
+        if not position.revision and self._measuring.source.in_revision_0:
             warnings.warn(_READ_AS_BEFORE, VlmpackWarning, 3)
         return position
 
@@ -258,9 +261,8 @@ class Stream(BaseLoader[StreamPosition]):
         return [self._measurer.options]
 
     def _traits(self) -> set[str]:
-        return {"stream", "media", "video"} | (
-            {"shortened"} if self._measurer.shortening else set()
-        )
+        traits = {"stream", "media", "video"}
+        return traits | {"shortened"} if self._measurer.shortening else traits
 
     def _has_video(self) -> bool:
         is_asked = VIDEO in self.settings.dummy_kinds
@@ -272,20 +274,17 @@ class Stream(BaseLoader[StreamPosition]):
     def _batches(
         self, running: Pass[StreamPosition]
     ) -> Generator[tuple[BatchJob[StreamPosition], Batch], None, None]:
-        self._records.notices.clear()
+        self._measuring.notices.clear()
         unforeseen = self._unforeseen(self.settings) if self.world_size > 1 else []
         reporting = running.rendezvous.reporting_errors if running.rendezvous else nullcontext
         with reporting():
             _ = self._offload  # which reads the first window, before two threads ask for it
         with ExitStack() as stack:
-            groups: Iterable[StepGroup]
-            packing = self._step_groups(running)
+            groups: Generator[StepGroup, None, None] | Background[StepGroup]
+            groups = packing = self._step_groups(running)
             if self.options.num_workers:  # so that a window is packed while the last is decoded
-                groups = stack.enter_context(
-                    closing(Background(packing, ahead=1, stop=running.stop))
-                )
-            else:
-                groups = stack.enter_context(closing(packing))
+                groups = Background(packing, ahead=1, stop=running.stop)
+            stack.callback(groups.close)
             made = stack.enter_context(self._prefetch(self._jobs(groups, running.start), running))
             stack.enter_context(reporting())
             for job, batch in made:
@@ -294,28 +293,29 @@ class Stream(BaseLoader[StreamPosition]):
                 for kind in unforeseen:
                     if (batch["input_ids"] == self.family.token_ids[kind]).any():
                         raise SettingsError(_UNFORESEEN.format(kind))
-                self._records.warn(at_end=job.is_last)
+                self._measuring.warn(at_end=job.is_last)
                 yield job, batch
-        self._records.warn(at_end=True)
+        self._measuring.warn(at_end=True)
 
     def _step_groups(self, running: Pass[StreamPosition]) -> Generator[StepGroup, None, None]:
         start = running.start
-        records = self._records.following(self._reading).in_revision(start.revision, self.settings)
+        measuring = self._measuring.following(self._reading)
+        measuring = measuring.in_revision(start.revision, self.settings)
         settings = self.settings if start.revision > 1 else replace(self.settings, own_rows=False)
         sync = StepSync(
-            reader=records.source.reader,
+            reader=measuring.source.reader,
             window=WindowOptions(
                 settings=settings,
                 size=self.window,
-                measure=partial(records.measure, partial(self._offload.run, meter=running.meter)),
+                measure=partial(measuring.measure, partial(self._offload.run, meter=running.meter)),
                 group=GROUP_RECORDS,
-                check_bad=records.check_bad,
-                check_window=partial(records.check_window, settings),
+                check_bad=measuring.check_bad,
+                check_window=partial(measuring.check_window, settings),
                 meter=running.meter,
             ),
             epoch=start.epoch,
             rank=self.rank,
-            report=records.report,
+            report=measuring.report,
             stop=running.stop,
             rendezvous=running.rendezvous,
             loss_reduction=self.options.loss_reduction,
@@ -325,27 +325,8 @@ class Stream(BaseLoader[StreamPosition]):
                 with naming_options(self._edition, self._traits()):
                     start.confirm(group)
                 if group.is_last:
-                    self._check_whole(group)
+                    self._measuring.check_whole(group, self.world_size)
                 yield group
-
-    def _check_whole(self, last: StepGroup) -> None:
-        name = self._records.source.name
-        self._records.check_bad(last.bad, last.records, is_all=True)
-        if not last.records:
-            raise DataError(f"There are no records in {name}, or they have been read already.")
-        if not last.first_step and not last.totals:
-            raise DataError(self._why_empty(last.records))
-
-    def _why_empty(self, records: int) -> str:
-        split, left_out = self._split, sum(self.skipped_counts.values())
-        side = "" if split.eval_fraction is None else f" on the {split.side} side of the split"
-        said = [f"The {records:,} records in {self._records.source.name} give no sample{side}."]
-        if left_out:
-            who = "This rank left out" if self.world_size > 1 else "It left out"
-            said.append(f"{who} {left_out:,} {self._skip_log.overview()}")
-        if side and left_out < records:
-            said.append("The others are on the other side: change eval_fraction or split_seed.")
-        return " ".join(said)
 
     def _jobs(
         self, groups: Iterable[StepGroup], start: StreamPosition
@@ -365,7 +346,7 @@ class Stream(BaseLoader[StreamPosition]):
                         yield BatchJob(
                             rows=[[[s.id for s in e.samples] for e in row] for row in rows],
                             fetch=partial(fetch, self._reading.measurer, parts, draw),
-                            source_of=lambda _: self._records.source.name,
+                            source_of=lambda _: self._measuring.source.name,
                             record_of=records.__getitem__,
                             with_media=sum(sample.images > 0 for sample in samples.values()),
                             step=step,
@@ -377,7 +358,7 @@ class Stream(BaseLoader[StreamPosition]):
 
     def __repr__(self) -> str:
         return (
-            f"Stream({self._records.source.name}, batches of {self.settings.batch_size} x "
+            f"Stream({self._measuring.source.name}, batches of {self.settings.batch_size} x "
             f"{self.settings.max_tokens} tokens, window {self.window:,}, epoch {self.epoch}, "
             f"rank {self.rank} of {self.world_size})"
         )
