@@ -7,9 +7,7 @@ from typing import Annotated
 import typer
 
 from vlmpack.cli.output import FAULT_FOUND, picture_path, print_json, say, writable
-from vlmpack.cli.shared import (
-    JsonFlag,
-)
+from vlmpack.cli.shared import JsonFileFlag, JsonFlag
 from vlmpack.errors import SettingsError, printable
 
 _STEP_HELP = "List this step's samples. Counts from 1 over the whole job, as trainers do."
@@ -32,7 +30,7 @@ def audit(
         bool | None, typer.Option("--finished/--unfinished", help=_FINISHED_HELP)
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the audit into this picture.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Write the result to a JSON file.")] = None,
+    out: JsonFileFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Who saw which sample how often. Exits with 1 if any was lost, repeated or leaked.

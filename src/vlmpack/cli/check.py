@@ -2,7 +2,6 @@ import json
 from collections import Counter
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from vlmpack.cli.output import FAULT_FOUND, field_lines, print_json, writable
 from vlmpack.cli.shared import (
     BudgetFlags,
     DataArgument,
+    JsonFileFlag,
     JsonFlag,
     SourceFlags,
     chosen_processor,
@@ -36,7 +36,7 @@ def check(
     strict: Annotated[
         bool, typer.Option("--strict", help="Also exit with 1 if anything is passed over.")
     ] = False,
-    out: Annotated[Path | None, typer.Option(help="Write the result to a JSON file.")] = None,
+    out: JsonFileFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List every bad record, with its file, position and cause. Exits with 1 if there is one.

@@ -4,9 +4,7 @@ from typing import Annotated
 import typer
 
 from vlmpack.cli.output import console, print_json
-from vlmpack.cli.shared import (
-    JsonFlag,
-)
+from vlmpack.cli.shared import JsonFlag
 
 
 def demo(

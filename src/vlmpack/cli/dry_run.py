@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
 from vlmpack.cli.flags import FlagsOf, Given, picked
 from vlmpack.cli.shared import GroupSize, load_data, plan_settings
 from vlmpack.errors import SettingsError
@@ -32,8 +34,10 @@ class DryRun(Options):
 
 
 _PLANNED = [*names_of(PlanOptions, GroupSize), "world_size"]  # the rest comes from the model
+SuggestFlag = Annotated[bool, typer.Option(help="Suggest budgets, by packing a few times.")]
 PlanFlags = Annotated[Given, FlagsOf(PlanSettings, GroupSize, only=_PLANNED)]
-_NO_FLAGS = ("dummy_video", "dummy_audio", "overlong")  # the flags for measuring have the last
+# The first two are for streams, and --overlong is among the flags for measuring.
+_NO_FLAGS = ("dummy_video", "dummy_audio", "overlong")
 DryRunFlags = Annotated[Given, FlagsOf(DryRun, HeldOut, ScheduleOptions, without=_NO_FLAGS)]
 
 
@@ -47,7 +51,7 @@ def schedule_options(given: Given) -> Given:
     return ScheduleOptions(**picked(given, *names_of(ScheduleOptions))).given()
 
 
-def preview_of(source: str | None, flags: Given, planning: Given, dry_run: Given) -> "Preview":
+def asked_preview(source: str | None, flags: Given, planning: Given, dry_run: Given) -> "Preview":
     from vlmpack.data.preview import preview_data, preview_sizes
 
     settings, epoch = plan_settings(planning), dry_run.get("epoch", 0)

@@ -8,6 +8,7 @@ from vlmpack.cli.output import print_json, say
 from vlmpack.cli.shared import (
     DataArgument,
     DataFlags,
+    DeviceFlag,
     GroupSize,
     JsonFlag,
     ModelFlag,
@@ -20,9 +21,7 @@ from vlmpack.integrations.finetune.options import LoraOptions
 from vlmpack.planning.settings import PlanOptions
 
 _LOADING = FlagsOf(
-    PlanOptions,
-    GroupSize,
-    only=["share_prefix", "max_group_size", "samples_per_step"],
+    PlanOptions, GroupSize, only=["share_prefix", "max_group_size", "samples_per_step"]
 )
 
 
@@ -34,7 +33,7 @@ def fit(
     loading: Annotated[Given, _LOADING],
     memory_gb: Annotated[float | None, typer.Option(help="Default: all that is free.")] = None,
     margin: Annotated[float, typer.Option(help="The share of that to leave unused.")] = 0.1,
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    device: DeviceFlag = None,
     dtype: Annotated[
         str, typer.Option(help="The weights': float32, bfloat16 or auto.")
     ] = "float32",

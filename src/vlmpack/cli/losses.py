@@ -9,6 +9,8 @@ from vlmpack.cli.shared import (
     BudgetFlags,
     DataArgument,
     DataFlags,
+    DeviceFlag,
+    DtypeFlag,
     JsonFlag,
     ModelFlag,
     load_data,
@@ -23,8 +25,8 @@ def losses(
     budgets: BudgetFlags,
     top: Annotated[int, typer.Option(min=1, help="How many samples to list.")] = 10,
     out: Annotated[Path | None, typer.Option(help="A folder for their pictures.")] = None,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: DtypeFlag = "auto",
+    device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Give each source's loss, and list the samples with the highest, which are often wrong.
@@ -47,18 +49,12 @@ def losses(
     alone: dict[str, Any] = {"rank": 0, "world_size": 1, "dummy_image": False, "logits": "labels"}
     loader = Loader(data, strategy="optimal" if is_packed else "by-length", **alone | given)
     found = eval_losses(loaded, loader)
-    highest: list[dict[str, Any]] = [
-        each._asdict()
-        | {"place": data.place(each.id)}
-        | {
-            "trained": " ".join(
-                span.text for span in spans(data, each.id) if span.trained and not span.is_rejected
-            )
-        }
-        for each in found.highest(top)
-    ]
-    for entry in highest if out else ():
-        draw_sample(data, entry["id"], picture_path(Path(str(out), f"sample-{entry['id']}.png")))
+    highest: list[dict[str, Any]] = []
+    for each in found.highest(top):
+        texts = (s.text for s in spans(data, each.id) if s.trained and not s.is_rejected)
+        highest.append(each._asdict() | {"place": data.place(each.id), "trained": " ".join(texts)})
+        if out:
+            draw_sample(data, each.id, picture_path(out / f"sample-{each.id}.png"))
     if out:
         say(f"Saved {len(highest)} pictures in {out}")
     if as_json:

@@ -5,13 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmpack.cli.dry_run import DryRunFlags, PlanFlags, preview_of
+from vlmpack.cli.dry_run import DryRunFlags, PlanFlags, SuggestFlag, asked_preview
 from vlmpack.cli.output import console, picture_path, print_json, say, writable
-from vlmpack.cli.shared import (
-    DataFlags,
-    JsonFlag,
-    OptionalData,
-)
+from vlmpack.cli.shared import DataFlags, JsonFlag, OptionalData
 from vlmpack.errors import printable
 
 if TYPE_CHECKING:
@@ -31,7 +27,7 @@ def plan(
     plot: Annotated[Path | None, typer.Option(help="Draw the rows into this picture.")] = None,
     step: Annotated[int | None, typer.Option(help="List the samples of this step.")] = None,
     sample: Annotated[int | None, typer.Option(help="Say where this sample is trained on.")] = None,
-    suggest: Annotated[bool, typer.Option(help="Suggest budgets, by packing a few times.")] = True,
+    suggest: SuggestFlag = True,
     as_json: JsonFlag = False,
 ) -> None:
     """A dry run: steps, padding, idle time, and what is left out and why.
@@ -42,7 +38,7 @@ def plan(
 
     out = out and writable(out, ".parquet", ".csv", source=source or dry_run.get("sizes"))
     plot = plot and picture_path(plot)
-    preview = preview_of(source, flags, planning, dry_run)
+    preview = asked_preview(source, flags, planning, dry_run)
     answers: dict[str, Any] = {}
     if step is not None:
         answers["step_samples"] = sorted(preview.epoch_plan.step_ids(step).tolist())

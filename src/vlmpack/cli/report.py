@@ -4,16 +4,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmpack.cli.dry_run import DryRunFlags, PlanFlags, preview_of, schedule_options, split_options
+from vlmpack.cli.dry_run import (
+    DryRunFlags,
+    PlanFlags,
+    SuggestFlag,
+    asked_preview,
+    schedule_options,
+    split_options,
+)
 from vlmpack.cli.flags import picked
 from vlmpack.cli.output import console, print_json, say, writable
-from vlmpack.cli.shared import (
-    DEFAULT_PROCESSOR,
-    DataFlags,
-    JsonFlag,
-    OptionalData,
-    load_options,
-)
+from vlmpack.cli.shared import DEFAULT_PROCESSOR, DataFlags, JsonFlag, OptionalData, load_options
 from vlmpack.errors import SettingsError, printable
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def report(
     flags: DataFlags,
     source: OptionalData = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
-    suggest: Annotated[bool, typer.Option(help="Suggest budgets, by packing a few times.")] = True,
+    suggest: SuggestFlag = True,
     model: Annotated[
         str | None, typer.Option(help="The model to forecast for. Default: the processor's.")
     ] = None,
@@ -54,7 +55,7 @@ def report(
 
     out = writable(out, ".html", ".htm")
     flags = {"processor": model, **flags} if source and model else flags
-    preview = preview_of(source, flags, planning, dry_run)
+    preview = asked_preview(source, flags, planning, dry_run)
     how = {
         "freeze_vision_tower": freeze_vision_tower,
         "gradient_checkpointing": gradient_checkpointing,
@@ -101,13 +102,12 @@ def _origin(
     epoch = dry_run.get("epoch", 0)
     if source is None:
         return LoadArguments(source=dry_run["sizes"], epoch=epoch)
-    loading = schedule_options(dry_run)
     return LoadArguments(
         source=source,
         processor=flags.get("processor", DEFAULT_PROCESSOR),
         fixed_images=picked(flags, "image_size", "image_tokens"),
         options=load_options(flags, planning),
         split=split_options(dry_run, planning.get("seed", 0)),
-        loading=loading,
+        loading=schedule_options(dry_run),
         epoch=epoch,
     )

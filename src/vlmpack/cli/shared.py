@@ -1,6 +1,7 @@
 """The arguments that several commands share, and the data and settings that they stand for."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -56,6 +57,9 @@ DataArgument = Annotated[str, typer.Argument(metavar="DATA", help=DATA_HELP)]
 OptionalData = Annotated[str | None, typer.Argument(metavar="DATA", help=DATA_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ModelFlag = Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")]
+JsonFileFlag = Annotated[Path | None, typer.Option(help="Write the result to a JSON file.")]
+DeviceFlag = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
+DtypeFlag = Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")]
 SourceFlags = Annotated[Given, FlagsOf(*_SOURCE)]
 DataFlags = Annotated[Given, FlagsOf(*_SOURCE, MeasureOptions, without=LENGTHS)]
 OverlongFlags = Annotated[Given, FlagsOf(MeasureOptions, only=LENGTHS)]

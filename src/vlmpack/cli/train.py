@@ -9,14 +9,7 @@ from typer.core import TyperCommand
 from vlmpack.cli.dry_run import HeldOut
 from vlmpack.cli.flags import FlagsOf, Given, picked
 from vlmpack.cli.output import print_json, say
-from vlmpack.cli.shared import (
-    LENGTHS,
-    READING,
-    GroupSize,
-    JsonFlag,
-    ProcessorChoice,
-    load_data,
-)
+from vlmpack.cli.shared import LENGTHS, READING, GroupSize, JsonFlag, ProcessorChoice, load_data
 from vlmpack.data.options import BadRecordOptions, MeasureOptions
 from vlmpack.errors import SettingsError, printable
 from vlmpack.extras import require

@@ -7,6 +7,8 @@ from vlmpack.cli.output import FAULT_FOUND, print_json, say
 from vlmpack.cli.shared import (
     BudgetFlags,
     DataFlags,
+    DeviceFlag,
+    DtypeFlag,
     JsonFlag,
     ModelFlag,
     OptionalData,
@@ -27,8 +29,8 @@ def verify(
     attn_implementation: Annotated[
         str | None, typer.Option(help="sdpa, eager, flash_attention_2, or packed for vlmpack's.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or auto.")] = "auto",
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: DtypeFlag = "auto",
+    device: DeviceFlag = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a forward pass.")] = 1,
     batches: Annotated[int, typer.Option(min=1, help="Batches to compare.")] = 1,
     tolerance: Annotated[float | None, typer.Option(help="Default: from rounding noise.")] = None,
@@ -50,8 +52,9 @@ def verify(
     shares = bool(budgets.get("share_prefix"))
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
     rows = batch_size * batches
-    only_audio = hasattr(loaded.config, "audio_config") > hasattr(loaded.config, "vision_config")
-    has_images = loaded.config.get_text_config() is not loaded.config and not only_audio
+    config = loaded.config
+    only_audio = hasattr(config, "audio_config") and not hasattr(config, "vision_config")
+    has_images = config.get_text_config() is not config and not only_audio
     records: Any = source or generated_records(
         images=has_images, audio=only_audio, rows=rows, share_prefix=shares
     )

@@ -18,9 +18,9 @@ Scene = Callable[[Random, Image.Image], list[Exchange]]
 _MOST_EXCHANGES = 16  # so that every sample fits the demo's rows
 
 
-def demo_records(count: int, seed: int = 0) -> list[dict[str, Any]]:
+def demo_records(count: int) -> list[dict[str, Any]]:
     """Records in the_cauldron's layout. As in real sets, most are short and a few are long."""
-    random = Random(seed)
+    random = Random(0)
     return [_record(random) for _ in range(count)]
 
 

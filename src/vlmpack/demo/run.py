@@ -1,7 +1,7 @@
 """Generate data, compare the strategies on it, and train a tiny model."""
 
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -108,18 +108,12 @@ def _train(model: Any, data: Dataset, steps: int, console: Console) -> None:
     loader = _loader(data)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     model.train()
-    done = 0
-    for epoch in count():
-        loader.set_epoch(epoch)
-        for batch in islice(loader, steps - done):
-            loss = model(**batch).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            done += 1
-            if done % 5 == 0 or done in (1, steps):
-                held = sum(map(len, batch.sample_ids))
-                console.print(f"step {done:>3}: loss {loss.item():.2f} on {held} samples")
-        if done == steps:
-            break
+    for step, batch in enumerate(islice(loader.epochs(steps), steps), 1):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 5 == 0 or step in (1, steps):
+            held = sum(map(len, batch.sample_ids))
+            console.print(f"step {step:>3}: loss {loss.item():.2f} on {held} samples")
     console.print(str(loader.stats()), soft_wrap=True)

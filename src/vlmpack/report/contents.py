@@ -67,13 +67,7 @@ class Report:
         )
 
 
-def gather(
-    preview: Preview,
-    origin: LoadArguments,
-    *,
-    suggest: bool,
-    forecast: Forecast,
-) -> Report:
+def gather(preview: Preview, origin: LoadArguments, *, suggest: bool, forecast: Forecast) -> Report:
     """Measure the chosen plan in full, and compare the other strategies with it."""
     planner, data = preview.planner, preview.data
     settings = preview.settings
@@ -89,11 +83,8 @@ def gather(
             origin = replace(origin, loading={**origin.loading, "overlong": "skip"})
         measured = data.sizes()
         shown = cards(data, preview.ids, settings.seed)
-        pairs = count_trees(data).pairs
-        needs = DataNeeds(
-            takes_images=bool(data.family.image_token),
-            share_of_pairs=pairs / len(data),
-        )
+        share = count_trees(data).pairs / len(data)
+        needs = DataNeeds(takes_images=bool(data.family.image_token), share_of_pairs=share)
     added = _assumed_options(forecast, settings)
     assumed = replace(origin, loading={**origin.loading, **added})
     return Report(

@@ -11,39 +11,33 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from vlmpack.errors import SettingsError
 from vlmpack.planning import Plan, Sizes
 from vlmpack.planning.stats.summary import row_widths
 from vlmpack.report.row_parts import IMAGE, MIXED, PADDING, TEXT, row_parts
 
 _COLOURS = {IMAGE: "#e69f00", TEXT: "#0072b2", MIXED: "#009e73", PADDING: "#d9d9d9"}
-_PANELS_ACROSS = 3
+_PANELS_ACROSS, _ROWS_SHOWN = 3, 32
 
 
 def plot_rows(
-    plans: Mapping[str, tuple[Sizes, Plan]],
-    path: str | os.PathLike[str] | IO[bytes],
-    *,
-    rows: int = 32,
+    plans: Mapping[str, tuple[Sizes, Plan]], path: str | os.PathLike[str] | IO[bytes]
 ) -> Figure:
-    """Save the first `rows` rows of each plan, one panel for each title."""
-    if not plans:
-        raise SettingsError("there is no plan to draw: give at least one")
+    """Save the first rows of each plan, one panel for each title."""
     across = 2 if len(plans) == 4 else min(len(plans), _PANELS_ACROSS)
     down = -(-len(plans) // across)
     figure = Figure(figsize=(max(5 * across, 8), 3.8 * down + 0.4), layout="constrained")
     drawn: set[str] = set()
     for number, (title, (sizes, plan)) in enumerate(plans.items(), start=1):
-        drawn |= _draw(figure.add_subplot(down, across, number), title, sizes, plan, rows)
+        drawn |= _draw(figure.add_subplot(down, across, number), title, sizes, plan)
     key = [Patch(color=colour, label=part) for part, colour in _COLOURS.items() if part in drawn]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     figure.savefig(path, dpi=110)
     return figure
 
 
-def _draw(axes: Axes, title: str, sizes: Sizes, plan: Plan, rows: int) -> set[str]:
+def _draw(axes: Axes, title: str, sizes: Sizes, plan: Plan) -> set[str]:
     widths = row_widths(sizes, plan)
-    shown = plan.table.ravel()[:rows]
+    shown = plan.table.ravel()[:_ROWS_SHOWN]
     boxes: dict[str, list[list[tuple[float, float]]]] = {}
     for line, row in enumerate(shown):
         top, bottom = line - 0.45, line + 0.45

@@ -28,8 +28,8 @@ torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl")
 _TRAINING = """\
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 for batch in loader:
-    outputs = model(**batch.to(device))
-    vlmpack.scale_loss(outputs, batch, loader.world_size).backward()
+    outputs = model(**batch)
+    vlmpack.scale_loss(outputs, batch).backward()
     if batch.ends_step:
         optimizer.step()
         optimizer.zero_grad()
@@ -37,7 +37,6 @@ for batch in loader:
 _PAIR_TRAINING = """\
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 for batch in loader:  # of preference pairs, so the loss is DPO's
-    batch = batch.to(device)
     chosen, rejected = vlmpack.pair_logprobs(model(**batch), batch)
     with torch.no_grad():
         old_chosen, old_rejected = vlmpack.pair_logprobs(reference(**batch), batch)
@@ -122,10 +121,9 @@ def command(origin: LoadArguments, settings: PlanSettings) -> str | None:
     if origin.processor is None or origin.fixed_images:
         return None
     model = origin.model or origin.processor
-    options: dict[str, Any] = {
-        "model": model,
-        **({} if model == origin.processor else {"processor": origin.processor}),
-    }
+    options: dict[str, Any] = {"model": model}
+    if model != origin.processor:
+        options["processor"] = origin.processor
     options |= {**origin.options, **origin.split, **_chosen(settings), **origin.loading}
     options |= origin.training
     if (shortening := origin.options.get("overlong")) and shortening != options["overlong"]:
