@@ -2,14 +2,13 @@
 
 import json
 import pickle
-import threading
 import warnings
 from itertools import islice
 from pathlib import Path
 
 import pytest
 from support.data import ids_in, processor, write_llava
-from support.processes import python
+from support.processes import own_threads, python
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import vlmpack
@@ -53,10 +52,6 @@ def run(loader):
     return batches, states
 
 
-def threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("vlmpack")]
-
-
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_every_pass_is_whole_and_its_order_follows_the_epoch(make, num_workers):
     loader = make(num_workers=num_workers)
@@ -65,7 +60,7 @@ def test_every_pass_is_whole_and_its_order_follows_the_epoch(make, num_workers):
     again, second = ids_in(loader), ids_in(loader)
     assert first == again != second
     assert sorted(first) == sorted(second) == EVERY_SAMPLE
-    assert (loader.epoch, loader.stats().samples, threads()) == (1, 60, [])
+    assert (loader.epoch, loader.stats().samples, own_threads()) == (1, 60, [])
 
 
 def test_epochs_gives_each_in_its_own_order_and_resumes_at_any_batch(make):
@@ -87,7 +82,7 @@ def test_epochs_gives_each_in_its_own_order_and_resumes_at_any_batch(make):
 def test_epochs_counts_from_the_start_of_the_run_and_never_gives_nothing_in_silence(make):
     loader = make()
     next(loader.epochs(1))
-    assert not threads()
+    assert not own_threads()
     list(loader), list(loader)  # looks at the data
     assert sorted(ids_in(loader.epochs(1))) == EVERY_SAMPLE
     with pytest.raises(SettingsError, match=r"use epochs\(2\)"):
@@ -100,7 +95,7 @@ def test_a_recorder_logs_each_pass_of_epochs(make, tmp_path):
         assert len(ids_in(recorder.watch(make().epochs(2)))) == 120
     lines = list(map(json.loads, recorder.path.read_text().splitlines()))
     assert [line["epoch"] for line in lines if line.get("event") == "pass"] == [0, 1]
-    assert vlmpack.audit_logs(tmp_path)
+    assert vlmpack.audit_logs(tmp_path).ok
 
 
 def test_resuming_at_every_batch_gives_the_rest_and_says_where_it_starts(make):
@@ -160,7 +155,7 @@ def test_moving_the_loader_inside_a_pass_is_an_error_and_not_a_short_epoch(make,
     running = iter(loader)
     list(islice(running, taken))
     getattr(loader, move)(argument)
-    assert not threads()
+    assert not own_threads()
     with pytest.raises(SettingsError, match="during this pass"):
         next(running)
     assert sorted(ids_in(loader)) == EVERY_SAMPLE
@@ -229,9 +224,9 @@ def test_closing_ends_the_threads_and_keeps_the_position(make):
     running = iter(loader)
     list(islice(running, 2))
     state = loader.state_dict()
-    assert threads()
+    assert own_threads()
     loader.close()
-    assert (threads(), loader.state_dict()) == ([], state)
+    assert (own_threads(), loader.state_dict()) == ([], state)
 
 
 def test_an_unreadable_image_stops_the_loop_or_is_listed(make, tmp_path, caplog):

@@ -1,12 +1,12 @@
 import logging
 import sys
-import threading
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
 from support.data import dataset, ids_in, image_bytes, model, processor, write_llava
+from support.processes import own_threads
 
 import vlmpack
 from vlmpack.loading.indexed import loader as loader_module
@@ -25,10 +25,6 @@ def all_ranks(data, world_size, **settings):
     return [
         vlmpack.Loader(data, rank=r, world_size=world_size, **settings) for r in range(world_size)
     ]
-
-
-def workers():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("vlmpack")]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -140,7 +136,7 @@ def truncated(tmp_path):
 def test_an_unreadable_image_stops_the_loop_with_its_name(truncated, num_workers):
     with pytest.raises(vlmpack.BadRecordError, match=r"line 8: .*7\.jpg.*on_error"):
         list(vlmpack.Loader(truncated, 300, num_workers=num_workers))
-    assert not workers()
+    assert not own_threads()
 
 
 def test_or_is_logged_and_left_out_with_the_steps_unchanged(truncated, caplog):
@@ -164,13 +160,13 @@ def test_an_image_replaced_mid_run_is_caught(tmp_path):
 def test_leaving_the_loop_early_leaves_no_thread(data):
     loader = vlmpack.Loader(data, **BUDGETS)
     for _ in loader:
-        assert workers()
+        assert own_threads()
         break
-    assert not workers()
+    assert not own_threads()
     held = iter(loader)
     next(held)
     loader.close()
-    assert not workers()
+    assert not own_threads()
     assert sorted(ids_in(loader)) == list(data.ids)
 
 

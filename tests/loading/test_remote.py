@@ -1,6 +1,5 @@
 import io
 import json
-import threading
 from functools import cache
 from itertools import islice
 
@@ -8,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.data import ids_in, image_bytes, processor
+from support.processes import own_threads
 from support.s3 import s3, s3_server  # noqa: F401
 
 import vlmpack
@@ -106,7 +106,7 @@ def test_a_shard_that_changes_mid_run_stops_the_job_even_when_skipping(cluster):
         for batch in loader:
             if batch.index == 0:
                 cluster.store.put("data/15.parquet", shard_bytes(15, "blue"))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("vlmpack")]
+    assert not own_threads()
 
 
 def test_a_mixture_s_repeats_are_whole_under_a_local_plan(cluster):

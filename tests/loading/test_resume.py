@@ -122,16 +122,6 @@ def test_a_mixture_resumes_with_its_repeats(data):
     assert sorted(ids_in(before + after)) == sorted(ids_in(whole))
 
 
-def test_moving_the_loader_under_an_open_pass_is_an_error_and_not_a_short_epoch(data):
-    loader = loader_for(data)
-    state = loader.state_dict()
-    for move in (lambda: loader.set_epoch(1), lambda: loader.load_state_dict(state)):
-        batches = iter(loader)
-        move()
-        with pytest.raises(vlmpack.SettingsError, match="before iterating"):
-            next(batches)
-
-
 def test_a_state_saved_just_after_replanning_still_checks_the_plan(data):
     _, state = run(data, None, 2, world_size=1)
     state = loader_for(data, state, batch_size=3).state_dict()

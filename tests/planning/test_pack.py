@@ -142,19 +142,8 @@ def test_bad_input_is_refused_by_name(arguments, error, message):
 def test_the_shuffle_is_the_same_in_every_version():
     assert derive_seed(1, 2) == 1277021547479123805
     assert permutation(8, 1, 2).tolist() == [0, 1, 4, 3, 7, 6, 2, 5]
-    assert (
-        len(
-            {
-                derive_seed(0),
-                derive_seed(0, 0),
-                derive_seed(-1),
-                derive_seed(2**64),
-                derive_seed(1, 2),
-                derive_seed(2, 1),
-            }
-        )
-        == 6
-    )
+    keys = [(0,), (0, 0), (-1,), (2**64,), (1, 2), (2, 1)]
+    assert len({derive_seed(*key) for key in keys}) == 6
 
 
 def test_every_order_is_about_equally_likely():
@@ -164,5 +153,5 @@ def test_every_order_is_about_equally_likely():
 
 
 def test_planning_imports_no_torch():
-    code = "import sys, vlmpack.planning; sys.exit('torch' in sys.modules)"
+    code = "import sys; from vlmpack.planning import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -3,10 +3,16 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+
+
+def own_threads():
+    """The names of vlmpack's threads in this process."""
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("vlmpack")]
 
 
 def environment(**more):

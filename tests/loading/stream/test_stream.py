@@ -1,5 +1,4 @@
 import json
-import threading
 from functools import partial
 
 import datasets
@@ -17,6 +16,7 @@ from support.data import (
     write_jsonl,
     write_llava,
 )
+from support.processes import own_threads
 from support.s3 import s3, s3_server  # noqa: F401
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -54,10 +54,6 @@ def write_parquet(folder, counts):
 def summary(batch):
     facts = batch.epoch, batch.step, batch.index, batch.ends_step, batch.num_label_tokens
     return batch.sample_ids, batch["input_ids"].tolist(), facts
-
-
-def own_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("vlmpack")]
 
 
 @pytest.fixture

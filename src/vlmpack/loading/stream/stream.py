@@ -182,11 +182,8 @@ class Stream(BaseLoader[StreamPosition]):
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        fingerprint = {
-            "data": self._measuring.source.fingerprint,
-            **family_fingerprint(self.family),
-        }
-        facts = identity(fingerprint, self.settings) | {"window": self.window}
+        digests = {"data": self._measuring.source.fingerprint, **family_fingerprint(self.family)}
+        facts = identity(digests, self.settings) | {"window": self.window}
         if self._split.eval_fraction is not None:
             # "record" gives the same sides as None, so a stopped run can resume with it.
             facts |= {k: v for k, v in asdict(self._split).items() if v not in (None, "record")}
