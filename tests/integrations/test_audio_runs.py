@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 import trl
-from support import kits, pairs, recordings, tiny, video
+from support import kits, pairs, recordings, rl, tiny, video
 from support.data import write_jsonl
 from support.kits import spoken
 from support.processes import TESTS, torchrun
@@ -223,6 +223,16 @@ def test_a_whole_omni_models_name_stands_for_its_thinker(whole_omni, files, comm
     torch.testing.assert_close(tiny.load("sft")[1].state_dict(), trainer.model.state_dict())
     status, printed, errors = command_line("train", files, "--model", whole_omni, "--max-steps", 1)
     assert status == 0, printed + errors
+
+
+@pytest.mark.skipif(not rl.IS_SUPPORTED, reason="vlmpack's GRPOTrainer needs another TRL")
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_with_rewards_the_policy_and_the_reference_are_thinkers(method, whole_omni, tmp_path):
+    args = getattr(trl, f"{method}Config")(str(tmp_path), **rl.USUAL | {"beta": 0.1})
+    trainer = getattr(vlmpack, f"{method}Trainer")(whole_omni, rl.reward, args, rl.prompts((0,)))
+    for model in (trainer.model, trainer.ref_model):
+        torch.testing.assert_close(model.state_dict(), kits.model("qwen2.5-omni").state_dict())
+    assert trainer.train().global_step == 2
 
 
 @pytest.mark.skipif(not pairs.HAS_TRAINER, reason="DPOTrainer needs TRL 1")

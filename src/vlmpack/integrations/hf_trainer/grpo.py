@@ -43,6 +43,7 @@ from vlmpack.integrations.hf_trainer.rl_prompts import (  # noqa: E402
     refuse_unread_media,
 )
 from vlmpack.integrations.hf_trainer.saved_names import accepting_saved_names  # noqa: E402
+from vlmpack.integrations.hf_trainer.thinkers import loading_thinkers  # noqa: E402
 from vlmpack.integrations.hf_trainer.trl_support import own_method  # noqa: E402
 from vlmpack.models.towers import hold_outputs  # noqa: E402
 
@@ -116,7 +117,8 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
                 f"replace private methods that change between versions, and this is "
                 f"{trl.__version__}. Install one of those, or import the trainer from trl."
             )
-        super().__init__(*given, **keywords)
+        with loading_thinkers(self):
+            super().__init__(*given, **keywords)
         refuse_unread_media(self.train_dataset, self.processing_class)
         self._waiting, self._held = list[Inputs](), ExitStack()
         try:

@@ -25,7 +25,7 @@ from vlmpack.integrations.hf_trainer.overrides import can_step_aside, check_base
 from vlmpack.integrations.hf_trainer.precision import keep_updates
 from vlmpack.integrations.hf_trainer.start_line import start_line
 from vlmpack.integrations.hf_trainer.step_loss import LabelTokens, Pairs, StepLoss, refuse_weights
-from vlmpack.integrations.hf_trainer.thinkers import with_thinker
+from vlmpack.integrations.hf_trainer.thinkers import loading_thinkers
 from vlmpack.integrations.hf_trainer.training_run import Runs
 from vlmpack.integrations.hf_trainer.trl_metrics import RunningMeans
 from vlmpack.integrations.loss import mean_loss
@@ -101,18 +101,19 @@ class PackingMixin(_Trainer):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         check_base(type(self), used=("get_tp_size",))
-        self._runs, model = Runs(self), with_thinker(model, args, keywords)
+        self._runs = Runs(self)
         options = {name: keywords.pop(name) for name in LOADER_OPTIONS & keywords.keys()}
+        given = data_collator, train_dataset, eval_dataset
         if self._has_own_data:
             stand_in = self._stand_in()
             loaders.check_datasets(train_dataset, eval_dataset, data_collator)
             held_out = eval_dataset if stand_in is None or eval_dataset is None else stand_in
-            super().__init__(model, args, None, stand_in, held_out, *more, **keywords)
+            given = None, stand_in, held_out
+        with loading_thinkers(self):
+            super().__init__(model, args, *given, *more, **keywords)
+        if self._has_own_data:
             self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
             keep_dtype = bool(keep_dtype)
-        else:
-            given = data_collator, train_dataset, eval_dataset
-            super().__init__(model, args, *given, *more, **keywords)
         self.on_batch, self.recorder = on_batch, recorder
         self.loss_by_source, self.metrics_by_sample = loss_by_source, metrics_by_sample
         self.generation_metric, self.generation_kwargs = generation_metric, generation_kwargs or {}
