@@ -182,7 +182,9 @@ def test_shuffled_steps_have_trls_size_and_need_no_more_than_its_largest_batch(t
         steps.setdefault(batch.step, []).extend(tiny.ids_in([batch]))
         batches.append(batch)
 
-    trainer_of(vlmpack, "SFT", "idefics3", tmp_path, train, config, on_batch=note).train()
+    trainer = trainer_of(vlmpack, "SFT", "idefics3", tmp_path, train, config, on_batch=note)
+    forecast = vlmpack.forecast(trainer.train_loader, trainer.model, batch_size=4)
+    trainer.train()
     assert list(map(len, steps.values())) == [8, 8, 8, 8, 6]
     assert sorted(tiny.ids_in(batches)) == list(range(38))
     collate = trainer_of(trl, "SFT", "idefics3", tmp_path, train, config).data_collator
@@ -193,6 +195,9 @@ def test_shuffled_steps_have_trls_size_and_need_no_more_than_its_largest_batch(t
     assert batches[0]["pixel_values"].dtype == torch.uint8
     (line,) = re.findall("^vlmpack: .*", capsys.readouterr().out, re.MULTILINE)
     assert re.search(r"8 samples a step.*packing, shared prefixes.*\d\.\d times", line)
+    theirs, ours = forecast.now[0], forecast.then[-1]
+    gains = [theirs.language_model / ours.language_model, theirs.tower / ours.tower]
+    assert list(map(float, re.findall(r"([\d.]+) times", line))) == pytest.approx(gains, abs=0.1)
 
 
 def test_dropping_the_last_batch_gives_trls_number_of_steps(tmp_path):

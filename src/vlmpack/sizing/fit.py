@@ -15,7 +15,6 @@ import torch
 
 from vlmpack.batch import Batch
 from vlmpack.data.dataset import Dataset
-from vlmpack.data.preview import preview_of
 from vlmpack.data.schedule import dummies_of
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.loading.indexed.loader import Loader
@@ -24,6 +23,7 @@ from vlmpack.models.calling import fields_of, is_out_of_memory
 from vlmpack.models.modes import in_mode
 from vlmpack.planning.settings import BY_LENGTH, UNPACKED
 from vlmpack.sizing.memory import capped, peak_bytes
+from vlmpack.sizing.ways import QuickPreview
 
 _MULTIPLE = 64
 _PRECISION = 1.06  # the search ends when the budgets that fit and fail are this close
@@ -230,8 +230,8 @@ class _Trials:
 
     def _row_sizes(self, loader: Loader) -> dict[str, Any]:
         """Each row's sizes, as [batch, rank, row]."""
-        planned = preview_of(loader.schedule, 0)
-        plan, sizes = planned.plan, planned.planner.sizes
+        planned = QuickPreview(loader.schedule, loader.schedule.plan(0))
+        plan, sizes = planned.plan, planned.plan.sizes
         attended = sizes.attended
         columns: dict[str, Any] = {
             "tokens": sizes.tokens,

@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from vlmpack.data.preview import Preview
 from vlmpack.planning.settings import whole_number
 from vlmpack.sizing.costs import ModelCosts
-from vlmpack.sizing.ways import Floats, batched, draw, kept, planned
+from vlmpack.sizing.ways import AnyPreview, Floats, batched, draw, kept, planned
 
 CURRENT_BATCH_SIZE = 4
 
@@ -93,7 +92,9 @@ def gain_text(gain: float) -> str:
     return f"{gain:.2f}x" if gain > 1 else f"slower ({gain:.2f}x)"
 
 
-def forecast_of(preview: Preview, costs: ModelCosts, batch_size: int, epochs: int = 1) -> Forecast:
+def forecast_of(
+    preview: AnyPreview, costs: ModelCosts, batch_size: int, epochs: int = 1
+) -> Forecast:
     """The batches of now are simulated on the same ranks, on a random draw of large data."""
     batch_size = whole_number("the current batch size", batch_size, 1)
     epochs, ranks = whole_number("epochs", epochs, 1), preview.settings.world_size

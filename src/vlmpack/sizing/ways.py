@@ -5,7 +5,7 @@ the time that ranks wait for each other.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from vlmpack.planning.stats.summary import row_widths
 from vlmpack.sizing.costs import ModelCosts
 
 if TYPE_CHECKING:
+    from vlmpack.data.epoch_plan import EpochPlan
+    from vlmpack.data.schedule import Schedule
     from vlmpack.models.encoding.encoded import Encoded
 
 Floats = NDArray[np.float64]
@@ -24,6 +26,20 @@ _TOWER, _LANGUAGE = slice(2), 2
 _DRAWN = 200_000
 _TREES_DRAWN = 2000  # whose tokens have to be read
 _SORTED_TOGETHER = 50  # batches, as in transformers' sampler
+
+
+class QuickPreview:
+    """Stands for a Preview, which takes time as it also plans the epoch with other settings."""
+
+    def __init__(self, schedule: "Schedule", planned: "EpochPlan") -> None:
+        assert planned.plan is not None
+        self.settings, self.data = schedule.settings, schedule.data
+        self.ids, self.plan = planned.ids, planned.plan
+        self.sizes, self.shared_sizes = schedule.sizes(self.ids), self.plan.sizes
+        self.sample_rows = self.plan.rows.expanded(planned.groups)
+
+
+AnyPreview: TypeAlias = Preview | QuickPreview
 
 
 class Draw(NamedTuple):
@@ -37,7 +53,7 @@ class Draw(NamedTuple):
     scored: float
 
 
-def draw(preview: Preview) -> Draw:
+def draw(preview: AnyPreview) -> Draw:
     members, data = preview.sample_rows.members, preview.data
     drawn = members[np.random.default_rng(0).permutation(len(members))[:_DRAWN]]
     if data is None:
@@ -86,7 +102,7 @@ def batched(drawn: Draw, costs: ModelCosts, way: str, shape: tuple[int, int, int
     return np.append(parts.sum(axis=1) / count, [scored * costs.output, waiting / count])
 
 
-def planned(preview: Preview, costs: ModelCosts, drawn: Draw) -> dict[str, Floats]:
+def planned(preview: AnyPreview, costs: ModelCosts, drawn: Draw) -> dict[str, Floats]:
     """vlmpack's savings within an epoch. Each adds to the one before."""
     settings, samples = preview.settings, preview.sizes.take(preview.sample_rows.members)
     if not settings.is_packed:
@@ -121,7 +137,7 @@ def planned(preview: Preview, costs: ModelCosts, drawn: Draw) -> dict[str, Float
     return ways
 
 
-def kept(preview: Preview, costs: ModelCosts, before: Floats) -> tuple[Floats, Floats]:
+def kept(preview: AnyPreview, costs: ModelCosts, before: Floats) -> tuple[Floats, Floats]:
     """The first epoch and a later one, where a frozen tower runs once for each distinct image."""
     members, part = preview.sample_rows.members, slice(2 if costs.kept == "output" else 1)
     once = _parts(preview.sizes.take(members), costs).mean(axis=1)[part] / costs.passes
@@ -133,7 +149,7 @@ def kept(preview: Preview, costs: ModelCosts, before: Floats) -> tuple[Floats, F
     return first, later
 
 
-def _distinct_share(preview: Preview, groups: NDArray[np.integer]) -> float:
+def _distinct_share(preview: AnyPreview, groups: NDArray[np.integer]) -> float:
     """Of the planned samples' image tokens, if each group runs each distinct image once."""
     assert preview.data is not None
     index, ids = preview.data.index, preview.ids[preview.sample_rows.members]
@@ -147,9 +163,9 @@ def _distinct_share(preview: Preview, groups: NDArray[np.integer]) -> float:
     return float(tokens[np.unique(keys, return_index=True)[1]].sum() / (tokens.sum() or 1))
 
 
-def _unpacked(preview: Preview, costs: ModelCosts, scored: float) -> Floats:
+def _unpacked(preview: AnyPreview, costs: ModelCosts, scored: float) -> Floats:
     """A plan of padded batches, as it is: its model may allow neither packing nor sharing."""
-    plan, sizes, settings = preview.plan, preview.planner.sizes, preview.settings
+    plan, sizes, settings = preview.plan, preview.plan.sizes, preview.settings
     rows, widths = plan.rows, np.zeros(len(plan.rows), np.int64)
     widths[plan.table.ravel()] = row_widths(sizes, plan)
     lengths = (widths // np.maximum(rows.counts(), 1))[rows.owners()]
@@ -182,9 +198,9 @@ def _waiting(loads: Floats) -> float:
     return float((loads.max(axis=1, keepdims=True) - loads).sum())
 
 
-def _overheads(preview: Preview, costs: ModelCosts) -> tuple[float, float]:
+def _overheads(preview: AnyPreview, costs: ModelCosts) -> tuple[float, float]:
     """The plan's waiting as a share of its work, and its positions for each token."""
-    plan, sizes = preview.plan, preview.planner.sizes
+    plan, sizes = preview.plan, preview.plan.sizes
     rows = plan.rows
     work = np.bincount(rows.owners(), _parts(sizes, costs).sum(axis=0)[rows.members], len(rows))
     tokens = rows.totals(sizes.tokens)[plan.table].reshape(-1, preview.settings.batch_size)

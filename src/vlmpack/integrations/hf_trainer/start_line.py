@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
-from vlmpack.integrations.hf_trainer import padded_batches
 from vlmpack.loading.indexed.loader import Loader
 from vlmpack.models.attention.packed import find_decoder
 from vlmpack.models.towers.setup import towers_of
+from vlmpack.sizing.costs import ModelCosts
+from vlmpack.sizing.forecast import forecast_of
+from vlmpack.sizing.ways import QuickPreview
 
 
 def start_line(trainer: Any, *, label_logits: bool) -> str:
@@ -19,7 +19,7 @@ def start_line(trainer: Any, *, label_logits: bool) -> str:
         "packing": options.packs(settings),
         "shared prefixes": settings.share_prefix or pairs,
         "shared images": settings.share_media,
-        "vision cache": _keeps(trainer.model, loader),
+        "vision cache": _uses_vision_cache(trainer.model, loader),
         "logits at the labels": label_logits,
         "uint8 pixels": options.uint8,
         "per-sample attention": attention.startswith("vlmpack"),
@@ -42,17 +42,25 @@ def start_line(trainer: Any, *, label_logits: bool) -> str:
     line = f"vlmpack: {settings.samples_per_step:,} {unit} a step, {rest}"
     if plan.plan is None or not features["packing"]:
         return f"{line} {trainer._loaders.why_unpacked or ''}".strip()
-    size = trainer.args.per_device_train_batch_size
-    theirs = padded_batches.mean_cost(loader.data, size, pairs=pairs)
-    totals = plan.plan.sizes.tokens, plan.plan.sizes.images
-    ours = [0 if each is None else each.sum(dtype=np.int64) / len(plan.ids) for each in totals]
-    # The language model and the vision tower are taken to cost alike.
-    gain = 1 / np.mean([own / other for own, other in zip(ours, theirs, strict=True) if other])
     later = ", and more on images that it has seen" * features["vision cache"]
-    return f"{line} Expect about {gain:.1f} times the speed of padded batches of {size}{later}."
+    return f"{line} {_gain(trainer, QuickPreview(loader.schedule, plan))}{later}."
 
 
-def _keeps(model: Any, loader: Any) -> bool:
+def _gain(trainer: Any, preview: QuickPreview) -> str:
+    """The forecast for each part by itself. Weighing them needs `costs_of`, which takes time."""
+    size = trainer.args.per_device_train_batch_size
+    forecast = forecast_of(preview, ModelCosts(encoder=1), size)
+    padded, _, padding_free = forecast.now
+    theirs = padding_free if getattr(trainer, "padding_free", False) else padded
+    ours = forecast.then[-1]
+    text = (
+        f"Expect about {theirs.language_model / ours.language_model:.1f} times the speed of "
+        f"{theirs.way} of {size} in the language model's layers"
+    )
+    return f"{text}, {theirs.tower / ours.tower:.1f} times in the tower" if ours.tower else text
+
+
+def _uses_vision_cache(model: Any, loader: Any) -> bool:
     asked = loader._vision_cache
     towers = () if asked is False else towers_of(model)
     return any(each.kept_part() and (asked or each.pays()) for each in towers)
