@@ -94,7 +94,7 @@ def test_sft_on_images(family, form, tmp_path):
     held_out = with_images(form, 4, first=15)
     trainer = compare("SFT", family, tmp_path, with_images(form), config, eval_dataset=held_out)
     assert is_packed(trainer)
-    assert not trainer._examples.runs_processor
+    assert not trainer._examples._reader.runs_processor
 
 
 @needs_recent_trl
@@ -108,7 +108,7 @@ def test_an_image_is_shared_even_where_its_tokens_have_loss(form, tmp_path):
 @needs_recent_trl
 def test_sft_on_images_and_the_answers_alone(template, tmp_path):
     trainer = compare("SFT", "idefics3", tmp_path, with_images("messages"), template)
-    assert not trainer._examples.runs_processor
+    assert not trainer._examples._reader.runs_processor
 
 
 def test_a_vision_model_on_text_alone(tmp_path):
@@ -133,7 +133,7 @@ def test_a_processor_that_the_stand_in_does_not_follow_is_run_itself(tmp_path, m
     stand_in = "vlmpack.integrations.hf_trainer.trl_examples.with_image_tokens"
     monkeypatch.setattr(stand_in, lambda text, **_: text)
     trainer = compare("SFT", "idefics3", tmp_path, with_images("completion"))
-    assert trainer._examples.runs_processor
+    assert trainer._examples._reader.runs_processor
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,12 @@ def kill(recorder):
     recorder.path.write_bytes(written)
 
 
-def shuffled_steps(samples=48, epochs=3, per_step=8):
-    """The epoch and the ids of each step of a sound job."""
+def shuffled_steps():
+    """The epoch and the ids of each step of a sound job: 3 epochs of 6 steps of 8 samples."""
     return [
         (epoch, ids)
-        for epoch in range(epochs)
-        for ids in np.random.default_rng(epoch).permutation(samples).reshape(-1, per_step)
+        for epoch in range(3)
+        for ids in np.random.default_rng(epoch).permutation(48).reshape(-1, 8)
     ]
 
 

@@ -1,12 +1,11 @@
 """Small generated datasets, and ways to go through them."""
 
-import io
 import json
 from functools import cache
 from random import Random
 
 import numpy as np
-from PIL import Image
+from support.containers import picture
 
 import vlmpack
 from vlmpack.models.tiny import tiny_idefics3
@@ -25,10 +24,7 @@ def model():
 
 
 def image_bytes(seed, size=(40, 30), kind="PNG"):
-    noise = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
-    file = io.BytesIO()
-    Image.fromarray(noise).save(file, kind)
-    return file.getvalue()
+    return picture(*size, kind, seed)
 
 
 def records(count, *, seed=0, images=(0, 1, 1, 2)):

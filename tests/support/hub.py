@@ -154,9 +154,9 @@ class Hub:
         """The same file as a plain HTTP address."""
         return f"{self.endpoint}/files/{self.branches['main']}/{quote(name)}"
 
-    def fail(self, within_path, status, headers=None, times=1):
-        """Refuse the next requests whose path holds this text."""
-        self.faults.extend([(within_path, status, headers or {})] * times)
+    def fail(self, within_path, status, headers=None):
+        """Refuse the next request whose path holds this text."""
+        self.faults.append((within_path, status, headers or {}))
 
     @property
     def api_calls(self):

@@ -1,11 +1,11 @@
 """A tiny model of any family with a few samples measured for it, built once a process."""
 
 import copy
-import io
 import warnings
 from functools import cache
 
 from support import chats, tiny
+from support.containers import encode
 
 import vlmpack
 
@@ -28,9 +28,7 @@ def spoken(samples):
 
 
 def _png(size):
-    file = io.BytesIO()
-    chats.image(*size).pil.save(file, "PNG")
-    return {"bytes": file.getvalue(), "path": None}
+    return {"bytes": encode(chats.image(*size).pil), "path": None}
 
 
 @cache

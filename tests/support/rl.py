@@ -52,7 +52,7 @@ def picture(seed):
 
 
 @cache
-def prompts(images=(1,), count=8):
+def prompts(images):
     rows = [
         {
             "prompt": [
@@ -61,7 +61,7 @@ def prompts(images=(1,), count=8):
             "images": [picture(10 * n + at) for at in range(images[n % len(images)])],
             "answer": n,
         }
-        for n in range(count)
+        for n in range(8)
     ]
     table = datasets.Dataset.from_list(rows)
     return table if any(images) else table.remove_columns("images")

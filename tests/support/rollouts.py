@@ -10,6 +10,7 @@ from support import chats
 import vlmpack
 
 BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+TEMPERATURE = 0.7
 
 
 class Episode(NamedTuple):
@@ -132,17 +133,17 @@ def gradients(model):
     return found
 
 
-def expected_of(model, episodes, temperature=0.7):
-    values = [alone(model, each, temperature) for each in episodes]
+def expected_of(model, episodes):
+    values = [alone(model, each, TEMPERATURE) for each in episodes]
     sum(loss_of(at, *each) for at, each in enumerate(values)).backward()
     return dict(enumerate(values)), gradients(model)
 
 
-def trained(model, batches, temperature=0.7, offset=0):
+def trained(model, batches, offset=0):
     """A backward pass for each batch. Gives each rollout's values."""
     values = {}
     for batch in batches:
-        how = {"temperature": temperature, "entropy": True}
+        how = {"temperature": TEMPERATURE, "entropy": True}
         logprobs, entropies = vlmpack.token_logprobs(model(**batch), batch, **how)
         ids = [at + offset for row in batch.sample_ids for at in row]
         own = dict(zip(ids, zip(logprobs, entropies, strict=True), strict=True))

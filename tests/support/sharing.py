@@ -51,12 +51,12 @@ def loader(name, rows=1, **options):
     return vlmpack.Loader(dataset(name), **(settings | options))
 
 
-def questions(pictures, *, seed=0, most=5):
+def questions(pictures, *, most=5):
     """One to `most` distinct records about each picture, in a random order."""
-    random = Random(seed)
+    random = Random(0)
     made = [
         record(
-            [(1000 * seed + picture, (40, 30 + picture % 3))],
+            [(picture, (40, 30 + picture % 3))],
             (f"Question {number}?", " ".join(random.choices(data.WORDS, k=random.randint(1, 20)))),
         )
         for picture in range(pictures)

@@ -11,9 +11,9 @@ from vlmpack.planning import Plan, Sizes
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
 
-def tiled_mix(samples: int, text_share: float = 0.0, seed: int = 0) -> Sizes:
+def tiled_mix(samples: int, text_share: float = 0.0) -> Sizes:
     """Like a tiling model's data: 1 to 5 tiles of 256 tokens and some text, from four sources."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     source = random.integers(0, 3, samples)
     tiles = np.where(
         random.random(samples) < 0.3 + 0.25 * source, 5, random.choice([1, 3, 3], samples)
@@ -24,9 +24,9 @@ def tiled_mix(samples: int, text_share: float = 0.0, seed: int = 0) -> Sizes:
     return Sizes(tokens=tokens, images=tiles, source=source, source_names=("a", "b", "c", "text"))
 
 
-def cut_from_full_rows(rows: int, max_tokens: int, pieces: int, seed: int = 0) -> np.ndarray:
+def cut_from_full_rows(rows: int, max_tokens: int, pieces: int) -> np.ndarray:
     """Lengths whose optimum is known: `rows` full rows, each cut into `pieces` of like length."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     cuts = (np.arange(1, pieces) + random.uniform(-0.2, 0.2, (rows, pieces - 1))) / pieces
     lengths = np.diff((cuts * max_tokens).astype(int), prepend=0, append=max_tokens)
     return random.permutation(lengths.ravel())

@@ -7,6 +7,7 @@ from support import tiny_recent as recent
 from support.tiny_parts import (
     CHATML_TOKENS,
     QWEN_HEAD,
+    ROPE,
     WORDS,
     chatml,
     model_of,
@@ -93,12 +94,11 @@ def omni(prefix, audio, vision, text, **config):
     )
     names = {f"{kind}_token_id": f"{kind}_token" for kind in ("image", "video", "audio")}
     names |= {f"{kind}_start_token_id": f"{kind}_bos_token" for kind in ("vision", "audio")}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     tower = {"depth": 1, "hidden_size": 16, "num_heads": 2, "patch_size": 32, **QWEN_HEAD}
     config = getattr(tf, f"{prefix}ThinkerConfig")(
         audio_config=_WHISPER | {"output_dim": 32} | audio,
         vision_config=tower | vision,
-        text_config=text_config(tokenizer, rope_parameters=rope, **text),
+        text_config=text_config(tokenizer, rope_parameters=dict(ROPE), **text),
         **{name: tokenizer.convert_tokens_to_ids(_OMNI_MARKS[of]) for name, of in names.items()},
         **config,
     )

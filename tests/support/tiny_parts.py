@@ -54,6 +54,7 @@ CHATML_TOKENS = ("<|im_end|>", "<|im_start|>")
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 VISION = {**LAYERS, "num_hidden_layers": 2, "image_size": 32, "patch_size": 8}
 QWEN_HEAD = {"intermediate_size": 48, "out_hidden_size": 32}
+ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
 SQUARE = {"height": 32, "width": 32}
 
 
@@ -84,11 +85,10 @@ def qwen(
         tf.Qwen3VLVideoProcessor() if kind == "Qwen3VL" else tf.Qwen2VLVideoProcessor(),
         chat_template=chatml("".join(marks[:3])),
     )
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
     config = getattr(tf, f"{prefix}Config")(
         vision_config={"depth": 2, "hidden_size": 32, "num_heads": 2, "patch_size": 4, **vision},
-        text_config=text_config(tokenizer, **{"rope_parameters": rope} | (text or {})),
+        text_config=text_config(tokenizer, **{"rope_parameters": dict(ROPE)} | (text or {})),
         **dict(zip(names, tokenizer.convert_tokens_to_ids(marks), strict=True)),
     )
     return processor, model_of(getattr(tf, f"{prefix}ForConditionalGeneration"), config)

@@ -8,6 +8,7 @@ from support.tiny_parts import (
     GEMMA_TEMPLATE,
     LAYERS,
     QWEN_HEAD,
+    ROPE,
     SQUARE,
     VISION,
     chatml,
@@ -31,7 +32,6 @@ EXPERTS = {
     "shared_expert_intermediate_size": 16,
 }
 INDEXER = {"indexer_n_heads": 4, "indexer_head_dim": 16, "indexer_budget": 16, "hc_lowrank": 8}
-_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
 # As GLM's: a turn ends with the token that opens the next.
 GLM_TEMPLATE = (
@@ -42,7 +42,7 @@ GLM_TEMPLATE = (
 
 
 def qwen3_5(prefix, **text):
-    rope = _ROPE | {"partial_rotary_factor": 1.0}
+    rope = ROPE | {"partial_rotary_factor": 1.0}
     text = DELTA_RULE | {"rope_parameters": rope} | text
     vision = {"num_position_embeddings": 16, **QWEN_HEAD}
     return qwen(prefix, processor="Qwen3VL", text=text, retype=_as_qwen3_5, **vision)
@@ -197,7 +197,7 @@ def glm4v(prefix):
     vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "patch_size": 4, "image_size": 16}
     config = getattr(tf, f"{prefix}Config")(
         vision_config=vision | QWEN_HEAD,
-        text_config=text_config(tokenizer, rope_parameters=dict(_ROPE)),
+        text_config=text_config(tokenizer, rope_parameters=dict(ROPE)),
         image_token_id=processor.image_token_id,
         video_token_id=processor.video_token_id,
     )
@@ -215,7 +215,7 @@ def paddleocr():
     )
     config = tf.PaddleOCRVLConfig(
         vision_config=VISION | {"patch_size": 4},
-        text_config=text_config(tokenizer, rope_parameters=dict(_ROPE)),
+        text_config=text_config(tokenizer, rope_parameters=dict(ROPE)),
         image_token_id=processor.image_token_id,
     )
     return processor, model_of(tf.PaddleOCRVLForConditionalGeneration, config)

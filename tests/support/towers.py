@@ -63,9 +63,9 @@ def taken_gradients(model):
     return found
 
 
-def gradients_alone(model, data, ids=None):
+def gradients_alone(model, data):
     """Of the loss summed over the labels. It takes no part of the mechanism."""
-    for sample_id in data.ids if ids is None else ids:
+    for sample_id in data.ids:
         batch = data.sample(sample_id)
         (model(**batch).loss * batch.num_label_tokens).backward()
     return taken_gradients(model)

@@ -50,7 +50,7 @@ class Run:
     history: list = field(default_factory=list)
 
     def note(self, batch, split):
-        ids = [sample for row in batch.sample_ids for sample in row]
+        ids = tiny.ids_in([batch])
         self.batches.append(Seen(split, batch.epoch, batch.step, ids, "pixel_values" in batch))
 
     def of(self, split):

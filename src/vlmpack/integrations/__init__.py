@@ -1,1 +1,1 @@
-"""Adapters for plain loops, accelerate, transformers' Trainer and TRL's SFTTrainer."""
+"""Losses and evaluation for a loop of your own, and adapters for training frameworks."""

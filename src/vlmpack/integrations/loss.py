@@ -43,9 +43,10 @@ def scale_loss(loss: Any, batch: Batch, world_size: int | None = None) -> torch.
     Raises:
         SettingsError: `loss` is not one number, or ignores the batch's weights.
     """
-    total = batch.num_label_tokens if batch.total_weight is None else batch.total_weight
     ranks = batch.world_size if world_size is None else world_size
-    return summed_loss(mean_loss(loss, batch), own_weight(batch)) * (ranks / (total or 1))
+    return summed_loss(mean_loss(loss, batch), own_weight(batch)) * (
+        ranks / (step_weight(batch) or 1)
+    )
 
 
 def mean_loss(outputs: Any, batch: Batch) -> Any:
@@ -84,6 +85,11 @@ def own_weight(batch: Batch) -> torch.Tensor:
     if batch.total_weight is None or batch.weights is None:
         return count_labels(batch["labels"])
     return batch.weights.clamp(min=0).sum()
+
+
+def step_weight(batch: Batch) -> float:
+    """The sum of `own_weight` over the batches of the step, on all ranks."""
+    return batch.num_label_tokens if batch.total_weight is None else batch.total_weight
 
 
 def summed_loss(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

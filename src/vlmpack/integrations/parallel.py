@@ -1,4 +1,4 @@
-"""Which of an Accelerator's processes get different samples."""
+"""How an Accelerator's processes divide the samples and the model."""
 
 from typing import Any
 
@@ -31,6 +31,10 @@ def data_ranks(accelerator: Any, tensor_parallel: int | None = None) -> Ranks:
         )
     sharing = tensor_parallel or (config.tp_size if config is not None else 1)
     return Ranks(accelerator.process_index // sharing, accelerator.num_processes // sharing)
+
+
+def shards_model(trainer: Any) -> bool:
+    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
 
 
 def sum_over_ranks(trainer: Any, own: float | torch.Tensor) -> torch.Tensor:

@@ -106,7 +106,7 @@ def trainer_for(
             eval_dataset.ids.array
         )
     kind = GRPOTrainer if method == "grpo" else RLOOTrainer
-    with _as_if_it_sees(model, processor := processor_of(data), data):
+    with _audio_as_images(model, processor := processor_of(data), data):
         trainer = kind(model, functions, args, processing_class=processor, **sets, **keywords)
     has_more = (data.index.kinds[ids] & ~np.asarray(KIND_BITS[IMAGE], data.index.kinds.dtype)).any()
     if has_more and (args.use_vllm or trainer._steps_aside):
@@ -117,7 +117,7 @@ def trainer_for(
     return trainer
 
 
-def _as_if_it_sees(model: Any, processor: Any, data: Dataset) -> ExitStack:
+def _audio_as_images(model: Any, processor: Any, data: Dataset) -> ExitStack:
     """TRL's set-up asks any processor for an image token, which it bans, and for a rendering."""
     stack, tokens = ExitStack(), data.family.token_ids
     if tokens.keys() == {AUDIO}:

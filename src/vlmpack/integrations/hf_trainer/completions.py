@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlmpack.batch import Batch
 from vlmpack.errors import UnsupportedModelError
+from vlmpack.integrations.parallel import shards_model
 from vlmpack.loading.preparing import prepare_model
 from vlmpack.models import Picture
 from vlmpack.packed_rows import on_device
@@ -119,13 +120,12 @@ class Scorer:
         return Completions(rollouts, on_columns, is_media.sum(1).tolist(), ids.shape[1], among)
 
     def pack(
-        self, batches: Sequence[Completions], size: int | None = None, **wanted: bool
+        self, batches: Sequence[Completions], size: int | None, **wanted: bool
     ) -> "TreePasses":
         """Every rank must call it. TRL would run each batch whole, or `size` rows at a time."""
         trainer, rollouts = self._trainer, [r for batch in batches for r in batch.rollouts]
         tokens, image_tokens = self._budgets(batches, size).tolist()
-        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        in_step = trainer.args.world_size > 1 and (torch.is_grad_enabled() or is_sharded)
+        in_step = trainer.args.world_size > 1 and (torch.is_grad_enabled() or shards_model(trainer))
         # With no image on any rank, a dummy would give the tower gradients that TRL does not.
         has_dummies = in_step and any(gather_object([any(each.media for each in rollouts)]))
         least = max(len(rollout.token_ids) for rollout in rollouts)
@@ -222,10 +222,8 @@ class TreePasses:
         sequences, device = batch.packed_rows.sequences, self.trainer.args.device
         if not layers:  # some models of a type with experts have none
             return [torch.zeros(2, 1, device=device) for _ in sequences]
-        count, use = (
-            self.trainer.model.config.get_text_config().num_experts_per_tok,
-            torch.zeros(()),
-        )
+        count = self.trainer.model.config.get_text_config().num_experts_per_tok
+        use = torch.zeros(())
         for logits in layers:
             chances = logits.to(device).softmax(-1).float()
             chosen = torch.zeros_like(chances).scatter_(1, chances.topk(count).indices, 1)

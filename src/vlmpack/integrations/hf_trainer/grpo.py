@@ -64,8 +64,8 @@ else:
     _Trainer = object
 
 
-def _trls(name: str) -> Any:
-    """In another version, it may not even import."""
+def _trl_class(name: str) -> Any:
+    """An empty class in a version that is not supported, where TRL's may not even import."""
     return getattr(trl, name) if _VERSION in _VERSIONS else type(name, (), {})
 
 
@@ -141,10 +141,7 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **keywords: Any) -> Any:
         checkpoint = checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
-        with ExitStack() as stack:
-            if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-                stack.enter_context(accepting_saved_names(self.model))
-            stack.callback(self._held.close)
+        with accepting_saved_names(self, self.model), self._held:
             self._waiting = []
             return super().train(checkpoint, *more, **keywords)
 
@@ -252,14 +249,10 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
     ) -> Any:
         if self._scores is not None:
             return self._scores
-        given = (
-            input_ids,
-            attention_mask,
-            logits_to_keep,
-            self._media(images, all_rows=True),
-            sampling_mask,
+        media = self._media(images, all_rows=True)
+        rows = self._scorer.completions(
+            input_ids, attention_mask, logits_to_keep, media, sampling_mask
         )
-        rows = self._scorer.completions(*given)
         with profiling_context(self, "_get_per_token_logps_and_entropies"):
             passes = self._pack([rows], batch_size, compute_entropy, compute_aux_loss)
             return rows.padded(passes.run_all(model))
@@ -351,7 +344,7 @@ class _OnTrees(_Trainer):  # type: ignore[misc]
         )
 
 
-class GRPOTrainer(_OnTrees, _trls("GRPOTrainer"), _WholeSteps):  # type: ignore[misc]
+class GRPOTrainer(_OnTrees, _trl_class("GRPOTrainer"), _WholeSteps):  # type: ignore[misc]
     """TRL's GRPOTrainer, which computes a group's prompt and images once. Only the import changes.
 
         from vlmpack import GRPOTrainer
@@ -374,7 +367,7 @@ class GRPOTrainer(_OnTrees, _trls("GRPOTrainer"), _WholeSteps):  # type: ignore[
     _divides_loss = False
 
 
-class RLOOTrainer(_OnTrees, _trls("RLOOTrainer"), _WholeSteps):  # type: ignore[misc]
+class RLOOTrainer(_OnTrees, _trl_class("RLOOTrainer"), _WholeSteps):  # type: ignore[misc]
     """TRL's RLOOTrainer, which computes a group's prompt and images once. Only the import changes.
 
         from vlmpack import RLOOTrainer

@@ -15,7 +15,7 @@ from vlmpack.batch import Batch
 
 
 class Passes(tuple[Batch, ...]):
-    pass
+    """Some of a step's batches, which Trainer takes for one."""
 
 
 def next_step(batches: Iterator[Batch]) -> list[Batch]:

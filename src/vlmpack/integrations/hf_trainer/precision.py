@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vlmpack.errors import VlmpackWarning
+from vlmpack.integrations.parallel import shards_model
 
 _SAMPLED = 1024  # values of each tensor
 _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
@@ -21,8 +22,7 @@ def keep_updates(trainer: Any, *, keep_dtype: bool | None) -> None:
     optimizer, args = trainer.optimizer, trainer.args
     is_plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     is_default = optimizer is None and args.optim in _PLAIN_OPTIMIZERS
-    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-    if keep_dtype or is_sharded or not (is_plain or is_default):
+    if keep_dtype or shards_model(trainer) or not (is_plain or is_default):
         return
     rate = optimizer.defaults["lr"] if is_plain else args.learning_rate
     if rate <= 0 or (share := _share_unmoved(trainer.model, rate)) <= 0.5:

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from vlmpack.errors import ResumeError
+from vlmpack.integrations.parallel import shards_model
 
 
 @contextmanager
-def accepting_saved_names(model: Any) -> Iterator[None]:
-    if not isinstance(model, PreTrainedModel):  # PEFT loads its adapters itself
+def accepting_saved_names(trainer: Any, model: Any) -> Iterator[None]:
+    # DeepSpeed and FSDP resume from files of their own, and PEFT loads its adapters itself.
+    if shards_model(trainer) or not isinstance(model, PreTrainedModel):
         yield
         return
     with model.register_load_state_dict_pre_hook(_rename):

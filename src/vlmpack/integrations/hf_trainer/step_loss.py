@@ -13,7 +13,7 @@ from vlmpack.distributed.ranks import Ranks
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.integrations.evaluation.losses import LossLog
 from vlmpack.integrations.hf_trainer.overrides import unexpected
-from vlmpack.integrations.loss import count_labels, own_weight, summed_loss
+from vlmpack.integrations.loss import count_labels, own_weight, step_weight, summed_loss
 
 
 class LabelTokens:
@@ -29,13 +29,12 @@ class LabelTokens:
 
     def in_batch(self, batch: Batch) -> torch.Tensor:
         if batch.total_weight is None and batch.packed_rows is not None:
-            return torch.tensor(
-                len(batch.packed_rows.scored.places)
-            )  # a shared one counts for each
+            # A shared token counts once for each sample that it is in.
+            return torch.tensor(len(batch.packed_rows.scored.places))
         return own_weight(batch)
 
     def in_step(self, batch: Batch) -> float:
-        return batch.num_label_tokens if batch.total_weight is None else batch.total_weight
+        return step_weight(batch)
 
 
 class Pairs:

@@ -160,11 +160,8 @@ class Runs:
                 run.loader.close()
 
     def accept_saved_names(self, model: Any) -> None:
-        if self._model_hooks is None:
-            return
-        # DeepSpeed and FSDP resume from files of their own.
-        if not (self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled):
-            self._model_hooks.enter_context(accepting_saved_names(model))
+        if self._model_hooks is not None:
+            self._model_hooks.enter_context(accepting_saved_names(self._trainer, model))
 
     def begin(self) -> TrainingRun:
         trainer = self._trainer

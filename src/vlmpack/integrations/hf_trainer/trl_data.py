@@ -75,10 +75,6 @@ class TrlData:
         self._measured: dict[int, tuple[Any, Dataset]] = {}
 
     @property
-    def runs_processor(self) -> bool:
-        return self._reader.runs_processor
-
-    @property
     def scores_images(self) -> bool:
         """Whether the images' own tokens have loss, as they do by default in TRL."""
         names = ("completion_only_loss", "assistant_only_loss")

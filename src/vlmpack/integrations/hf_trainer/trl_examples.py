@@ -38,6 +38,10 @@ class ExampleReader:
     runs_processor: bool = False
     trl_version: str = version("trl")  # for the cache's key
 
+    @property
+    def _takes_images(self) -> bool:
+        return hasattr(self.collator, "processor")
+
     def __call__(self, record: Mapping[str, Any]) -> Sample:
         example, images = self.parts(record)
         # Reading needs turns, and they decide which samples count as the same.
@@ -56,7 +60,7 @@ class ExampleReader:
     def parts(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         """An example without its images, and its images in order."""
         example = {k: v for k, v in record.items() if self.columns is None or k in self.columns}
-        if not hasattr(self.collator, "processor"):
+        if not self._takes_images:
             return example, []
         images = example.pop("images", None)
         images = [example.pop("image")] if "image" in example else list(images or ())
@@ -75,7 +79,7 @@ class ExampleReader:
             found = _sequences(self._collated(example, family, sizes, layouts))
         except (ValueError, KeyError, TypeError, IndexError) as error:
             raise BadRecordError("refused by TRL", f"{type(error).__name__}: {error}") from error
-        if not hasattr(self.collator, "processor"):
+        if not self._takes_images:
             return found
         limit = self.collator.max_length
         for ids, _ in found:
@@ -94,7 +98,7 @@ class ExampleReader:
         sizes: Sequence[MediaSize],
         layouts: Sequence[ImageLayout],
     ) -> Any:
-        if not hasattr(self.collator, "processor"):
+        if not self._takes_images:
             return self.collator([example])
         collator, example = replace(self.collator, max_length=None), deepcopy(example)
         if self.runs_processor:

@@ -12,7 +12,7 @@ from vlmpack.integrations.hf_trainer.trl_data import TrlData, is_trl_data
 from vlmpack.loading.base import BaseLoader
 from vlmpack.models.attention.isolation import check_adapters
 
-TRL_LENGTH = 1024
+TRL_LENGTH = 1024  # the default `max_length` of its configs
 
 
 class NeedsTrlsBatchesError(SettingsError):

@@ -62,11 +62,8 @@ class FitProgress:
         for counts in (self._epochs.current, self._epochs.total):
             counts.ready = counts.started = epoch + is_begun
             counts.processed = counts.completed = epoch
-        current, total, epoch_loop = (
-            self._batches.current,
-            self._batches.total,
-            self._loop.epoch_loop,
-        )
+        current, total = self._batches.current, self._batches.total
+        epoch_loop = self._loop.epoch_loop
         # Lightning completes the batch at whose end it saved, but only if it goes on from there.
         if not (is_begun and current.ready == current.processed == batches):
             if self._batches.is_last_batch:

@@ -51,7 +51,7 @@ class PackedCollator:
         laid = assemble_rows(
             [_segments(row) for row in rows], pad_id=self.pad_token_id, length=self.max_length
         )
-        if self.max_length is not None and (length := laid.input_ids.shape[1]) > self.max_length:
+        if (length := laid.input_ids.shape[1]) > self.max_length:
             raise SettingsError(f"A row of {length} tokens is over max_length={self.max_length}.")
         positions = torch.from_numpy(laid.position_ids)
         batch: dict[str, Any] = {
