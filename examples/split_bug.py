@@ -52,12 +52,11 @@ def with_vlmpack(recorder):
     train, held_out = vlmpack.load(documents, tokenizer).split(eval_size=EVAL_SIZE)
     loader = vlmpack.Loader(train, max_tokens=512)
     eval_loader = vlmpack.Loader(held_out, max_tokens=512)
-    for epoch in range(EPOCHS):
-        loader.set_epoch(epoch)
-        for _ in recorder.watch(loader):
-            pass  # a training step goes here
-        for _ in recorder.watch(eval_loader):
-            pass
+    for batch in recorder.watch(loader.epochs(EPOCHS)):
+        # A training step goes here.
+        if batch.ends_epoch:
+            for _ in recorder.watch(eval_loader):
+                pass
 
 
 LOOPS = {"unseeded": unseeded, "vlmpack": with_vlmpack}

@@ -24,15 +24,14 @@ print(vlmpack.verify(model, loader, forward=forward))
 
 parallel = DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), flags.learning_rate)
-for epoch in range(flags.epochs):
-    loader.set_epoch(epoch)
-    for batch in loader:
-        _, loss = forward(parallel, batch.to(device))
-        vlmpack.scale_loss(loss, batch, loader.world_size).backward()
-        if batch.ends_step:
-            optimizer.step()
-            optimizer.zero_grad()
-    eval_loss = vlmpack.eval_loss(model, vlmpack.Loader(val, **options), forward=forward)
-    if loader.rank == 0:
-        print(f"epoch {epoch}: eval loss {eval_loss:.6f}")
-        model.save_pretrained(flags.out)
+for batch in loader.epochs(flags.epochs):
+    _, loss = forward(parallel, batch.to(device))
+    vlmpack.scale_loss(loss, batch).backward()
+    if batch.ends_step:
+        optimizer.step()
+        optimizer.zero_grad()
+    if batch.ends_epoch:
+        eval_loss = vlmpack.eval_loss(model, vlmpack.Loader(val, **options), forward=forward)
+        if loader.rank == 0:
+            print(f"epoch {batch.epoch}: eval loss {eval_loss:.6f}")
+            model.save_pretrained(flags.out)

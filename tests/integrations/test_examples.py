@@ -1,4 +1,4 @@
-"""What each of the five examples does on real processes: two epochs, two batches a step."""
+"""What each example does on real processes: two epochs, two batches a step."""
 
 import pytest
 import torch

@@ -1,6 +1,5 @@
 """Watch real training runs from outside, and work out what they should have done."""
 
-import runpy
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -116,16 +115,24 @@ def watching():
 
 
 def run_example(name, *flags):
-    """Run examples/train_<name>.py in this process, as its command line would."""
-    script = ROOT / "examples" / f"train_{name}.py"
+    """Run examples/train_<name>.py in this process, as its command line would.
+
+    "sft" is the example for Trainer, with the two changes that it names for TRL.
+    """
+    script = ROOT / "examples" / f"train_{'trainer' if name == 'sft' else name}.py"
+    code, made = script.read_text(), {"__name__": "__main__"}
+    if name == "sft":
+        code = code.replace("from transformers import", "from trl import SFTConfig as")
+        code = code.replace("vlmpack.Trainer(", "vlmpack.SFTTrainer(")
     with (
         watching() as (run, finish),
         patch.object(sys, "argv", [str(script), *map(str, flags)]),
         patch.object(sys, "path", [str(script.parent), *sys.path]),
     ):
-        made = runpy.run_path(str(script), run_name="__main__")
+        exec(compile(code, script, "exec"), made)
         finish(made["model"])
     if "trainer" in made:
+        assert type(made["trainer"]) is (vlmpack.SFTTrainer if name == "sft" else vlmpack.Trainer)
         run.history = made["trainer"].state.log_history
         run.eval_loss = [line["eval_loss"] for line in run.history if "eval_loss" in line][-1]
     else:
