@@ -76,6 +76,7 @@ def test_rewards_get_each_record_s_answer_and_columns(train, tmp_path):
     figures, said = train(data, "--num-train-epochs", 1, "--eval-size", 2, rewards=rewards)
     assert (figures["method"], figures["samples"], figures["steps"]) == ("grpo", 6, 3)
     assert list(figures["eval_rewards"]) == ["0", "3"] and "step 2 of 3: reward" in said
+    assert said.count("teaches nothing") < 3
     assert Counter(map(question, seen())) == {f"Question {n}?": 2 for n in range(8)}
     for row in seen():
         line = lines[int(question(row)[9])]
@@ -87,6 +88,12 @@ def test_rewards_get_each_record_s_answer_and_columns(train, tmp_path):
         )
     assert any(weight.any() for name, weight in adapter().items() if "lora_B" in name)
     transformers.AutoProcessor.from_pretrained("trainer_output")
+
+
+def test_rewards_that_tell_no_completions_apart_are_pointed_out(train, tmp_path):
+    _, said = train(write_llava(tmp_path, 2), "--max-steps", 1, rewards=["think_format_reward"])
+    assert "teaches nothing" in said
+    assert not any(weight.any() for name, weight in adapter().items() if "lora_B" in name)
 
 
 def test_a_file_names_the_rewards_and_a_run_goes_on_only_with_the_same(train, tmp_path):

@@ -43,4 +43,7 @@ class ProgressLines(_Callback):  # type: ignore[misc]
         began, first = self._start
         each = (time.monotonic() - began) / (state.global_step - first)
         left = timedelta(seconds=round(each * (state.max_steps - state.global_step)))
-        self._say(f"{step}: {figure} {logs[figure] or 0:.4f}, epoch {state.epoch:.2f}, {left} left")
+        line = f"{step}: {figure} {logs[figure] or 0:.4f}, epoch {state.epoch:.2f}, {left} left"
+        if logs.get("frac_reward_zero_std") == 1:
+            line += ". Each prompt's completions all got the same reward, which teaches nothing."
+        self._say(line)
