@@ -51,5 +51,5 @@ def test_a_killed_driver_loses_only_the_shards_in_flight(job):
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(vlmpack.SettingsError, match=r"pip install .*\[ray\]"):
+    with pytest.raises(vlmpack.SettingsError, match='pip install "ray>='):
         vlmpack.load(write_llava(tmp_path, 1), processor(), ray_address="127.0.0.1:1")

@@ -98,7 +98,7 @@ def test_a_missing_extra_names_its_install_command(name, package, extra, monkeyp
         monkeypatch.delitem(sys.modules, f"vlmpack.integrations.hf_trainer.{module}", raising=False)
     monkeypatch.delitem(vars(vlmpack), name, raising=False)  # kept from an earlier use
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(ImportError, match=rf'extra {extra}, run: pip install .*"{package}'):
         getattr(vlmpack, name)
 
 

@@ -1,12 +1,16 @@
 """What works, and what is said, without the extras."""
 
+import re
 import sys
+from importlib.metadata import PackageNotFoundError
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import data as tiny, video
 
 import vlmpack
+from vlmpack.extras import install_hint
 from vlmpack.sources.media import images
 from vlmpack.sources.media.ffmpeg import process as ffmpeg
 
@@ -18,8 +22,14 @@ def without_datasets(monkeypatch):
 
 
 def test_a_hub_name_says_what_to_install(without_datasets):
-    with pytest.raises(vlmpack.DataError, match=r'needs datasets.*pip install "\.\[datasets\]"'):
+    with pytest.raises(vlmpack.DataError, match=r'needs datasets.*pip install "datasets>='):
         vlmpack.load("someone/pictures", tiny.processor())
+
+
+def test_a_hint_names_all_of_an_extra_s_packages_or_else_the_clone(monkeypatch):
+    assert re.search(r'install "defusedxml>=\S+" "openpyxl>=\S+"$', install_hint(extra="xlsx"))
+    monkeypatch.setattr("importlib.metadata.requires", Mock(side_effect=PackageNotFoundError))
+    assert install_hint(extra="xlsx").endswith('pip install ".[xlsx]"')
 
 
 def test_files_load_and_stream(without_datasets, tmp_path):
@@ -62,7 +72,7 @@ def test_video_names_its_extra(tmp_path, monkeypatch, cache):
     processor = video.processor("qwen3-vl")
     ffmpeg.close_idle()
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(vlmpack.SettingsError, match=r'pip install "\.\[video\]"'):
+    with pytest.raises(vlmpack.SettingsError, match=r'extra video, run: pip install "av>=[\d.]+"$'):
         vlmpack.load(path, processor)
 
 
@@ -72,4 +82,4 @@ def test_fit_names_the_lora_extra_before_it_loads_anything(monkeypatch, command_
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, errors = command_line("fit", "absent.jsonl", "--model", "absent", "--lora-rank", 4)
     assert status == 2
-    assert 'pip install ".[lora]"' in errors
+    assert 'pip install "peft>=' in errors

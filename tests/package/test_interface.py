@@ -93,10 +93,9 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     assert imported | loaded_by_libraries == declared
 
 
-def test_install_hints_give_a_path_and_an_extra_that_exists():
+def test_install_hints_name_extras_that_exist_and_never_vlmpack_itself():
     text = "".join(path.read_text() for path in SOURCES)
-    hints = set(re.findall(r"pip install (\S+?\]\"?)", text)) - {'".[{extra}]"'}
-    hints |= {f'".[{extra}]"' for extra in re.findall(r'extra="(\w+)"', text)}
-    named_for_a_kind = ("audio", "video")
-    hints |= {f'".[{extra}]"' for extra in named_for_a_kind}
-    assert hints == {f'".[{extra}]"' for extra in EXTRAS if extra != "dev"}
+    assert set(re.findall(r"pip install (\S+?\]\"?)", text)) == {'".[{extra}]"'}
+    named_for_a_kind, never_needed = {"audio", "video"}, {"dev", "png"}
+    hinted = set(re.findall(r'extra="(\w+)"', text))
+    assert hinted == EXTRAS.keys() - named_for_a_kind - never_needed

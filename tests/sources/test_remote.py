@@ -191,7 +191,7 @@ def test_without_s3fs_the_message_names_the_extra(s3):
         f"from vlmpack.sources import open_source; open_source({s3.url('a.parquet')!r})"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert 'pip install ".[s3]"' in result.stderr.splitlines()[-1]
+    assert 'pip install "s3fs>=' in result.stderr.splitlines()[-1]
 
 
 def test_a_forked_worker_reads_with_a_client_of_its_own(s3):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmpack.errors import DataError, SettingsError
+from vlmpack.extras import install_hint
 from vlmpack.sources.containers.memory import DatasetShard, ListShard
 from vlmpack.sources.discover import container_of
 from vlmpack.sources.media.paths import marked_as_hub
@@ -81,7 +82,7 @@ def from_hub(name: str, options: ReadOptions, *, streaming: bool = False, **more
     except ImportError as error:
         raise DataError(
             f"{name} is not a local file or folder, and reading a set by its name on the Hugging "
-            'Face hub needs datasets. In vlmpack\'s folder, run: pip install ".[datasets]"'
+            f"Face hub needs datasets. {install_hint(extra='datasets')}"
         ) from error
     try:
         given = {"streaming": streaming, "revision": options.revision, "token": options.token}

@@ -9,6 +9,7 @@ from typing import Any
 
 from vlmpack.cache import digest
 from vlmpack.errors import VlmpackWarning
+from vlmpack.extras import install_hint
 from vlmpack.options import about
 from vlmpack.questions import Reading, combined
 from vlmpack.sources.limits import Limits
@@ -89,7 +90,7 @@ def function_key(function: Callable[..., Any]) -> str | None:
     except ImportError:
         warnings.warn(
             "Data with a layout function is measured again on every load, as telling whether the "
-            'function changed needs datasets. In vlmpack\'s folder, run: pip install ".[datasets]"',
+            f"function changed needs datasets. {install_hint(extra='datasets')}",
             VlmpackWarning,
             stacklevel=1,
         )

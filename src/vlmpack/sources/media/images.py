@@ -192,7 +192,7 @@ def _decode_quickly(ref: ImageRef, data: bytes) -> NDArray[np.uint8] | None:
 def _imagecodecs() -> Any:
     try:
         import imagecodecs
-    except ImportError:  # Pillow gives the same pixels. For speed: pip install ".[png]"
+    except ImportError:  # Pillow gives the same pixels. The extra "png" is for speed.
         return None
     return imagecodecs if imagecodecs.SPNG.available else None
 

@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vlmpack.errors import SettingsError
+from vlmpack.extras import install_hint
 from vlmpack.sources.storage import network
 
 CHUNK_BYTES = 1 << 20
-
-_INSTALL_S3 = 'in vlmpack\'s folder, run: pip install ".[s3]"'
 
 
 class Reply(NamedTuple):
@@ -82,8 +81,8 @@ class Store:
         try:
             system, inner = url_to_fs(url, **self._settings())
         except ImportError as error:
-            remedy = _INSTALL_S3 if network.is_s3(url) else str(error)
-            raise SettingsError(f"{url} needs a package that is missing: {remedy}") from error
+            remedy = install_hint(extra="s3") if network.is_s3(url) else str(error)
+            raise SettingsError(f"{url} needs a package that is missing. {remedy}") from error
         except (ValueError, TypeError) as error:
             raise SettingsError(f"{url}: {error}. Check the URL and storage_options.") from error
         return system, inner
