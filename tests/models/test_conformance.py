@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 from support import chats, tiny
 from support.chats import ask, image
+from support.kits import gradients
 from transformers import DynamicCache
 
 from vlmpack.compat import transformers_is_before
@@ -73,12 +74,6 @@ def largest_difference(packed, rows, expected):
         lengths = [item.encoded.tokens for item in row]
         pieces += logits[: sum(lengths)].split(lengths)
     return max((a - b).abs().max().item() for a, b in zip(pieces, expected, strict=True))
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 def test_ids_equal_the_processors(kit):

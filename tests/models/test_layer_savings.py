@@ -5,6 +5,7 @@ import pytest
 import torch
 import trl.trainer.utils
 from support import kits, pairs, sharing, tiny
+from support.kits import gradients
 from support.training import ONE_STEP, check_gradients, run_trainer
 
 import vlmpack
@@ -28,12 +29,6 @@ def model_of(name, *, lora=False):
             for key, weight in model.named_parameters():
                 weight.data += torch.randn_like(weight) / 20 * ("lora_B" in key)
     return model.train()
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def alone(name, model):

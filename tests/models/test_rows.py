@@ -1,3 +1,5 @@
+"""Samples laid end to end in rows: their positions, labels and boundaries."""
+
 import numpy as np
 import pytest
 import torch

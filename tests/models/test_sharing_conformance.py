@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import kits, sharing, tiny
+from support.kits import gradients
 
 import vlmpack
 from vlmpack.batch import sample_places
@@ -11,12 +12,6 @@ from vlmpack.models.attention.packed import find_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:no family covers", "ignore:this model can hand")
 families = pytest.mark.parametrize("name", tiny.FAMILIES)
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 def alone(name):

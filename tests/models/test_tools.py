@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import agents, chats, data as tiny, kits
-from support.agents import CALL, FUNCTION, TOOLS, trace
+from support.agents import CALL, FUNCTION, NAMES, TOOLS, trace
 from support.records import read_record
 
 import vlmpack
@@ -14,7 +14,6 @@ from vlmpack.models import EncodeOptions
 from vlmpack.report.sample_view import spans
 from vlmpack.sources import ReadOptions
 
-NAMES = sorted(p.stem for p in agents.TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 OPENAI = {"tools": TOOLS, "messages": trace(as_text=True)}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import transformers
 from support import agents, chats, tiny
-from support.agents import TOOLS, trace
+from support.agents import NAMES, TOOLS, trace
 from support.records import read_record
 
 import vlmpack
@@ -17,8 +17,6 @@ from vlmpack.models.encoding.encoded import Item
 from vlmpack.models.encoding.prefixes import branches_of
 from vlmpack.sample import Sample, Turn
 from vlmpack.sources import ReadOptions
-
-NAMES = sorted(p.stem for p in agents.TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 
 
 def family_of(name, **options):

@@ -77,7 +77,7 @@ def test_video_names_its_extra(tmp_path, monkeypatch, cache):
 
 
 def test_fit_names_the_lora_extra_before_it_loads_anything(monkeypatch, command_line):
-    import vlmpack.verification.setup  # noqa: F401  transformers looks for peft when imported
+    import vlmpack.cli.model  # noqa: F401  transformers looks for peft when imported
 
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, errors = command_line("fit", "absent.jsonl", "--model", "absent", "--lora-rank", 4)

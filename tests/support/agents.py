@@ -12,6 +12,7 @@ from support import tiny
 # TRL 0.24 has none, but `make test-versions` lays it over a TRL that has.
 _FOLDERS = [Path(entry, "trl/chat_templates") for entry in sys.path]
 TEMPLATES = next(filter(Path.is_dir, _FOLDERS), _FOLDERS[0])
+NAMES = sorted(p.stem for p in TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 EOS = "<eos>"
 # These are tokens in the real vocabularies. laguna's closing tag is left as text on purpose.
 TOKEN = re.compile(r"<[|\uff5c][^<>\s]+?>|<\w+\|>|</?s>|</?think>|<\w+_of_\w+>|\[/?INST\]")

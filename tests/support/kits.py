@@ -66,3 +66,9 @@ def loader(name, rows=1, **options):
 
 def batch(name, rows=1, **options):
     return next(iter(loader(name, rows, **options)))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}

@@ -53,8 +53,8 @@ def fit(
     """
     import torch
 
+    from vlmpack.cli.model import load_model
     from vlmpack.sizing.fit import fit as search
-    from vlmpack.verification.setup import load_model
 
     if lora_rank:
         require("peft", extra="lora", needed_by="--lora-rank")

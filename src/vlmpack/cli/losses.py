@@ -33,10 +33,10 @@ def losses(
 
     Example: vlmpack losses val.jsonl --model out/final --top 20 --out worst
     """
+    from vlmpack.cli.model import load_model
     from vlmpack.integrations.evaluation.losses import eval_losses
     from vlmpack.loading.indexed.loader import Loader
     from vlmpack.report.sample_view import draw_sample, spans
-    from vlmpack.verification.setup import load_model
 
     if out:
         picture_path(out / "sample.png")  # a mistake shows before the model runs

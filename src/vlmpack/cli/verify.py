@@ -44,10 +44,11 @@ def verify(
     Example: vlmpack verify --model HuggingFaceTB/SmolVLM-256M-Instruct --dtype float32
     """
     from vlmpack import verification
+    from vlmpack.cli.model import load_model
     from vlmpack.data.trees import count_trees
     from vlmpack.loading.indexed.loader import Loader
     from vlmpack.models.attention.packed import use_packed_attention
-    from vlmpack.verification.setup import generated_records, load_model, short_selection
+    from vlmpack.verification.trial_data import generated_records, short_selection
 
     shares = bool(budgets.get("share_prefix"))
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)

@@ -18,8 +18,9 @@ from vlmpack.index.table import Measurement
 from vlmpack.memo import Memo
 from vlmpack.models import Family
 from vlmpack.models.encoding.encoded import Encoded, Item
+from vlmpack.models.encoding.image_layout import NO_PIXELS
 from vlmpack.models.encoding.samples import DecodedPart
-from vlmpack.models.towers.collation import NO_PIXELS, MediaLookup
+from vlmpack.models.towers.collation import MediaLookup
 from vlmpack.planning.shuffle import derive_seed
 from vlmpack.sample import MediaRef, MediaSize, Sample
 from vlmpack.sources import ReadOptions

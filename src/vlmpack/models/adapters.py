@@ -1,6 +1,6 @@
 """What a family knows about each kind of media: its tokens, its layout and its model arguments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vlmpack.errors import BadRecordError
@@ -55,9 +55,12 @@ def adapted_layout(
         ) from error
 
 
-def no_such_setting(name: str, known: Sequence[str]) -> BadRecordError:
-    return BadRecordError(
-        "image setting not supported",
-        f"this model has no {name} for a source or a record (it has {', '.join(known) or 'none'}); "
-        f"leave the option out, or pass ignore_fields=[{name!r}] if records set it",
-    )
+def check_setting_names(names: Iterable[str], known: Collection[str]) -> None:
+    """Raise BadRecordError for a source's or a record's setting that the model lacks."""
+    if name := min(set(names).difference(known), default=None):
+        raise BadRecordError(
+            "image setting not supported",
+            f"this model has no {name} for a source or a record (it has "
+            f"{', '.join(known) or 'none'}); leave the option out, or pass "
+            f"ignore_fields=[{name!r}] if records set it",
+        )

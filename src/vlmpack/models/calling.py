@@ -1,4 +1,4 @@
-"""Call a model of any signature, and name what it returns."""
+"""Call a model of any signature, and make sense of what it returns or raises."""
 
 import re
 from collections.abc import Callable, Mapping

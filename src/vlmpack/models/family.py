@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.memo import Memo
-from vlmpack.models.adapters import MediaAdapter, adapted_layout, no_such_setting
+from vlmpack.models.adapters import MediaAdapter, adapted_layout, check_setting_names
 from vlmpack.models.attention.isolation import ModelNeeds, check_one_sequence, needs_of
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.chat_template import template_of
@@ -138,8 +138,7 @@ class Family:
 
     def with_settings(self, settings: Settings) -> Self:
         """The family for media that has settings of its own."""
-        if settings:
-            raise no_such_setting(settings[0][0], ())
+        check_setting_names(dict(settings), ())
         return self
 
     def size_as_seen(self, layout: ImageLayout) -> ImageSize:

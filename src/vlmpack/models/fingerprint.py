@@ -42,7 +42,7 @@ def mixture_fingerprint(family: Family) -> dict[str, str]:
 
 
 def index_fingerprint(family: Family) -> list[Any]:
-    """With what else could change tokens under the same settings.
+    """`family_fingerprint`, with what else could change tokens under the same settings.
 
     Saved states leave that out, so that they resume after an upgrade that changes no size.
     """
@@ -59,6 +59,7 @@ def _audio_digest(family: Family) -> str:
 
 
 def digest(value: Any) -> str:
+    """Saved states hold these, so `cache.digest` cannot take its place."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 

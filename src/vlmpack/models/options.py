@@ -59,7 +59,7 @@ class EncodeOptions(Options):
             )
 
     def changes(self) -> dict[str, Any]:
-        """The options that saved states hold only where they are set, as any new one is."""
+        """The other options, where they are set. So a new option changes no saved state."""
         names = [name for name in names_of(type(self)) if name not in _ALWAYS_SAVED]
         return {name: value for name in names if (value := getattr(self, name))}
 

@@ -1,4 +1,4 @@
-"""Load a processor by name or copy the user's, and apply `processor_kwargs` to it."""
+"""From a model's name or the user's processor: an own processor, a configuration and a class."""
 
 import copy
 import os

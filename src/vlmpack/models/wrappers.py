@@ -29,6 +29,12 @@ def base_model(model: nn.Module) -> nn.Module:
     return base_model(inner.get_base_model()) if hasattr(type(inner), "get_base_model") else inner
 
 
+def transformers_models(model: nn.Module) -> list[Any]:
+    """The transformers models in it, the outermost first."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [each for each in modules if isinstance(each, PreTrainedModel)]
+
+
 def transformers_model(model: nn.Module) -> Any:
     """The outermost transformers model in it, or None."""
     return next((each for each in model.modules() if isinstance(each, PreTrainedModel)), None)

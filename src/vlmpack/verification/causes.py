@@ -109,10 +109,8 @@ def lone_failure_remedy(runner: Runner) -> str:
 
 def failure_remedy(batch: ModelInputs, runner: Runner) -> str:
     """The remedy where the model runs on each sample, but breaks on the batch."""
-    if (
-        isinstance(batch.get("position_ids"), ForPreparedModel)
-        and "vlmpack" not in runner.attention
-    ):
+    needs_preparing = isinstance(batch.get("position_ids"), ForPreparedModel)
+    if needs_preparing and "vlmpack" not in runner.attention:
         return _PREPARE
     if "logits_to_keep" in batch:
         return (

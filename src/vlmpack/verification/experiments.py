@@ -163,9 +163,8 @@ class Trial:
             found, expected = sample.part_of(self._packed.positions), alone.positions[..., 0, :]
             if found.shape == expected.shape:
                 offsets = (found - expected).reshape(-1, found.shape[-1])
-                if len(
-                    wrong := ((offsets - offsets[0, 0]).abs() > _POSITION_ROUNDING).any(0).nonzero()
-                ):
+                wrong = ((offsets - offsets[0, 0]).abs() > _POSITION_ROUNDING).any(0).nonzero()
+                if len(wrong):
                     at = int(wrong[0])
                     return (
                         f"Token {at} of sample {sample.id} has the position "

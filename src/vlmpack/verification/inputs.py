@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from vlmpack.models.encoding.prefixes import common_length
 from vlmpack.verification.reference import FEATURES, PIXEL_KEYS, BatchSample, ModelInputs
 from vlmpack.verification.result import FailedCheck
 
@@ -22,8 +24,7 @@ def token_faults(
         found = sample.part_of(batch["input_ids"]).tolist()
         expected = sample.alone["input_ids"][0].tolist()
         if found != expected:
-            pairs = enumerate(zip(found, expected, strict=False))
-            at = next((at for at, (a, b) in pairs if a != b), min(len(found), len(expected)))
+            at = common_length(np.array(found), np.array(expected))
             ours, theirs = (tokenizer.decode(ids[at : at + 8]) for ids in (found, expected))
             yield FailedCheck(
                 fault="tokens",
@@ -52,9 +53,9 @@ def _faults_in(
     for sample, found in _pixels_by_sample(samples, batch, key):
         pixels, own = sample.alone[key], sample.unpacked[key].flatten()
         expected = pixels[_real_tiles(pixels, len(found))].flatten()
-        resizing = _pixel_error(own, expected) if own.shape == expected.shape else 0
+        resizing = _relative_error(own, expected) if own.shape == expected.shape else 0
         allowed = min(resizing + _ROUNDING, _RESIZING)
-        if not (error := _pixel_error(found, expected)) <= allowed:
+        if not (error := _relative_error(found, expected)) <= allowed:
             yield FailedCheck(
                 fault="pixels",
                 evidence=f"The pixels of sample {sample.id} differ from the processor's by "
@@ -72,11 +73,10 @@ def audio_faults(samples: Sequence[BatchSample], batch: ModelInputs) -> Iterator
         added, waiting = waiting[: len(own) - shared], waiting[len(own) - shared :]
         rows, cut = rows[:shared] + added, tuple(map(slice, own.shape[1:]))
         expected = sample.alone[FEATURES][:, *cut] * (own != 0)  # without the processor's padding
-        if [row[cut].shape for row in rows] != [each.shape for each in expected]:
+        found = [row[cut] for row in rows]
+        if [each.shape for each in found] != [each.shape for each in expected]:
             evidence = "are missing from the batch, or cut"
-        elif (
-            not (error := _pixel_error(torch.stack([r[cut] for r in rows]), expected)) <= _ROUNDING
-        ):
+        elif not (error := _relative_error(torch.stack(found), expected)) <= _ROUNDING:
             evidence = f"differ from the processor's by {error:.0%} of their spread"
         else:
             continue
@@ -135,6 +135,6 @@ def _real_tiles(pixels: torch.Tensor, count: int) -> Any:
     return pixels.flatten(2).any(2) if pixels.ndim == 5 and pixels.numel() != count else ...
 
 
-def _pixel_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     contrast = max(expected.float().std().item(), _LEAST_CONTRAST)
     return (found - expected).square().mean().sqrt().item() / contrast

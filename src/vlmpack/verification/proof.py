@@ -19,7 +19,7 @@ from vlmpack.models import Family
 from vlmpack.models.wrappers import base_model, is_sharded
 from vlmpack.verification.run import verify
 from vlmpack.verification.runner import Runner
-from vlmpack.verification.setup import generated_records, short_selection
+from vlmpack.verification.trial_data import generated_records, short_selection
 
 _SOME_TEXT = "A red square is beside a blue circle."
 # So that the next loader needs no run, and gets the same answer after FSDP has sharded the model.

@@ -75,9 +75,8 @@ def samples_of(batch: Batch, data: Dataset) -> Iterator[BatchSample]:
             if conversation.prompts or _is_shortened(data, ids[at]):
                 branch, alone, reason = None, None, "it was cut or divided, or its prompt is drawn"
             else:
-                branch = family.encoder.branch_samples(conversation, part.lines.media_sizes(line))[
-                    number
-                ]
+                sizes = part.lines.media_sizes(line)
+                branch = family.encoder.branch_samples(conversation, sizes)[number]
                 alone, reason = _from_processor(family, branch, item, unpacked, part.options)
             yield BatchSample(
                 id=ids[at],
@@ -100,9 +99,7 @@ def _lone_row(unpacked: ModelInputs, family: Family) -> ModelInputs:
 
 def _pixels_in(family: Family, item: Item, prefix: torch.Tensor) -> dict[str, int]:
     """How many pixel values belong to the media in a sample's first tokens."""
-    marks = family.tokenizer.convert_tokens_to_ids(
-        [adapter.token for adapter in family.media_adapters().values() if adapter.token]
-    )
+    marks = family.token_ids.values()
     if not (media_tokens := sum(token in marks for token in prefix.tolist())):
         return {}
     ends = accumulate(sum(picture.layout.runs) for picture in item.media)
@@ -140,11 +137,7 @@ def _from_processor(
             return None, "processors cannot join these videos, or these with images"
     else:
         try:
-            if (
-                family.encoder.follows_template
-                and owner is family
-                and _is_plain(conversation, family)
-            ):
+            if owner is family and _is_plain(conversation, family):
                 output = _from_template(family, conversation, item)
             else:
                 output = owner.call(family.encoder.rendering(conversation), pictures, **sound)
@@ -199,17 +192,15 @@ def _with_videos(
 
 
 def _is_plain(sample: Sample, family: Family) -> bool:
-    """Whether roles and parts are all that the chat template is given."""
+    """Whether `apply_chat_template` writes its rendering from roles and parts alone."""
     more = sample.tools or sample.template_kwargs or family.options.chat_template_kwargs
     are_simple = all(turn.is_simple and not has_thought(turn) for turn in sample.turns)
-    return are_simple and not (more or sample.is_document)
+    return family.encoder.follows_template and are_simple and not (more or sample.is_document)
 
 
 def _part(part: object, media: Iterator[Picture]) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = (decoded := next(media)).layout.kind
-    return {
-        "type": kind,
-        kind: Image.fromarray(decoded.pixels) if kind == IMAGE else decoded.pixels,
-    }
+    content = Image.fromarray(decoded.pixels) if kind == IMAGE else decoded.pixels
+    return {"type": kind, kind: content}

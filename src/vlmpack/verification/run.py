@@ -190,10 +190,8 @@ def _examine(
         if not output.finite:
             evidence = f"The logits of sample {sample.id} hold NaN or infinity even when alone."
             remedy = "Check the weights, and use bfloat16 or float32 in place of float16."
-            return [
-                *found,
-                FailedCheck(fault="inconclusive", evidence=evidence, remedy=remedy),
-            ], None
+            found.append(FailedCheck(fault="inconclusive", evidence=evidence, remedy=remedy))
+            return found, None
 
     tried: ModelInputs = batch
     try:
@@ -212,7 +210,7 @@ def _examine(
 
 
 def _shares_a_row(batch: Batch, loader: Loader) -> bool:
-    """Or, where each sample has a row, whether samples or their branches share the batch."""
+    """Whether a row holds several samples. Unpacked, whether the batch holds several branches."""
     if not loader.options.packs(loader.settings):
         return sum(map(len, batch.leaves)) > 1
     return any(len(row) > 1 for row in batch.sample_ids)
@@ -226,9 +224,8 @@ def _peek(loader: Loader, count: int) -> list[Batch]:
     best = 2 if loader.settings.share_prefix else 1
     by_merit: list[list[Batch]] = [[], [], []]
     # A transform is left out because the processor's pixels are those of the untouched image.
-    for batch in islice(
-        loader.peek(replace(loader.options, transform=None)), count + _FURTHER_BATCHES
-    ):
+    batches = loader.peek(replace(loader.options, transform=None))
+    for batch in islice(batches, count + _FURTHER_BATCHES):
         alike = by_merit[_shares_a_row(batch, loader) + batch.shares_prefix]
         if any(batch.sample_ids) and len(alike) < count:
             alike.append(batch)

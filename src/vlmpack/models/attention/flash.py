@@ -40,7 +40,7 @@ def _with_boundaries(attend: Callable[..., Any]) -> Callable[..., Any]:
             is_text = options.get("is_causal") and rows.shape == query.shape[:2]
             if is_text and options.get("cu_seq_lens_q") is None:
                 options |= _boundaries(rows, query.device)
-            elif not is_text and _are_the_texts(rows, *map(options.get, VARLEN)):
+            elif not is_text and _are_text_boundaries(rows, *map(options.get, VARLEN)):
                 options |= dict.fromkeys(VARLEN)
         return attend(query, *others, **options)
 
@@ -48,8 +48,8 @@ def _with_boundaries(attend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _are_the_texts(rows: PackedRows, queries: Any, keys: Any, longest: Any, _: Any) -> bool:
-    """Without reading them. A tower that has its own gives one tensor for queries and keys."""
+def _are_text_boundaries(rows: PackedRows, queries: Any, keys: Any, longest: Any, _: Any) -> bool:
+    """Told without reading the device. A tower's own are one tensor for queries and keys."""
     lengths = [each.end - each.start for each in rows.branches]
     return queries is not keys and len(queries) == len(lengths) + 1 and longest == max(lengths)
 

@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.adapter import RowsAdapter
@@ -25,6 +24,7 @@ from vlmpack.models.guards import (
 from vlmpack.models.output_layer import defer_logits
 from vlmpack.models.patch_embedding import embed_patches_by_product
 from vlmpack.models.row_tensors import VARLEN
+from vlmpack.models.wrappers import transformers_models
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
 
 # Liger's forward for these hands logits_to_keep down unread, yet takes the labels that go with it.
@@ -32,7 +32,7 @@ _LIGER_KEEPS_ALL = ("qwen2_vl_text", "qwen2_5_vl_text")
 
 
 def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
-    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    models = transformers_models(model)
     for module in models:
         # On the models without a head, since PEFT calls the outer one's forward with no hooks.
         holds_text = module.config.get_text_config(decoder=True) is decoder.config

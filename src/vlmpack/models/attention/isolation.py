@@ -51,7 +51,7 @@ class ModelNeeds:
     fixed_rope_length: int | None = None  # beyond it, RoPE follows the batch's longest sample
 
     def check_lengths(self, rows: RowArrays) -> None:
-        """Loaders plan long samples apart, but for a run that began before they did."""
+        """Warn if a long sample shares a batch. A loader that knows the model plans it apart."""
         limit = self.fixed_rope_length
         if limit and rows.position_ids.max() >= limit and sum(map(len, rows.segments)) > 1:
             warnings.warn(
@@ -104,10 +104,6 @@ def _fixed_rope_length(text: Any) -> int | None:
         "dynamic": getattr(text, "max_position_embeddings", None),
     }
     return limits.get(rope.get("rope_type", ""))
-
-
-def check_isolation(config: Any) -> None:
-    needs_of(config).check_packing()
 
 
 def check_one_sequence(config: Any) -> None:

@@ -17,11 +17,10 @@ def with_newlines(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Called before the model that holds the newline, and again before its language model."""
     if hasattr(module, "image_newline"):
         places, frames = kwargs[NEWLINES], kwargs["pixel_values_videos"]
+        frames = unguarded(frames) if type(frames) is ForPreparedModel else frames
         return kwargs | {
             "input_ids": kwargs["input_ids"].masked_fill(places, 0),
-            "pixel_values_videos": unguarded(frames)
-            if type(frames) is ForPreparedModel
-            else frames,
+            "pixel_values_videos": frames,
             NEWLINES: (places, module),  # a sharded parameter is whole only inside its module
         }
     rest = dict(kwargs)

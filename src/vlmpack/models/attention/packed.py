@@ -3,12 +3,12 @@
 from typing import Any, TypeVar
 
 import torch
-from transformers import PreTrainedModel
 
 from vlmpack.errors import UnsupportedModelError
 from vlmpack.models.attention.functions import PACKED_EAGER, PACKED_SDPA, own_formula
 from vlmpack.models.attention.hooks import add_hooks
-from vlmpack.models.attention.isolation import check_adapters, check_isolation
+from vlmpack.models.attention.isolation import check_adapters, needs_of
+from vlmpack.models.wrappers import transformers_models
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -40,7 +40,7 @@ def use_packed_attention(model: Model) -> Model:
             f"{type(model).__name__} holds no transformers model, so its attention cannot be "
             "chosen. Use the loader's varlen=True, and cu_seq_lens_q in your own attention."
         )
-    check_isolation(_transformers_models(model)[0].config)
+    needs_of(transformers_models(model)[0].config).check_packing()
     check_adapters(model)
 
     # PyTorch's fused kernels have neither soft-capping nor sinks.
@@ -59,12 +59,7 @@ def use_packed_attention(model: Model) -> Model:
 
 def find_decoder(model: torch.nn.Module) -> Any:
     """The transformers language model inside any wrappers, or None."""
-    if not (models := _transformers_models(model)):
+    if not (models := transformers_models(model)):
         return None
     config = models[0].config.get_text_config(decoder=True)
     return next((each for each in models if each.config is config), models[0])
-
-
-def _transformers_models(model: torch.nn.Module) -> list[Any]:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return [module for module in modules if isinstance(module, PreTrainedModel)]

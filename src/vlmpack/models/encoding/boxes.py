@@ -131,9 +131,8 @@ def trained_boxes(sample: Sample, frames: Sequence[Frame], rescale: bool) -> lis
 def doubts(sample: Sample, frames: Sequence[Frame], style: BoxStyle) -> list[Notice]:
     """What a record's JSON boxes show of their units, which are the model's or the image's own."""
     as_typed, as_pixels, are_small, example = True, True, False, ""
-    for turn, images in chain(
-        *(_with_latest_images(t, sample) for t in (sample.turns, sample.rejected))
-    ):
+    sides = (_with_latest_images(turns, sample) for turns in (sample.turns, sample.rejected))
+    for turn, images in chain(*sides):
         if not (turn.role == "assistant" and images):
             continue
         own = [frames[at] for at in images]
@@ -141,21 +140,13 @@ def doubts(sample: Sample, frames: Sequence[Frame], style: BoxStyle) -> list[Not
             values = _numbers(written)
             if len(values) not in (2, 4):
                 continue
-            if (
-                _are_shares(values)
-                or _is_reversed(values)
-                or not any(_lies_in(values, f.seen) for f in own)
-            ):
-                as_typed, example = (
-                    False,
-                    f"{written} in {own[-1].own.width} x {own[-1].own.height} pixels",
-                )
+            shown = f"{written} in {own[-1].own.width} x {own[-1].own.height} pixels"
+            is_inside = any(_lies_in(values, frame.seen) for frame in own)
+            if _are_shares(values) or _is_reversed(values) or not is_inside:
+                as_typed, example = False, shown
             as_pixels &= any(_lies_in(values, frame.own) for frame in own)
             if any(frame.differs(shrinks=style.extent is None) for frame in own):
-                are_small = True
-                example = (
-                    example or f"{written} in {own[-1].own.width} x {own[-1].own.height} pixels"
-                )
+                are_small, example = True, example or shown
     if not as_typed:
         return [Question("", _NOT_THE_MODELS, example, answers=_ANSWERS[::-1])]
     if as_pixels and not are_small:

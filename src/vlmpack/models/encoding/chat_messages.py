@@ -11,7 +11,7 @@ from vlmpack.sample import MediaRef, Turn
 
 Message = dict[str, Any]
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_CALL_ID = "call00000"  # Mistral's templates want nine letters or digits
+CALL_ID = "call00000"  # Mistral's templates want nine letters or digits
 
 
 class Messages:
@@ -56,13 +56,13 @@ class Messages:
     @cached_property
     def _takes_objects(self) -> bool:
         """Or else arguments as JSON text, which the template only copies."""
-        if self._after_question(self._calling({"x": "y"})):
-            return "{'x': 'y'}" not in self._after_question(self._calling({"x": "y"}))
+        if written := self._after_question(self._calling({"x": "y"})):
+            return "{'x': 'y'}" not in written
         return not self._after_question(self._calling("{}"))
 
     @cached_property
     def _results_take_parts(self) -> bool:
-        result = self._said("tool", SLOT) | {"name": "f", "tool_call_id": _CALL_ID}
+        result = self._said("tool", SLOT) | {"name": "f", "tool_call_id": CALL_ID}
         call = self._calling({} if self._takes_objects else "{}")
         found = self._after_question(call, result)
         return self.takes_parts and SLOT in found and f'"text": "{SLOT}' not in found
@@ -74,7 +74,7 @@ class Messages:
         return {"role": role, "content": self._content((text,), self.takes_parts)}
 
     def _calling(self, arguments: object) -> Message:
-        return {"role": "assistant", "content": "", "tool_calls": [_call("f", arguments, _CALL_ID)]}
+        return {"role": "assistant", "content": "", "tool_calls": [_call("f", arguments, CALL_ID)]}
 
     def _content(self, parts: Sequence[str | MediaRef], as_parts: bool) -> Any:
         if not as_parts:

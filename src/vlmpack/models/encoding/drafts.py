@@ -19,7 +19,6 @@ from vlmpack.notices import Notice
 from vlmpack.sample import Sample, ToolCall, Turn
 
 Marks = list[tuple[CharRange, float]]
-REJECTED = -1.0  # the weight of a pair's rejected side
 
 _THINK_TAGS = re.compile(r"\s*<think>\n*(.*?)</think>\n*", re.DOTALL)
 

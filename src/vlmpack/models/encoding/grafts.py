@@ -8,7 +8,7 @@ import numpy as np
 
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded
 from vlmpack.models.encoding.image_layout import totals_of
-from vlmpack.models.encoding.prefixes import MediaSpan, shareable_runs
+from vlmpack.models.encoding.prefixes import MediaSpan, common_length, shareable_runs
 
 
 class Shoot(NamedTuple):
@@ -30,8 +30,8 @@ def grafted(shoots: Sequence[Shoot], joint_id: int) -> Encoded:
         start = int(np.flatnonzero(own.ids == joint_id)[here - 1]) if here else 0
         shift = (int(joints[there - 1]) if there else 0) - start
         end = min(shareable_runs(own, spans), most - shift)
-        differs = own.ids[start:end] != trunk.encoded.ids[start + shift : end + shift]
-        start = shareable_runs(own, spans, start + int(np.append(differs, True).argmax()))
+        alike = common_length(own.ids[start:end], trunk.encoded.ids[start + shift : end + shift])
+        start = shareable_runs(own, spans, start + alike)
         forks.append((start + shift, start, number))
 
     # Depth first: a stretch of the trunk, the shoots that leave there, and then the next stretch.

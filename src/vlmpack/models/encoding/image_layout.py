@@ -12,6 +12,7 @@ from vlmpack.errors import BadRecordError
 from vlmpack.sample import AUDIO, IMAGE, VIDEO, ImageSize
 
 Pixels = NDArray[np.uint8]
+NO_PIXELS = np.empty(0, np.uint8)  # those of a part that is not decoded
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

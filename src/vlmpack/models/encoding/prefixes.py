@@ -16,12 +16,11 @@ import numpy as np
 import xxhash
 
 from vlmpack.models.encoding.encoded import BY_RUN, Encoded, Item
-from vlmpack.models.encoding.image_layout import ImageLayout, Picture, totals_of
+from vlmpack.models.encoding.image_layout import NO_PIXELS, ImageLayout, Picture, totals_of
 from vlmpack.planning.jit import offsets_of
 from vlmpack.planning.prefix_groups import TOKEN_BITS, Prefixes, packed_size
 from vlmpack.sample import IMAGE
 
-_NO_PIXELS = np.empty(0, np.uint8)
 _RUNS_BETWEEN_CUTS = 32
 _CUTS_AFTER_MEDIA = (0, 1, 4)  # a closing token usually follows, and then a question's first words
 
@@ -32,6 +31,12 @@ class MediaSpan(NamedTuple):
     start: int
     end: int
     layout: ImageLayout
+
+
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    """How many values two arrays begin with alike."""
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
 
 
 def shareable_runs(
@@ -122,9 +127,8 @@ def _key(
 ) -> np.ndarray:
     """A number for each run that it can share. `numbers` keeps those of media and of prompts."""
     encoded = item.encoded
-    key = encoded.ids[: shareable_runs(encoded, spans, shares_scored=shares_scored)].astype(
-        np.int64
-    )
+    runs = shareable_runs(encoded, spans, shares_scored=shares_scored)
+    key = encoded.ids[:runs].astype(np.int64)
     for (start, _, layout), part in zip(spans, item.media, strict=True):
         media = object() if part.key is None else (part.key, layout)
         key[start : start + 1] = -1 - numbers.setdefault(media, len(numbers))
@@ -194,8 +198,7 @@ def join_samples(
 
     tree = branches[:1]
     for before, branch in pairwise(branches):
-        length = min(len(before.key), len(branch.key))
-        branch.start = int(np.append(before.key[:length] != branch.key[:length], True).argmax())
+        branch.start = common_length(before.key, branch.key)
         if not branch.start:
             if len(branches) == len(samples):  # else a sample's branches could be parted
                 yield _as_item(tree)
@@ -265,7 +268,7 @@ def as_one_sample(
     items = []
     for encoded, spans, order in branches:
         parts = zip(spans, order, strict=True)
-        media = [Picture(pixels=_NO_PIXELS, layout=span.layout, key=at) for span, at in parts]
+        media = [Picture(pixels=NO_PIXELS, layout=span.layout, key=at) for span, at in parts]
         items.append((Item(encoded=encoded, media=media), spans))
     ((_, tree),) = join_samples([(0, items)], whole_prompt=whole_prompt)
     order = tuple(part.key or 0 for part in tree.media)

@@ -35,11 +35,9 @@ class TokenWidths:
         )
         self._widths = np.zeros(size, np.int64)  # 0 until a token is first seen
         for own_id, token in added.items():
-            width = len(token.content.encode())
-            is_ambiguous = model.token_to_id(token.content) is not None and width != len(
-                token.content
-            )
-            self._widths[own_id] = _UNKNOWN if is_ambiguous else width
+            text = token.content
+            is_ambiguous = model.token_to_id(text) is not None and not text.isascii()
+            self._widths[own_id] = _UNKNOWN if is_ambiguous else len(text.encode())
 
     def token_ranges(
         self, text: str, ids: NDArray[np.int32], spans: Sequence[tuple[int, int]]

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from vlmpack.errors import BadRecordError
+from vlmpack.models.encoding.chat_messages import CALL_ID
 from vlmpack.models.encoding.chat_template import QUESTION, ChatTemplate, Rendering, dropped
 from vlmpack.sample import ToolCall, Turn
 
@@ -61,8 +62,8 @@ class WholeAnswers:
                 raise dropped(turns, at)
             is_typed = at in hidden and not turn.reasoning and _begins_with_thought(own)
             if is_typed or (at in lost and at in rendering.incomplete and turn.reasoning):
-                before, thought, after = self._frame[0], turn.reasoning, self._frame[1]
-                thought, own = (own, "") if is_typed else (before + thought + after, own)
+                before, after = self._frame
+                thought, own = (own, "") if is_typed else (before + turn.reasoning + after, own)
                 edit, prompted = self._thought_at(text, place if is_typed else start, thought)
                 edits.append(edit)
                 starts[at] = min(start, edit.start), prompted * (start >= edit.start)
@@ -74,16 +75,14 @@ class WholeAnswers:
         return _edited(rendering, edits, starts, lost)
 
     def _thought_at(self, text: str, place: int, thought: str) -> tuple[_Edit, int]:
-        """It replaces an empty thought. With it comes how much of it the generation prompt has."""
+        """The edit that fills in an empty thought, and how much of it the generation prompt has."""
         near = max(place - _MOST_TAG_CHARACTERS, 0)
         start = _EMPTY_BEFORE.search(text, near, place).start()  # type: ignore[union-attr]
         end = _EMPTY_AFTER.match(text, place).end()  # type: ignore[union-attr]
         if not (prompted := _OPEN_PROMPT.search(self.template.prompt)):
             return _Edit(start, end, thought), 0
-        opening = _OPENING.match(thought)
-        return _Edit(start, end, prompted[0] + thought[opening.end() if opening else 0 :]), len(
-            prompted[0]
-        )
+        rest = thought[opening.end() :] if (opening := _OPENING.match(thought)) else thought
+        return _Edit(start, end, prompted[0] + rest), len(prompted[0])
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
@@ -104,7 +103,7 @@ class WholeAnswers:
     @cached_property
     def _text_follows_results(self) -> bool:
         """Gemma 4 generates text before its calls, and renders it after their results."""
-        call = ToolCall("f", id="call00000")
+        call = ToolCall("f", id=CALL_ID)
         answer = Turn(role="assistant", parts=(_TEXT,), tool_calls=(call,))
         result = Turn(role="tool", parts=(_CALL,), name=call.name, call_id=call.id)
         text = self.template.probe([QUESTION, answer, result])

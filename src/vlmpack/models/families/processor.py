@@ -15,7 +15,7 @@ from transformers.image_processing_utils import get_size_dict
 from vlmpack.compat import image_overrides, image_placeholder, torchvision_filter
 from vlmpack.errors import BadRecordError, UnsupportedModelError
 from vlmpack.memo import Memo
-from vlmpack.models.adapters import no_such_setting
+from vlmpack.models.adapters import check_setting_names
 from vlmpack.models.encoding.image_layout import Picture, Pixels
 from vlmpack.models.families.audio import AudioRules
 from vlmpack.models.families.self_check import (
@@ -127,9 +127,7 @@ class ProcessorFamily(Family):
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A source's or a record's settings, under the image processor's names."""
-        known = ["tiling"] * bool(self.tiling_setting)
-        for name in sorted(settings.keys() - known):
-            raise no_such_setting(name, known)
+        check_setting_names(settings, ["tiling"] if self.tiling_setting else [])
         return {str(self.tiling_setting): settings["tiling"]}
 
     def image_settings(self) -> Mapping[str, Any]:

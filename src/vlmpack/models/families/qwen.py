@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmpack.compat import qwen_clip_positions
 from vlmpack.errors import SettingsError
-from vlmpack.models.adapters import no_such_setting
+from vlmpack.models.adapters import check_setting_names
 from vlmpack.models.attention.isolation import ModelNeeds
 from vlmpack.models.encoding.boxes import BoxStyle
 from vlmpack.models.encoding.image_layout import ImageLayout, Picture, VideoLayout, dummy_picture
@@ -44,7 +44,7 @@ class QwenFamily(ProcessorFamily):
     image_processors: tuple[str, ...] = ("Qwen2VLImageProcessor",)
     merges_in_blocks = True  # whether the patches of one token are consecutive
     varying_settings = ("size", *LIMITS)
-    copies = 1  # how often the limits on pixels count an image
+    frames_an_image = 1  # how often the limits on pixels count an image
     video_rules: Mapping[str, type[VideoRules]] = {
         "Qwen2VLVideoProcessor": Qwen2Video,
         "Qwen3VLVideoProcessor": Qwen3Video,
@@ -62,9 +62,8 @@ class QwenFamily(ProcessorFamily):
         self.box_style = _BOX_STYLES.get(type(processor).__name__, BoxStyle())
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
-        for name in sorted(settings.keys() - LIMITS.keys()):
-            raise no_such_setting(name, list(LIMITS))
-        given = {LIMITS[name]: value * self.copies for name, value in settings.items()}
+        check_setting_names(settings, LIMITS)
+        given = {LIMITS[name]: value * self.frames_an_image for name, value in settings.items()}
         least, most = (given.get(edge, self.settings["size"][edge]) for edge in LIMITS.values())
         if least > most:  # the processor's own limit gives way
             least = most = given.get("longest_edge", least)
@@ -167,10 +166,12 @@ class Glm4vFamily(QwenFamily):
 
     def __init__(self, processor: Any, options: EncodeOptions) -> None:
         super().__init__(processor, options)
-        self.copies = self.settings["temporal_patch_size"]
+        self.frames_an_image = self.settings["temporal_patch_size"]
 
     def fitted(self, **sizes: int) -> Any:
-        return super().fitted(num_frames=self.copies, temporal_factor=self.copies, **sizes)
+        return super().fitted(
+            num_frames=self.frames_an_image, temporal_factor=self.frames_an_image, **sizes
+        )
 
 
 class PaddleOcrFamily(QwenFamily):

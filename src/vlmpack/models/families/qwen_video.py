@@ -116,10 +116,8 @@ class Qwen2Video(VideoRules):
         grids[:, 1:] *= self._merge
         counts = grids.prod(axis=1)
         shape = (int(counts.sum()), 3, together, self._patch, self._patch)
-        buffer, normalization = (
-            image_ops.pixel_buffer(shape, options),
-            self.normalization.on_host(options),
-        )
+        buffer = image_ops.pixel_buffer(shape, options)
+        normalization = self.normalization.on_host(options)
         outs = np.split(buffer.numpy(), counts.cumsum()[:-1])
         for clip, grid, out in zip(clips, grids, outs, strict=True):
             steps = np.split(out, grid[0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from vlmpack.errors import VlmpackWarning
 from vlmpack.models.encoding.image_layout import Picture
+from vlmpack.models.encoding.prefixes import common_length
 from vlmpack.models.families.general import EDGE, GeneralFamily, call_with
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.row_tensors import RowArrays
@@ -78,13 +79,8 @@ class UnpackedFamily(GeneralFamily):
         for gap in np.flatnonzero(starts[0] < ends[0]):
             (start, first), (end, last) = ((a[gap], b[gap]) for a, b in (starts, ends))
             long, few = ids[start:end], short[first:last]
-            same, same_end = _alike(long, few), _alike(long[::-1], few[::-1])
+            same, same_end = common_length(long, few), common_length(long[::-1], few[::-1])
             sources[start:end] = min(first + same, last - 1)
             sources[end - same_end : end] = np.arange(last - same_end, last)
             sources[start : start + same] = np.arange(first, first + same)
         return sources
-
-
-def _alike(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())

@@ -10,7 +10,7 @@ from transformers.video_utils import VideoMetadata
 
 from vlmpack.compat import torchvision_filter
 from vlmpack.errors import BadRecordError
-from vlmpack.models.adapters import Decode, MediaAdapter, no_such_setting
+from vlmpack.models.adapters import Decode, MediaAdapter, check_setting_names
 from vlmpack.models.encoding.image_layout import Picture, Pixels, VideoLayout, grey
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels import image_ops
@@ -23,7 +23,7 @@ SAMPLING = ("fps", "num_frames", "max_frames")
 PIXEL_LIMITS = ("video_max_pixels", "video_min_pixels", "total_pixels")
 
 _ANY_RATE = 1000  # over any clip's, so that a count decides
-# These processors take every frame unless told otherwise, which their models' own tools do.
+# These processors take every frame unless told otherwise. Their models' own tools tell them this.
 _USUAL_SAMPLING: dict[str, dict[str, Any]] = {
     "Qwen2VLVideoProcessor": {"fps": 2},  # qwen-vl-utils
     "LlavaOnevisionVideoProcessor": {"num_frames": 32},  # its training and evaluation scripts
@@ -42,8 +42,7 @@ class VideoRules:
     frames_together = 1  # consecutive frames that the vision tower merges into one step
 
     def __init__(self, processor: Any, own: Mapping[str, Any], tile: tuple[int, int]) -> None:
-        for name in sorted(own.keys() - self.known):
-            raise no_such_setting(name, self.known)
+        check_setting_names(own, self.known)
         self.processor, self.own, self.tile = processor, own, tile
         self.video_processor = self.sampler = processor.video_processor
         self.token = self.placeholder = str(processor.video_token)
@@ -135,8 +134,7 @@ class VideoRules:
 
     def saved_settings(self) -> dict[str, Any]:
         """The settings with which a saved video processor chooses and sizes frames as these do."""
-        how = {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
-        how = how or self.default_sampling() or {}
+        how = self._own_sampling() or self.default_sampling() or {}
         if "num_frames" in how:
             how = {"num_frames": min(how["num_frames"], self.own.get("max_frames", MOST_FRAMES))}
         if not how or how.get("num_frames") == MOST_FRAMES:
@@ -153,8 +151,11 @@ class VideoRules:
             found["max_frames"] = self.own["max_frames"]
         return found
 
+    def _own_sampling(self) -> dict[str, Any]:
+        return {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
+
     def _frames(self, size: VideoSize) -> list[int]:
-        how = {name: self.own[name] for name in ("fps", "num_frames") if name in self.own}
+        how = self._own_sampling()
         if size.is_sampled:
             how.pop("fps", None)
         elif not how:
@@ -167,7 +168,7 @@ class VideoRules:
         return list(frames)
 
     def _sampled(self, size: VideoSize, how: dict[str, Any]) -> list[int]:
-        """By the processor's own method. Where it would refuse a short clip, all is used."""
+        """By the processor's own method. Where it would refuse a short clip, all of it is used."""
         if "fps" in how and not self.samples_by_rate:
             how = {"num_frames": max(int(size.frames / size.rate * how["fps"]), 1)}
         if size.frames < 2 or how.get("num_frames", 0) >= size.frames:

@@ -7,7 +7,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from vlmpack.batch import Batch
@@ -15,7 +14,7 @@ from vlmpack.cache import digest
 from vlmpack.memo import Memo
 from vlmpack.models import fingerprint
 from vlmpack.models.collator import Collator, Row
-from vlmpack.models.encoding.image_layout import Picture, Pixels, grey
+from vlmpack.models.encoding.image_layout import NO_PIXELS, Picture, Pixels, grey
 from vlmpack.models.family import Family
 from vlmpack.models.options import CollateOptions
 from vlmpack.models.pixels.threads import single_threaded
@@ -24,7 +23,6 @@ from vlmpack.models.towers import shelves
 from vlmpack.models.towers.parts import Arguments, Keeps, MediaParts, Samples, places_in
 
 MEDIA_PARTS = "media_parts"  # stands for the media's arguments until `finish`
-NO_PIXELS = np.empty(0, np.uint8)  # those of a part that is not decoded
 
 Decoders = dict[int | None, Callable[[], Pixels]]  # by the parts' content keys
 
@@ -152,10 +150,9 @@ class PartsCollator(Collator):
         if run := parts.samples_of(missing):
             parts.ready[run] = self._made([[pictures[at] for at in each] for each in run])
         if shelves.has_inputs(wanted.shelf) and (run := parts.samples_of(kept)):
-            parts.blank[run] = self._made(
-                [[self._blank(pictures[at]) for at in each] for each in run]
-            )
-        # What they were decoded from is smaller to send and to hold.
+            blanks = [[self._blank(pictures[at]) for at in each] for each in run]
+            parts.blank[run] = self._made(blanks)
+        # A part's decoder is smaller to send and to hold than its pixels.
         light = [replace(p, pixels=NO_PIXELS) if p.key in lookup.decoders else p for p in pictures]
         return parts, light, lookup.decoders
 
@@ -194,17 +191,20 @@ class PartsCollator(Collator):
 def tower_kinds(family: Family) -> dict[str, str]:
     """For each token that a seam fills, the kind of media that the seam is named for.
 
-    None where the user's own code makes the arguments, as it may be random, or edited later.
+    Empty where the user's own code makes the arguments, as it may be random, or edited later.
     """
-    processors = [each for each in vars(family.made_from).values() if hasattr(each, "to_dict")]
-    packages = {type(each).__module__.partition(".")[0] for each in (family, *processors)}
+    packages = {type(each).__module__.partition(".")[0] for each in (family, *_processors(family))}
     if family.sees_all_images or packages - {"vlmpack", "transformers"}:
         return {}
     adapters = reversed(family.media_adapters().items())
     return {adapter.token: kind for kind, adapter in adapters if adapter.token}
 
 
+def _processors(family: Family) -> list[Any]:
+    """Its processors for images, video and audio."""
+    return [each for each in vars(family.made_from).values() if hasattr(each, "to_dict")]
+
+
 def _settings_of(family: Family) -> str:
-    processors = (each for each in vars(family.made_from).values() if hasattr(each, "to_dict"))
-    saved = [[type(each).__name__, each.to_dict()] for each in processors]
+    saved = [[type(each).__name__, each.to_dict()] for each in _processors(family)]
     return fingerprint.digest([family.name, family.image_settings(), saved])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 import torch._dynamo
@@ -42,35 +42,15 @@ class MediaParts:
     keys: Sequence[str | None]
     layouts: Sequence[ImageLayout]
     samples: Samples
+    seam: Seam
+    keeps: Keeps
+    shelf: Path | None
     filler: Arguments = field(default_factory=dict)
-    seam: Seam = field(default_factory=Seam)
-    keeps: Keeps = False
-    shelf: Path | None = None
     kept: dict[str, Features] = field(default_factory=dict)
     ready: dict[Samples, Arguments] = field(default_factory=dict)
     blank: dict[Samples, Arguments] = field(default_factory=dict)  # right but for their pixels
     make: Callable[[Samples], Arguments] = NotImplemented
     normalize: Callable[[Arguments], Arguments] = dict
-
-    @classmethod
-    def of(
-        cls,
-        kind: str,
-        keys: Sequence[str | None],
-        layouts: Sequence[ImageLayout],
-        make: Callable[[list[int]], Arguments],
-        keeps: Keeps = False,
-    ) -> Self:
-        """For media that is processed already. `make` joins the arguments of some of the parts."""
-        return cls(
-            kind=kind,
-            keys=keys,
-            layouts=layouts,
-            samples=tuple((place,) for place in range(len(keys))),
-            filler=make([0]),
-            keeps=keeps,
-            make=lambda samples: make(places_in(samples)),
-        )
 
     @cached_property
     def firsts(self) -> list[int]:

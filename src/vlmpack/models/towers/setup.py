@@ -8,7 +8,6 @@ from inspect import isfunction, unwrap
 from types import CodeType
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from vlmpack.models.family import Family
 from vlmpack.models.towers.collation import tower_kinds
@@ -16,6 +15,7 @@ from vlmpack.models.towers.masked_audio import OWN_SEAMS, with_audio_embedded
 from vlmpack.models.towers.store import holding
 from vlmpack.models.towers.tower import Tower
 from vlmpack.models.towers.weights import is_split
+from vlmpack.models.wrappers import transformers_models
 
 _TOWERS = "_vlmpack_towers"  # where they are found, even if the user wraps a seam in turn
 
@@ -77,7 +77,7 @@ def read_weights(model: nn.Module, *, if_changed: bool = False) -> list[Tower]:
 def _new_towers(model: nn.Module, family: Family) -> Iterator[Tower]:
     """A seam that is the user's own, or that `forward` reads otherwise, is left alone."""
     adapters = family.media_adapters()
-    for module in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
+    for module in transformers_models(model):
         for kind in tower_kinds(family).values():
             name, seam = f"get_{kind}_features", adapters[kind].seam
             owner: type = type(module)

@@ -25,6 +25,7 @@ def holding() -> Iterator[None]:
 
 @cache
 def _writer(process: int) -> shelves.Writer:
+    """One for each process id, as a fork does not inherit its thread."""
     return shelves.Writer()
 
 

@@ -17,8 +17,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from vlmpack.errors import SettingsError
 from vlmpack.models.fingerprint import digest
-from vlmpack.models.towers.patches import is_known, is_patched
 from vlmpack.models.towers.shelves import HostCopy
+from vlmpack.models.towers.user_hooks import is_known, is_patched
 
 OUTPUT, INPUT = "output", "projector input"  # what can be kept
 
