@@ -1,6 +1,7 @@
 """Choosing, refusing, registering and fingerprinting families."""
 
 import copy
+import inspect
 import json
 import re
 from pathlib import Path
@@ -18,6 +19,7 @@ from vlmpack.models import (
     CollateOptions,
     EncodeOptions,
     ImageLayout,
+    ProcessorFamily,
     TiledFamily,
     family_for,
     register_family,
@@ -208,6 +210,17 @@ def test_the_documented_family_gives_its_processors_ids_and_pixels():
         )
         del expected["attention_mask"]
         torch.testing.assert_close({key: batch[key] for key in expected}, expected)
+
+
+def test_each_hook_that_a_family_overrides_describes_its_arguments_and_result():
+    families = {*registry._BUILT_IN.values(), registry.NanoVLMFamily, ProcessorFamily}
+    overridden = {name for each in families for name in vars(each) if not name.startswith("_")}
+    for name in sorted(overridden.intersection(dir(TiledFamily))):
+        if inspect.isroutine(hook := getattr(TiledFamily, name)):
+            text, signature = inspect.getdoc(hook), inspect.signature(hook)
+            arguments = set(signature.parameters) - {"self"}
+            assert set(re.findall(r"^    \**([a-z]\w*):", text, re.MULTILINE)) == arguments, name
+            assert "Returns:" in text or not (arguments and signature.return_annotation), name
 
 
 def test_a_registered_family_that_miscounts_is_refused(kits):

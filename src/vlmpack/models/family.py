@@ -82,14 +82,14 @@ class Family:
         )
 
     def media_adapters(self) -> dict[str, MediaAdapter]:
-        """An adapter for each kind of media that the family takes."""
+        """An adapter for each kind of media that the family takes, by the name of the kind."""
         token, placeholder = self.image_token, self._placeholder
         images = MediaAdapter(token, placeholder, self.layout, self.image_arguments, self.dummy)
         others = {VIDEO: self.video, AUDIO: self.audio}
         return {IMAGE: images} | {kind: rules.adapter() for kind, rules in others.items() if rules}
 
     def video_template(self) -> str | None:
-        """The chat template for samples with video, where the processor has another for them."""
+        """The chat template for samples with video, or None if it is the usual one."""
         return None
 
     def layout(self, size: ImageSize, *, alone: bool) -> ImageLayout:
@@ -112,48 +112,110 @@ class Family:
     def image_arguments(
         self, samples: Sequence[Sequence[Picture]], options: CollateOptions
     ) -> dict[str, Any]:
-        """The model's arguments for the images of each sample that has any, in batch order."""
+        """Make the model's arguments for a batch's images.
+
+        Args:
+            samples: The images of each sample that has any, in the order of their tokens.
+            options: The loader's choices, such as `pixels`.
+
+        Returns:
+            Tensors or NumPy arrays by argument name, such as `pixel_values`.
+        """
         return {}
 
     def interleaved(self, rows: RowArrays, pictures: Sequence[Picture]) -> RowArrays:
-        """The rows, for a model that takes the tokens of some parts among those of others."""
+        """Reorder tokens, for a model that takes a video's sound among its frames.
+
+        Args:
+            rows: The batch's tokens, as NumPy arrays of rows x length.
+            pictures: Its media, in the order of their tokens.
+
+        Returns:
+            The rows as the model takes them.
+        """
         return rows
 
     def token_arguments(self, rows: RowArrays, pictures: Sequence[Picture]) -> dict[str, Any]:
-        """Arguments with a value for each token, to add to the usual ones or replace them."""
+        """Make the arguments that have a value for each token, such as token types.
+
+        Args:
+            rows: The batch's tokens, as NumPy arrays of rows x length.
+            pictures: Its media, in the order of their tokens.
+
+        Returns:
+            Arrays by argument name. They are added to the usual ones, or replace them.
+        """
         return {}
 
     def separated(self, ids: NDArray[np.int32]) -> tuple[NDArray[np.int32], list[int]]:
-        """One sequence as it was before `interleaved`, and where each video's sound starts."""
+        """Undo `interleaved`.
+
+        Args:
+            ids: One sequence's tokens as the model takes them.
+
+        Returns:
+            The tokens as a sample holds them, and where each video's sound starts.
+        """
         return ids, []
 
     def image_settings(self) -> Mapping[str, Any]:
-        """Everything that `layout` depends on, as JSON values."""
+        """Everything that `layout` depends on, as JSON values by name."""
         return {}
 
     def dummy(self) -> Picture:
-        """An image that costs no more than any sample's images do."""
+        """A grey image for a batch that has none. It costs no more than any sample's images do."""
         size = ImageSize(8, 8)
         return dummy_picture(self.layout(size, alone=True), size)
 
     def with_settings(self, settings: Settings) -> Self:
-        """The family for media that has settings of its own."""
+        """Follow a source's or a record's own settings, such as `max_pixels`.
+
+        Args:
+            settings: Pairs of a name and a value, sorted by name.
+
+        Returns:
+            The family for media with those settings.
+
+        Raises:
+            BadRecordError: The model has no such setting.
+        """
         check_setting_names(dict(settings), ())
         return self
 
     def size_as_seen(self, layout: ImageLayout) -> ImageSize:
-        """An image's size as the model sees it, for a `box_style` that counts in those pixels."""
+        """Give an image's size after resizing, for a `box_style` that counts in those pixels.
+
+        Args:
+            layout: What `layout` gave for the image.
+
+        Returns:
+            Its width and height.
+        """
         raise NotImplementedError
 
     def arranged(self, sample: Sample) -> Sample:
-        """The sample with its parts in the order that the model was trained on."""
+        """Put a sample's parts in the order that the model was trained on.
+
+        Args:
+            sample: As it was read.
+
+        Returns:
+            The sample to encode.
+        """
         return sample
 
     def check_media(self, kind: str) -> None:
-        """Raise UnsupportedModelError if it would get a kind of media wrong. Asked at the first."""
+        """Check the family on a kind of media, when the first sample with it is encoded.
+
+        Args:
+            kind: "image", "video" or "audio".
+
+        Raises:
+            UnsupportedModelError: The family would get it wrong.
+        """
 
     def trial_layouts(self) -> list[Any]:
-        """JSON values that an edit to the family or to its processor would change."""
+        """JSON values that an edit to the family would change, so that data is measured again."""
         return []
 
     @property
@@ -162,16 +224,41 @@ class Family:
         return type(self).image_arguments.__module__.startswith("vlmpack.")
 
     def planes_of(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The same values in the shape (..., 3, height, width)."""
+        """View pixels by colour channel, so that they can be normalised.
+
+        Args:
+            pixels: The `pixel_values` of `image_arguments`.
+
+        Returns:
+            The same values in the shape (..., 3, height, width).
+        """
         return pixels if pixels.ndim > 2 else pixels.reshape(len(pixels), 3, 1, -1)
 
     def call(self, text: str, images: Sequence[Any], **settings: Any) -> Any:
-        """The processor's own arguments for a rendering and its images."""
+        """Run the processor itself, for the checks that compare the family with it.
+
+        Args:
+            text: A sample as the chat template writes it.
+            images: Its images.
+            **settings: The processor's other arguments.
+
+        Returns:
+            The processor's output, as tensors.
+        """
         return self.tokenizer([text], add_special_tokens=False, return_tensors="pt")
 
     def audio_call(self, clips: Sequence[Picture]) -> dict[str, Any]:
-        """What `call` takes for these clips."""
+        """Hand a sample's audio to `call`.
+
+        Args:
+            clips: Its clips, in order.
+
+        Returns:
+            The `settings` for `call`.
+        """
         return {"audio": [clip.pixels for clip in clips], "sampling_rate": self.audio.rate}
+
+    # The methods below are not hooks.
 
     def cached_layout(self, *key: Any) -> ImageLayout:
         """From a kind of media, its size, and whether its sample has no other."""
@@ -181,11 +268,11 @@ class Family:
         """Check a model, and note what it needs for the loaders that are made from now on.
 
         Args:
-            config: the model's configuration.
-            packed: whether it will get packed rows.
+            config: The model's configuration.
+            packed: Whether it will get packed rows.
 
         Raises:
-            UnsupportedModelError: this family's batches would train that model wrongly.
+            UnsupportedModelError: This family's batches would train that model wrongly.
         """
         self.needs = self.for_model(config, packed=packed).needs
 
@@ -229,10 +316,11 @@ class Family:
 
     @property
     def padded_tokens(self) -> int | None:
-        """For `PlanSettings.with_padded_tiles`."""
+        """The tokens that each clip counts for, if the audio tower spends as much on any."""
         return self.audio.padded_tokens if self.audio else None
 
     def check_sharing(self) -> None:
+        """Raise UnsupportedModelError unless its `token_arguments` is right for trees."""
         if type(self).token_arguments is not Family.token_arguments and not self.follows_forks:
             raise UnsupportedModelError(
                 f"{type(self).__name__}.token_arguments may take a tree for one sample; make it "

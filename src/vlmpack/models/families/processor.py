@@ -83,7 +83,14 @@ class ProcessorFamily(Family):
 
     @classmethod
     def follows(cls, processor: Any) -> bool:
-        """Whether the family's arithmetic holds for this processor's settings."""
+        """Say whether the family's arithmetic holds for a processor's settings.
+
+        Args:
+            processor: One of the class that the family is registered for.
+
+        Returns:
+            False to leave it to the general adapter, which runs the processor on every image.
+        """
         if not cls.image_processors:
             return True
         settings = settings_of(processor)
@@ -126,7 +133,17 @@ class ProcessorFamily(Family):
         return types
 
     def changes_for(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """A source's or a record's settings, under the image processor's names."""
+        """Translate a source's or a record's own settings for the image processor.
+
+        Args:
+            settings: By vlmpack's names, such as `tiling`.
+
+        Returns:
+            The same by the image processor's names.
+
+        Raises:
+            BadRecordError: The model has no such setting.
+        """
         check_setting_names(settings, ["tiling"] if self.tiling_setting else [])
         return {str(self.tiling_setting): settings["tiling"]}
 
@@ -218,7 +235,15 @@ class TiledFamily(ProcessorFamily):
         return self.settings["size"]["height"], self.settings["size"]["width"]
 
     def canvases(self, picture: Picture) -> Iterable[Pixels]:
-        """The image resized to whole tiles, once or more. Each is cut up row by row."""
+        """Resize an image to whole tiles, once or more.
+
+        Args:
+            picture: The decoded image, with its layout.
+
+        Returns:
+            Arrays of height x width x 3 in uint8. Each is cut into tiles row by row, and
+            normalised.
+        """
         yield self.resize(picture.pixels, *self.tile_shape)
 
     def squared(self, image: Pixels) -> Pixels:
@@ -228,7 +253,15 @@ class TiledFamily(ProcessorFamily):
         return image_ops.centre_on(image, side, side, colour)
 
     def exact_tiles(self, picture: Picture, *, uint8: bool) -> torch.Tensor:
-        """The image processor's tiles for one image."""
+        """Run the image processor on one image, for `pixels="exact"`.
+
+        Args:
+            picture: The decoded image, with its layout.
+            uint8: Whether to leave out rescaling and normalising.
+
+        Returns:
+            Its tiles, as (tiles, 3, height, width).
+        """
         tiles: torch.Tensor = self.process([[picture.pixels]], uint8=uint8)["pixel_values"]
         return tiles.flatten(end_dim=-4)
 
