@@ -91,6 +91,14 @@ def weights_are_refused(wrap):
         wrap(model)(**batch).loss.backward()
 
 
+def label_logits_are_refused():
+    model = kits.model("qwen2.5-vl").train()
+    apply_liger(model, **LOSS_ALONE)
+    (batch,) = vlmpack.Loader(DATA["qwen2.5-vl"], 400, logits="labels", num_workers=0)
+    with pytest.raises(vlmpack.SettingsError, match="model=model"):
+        model(**batch)
+
+
 def adapted_last(model):
     lora = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
     return peft.get_peft_model(vlmpack.use_packed_attention(model), lora)
@@ -104,6 +112,7 @@ CASES = {
     "SFTTrainer": partial(trainer, "sft"),
     "weights in a stock model": partial(weights_are_refused, lambda model: model),
     "weights under an adapter": partial(weights_are_refused, adapted_last),
+    "logits at the labels in a stock model": label_logits_are_refused,
     "after the loader": partial(
         own_loop, "qwen2.5-vl", share_prefix=True, is_late=True, **LOSS_ALONE
     ),

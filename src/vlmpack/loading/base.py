@@ -28,6 +28,7 @@ from vlmpack.loading.skip_log import SkipLog
 from vlmpack.loading.state import NextPass, P
 from vlmpack.loading.stats import Meter, Stats
 from vlmpack.models import Family
+from vlmpack.models.liger import guard_fused_loss
 from vlmpack.planning import PlanSettings
 from vlmpack.planning.settings import whole_number
 from vlmpack.skipped import Skipped
@@ -295,6 +296,8 @@ class BaseLoader(ModelSetup, Generic[P]):
             self._position = start
         # Only now, as a launcher may fork, and the model may move, after the loader is made.
         device = self._device()
+        if self.options.logits == "labels":
+            guard_fused_loss()
         running = Pass(
             start=start, stop=stop, rendezvous=rendezvous, device=device, keeping=keeping
         )

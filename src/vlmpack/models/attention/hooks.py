@@ -21,14 +21,12 @@ from vlmpack.models.guards import (
     forbid_backward,
     unguarded,
 )
+from vlmpack.models.liger import cut_states
 from vlmpack.models.output_layer import defer_logits
 from vlmpack.models.patch_embedding import embed_patches_by_product
 from vlmpack.models.row_tensors import VARLEN
 from vlmpack.models.wrappers import transformers_models
 from vlmpack.packed_rows import PACKED_ROWS, PackedRows, on_device
-
-# Liger's forward for these hands logits_to_keep down unread, yet takes the labels that go with it.
-_LIGER_KEEPS_ALL = ("qwen2_vl_text", "qwen2_5_vl_text")
 
 
 def add_hooks(model: torch.nn.Module, decoder: Any) -> None:
@@ -129,10 +127,7 @@ def _has_cache(kwargs: dict[str, Any]) -> bool:
 
 
 def _after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    kept = kwargs.get("logits_to_keep")
-    if isinstance(kept, torch.Tensor) and module.config.model_type in _LIGER_KEEPS_ALL:
-        states = output.last_hidden_state
-        output.last_hidden_state = states[:, kept.to(states.device)]
+    cut_states(module, kwargs.get("logits_to_keep"), output)
     adapter = kwargs.get(PACKED_ROWS)
     if not isinstance(adapter, RowsAdapter):
         return
