@@ -19,7 +19,6 @@ from vlmpack.models import (
     CollateOptions,
     EncodeOptions,
     ImageLayout,
-    ProcessorFamily,
     TiledFamily,
     family_for,
     register_family,
@@ -213,7 +212,7 @@ def test_the_documented_family_gives_its_processors_ids_and_pixels():
 
 
 def test_each_hook_that_a_family_overrides_describes_its_arguments_and_result():
-    families = {*registry._BUILT_IN.values(), registry.NanoVLMFamily, ProcessorFamily}
+    families = {*registry._BUILT_IN.values(), registry.NanoVLMFamily}
     overridden = {name for each in families for name in vars(each) if not name.startswith("_")}
     for name in sorted(overridden.intersection(dir(TiledFamily))):
         if inspect.isroutine(hook := getattr(TiledFamily, name)):
