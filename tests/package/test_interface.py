@@ -97,5 +97,5 @@ def test_install_hints_name_extras_that_exist_and_never_vlmpack_itself():
     text = "".join(path.read_text() for path in SOURCES)
     assert set(re.findall(r"pip install (\S+?\]\"?)", text)) == {'".[{extra}]"'}
     named_for_a_kind, never_needed = {"audio", "video"}, {"dev", "png"}
-    hinted = set(re.findall(r'extra="(\w+)"', text))
+    hinted = set(re.findall(r"""extra=["'](\w+)""", text))
     assert hinted == EXTRAS.keys() - named_for_a_kind - never_needed

@@ -104,7 +104,7 @@ def train(
     for name, key in (("loss", "eval_losses"), ("reward", "eval_rewards")):
         if found := list(figures.get(key, {}).values()):
             print(f"Held-out {name}: {found[0]:.4f} at first, {found[-1]:.4f} at the end.")
-    print(printable(f"Trained for {figures['steps']:,} steps. Saved in {figures['output_dir']}"))
+    print(printable(f"Trained up to step {figures['steps']:,}. Saved in {figures['output_dir']}"))
 
 
 def _from_argument(source: str | None) -> Given:
