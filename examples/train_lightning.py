@@ -32,8 +32,7 @@ class Finetuning(lightning.LightningModule):
 if __name__ == "__main__":
     flags = parse_flags(__doc__)
     model, train, val = load_model_and_data(flags)
-    vlmpack.use_packed_attention(model)
-    options = budgets(flags) | {"batch_size": flags.batch_size}
+    options = budgets(flags) | {"batch_size": flags.batch_size, "model": model}
     trainer = lightning.Trainer(
         # Some vision towers have layers that the model never runs, such as LLaVA's last.
         strategy="ddp_find_unused_parameters_true",

@@ -82,7 +82,9 @@ def test_a_mixtures_repeats_are_sound_but_one_more_is_not(tmp_path):
         for batch in recorder.watch(loader(mixture)):
             if batch.index == 0:
                 recorder.record([0], step=batch.step)
-    assert only(vlmpack.audit_logs(tmp_path / "faulty").faults, "repeated").examples == (0,)
+    faulty = vlmpack.audit_logs(tmp_path / "faulty")
+    assert only(faulty.faults, "repeated").examples == (0,)
+    assert audit and not faulty
 
 
 def test_a_loader_that_is_sharded_again_loses_samples(tmp_path):

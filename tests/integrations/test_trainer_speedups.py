@@ -40,6 +40,15 @@ def test_shared_prefixes_give_exact_gradients_and_evaluation(kind, name, train):
 
 
 @both
+def test_a_row_length_leaves_sharing_on(kind, make):
+    how = {"train_dataset": sharing.dataset("idefics3"), "max_tokens": 600}
+    how |= {"model": kits.model("idefics3"), "processing_class": kits.processor("idefics3")}
+    assert any(batch.shares_prefix for batch in make(kind, **how).train_loader)
+    apart = make(kind, **how, share_prefix=False).train_loader
+    assert not any(batch.shares_prefix for batch in apart)
+
+
+@both
 def test_per_sample_attention_is_the_default_and_flash_attention_stays_but_for_trees(kind, make):
     assert attention_of(make(kind)) == "vlmpack_sdpa"
     assert attention_of(make(kind, packed_attention=False)) == "sdpa"

@@ -8,6 +8,7 @@ import pytest
 from support import kits, sharing, towers
 
 import vlmpack
+from vlmpack.data.preview import preview_of
 
 
 @once
@@ -55,6 +56,13 @@ def test_a_sliding_history_runs_each_screen_about_once(options):
         <= (66 if options["max_images"] == 12 or "samples_per_step" in options else 48)
     )
     assert together < 0.75 * apart
+
+
+def test_a_dry_run_counts_the_groups_of_steps_of_a_set_size():
+    loader = loader_for(share_media=True, samples_per_step=8)
+    lengths = [sum(row) for batch in loader for row in batch.sample_lengths]
+    summary = preview_of(loader.schedule, 0).summary()
+    assert summary.padding == pytest.approx(1 - np.mean(lengths) / 1024)
 
 
 def test_a_mixtures_repeats_of_a_sample_stay_apart():

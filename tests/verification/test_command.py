@@ -2,9 +2,12 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 from support import data, kits
+
+from vlmpack import verification
 
 
 @pytest.fixture
@@ -21,11 +24,12 @@ def saved(name, folder, model=None):
 @pytest.mark.parametrize(
     ("name", "flags", "attention", "dtype"),
     [
-        ("text", "", "sdpa", "float32"),
+        ("text", "", "vlmpack_sdpa", "float32"),
         ("idefics3", "--attn-implementation eager --dtype bfloat16", "eager", "bfloat16"),
         ("qwen3-vl", "--attn-implementation packed --batch-size 2", "vlmpack_sdpa", "float32"),
         ("qwen2-vl", "--share-prefix --logits labels", "vlmpack_sdpa", "float32"),
-        ("gemma3", "--padding none --device cpu --batches 2", "sdpa", "float32"),
+        ("lfm2-vl", "", "vlmpack_sdpa", "float32"),
+        ("gemma3", "--padding none --device cpu --batches 2", "vlmpack_sdpa", "float32"),
     ],
 )
 def test_generated_data_serves_any_model(run, tmp_path, name, flags, attention, dtype):
@@ -34,6 +38,14 @@ def test_generated_data_serves_any_model(run, tmp_path, name, flags, attention, 
     assert (status, result["passed"], result["notes"]) == (0, True, [])
     assert (result["attention"], result["dtype"]) == (attention, dtype)
     assert ("--dtype float32" in err) == ((result["device"], dtype) == ("cpu", "bfloat16"))
+
+
+def test_what_training_switches_on_is_what_is_verified(run, tmp_path):
+    with mock.patch.object(verification, "verify", wraps=verification.verify) as verify:
+        assert run("--model", saved("idefics3", tmp_path))[0] == 0
+    loader = verify.call_args.args[1]
+    assert loader.options.logits == "labels"
+    assert any(batch.shares_prefix for batch in loader)
 
 
 def test_the_users_data_is_used_if_given(run, tmp_path):

@@ -37,7 +37,7 @@ def audit_logs(logs: Paths, *, finished: bool | None = None) -> "Audit":
 
 
 class Audit:
-    """What `audit_logs` found.
+    """What `audit_logs` found. It is true if there is no fault.
 
     Attributes:
         faults: What went wrong. Each has a `kind`, a `message`, a `count` and `examples`.
@@ -96,6 +96,9 @@ class Audit:
     def ok(self) -> bool:
         """Whether there is no fault."""
         return not self.faults
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def batches_in_step(
         self, step: int, epoch: int | None = None, *, split: str | None = None

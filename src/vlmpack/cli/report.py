@@ -73,7 +73,7 @@ def report(
         print_summary(contents.summary, console(), forecast.lines())
     say(f"Saved {out}")
     if contents.command and not as_json:
-        print(printable(f"To train with this gain, run:\n{contents.command}"))
+        print(printable(f"To train a LoRA on this plan, run:\n{contents.command}"))
 
 
 def _costs(preview: "Preview", model: str | None, flags: DataFlags, **how: Any) -> "ModelCosts":

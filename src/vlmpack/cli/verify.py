@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,7 @@ from vlmpack.cli.shared import (
 )
 from vlmpack.errors import printable
 from vlmpack.loading.options import LoadOptions
+from vlmpack.planning.settings import PlanOptions
 
 _CHANGE_A_BATCH = ("varlen", "padding", "pad_to_multiple_of", "logits")
 
@@ -38,6 +40,9 @@ def verify(
 ) -> None:
     """Check that packed samples give what they give alone, on your model. Exits with 1 if not.
 
+    It tests what training does by default: the model is prepared, and every saving is on.
+    With --attn-implementation it tests plain packing under that attention instead.
+
     Without DATA, a few samples are generated. Without --max-tokens, the shortest ones are used.
     The processor is the model's own unless --processor is given.
 
@@ -45,12 +50,11 @@ def verify(
     """
     from vlmpack import verification
     from vlmpack.cli.model import load_model
-    from vlmpack.data.trees import count_trees
     from vlmpack.loading.indexed.loader import Loader
-    from vlmpack.models.attention.packed import use_packed_attention
+    from vlmpack.loading.preparing import prepare_model
     from vlmpack.verification.trial_data import generated_records, short_selection
 
-    shares = bool(budgets.get("share_prefix"))
+    shares = bool(budgets.get("share_prefix", attn_implementation is None))
     loaded = load_model(model, attention=attn_implementation, dtype=dtype, device=device)
     rows = batch_size * batches
     config = loaded.config
@@ -60,10 +64,11 @@ def verify(
         images=has_images, audio=only_audio, rows=rows, share_prefix=shares
     )
     data = load_data(records, flags, budgets, model)
-    needs_own = shares or data.family.needs.packed_attention or count_trees(data).trees
-    needs_own = needs_own or (data.family.audio and data.family.audio.pads_to_longest)
-    if needs_own and attn_implementation is None:
-        loaded = use_packed_attention(loaded)
+    if attn_implementation is None:
+        given = {"strategy": PlanOptions.strategy} | budgets | loading  # which insists on packing
+        prepared = prepare_model(loaded, data.family, given, data, proves=False)
+        data, budgets = replace(data, family=prepared.family), {**prepared.chosen, **budgets}
+        shares = bool(budgets.get("share_prefix"))
     if "max_tokens" not in budgets:
         data, length = short_selection(data, rows, share_prefix=shares)
         budgets["max_tokens"] = length + -length % (LoadOptions(**loading).pad_to_multiple_of or 1)

@@ -101,14 +101,16 @@ def preview_of(schedule: "Schedule", epoch: int) -> Preview:
     sizes, is_on = schedule.sizes(planned.ids), bool(settings.share_prefix)
     sharing = settings if is_on else replace(settings, share_prefix=True, strategy="optimal")
     is_local = bool(schedule.locality.shard_window)
-    if is_on and (is_local or settings.samples_per_step):
-        shared = cast(Plan, planned.plan).sizes
-        groups = Groups(cast(Rows, planned.groups), shared)
-        planner = Planner(shared, settings.for_groups(), cached_solution)
+    has_own_groups = settings.grouped_by and (is_local or settings.samples_per_step)
+    if has_own_groups:
+        planner = Planner(cast(Plan, planned.plan).sizes, settings.for_groups(), cached_solution)
+    else:
+        planner, _ = schedule.planner(planned.ids, settings)
+    if is_on and has_own_groups:
+        groups = Groups(cast(Rows, planned.groups), planner.sizes)
     else:
         capped = replace(sharing, share_prefix=sharing.group_cap or sharing.share_prefix)
         groups = schedule.groups(planned.ids, capped, is_local=is_local)
-        planner, _ = schedule.planner(planned.ids, settings)
     bad_records = Counter(entry.cause for entry in data.skipped)
     return Preview(
         settings=settings,

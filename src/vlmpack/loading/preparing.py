@@ -69,6 +69,7 @@ def prepare_model(
     data: Dataset | None = None,
     *,
     has_trees: bool = False,
+    proves: bool = True,
 ) -> Preparation:
     """Check a model, and give it per-sample attention if it can take that. It is changed in place.
 
@@ -80,6 +81,7 @@ def prepare_model(
         given: the Loader options that are settled already.
         data: the samples, unless they are streamed.
         has_trees: whether streamed samples are pairs.
+        proves: false where the caller is about to verify the model itself.
 
     Raises:
         UnsupportedModelError: the model does not suit the processor, or cannot take the packing,
@@ -100,7 +102,7 @@ def prepare_model(
     needs_trees = has_trees or share is True or share not in (False, 1)
     is_unpacked = given.get("strategy") in (*UNPACKED, BY_LENGTH) and given.get("padding") != "none"
     chosen: dict[str, Any] = {"uint8": bool(family.image_token)}
-    if family.needs.unproved:
+    if family.needs.unproved and proves:
         resolve_name(f"{_PROOF}:check_loss")(model, family)
     if is_unpacked and not needs_trees:
         return Preparation(family=family, chosen=_without(chosen, given))
@@ -108,7 +110,7 @@ def prepare_model(
     insists = needs_trees or "strategy" in given or given.get("padding") == "none"
     proof = Proof(failure=_refusal(model, family), shares=True, label_logits=True)
     follows_trees = not proof.failure and _choose_attention(model, family, needs_trees=needs_trees)
-    if family.needs.unproved and not proof.failure:
+    if family.needs.unproved and proves and not proof.failure:
         proof = resolve_name(f"{_PROOF}:prove")(model, family, data, may_share=follows_trees)
     if proof.failure and not insists:
         is_free = given.get("batch_size", 1) == 1 and given.get("pad_to_multiple_of", 1) == 1

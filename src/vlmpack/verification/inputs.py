@@ -126,8 +126,16 @@ def _pixels_by_sample(
     pairs, values = [], torch.empty(0)
     for sample, own in zip(with_images, found.float().flatten().cpu().split(added), strict=True):
         values = torch.cat([values[: sample.shared_pixels.get(key, 0)], own])
-        pairs.append((sample, values))
+        pairs.append((sample, _without_padding(values, sample.unpacked, key)))
     return pairs
+
+
+def _without_padding(values: torch.Tensor, unpacked: ModelInputs, key: str) -> torch.Tensor:
+    """Patches that are masked out are 0 from the processor, but black where they came as bytes."""
+    mask, shape = unpacked.get("pixel_attention_mask"), unpacked[key].shape
+    if mask is None or mask.shape != shape[:-1]:
+        return values
+    return (values.view(shape) * mask[..., None]).flatten()
 
 
 def _real_tiles(pixels: torch.Tensor, count: int) -> Any:

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 
 from vlmpack.errors import SettingsError, VlmpackWarning
 from vlmpack.integrations.axolotl.settings import load_data, read_settings
-from vlmpack.models.attention.packed import use_packed_attention
 
 _KNOWN_VERSION = "0.21."
 
@@ -64,10 +63,6 @@ class PackingPlugin(BasePlugin):  # type: ignore[misc]
         )
         self._processor = train.processor
         return TrainDatasetMeta(train_dataset=train, eval_dataset=val)
-
-    def post_model_load(self, cfg: Any, model: Any) -> None:
-        if self._settings.packed_attention and self._processor is not None:
-            use_packed_attention(model)
 
     def get_trainer_cls(self, cfg: Any) -> type:
         from vlmpack.integrations.axolotl.trainer import trainer_class

@@ -70,9 +70,9 @@ _UNUSED = (
     *("shuffle_before_merging_datasets", "pad_to_multiple_of", "sample_packing_bin_size"),
     *("sample_packing_group_size", "sample_packing_eff_est", "sample_packing_mp_start_method"),
 )
-_OWN_KEYS = ("load", "group_by", "audit", "packed_attention")
+_OWN_KEYS = ("load", "group_by", "audit")
 # The trainer's arguments give the first group. Without varlen, FlashAttention would leak.
-_LOADER_KEYS = (LOADER_OPTIONS | {"allow_overlap", "keep_dtype"}) - {
+_LOADER_KEYS = (LOADER_OPTIONS | {"allow_overlap", "keep_dtype", "packed_attention"}) - {
     *("max_tokens", "batch_size", "grad_accum", "seed", "rank", "world_size", "group"),
     *("varlen", "transform", "cost_weights"),
 }
@@ -86,7 +86,6 @@ class PluginSettings:
     packing: dict[str, Any] = field(default_factory=dict)
     group_by: str | None = None
     audit: str | None = None
-    packed_attention: bool = False
 
 
 def read_settings(written: Mapping[str, Any]) -> PluginSettings:
@@ -116,7 +115,6 @@ def read_settings(written: Mapping[str, Any]) -> PluginSettings:
         packing=packing,
         group_by=own.get("group_by"),
         audit=own.get("audit"),
-        packed_attention=bool(own.get("packed_attention")),
     )
 
 

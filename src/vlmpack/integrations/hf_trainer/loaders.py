@@ -39,7 +39,8 @@ _SET_BY = {
     "world_size": "the launcher",
     "group": "the launcher",
 }
-_CHOSEN = frozenset(("max_tokens", "max_images", "share_prefix", "share_media", "strategy"))
+_SHARING = frozenset(("share_prefix", "share_media"))
+_CHOSEN = _SHARING | {"max_tokens", "max_images", "strategy"}
 _ON_PURPOSE = "To evaluate on training data on purpose, pass allow_overlap=True."
 _FIELDS = set(names_of(PlanOptions, LoadOptions))
 _PARAMETERS = signature(Loader).parameters.keys() - {"data", "model", "options"}
@@ -162,23 +163,20 @@ class Loaders:
 
         def loader_for(data: Dataset, **fixed: Any) -> Loader:
             nonlocal prepared  # an iterable's steps each have a Loader, which another thread makes
-            settings = dict(asked)
-            if counts_samples or "max_tokens" not in asked:
-                prepared = prepared or self._prepared(data, asked)
-                data = replace(data, family=prepared.family)
+            by_samples = counts_samples or "max_tokens" not in asked
+            prepared = prepared or self._prepared(data, asked, by_samples=by_samples)
+            data = replace(data, family=prepared.family)
+            if by_samples:
                 settings = self._by_samples(data, asked, dict(prepared.chosen), predicts)
-            elif (model := transformers_model(self.trainer.model)) is not None:
-                data = replace(data, family=copy(data.family))  # the plan needs only this of it
-                limit = needs_of(model.config).fixed_rope_length
-                data.family.needs = replace(data.family.needs, fixed_rope_length=limit)
+            else:
+                settings = {k: v for k, v in prepared.chosen.items() if k in _SHARING} | asked
             if "samples_per_step" in self.options and not self.trainer.is_deepspeed_enabled:
                 settings["grad_accum"] = 1
             if "pad_to_multiple_of" not in settings and settings.get("strategy") != BY_LENGTH:
                 settings["pad_to_multiple_of"] = gcd(self._multiple, settings["max_tokens"])
             if is_training:
                 loader = Loader(self._whole_batches(data, asked), **settings | fixed)
-                if prepared is not None:  # a resumed run keeps the rows that it began with
-                    loader._automatic = _CHOSEN - asked.keys()
+                loader._automatic = _CHOSEN - asked.keys()  # a resumed run keeps its rows
                 _a_step_ahead(loader)
                 return loader
             settings |= {"transform": None, "samples_per_step": None, "grad_accum": 1}
@@ -229,11 +227,18 @@ class Loaders:
         usual = asked["batch_size"] * asked.get("grad_accum", 1) * self.ranks.world_size
         return int(asked.get("samples_per_step") or usual)
 
-    def _prepared(self, data: Dataset, asked: dict[str, Any]) -> Preparation:
+    def _prepared(self, data: Dataset, asked: dict[str, Any], *, by_samples: bool) -> Preparation:
         if not self.packed_attention:
-            return Preparation(family=data.family, chosen={})
+            family = copy(data.family)
+            if (model := transformers_model(self.trainer.model)) is not None:  # for the plan
+                limit = needs_of(model.config).fixed_rope_length
+                family.needs = replace(family.needs, fixed_rope_length=limit)
+            return Preparation(family=family, chosen={})
         given = {name: asked[name] for name in asked.keys() - {"batch_size"}}
-        given["samples_per_step"] = self._samples_per_step(asked)
+        if by_samples:
+            given["samples_per_step"] = self._samples_per_step(asked)
+        else:  # the user's rows are packed, or the model is refused
+            given.setdefault("strategy", PlanOptions.strategy)
         found = prepare_model(self.trainer.model, data.family, given, data)
         self.why_unpacked = found.why_unpacked
         return found
