@@ -30,7 +30,8 @@ def plain_images(
     shard: FileShard, locator: Locator, paths: Sequence[str], hashes: Sequence[int]
 ) -> list[MediaRef]:
     """The parts that `plain_paths` stands for. The record is read when one is fetched from it."""
-    shard.check_local()
+    if all(paths):  # or else reading the record does it
+        shard.check_local()
     record = _Record(shard, locator)
     return [
         ImageRef(name=path, path=path)
