@@ -67,7 +67,6 @@ trainer = vlmpack.Trainer(
     eval_dataset=val,
     max_tokens=args.max_tokens,
     samples_per_step=args.samples_per_step,
-    share_prefix=True,
     generation_metric=word_overlap,
     generation_kwargs={"max_new_tokens": args.max_new_tokens},
 )

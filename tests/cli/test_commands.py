@@ -269,6 +269,13 @@ def test_an_unusable_processor_setting_is_the_user_s_error(run, tiny, tmp_path, 
     assert (status, setting.partition("=")[0] in errors) == (2, True)
 
 
+def test_model_is_another_name_for_processor(run, tiny, tmp_path):
+    path = write_llava(tmp_path, 1)
+    found = [run("show", path, flag, tiny[1], "--json")[:2] for flag in ("--model", "--processor")]
+    assert found[0] == found[1]
+    assert found[0][0] == 0
+
+
 def test_show_takes_the_length_that_overlong_needs(run, tiny, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "red green " * 40}])
     how = ["show", path, *tiny, "--max-tokens", 50, "--sample", 1, "--json"]

@@ -29,6 +29,7 @@ def saved(name, folder, model=None):
         ("qwen3-vl", "--attn-implementation packed --batch-size 2", "vlmpack_sdpa", "float32"),
         ("qwen2-vl", "--share-prefix --logits labels", "vlmpack_sdpa", "float32"),
         ("lfm2-vl", "", "vlmpack_sdpa", "float32"),
+        ("paligemma", "", "vlmpack_eager", "float32"),
         ("gemma3", "--padding none --device cpu --batches 2", "vlmpack_sdpa", "float32"),
     ],
 )

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import Field, is_dataclass
 from functools import wraps
+from itertools import chain
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -36,12 +37,15 @@ class FlagsOf:
     def names(self) -> list[str]:
         return list(self._fields)
 
-    def parameters(self) -> Iterator[inspect.Parameter]:
+    def parameters(self, *, has_model: bool) -> Iterator[inspect.Parameter]:
+        """Where a command has no --model of its own, that is another name for --processor."""
         for name, (heading, field) in self._fields.items():
             kind, metavar = _flag_type(field)
             default = default_text(field)
             text = about(field).text + f" Default: {default}." * bool(default)
+            spellings = ("--processor", "--model") if name == "processor" and not has_model else ()
             flag = typer.Option(
+                *spellings,
                 help=text.replace("`", ""),
                 metavar=metavar,
                 show_default=False,
@@ -140,7 +144,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             groups[name] = marks[0]
         else:
             own.append(parameter.replace(kind=_BY_NAME))
-    parameters = [*own, *(flag for group in groups.values() for flag in group.parameters())]
+    names = [each.name for each in own] + [name for each in groups.values() for name in each.names]
+    flags = (each.parameters(has_model="model" in names) for each in groups.values())
+    parameters = [*own, *chain.from_iterable(flags)]
 
     @wraps(command)
     def flattened(**values: Any) -> None:

@@ -60,8 +60,9 @@ def verify(
     config = loaded.config
     only_audio = hasattr(config, "audio_config") and not hasattr(config, "vision_config")
     has_images = config.get_text_config() is not config and not only_audio
+    turns = 1 if config.model_type == "paligemma" else 2  # it takes no conversation
     records: Any = source or generated_records(
-        images=has_images, audio=only_audio, rows=rows, share_prefix=shares
+        images=has_images, audio=only_audio, rows=rows, share_prefix=shares, turns=turns
     )
     data = load_data(records, flags, budgets, model)
     if attn_implementation is None:

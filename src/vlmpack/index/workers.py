@@ -1,5 +1,6 @@
 """Processes that help this one to measure."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -24,6 +25,7 @@ BYTES_PER_WORKER = 64 << 20
 SECONDS_PER_WORKER = 1.5
 MAX_AUTOMATIC_WORKERS = 16
 _TRIAL_RECORDS = 32
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 _Trial = list[tuple[int, int]]
 
@@ -73,7 +75,12 @@ def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:
 
 
 def _work(task: bytes) -> None:
+    # The collector would search the imported libraries' objects again and again, and free none.
+    gc.disable()
     jobs, measurer, expected = cloudpickle.loads(task)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
     # A worker imports modules afresh, and so lacks whatever the script has changed in them.
     if expected and _trial(jobs, measurer) != expected:
         warnings.warn(

@@ -135,7 +135,7 @@ def _without_padding(values: torch.Tensor, unpacked: ModelInputs, key: str) -> t
     mask, shape = unpacked.get("pixel_attention_mask"), unpacked[key].shape
     if mask is None or mask.shape != shape[:-1]:
         return values
-    return (values.view(shape) * mask[..., None]).flatten()
+    return torch.flatten(values.view(shape) * mask[..., None])
 
 
 def _real_tiles(pixels: torch.Tensor, count: int) -> Any:

@@ -20,21 +20,21 @@ _CLIPS = (21_000, 8_400)  # in samples
 
 
 def generated_records(
-    *, images: bool, audio: bool = False, rows: int, share_prefix: bool = False
+    *, images: bool, audio: bool = False, rows: int, share_prefix: bool = False, turns: int = 2
 ) -> list[dict[str, Any]]:
     """Enough for `rows` short rows: two samples with an image or a clip, and the others text."""
     count = _SAMPLES_PER_ROW * max(rows, 1)
     records = demo_records(count + 20)
     with_images = [record for record in records if len(record["images"]) == 1] if images else []
     strips = [
-        {"images": [_strip(record["images"][0], size)], "texts": record["texts"][:2]}
+        {"images": [_strip(record["images"][0], size)], "texts": record["texts"][:turns]}
         for record, size in zip(with_images, _STRIPS, strict=False)
     ]
     for length in _CLIPS * audio:
         noise = np.random.default_rng(length).uniform(-0.5, 0.5, length).astype(np.float32)
         clip = {"array": noise, "sampling_rate": 16_000}
-        strips.append({"audio": clip, "texts": records[len(strips)]["texts"][:2]})
-    texts = [{"images": [], "texts": record["texts"][:2]} for record in records[20:]]
+        strips.append({"audio": clip, "texts": records[len(strips)]["texts"][:turns]})
+    texts = [{"images": [], "texts": record["texts"][:turns]} for record in records[20:]]
     if share_prefix:  # another answer to the first sample's prompt
         first = (strips or texts)[0]
         texts.insert(0, first | {"texts": [first["texts"][0] | {"assistant": "I can't tell."}]})
