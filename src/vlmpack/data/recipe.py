@@ -60,7 +60,7 @@ class Recipe:
         return mix(sources, self.weights, by=self.by, repeats=repeats or None)
 
 
-def read_recipe(source: object, options: ReadOptions | None = None) -> Recipe | None:
+def read_recipe(source: object, options: ReadOptions) -> Recipe | None:
     """The mixture that `source` describes, or None where it is data."""
     if isinstance(source, Recipe):
         return source
@@ -69,7 +69,7 @@ def read_recipe(source: object, options: ReadOptions | None = None) -> Recipe | 
     path = Path(source).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return _from_yaml(path)
-    if entries := read_dataset_info(path, options or ReadOptions()):
+    if entries := read_dataset_info(path, options):
         return Recipe(ingredients={name: Ingredient(**e._asdict()) for name, e in entries.items()})
     if (
         path.suffix.lower() == ".json"
