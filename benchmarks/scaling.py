@@ -81,7 +81,9 @@ def start_one_rank(sizes, settings, args):
     generator = np.random.default_rng(0)
     drawn = sizes.take(generator.integers(len(sizes), size=each * args.shards))
     hashes = generator.integers(2**63, size=len(drawn), dtype=np.uint64)
-    columns = [drawn.tokens, drawn.images, drawn.images * 16, drawn.tokens // 4, hashes]
+    columns = {f.name: np.zeros(len(drawn), f.type.to_pandas_dtype()) for f in SIZES_SCHEMA}
+    columns |= {"tokens": drawn.tokens, "images": drawn.images, "image_tokens": drawn.images * 16}
+    columns |= {"label_tokens": drawn.tokens // 4, "hash": hashes}
     write_tables(sizes_path(segments), SIZES_SCHEMA, [pa.table(columns, schema=SIZES_SCHEMA)])
     del drawn, hashes, columns
     pa.default_memory_pool().release_unused()
