@@ -249,7 +249,7 @@ def test_a_heic_photo_is_read_upright_or_names_its_extra(orientation, monkeypatc
     assert pixels.shape[:2] == ((32, 64) if orientation == 1 else (64, 32))
     assert (pixels[0, 0].argmax(), pixels[-1, -1].argmax()) == (0, 2)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(SettingsError, match=r"\[heic\]"):
+    with pytest.raises(SettingsError, match="extra heic, run: pip install"):
         probe_image(ref, ReadOptions())
 
 

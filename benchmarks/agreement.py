@@ -1,6 +1,6 @@
 """Compare vlmpack's ids, tiles and fast pixels with the processor's, on any data file.
 
-python tests/models/agreement.py DATA PROCESSOR [--every N] [--processor-kwargs JSON]
+python benchmarks/agreement.py DATA PROCESSOR [--every N] [--processor-kwargs JSON]
 """
 
 import argparse
@@ -9,7 +9,6 @@ import json
 import numpy as np
 import torch
 from PIL import Image
-from support import chats
 
 import vlmpack
 from vlmpack.data.reading import read_item
@@ -42,7 +41,7 @@ def main():
     for sample_id in ids:
         item = read_item(data.index, sample_id)
         expected = processed(family.processor, data.conversation(sample_id), item.images)
-        found = chats.collate(family, [[item]])
+        found = data.sample(sample_id)
         same += torch.equal(found["input_ids"], expected["input_ids"])
         if item.images:
             apart = found["pixel_values"].flatten() - expected["pixel_values"].flatten()
