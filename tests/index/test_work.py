@@ -1,10 +1,7 @@
 """Measuring does each piece of work once."""
 
-import gc
-
 from support.data import image_bytes, processor, write_jsonl
 
-import vlmpack
 from vlmpack.data.load import measurer_for
 from vlmpack.index import cooperative, probing
 from vlmpack.sources import ReadOptions, open_source
@@ -33,10 +30,3 @@ def test_an_image_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     assert len(reads) == 1
     (tmp_path / "a.png").write_bytes(image_bytes(2))
     assert measurer.table(shard.scan())["hash"] != first["hash"]
-
-
-def test_the_garbage_collector_is_left_as_it_was(tmp_path):
-    before = gc.get_threshold()
-    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "?", "answer": "red"}])
-    assert len(vlmpack.load(path, processor())) == 1
-    assert gc.get_threshold() == before

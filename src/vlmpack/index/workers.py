@@ -25,9 +25,7 @@ BYTES_PER_WORKER = 64 << 20
 SECONDS_PER_WORKER = 1.5
 MAX_AUTOMATIC_WORKERS = 16
 _TRIAL_RECORDS = 32
-# By default the collector searches all of torch's and transformers' objects every few thousand
-# records, and frees none of them.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 _Trial = list[tuple[int, int]]
 
@@ -58,9 +56,6 @@ def measure_in_processes(
         add_workers()
 
     with ExitStack() as pools:
-        if 0 < (usual := gc.get_threshold()[0]) < _OBJECTS_BETWEEN_COLLECTIONS:
-            pools.callback(gc.set_threshold, usual)
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         add_workers()
         # The workers' results are not read: this process redoes whatever they fail at.
         measure_together(jobs, measurer, after_chunk)
@@ -80,8 +75,12 @@ def _trial(jobs: Sequence[MeasureJob], measurer: Measurer) -> _Trial:
 
 
 def _work(task: bytes) -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # The collector would search the imported libraries' objects again and again, and free none.
+    gc.disable()
     jobs, measurer, expected = cloudpickle.loads(task)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
     # A worker imports modules afresh, and so lacks whatever the script has changed in them.
     if expected and _trial(jobs, measurer) != expected:
         warnings.warn(
