@@ -138,7 +138,8 @@ class Lines:
         return Measurement(encoded=encoded, **self.values(line, _FOR_READING))
 
     def locator(self, line: int) -> Locator:
-        return Locator(*self.values(line, ["locator"])["locator"])
+        locator: Locator = self.values(line, ["locator"])["locator"]
+        return locator
 
     def media_hashes(self, line: int) -> list[int]:
         return list(self.values(line, ["media_hashes"])["media_hashes"])
