@@ -40,7 +40,7 @@ def verify(
 ) -> None:
     """Check that packed samples give what they give alone, on your model. Exits with 1 if not.
 
-    It tests what training does by default: the model is prepared, and every saving is on.
+    It prepares the model and shares prefixes as training does, but keeps no tower's output.
     With --attn-implementation it tests plain packing under that attention instead.
 
     Without DATA, a few samples are generated. Without --max-tokens, the shortest ones are used.
